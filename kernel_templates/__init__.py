@@ -1,0 +1,36 @@
+"""The kernel templates. Adding one takes a file and a line in `TEMPLATES`."""
+
+from nosa_tune.kernel_templates.attention.block_tail import BlockTail
+from nosa_tune.kernel_templates.attention.core import Core
+from nosa_tune.kernel_templates.attention.dense import Dense
+from nosa_tune.kernel_templates.attention.per_token import PerToken, TokenTail
+from nosa_tune.kernel_templates.compress import Compress
+from nosa_tune.kernel_templates.gate_up import GateUp
+from nosa_tune.kernel_templates.rms_norm import RmsNorm
+from nosa_tune.kernel_templates.rope_cis import RopeCis
+from nosa_tune.kernel_templates.scoring.block_scores import ForecastScores, QueryScores
+from nosa_tune.kernel_templates.scoring.normaliser import Normaliser
+from nosa_tune.kernel_templates.selection import Selection
+from nosa_tune.kernel_templates.template import Template
+from nosa_tune.kernel_templates.transfer import GatherPages, StorePages
+
+TEMPLATES: dict[str, Template] = {
+    template.name: template
+    for template in (
+        RmsNorm(),
+        RopeCis(),
+        Compress(),
+        Normaliser(),
+        QueryScores(),
+        ForecastScores(),
+        Selection(),
+        BlockTail(),
+        TokenTail(),
+        Core(),
+        PerToken(),
+        Dense(),
+        GateUp(),
+        StorePages(),
+        GatherPages(),
+    )
+}

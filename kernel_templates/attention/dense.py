@@ -1,0 +1,75 @@
+"""Dense causal attention, with no bias: a Triton kernel for any batch, and cuDNN for the start of a long sequence."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from torch.nn import functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from nosa_tune.kernel_templates.attention.core import TileConfig
+from nosa_tune.kernel_templates.attention.reference import attend
+from nosa_tune.kernel_templates.attention.softmax import attend_optimistically
+from nosa_tune.kernel_templates.attention.sparse import attention_cost
+from nosa_tune.kernel_templates.batch import Batch
+from nosa_tune.kernel_templates.examples import HEAD_SHAPE, attention_inputs
+from nosa_tune.kernel_templates.layout import LOG2_E, LayerKV, logit_scale
+from nosa_tune.kernel_templates.template import Arguments, Cost, Template
+from nosa_tune.kernel_templates.tiles import Tile, load_rows, locate_tile
+from nosa_tune.kernel_templates.workload import Workload
+
+
+@triton.jit
+def _dense(
+    q: tl.tensor, pages: tl.tensor_descriptor, out: tl.tensor, table: tl.tensor, scale: float,
+    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, TOKENS: tl.constexpr, HEADS: tl.constexpr,
+    SHIFTED: tl.constexpr, Q_IN_REGISTERS: tl.constexpr,
+) -> None:  # fmt: skip
+    """One program: a tile of queries against every key up to them."""
+    _, own, first_block, occupied, rows, positions, real = locate_tile(table, KV_HEADS, GROUP, TOKENS, HEADS)
+    if not occupied:
+        return
+    queries, first_page = load_rows(q, rows, DIM, Q_IN_REGISTERS), first_block * KV_HEADS + tl.program_id(1)
+    _top, total, acc = attend_optimistically(
+        queries, positions, pages, None, first_page, own, None, own, scale, KV_HEADS, SHIFTED
+    )
+    tl.store(out + rows[:, None] * DIM + tl.arange(0, DIM)[None, :], acc / total[:, None], real[:, None])
+
+
+def cudnn_attention(q: Tensor, kv: LayerKV, first_block: int, scale: float) -> Tensor:
+    """Attention for the first `len(q)` tokens of one sequence. cuDNN builds a kernel for each new length."""
+    k, v, _ = kv.read(first_block, len(q))
+    q, k, v = (x.contiguous().transpose(0, 1)[None] for x in (q, k, v))
+    with sdpa_kernel([SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION], set_priority=True):
+        out = F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale / LOG2_E, enable_gqa=True)
+    return out[0].transpose(0, 1)
+
+
+class Dense(Template):
+    """Writes `out`."""
+
+    name = "dense"
+    config = TileConfig
+    depends_on = (*HEAD_SHAPE, "tokens", "keys")
+
+    def launch(self, config: TileConfig, q: Tensor, kv: LayerKV, batch: Batch, scale: float, out: Tensor) -> None:
+        group = q.shape[1] // kv.heads
+        tile = Tile.of(config.rows, group)
+        _dense[(len(batch.table) * tile.per_block, kv.heads)](
+            q, kv.page_tiles(), out, batch.table, scale,
+            kv.heads, group, kv.head_dim, *tile, config.shifted, config.q_in_registers,
+            num_warps=config.warps, num_stages=config.stages, maxnreg=config.registers,
+        )  # fmt: skip
+
+    def reference(self, q: Tensor, kv: LayerKV, batch: Batch, scale: float, out: Tensor) -> None:
+        out.copy_(attend(q, kv, batch, scale, None).out[0])
+
+    def example(self, workload: Workload, device: torch.device) -> Arguments:
+        q, kv, batch = attention_inputs(workload, device)
+        return q, kv, batch, logit_scale(workload.head_dim), torch.empty_like(q)
+
+    def overwrites(self, arguments: Arguments) -> list[Tensor]:
+        return [arguments[-1]]
+
+    def cost(self, workload: Workload) -> Cost:
+        return attention_cost(workload, None)

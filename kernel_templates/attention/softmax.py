@@ -1,0 +1,90 @@
+"""The inner loops that the attention kernels share.
+
+A softmax in progress is (top, total, acc): per row, the weights so far sum to total * 2 ** top, and their weighted
+values to acc * 2 ** top. A *shifted* loop keeps `top` at the running maximum, and is safe for any logits. An
+*unshifted* one leaves it at 0, which saves a maximum, a subtraction and a rescaling per tile.
+"""
+
+import triton
+import triton.language as tl
+
+from nosa_tune.kernel_templates.layout import BLOCK
+from nosa_tune.kernel_templates.tiles import out_of_range
+
+
+@triton.jit
+def load_page(pages: tl.tensor_descriptor, page: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    return pages.load([2 * page * BLOCK, 0]), pages.load([(2 * page + 1) * BLOCK, 0])
+
+
+@triton.jit
+def page_logits(queries: tl.tensor, keys: tl.tensor, bias: tl.tensor, page: tl.tensor, scale: float) -> tl.tensor:
+    logits = tl.dot(queries, keys.T) * scale
+    if bias is not None:
+        logits += tl.load(bias + page * BLOCK + tl.arange(0, BLOCK))[None, :]
+    return logits
+
+
+@triton.jit
+def start_softmax(queries: tl.tensor, SHIFTED: tl.constexpr) -> tl.tuple:
+    total = tl.zeros([queries.shape[0]], tl.float32)
+    top = total - float("inf") if SHIFTED else total
+    return top, total, tl.zeros(queries.shape, tl.float32)
+
+
+@triton.jit
+def _absorb(state: tl.tuple, logits: tl.tensor, values: tl.tensor, SHIFTED: tl.constexpr) -> tl.tuple:
+    top, total, acc = state
+    if SHIFTED:
+        new_top = tl.maximum(top, tl.max(logits, 1))
+        decay = tl.exp2(top - new_top)
+        top, total, acc, logits = new_top, total * decay, acc * decay[:, None], logits - new_top[:, None]
+    weights = tl.exp2(logits)
+    return top, total + tl.sum(weights, 1), tl.dot(weights.to(values.dtype), values, acc)
+
+
+@triton.jit
+def attend_blocks(
+    state: tl.tuple, queries: tl.tensor, pages: tl.tensor_descriptor, bias: tl.tensor, first_page: tl.tensor,
+    listed: tl.tensor, count: tl.tensor, scale: float, KV_HEADS: tl.constexpr, SHIFTED: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
+    """Adds `count` whole blocks: those that `listed` points to or, if it is None, the sequence's first."""
+    top, total, acc = state
+    for index in range(count):
+        block = index if listed is None else tl.load(listed + index)
+        page = first_page + block * KV_HEADS
+        keys, values = load_page(pages, page)
+        top, total, acc = _absorb((top, total, acc), page_logits(queries, keys, bias, page, scale), values, SHIFTED)
+    return top, total, acc
+
+
+@triton.jit
+def attend_causal(
+    queries: tl.tensor, positions: tl.tensor, pages: tl.tensor_descriptor, bias: tl.tensor, first_page: tl.tensor,
+    own: tl.tensor, listed: tl.tensor, count: tl.tensor, scale: float, KV_HEADS: tl.constexpr, SHIFTED: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
+    """The queries' own block up to each one's position, then `count` earlier blocks as in `attend_blocks`."""
+    page, key_position = first_page + own * KV_HEADS, own * BLOCK + tl.arange(0, BLOCK)
+    keys, values = load_page(pages, page)
+    logits = page_logits(queries, keys, bias, page, scale)
+    logits = tl.where(key_position[None, :] <= positions[:, None], logits, -float("inf"))
+    values = tl.where(key_position[:, None] <= tl.max(positions), values, 0.0)  # an unwritten slot may hold NaN
+    state = _absorb(start_softmax(queries, SHIFTED), logits, values, SHIFTED)
+    return attend_blocks(state, queries, pages, bias, first_page, listed, count, scale, KV_HEADS, SHIFTED)
+
+
+@triton.jit
+def attend_optimistically(
+    queries: tl.tensor, positions: tl.tensor, pages: tl.tensor_descriptor, bias: tl.tensor, first_page: tl.tensor,
+    own: tl.tensor, listed: tl.tensor, count: tl.tensor, scale: float, KV_HEADS: tl.constexpr, SHIFTED: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
+    """`attend_causal`, exact for any logits: an unshifted pass that leaves the safe range is redone shifted."""
+    top, total, acc = attend_causal(
+        queries, positions, pages, bias, first_page, own, listed, count, scale, KV_HEADS, SHIFTED
+    )
+    if not SHIFTED:  # noqa: SIM102 (this one is decided at compile time)
+        if out_of_range(total):
+            top, total, acc = attend_causal(
+                queries, positions, pages, bias, first_page, own, listed, count, scale, KV_HEADS, True
+            )
+    return top, total, acc

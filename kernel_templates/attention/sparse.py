@@ -1,0 +1,28 @@
+"""What the sparse attention templates share: their arguments, their example and their cost."""
+
+import torch
+
+from nosa_tune.kernel_templates.examples import HEAD_SHAPE, attention_inputs, positions_seen, query_bytes
+from nosa_tune.kernel_templates.layout import BLOCK_TOKENS, logit_scale
+from nosa_tune.kernel_templates.selection import Selection, random_scores
+from nosa_tune.kernel_templates.template import Arguments, Cost, Template
+from nosa_tune.kernel_templates.workload import Workload
+
+
+class SparseAttention(Template):
+    """Takes q [tokens, q_heads, head_dim], the cache, the batch, its picks, the budget and the logit scale."""
+
+    depends_on = (*HEAD_SHAPE, "budget", "tokens", "keys")
+
+    def example(self, workload: Workload, device: torch.device) -> Arguments:
+        q, kv, batch = attention_inputs(workload, device)
+        picks = Selection().reference(random_scores(kv, batch, workload.budget), kv, batch, workload.budget)
+        return q, kv, batch, picks, workload.budget, logit_scale(workload.head_dim)
+
+
+def attention_cost(workload: Workload, blocks: int | None) -> Cost:
+    """The cost when each token attends to at most `blocks` blocks."""
+    keys = positions_seen(workload)
+    if blocks is not None:
+        keys = min(keys, workload.tokens * blocks * BLOCK_TOKENS)
+    return Cost(flops=4 * keys * workload.q_heads * workload.head_dim, bytes=2 * query_bytes(workload))

@@ -1,0 +1,58 @@
+"""How many blocks a token attends to, and how they are chosen."""
+
+from dataclasses import astuple, dataclass
+from typing import ClassVar
+
+from nosa_tune.errors import InputError
+
+
+@dataclass(frozen=True, kw_only=True)
+class Budget:
+    """A token attends to `total` blocks of 64 tokens.
+
+    The first `init` blocks, its own and the `local` before that are forced. It picks `select - 1` more by
+    query score, and the rest by importance.
+    """
+
+    total: int
+    select: int
+    local: int
+    init: int
+
+    RELEASE: ClassVar["Budget"]
+    PAPER: ClassVar["Budget"]
+
+    def __post_init__(self) -> None:
+        if any(type(value) is not int for value in astuple(self)):
+            raise InputError(f"a budget counts whole blocks, but got {self!r}")
+        if self.local < 1 or self.select < 1 or self.init < 0 or self.total < self.init + self.local + self.select:
+            raise InputError(
+                f"invalid {self!r}: it needs local >= 1, select >= 1, init >= 0 and total >= init + local + select"
+            )
+
+    def __str__(self) -> str:
+        return ",".join(map(str, astuple(self)))
+
+    @property
+    def tail(self) -> int:
+        """The blocks that differ from token to token in a query block. The other `total - tail` are its core."""
+        return self.select - 1
+
+    def by_query_only(self) -> "Budget":
+        """InfLLM-V2's rule, for a model with no importance: every free pick is by query score."""
+        return Budget(total=self.total, select=self.total - self.init - self.local, local=self.local, init=self.init)
+
+    @classmethod
+    def parse(cls, text: str) -> "Budget":
+        """Reads `release`, `paper` or `total,select,local,init`."""
+        if named := {"release": cls.RELEASE, "paper": cls.PAPER}.get(text.strip().lower()):
+            return named
+        try:
+            total, select, local, init = map(int, text.split(","))
+        except ValueError:
+            raise InputError(f"a budget is release, paper or total,select,local,init, not {text!r}") from None
+        return cls(total=total, select=select, local=local, init=init)
+
+
+Budget.RELEASE = Budget(total=64, select=16, local=16, init=1)
+Budget.PAPER = Budget(total=96, select=24, local=16, init=1)

@@ -1,0 +1,53 @@
+"""Realistic inputs that several templates share."""
+
+import torch
+from torch import Tensor
+
+from nosa_tune.kernel_templates.batch import Batch, Piece
+from nosa_tune.kernel_templates.layout import BLOCK_TOKENS, LayerKV, blocks_for
+from nosa_tune.kernel_templates.workload import Workload
+
+HEAD_SHAPE = ("q_heads", "kv_heads", "head_dim")
+
+
+def randn(workload: Workload, device: torch.device, *shape: int) -> Tensor:
+    return torch.randn(shape, dtype=workload.dtype, device=device)
+
+
+def typical_batch(workload: Workload, device: torch.device) -> Batch:
+    """`workload.tokens` queries, three quarters of the way into their sequences, or far enough to select blocks."""
+    length = min(workload.tokens, workload.keys)
+    earliest = workload.budget.total * BLOCK_TOKENS + length
+    stop = min(workload.keys, max(workload.keys * 3 // 4, earliest))
+    starts = range(0, workload.tokens, length)
+    pieces = (
+        Piece(index * blocks_for(workload.keys), stop - min(length, workload.tokens - row), stop)
+        for index, row in enumerate(starts)
+    )
+    return Batch(tuple(pieces), device)
+
+
+def positions_seen(workload: Workload) -> int:
+    """The sum, over the typical batch's tokens, of the keys up to each."""
+    pieces = typical_batch(workload, torch.device("meta")).pieces
+    return sum(piece.tokens * (piece.start + piece.stop + 1) // 2 for piece in pieces)
+
+
+def random_cache(workload: Workload, batch: Batch) -> LayerKV:
+    blocks = max(piece.first_block + blocks_for(piece.stop) for piece in batch.pieces)
+    kv = LayerKV.empty(blocks, workload.kv_heads, workload.head_dim, workload.dtype, batch.device)
+    kv.pages.normal_()
+    kv.bias.normal_()
+    kv.windows.normal_(std=0.5)
+    kv.importance.normal_()
+    return kv
+
+
+def attention_inputs(workload: Workload, device: torch.device) -> tuple[Tensor, LayerKV, Batch]:
+    batch = typical_batch(workload, device)
+    q = randn(workload, device, batch.tokens, workload.q_heads, workload.head_dim)
+    return q, random_cache(workload, batch), batch
+
+
+def query_bytes(workload: Workload) -> int:
+    return workload.tokens * workload.q_heads * workload.head_dim * workload.dtype.itemsize

@@ -1,0 +1,107 @@
+"""The MLP's gate and up products with SwiGLU, so that the doubly wide intermediate never reaches memory."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from torch.nn import functional as F
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from nosa_tune.kernel_templates.examples import randn
+from nosa_tune.kernel_templates.template import Arguments, Config, Cost, Template
+from nosa_tune.kernel_templates.workload import Gpu, Workload, multiprocessors
+
+
+@dataclass(frozen=True)
+class GateUpConfig(Config):
+    product: Literal["cublas", "triton"] = "cublas"  # after cuBLAS, SwiGLU is a kernel of its own
+    tokens: Literal[128, 256] = 128
+    columns: Literal[128, 256] = 256
+    depth: Literal[64, 128] = 64
+    band: Literal[8, 16, 32] = 16  # token tiles that sweep the weights together, sharing them in L2
+    stages: Literal[3, 4, 5] = 3
+
+    def flaw(self, workload: Workload, gpu: Gpu) -> str | None:
+        if self.product == "cublas":
+            return None if self == GateUpConfig() else "cuBLAS chooses its own tiles"
+        if self.tokens * self.columns > 128 * 256:
+            return "the accumulator does not fit the registers"
+        if self.stages * (self.tokens + self.columns) * self.depth * workload.dtype.itemsize > gpu.shared_memory:
+            return "the tiles do not fit shared memory"
+        return None
+
+
+@triton.jit
+def _swiglu_of(pairs: tl.tensor) -> tl.tensor:
+    gate, up = tl.split(pairs)
+    return gate * tl.sigmoid(gate) * up
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _gate_up(
+    x: tl.tensor_descriptor, weight: tl.tensor_descriptor, out: tl.tensor_descriptor, tokens: int,
+    HIDDEN: tl.constexpr, MLP: tl.constexpr,
+    TOKENS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, BAND: tl.constexpr,
+) -> None:  # fmt: skip
+    """One program per multiprocessor, each taking [TOKENS, COLUMNS] tiles of x @ weight.T in turn."""
+    token_tiles = tl.cdiv(tokens, TOKENS)
+    column_tiles = tl.cdiv(2 * MLP, COLUMNS)
+    # Flattening lets the next tile's loads start under this tile's epilogue.
+    for tile in tl.range(tl.program_id(0), token_tiles * column_tiles, tl.num_programs(0), flatten=True):
+        band_start = tile // (BAND * column_tiles) * BAND
+        band_size = tl.minimum(token_tiles - band_start, BAND)
+        in_band = tile % (BAND * column_tiles)
+        row, column = (band_start + in_band % band_size) * TOKENS, in_band // band_size * COLUMNS
+        acc = tl.zeros([TOKENS, COLUMNS], tl.float32)
+        for depth in range(0, HIDDEN, DEPTH):
+            acc = tl.dot(x.load([row, depth]), weight.load([column, depth]).T, acc)
+        out.store([row, column // 2], _swiglu_of(acc.reshape(TOKENS, COLUMNS // 2, 2)).to(out.dtype))
+
+
+@triton.jit
+def _swiglu(pairs: tl.tensor, out: tl.tensor, size: tl.int64, WIDTH: tl.constexpr) -> None:
+    """One program: WIDTH elements of out [size], from pairs [size, 2]."""
+    first = tl.program_id(0).to(tl.int64) * WIDTH
+    source, target = 2 * first + tl.arange(0, 2 * WIDTH), first + tl.arange(0, WIDTH)
+    values = tl.load(pairs + source, source < 2 * size).to(tl.float32)
+    tl.store(out + target, _swiglu_of(values.reshape(WIDTH, 2)), target < size)
+
+
+class GateUp(Template):
+    """`weight` is [2 * mlp, hidden] with gate and up rows alternating, which puts each pair in one thread."""
+
+    name = "gate_up"
+    config = GateUpConfig
+    depends_on = ("hidden", "mlp", "tokens")
+
+    def launch(self, config: GateUpConfig, x: Tensor, weight: Tensor) -> Tensor:
+        (tokens, hidden), mlp = x.shape, len(weight) // 2
+        out = x.new_empty(tokens, mlp)
+        if config.product == "cublas":
+            width = 2048
+            _swiglu[(triton.cdiv(out.numel(), width),)](F.linear(x, weight), out, out.numel(), width)
+            return out
+        _gate_up[(multiprocessors(x.device),)](
+            TensorDescriptor.from_tensor(x, [config.tokens, config.depth]),
+            TensorDescriptor.from_tensor(weight, [config.columns, config.depth]),
+            TensorDescriptor.from_tensor(out, [config.tokens, config.columns // 2]),
+            tokens, hidden, mlp, config.tokens, config.columns, config.depth, config.band,
+            num_warps=8, num_stages=config.stages,
+        )  # fmt: skip
+        return out
+
+    def reference(self, x: Tensor, weight: Tensor) -> Tensor:
+        gate, up = F.linear(x.float(), weight.float()).unflatten(1, (-1, 2)).unbind(2)
+        return (F.silu(gate) * up).to(x.dtype)
+
+    def example(self, workload: Workload, device: torch.device) -> Arguments:
+        weight = randn(workload, device, 2 * workload.mlp, workload.hidden).mul_(workload.hidden**-0.5)
+        return randn(workload, device, workload.tokens, workload.hidden), weight
+
+    def cost(self, workload: Workload) -> Cost:
+        tokens, hidden, mlp = workload.tokens, workload.hidden, workload.mlp
+        elements = tokens * hidden + 2 * mlp * hidden + tokens * mlp
+        return Cost(flops=4 * tokens * hidden * mlp, bytes=elements * workload.dtype.itemsize)

@@ -1,0 +1,133 @@
+"""Everything between the QKV product and attention: RoPE, cis and the cache write."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from torch.nn import functional as F
+
+from nosa_tune.kernel_templates.batch import Batch, Piece
+from nosa_tune.kernel_templates.examples import HEAD_SHAPE, query_bytes, randn, random_cache
+from nosa_tune.kernel_templates.layout import BLOCK, LOG2_E, LayerKV
+from nosa_tune.kernel_templates.template import Arguments, Config, Cost, Template
+from nosa_tune.kernel_templates.workload import Gpu, Workload
+
+
+@dataclass(frozen=True)
+class RopeCisConfig(Config):
+    tokens: Literal[1, 2, 4, 16] = 2
+    warps: Literal[1, 2, 4, 8] = 4
+
+    def flaw(self, workload: Workload, gpu: Gpu) -> str | None:
+        spills = self.tokens > 2 and self.tokens * workload.q_heads * workload.head_dim > 128 * 32 * self.warps
+        return "the rows do not fit the registers" if spills else None
+
+
+@triton.jit
+def _rotate(
+    source: tl.tensor, target: tl.tensor, angles: tl.tensor,
+    HEADS: tl.constexpr, TARGET_STRIDE: tl.constexpr, DIM: tl.constexpr,
+) -> None:  # fmt: skip
+    """Split-half RoPE of HEADS heads. Each argument holds one pointer per token, as [tokens, 1, 1]."""
+    head = tl.arange(0, triton.next_power_of_2(HEADS))[None, :, None]
+    low = tl.arange(0, DIM // 2)[None, None, :]
+    high = low + DIM // 2
+    cos, sin = tl.load(angles + low), tl.load(angles + high)
+    first = tl.load(source + head * DIM + low, head < HEADS).to(tl.float32)
+    second = tl.load(source + head * DIM + high, head < HEADS).to(tl.float32)
+    tl.store(target + head * TARGET_STRIDE + low, first * cos - second * sin, head < HEADS)
+    tl.store(target + head * TARGET_STRIDE + high, second * cos + first * sin, head < HEADS)
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _rope_cis(
+    projected: tl.tensor, rotation: tl.tensor, slots: tl.tensor, delta: tl.tensor, gain: tl.tensor,
+    q: tl.tensor, forecasts: tl.tensor, pages: tl.tensor, bias: tl.tensor, tokens: int,
+    Q_HEADS: tl.constexpr, KV_HEADS: tl.constexpr, FORECAST_HEADS: tl.constexpr, DIM: tl.constexpr,
+    TOKENS: tl.constexpr,
+) -> None:  # fmt: skip
+    """One program: every head of TOKENS rows of `projected`, whose columns are q, k, v and the forecasts."""
+    # Rows past the end repeat the last one, which spares every load and store a mask.
+    row = tl.minimum(tl.program_id(0) * TOKENS + tl.arange(0, TOKENS), tokens - 1).to(tl.int64)[:, None, None]
+    q_in = projected + row * (Q_HEADS + 2 * KV_HEADS + FORECAST_HEADS) * DIM
+    k_in = q_in + Q_HEADS * DIM
+    v_in = k_in + KV_HEADS * DIM
+    angles = rotation + row * DIM
+    slot = tl.load(slots + row)
+    page, offset = slot // BLOCK * KV_HEADS, slot % BLOCK
+    PAGE_SIZE: tl.constexpr = 2 * BLOCK * DIM
+    k_out = pages + page * PAGE_SIZE + offset * DIM
+
+    _rotate(q_in, q + row * Q_HEADS * DIM, angles, Q_HEADS, DIM, DIM)
+    _rotate(k_in, k_out, angles, KV_HEADS, PAGE_SIZE, DIM)
+    if FORECAST_HEADS > 0:
+        _rotate(v_in + KV_HEADS * DIM, forecasts + row * FORECAST_HEADS * DIM, angles, FORECAST_HEADS, DIM, DIM)
+
+    head = tl.arange(0, triton.next_power_of_2(KV_HEADS))[None, :, None]
+    channel = tl.arange(0, DIM)[None, None, :]
+    v = tl.load(v_in + head * DIM + channel, head < KV_HEADS, 0.0)
+    tl.store(k_out + head * PAGE_SIZE + BLOCK * DIM + channel, v, head < KV_HEADS)
+    for target in tl.static_range(KV_HEADS):
+        weights = tl.load(delta + (target * KV_HEADS + head) * DIM + channel, head < KV_HEADS, 0.0)
+        logit = tl.sum(tl.sum(v.to(tl.float32) * weights, 2, keep_dims=True), 1, keep_dims=True)
+        softplus = tl.maximum(logit, 0.0) + tl.log(1.0 + tl.exp(-tl.abs(logit)))
+        tl.store(bias + (page + target) * BLOCK + offset, tl.load(gain + target) * softplus)
+
+
+class RopeCis(Template):
+    """Takes `projected` [tokens, heads, head_dim], and `rotation` [tokens, head_dim] in float32: cosines, then sines.
+
+    `delta` [kv_heads, kv_heads * head_dim] and `gain` [kv_heads], which is A * log2(e), are in float32.
+    Writes K, V and the bias into `kv`, and returns q and whatever heads follow V, both rotated.
+    """
+
+    name = "rope_cis"
+    config = RopeCisConfig
+    depends_on = (*HEAD_SHAPE, "tokens")
+
+    def launch(
+        self, config: RopeCisConfig,
+        projected: Tensor, rotation: Tensor, delta: Tensor, gain: Tensor, kv: LayerKV, batch: Batch, q_heads: int,
+    ) -> tuple[Tensor, Tensor]:  # fmt: skip
+        tokens, heads, dim = projected.shape
+        forecast_heads = heads - q_heads - 2 * kv.heads
+        q, forecasts = projected.new_empty(tokens, q_heads, dim), projected.new_empty(tokens, forecast_heads, dim)
+        _rope_cis[(triton.cdiv(tokens, config.tokens),)](
+            projected, rotation, batch.slots, delta, gain, q, forecasts, kv.pages, kv.bias, tokens,
+            q_heads, kv.heads, forecast_heads, dim, config.tokens, num_warps=config.warps,
+        )  # fmt: skip
+        return q, forecasts
+
+    def reference(
+        self, projected: Tensor, rotation: Tensor, delta: Tensor, gain: Tensor, kv: LayerKV, batch: Batch, q_heads: int
+    ) -> tuple[Tensor, Tensor]:
+        cos, sin = rotation[:, None].chunk(2, -1)
+
+        def rotate(heads: Tensor) -> Tensor:
+            first, second = heads.float().chunk(2, -1)
+            return torch.cat([first * cos - second * sin, second * cos + first * sin], -1).to(heads.dtype)
+
+        q, k, v, forecasts = projected.tensor_split([q_heads, q_heads + kv.heads, q_heads + 2 * kv.heads], 1)
+        kv.write(batch.slots, rotate(k), v, gain * F.softplus(F.linear(v.flatten(1).float(), delta)))
+        return rotate(q), rotate(forecasts)
+
+    def example(self, workload: Workload, device: torch.device) -> Arguments:
+        batch = Batch((Piece(0, 0, workload.tokens),), device)
+        heads, dim = workload.kv_heads, workload.head_dim
+        projected = randn(workload, device, batch.tokens, workload.q_heads + 2 * heads, dim)
+        angles = torch.rand(batch.tokens, dim // 2, device=device) * 7
+        delta = torch.randn(heads, heads * dim, device=device) / (heads * dim) ** 0.5
+        gain = torch.randn(heads, device=device) * LOG2_E
+        rotation = torch.cat([angles.cos(), angles.sin()], 1)
+        return projected, rotation, delta, gain, random_cache(workload, batch), batch, workload.q_heads
+
+    def overwrites(self, arguments: Arguments) -> list[Tensor]:
+        kv: LayerKV = arguments[4]
+        return [kv.pages, kv.bias]
+
+    def cost(self, workload: Workload) -> Cost:
+        moved = 2 * query_bytes(workload) * (1 + 2 / workload.group)
+        return Cost(flops=1.5 * moved / workload.dtype.itemsize, bytes=moved)

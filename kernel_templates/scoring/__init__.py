@@ -1,0 +1,1 @@
+"""Block scores for selection, by query or by SparDA's forecast."""

@@ -1,0 +1,118 @@
+"""What every template declares, and what the search and the dispatcher may ask of it."""
+
+import itertools
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import asdict, dataclass
+from functools import cache
+from typing import Any, ClassVar, Literal, NamedTuple, Self, get_args, get_type_hints
+
+import torch
+from torch import Tensor
+
+from nosa_tune.errors import InputError
+from nosa_tune.kernel_templates.workload import Gpu, Workload, dtype_name
+
+Value = int | bool | str
+Key = dict[str, int | str]
+Arguments = tuple[Any, ...]
+
+# The largest relative error against the float32 reference that rounding to each type explains.
+TOLERANCE = {torch.bfloat16: 5e-3, torch.float16: 1e-3, torch.float32: 1e-4}
+
+
+@dataclass(frozen=True)
+class Config:
+    """A point in a template's space. Each field's type, `Literal[...]` or `bool`, lists its choices.
+
+    The fields' defaults are the template's default, which is valid for every supported workload and GPU.
+    """
+
+    def flaw(self, workload: Workload, gpu: Gpu) -> str | None:
+        """Why this config is not worth compiling here, if it is not."""
+        return None
+
+    @classmethod
+    @cache
+    def space(cls) -> dict[str, tuple[Value, ...]]:
+        return {name: (False, True) if kind is bool else get_args(kind) for name, kind in get_type_hints(cls).items()}
+
+    @classmethod
+    def every(cls) -> Iterator[Self]:
+        return itertools.starmap(cls, itertools.product(*cls.space().values()))
+
+    @classmethod
+    def parse(cls, values: Mapping[str, Value]) -> Self:
+        """The config with these stored values, which must lie in the space."""
+        space = cls.space()
+        if values.keys() != space.keys():
+            raise InputError(f"expected the parameters {', '.join(space)}, but got {', '.join(values)}")
+        for name, value in values.items():
+            if not any(value == choice and type(value) is type(choice) for choice in space[name]):
+                raise InputError(f"{name}={value!r} is not one of {space[name]}")
+        return cls(**values)
+
+    def __str__(self) -> str:
+        return " ".join(f"{name}={value}" for name, value in asdict(self).items())
+
+
+class Cost(NamedTuple):
+    """The least work that one launch on the example must do."""
+
+    flops: float
+    bytes: float
+
+
+class Tunable(ABC):
+    """Anything with a space to search and a winner to store."""
+
+    name: ClassVar[str]
+    config: ClassVar[type[Config]]
+    depends_on: ClassVar[tuple[str, ...]]  # the attributes of a workload that its speed depends on
+
+    def key(self, workload: Workload) -> Key:
+        """Workloads with equal keys share their measurements and their winner."""
+        key: Key = {"dtype": dtype_name(workload.dtype), "phase": workload.phase}
+        for name in self.depends_on:
+            value = getattr(workload, name)
+            key[name] = value if isinstance(value, int) else str(value)
+        return key
+
+
+class Template(Tunable):
+    """A kernel with its space, reference, example and cost.
+
+    `launch(config, *arguments)` and `reference(*arguments)` compute the same thing, so either can run a model.
+    """
+
+    launch: ClassVar[Callable[..., Any]]
+    reference: ClassVar[Callable[..., Any]]
+    # A background template runs beside other kernels, and is judged by how long both take together.
+    stream: ClassVar[Literal["main", "background"]] = "main"
+
+    @abstractmethod
+    def example(self, workload: Workload, device: torch.device) -> Arguments:
+        """Realistic arguments. They depend on `key(workload)` alone, and can be made on the `meta` device."""
+
+    @abstractmethod
+    def cost(self, workload: Workload) -> Cost: ...
+
+    def overwrites(self, arguments: Arguments) -> list[Tensor]:
+        """The arguments that are outputs. A check fills them with NaN first."""
+        return []
+
+    def comparable(self, result: Any) -> list[Tensor]:
+        """A result in a form that every config shares with the reference."""
+        return [] if result is None else list(result) if isinstance(result, tuple) else [result]
+
+
+def relative_error(got: Tensor, want: Tensor) -> float:
+    """‖got - want‖ / ‖want‖. NaN in `want` marks an element as unspecified; integers must be equal."""
+    if got.shape != want.shape:
+        return math.inf
+    if not want.is_floating_point():
+        return 0.0 if torch.equal(got, want) else math.inf
+    got, want = got.float(), want.float()
+    difference = torch.where(want.isnan(), 0.0, got - want).norm()
+    return (difference / want.nan_to_num().norm().clamp(min=1e-30)).nan_to_num(math.inf).item()

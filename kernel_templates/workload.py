@@ -1,0 +1,80 @@
+"""What a kernel's speed depends on: the work, in buckets, and the GPU."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+
+from nosa_tune.kernel_templates.budget import Budget
+from nosa_tune.kernel_templates.layout import BLOCK_TOKENS
+
+SAMPLE_TOKENS = 8192  # the most tokens in one timed launch: enough to fill any GPU many times over
+
+
+def bucket(size: int) -> int:
+    """The smallest of 1, 2, 3, 4, 6, 8, 12, 16, 24, ... that is at least `size`."""
+    power = 1 << (size - 1).bit_length()
+    return power * 3 // 4 if size <= power * 3 // 4 else power
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Workload:
+    """One layer's shape and a call's size. `batch`, `queries` and `keys` are buckets, of the longest sequence."""
+
+    hidden: int
+    mlp: int
+    q_heads: int
+    kv_heads: int
+    head_dim: int
+    dtype: torch.dtype
+    budget: Budget
+    batch: int
+    queries: int
+    keys: int
+    phase: Literal["prefill"] = "prefill"
+
+    @property
+    def group(self) -> int:
+        return self.q_heads // self.kv_heads
+
+    @property
+    def tokens(self) -> int:
+        """The tokens in a typical launch."""
+        return min(bucket(self.batch * self.queries), SAMPLE_TOKENS)
+
+    @property
+    def selects(self) -> bool:
+        """Whether any token sees more blocks than the budget covers."""
+        return self.keys > self.budget.total * BLOCK_TOKENS
+
+
+@dataclass(frozen=True)
+class Gpu:
+    """The device that a measurement or a plan belongs to. `CPU` stands for Triton's interpreter."""
+
+    name: str
+    arch: int  # the compute capability, as in sm_90; 0 for the CPU
+
+    @classmethod
+    def of(cls, device: torch.device) -> "Gpu":
+        if device.type != "cuda":
+            return CPU
+        properties = torch.cuda.get_device_properties(device)
+        return cls(properties.name, properties.major * 10 + properties.minor)
+
+    @property
+    def shared_memory(self) -> int:
+        """The bytes that one program may use."""
+        return {0: 1 << 30, 80: 166_912, 87: 166_912, 90: 232_448, 100: 232_448, 103: 232_448}.get(self.arch, 101_376)
+
+
+CPU = Gpu("cpu", 0)
+
+
+def multiprocessors(device: torch.device) -> int:
+    """The grid of a persistent kernel. Off the GPU any number will do."""
+    return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 3

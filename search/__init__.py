@@ -1,0 +1,1 @@
+"""The search: Optuna studies, worker processes and measurement."""

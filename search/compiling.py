@@ -1,0 +1,56 @@
+"""Compiling a launch for a GPU without touching one. It fills Triton's disk cache for the process that measures."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+from unittest import mock
+
+import torch
+from triton.backends.compiler import GPUTarget
+from triton.compiler import CompiledKernel
+from triton.runtime import JITFunction, driver
+
+from nosa_tune.kernel_templates.template import Arguments, Config, Template
+from nosa_tune.kernel_templates.workload import Workload
+
+
+class _AbsentGpu:
+    """As much of a Triton driver as compiling needs."""
+
+    def __init__(self, arch: int) -> None:
+        self.arch = arch
+
+    def get_current_target(self) -> GPUTarget:
+        return GPUTarget("cuda", self.arch, 32)
+
+    def get_current_device(self) -> str:
+        return f"absent sm_{self.arch}"  # Triton keeps each device's kernels apart by this value
+
+    def get_current_stream(self, device: str) -> None:
+        return None
+
+
+@contextmanager
+def compile_only(arch: int) -> Iterator[list[CompiledKernel]]:
+    """Launches inside compile as they would on `arch`, run nothing, and are collected in the list."""
+    kernels: list[CompiledKernel] = []
+    run = JITFunction.run
+
+    def compile_instead(kernel: JITFunction, *arguments: Any, **options: Any) -> None:
+        kernels.append(run(kernel, *arguments, **options | {"warmup": True}))
+
+    with mock.patch.object(JITFunction, "run", compile_instead), mock.patch.object(driver, "_active", _AbsentGpu(arch)):
+        yield kernels
+
+
+@cache
+def _meta_example(template: Template, workload: Workload) -> Arguments:
+    return template.example(workload, torch.device("meta"))
+
+
+def compile_config(template: Template, config: Config, workload: Workload, arch: int) -> list[CompiledKernel]:
+    """Every kernel that the config launches on the workload's example."""
+    with compile_only(arch) as kernels:
+        template.launch(config, *_meta_example(template, workload))
+    return kernels
