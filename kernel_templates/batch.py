@@ -64,18 +64,18 @@ class Batch:
             starts = edges[:-1]
             columns = (starts - piece.start + rows.start, starts, np.diff(edges), piece.first_block)
             entries.append(np.stack(np.broadcast_arrays(*columns), 1))
-        return self._upload(np.concatenate(entries).astype(np.int32))
+        return upload(np.concatenate(entries).astype(np.int32), self.device)
 
     @cached_property
     def positions(self) -> Tensor:
         """[tokens]: each token's position in its sequence."""
-        return self._upload(np.concatenate([np.arange(piece.start, piece.stop) for piece in self.pieces]))
+        return upload(np.concatenate([np.arange(piece.start, piece.stop) for piece in self.pieces]), self.device)
 
     @cached_property
     def slots(self) -> Tensor:
         """[tokens]: each token's slot in the cache."""
         slots = [np.arange(piece.start, piece.stop) + piece.first_block * BLOCK_TOKENS for piece in self.pieces]
-        return self._upload(np.concatenate(slots))
+        return upload(np.concatenate(slots), self.device)
 
     @cached_property
     def query_blocks(self) -> Tensor:
@@ -93,6 +93,16 @@ class Batch:
             self._parts[size] = list(self._cut(size))
         return self._parts[size]
 
+    def subset(self, rows: np.ndarray) -> "Batch":
+        """The batch of just these rows, which are distinct and in order."""
+        pieces = []
+        for piece_rows, piece in self:
+            first, last = rows.searchsorted([piece_rows.start, piece_rows.stop])
+            positions = rows[first:last] - piece_rows.start + piece.start
+            runs = np.split(positions, np.flatnonzero(np.diff(positions) > 1) + 1)
+            pieces += [Piece(piece.first_block, int(run[0]), int(run[-1]) + 1) for run in runs if len(run)]
+        return Batch(tuple(pieces), self.device)
+
     def _cut(self, size: int) -> Iterator[tuple[slice, "Batch"]]:
         held: list[Piece] = []
         row, room = 0, size
@@ -109,8 +119,10 @@ class Batch:
             room -= piece.tokens
         yield slice(row, self.tokens), Batch(tuple(held), self.device)
 
-    def _upload(self, array: np.ndarray) -> Tensor:
-        return torch.from_numpy(array).to(self.device, non_blocking=True)
+
+def upload(array: np.ndarray, device: torch.device) -> Tensor:
+    """Queues the copy, so that the host keeps running ahead of the GPU."""
+    return torch.from_numpy(array).to(device, non_blocking=True)
 
 
 @triton.jit

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from nosa_tune.kernel_templates.batch import Batch, Piece
-from nosa_tune.kernel_templates.layout import BLOCK_TOKENS, LayerKV, blocks_for
+from nosa_tune.kernel_templates.layout import LayerKV, blocks_for
 from nosa_tune.kernel_templates.workload import Workload
 
 HEAD_SHAPE = ("q_heads", "kv_heads", "head_dim")
@@ -15,10 +15,8 @@ def randn(workload: Workload, device: torch.device, *shape: int) -> Tensor:
 
 
 def typical_batch(workload: Workload, device: torch.device) -> Batch:
-    """`workload.tokens` queries, three quarters of the way into their sequences, or far enough to select blocks."""
-    length = min(workload.tokens, workload.keys)
-    earliest = workload.budget.total * BLOCK_TOKENS + length
-    stop = min(workload.keys, max(workload.keys * 3 // 4, earliest))
+    """`workload.tokens` queries at the end of their sequences."""
+    length, stop = min(workload.tokens, workload.keys), workload.keys
     starts = range(0, workload.tokens, length)
     pieces = (
         Piece(index * blocks_for(workload.keys), stop - min(length, workload.tokens - row), stop)

@@ -97,6 +97,9 @@ class GateUp(Template):
         gate, up = F.linear(x.float(), weight.float()).unflatten(1, (-1, 2)).unbind(2)
         return (F.silu(gate) * up).to(x.dtype)
 
+    def starting_points(self) -> list[Config]:
+        return [GateUpConfig(), GateUpConfig(product="triton")]
+
     def example(self, workload: Workload, device: torch.device) -> Arguments:
         weight = randn(workload, device, 2 * workload.mlp, workload.hidden).mul_(workload.hidden**-0.5)
         return randn(workload, device, workload.tokens, workload.hidden), weight

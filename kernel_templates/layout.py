@@ -46,10 +46,16 @@ class LayerKV:
 
     @classmethod
     def empty(cls, blocks: int, kv_heads: int, head_dim: int, dtype: torch.dtype, device: torch.device) -> "LayerKV":
+        return cls.around(torch.empty(blocks, kv_heads, 2, BLOCK_TOKENS, head_dim, dtype=dtype, device=device), device)
+
+    @classmethod
+    def around(cls, pages: Tensor, device: torch.device) -> "LayerKV":
+        """A cache with these pages, which may be on the host, and everything else on `device`."""
+        blocks, kv_heads, _, _, head_dim = pages.shape
         return cls(
-            torch.empty(blocks, kv_heads, 2, BLOCK_TOKENS, head_dim, dtype=dtype, device=device),
+            pages,
             torch.empty(blocks, kv_heads, BLOCK_TOKENS, dtype=torch.float32, device=device),
-            torch.empty(blocks * WINDOWS_PER_BLOCK, kv_heads, head_dim, dtype=dtype, device=device),
+            torch.empty(blocks * WINDOWS_PER_BLOCK, kv_heads, head_dim, dtype=pages.dtype, device=device),
             torch.empty(blocks, kv_heads, dtype=torch.float32, device=device),
         )
 
@@ -61,16 +67,24 @@ class LayerKV:
     def head_dim(self) -> int:
         return self.pages.shape[-1]
 
+    def blocks(self, start: int, stop: int) -> "LayerKV":
+        windows = self.windows[start * WINDOWS_PER_BLOCK : stop * WINDOWS_PER_BLOCK]
+        return LayerKV(self.pages[start:stop], self.bias[start:stop], windows, self.importance[start:stop])
+
+    def copy_(self, source: "LayerKV") -> None:
+        for name, tensor in vars(self).items():
+            tensor.copy_(getattr(source, name))
+
     def page_tiles(self) -> TensorDescriptor:
         """The pages as [64, head_dim] tiles, for `load_page`."""
         return TensorDescriptor.from_tensor(self.pages.view(-1, self.head_dim), [BLOCK_TOKENS, self.head_dim])
 
-    def write(self, slots: Tensor, k: Tensor, v: Tensor, bias: Tensor) -> None:
-        """Stores k, v [tokens, kv_heads, head_dim] and bias [tokens, kv_heads] at `slots`."""
+    def write(self, slots: Tensor, k: Tensor, v: Tensor, cis: Tensor | None) -> None:
+        """Stores k, v [tokens, kv_heads, head_dim] and cis [tokens, kv_heads] at `slots`."""
         block, offset = slots // BLOCK_TOKENS, slots % BLOCK_TOKENS
         self.pages[block, :, 0, offset] = k
         self.pages[block, :, 1, offset] = v
-        self.bias[block, :, offset] = bias
+        self.bias[block, :, offset] = 0.0 if cis is None else cis.float() * LOG2_E
 
     def read(self, first_block: int, length: int) -> tuple[Tensor, Tensor, Tensor]:
         """A sequence's k, v [length, kv_heads, head_dim] and bias [length, kv_heads]."""

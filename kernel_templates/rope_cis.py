@@ -15,6 +15,8 @@ from nosa_tune.kernel_templates.layout import BLOCK, LOG2_E, LayerKV
 from nosa_tune.kernel_templates.template import Arguments, Config, Cost, Template
 from nosa_tune.kernel_templates.workload import Gpu, Workload
 
+TO_BASE_2 = tl.constexpr(LOG2_E)
+
 
 @dataclass(frozen=True)
 class RopeCisConfig(Config):
@@ -70,17 +72,19 @@ def _rope_cis(
     channel = tl.arange(0, DIM)[None, None, :]
     v = tl.load(v_in + head * DIM + channel, head < KV_HEADS, 0.0)
     tl.store(k_out + head * PAGE_SIZE + BLOCK * DIM + channel, v, head < KV_HEADS)
-    for target in tl.static_range(KV_HEADS):
+    if delta is None:
+        tl.store(bias + (page + head) * BLOCK + offset, 0.0, head < KV_HEADS)
+    for target in tl.static_range(0 if delta is None else KV_HEADS):
         weights = tl.load(delta + (target * KV_HEADS + head) * DIM + channel, head < KV_HEADS, 0.0)
         logit = tl.sum(tl.sum(v.to(tl.float32) * weights, 2, keep_dims=True), 1, keep_dims=True)
         softplus = tl.maximum(logit, 0.0) + tl.log(1.0 + tl.exp(-tl.abs(logit)))
-        tl.store(bias + (page + target) * BLOCK + offset, tl.load(gain + target) * softplus)
+        tl.store(bias + (page + target) * BLOCK + offset, tl.load(gain + target) * softplus * TO_BASE_2)
 
 
 class RopeCis(Template):
     """Takes `projected` [tokens, heads, head_dim], and `rotation` [tokens, head_dim] in float32: cosines, then sines.
 
-    `delta` [kv_heads, kv_heads * head_dim] and `gain` [kv_heads], which is A * log2(e), are in float32.
+    `delta` [kv_heads, kv_heads * head_dim] and `gain` [kv_heads], NOSA's A, are float32, or None if cis is 0.
     Writes K, V and the bias into `kv`, and returns q and whatever heads follow V, both rotated.
     """
 
@@ -90,7 +94,8 @@ class RopeCis(Template):
 
     def launch(
         self, config: RopeCisConfig,
-        projected: Tensor, rotation: Tensor, delta: Tensor, gain: Tensor, kv: LayerKV, batch: Batch, q_heads: int,
+        projected: Tensor, rotation: Tensor, delta: Tensor | None, gain: Tensor | None,
+        kv: LayerKV, batch: Batch, q_heads: int,
     ) -> tuple[Tensor, Tensor]:  # fmt: skip
         tokens, heads, dim = projected.shape
         forecast_heads = heads - q_heads - 2 * kv.heads
@@ -102,8 +107,9 @@ class RopeCis(Template):
         return q, forecasts
 
     def reference(
-        self, projected: Tensor, rotation: Tensor, delta: Tensor, gain: Tensor, kv: LayerKV, batch: Batch, q_heads: int
-    ) -> tuple[Tensor, Tensor]:
+        self, projected: Tensor, rotation: Tensor, delta: Tensor | None, gain: Tensor | None,
+        kv: LayerKV, batch: Batch, q_heads: int,
+    ) -> tuple[Tensor, Tensor]:  # fmt: skip
         cos, sin = rotation[:, None].chunk(2, -1)
 
         def rotate(heads: Tensor) -> Tensor:
@@ -111,7 +117,8 @@ class RopeCis(Template):
             return torch.cat([first * cos - second * sin, second * cos + first * sin], -1).to(heads.dtype)
 
         q, k, v, forecasts = projected.tensor_split([q_heads, q_heads + kv.heads, q_heads + 2 * kv.heads], 1)
-        kv.write(batch.slots, rotate(k), v, gain * F.softplus(F.linear(v.flatten(1).float(), delta)))
+        cis = None if delta is None or gain is None else gain * F.softplus(F.linear(v.flatten(1).float(), delta))
+        kv.write(batch.slots, rotate(k), v, cis)
         return rotate(q), rotate(forecasts)
 
     def example(self, workload: Workload, device: torch.device) -> Arguments:
@@ -120,7 +127,7 @@ class RopeCis(Template):
         projected = randn(workload, device, batch.tokens, workload.q_heads + 2 * heads, dim)
         angles = torch.rand(batch.tokens, dim // 2, device=device) * 7
         delta = torch.randn(heads, heads * dim, device=device) / (heads * dim) ** 0.5
-        gain = torch.randn(heads, device=device) * LOG2_E
+        gain = torch.randn(heads, device=device)
         rotation = torch.cat([angles.cos(), angles.sin()], 1)
         return projected, rotation, delta, gain, random_cache(workload, batch), batch, workload.q_heads
 

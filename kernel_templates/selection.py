@@ -50,7 +50,9 @@ class SelectionConfig(Config):
 
 
 @triton.jit
-def _load_ordered(rows: tl.tensor, block: tl.tensor, start: tl.tensor, end: tl.tensor, STRIDE: tl.constexpr) -> tl.tensor:
+def _load_ordered(
+    rows: tl.tensor, block: tl.tensor, start: tl.tensor, end: tl.tensor, STRIDE: tl.constexpr
+) -> tl.tensor:
     """Scores as integers of the same order. Even NaN gets a place, so a pick is always a real candidate."""
     inside = (block >= start) & (block < end)
     bits = (tl.load(rows + block * STRIDE, inside, 0.0) + 0.0).to(tl.int32, bitcast=True)  # adding 0 turns -0 into 0
@@ -159,7 +161,9 @@ class Selection(Template):
     config = SelectionConfig
     depends_on = ("kv_heads", "budget", "tokens", "keys")
 
-    def launch(self, config: SelectionConfig, scores: Tensor | None, kv: LayerKV, batch: Batch, budget: Budget) -> Picks:
+    def launch(
+        self, config: SelectionConfig, scores: Tensor | None, kv: LayerKV, batch: Batch, budget: Budget
+    ) -> Picks:
         shared = batch.table.new_empty(len(batch.table), kv.heads, budget.total - 1)
         tail = batch.table.new_empty(batch.tokens, kv.heads, 0 if scores is None else budget.tail)
         sizes, width = (budget.total, budget.local, budget.init), triton.next_power_of_2(budget.total)

@@ -4,14 +4,15 @@ import itertools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import asdict, dataclass
-from functools import cache
+from dataclasses import asdict, dataclass, replace
+from functools import cache, cached_property
 from typing import Any, ClassVar, Literal, NamedTuple, Self, get_args, get_type_hints
 
 import torch
 from torch import Tensor
 
 from nosa_tune.errors import InputError
+from nosa_tune.kernel_templates.fingerprint import fingerprint
 from nosa_tune.kernel_templates.workload import Gpu, Workload, dtype_name
 
 Value = int | bool | str
@@ -53,6 +54,9 @@ class Config:
                 raise InputError(f"{name}={value!r} is not one of {space[name]}")
         return cls(**values)
 
+    def but(self, **changes: Value) -> Self:
+        return replace(self, **changes)
+
     def __str__(self) -> str:
         return " ".join(f"{name}={value}" for name, value in asdict(self).items())
 
@@ -67,9 +71,25 @@ class Cost(NamedTuple):
 class Tunable(ABC):
     """Anything with a space to search and a winner to store."""
 
-    name: ClassVar[str]
-    config: ClassVar[type[Config]]
-    depends_on: ClassVar[tuple[str, ...]]  # the attributes of a workload that its speed depends on
+    name: str
+    config: type[Config]
+    depends_on: tuple[str, ...]  # the attributes of a workload that its speed depends on
+
+    @property
+    @abstractmethod
+    def fingerprint(self) -> str:
+        """Changes when the code that is timed does, which makes earlier results stale."""
+
+    def __eq__(self, other: object) -> bool:
+        """A copy sent to a worker is the same tunable."""
+        return isinstance(other, Tunable) and self.name == other.name
+
+    def __hash__(self) -> int:
+        return hash(self.name)
+
+    def starting_points(self) -> list[Config]:
+        """The configs that a search tries first: the default, and one of each algorithm."""
+        return [self.config()]
 
     def key(self, workload: Workload) -> Key:
         """Workloads with equal keys share their measurements and their winner."""
@@ -90,6 +110,10 @@ class Template(Tunable):
     reference: ClassVar[Callable[..., Any]]
     # A background template runs beside other kernels, and is judged by how long both take together.
     stream: ClassVar[Literal["main", "background"]] = "main"
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return fingerprint(type(self).launch)
 
     @abstractmethod
     def example(self, workload: Workload, device: torch.device) -> Arguments:

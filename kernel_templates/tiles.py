@@ -68,3 +68,13 @@ def load_rows(q: tl.tensor, rows: tl.tensor, DIM: tl.constexpr, IN_REGISTERS: tl
 def out_of_range(total: tl.tensor) -> tl.tensor:
     """Whether any of these sums of unshifted exponentials has overflowed or lost precision."""
     return tl.max(tl.abs(tl.log2(total))) > SAFE_EXPONENT
+
+
+@triton.jit
+def already_done(totals: tl.tensor, rows: tl.tensor) -> tl.tensor:
+    """Whether an unshifted kernel has run first, leaving `totals`, and got these rows right."""
+    if totals is None:
+        done = False
+    else:
+        done = not out_of_range(tl.load(totals + rows))
+    return done

@@ -10,6 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from nosa_tune.kernel_templates.batch import upload
 from nosa_tune.kernel_templates.layout import BLOCK_TOKENS, blocks_for
 from nosa_tune.kernel_templates.pinned import host_empty
 from nosa_tune.kernel_templates.template import Arguments, Config, Cost, Template
@@ -26,7 +27,7 @@ class Route:
 
     @cached_property
     def table(self) -> Tensor:
-        return torch.from_numpy(np.stack([self.sources, self.targets], 1)).to(self.device, non_blocking=True)
+        return upload(np.stack([self.sources, self.targets], 1), self.device)
 
     @cached_property
     def runs(self) -> list[tuple[int, int, int]]:
@@ -58,7 +59,9 @@ def _move_pages(
     CHUNKS: tl.constexpr = PAGE_SIZE // CHUNK
     for step in range(tl.program_id(0), pages * CHUNKS, tl.num_programs(0)):
         entry, within = route + step // CHUNKS * 2, step % CHUNKS * CHUNK + tl.arange(0, CHUNK)
-        tl.store(target + tl.load(entry + 1) * PAGE_SIZE + within, tl.load(source + tl.load(entry) * PAGE_SIZE + within))
+        tl.store(
+            target + tl.load(entry + 1) * PAGE_SIZE + within, tl.load(source + tl.load(entry) * PAGE_SIZE + within)
+        )
 
 
 class Transfer(Template):
@@ -71,7 +74,9 @@ class Transfer(Template):
     def launch(self, config: TransferConfig, source: Tensor, target: Tensor, route: Route) -> None:
         page_size, chunk = source[0].numel(), config.chunk_kib * 1024 // source.itemsize
         if config.mover == "kernel":
-            _move_pages[(config.programs,)](source, target, route.table, len(route.table), page_size, chunk, num_warps=8)
+            _move_pages[(config.programs,)](
+                source, target, route.table, len(route.table), page_size, chunk, num_warps=8
+            )
             return
         for source_page, target_page, count in route.runs:
             sources = source[source_page : source_page + count].split(chunk // page_size)
@@ -81,6 +86,9 @@ class Transfer(Template):
 
     def reference(self, source: Tensor, target: Tensor, route: Route) -> None:
         target[torch.from_numpy(route.targets)] = source[torch.from_numpy(route.sources)].to(target.device)
+
+    def starting_points(self) -> list[Config]:
+        return [TransferConfig(), TransferConfig(mover="kernel", chunk_kib=16)]
 
     def overwrites(self, arguments: Arguments) -> list[Tensor]:
         return [arguments[1]]

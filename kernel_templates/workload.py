@@ -17,6 +17,12 @@ def bucket(size: int) -> int:
     return power * 3 // 4 if size <= power * 3 // 4 else power
 
 
+def bucket_below(size: int) -> int:
+    """The largest bucket that is at most `size`."""
+    power = 1 << size.bit_length() - 1
+    return power * 3 // 2 if size >= power * 3 // 2 else power
+
+
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 

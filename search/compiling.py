@@ -11,8 +11,10 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import CompiledKernel
 from triton.runtime import JITFunction, driver
 
+from nosa_tune.db.records import Status
 from nosa_tune.kernel_templates.template import Arguments, Config, Template
-from nosa_tune.kernel_templates.workload import Workload
+from nosa_tune.kernel_templates.workload import Gpu, Workload
+from nosa_tune.search.workers import Failure
 
 
 class _AbsentGpu:
@@ -54,3 +56,11 @@ def compile_config(template: Template, config: Config, workload: Workload, arch:
     with compile_only(arch) as kernels:
         template.launch(config, *_meta_example(template, workload))
     return kernels
+
+
+def precompile(template: Template, config: Config, workload: Workload, gpu: Gpu) -> None:
+    """What a compiling worker does for one candidate."""
+    for kernel in compile_config(template, config, workload, gpu.arch):
+        if kernel.metadata.shared > gpu.shared_memory:
+            raise Failure(Status.SHARED_MEMORY, f"{kernel.name} needs {kernel.metadata.shared} bytes")
+        driver.active.launcher_cls(kernel.src, kernel.metadata)  # Triton builds a C stub for each signature

@@ -7,27 +7,28 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from nosa_tune.kernel_templates.attention.core import TileConfig
+from nosa_tune.kernel_templates.attention.hopper import attend_unshifted
 from nosa_tune.kernel_templates.attention.reference import attend
 from nosa_tune.kernel_templates.attention.softmax import attend_optimistically
 from nosa_tune.kernel_templates.attention.sparse import attention_cost
+from nosa_tune.kernel_templates.attention.tile_config import REDO, STARTING_POINTS, TileConfig
 from nosa_tune.kernel_templates.batch import Batch
 from nosa_tune.kernel_templates.examples import HEAD_SHAPE, attention_inputs
 from nosa_tune.kernel_templates.layout import LOG2_E, LayerKV, logit_scale
-from nosa_tune.kernel_templates.template import Arguments, Cost, Template
-from nosa_tune.kernel_templates.tiles import Tile, load_rows, locate_tile
+from nosa_tune.kernel_templates.template import Arguments, Config, Cost, Template
+from nosa_tune.kernel_templates.tiles import Tile, already_done, load_rows, locate_tile
 from nosa_tune.kernel_templates.workload import Workload
 
 
 @triton.jit
 def _dense(
-    q: tl.tensor, pages: tl.tensor_descriptor, out: tl.tensor, table: tl.tensor, scale: float,
+    q: tl.tensor, pages: tl.tensor_descriptor, out: tl.tensor, totals: tl.tensor, table: tl.tensor, scale: float,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, TOKENS: tl.constexpr, HEADS: tl.constexpr,
     SHIFTED: tl.constexpr, Q_IN_REGISTERS: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program: a tile of queries against every key up to them."""
     _, own, first_block, occupied, rows, positions, real = locate_tile(table, KV_HEADS, GROUP, TOKENS, HEADS)
-    if not occupied:
+    if not occupied or already_done(totals, rows):
         return
     queries, first_page = load_rows(q, rows, DIM, Q_IN_REGISTERS), first_block * KV_HEADS + tl.program_id(1)
     _top, total, acc = attend_optimistically(
@@ -53,16 +54,22 @@ class Dense(Template):
     depends_on = (*HEAD_SHAPE, "tokens", "keys")
 
     def launch(self, config: TileConfig, q: Tensor, kv: LayerKV, batch: Batch, scale: float, out: Tensor) -> None:
+        totals = None
+        if config.kernel == "gluon":
+            totals, config = attend_unshifted(config, q, kv, batch, scale, out), REDO
         group = q.shape[1] // kv.heads
         tile = Tile.of(config.rows, group)
         _dense[(len(batch.table) * tile.per_block, kv.heads)](
-            q, kv.page_tiles(), out, batch.table, scale,
+            q, kv.page_tiles(), out, totals, batch.table, scale,
             kv.heads, group, kv.head_dim, *tile, config.shifted, config.q_in_registers,
-            num_warps=config.warps, num_stages=config.stages, maxnreg=config.registers,
+            num_warps=config.warps, num_stages=config.stages,
         )  # fmt: skip
 
     def reference(self, q: Tensor, kv: LayerKV, batch: Batch, scale: float, out: Tensor) -> None:
         out.copy_(attend(q, kv, batch, scale, None).out[0])
+
+    def starting_points(self) -> list[Config]:
+        return STARTING_POINTS
 
     def example(self, workload: Workload, device: torch.device) -> Arguments:
         q, kv, batch = attention_inputs(workload, device)

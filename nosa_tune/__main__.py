@@ -1,0 +1,3 @@
+from nosa_tune.cli.main import main
+
+main()

@@ -1,0 +1,128 @@
+"""A model's shape, read from its `config.json`. Whatever nosa-tune would compute wrongly is refused by name."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from nosa_tune.checkpoint.rope import Rope, make_rope, rope_settings
+from nosa_tune.errors import CheckpointError
+from nosa_tune.kernel_templates.budget import Budget
+from nosa_tune.kernel_templates.layout import BLOCK_TOKENS, STRIDE_TOKENS, WINDOW_TOKENS
+from nosa_tune.kernel_templates.workload import Workload, bucket
+
+HEAD_DIMS = (64, 128)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Architecture:
+    layers: int
+    hidden: int
+    mlp: int
+    q_heads: int
+    kv_heads: int
+    head_dim: int
+    vocab: int
+    eps: float
+    rope: Rope
+    trained_length: int
+    tied: bool
+    has_cis: bool  # NOSA's `A` and `delta`; a plain Llama has neither
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any], rope_theta: float | None = None) -> "Architecture":
+        _refuse_unsupported(config)
+        hidden, q_heads = _size(config, "hidden_size"), _size(config, "num_attention_heads")
+        kv_heads, head_dim = _size(config, "num_key_value_heads", q_heads), _size(config, "head_dim", hidden // q_heads)
+        mlp = _size(config, "intermediate_size")
+        if head_dim not in HEAD_DIMS:
+            raise CheckpointError(f"head_dim {head_dim} is not supported, only 64 and 128")
+        if q_heads % kv_heads:
+            raise CheckpointError(f"{q_heads} query heads do not divide into {kv_heads} groups")
+        if hidden % 8 or mlp % 8:
+            raise CheckpointError("hidden_size and intermediate_size must be multiples of 8")
+        try:
+            settings = rope_settings(config) | ({} if rope_theta is None else {"rope_theta": rope_theta})
+            rope, eps = make_rope(settings, head_dim), float(config.get("rms_norm_eps", 1e-6))
+        except KeyError as error:
+            raise CheckpointError(f"the config's RoPE settings lack {error}") from None
+        except (TypeError, AttributeError, RuntimeError, ZeroDivisionError) as error:
+            raise CheckpointError(f"the config's RoPE or norm settings are malformed: {error}") from None
+        return cls(
+            layers=_size(config, "num_hidden_layers"),
+            hidden=hidden,
+            mlp=mlp,
+            q_heads=q_heads,
+            kv_heads=kv_heads,
+            head_dim=head_dim,
+            vocab=_size(config, "vocab_size"),
+            eps=eps,
+            rope=rope,
+            trained_length=max(settings["max_position_embeddings"], settings["original_max_position_embeddings"]),
+            tied=bool(config.get("tie_word_embeddings")),
+            has_cis=any(
+                "sparse" in name.lower() or "nosa" in name.lower() for name in config.get("architectures") or []
+            ),
+        )
+
+    def workload(self, dtype: torch.dtype, budget: Budget, batch: int, queries: int, cached: int = 0) -> Workload:
+        return Workload(
+            hidden=self.hidden,
+            mlp=self.mlp,
+            q_heads=self.q_heads,
+            kv_heads=self.kv_heads,
+            head_dim=self.head_dim,
+            dtype=dtype,
+            budget=budget,
+            batch=bucket(batch),
+            queries=bucket(queries),
+            keys=bucket(cached + queries),
+        )
+
+
+def _size(config: dict[str, Any], name: str, default: int | None = None) -> int:
+    value = default if config.get(name) is None else config[name]
+    if type(value) is not int or value < 1:
+        raise CheckpointError(f"the config's {name} must be a positive integer, not {value!r}")
+    return value
+
+
+def _refuse_unsupported(config: dict[str, Any]) -> None:
+    neutral = {
+        "scale_emb": ("muP scaling", 1),
+        "scale_depth": ("muP scaling", None),
+        "dim_model_base": ("muP scaling", config.get("hidden_size")),
+        "attention_bias": ("a bias", False),
+        "mlp_bias": ("a bias", False),
+        "quantization_config": ("a quantised checkpoint", None),
+        "hidden_act": ("an activation other than SiLU", "silu"),
+    }
+    if config.get("use_sliding_window", True):
+        neutral["sliding_window"] = ("a sliding window", None)
+    neutral["model_type"] = ("an architecture other than Llama", "llama")
+    for name, (feature, harmless) in neutral.items():
+        if config.get(name) not in (None, harmless):
+            raise CheckpointError(f"{feature} is not supported (the config has {name}={config[name]!r})")
+
+
+def budget_from(sparse_config: dict[str, Any]) -> Budget:
+    """The budget in a `sparse_config`. Missing keys take the values of SparDA's paper."""
+    fixed = {
+        "block_size": BLOCK_TOKENS,
+        "kernel_size": WINDOW_TOKENS,
+        "kernel_stride": STRIDE_TOKENS,
+        "use_nope": False,
+    }
+    for name, only in fixed.items():
+        if sparse_config.get(name) not in (None, only):
+            raise CheckpointError(f"sparse_config's {name}={sparse_config[name]!r} is not supported, only {only}")
+    paper = Budget.PAPER
+    local, rest = divmod(_size(sparse_config, "window_size", paper.local * BLOCK_TOKENS), BLOCK_TOKENS)
+    if rest:
+        raise CheckpointError(f"sparse_config's window_size must be a multiple of {BLOCK_TOKENS}")
+    return Budget(
+        total=_size(sparse_config, "topk", paper.total - paper.local) + local,
+        select=_size(sparse_config, "select_blocks", paper.select),
+        local=local,
+        init=sparse_config.get("init_blocks", paper.init),
+    )

@@ -1,0 +1,83 @@
+"""Rotary position embeddings, for each RoPE type that a Llama config can name."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nosa_tune.errors import CheckpointError
+
+
+@dataclass(frozen=True)
+class Rope:
+    frequencies: tuple[float, ...]
+    attention_factor: float = 1.0
+
+    def rotation(self, positions: Tensor) -> Tensor:
+        """[tokens, head_dim] in float32: each position's cosines, then its sines."""
+        angles = positions[:, None] * torch.tensor(self.frequencies).to(positions.device, non_blocking=True)
+        return torch.cat([angles.cos(), angles.sin()], 1) * self.attention_factor
+
+
+def rope_settings(config: dict[str, Any]) -> dict[str, Any]:
+    """The RoPE keys in one place, from either spelling: `rope_scaling` with top-level keys, or `rope_parameters`."""
+    longest = config.get("max_position_embeddings", 2048)
+    settings = {"rope_theta": 10000.0, "max_position_embeddings": longest, "original_max_position_embeddings": longest}
+    outer = {name: config.get(name) for name in (*settings, "partial_rotary_factor")}
+    for source in (outer, config.get("rope_scaling") or {}, config.get("rope_parameters") or {}):
+        settings |= {name: value for name, value in source.items() if value is not None}
+    return settings
+
+
+def make_rope(settings: dict[str, Any], head_dim: int) -> Rope:
+    if settings.get("partial_rotary_factor", 1) != 1:
+        raise CheckpointError("partial_rotary_factor is not supported: RoPE must cover the whole head")
+    plain = 1 / settings["rope_theta"] ** (torch.arange(0, head_dim, 2) / head_dim)
+    original = settings["original_max_position_embeddings"]
+    stretch = settings.get("factor", settings["max_position_embeddings"] / original)
+    turns = original * plain / (2 * math.pi)  # of each channel, over the original length
+
+    match settings.get("rope_type", settings.get("type", "default")):
+        case "default":
+            return Rope(tuple(plain.tolist()))
+        case "linear":
+            return Rope(tuple((plain / settings["factor"]).tolist()))
+        case "llama3":
+            low, high = settings["low_freq_factor"], settings["high_freq_factor"]
+            kept = ((turns - low) / (high - low)).clamp(0, 1)
+            return Rope(tuple(torch.lerp(plain / settings["factor"], plain, kept).tolist()))
+        case "yarn":
+            frequencies = torch.lerp(plain, plain / stretch, _yarn_ramp(settings, head_dim))
+            return Rope(tuple(frequencies.tolist()), settings.get("attention_factor", _yarn_gain(settings, stretch)))
+        case "longrope":
+            # One set for all lengths, so that a position's result never depends on what follows it.
+            factors = settings["long_factor" if stretch > 1 else "short_factor"]
+            if len(factors) != len(plain):
+                raise CheckpointError(f"longrope needs {len(plain)} factors, but the config has {len(factors)}")
+            gain = math.sqrt(1 + math.log(max(stretch, 1)) / math.log(original))
+            return Rope(tuple((plain / torch.tensor(factors)).tolist()), settings.get("attention_factor", gain))
+        case other:
+            raise CheckpointError(f"the RoPE type {other!r} is not supported")
+
+
+def _yarn_ramp(settings: dict[str, Any], head_dim: int) -> Tensor:
+    """How far each channel is interpolated: 0 for those with `beta_fast` turns or more, 1 from `beta_slow` down."""
+
+    def channel(turns: float) -> float:
+        wavelength = settings["original_max_position_embeddings"] / turns
+        return head_dim / 2 * math.log(wavelength / (2 * math.pi), settings["rope_theta"])
+
+    low, high = channel(settings.get("beta_fast", 32)), channel(settings.get("beta_slow", 1))
+    if settings.get("truncate", True):
+        low, high = math.floor(low), math.ceil(high)
+    low, high = max(low, 0), min(high, head_dim - 1)
+    return ((torch.arange(head_dim // 2) - low) / (high - low or 1e-3)).clamp(0, 1)
+
+
+def _yarn_gain(settings: dict[str, Any], stretch: float) -> float:
+    growth = 0.1 * math.log(max(stretch, 1))
+    if settings.get("mscale") and settings.get("mscale_all_dim"):
+        return (1 + growth * settings["mscale"]) / (1 + growth * settings["mscale_all_dim"])
+    return 1 + growth

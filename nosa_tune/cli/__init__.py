@@ -1,0 +1,1 @@
+"""The `nosa-tune` command."""

@@ -1,0 +1,85 @@
+"""`nosa-tune bench`."""
+
+import itertools
+import sys
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from nosa_tune import __version__
+from nosa_tune.checkpoint.source import Source
+from nosa_tune.cli import common
+from nosa_tune.dispatch.dispatcher import Dispatcher
+from nosa_tune.errors import CapacityError, InputError
+from nosa_tune.kernel_templates.workload import Gpu
+from nosa_tune.reporting.bench import Bench, Cell
+from nosa_tune.reporting.published import BATCH, default_lengths, table_rows
+from nosa_tune.reporting.report import Report
+from nosa_tune.reporting.stages import profile
+from nosa_tune.runtime import options
+from nosa_tune.runtime.engine import Engine
+from nosa_tune.runtime.loading import read_weights
+
+
+def bench(
+    model: common.ModelFlag = None,
+    method: common.MethodsFlag = None,
+    seqlen: common.LengthsFlag = None,
+    offload: common.OffloadsFlag = None,
+    budget: common.BudgetsFlag = None,
+    batch: common.BatchFlag = None,
+    repeats: Annotated[int, Option(help="Timed runs per cell.")] = 1,
+    stages: Annotated[
+        bool, Option("--stages", help="Time each template within one sequence's prefill instead.")
+    ] = False,
+    out: Annotated[Path | None, Option(help="A folder that each cell is added to as it ends.")] = None,
+    commit: Annotated[str, Option(help="The commit to record with the results.")] = f"v{__version__}",
+    indexer: common.IndexerFlag = None,
+    rope_theta: common.RopeThetaFlag = None,
+    dtype: common.DtypeFlag = None,
+    device: common.DeviceFlag = None,
+    db: common.DbFlag = None,
+    strict: common.StrictFlag = False,
+    as_json: common.JsonFlag = False,
+) -> None:
+    """Measure the throughput table, beside the published figures and the floor."""
+    where = options.parse_device(device)
+    source, precision = (
+        Source(model or options.default_model(where), indexer, rope_theta),
+        options.parse_dtype(dtype, where),
+    )
+    rows = table_rows(common.comma_list(method), offload)
+    lengths = list(map(options.parse_length, common.comma_list(seqlen) or default_lengths(where)))
+    batch = options.check_count("--batch", (BATCH if where.type == "cuda" else 1) if batch is None else batch)
+    options.check_count("--repeats", repeats)
+    if stages and where.type != "cuda":
+        raise InputError("--stages needs a GPU")
+    report = Report() if out is None else Report.read(out)
+    described = [source.describe(options.parse_budget(one), open_weights=True) for one in options.listed(budget)]
+    shape, budgets = described[0][0], [in_force for _, in_force in described]
+
+    weights = read_weights(source, shape, precision, where, forecasts=any(name == "sparda" for name, _ in rows))
+    engine = Engine(weights=weights, method="sparse", offload=False, budget=budgets[0])
+    runner = Bench(source, engine, Dispatcher.open(Gpu.of(where), db), strict=strict, commit=commit)
+    for length, row, in_force in itertools.product(lengths, rows, budgets):
+        if row[0] == "dense" and in_force != budgets[0]:
+            continue
+        label = f"{row[0]}{' with offload' * row[1]}, {options.format_length(length)}, budget {in_force}"
+        try:
+            result = (
+                profile(runner.model(row, in_force), length, batch)
+                if stages
+                else runner.cell(row, in_force, batch, length, repeats)
+            )
+        except CapacityError as error:
+            print(f"skipped {label}: {error}", file=sys.stderr)
+            continue
+        print(f"{label}: {result.tokens_per_second:,.0f} tok/s" if isinstance(result, Cell) else label, file=sys.stderr)
+        report.add(result)
+        if out is not None:
+            report.write(out)
+    if as_json:
+        common.print_json(report.as_json())
+    else:
+        print(report.markdown(), end="")

@@ -1,0 +1,41 @@
+"""The flags and the output that the commands share."""
+
+import json
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Option
+
+JSON_FORMAT = 1
+
+ModelFlag = Annotated[
+    str | None, Option("--model", help="A hub id, a folder or a preset. Default: nosa-8b on a GPU, else tiny.")
+]
+MethodsFlag = Annotated[str | None, Option("--method", help="Some of dense,sparse,infinigen,sparda. Default: all.")]
+LengthsFlag = Annotated[
+    str | None, Option("--seqlen", help="Such as 32K,64K. Default: 32K to 128K on a GPU, else 512.")
+]
+OffloadsFlag = Annotated[
+    bool | None,
+    Option("--offload/--no-offload", help="Keep K and V in pinned host memory. Default: as in the published table."),
+]
+BudgetsFlag = Annotated[
+    list[str] | None,
+    Option("--budget", help="release, paper or total,select,local,init; may be repeated. Default: the model's."),
+]
+BatchFlag = Annotated[int | None, Option("--batch", help="Sequences per call. Default: 4 on a GPU, else 1.")]
+DtypeFlag = Annotated[str | None, Option("--dtype", help="bf16 (a GPU's default), fp16, or fp32 (the CPU's).")]
+DeviceFlag = Annotated[str | None, Option("--device", help="cpu, cuda or cuda:N.")]
+IndexerFlag = Annotated[Path | None, Option("--indexer", help="A file with SparDA's projections.")]
+RopeThetaFlag = Annotated[float | None, Option("--rope-theta", help="Replaces the config's.")]
+DbFlag = Annotated[Path | None, Option("--db", help="The database. Default: $NOSA_TUNE_DB, or in your data folder.")]
+StrictFlag = Annotated[bool, Option("--strict", help="Refuse any plan that was not tuned for this workload and GPU.")]
+JsonFlag = Annotated[bool, Option("--json", help="Print JSON.")]
+
+
+def comma_list(text: str | None) -> list[str] | None:
+    return None if text is None else [item for item in text.split(",") if item.strip()]
+
+
+def print_json(document: dict[str, Any]) -> None:
+    print(json.dumps({"format": JSON_FORMAT} | document, indent=1))

@@ -1,0 +1,29 @@
+"""`nosa-tune export` and `nosa-tune import`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument
+
+from nosa_tune.cli import common
+from nosa_tune.db import exchange
+from nosa_tune.db.records import Results
+from nosa_tune.db.store import Store, database_path
+from nosa_tune.dispatch.catalogue import worth_importing
+
+
+def export(db: common.DbFlag = None) -> None:
+    """Print the database's winners and plans as JSON."""
+    print(exchange.dumps(Store(database_path(db), writable=False).results()), end="")
+
+
+def import_(file: Annotated[Path, Argument(help="What `export` printed.")], db: common.DbFlag = None) -> None:
+    """Merge an export into the database. A held result stays unless the new one is fresher or faster."""
+    incoming = exchange.read(file)
+    worth_importing(incoming, Results())  # an invalid file creates no database
+    store = Store(database_path(db), writable=True)
+    taken = worth_importing(incoming, store.results())
+    store.save(*taken.winners, *taken.plans)
+    print(
+        f"Took {len(taken.winners)} of {len(incoming.winners)} winners and {len(taken.plans)} of {len(incoming.plans)} plans."
+    )

@@ -1,0 +1,69 @@
+"""`--prompt-file`: one prompt as text, or a batch as JSON Lines."""
+
+import json
+from functools import cached_property
+from pathlib import Path
+
+from tokenizers import Tokenizer
+
+from nosa_tune.checkpoint.source import Source
+from nosa_tune.errors import InputError
+
+JSON_LINES = (".jsonl", ".ndjson", ".json")
+
+
+class Vocabulary:
+    """A checkpoint's `tokenizer.json`, read when it is first needed."""
+
+    def __init__(self, source: Source) -> None:
+        self._source = source
+
+    def encode(self, text: str) -> list[int]:
+        if self._tokenizer is None:
+            raise InputError(
+                f"{self._source.name} has no tokenizer.json, so its prompts must be input_ids in a .jsonl file"
+            )
+        return self._tokenizer.encode(text).ids
+
+    def decode(self, token: int) -> str | None:
+        return self._tokenizer and self._tokenizer.decode([token], skip_special_tokens=False)
+
+    @cached_property
+    def _tokenizer(self) -> Tokenizer | None:
+        if self._source.is_preset or not (path := self._source.folder("tokenizer.json") / "tokenizer.json").exists():
+            return None
+        try:
+            tokenizer = Tokenizer.from_str(path.read_text(encoding="utf-8-sig"))
+        except Exception as error:  # the library raises nothing narrower
+            raise InputError(f"cannot read {path}: {error}") from error
+        tokenizer.no_truncation()
+        tokenizer.no_padding()
+        return tokenizer
+
+
+def read_prompts(path: Path, vocabulary: Vocabulary) -> list[list[int]]:
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError:
+        raise InputError(f"{path} is not UTF-8 text; save it as UTF-8") from None
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
+    if not text.strip():
+        raise InputError(f"{path} is empty")
+    if path.suffix.lower() not in JSON_LINES:
+        return [vocabulary.encode(text)]
+    lines = enumerate(text.split("\n"), 1)
+    return [_parse_line(line, f"{path}, line {number}", vocabulary) for number, line in lines if line.strip()]
+
+
+def _parse_line(line: str, where: str, vocabulary: Vocabulary) -> list[int]:
+    try:
+        record = json.loads(line)
+    except json.JSONDecodeError as error:
+        raise InputError(f"{where}: expected one JSON object on each line ({error.msg})") from None
+    text, ids = (record.get(name) if isinstance(record, dict) else None for name in ("text", "input_ids"))
+    if isinstance(text, str) and text and ids is None:
+        return vocabulary.encode(text)
+    if isinstance(ids, list) and ids and text is None and all(type(token) is int for token in ids):
+        return ids
+    raise InputError(f'{where}: expected either "text", a string, or "input_ids", a list of integers, and not empty')

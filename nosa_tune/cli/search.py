@@ -1,0 +1,78 @@
+"""`nosa-tune search`."""
+
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Option
+
+from nosa_tune.cli import common
+from nosa_tune.cli.prefill import print_prefill
+from nosa_tune.runtime.options import default_model, parse_device
+
+if TYPE_CHECKING:
+    from nosa_tune.search.tuning import TuneResult
+
+
+def search(
+    model: common.ModelFlag = None,
+    method: common.MethodsFlag = None,
+    seqlen: common.LengthsFlag = None,
+    offload: common.OffloadsFlag = None,
+    budget: common.BudgetsFlag = None,
+    batch: common.BatchFlag = None,
+    trials: Annotated[
+        int | None, Option(help="Configs per template and workload. Default: 24 on a GPU, else 3.")
+    ] = None,
+    time_limit: Annotated[
+        float | None, Option(help="Stop after this many seconds; the same command continues.")
+    ] = None,
+    max_memory: Annotated[float | None, Option(help="Skip plans whose prefill needs more GiB than this.")] = None,
+    seed: Annotated[int, Option(help="Optuna's seed.")] = 0,
+    indexer: common.IndexerFlag = None,
+    dtype: common.DtypeFlag = None,
+    device: common.DeviceFlag = None,
+    db: common.DbFlag = None,
+    as_json: common.JsonFlag = False,
+) -> None:
+    """Tune and store plans from a model's config, then run a short prefill on one of them."""
+    from nosa_tune.cli.trial_run import trial_run  # only this command needs Optuna
+    from nosa_tune.search.tuning import tune
+
+    where = parse_device(device)
+    model = model or default_model(where)
+    result = tune(
+        model, methods=common.comma_list(method), seqlens=common.comma_list(seqlen), offload=offload, batch=batch,
+        budget=budget, indexer=indexer, device=where, dtype=dtype, db=db,
+        trials=trials, time_limit=time_limit, max_memory=max_memory, seed=seed,
+    )  # fmt: skip
+    if not as_json:
+        _print_summary(result, interpreted=where.type == "cpu")
+    prefill = trial_run(model, result, where) if result.complete else None
+    if as_json:
+        common.print_json(_summary(result) | {"prefill": prefill})
+    elif prefill:
+        print()
+        print_prefill(prefill)
+
+
+def _summary(result: "TuneResult") -> dict[str, Any]:
+    return {
+        "db": str(result.db),
+        "complete": result.complete,
+        "outcomes": result.outcomes,
+        "plans": [asdict(plan) for plan in result.plans.values()],
+        "skipped": {str(target): reason for target, reason in result.skipped.items()},
+    }
+
+
+def _print_summary(result: "TuneResult", *, interpreted: bool) -> None:
+    for target, reason in result.skipped.items():
+        print(f"skipped {target}: {reason}")
+    for target, plan in result.plans.items():
+        print(f"{target}: {plan.default_us / plan.time_us:.2f}x the default configs")
+    outcomes = ", ".join(f"{count} {status}" for status, count in result.outcomes.items()) or "none"
+    print(f"New measurements: {outcomes}. Stored in {result.db}")
+    if interpreted:
+        print("These times are from Triton's interpreter on the CPU, and say nothing about a GPU.")
+    if not result.complete:
+        print("The time limit came first. Run the same command to continue.")

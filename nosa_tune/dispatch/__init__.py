@@ -1,0 +1,1 @@
+"""From stored winners to the plan that a call runs."""

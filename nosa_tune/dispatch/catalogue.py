@@ -1,0 +1,94 @@
+"""Stored plans as the dispatcher would resolve them, and merging results from elsewhere."""
+
+from dataclasses import dataclass
+
+import torch
+
+from nosa_tune.db.records import Results, TunedPlan, Winner
+from nosa_tune.dispatch.dispatcher import Dispatcher, staleness
+from nosa_tune.dispatch.plan import Origin, Plan
+from nosa_tune.dispatch.schedule import tunables
+from nosa_tune.errors import InputError
+from nosa_tune.kernel_templates.budget import Budget
+from nosa_tune.kernel_templates.workload import Gpu, Workload
+from nosa_tune.runtime.options import parse_method
+
+
+@dataclass(frozen=True)
+class Entry:
+    record: TunedPlan
+    source: Origin
+    plan: Plan
+
+    @property
+    def stale(self) -> str | None:
+        """The first reason that the plan needs a new search."""
+        for name, choice in self.plan.choices.items():
+            if choice.stale or not choice.exact:
+                return f"{name}: {choice.stale or 'no valid tuned config'}"
+        return None
+
+
+def entries(results: Results, source: Origin) -> list[Entry]:
+    winners = ([], results.winners) if source == Origin.SHIPPED else (results.winners, [])
+    dispatchers = {gpu: Dispatcher(gpu, *winners) for gpu in {Gpu(plan.gpu, plan.arch) for plan in results.plans}}
+    found = [
+        Entry(
+            plan,
+            source,
+            dispatchers[Gpu(plan.gpu, plan.arch)].plan(_workload(plan), parse_method(plan.method), plan.offload),
+        )
+        for plan in results.plans
+    ]
+
+    def order(entry: Entry) -> tuple[object, ...]:
+        record, workload = entry.record, entry.plan.workload
+        return (
+            record.gpu,
+            record.model,
+            record.workload.get("budget", ""),
+            record.method,
+            record.offload,
+            workload.batch,
+            workload.keys,
+        )
+
+    return sorted(found, key=order)
+
+
+def _workload(plan: TunedPlan) -> Workload:
+    """The inverse of a schedule's key. Dense has no budget, so any will do."""
+    key = plan.workload
+    try:
+        return Workload(
+            **key | {"dtype": getattr(torch, key["dtype"]), "budget": Budget.parse(key.get("budget", "release"))}
+        )
+    except (KeyError, TypeError, AttributeError) as error:
+        raise InputError(f"a stored plan has a malformed workload: {error}") from error
+
+
+def worth_importing(incoming: Results, held: Results) -> Results:
+    """The incoming records that are new, or better than those held. Raises if any is invalid."""
+    known = tunables()
+    for winner in incoming.winners:
+        if winner.template not in known:
+            raise InputError(f"there is no template named {winner.template!r}")
+        try:
+            known[winner.template].config.parse(winner.config)
+        except InputError as error:
+            raise InputError(f"invalid config for {winner.template}: {error}") from None
+    entries(incoming, Origin.DATABASE)
+
+    def identity(record: Winner | TunedPlan) -> tuple[object, ...]:
+        name = record.template if isinstance(record, Winner) else (record.method, record.offload)
+        return record.gpu, name, *sorted(record.workload.items())
+
+    def merit(record: Winner | TunedPlan) -> tuple[bool, float]:
+        return isinstance(record, Winner) and staleness(record, known[record.template]) is None, -record.time_us
+
+    ours: dict[object, Winner | TunedPlan] = {identity(record): record for record in (*held.winners, *held.plans)}
+
+    def better(record: Winner | TunedPlan) -> bool:
+        return identity(record) not in ours or merit(record) > merit(ours[identity(record)])
+
+    return Results(tuple(filter(better, incoming.winners)), tuple(filter(better, incoming.plans)))

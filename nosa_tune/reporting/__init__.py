@@ -1,0 +1,1 @@
+"""Benchmarks and the reports written from them."""

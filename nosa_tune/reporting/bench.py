@@ -1,0 +1,153 @@
+"""Timing whole prefills: synchronised wall clock, from token ids to last-token logits with all host copies done."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime
+from statistics import median
+
+import numpy as np
+import torch
+import triton
+
+from nosa_tune.checkpoint.source import Source
+from nosa_tune.dispatch.dispatcher import Dispatcher
+from nosa_tune.dispatch.plan import Kernels, launches_kernels
+from nosa_tune.kernel_templates.budget import Budget
+from nosa_tune.kernel_templates.pinned import pinned_bytes
+from nosa_tune.kernel_templates.workload import dtype_name
+from nosa_tune.reporting.published import BATCH, H100_FLOPS, Row, flops_per_token, published
+from nosa_tune.runtime.cache import Cache
+from nosa_tune.runtime.engine import Engine
+from nosa_tune.runtime.model import Model
+
+
+@dataclass(frozen=True, kw_only=True)
+class Cell:
+    model: str
+    random_weights: bool
+    gpu: str
+    dtype: str
+    batch: int
+    budget: str
+    method: str
+    offload: bool
+    seqlen: int
+    tokens_per_second: float  # of the median run
+    seconds: list[float]
+    cold_seconds: float  # allocating and pinning the cache, plus one run
+    peak_gpu_gib: float | None  # allocated, weights included
+    peak_reserved_gib: float | None  # the same with the allocator's slack
+    pinned_gib: float
+    plan_source: str
+    published: float | None
+    floor: float | None
+    torch: str
+    triton: str
+    commit: str
+    created: str
+
+    @property
+    def table(self) -> tuple[str, str, str, int]:
+        return self.gpu, self.model, self.dtype, self.batch
+
+    @property
+    def key(self) -> tuple[object, ...]:
+        return *self.table, self.budget, self.method, self.offload, self.seqlen
+
+
+def timed(run: Callable[[], object], device: torch.device) -> float:
+    synchronize = torch.get_device_module(device).synchronize
+    synchronize(device)
+    start = time.perf_counter()
+    run()
+    synchronize(device)
+    return time.perf_counter() - start
+
+
+def random_ids(vocab: int, batch: int, seqlen: int) -> np.ndarray:
+    return np.random.default_rng(0).integers(vocab, size=(batch, seqlen))
+
+
+class Bench:
+    """Cells on one set of weights. Consecutive cells of one size with offload share their pinned cache."""
+
+    def __init__(self, source: Source, engine: Engine, dispatcher: Dispatcher, *, strict: bool, commit: str) -> None:
+        self.source, self.engine, self.dispatcher, self.strict, self.commit = source, engine, dispatcher, strict, commit
+        self._pinned: tuple[tuple[int, int], Cache, float] | None = None
+
+    def model(self, row: Row, budget: Budget) -> Model:
+        engine = replace(self.engine, method=row[0], offload=row[1], budget=budget)
+        if row[0] == "infinigen" and engine.basis is None:
+            engine = self.engine = engine.calibrated()
+        return Model(
+            self.source.name, engine, self.dispatcher, strict=self.strict, random_weights=self.source.is_preset
+        )
+
+    def cell(self, row: Row, budget: Budget, batch: int, seqlen: int, repeats: int) -> Cell:
+        model, shape, device = self.model(row, budget), self.engine.weights.architecture, self.engine.device
+        plan, ids, on_gpu = (
+            model.plan(seqlen, batch=batch),
+            random_ids(shape.vocab, batch, seqlen),
+            device.type == "cuda",
+        )
+        if on_gpu:
+            torch.cuda.empty_cache()
+        cache, setup_seconds = self._cache(model, batch, seqlen)
+        if on_gpu:
+            torch.cuda.reset_peak_memory_stats(device)
+        warm_up(model, cache, ids)
+
+        seconds = []
+        for _ in range(repeats):
+            cache.reset()
+            seconds.append(round(timed(lambda: model.prefill(ids, cache=cache), device), 4))
+        cache.reset()
+        on_h100 = "H100" in plan.gpu.name and self.source.name == "nosa-8b" and model.dtype == torch.bfloat16
+        as_published = on_h100 and batch == BATCH and (row[0] == "dense" or budget == Budget.PAPER)
+        return Cell(
+            model=model.name,
+            random_weights=model.random_weights,
+            gpu=plan.gpu.name,
+            dtype=dtype_name(model.dtype),
+            batch=batch,
+            budget="" if row[0] == "dense" else str(budget),
+            method=row[0],
+            offload=row[1],
+            seqlen=seqlen,
+            tokens_per_second=round(ids.size / median(seconds), 1),
+            seconds=seconds,
+            cold_seconds=round(setup_seconds + seconds[0], 2),
+            peak_gpu_gib=round(torch.cuda.max_memory_allocated(device) / 2**30, 2) if on_gpu else None,
+            peak_reserved_gib=round(torch.cuda.max_memory_reserved(device) / 2**30, 2) if on_gpu else None,
+            pinned_gib=round(pinned_bytes() / 2**30, 3),
+            plan_source=f"{plan.source}{', stale' * plan.stale}",
+            published=published(row, seqlen) if as_published else None,
+            floor=round(H100_FLOPS / flops_per_token(shape, row[0], budget, seqlen)) if on_h100 else None,
+            torch=str(torch.__version__),
+            triton=triton.__version__,
+            commit=self.commit,
+            created=datetime.now(UTC).isoformat(timespec="seconds"),
+        )
+
+    def _cache(self, model: Model, batch: int, seqlen: int) -> tuple[Cache, float]:
+        """An empty cache for the model, and the seconds that it took to make."""
+        if model.offload and self._pinned and self._pinned[0] == (batch, seqlen):
+            _, cache, seconds = self._pinned
+            cache._storage.reserve([seqlen] * batch, partial_keys=model.method == "infinigen")
+            return Cache(cache._storage, model._identity), seconds
+        self._pinned = None
+        start = time.perf_counter()
+        cache = model.new_cache(batch=batch, max_len=seqlen)
+        seconds = time.perf_counter() - start
+        if model.offload:
+            self._pinned = (batch, seqlen), cache, seconds
+        return cache, seconds
+
+
+def warm_up(model: Model, cache: Cache, ids: np.ndarray | list[np.ndarray], kernels: Kernels | None = None) -> None:
+    """Runs three layers, which compiles and allocates everything that all of them use, and empties the cache."""
+    engine, counts = model._engine, np.array(list(map(len, ids)))
+    kernels = kernels or Kernels(model.plan(counts.max(), batch=len(ids)), launch=launches_kernels(model.device))
+    replace(engine, weights=engine.weights.first_layers(3)).run(kernels, cache._storage, list(ids), counts[:, None] - 1)
+    cache.reset()

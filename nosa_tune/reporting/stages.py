@@ -1,0 +1,77 @@
+"""Where a prefill's time goes on a GPU, and how much neighbouring tokens agree on their tails."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from nosa_tune.dispatch.plan import Kernels
+from nosa_tune.kernel_templates import TEMPLATES
+from nosa_tune.kernel_templates.selection import Picks
+from nosa_tune.reporting.bench import random_ids, timed, warm_up
+from nosa_tune.runtime.model import Model
+
+REST = "cuBLAS, cuDNN and the rest"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Stages:
+    gpu: str
+    model: str
+    budget: str
+    method: str
+    seqlen: int
+    microseconds_per_token: dict[str, float]
+    tail_overlap: float | None  # the share of a token's tail that the next token has too, at the prompt's end
+
+    @property
+    def key(self) -> tuple[object, ...]:
+        return self.gpu, self.model, self.budget, self.method, self.seqlen
+
+
+def profile(model: Model, seqlen: int, batch: int) -> Stages:
+    """One sequence through all layers under the plan for `batch`, with events around every template's launch."""
+    plan, ids = model.plan(seqlen, batch=batch), random_ids(model._shape.vocab, 1, seqlen)
+    kernels, cache = Kernels(plan, launch=True), model.new_cache(max_len=seqlen)
+    events: dict[str, list[tuple[torch.cuda.Event, torch.cuda.Event]]] = defaultdict(list)
+    tails = []
+
+    def watched(name: str, launch: Callable[..., Any]) -> Callable[..., Any]:
+        def run(*arguments: Any) -> Any:
+            start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+            start.record()
+            result = launch(*arguments)
+            end.record()
+            events[name].append((start, end))
+            if isinstance(result, Picks) and len(result.tail) > 64 and arguments[2].pieces[-1].stop == seqlen:
+                tails.append(result.tail[-64:].clone())
+            return result
+
+        return run
+
+    warm_up(model, cache, ids, kernels)
+    kernels.functions |= {
+        name: watched(name, f) for name, f in kernels.functions.items() if TEMPLATES[name].stream == "main"
+    }
+    seconds = timed(
+        lambda: model._engine.run(kernels, cache._storage, list(ids), np.array([[seqlen - 1]])), model.device
+    )
+    spent = {
+        name: 1e3 * sum(start.elapsed_time(end) for start, end in pairs) / seqlen for name, pairs in events.items()
+    }
+    spent[REST] = 1e6 * seconds / seqlen - sum(spent.values())
+    shared = [
+        (tail[1:, ..., None] == tail[:-1, :, None]).any(-1).float().mean().item() for tail in tails if tail.numel()
+    ]
+    return Stages(
+        gpu=plan.gpu.name,
+        model=model.name,
+        budget="" if model.method == "dense" else str(model.budget),
+        method=model.method,
+        seqlen=seqlen,
+        microseconds_per_token={name: round(time, 3) for name, time in spent.items()},
+        tail_overlap=round(float(np.mean(shared)), 3) if shared else None,
+    )

@@ -1,0 +1,1 @@
+"""The model, its methods and its caches."""

@@ -1,0 +1,78 @@
+"""`nosa_tune.load`."""
+
+import math
+import os
+from collections.abc import Sequence
+
+import torch
+
+from nosa_tune.checkpoint.architecture import Architecture
+from nosa_tune.checkpoint.source import PathLike, Source
+from nosa_tune.checkpoint.weights import Weights
+from nosa_tune.dispatch.dispatcher import Dispatcher
+from nosa_tune.kernel_templates.budget import Budget
+from nosa_tune.kernel_templates.workload import Gpu
+from nosa_tune.runtime.engine import Engine
+from nosa_tune.runtime.memory import Need, computing_on
+from nosa_tune.runtime.model import Model
+from nosa_tune.runtime.options import parse_budget, parse_device, parse_dtype, parse_method
+from nosa_tune.runtime.prompts import Prompts
+
+
+def load(
+    model: PathLike,
+    *,
+    method: str = "sparse",
+    offload: bool = False,
+    budget: Budget | str | None = None,
+    indexer: PathLike | None = None,
+    calibration: Sequence[int] | torch.Tensor | None = None,
+    rope_theta: float | None = None,
+    device: torch.device | str | None = None,
+    dtype: torch.dtype | str | None = None,
+    db: PathLike | None = None,
+    strict: bool = False,
+) -> Model:
+    """Loads a hub id, a local folder, or a preset with seeded random weights: "nosa-8b" or "tiny".
+
+    Args:
+        method: "dense", "sparse", "infinigen" or "sparda".
+        offload: keep K and V in pinned host memory.
+        budget: replaces the checkpoint's own.
+        indexer: a file with SparDA's projections, if the checkpoint has none.
+        calibration: token ids, of which the first 2048 give InfiniGen its basis.
+        rope_theta: replaces the config's.
+        db: the database of tuned configs; by default $NOSA_TUNE_DB, or one in the user's data folder.
+        strict: refuse to run any plan that was not tuned for its workload on this GPU.
+    """
+    method, device = parse_method(method), parse_device(device)
+    dtype, source = parse_dtype(dtype, device), Source(os.fspath(model), indexer, rope_theta)
+    budget = parse_budget(budget)
+    vocab = source.describe(budget, open_weights=False)[0].vocab  # a bad config is refused before any download
+    ids = None if calibration is None else Prompts.parse([calibration], None, vocab).sequences[0]
+    shape, budget = source.describe(budget, open_weights=True)
+    weights = read_weights(source, shape, dtype, device, forecasts=method == "sparda")
+    engine = Engine(weights=weights, method=method, offload=bool(offload), budget=budget).calibrated(ids)
+    return Model(
+        source.name,
+        engine,
+        Dispatcher.open(Gpu.of(device), db),
+        strict=strict,
+        random_weights=source.is_preset,
+        warn_above=math.inf if source.is_preset or rope_theta else shape.trained_length,
+    )
+
+
+def read_weights(
+    source: Source, shape: Architecture, dtype: torch.dtype, device: torch.device, *, forecasts: bool
+) -> Weights:
+    outline = Weights.empty(shape, dtype, torch.device("meta"), forecasts=forecasts or source.is_preset)
+    source.check(outline)
+    Need(weights=outline.nbytes).check(device)
+    with computing_on(device):
+        if source.is_preset:
+            weights = Weights.random(shape, dtype, device)
+        else:
+            weights = Weights.empty(shape, dtype, device, forecasts=forecasts)
+        source.fill(weights)
+    return weights

@@ -1,0 +1,135 @@
+"""`nosa_tune.sparse_attention`: the tuned operator alone, as a `torch.library` custom op."""
+
+import itertools
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from nosa_tune.checkpoint.architecture import HEAD_DIMS
+from nosa_tune.dispatch.dispatcher import Dispatcher
+from nosa_tune.dispatch.plan import Kernels, launches_kernels
+from nosa_tune.errors import InputError
+from nosa_tune.kernel_templates.batch import Batch, Piece
+from nosa_tune.kernel_templates.budget import Budget
+from nosa_tune.kernel_templates.layout import LayerKV, blocks_for, logit_scale
+from nosa_tune.kernel_templates.workload import Gpu, Workload, bucket
+from nosa_tune.runtime.attention import attend_sparse
+from nosa_tune.runtime.memory import computing_on
+from nosa_tune.runtime.options import check_length, parse_device, parse_dtype
+
+
+def sparse_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cis: Tensor | None = None,
+    *,
+    budget: Budget = Budget.RELEASE,
+    scale: float | None = None,
+    cu_seqlens_q: Tensor | None = None,
+    cu_seqlens_k: Tensor | None = None,
+) -> Tensor:
+    """NOSA's causal sparse attention. Returns a tensor shaped like q.
+
+    q is [batch, queries, q_heads, head_dim]; k and v are [batch, keys, kv_heads, head_dim], after RoPE; cis is
+    [batch, keys, kv_heads]. The queries are each sequence's last. With `cu_seqlens_q` and `cu_seqlens_k` the inputs are
+    packed and have no batch dimension. With no cis, every free pick is by query score. There is no backward pass.
+    """
+    if torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in (q, k, v, cis)):
+        raise InputError("sparse_attention has no backward pass; detach its inputs or use torch.no_grad()")
+    if not isinstance(budget, Budget):
+        raise InputError(f"budget must be a Budget, not {budget!r}")
+    sizes = [budget.total, budget.select, budget.local, budget.init]
+    return _sparse_attention(q, k, v, cis, sizes, scale, cu_seqlens_q, cu_seqlens_k)
+
+
+@torch.library.custom_op("nosa_tune::sparse_attention", mutates_args=())
+def _sparse_attention(
+    q: Tensor, k: Tensor, v: Tensor, cis: Tensor | None, sizes: list[int], scale: float | None,
+    cu_seqlens_q: Tensor | None, cu_seqlens_k: Tensor | None,
+) -> Tensor:  # fmt: skip
+    queries, keys = _lengths(q, k, v, cis, cu_seqlens_q, cu_seqlens_k)
+    if not q.numel():
+        return q.new_empty(q.shape)
+    budget = Budget(total=sizes[0], select=sizes[1], local=sizes[2], init=sizes[3])
+    (q_heads, head_dim), kv_heads, device = q.shape[-2:], k.shape[-2], parse_device(q.device)
+    workload = Workload(
+        hidden=q_heads * head_dim,  # only to find the schedule of a similar model
+        mlp=4 * q_heads * head_dim,
+        q_heads=q_heads,
+        kv_heads=kv_heads,
+        head_dim=head_dim,
+        dtype=parse_dtype(q.dtype, device),
+        budget=budget.by_query_only() if cis is None else budget,
+        batch=bucket(len(keys)),
+        queries=bucket(max(queries)),
+        keys=bucket(check_length(max(keys))),
+    )
+    kernels = Kernels(_dispatcher(Gpu.of(device)).plan(workload, "sparse", False), launch=launches_kernels(device))
+
+    *first_blocks, blocks = itertools.accumulate(map(blocks_for, keys), initial=0)
+    whole = [Piece(first, 0, length) for first, length in zip(first_blocks, keys, strict=True)]
+    asked = [piece._replace(start=piece.stop - count) for piece, count in zip(whole, queries, strict=True)]
+    all_keys, batch = (Batch(tuple(piece for piece in pieces if piece.tokens), device) for pieces in (whole, asked))
+    with computing_on(device):
+        kv = LayerKV.empty(blocks, kv_heads, head_dim, q.dtype, device)
+        kv.write(all_keys.slots, k.flatten(0, -3), v.flatten(0, -3), None if cis is None else cis.flatten(0, -2))
+        kernels.compress(kv, all_keys)
+        packed = q.flatten(0, -3)
+        if not packed.is_contiguous() or packed.data_ptr() % 16:
+            packed = packed.clone(memory_format=torch.contiguous_format)
+        return attend_sparse(kernels, packed, kv, batch, logit_scale(head_dim, scale)).view(q.shape)
+
+
+@_sparse_attention.register_fake
+def _shape_of_result(q: Tensor, *others: object) -> Tensor:
+    return q.new_empty(q.shape)
+
+
+@cache
+def _dispatcher(gpu: Gpu) -> Dispatcher:
+    return Dispatcher.open(gpu)
+
+
+def _lengths(
+    q: Tensor, k: Tensor, v: Tensor, cis: Tensor | None, cu_seqlens_q: Tensor | None, cu_seqlens_k: Tensor | None
+) -> tuple[list[int], list[int]]:
+    """Each sequence's queries and keys, once the arguments are seen to agree."""
+    if (cu_seqlens_q is None) != (cu_seqlens_k is None):
+        raise InputError("cu_seqlens_q and cu_seqlens_k go together")
+    rank = 4 if cu_seqlens_q is None else 3
+    if (
+        q.ndim != rank
+        or k.ndim != rank
+        or k.shape != v.shape
+        or q.shape[:-3] != k.shape[:-3]
+        or q.shape[-1] != k.shape[-1]
+    ):
+        layout = "[batch, length, heads, head_dim]" if rank == 4 else "[tokens, heads, head_dim]"
+        raise InputError(f"q, k and v must be {layout}, but are {list(q.shape)}, {list(k.shape)} and {list(v.shape)}")
+    if cis is not None and cis.shape != k.shape[:-1]:
+        raise InputError(f"cis must have shape {list(k.shape[:-1])}, not {list(cis.shape)}")
+    if q.shape[-1] not in HEAD_DIMS or not k.shape[-2] or q.shape[-2] % k.shape[-2]:
+        raise InputError("head_dim must be 64 or 128, and the query heads a multiple of the KV heads")
+    if len({x.dtype for x in (q, k, v)}) > 1 or len({x.device for x in (q, k, v, cis) if x is not None}) > 1:
+        raise InputError("q, k and v must share a dtype, and with cis a device")
+
+    def split(tensor: Tensor, edges: Tensor | None) -> list[int]:
+        if edges is None:
+            return [tensor.shape[1]] * len(tensor)
+        edges = edges.cpu()
+        if (
+            edges.ndim != 1
+            or edges.is_floating_point()
+            or edges[:1].tolist() != [0]
+            or edges[-1] != len(tensor)
+            or (edges.diff() < 0).any()
+        ):
+            raise InputError(f"cu_seqlens must be integers that rise from 0 to the {len(tensor)} packed tokens")
+        return edges.diff().tolist()
+
+    queries, keys = split(q, cu_seqlens_q), split(k, cu_seqlens_k)
+    if len(queries) != len(keys) or any(asked > held for asked, held in zip(queries, keys, strict=True)):
+        raise InputError("every sequence needs at least as many keys as queries")
+    return queries, keys

@@ -1,0 +1,96 @@
+"""The options that `load`, `tune` and the commands share, checked and put into one form."""
+
+import operator
+import re
+from collections.abc import Iterable
+from decimal import Decimal
+from typing import Any, get_args
+
+import torch
+
+from nosa_tune.dispatch.plan import launches_kernels
+from nosa_tune.dispatch.schedule import MethodName
+from nosa_tune.errors import InputError
+from nosa_tune.kernel_templates.budget import Budget
+from nosa_tune.kernel_templates.workload import dtype_name
+
+MAX_LENGTH = 4 * 1024 * 1024
+METHODS: tuple[MethodName, ...] = get_args(MethodName)
+_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+
+
+def check_count(name: str, value: Any, least: int = 1) -> int:
+    if not hasattr(value, "__index__") or value < least:
+        raise InputError(f"{name} must be an integer of at least {least}, not {value!r}")
+    return operator.index(value)
+
+
+def check_length(tokens: int) -> int:
+    if tokens > MAX_LENGTH:
+        raise InputError(f"a sequence of {tokens:,} tokens is above the limit of {MAX_LENGTH:,}")
+    return tokens
+
+
+def parse_length(text: str | int) -> int:
+    """Reads 32768, 32K, 32k or 1M. K is 1024."""
+    match = re.fullmatch(r"(\d+(?:\.\d+)?)\s*([km]?)", str(text).strip().lower())
+    tokens = Decimal(match[1]) * {"": 1, "k": 1024, "m": 1024**2}[match[2]] if match else Decimal(0)
+    if tokens < 1 or tokens != int(tokens):
+        raise InputError(f"a length is a whole number of tokens such as 4096 or 32K, not {text!r}")
+    return check_length(int(tokens))
+
+
+def format_length(tokens: int) -> str:
+    return str(tokens) if tokens % 1024 else f"{tokens // 1024}K"
+
+
+def parse_method(name: str) -> MethodName:
+    for method in METHODS:
+        if str(name).strip().lower() == method:
+            return method
+    raise InputError(f"the method must be one of {', '.join(METHODS)}, not {name!r}")
+
+
+def parse_budget(budget: Budget | str | None) -> Budget | None:
+    return budget if budget is None or isinstance(budget, Budget) else Budget.parse(str(budget))
+
+
+def parse_device(name: torch.device | str | int | None) -> torch.device:
+    """The current GPU by default, or the CPU if there is none."""
+    try:
+        device = torch.device(("cuda" if torch.cuda.is_available() else "cpu") if name is None else name)
+    except (RuntimeError, TypeError):
+        device = None
+    if device is None or device.type not in ("cpu", "cuda"):
+        raise InputError(f"the device must be cpu, cuda or cuda:N, not {name!r}")
+    if device.type == "cpu":
+        return torch.device("cpu")
+    if (device.index or 0) >= torch.cuda.device_count():
+        raise InputError(f"there is no device {device}: PyTorch sees {torch.cuda.device_count()} GPUs")
+    if torch.cuda.get_device_capability(device) < (8, 0):
+        raise InputError(f"{torch.cuda.get_device_name(device)} is too old: the kernels need sm_80 or later")
+    return torch.device("cuda", torch.cuda.current_device() if device.index is None else device.index)
+
+
+def parse_dtype(name: torch.dtype | str | None, device: torch.device) -> torch.dtype:
+    """bfloat16 by default on a GPU, and float32 on the CPU."""
+    if name is None:
+        return torch.bfloat16 if device.type == "cuda" else torch.float32
+    text = str(name).strip().lower().removeprefix("torch.")
+    dtype = next((dtype for short, dtype in _DTYPES.items() if text in (short, dtype_name(dtype))), None)
+    if dtype is None:
+        raise InputError(f"the dtype must be bfloat16, float16 or float32, not {name!r}")
+    if device.type == "cuda" and dtype == torch.float32:
+        raise InputError("the GPU kernels compute in bfloat16 or float16; float32 runs on the CPU only")
+    if device.type == "cpu" and dtype == torch.bfloat16 and launches_kernels(device):
+        raise InputError("Triton's interpreter multiplies bfloat16 wrongly; use float32 or float16")
+    return dtype
+
+
+def default_model(device: torch.device) -> str:
+    return "nosa-8b" if device.type == "cuda" else "tiny"
+
+
+def listed(value: Any) -> list[Any]:
+    """One value or several, as a list."""
+    return list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]

@@ -1,0 +1,108 @@
+"""A wave: whole sequences that go through the layers together, and their view of the cache."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Self
+
+import numpy as np
+import torch
+
+from nosa_tune.dispatch.plan import Kernels
+from nosa_tune.kernel_templates.batch import Batch, Piece
+from nosa_tune.kernel_templates.layout import BLOCK_TOKENS, LayerKV, blocks_for
+from nosa_tune.kernel_templates.transfer import Route
+from nosa_tune.runtime.storage import Storage
+
+WAVE_TOKENS = 128 * 1024  # bounds the residual stream; a longer sequence is a wave of its own
+
+
+def split_into_waves(counts: Sequence[int]) -> list[range]:
+    starts, tokens = [0], 0
+    for index, count in enumerate(counts):
+        if tokens and tokens + count > WAVE_TOKENS:
+            starts.append(index)
+            tokens = 0
+        tokens += count
+    return list(map(range, starts, [*starts[1:], len(counts)]))
+
+
+class Wave:
+    """Adds `counts[i]` tokens to each of `sequences`, in a cache that is on the device."""
+
+    def __init__(self, storage: Storage, sequences: range, counts: Sequence[int], kernels: Kernels) -> None:
+        self.storage, self.sequences, self.kernels = storage, sequences, kernels
+        first, held = storage.first_blocks, storage.lengths
+        self.blocks = first[sequences.start], first[sequences.stop]
+        pieces = (Piece(first[i] - self.blocks[0], held[i], held[i] + counts[i]) for i in sequences)
+        self.batch = Batch(tuple(pieces), storage.device)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        pass
+
+    @contextmanager
+    def layer(self, index: int) -> Iterator[LayerKV]:
+        yield self.storage.layers[index].blocks(*self.blocks)
+
+
+class OffloadedWave(Wave):
+    """Layers take turns in two buffers on the device.
+
+    A second stream fetches the pages that the next layer already has while this one attends, and stores this
+    layer's new pages to the host under its MLP.
+    """
+
+    def __enter__(self) -> Self:
+        device = self.storage.device
+        self._streams = torch.get_device_module(device)
+        self._main, self._side = self._streams.current_stream(), self._streams.Stream()
+        self._new = self._route(
+            [(p.first_block, p.start // BLOCK_TOKENS, blocks_for(p.stop)) for p in self.batch.pieces]
+        )
+        self._held = self._route([(p.first_block, 0, blocks_for(p.start)) for p in self.batch.pieces])
+        self._buffers = [torch.empty_like(self._host_layer(0).pages, device=device) for _ in range(2)]
+        with self._beside_compute():
+            self._fetch(0)
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._main.wait_stream(self._side)  # only then may the main stream reuse the buffers
+
+    @contextmanager
+    def layer(self, index: int) -> Iterator[LayerKV]:
+        self._main.wait_stream(self._side)  # rarely a real wait: the transfers are far shorter than the compute
+        with self._beside_compute():
+            self._fetch(index + 1)
+        yield replace(self._host_layer(index), pages=self._buffers[index % 2])
+        with self._beside_compute():
+            self._store(index)
+
+    def _host_layer(self, index: int) -> LayerKV:
+        return self.storage.layers[index].blocks(*self.blocks)
+
+    def _route(self, spans: list[tuple[int, int, int]]) -> Route:
+        heads = self.storage.shape.kv_heads
+        pages = np.concatenate(
+            [np.arange((first + start) * heads, (first + stop) * heads) for first, start, stop in spans]
+        )
+        return Route(pages, pages, self.storage.device)
+
+    def _store(self, index: int) -> None:
+        self.kernels.store_pages(
+            self._buffers[index % 2].flatten(0, 1), self._host_layer(index).pages.flatten(0, 1), self._new
+        )
+
+    def _fetch(self, index: int) -> None:
+        if len(self._held.sources) and index < len(self.storage.layers):
+            self.kernels.gather_pages(
+                self._host_layer(index).pages.flatten(0, 1), self._buffers[index % 2].flatten(0, 1), self._held
+            )
+
+    @contextmanager
+    def _beside_compute(self) -> Iterator[None]:
+        self._side.wait_stream(self._main)
+        with self._streams.stream(self._side):
+            yield

@@ -1,0 +1,142 @@
+"""The search for one template's or schedule's winner on one workload."""
+
+import itertools
+import math
+from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import asdict
+from statistics import median
+from typing import Any
+
+from nosa_tune.db.records import Measurement, Status, Winner
+from nosa_tune.dispatch.dispatcher import staleness
+from nosa_tune.errors import InputError, SearchError
+from nosa_tune.kernel_templates.template import Config, Tunable
+from nosa_tune.search import measuring
+from nosa_tune.search.compiling import precompile
+from nosa_tune.search.lab import Lab
+from nosa_tune.search.sampler import Sampler
+from nosa_tune.search.subjects import Job, TemplateJob
+from nosa_tune.search.workers import Failure, Worker
+
+BATCH = 8  # configs proposed, and compiled in parallel, before the sampler hears their times
+FINALISTS = 3
+HOPELESS = 1.5  # times the best so far
+NOISE = 0.003  # the least gain that unseats the incumbent
+
+
+class Study:
+    """`context` names anything besides the tunable's own code that its times depend on."""
+
+    def __init__(self, lab: Lab, tunable: Tunable, job: Job, context: str = "") -> None:
+        self.lab, self.tunable, self.job = lab, tunable, job
+        self.valid = [config for config in tunable.config.every() if config.flaw(job.workload, lab.gpu) is None]
+        self.identity = lab.stamp | {"template": tunable.name, "workload": tunable.key(job.workload)}
+        self.fingerprint = tunable.fingerprint + context
+        self.times: dict[Config, float | None] = {}  # None for a failure
+        self.sampler = Sampler(tunable.config, self.valid, lab.seed)
+        key = {name: self.identity[name] for name in ("gpu", "triton", "template", "workload")}
+        for stored in lab.store.measurements(**key, fingerprint=self.fingerprint):
+            if config := self._parse(stored.config):
+                self._note(config, stored.times_us)
+
+    def run(self, trials: int, stored: Winner | None, hints: Iterable[Config] = ()) -> Config:
+        """Measures until `trials` distinct configs are known, starting from `hints`, and stores the winner."""
+        incumbent = self._parse(stored.config) if stored else None
+        firsts = dict.fromkeys([*self.tunable.starting_points(), *filter(None, [incumbent]), *hints])
+        batch = [config for config in firsts if config in self.valid and config not in self.times]
+        goal, known = min(trials, len(self.valid)), len(self.times)
+        while len(self.times) < goal:
+            self._measure(batch[: goal - len(self.times)] or self.sampler.ask(min(BATCH, goal - len(self.times))))
+            batch = []
+        if stored and incumbent and stored.trials == known == len(self.times) and not staleness(stored, self.tunable):
+            return incumbent
+        return self._crown(incumbent)
+
+    def ranking(self) -> list[Config]:
+        """The correct configs, from the fastest."""
+        times = {config: time for config, time in self.times.items() if time is not None}
+        return sorted(times, key=times.__getitem__)
+
+    def _measure(self, configs: Sequence[Config]) -> None:
+        with ThreadPoolExecutor(len(configs)) as threads:
+            compiled = list(itertools.compress(configs, threads.map(self._compile, configs)))
+        with self.lab.measurers.borrow() as worker:
+            for config in compiled:
+                best = min(filter(None, self.times.values()), default=math.inf)
+                if times := self._attempt(worker, self.job, config, measuring.measure, HOPELESS * best):
+                    self._record(config, Status.OK, times_us=times)
+
+    def _compile(self, config: Config) -> bool:
+        if self.lab.compilers is None or not isinstance(self.job, TemplateJob):
+            return True
+        with self.lab.compilers.borrow() as worker:
+            try:
+                worker.call(
+                    self.lab.candidate_seconds, precompile, self.job.template, config, self.job.workload, self.lab.gpu
+                )
+            except Failure as failure:
+                status = Status.COMPILE_ERROR if failure.status == Status.RUN_ERROR else failure.status
+                self._record(config, status, detail=failure.detail)
+                return False
+        return True
+
+    def _attempt(self, worker: Worker, job: Job, config: Config, call: Any, *arguments: Any) -> Any:
+        """The call's result. A failure is stored against the config, which can then never win."""
+        self.lab.prepare(worker, job)
+        try:
+            return worker.call(self.lab.candidate_seconds, call, job.name, config, *arguments)
+        except Failure as failure:
+            self._record(config, failure.status, detail=failure.detail)
+            return None
+
+    def _crown(self, incumbent: Config | None) -> Config:
+        """Races the fastest few against the default and the incumbent, once all have passed a second check."""
+        default, awkward, checked = self.tunable.config(), self.job.awkward(), set[Config]()
+        with self.lab.measurers.borrow() as worker:
+            while True:
+                ranking = self.ranking()
+                entrants = list(dict.fromkeys([c for c in (incumbent, default) if c in ranking] + ranking[:FINALISTS]))
+                if awkward is None or not (unchecked := [config for config in entrants if config not in checked]):
+                    break
+                for config in unchecked:
+                    self._attempt(worker, awkward, config, measuring.verify)
+                checked.update(unchecked)
+            if not entrants:
+                raise SearchError(
+                    f"no config of {self.tunable.name} works on {self.lab.gpu.name}; see `show --failures`"
+                )
+            self.lab.prepare(worker, self.job)
+            times = dict(zip(entrants, map(median, self.lab.race(worker, self.job, entrants)), strict=True))
+        fastest = min(times, key=times.__getitem__)
+        winner = fastest if times[fastest] < times[entrants[0]] * (1 - NOISE) else entrants[0]
+        self.lab.store.save(
+            Winner(
+                **self.identity,
+                fingerprint=self.tunable.fingerprint,
+                config=asdict(winner),
+                time_us=round(times[winner], 2),
+                default_us=round(times.get(default, times[winner]), 2),
+                trials=len(self.times),
+            )
+        )
+        return winner
+
+    def _record(self, config: Config, status: Status, **outcome: Any) -> None:
+        measurement = Measurement(
+            **self.identity, fingerprint=self.fingerprint, config=asdict(config), status=status, **outcome
+        )
+        self.lab.store.save(measurement)
+        self.lab.outcomes.append(status)
+        self._note(config, measurement.times_us)
+
+    def _note(self, config: Config, times_us: list[float]) -> None:
+        self.times[config] = median(times_us) if times_us else None
+        self.sampler.tell(config, self.times[config])
+
+    def _parse(self, values: dict[str, Any]) -> Config | None:
+        with suppress(InputError):
+            if (config := self.tunable.config.parse(values)) in self.valid:
+                return config
+        return None
