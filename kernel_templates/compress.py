@@ -85,7 +85,7 @@ class Compress(Template):
             kv.importance[first_block:][finished] = pool(mean_bias.T, finished.stop).T[finished]
 
     def example(self, workload: Workload, device: torch.device) -> Arguments:
-        batch = Batch((Piece(0, 0, workload.tokens),), device)
+        batch = Batch((Piece(0, 75, 75 + workload.tokens),), device)
         return random_cache(workload, batch), batch
 
     def overwrites(self, arguments: Arguments) -> list[Tensor]:

@@ -122,7 +122,7 @@ class RopeCis(Template):
         return rotate(q), rotate(forecasts)
 
     def example(self, workload: Workload, device: torch.device) -> Arguments:
-        batch = Batch((Piece(0, 0, workload.tokens),), device)
+        batch = Batch((Piece(0, 75, 75 + workload.tokens),), device)
         heads, dim = workload.kv_heads, workload.head_dim
         projected = randn(workload, device, batch.tokens, workload.q_heads + 2 * heads, dim)
         angles = torch.rand(batch.tokens, dim // 2, device=device) * 7

@@ -1,0 +1,45 @@
+"""With a GPU the kernels are compiled and run on it. Without one they run in Triton's interpreter."""
+
+import os
+
+import pytest
+import torch
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # read when a kernel is defined, so before any import of the package
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)
+
+import triton
+from hypothesis import HealthCheck, settings
+
+from tests.support import golden
+
+settings.register_profile("seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck))
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA GPU")
+
+
+@pytest.fixture(autouse=True)
+def db(tmp_path, monkeypatch):
+    """No test sees the user's own database."""
+    monkeypatch.setenv("NOSA_TUNE_DB", str(tmp_path / "tuned.db"))
+    return tmp_path / "tuned.db"
+
+
+@pytest.fixture
+def references(monkeypatch):
+    """On the CPU, models compute with the templates' references, as they do for users."""
+    monkeypatch.setenv("TRITON_INTERPRET", "0")
+    assert not triton.knobs.runtime.interpret
+
+
+@pytest.fixture(scope="session")
+def golden_folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("golden")
+    golden.write(folder)
+    return folder

@@ -1,0 +1,36 @@
+"""Every template against its own reference, on its own example."""
+
+import random
+
+import pytest
+import torch
+
+from nosa_tune.kernel_templates import TEMPLATES
+from nosa_tune.kernel_templates.template import TOLERANCE
+from nosa_tune.search.checking import Check
+from tests.support.kernels import DEVICE, GPU, ON_GPU, workload
+
+SHAPES = {
+    "nosa": {"q_heads": 32, "head_dim": 128, "hidden": 256, "mlp": 512},
+    "group of 3 in float16": {"q_heads": 9, "kv_heads": 3, "dtype": torch.float16},
+}
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_configs_match_the_reference(name, shape):
+    template, work = TEMPLATES[name], workload(**SHAPES[shape], queries=192 if ON_GPU else 6, keys=451)
+    valid = [config for config in template.config.every() if config.flaw(work, GPU) is None]
+    configs = [config for config in template.starting_points() if config in valid] + random.Random(0).sample(valid, 1)
+    torch.manual_seed(0)
+    check = Check(template, template.example(work, DEVICE))
+    assert any(output.isfinite().any() for output in check.expected)
+    for config in configs:
+        assert check.error(config) <= TOLERANCE[work.dtype], config
+
+
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_the_cost_grows_with_the_work(name):
+    small, large = (TEMPLATES[name].cost(workload(queries=size, keys=size)) for size in (1024, 4096))
+    assert 0 < small.bytes < large.bytes
+    assert small.flops <= large.flops

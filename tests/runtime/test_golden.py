@@ -1,0 +1,40 @@
+"""Logits against NOSA's own implementation. Rounding flips near-tied picks, so the median position is judged."""
+
+import pytest
+import torch
+
+import nosa_tune
+from tests.support.golden import LOGITS
+
+CASES = ["L1500", pytest.param("L9000", marks=pytest.mark.gpu), pytest.param("L14000", marks=pytest.mark.gpu)]
+pytestmark = pytest.mark.usefixtures("references")
+
+
+def prefill(folder, case, method, offload=False, budget=None):
+    budget = budget or ",".join(map(str, LOGITS[f"{case}_budget"]))
+    model = nosa_tune.load(folder, method=method, offload=offload, budget=budget, indexer=folder / "indexer/ckpt.pt")
+    output = model.prefill(LOGITS[f"{case}_ids"][None], logits_to_keep=torch.tensor(LOGITS[f"{case}_positions"]))
+    assert "H100" not in output.plan.gpu.name or output.plan.choices["rope_cis"].source != "default"
+    return output.logits[0].cpu()
+
+
+def error(logits, case, method):
+    golden = torch.tensor(LOGITS[f"{case}_{method}"]).float()
+    return ((logits - golden).norm(dim=1) / golden.norm(dim=1)).median()
+
+
+@pytest.mark.parametrize("method", ["dense", "sparse", "sparda"])
+@pytest.mark.parametrize("case", CASES)
+def test_logits_match_upstream(golden_folder, case, method):
+    assert error(prefill(golden_folder, case, method), case, method) < (0.02 if method == "dense" else 0.06)
+
+
+def test_one_query_pick_too_many_would_be_noticed(golden_folder):
+    assert error(prefill(golden_folder, "L1500", "sparse", budget="12,5,3,1"), "L1500", "sparse") > 0.06
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_infinigen_and_offload_give_the_very_logits_of_sparse(golden_folder, case):
+    sparse = prefill(golden_folder, case, "sparse")
+    assert torch.equal(prefill(golden_folder, case, "sparse", offload=True), sparse)
+    assert torch.equal(prefill(golden_folder, case, "infinigen", offload=True), sparse)
