@@ -5,6 +5,7 @@ from nosa_tune.kernel_templates.attention.core import Core
 from nosa_tune.kernel_templates.attention.dense import Dense
 from nosa_tune.kernel_templates.attention.per_token import PerToken, TokenTail
 from nosa_tune.kernel_templates.compress import Compress
+from nosa_tune.kernel_templates.fingerprint import settle_cache_keys
 from nosa_tune.kernel_templates.gate_up import GateUp
 from nosa_tune.kernel_templates.rms_norm import RmsNorm
 from nosa_tune.kernel_templates.rope_cis import RopeCis
@@ -34,3 +35,4 @@ TEMPLATES: dict[str, Template] = {
         GatherPages(),
     )
 }
+settle_cache_keys(__name__)

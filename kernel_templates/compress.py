@@ -29,8 +29,8 @@ from nosa_tune.kernel_templates.workload import Workload
 
 @dataclass(frozen=True)
 class CompressConfig(Config):
-    channels: Literal[16, 32, 64] = 64
-    warps: Literal[1, 2, 4, 8] = 4
+    channels: Literal[16, 32, 64] = 32
+    warps: Literal[1, 2, 4, 8] = 1
 
 
 @triton.jit(do_not_specialize_on_alignment=["importance"])

@@ -3,10 +3,12 @@
 import ast
 import hashlib
 import inspect
+import sys
 import textwrap
 from collections.abc import Iterable
 from typing import Any
 
+import triton
 import triton.language as tl
 
 
@@ -22,6 +24,8 @@ def fingerprint(function: Any) -> str:
 
     def visit(definition: Any) -> None:
         seen.add(id(definition))
+        if definition.__module__.partition(".")[0] != package:
+            return
         tree = _essence(definition)
         parts.append(ast.unparse(tree))
         scope = vars(inspect.getmodule(definition))
@@ -30,12 +34,25 @@ def fingerprint(function: Any) -> str:
             value = getattr(value, "fn", value)  # a kernel's Python function
             if isinstance(value, int | float):
                 parts.append(f"{name} = {value}")
-            elif inspect.isfunction(value) or inspect.isclass(value):
-                if value.__module__.partition(".")[0] == package and id(value) not in seen:
-                    visit(value)
+            elif (inspect.isfunction(value) or inspect.isclass(value)) and id(value) not in seen:
+                visit(value)
 
     visit(function)
     return digest(parts)
+
+
+def settle_cache_keys(package: str) -> None:
+    """Makes every process give a kernel the same key in Triton's disk cache.
+
+    Triton 3.6 hashes a kernel differently if one of its helpers has been hashed before, so the key would depend on
+    the order of launches, and a worker would not find what another had compiled.
+    """
+    if triton.knobs.runtime.interpret:
+        return
+    for name in sorted(name for name in sys.modules if name.startswith(package)):
+        for value in list(vars(sys.modules[name]).values()):
+            if isinstance(value, triton.JITFunction):
+                _ = value.cache_key
 
 
 def _essence(definition: Any) -> ast.AST:

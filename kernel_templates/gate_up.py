@@ -11,8 +11,11 @@ from torch.nn import functional as F
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from nosa_tune.kernel_templates.examples import randn
+from nosa_tune.kernel_templates.layout import LOG2_E
 from nosa_tune.kernel_templates.template import Arguments, Config, Cost, Template
 from nosa_tune.kernel_templates.workload import Gpu, Workload, multiprocessors
+
+MINUS_LOG2_E = tl.constexpr(-LOG2_E)
 
 
 @dataclass(frozen=True)
@@ -37,7 +40,8 @@ class GateUpConfig(Config):
 @triton.jit
 def _swiglu_of(pairs: tl.tensor) -> tl.tensor:
     gate, up = tl.split(pairs)
-    return gate * tl.sigmoid(gate) * up
+    root = tl.rsqrt(1.0 + tl.exp2(gate * MINUS_LOG2_E))  # of the sigmoid: one instruction, where a division takes five
+    return (gate * root) * (up * root)
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -98,7 +102,8 @@ class GateUp(Template):
         return (F.silu(gate) * up).to(x.dtype)
 
     def starting_points(self) -> list[Config]:
-        return [GateUpConfig(), GateUpConfig(product="triton")]
+        fused = GateUpConfig(product="triton")
+        return [GateUpConfig(), fused, fused.but(stages=4), fused.but(band=32)]
 
     def example(self, workload: Workload, device: torch.device) -> Arguments:
         weight = randn(workload, device, 2 * workload.mlp, workload.hidden).mul_(workload.hidden**-0.5)

@@ -36,7 +36,7 @@ class Picks(NamedTuple):
 @dataclass(frozen=True)
 class SelectionConfig(Config):
     tokens: Literal[1, 2, 4, 64] = 1
-    columns: Literal[32, 64, 128, 256] = 128
+    columns: Literal[32, 64, 128, 256] = 64
     warps: Literal[1, 2, 4] = 1
 
     def flaw(self, workload: Workload, gpu: Gpu) -> str | None:

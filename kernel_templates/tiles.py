@@ -73,8 +73,4 @@ def out_of_range(total: tl.tensor) -> tl.tensor:
 @triton.jit
 def already_done(totals: tl.tensor, rows: tl.tensor) -> tl.tensor:
     """Whether an unshifted kernel has run first, leaving `totals`, and got these rows right."""
-    if totals is None:
-        done = False
-    else:
-        done = not out_of_range(tl.load(totals + rows))
-    return done
+    return False if totals is None else not out_of_range(tl.load(totals + rows))

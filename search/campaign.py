@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from statistics import median
+from typing import Any
 
 import torch
 
@@ -83,7 +84,8 @@ class Campaign:
         context = digest(f"{name} {config}" for name, config in winners if TEMPLATES[name].stream == "main")
         config = self._winner(schedule, plain, min(self.trials, SCHEDULE_TRIALS), context)
 
-        identity = {"method": target.method, "offload": target.offload, "workload": schedule.key(workload)}
+        key = schedule.key(workload) | {"batch": workload.batch}
+        identity: dict[str, Any] = {"method": target.method, "offload": target.offload, "workload": key}
         fingerprint = digest([schedule.fingerprint, str(winners), str(config)])
         wanted = identity | {"fingerprint": fingerprint} | {name: self.lab.stamp[name] for name in ("gpu", "triton")}
         for plan in self.stored.plans:

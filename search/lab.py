@@ -13,7 +13,7 @@ from nosa_tune.errors import SearchError
 from nosa_tune.kernel_templates.template import Config
 from nosa_tune.kernel_templates.workload import Gpu
 from nosa_tune.search import measuring
-from nosa_tune.search.subjects import Job
+from nosa_tune.search.subjects import Job, TemplateJob
 from nosa_tune.search.workers import Failure, Pool, Result, Worker
 
 MOST_COMPILERS = 16  # each holds PyTorch in memory
@@ -27,7 +27,8 @@ class Lab:
     compilers: Pool | None  # the interpreter compiles nothing
     measurers: Pool
     seed: int
-    candidate_seconds: float = 120
+    compile_seconds: float = 180
+    measure_seconds: float = 20  # for a template on a GPU, which takes milliseconds
     outcomes: list[str] = field(default_factory=list)  # the status of each new measurement
 
     @classmethod
@@ -47,6 +48,10 @@ class Lab:
             "triton": triton.__version__,
             "torch": str(torch.__version__),
         }
+
+    def time_limit(self, job: Job) -> float:
+        """A whole layer may have a kernel to compile, and the interpreter is slow."""
+        return self.measure_seconds * (1 if self.gpu.arch and isinstance(job, TemplateJob) else 10)
 
     def prepare(self, worker: Worker, job: Job) -> None:
         self.insist(worker, f"setting up {job.name}", measuring.prepare, job)

@@ -32,7 +32,7 @@ class Study:
     def __init__(self, lab: Lab, tunable: Tunable, job: Job, context: str = "") -> None:
         self.lab, self.tunable, self.job = lab, tunable, job
         self.valid = [config for config in tunable.config.every() if config.flaw(job.workload, lab.gpu) is None]
-        self.identity = lab.stamp | {"template": tunable.name, "workload": tunable.key(job.workload)}
+        self.identity: dict[str, Any] = lab.stamp | {"template": tunable.name, "workload": tunable.key(job.workload)}
         self.fingerprint = tunable.fingerprint + context
         self.times: dict[Config, float | None] = {}  # None for a failure
         self.sampler = Sampler(tunable.config, self.valid, lab.seed)
@@ -74,7 +74,7 @@ class Study:
         with self.lab.compilers.borrow() as worker:
             try:
                 worker.call(
-                    self.lab.candidate_seconds, precompile, self.job.template, config, self.job.workload, self.lab.gpu
+                    self.lab.compile_seconds, precompile, self.job.template, config, self.job.workload, self.lab.gpu
                 )
             except Failure as failure:
                 status = Status.COMPILE_ERROR if failure.status == Status.RUN_ERROR else failure.status
@@ -86,7 +86,7 @@ class Study:
         """The call's result. A failure is stored against the config, which can then never win."""
         self.lab.prepare(worker, job)
         try:
-            return worker.call(self.lab.candidate_seconds, call, job.name, config, *arguments)
+            return worker.call(self.lab.time_limit(job), call, job.name, config, *arguments)
         except Failure as failure:
             self._record(config, failure.status, detail=failure.detail)
             return None

@@ -13,7 +13,7 @@ from nosa_tune.checkpoint.architecture import Architecture
 from nosa_tune.checkpoint.weights import Weights
 from nosa_tune.dispatch.dispatcher import assemble
 from nosa_tune.dispatch.plan import Choice, Kernels
-from nosa_tune.dispatch.schedule import SCHEDULES, MethodName
+from nosa_tune.dispatch.schedule import SCHEDULES, MethodName, sequences_that_matter
 from nosa_tune.kernel_templates.layout import BLOCK_TOKENS
 from nosa_tune.kernel_templates.template import TOLERANCE, Config, Template, Tunable
 from nosa_tune.kernel_templates.workload import Gpu, Workload
@@ -92,10 +92,10 @@ class LayerJob:
 
     @property
     def size(self) -> tuple[int, int]:
-        """The sequences and the new tokens in each that are timed: enough to fill the largest chunk."""
+        """The sequences and the new tokens in each that are timed."""
         if self.device.type != "cuda":
             return 1, min(self.workload.queries, INTERPRETED_TOKENS)
-        return min(self.workload.batch, -(-32768 // self.workload.queries)), self.workload.queries
+        return sequences_that_matter(self.workload), self.workload.queries
 
 
 class _LayerSubject(Subject):

@@ -70,9 +70,9 @@ class Worker:
                 raise Stopped
             self._connection, theirs = Pipe()
             self._log = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as the process)
-            code = f"import sys; sys.path = {sys.path!r}; from {__name__} import serve; serve({theirs.fileno()}, {os.getpid()})"
+            code = f"import sys; sys.path = {sys.path!r}; import {__name__} as me; me.serve(*map(int, sys.argv[1:]))"
             self._process = subprocess.Popen(
-                [sys.executable, "-c", code],
+                [sys.executable, "-c", code, str(theirs.fileno()), str(os.getpid())],
                 env={**os.environ, **self._environment},
                 stdin=subprocess.DEVNULL,
                 stdout=self._log,

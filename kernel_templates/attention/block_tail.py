@@ -13,11 +13,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from nosa_tune.kernel_templates.attention.hopper_tail import hopper_tail
 from nosa_tune.kernel_templates.attention.per_token import Tail
 from nosa_tune.kernel_templates.attention.reference import Partials
 from nosa_tune.kernel_templates.attention.softmax import load_page
 from nosa_tune.kernel_templates.batch import Batch
 from nosa_tune.kernel_templates.budget import Budget
+from nosa_tune.kernel_templates.hopper import HOPPER, tiles
 from nosa_tune.kernel_templates.layout import BLOCK, BLOCK_TOKENS, LayerKV, blocks_for
 from nosa_tune.kernel_templates.selection import Picks
 from nosa_tune.kernel_templates.template import Config
@@ -27,15 +29,14 @@ from nosa_tune.kernel_templates.workload import Gpu, Workload
 
 @dataclass(frozen=True)
 class BlockTailConfig(Config):
+    kernel: Literal["triton", "gluon"] = "triton"
     rows: Literal[64, 128] = 64
     job_size: Literal[32, 64, 128, 256] = 64  # picks per program, so that a popular page is shared out
-    streaming: bool = True  # keep the partial outputs from pushing q out of L2
-    warps: Literal[4, 8] = 4
-    stages: Literal[1, 2, 3, 4, 5] = 3
+    stages: Literal[1, 2, 3, 4] = 3
 
     def flaw(self, workload: Workload, gpu: Gpu) -> str | None:
-        if self.rows // self.warps < 16:
-            return "a warp needs 16 rows"
+        if self.kernel == "gluon" and (gpu.arch != HOPPER or self.rows != 64 or workload.group > 64):
+            return "the Gluon kernel is for Hopper, and has 64 rows"
         rows = 2 * BLOCK_TOKENS + self.stages * self.rows
         if rows * workload.head_dim * workload.dtype.itemsize > gpu.shared_memory:
             return "the tiles do not fit shared memory"
@@ -89,7 +90,7 @@ def _block_tail(
     q: tl.tensor, pages: tl.tensor_descriptor, bias: tl.tensor, starts: tl.tensor, jobs: tl.tensor, filed: tl.tensor,
     part_out: tl.tensor, part_lse: tl.tensor, scale: float, part_rows: tl.int64,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, TOKENS: tl.constexpr, HEADS: tl.constexpr,
-    JOB_SIZE: tl.constexpr, STREAMING: tl.constexpr,
+    JOB_SIZE: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program: one page against up to JOB_SIZE of the tokens that picked it, TOKENS at a time."""
     job, job_count = tl.program_id(0), tl.load(starts)
@@ -113,7 +114,8 @@ def _block_tail(
         total = tl.sum(weights, 1)
         out = tl.dot(weights.to(values.dtype), values) * (1.0 / total)[:, None]
         at = (pick & 0xFFFF) * part_rows + rows
-        tl.store(part_out + at[:, None] * DIM + channel, out, real[:, None], cache_modifier=".cs" if STREAMING else "")
+        # A streaming store leaves q in L2.
+        tl.store(part_out + at[:, None] * DIM + channel, out, real[:, None], cache_modifier=".cs")
         tl.store(part_lse + at, top + tl.log2(total), real)
 
 
@@ -138,9 +140,24 @@ class BlockTail(Tail):
 
         group = q.shape[1] // kv.heads
         partials = Partials.empty(budget.tail, q)
-        _block_tail[(most_jobs,)](
-            q, kv.page_tiles(), kv.bias, starts, jobs, filed, *partials, scale, q.shape[0] * q.shape[1],
-            kv.heads, group, kv.head_dim, *Tile.of(config.rows, group), config.job_size, config.streaming,
-            num_warps=config.warps, num_stages=config.stages,
+        arguments = (
+            kv.bias, starts, jobs, filed, *partials, scale, q.shape[0] * q.shape[1],
+            kv.heads, group, kv.head_dim, *Tile.of(config.rows, group), config.job_size,
         )  # fmt: skip
+        if config.kernel == "gluon":
+            pages = tiles(kv.pages.view(-1, kv.head_dim), [BLOCK_TOKENS, kv.head_dim])
+            hopper_tail[(most_jobs,)](q, pages, *arguments, config.stages)
+        else:
+            _block_tail[(most_jobs,)](q, kv.page_tiles(), *arguments, num_stages=config.stages)
         return partials
+
+    def starting_points(self) -> list[Config]:
+        gluon = BlockTailConfig(kernel="gluon", stages=2)
+        return [
+            BlockTailConfig(),
+            gluon,
+            gluon.but(job_size=32),
+            gluon.but(job_size=128),
+            gluon.but(stages=1),
+            gluon.but(stages=4),
+        ]

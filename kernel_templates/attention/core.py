@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from nosa_tune.kernel_templates.attention.hopper import attend_unshifted
+from nosa_tune.kernel_templates.attention.hopper_core import attend_unshifted
 from nosa_tune.kernel_templates.attention.reference import Partials, attend, core_mask
 from nosa_tune.kernel_templates.attention.softmax import attend_optimistically
 from nosa_tune.kernel_templates.attention.sparse import SparseAttention, attention_cost
@@ -67,7 +67,7 @@ class Core(SparseAttention):
     ) -> None:  # fmt: skip
         totals = None
         if config.kernel == "gluon":
-            totals = attend_unshifted(config, q, kv, batch, scale, out, picks.shared, budget, tail)
+            totals = attend_unshifted(config.stages, q, kv, batch, scale, out, picks.shared, budget, tail)
             config = REDO
         group = q.shape[1] // kv.heads
         tile = Tile.of(config.rows, group)

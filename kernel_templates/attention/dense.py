@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from nosa_tune.kernel_templates.attention.hopper import attend_unshifted
+from nosa_tune.kernel_templates.attention.hopper_core import attend_unshifted
 from nosa_tune.kernel_templates.attention.reference import attend
 from nosa_tune.kernel_templates.attention.softmax import attend_optimistically
 from nosa_tune.kernel_templates.attention.sparse import attention_cost
@@ -56,7 +56,7 @@ class Dense(Template):
     def launch(self, config: TileConfig, q: Tensor, kv: LayerKV, batch: Batch, scale: float, out: Tensor) -> None:
         totals = None
         if config.kernel == "gluon":
-            totals, config = attend_unshifted(config, q, kv, batch, scale, out), REDO
+            totals, config = attend_unshifted(config.stages, q, kv, batch, scale, out), REDO
         group = q.shape[1] // kv.heads
         tile = Tile.of(config.rows, group)
         _dense[(len(batch.table) * tile.per_block, kv.heads)](

@@ -22,7 +22,7 @@ from nosa_tune.kernel_templates.workload import Gpu, Workload
 
 @dataclass(frozen=True)
 class PerTokenConfig(Config):
-    warps: Literal[1, 2, 4] = 4
+    warps: Literal[1, 2, 4] = 2
     stages: Literal[1, 2, 3, 4] = 2
 
     def flaw(self, workload: Workload, gpu: Gpu) -> str | None:

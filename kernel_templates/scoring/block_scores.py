@@ -23,7 +23,6 @@ from nosa_tune.kernel_templates.workload import Gpu, Workload
 @dataclass(frozen=True)
 class BlockScoresConfig(Config):
     blocks: Literal[16, 32, 64] = 32
-    keys_first: bool = False  # windows on the product's M axis, where they can stay in registers
     warps: Literal[4, 8] = 4
     stages: Literal[2, 3, 4] = 2
 
@@ -40,7 +39,7 @@ class BlockScoresConfig(Config):
 def _block_scores(
     q: tl.tensor_descriptor, windows: tl.tensor, lse: tl.tensor, scores: tl.tensor, table: tl.tensor,
     scale: float, width: int, budget_total: int, budget_local: int,
-    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, BLOCKS: tl.constexpr, KEYS_FIRST: tl.constexpr,
+    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, BLOCKS: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program: one query block and KV head against BLOCKS - 1 key blocks, into scores [tokens, KV_HEADS, width].
 
@@ -55,26 +54,16 @@ def _block_scores(
 
     # Block 0 has no window before it. Repeating its first one leaves its maximum as it is.
     window = tl.minimum(tl.maximum(lead * PER_BLOCK + tl.arange(0, BLOCKS * PER_BLOCK), 0), candidates_end * PER_BLOCK)
-    keys = load_rows(windows, (first_block * PER_BLOCK + window).to(tl.int64) * KV_HEADS + head, DIM, KEYS_FIRST)
+    keys = load_rows(windows, (first_block * PER_BLOCK + window).to(tl.int64) * KV_HEADS + head, DIM, False)
     token = tl.arange(0, BLOCK)
     row = (first_row + tl.minimum(token, count - 1)).to(tl.int64) * KV_HEADS + head
 
-    if KEYS_FIRST:
-        summed = tl.zeros([BLOCKS * PER_BLOCK, BLOCK], tl.float32)
-    else:
-        summed = tl.zeros([BLOCK, BLOCKS * PER_BLOCK], tl.float32)
+    summed = tl.zeros([BLOCK, BLOCKS * PER_BLOCK], tl.float32)
     for member in range(GROUP):
-        queries = q.load([first_row, (head * GROUP + member) * DIM])
-        if KEYS_FIRST:
-            products = tl.dot(keys, queries.T)
-        else:
-            products = tl.dot(queries, keys.T)
+        products = tl.dot(q.load([first_row, (head * GROUP + member) * DIM]), keys.T)
         if lse is not None:
-            normaliser = tl.load(lse + row * GROUP + member)
-            products = tl.exp2(products * scale - tl.expand_dims(normaliser, 0 if KEYS_FIRST else 1))
+            products = tl.exp2(products * scale - tl.load(lse + row * GROUP + member)[:, None])
         summed += products
-    if KEYS_FIRST:
-        summed = summed.T
 
     even, odd = tl.split(summed.reshape(BLOCK, BLOCKS, 2, 2))
     last = tl.split(odd)[1]
@@ -108,7 +97,7 @@ class QueryScores(Template):
         q_tiles = TensorDescriptor.from_tensor(q.flatten(1), [BLOCK_TOKENS, kv.head_dim])
         _block_scores[(triton.cdiv(batch.blocks, config.blocks - 1), len(batch.table), kv.heads)](
             q_tiles, kv.windows, lse, scores, batch.table, scale, scores.shape[2], budget.total, budget.local,
-            kv.heads, q.shape[1] // kv.heads, kv.head_dim, config.blocks, config.keys_first,
+            kv.heads, q.shape[1] // kv.heads, kv.head_dim, config.blocks,
             num_warps=config.warps, num_stages=config.stages,
         )  # fmt: skip
         return scores

@@ -33,9 +33,8 @@ from nosa_tune.kernel_templates.workload import Gpu, Workload
 class NormaliserConfig(Config):
     rows: Literal[64, 128, 256] = 128
     windows: Literal[64, 128] = 64
-    q_in_registers: bool = False
-    warps: Literal[4, 8] = 4
-    stages: Literal[2, 3, 4] = 2
+    warps: Literal[4, 8, 16] = 8
+    stages: Literal[2, 3, 4] = 3
 
     def flaw(self, workload: Workload, gpu: Gpu) -> str | None:
         if not 16 <= self.rows // self.warps <= 32:
@@ -64,13 +63,13 @@ def _shifted_sums(
 def _normaliser(
     q: tl.tensor, windows: tl.tensor_descriptor, lse: tl.tensor, table: tl.tensor, scale: float, budget_total: int,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr,
-    TOKENS: tl.constexpr, HEADS: tl.constexpr, WINDOWS: tl.constexpr, Q_IN_REGISTERS: tl.constexpr,
+    TOKENS: tl.constexpr, HEADS: tl.constexpr, WINDOWS: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program: a tile of queries against all its windows. `windows` is [all windows, KV_HEADS * DIM]."""
     _, own, first_block, occupied, rows, positions, real = locate_tile(table, KV_HEADS, GROUP, TOKENS, HEADS)
     if not occupied or own < budget_total:
         return
-    queries = load_rows(q, rows, DIM, Q_IN_REGISTERS)
+    queries = load_rows(q, rows, DIM, False)
     first, column = first_block * PER_BLOCK, tl.program_id(1) * DIM
     seen = (positions + 1) // STRIDE - 1
 
@@ -115,7 +114,7 @@ class Normaliser(Template):
         windows = TensorDescriptor.from_tensor(kv.windows.flatten(1), [config.windows, kv.head_dim])
         _normaliser[(len(batch.table) * tile.per_block, kv.heads)](
             q, windows, lse, batch.table, scale, budget.total,
-            kv.heads, group, kv.head_dim, *tile, config.windows, config.q_in_registers,
+            kv.heads, group, kv.head_dim, *tile, config.windows,
             num_warps=config.warps, num_stages=config.stages,
         )  # fmt: skip
         return lse

@@ -42,7 +42,9 @@ class Architecture:
         if hidden % 8 or mlp % 8:
             raise CheckpointError("hidden_size and intermediate_size must be multiples of 8")
         try:
-            settings = rope_settings(config) | ({} if rope_theta is None else {"rope_theta": rope_theta})
+            settings: dict[str, Any] = rope_settings(config) | (
+                {} if rope_theta is None else {"rope_theta": rope_theta}
+            )
             rope, eps = make_rope(settings, head_dim), float(config.get("rms_norm_eps", 1e-6))
         except KeyError as error:
             raise CheckpointError(f"the config's RoPE settings lack {error}") from None

@@ -24,7 +24,11 @@ class Rope:
 def rope_settings(config: dict[str, Any]) -> dict[str, Any]:
     """The RoPE keys in one place, from either spelling: `rope_scaling` with top-level keys, or `rope_parameters`."""
     longest = config.get("max_position_embeddings", 2048)
-    settings = {"rope_theta": 10000.0, "max_position_embeddings": longest, "original_max_position_embeddings": longest}
+    settings: dict[str, Any] = {
+        "rope_theta": 10000.0,
+        "max_position_embeddings": longest,
+        "original_max_position_embeddings": longest,
+    }
     outer = {name: config.get(name) for name in (*settings, "partial_rotary_factor")}
     for source in (outer, config.get("rope_scaling") or {}, config.get("rope_parameters") or {}):
         settings |= {name: value for name, value in source.items() if value is not None}

@@ -24,6 +24,4 @@ def import_(file: Annotated[Path, Argument(help="What `export` printed.")], db: 
     store = Store(database_path(db), writable=True)
     taken = worth_importing(incoming, store.results())
     store.save(*taken.winners, *taken.plans)
-    print(
-        f"Took {len(taken.winners)} of {len(incoming.winners)} winners and {len(taken.plans)} of {len(incoming.plans)} plans."
-    )
+    print(f"Took {len(taken.winners)} of the {len(incoming.winners)} winners, and {len(taken.plans)} plans.")

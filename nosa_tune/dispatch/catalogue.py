@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import torch
 
-from nosa_tune.db.records import Results, TunedPlan, Winner
-from nosa_tune.dispatch.dispatcher import Dispatcher, staleness
+from nosa_tune.db.records import Json, Results, TunedPlan, Winner
+from nosa_tune.dispatch.dispatcher import SIZES, Dispatcher, staleness
 from nosa_tune.dispatch.plan import Origin, Plan
 from nosa_tune.dispatch.schedule import tunables
 from nosa_tune.errors import InputError
@@ -60,9 +60,8 @@ def _workload(plan: TunedPlan) -> Workload:
     """The inverse of a schedule's key. Dense has no budget, so any will do."""
     key = plan.workload
     try:
-        return Workload(
-            **key | {"dtype": getattr(torch, key["dtype"]), "budget": Budget.parse(key.get("budget", "release"))}
-        )
+        parsed: Json = {"dtype": getattr(torch, key["dtype"]), "budget": Budget.parse(key.get("budget", "release"))}
+        return Workload(**key | parsed)
     except (KeyError, TypeError, AttributeError) as error:
         raise InputError(f"a stored plan has a malformed workload: {error}") from error
 
@@ -77,6 +76,8 @@ def worth_importing(incoming: Results, held: Results) -> Results:
             known[winner.template].config.parse(winner.config)
         except InputError as error:
             raise InputError(f"invalid config for {winner.template}: {error}") from None
+        if not all(type(size := winner.workload.get(name, 1)) is int and size > 0 for name in SIZES):
+            raise InputError(f"invalid workload for {winner.template}: {winner.workload}")
     entries(incoming, Origin.DATABASE)
 
     def identity(record: Winner | TunedPlan) -> tuple[object, ...]:
@@ -86,7 +87,8 @@ def worth_importing(incoming: Results, held: Results) -> Results:
     def merit(record: Winner | TunedPlan) -> tuple[bool, float]:
         return isinstance(record, Winner) and staleness(record, known[record.template]) is None, -record.time_us
 
-    ours: dict[object, Winner | TunedPlan] = {identity(record): record for record in (*held.winners, *held.plans)}
+    records: list[Winner | TunedPlan] = [*held.winners, *held.plans]
+    ours = {identity(record): record for record in records}
 
     def better(record: Winner | TunedPlan) -> bool:
         return identity(record) not in ours or merit(record) > merit(ours[identity(record)])

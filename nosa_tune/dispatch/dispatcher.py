@@ -18,8 +18,9 @@ from nosa_tune.kernel_templates import TEMPLATES
 from nosa_tune.kernel_templates.template import Key, Tunable
 from nosa_tune.kernel_templates.workload import Gpu, Workload
 
-FARTHEST = 6.0  # doublings, over all of a key's sizes; past this a winner says less than the default does
+FARTHEST = 8.0  # past this distance a winner says less than the default does
 MUST_MATCH = ("phase", "head_dim")
+SIZES = ("tokens", "batch", "queries", "keys")
 
 
 class Dispatcher:
@@ -93,10 +94,10 @@ def staleness(winner: Winner, tunable: Tunable) -> str | None:
 
 
 def _distance(wanted: Key, stored: Json) -> float:
-    """Doublings between two keys' sizes, plus one for another dtype or budget."""
+    """Doublings between two keys' sizes, plus one for each other thing in which they differ."""
     if wanted.keys() != stored.keys() or any(wanted.get(name) != stored.get(name) for name in MUST_MATCH):
         return math.inf
-    pairs = ((value, stored[name]) for name, value in wanted.items())
     return sum(
-        abs(math.log2(a / b)) if isinstance(a, int) and isinstance(b, int) and b > 0 else a != b for a, b in pairs
+        abs(math.log2(int(value) / stored[name])) if name in SIZES else value != stored[name]
+        for name, value in wanted.items()
     )

@@ -7,7 +7,7 @@ from typing import Literal
 from nosa_tune.kernel_templates import TEMPLATES
 from nosa_tune.kernel_templates.examples import HEAD_SHAPE
 from nosa_tune.kernel_templates.fingerprint import digest
-from nosa_tune.kernel_templates.template import Config, Tunable
+from nosa_tune.kernel_templates.template import Config, Key, Tunable
 from nosa_tune.kernel_templates.workload import Gpu, Workload
 
 MethodName = Literal["dense", "sparse", "infinigen", "sparda"]
@@ -46,6 +46,11 @@ class SparseSchedule(ScheduleConfig):
         return "compress", *(scoring if tails else ()), "selection", *tail, finish
 
 
+def sequences_that_matter(workload: Workload) -> int:
+    """Sequences beyond those that fill the largest chunk only repeat the same work."""
+    return min(workload.batch, -(-32768 // workload.queries))
+
+
 class Schedule(Tunable):
     """A schedule is searched like a template, by timing a real layer with the templates' winners."""
 
@@ -55,6 +60,9 @@ class Schedule(Tunable):
         self.name, self.config, self.scoring = name, config, scoring
         self.depends_on = ("hidden", "mlp", *HEAD_SHAPE, *(("budget",) if scoring else ()), "batch", "queries", "keys")
 
+    def key(self, workload: Workload) -> Key:
+        return super().key(workload) | {"batch": sequences_that_matter(workload)}
+
     @cached_property
     def fingerprint(self) -> str:
         sparse = ("compress", *self.scoring, "selection", "block_tail", "token_tail", "core", "per_token")
@@ -62,7 +70,11 @@ class Schedule(Tunable):
 
     def starting_points(self) -> list[Config]:
         default = self.config()
-        return [default, *(default.but(attention=choice) for choice in self.config.space()["attention"])]
+        points: list[Config] = [
+            default,
+            *(default.but(attention=choice) for choice in self.config.space()["attention"]),
+        ]
+        return [*points, default.but(attention="block_tail", span=4096)] if self.scoring else points
 
     def templates(self, config: ScheduleConfig, workload: Workload, offload: bool) -> tuple[str, ...]:
         """The templates that a prefill with this schedule can launch."""

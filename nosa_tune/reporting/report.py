@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict, dataclass, field
 from itertools import groupby
 from pathlib import Path
+from statistics import median
 
 from nosa_tune.checkpoint.source import RANDOM_NOTE
 from nosa_tune.errors import InputError
@@ -73,18 +74,29 @@ class Report:
                 "## Tokens per second",
                 _grid(cells, lambda c: f"{c.tokens_per_second:,.0f}"),
             ]
-            details: dict[str, Callable[[Cell], str | None]] = {
-                "Published, and our speed-up": lambda c: f"{c.published:,.0f} ({c.tokens_per_second / c.published:.2f}×)" if c.published else None,
-                "Floor, and our share of it": lambda c: f"{c.floor:,.0f} ({c.tokens_per_second / c.floor:.0%})" if c.floor else None,
-                "Seconds, warm / cold": lambda c: f"{c.batch * c.seqlen / c.tokens_per_second:.2f} / {c.cold_seconds:.2f}",
-                "GiB: peak GPU allocated / reserved / pinned": lambda c: f"{c.peak_gpu_gib:.1f} / {c.peak_reserved_gib:.1f} / {c.pinned_gib:.1f}" if c.peak_gpu_gib else None,
-            }  # fmt: skip
-            for title, describe in details.items():
+            for title, describe in _DETAILS.items():
                 if shown := [cell for cell in cells if describe(cell)]:
                     parts += [f"## {title}", _grid(shown, describe)]
         if self.stages:
             parts += ["## Microseconds per token, by stage", _stage_table(self.stages)]
         return "\n\n".join(parts) + "\n"
+
+
+def _beside(cell: Cell, other: float | None, form: str) -> str | None:
+    return form.format(other, cell.tokens_per_second / other) if other else None
+
+
+def _memory(cell: Cell) -> str | None:
+    sizes = (cell.peak_gpu_gib, cell.peak_reserved_gib, cell.pinned_gib)
+    return " / ".join(f"{size:.1f}" for size in sizes) if cell.peak_gpu_gib else None
+
+
+_DETAILS: dict[str, Callable[[Cell], str | None]] = {
+    "Published, and our speed-up": lambda cell: _beside(cell, cell.published, "{:,.0f} ({:.2f}×)"),
+    "Floor, and our share of its speed": lambda cell: _beside(cell, cell.floor, "{:,.0f} ({:.0%})"),
+    "Seconds, warm / cold": lambda cell: f"{median(cell.seconds):.2f} / {cell.cold_seconds:.2f}",
+    "GiB: peak GPU allocated / reserved / pinned": _memory,
+}
 
 
 def _table_order(cell: Cell) -> tuple[object, ...]:

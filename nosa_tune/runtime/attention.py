@@ -21,7 +21,7 @@ def attend_sparse(
     schedule, budget = cast(SparseSchedule, kernels.schedule), kernels.budget
     parts = budget.tail if schedule.attention == "block_tail" else 1
     scratch_per_token = parts * q[0].nbytes + 4 * kv.heads * batch.blocks
-    span_size = schedule.span
+    span_size: int = schedule.span
     while span_size > BLOCK_TOKENS and span_size * scratch_per_token > SCRATCH_BYTES:
         span_size //= 2
 

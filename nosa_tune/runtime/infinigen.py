@@ -57,7 +57,8 @@ class InfiniGen(Sparse):
 
     def finish(self, layer: int, kv: LayerKV) -> None:
         storage = self.wave.storage
-        assert storage.partial_keys is not None and storage.channels is not None
+        assert storage.partial_keys is not None
+        assert storage.channels is not None
         partial_keys = storage.partial_keys[layer, slice(*self.wave.blocks)]
         for sequence, piece in zip(self.wave.sequences, self.wave.batch.pieces, strict=True):
             if (weight := self._weight.get(piece.first_block)) is not None:

@@ -74,7 +74,7 @@ class Model:
         Need.of_prefill(cache._storage, plan, counts, kept.size).check(self.device)
         if longest > self._warn_above:
             warnings.warn(
-                f"{self.name} was trained on at most {self._warn_above} tokens. Its RoPE is unchanged for longer prompts; "
+                f"{self.name} was trained on at most {self._warn_above} tokens, and its RoPE is unchanged. "
                 "rope_theta= changes it (SparDA's benchmark sets 40000 for NOSA-8B).",
                 stacklevel=2,
             )

@@ -14,7 +14,7 @@ def prefill(folder, case, method, offload=False, budget=None):
     budget = budget or ",".join(map(str, LOGITS[f"{case}_budget"]))
     model = nosa_tune.load(folder, method=method, offload=offload, budget=budget, indexer=folder / "indexer/ckpt.pt")
     output = model.prefill(LOGITS[f"{case}_ids"][None], logits_to_keep=torch.tensor(LOGITS[f"{case}_positions"]))
-    assert "H100" not in output.plan.gpu.name or output.plan.choices["rope_cis"].source != "default"
+    assert output.plan.gpu.arch != 90 or output.plan.source != "default", "these must be the tuned kernels"
     return output.logits[0].cpu()
 
 

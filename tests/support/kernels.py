@@ -30,8 +30,9 @@ if not ON_GPU:
     FAST |= {"selection": {"tokens": 64, "columns": 32}, "block_tail": {"rows": 128, "job_size": 256}}
     FAST |= {"normaliser": {"rows": 256, "warps": 8}, "gate_up": {"product": "triton"}}
 elif GPU.arch == 90:
+    FAST["block_tail"] = {"kernel": "gluon", "stages": 2}
     FAST |= {
-        name: {"kernel": "gluon", "rows": 128, "warps": 8, "shifted": False, "stages": 3} for name in ("core", "dense")
+        name: {"kernel": "gluon", "rows": 128, "warps": 8, "shifted": False, "stages": 5} for name in ("core", "dense")
     }
 
 
@@ -114,16 +115,20 @@ def _check_rows(sequence, budget, forecast, positions, picked, out):
     q, k, v, cis = sequence[0][positions].float(), *(x.float() for x in sequence[1:])
     picked = picked[..., : blocks_for(len(k))]
     picked = picked & (torch.arange(picked.shape[2], device=DEVICE) <= positions[:, None] // 64)
-    scores = oracle.forecast_scores(q[:, : k.shape[1]], k, positions) if forecast else oracle.query_scores(q, k, positions)
+    scores = (
+        oracle.forecast_scores(q[:, : k.shape[1]], k, positions) if forecast else oracle.query_scores(q, k, positions)
+    )
     wanted = oracle.select(scores, cis, positions, budget)
     assert torch.equal(picked.sum(2), wanted.sum(2))
     for head, row in (picked != wanted).any(2).nonzero().tolist():
-        _check_near_tie(scores[head, row], cis[:, head, None], positions[row, None], budget, forecast, picked[head, row])
+        _check_near_tie(
+            scores[head, row], cis[:, head, None], positions[row, None], budget, forecast, picked[head, row]
+        )
     assert relative_error(out, oracle.attend(q, k, v, cis, picked, positions)) < TOLERANCE[out.dtype]
 
 
 def _check_near_tie(scores, cis, position, budget, forecast, picked):
-    """The picks must be the oracle's for scores that differ by at most 1% of the cut-off or, for SparDA, of the peak."""
+    """The picks must be the oracle's for scores that differ by 1% of the cut-off or, for SparDA, of the peak."""
     candidates = scores[budget.init : position.item() // 64 - budget.local]
     cut_off = candidates.topk(budget.tail).values[-1]
     slack = 0.01 * (candidates.abs().max() if forecast else cut_off)

@@ -1,5 +1,7 @@
 """Measurements, winners and plans."""
 
+from typing import Any
+
 from alembic import op
 from sqlalchemy import JSON, Boolean, Column, Float, Integer, PrimaryKeyConstraint, String
 
@@ -9,7 +11,7 @@ down_revision = None
 
 def upgrade() -> None:
     texts = ["gpu", "triton", "torch", "fingerprint", "created"]
-    shared = dict.fromkeys(texts, String) | {"workload": JSON, "arch": Integer}
+    shared: dict[str, Any] = dict.fromkeys(texts, String) | {"workload": JSON, "arch": Integer}
     times = {"time_us": Float, "default_us": Float}
     for table, key, columns in (
         (

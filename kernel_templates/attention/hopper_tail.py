@@ -1,0 +1,91 @@
+"""The block-major tail for Hopper, in Gluon. Unlike Triton's pipeliner, it keeps gathered queries in flight."""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia import hopper
+from triton.experimental.gluon.language.nvidia.ampere import async_copy
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
+
+from nosa_tune.kernel_templates.hopper import mma_layout, new_barriers, row_layout
+from nosa_tune.kernel_templates.layout import BLOCK
+
+ROWS = gl.constexpr(64)
+
+
+@gluon.jit
+def _picked_rows(
+    job: gl.tuple, index: gl.tensor, SHAPE: gl.constexpr, LAYOUT: gl.constexpr
+) -> tuple[gl.tensor, gl.tensor, gl.tensor]:
+    """For the tile of picks from `index` on: each row's index in q, which partial result it is, and if it is real."""
+    filed, end, head = job
+    lane = gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT))
+    pick = gl.load(filed + gl.minimum(index + lane // SHAPE[2], end - 1))
+    rows = ((pick >> 16) * SHAPE[0] + head) * SHAPE[1] + gl.minimum(lane % SHAPE[2], SHAPE[1] - 1)
+    return rows, pick & 0xFFFF, (index + lane // SHAPE[2] < end) & (lane % SHAPE[2] < SHAPE[1])
+
+
+@gluon.jit
+def _gather(q: gl.tensor, rows: gl.tensor, wanted: gl.tensor, buffer: gl.shared_memory_descriptor) -> None:
+    DIM: gl.constexpr = buffer.shape[1]
+    if wanted:
+        at = rows[:, None] * DIM + gl.arange(0, DIM, gl.SliceLayout(0, row_layout(DIM)))[None, :]
+        async_copy.async_copy_global_to_shared(buffer, q + at)
+    async_copy.commit_group()
+
+
+@gluon.jit(do_not_specialize=["part_rows"])
+def hopper_tail(
+    q: gl.tensor, pages: tma.tensor_descriptor, bias: gl.tensor, starts: gl.tensor, jobs: gl.tensor, filed: gl.tensor,
+    part_out: gl.tensor, part_lse: gl.tensor, scale: float, part_rows: int,
+    KV_HEADS: gl.constexpr, GROUP: gl.constexpr, DIM: gl.constexpr, TOKENS: gl.constexpr, HEADS: gl.constexpr,
+    JOB_SIZE: gl.constexpr, STAGES: gl.constexpr,
+) -> None:  # fmt: skip
+    """One program: one page against up to JOB_SIZE of the tokens that picked it, TOKENS at a time."""
+    SHAPE: gl.constexpr = (KV_HEADS, GROUP, HEADS)
+    LOGITS: gl.constexpr = mma_layout(BLOCK)
+    ACC: gl.constexpr = mma_layout(DIM)
+    PLAIN: gl.constexpr = row_layout(DIM)
+    job_count = gl.load(starts)
+    if gl.program_id(0) >= job_count:
+        return
+    page = gl.load(jobs + 2 * gl.program_id(0))
+    first = gl.load(starts + page) - job_count + gl.load(jobs + 2 * gl.program_id(0) + 1)
+    end = gl.minimum(first + JOB_SIZE, gl.load(starts + page + 1) - job_count)
+    job = (filed, end, page % KV_HEADS)
+
+    keys = gl.allocate_shared_memory(pages.dtype, [BLOCK, DIM], pages.layout)
+    values = gl.allocate_shared_memory(pages.dtype, [BLOCK, DIM], pages.layout)
+    queries = gl.allocate_shared_memory(pages.dtype, [STAGES, ROWS, DIM], pages.layout)
+    loaded = new_barriers(1, 1).index(0)
+    mbarrier.expect(loaded, 2 * pages.block_type.nbytes)
+    tma.async_copy_global_to_shared(pages, [2 * page * BLOCK, 0], loaded, keys)
+    tma.async_copy_global_to_shared(pages, [(2 * page + 1) * BLOCK, 0], loaded, values)
+    for ahead in gl.static_range(STAGES):
+        start = first + ahead * TOKENS
+        _gather(q, _picked_rows(job, start, SHAPE, PLAIN)[0], start < end, queries.index(ahead))
+    key_bias = gl.load(bias + page * BLOCK + gl.arange(0, BLOCK, gl.SliceLayout(0, LOGITS)))[None, :]
+    mbarrier.wait(loaded, 0)
+    mbarrier.invalidate(loaded)
+
+    for index in range(first, end, TOKENS):
+        buffer, later = queries.index((index - first) // TOKENS % STAGES), index + STAGES * TOKENS
+        later_rows = _picked_rows(job, later, SHAPE, PLAIN)[0]
+        async_copy.wait_group(STAGES - 1)
+        logits = gl.zeros([ROWS, BLOCK], gl.float32, LOGITS)
+        logits = hopper.warpgroup_mma(buffer, keys.permute((1, 0)), logits, use_acc=False) * scale + key_bias
+        _gather(q, later_rows, later < end, buffer)
+
+        top = gl.max(logits, 1)
+        weights = gl.exp2(logits - top[:, None])
+        total = gl.sum(weights, 1)
+        rows, part, real = _picked_rows(job, index, SHAPE, LOGITS)
+        gl.store(part_lse + part * part_rows + rows, top + gl.log2(total), real)
+        operand = gl.convert_layout(weights.to(values.dtype), gl.DotOperandLayout(0, ACC, 2))
+        out = hopper.warpgroup_mma(operand, values, gl.zeros([ROWS, DIM], gl.float32, ACC), use_acc=False)
+        out = (out * gl.convert_layout(1.0 / total, gl.SliceLayout(1, ACC))[:, None]).to(values.dtype)
+
+        out_rows, out_part, out_real = _picked_rows(job, index, SHAPE, PLAIN)
+        at = (out_part * part_rows + out_rows).to(gl.int64)[:, None] * DIM + gl.arange(
+            0, DIM, gl.SliceLayout(0, PLAIN)
+        )[None, :]
+        gl.store(part_out + at, gl.convert_layout(out, PLAIN), out_real[:, None], cache_modifier=".cs")

@@ -1,0 +1,50 @@
+"""What the Gluon kernels share. They are for Hopper alone, and each has a plain Triton twin for everything else."""
+
+from torch import Tensor
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+
+HOPPER = 90
+
+
+@gluon.constexpr_function
+def mma_layout(columns: int) -> gl.NVMMADistributedLayout:
+    """One warpgroup's accumulator."""
+    return gl.NVMMADistributedLayout(version=[3, 0], warps_per_cta=[4, 1], instr_shape=[16, columns, 16])
+
+
+@gluon.constexpr_function
+def row_layout(dim: int) -> gl.BlockedLayout:
+    """For loads and stores: sixteen bytes per thread along the rows, and sixteen consecutive rows per warp."""
+    return gl.BlockedLayout([dim // 16, 8], [256 // dim, dim // 8], [4, 1], [1, 0])
+
+
+@gluon.jit
+def new_barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.shared_memory_descriptor:
+    barriers = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
+    for index in gl.static_range(COUNT):
+        mbarrier.init(barriers.index(index), ARRIVALS)
+    return barriers
+
+
+@gluon.jit
+def tile_rows(
+    head: gl.tensor, tokens: gl.tuple, ROWS: gl.constexpr, SHAPE: gl.constexpr, LAYOUT: gl.constexpr
+) -> tuple[gl.tensor, gl.tensor, gl.tensor]:
+    """As `locate_tile` gives them: each row's index in q, its position, and whether it is real.
+
+    `tokens` is the query block's first row, position and count, and the tokens to skip. SHAPE is (KV heads, group
+    size, the group size rounded up).
+    """
+    first_row, position, count, skipped = tokens
+    lane = gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT))
+    token, member = skipped + lane // SHAPE[2], lane % SHAPE[2]
+    real = (token < count) & (member < SHAPE[1])
+    token, member = gl.minimum(token, count - 1), gl.minimum(member, SHAPE[1] - 1)
+    return ((first_row + token) * SHAPE[0] + head) * SHAPE[1] + member, position + token, real
+
+
+def tiles(tensor: Tensor, shape: list[int], swizzle: int = 128) -> TensorDescriptor:
+    return TensorDescriptor.from_tensor(tensor, shape, gl.NVMMASharedLayout(swizzle, 8 * tensor.itemsize, len(shape)))
