@@ -42,6 +42,8 @@ def _records(kind: type, entries: list[dict[str, Any]]) -> tuple[Any, ...]:
         allowed = int | float if hint is float else get_origin(hint) or hint
         if wrong := [entry[name] for entry in entries if not isinstance(entry[name], allowed)]:
             raise TypeError(f"{name} cannot be {wrong[0]!r}")
+    if not all(entry["time_us"] > 0 and entry["default_us"] > 0 for entry in entries):
+        raise ValueError("times must be positive")
     return tuple(kind(**entry) for entry in entries)
 
 

@@ -203,6 +203,9 @@ class Selection(Template):
         tail = torch.cat([by_query, reserve], 2).gather(2, order).masked_fill(own < budget.total, -1)
         return Picks(shared.int(), tail.int())
 
+    def starting_points(self) -> list[Config]:
+        return [SelectionConfig(), SelectionConfig(tokens=64)]  # the interpreter's time goes with the programs
+
     def example(self, workload: Workload, device: torch.device) -> Arguments:
         batch = typical_batch(workload, device)
         kv = random_cache(workload, batch)

@@ -74,7 +74,7 @@ def tune(
     device = parse_device(device)
     dtype, on_gpu = parse_dtype(dtype, device), device.type == "cuda"
     source = Source(default_model(device) if model is None else os.fspath(model), indexer)
-    trials = check_count("trials", (24 if on_gpu else 3) if trials is None else trials)
+    trials = check_count("trials", (24 if on_gpu else 2) if trials is None else trials)
     batch = check_count("batch", (BATCH if on_gpu else 1) if batch is None else batch)
     lengths = default_lengths(device) if seqlens is None else list(map(parse_length, listed(seqlens)))
     if not on_gpu and dtype == torch.bfloat16:

@@ -21,7 +21,7 @@ def search(
     budget: common.BudgetsFlag = None,
     batch: common.BatchFlag = None,
     trials: Annotated[
-        int | None, Option(help="Configs per template and workload. Default: 24 on a GPU, else 3.")
+        int | None, Option(help="Configs per template and workload. Default: 24 on a GPU, else 2.")
     ] = None,
     time_limit: Annotated[
         float | None, Option(help="Stop after this many seconds; the same command continues.")

@@ -1,0 +1,65 @@
+"""Plain Llama checkpoints against transformers, in float32 on the CPU."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig, LlamaForCausalLM
+
+from nosa_tune import Budget, load
+from nosa_tune.kernel_templates.template import relative_error
+from tests.support.models import prompt
+
+pytestmark = pytest.mark.usefixtures("references")
+ORIGINAL = {"original_max_position_embeddings": 128}
+FACTORS = {"short_factor": [1 + i / 64 for i in range(32)], "long_factor": [1 + i / 4 for i in range(32)]}
+ROPES = {
+    "default": {},
+    "linear": {"factor": 4.0},
+    "llama3": {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0} | ORIGINAL,
+    "yarn": {"factor": 8.0} | ORIGINAL,
+    "yarn with options": {"factor": 8.0, "beta_fast": 8.0, "truncate": False, "mscale": 1.0, "mscale_all_dim": 0.5}
+    | ORIGINAL,
+    "longrope": {"factor": 8.0} | FACTORS | ORIGINAL,
+}
+
+
+@pytest.mark.parametrize("rope", ROPES)
+def test_each_rope_type_in_both_spellings(tmp_path, rope):
+    parameters = {"rope_type": rope.split()[0], "rope_theta": 5000.0} | ROPES[rope]
+    sizes = {"hidden_size": 192, "intermediate_size": 136, "num_attention_heads": 3, "num_key_value_heads": 1}
+    config = LlamaConfig(
+        **sizes, num_hidden_layers=2, vocab_size=512, max_position_embeddings=1024, initializer_range=0.1,
+        rope_parameters=dict(parameters), tie_word_embeddings=rope == "linear",
+    )  # fmt: skip
+    torch.manual_seed(0)
+    theirs, ids = LlamaForCausalLM(config), torch.tensor([prompt(300)])
+    theirs.save_pretrained(tmp_path)
+    with torch.no_grad():
+        want = theirs(ids).logits
+
+    new = json.loads((tmp_path / "config.json").read_text())
+    scaling = {"type": parameters["rope_type"]} | ROPES[rope] if ROPES[rope] else None
+    old = {name: value for name, value in new.items() if name != "rope_parameters"}
+    for spelling in (new, old | {"rope_theta": 5000.0, "rope_scaling": scaling}):
+        (tmp_path / "config.json").write_text(json.dumps(spelling))
+        assert (
+            relative_error(load(tmp_path, method="dense", device="cpu").prefill(ids, logits_to_keep=0).logits, want)
+            < 1e-4
+        )
+
+
+@pytest.mark.hub
+def test_a_real_checkpoint_by_its_name():
+    name, text = "HuggingFaceTB/SmolLM2-135M-Instruct", Path(json.decoder.__file__).read_text()
+    ids = AutoTokenizer.from_pretrained(name)(text, return_tensors="pt").input_ids[:, :500]
+    with torch.no_grad():
+        want = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)(ids).logits
+
+    def error(**options):
+        return relative_error(load(name, device="cpu", **options).prefill(ids, logits_to_keep=0).logits, want)
+
+    assert error(method="dense") < 1e-3
+    assert error(method="sparse", budget=Budget(total=8, select=2, local=1, init=1)) < 1e-3
+    assert 1e-3 < error(method="sparse", budget=Budget(total=5, select=2, local=1, init=1)) < 0.5

@@ -1,0 +1,73 @@
+"""`show`, `export` and `import`."""
+
+import json
+from dataclasses import replace
+
+import pytest
+
+from nosa_tune.db.records import TunedPlan
+from nosa_tune.db.store import Store
+from nosa_tune.dispatch.dispatcher import Dispatcher
+from tests.support.kernels import workload
+from tests.support.records import H100, winner
+
+WORK = workload(queries=1024, keys=1024)
+
+
+@pytest.fixture
+def store(db):
+    winners = [winner(name, WORK, H100) for name in Dispatcher(H100).plan(WORK, "sparse", False).choices]
+    shared = {name: getattr(winners[0], name) for name in ("gpu", "arch", "triton", "torch", "workload", "fingerprint")}
+    plan = TunedPlan(**shared, model="[bold]mine[/]", method="sparse", offload=False, time_us=2.0, default_us=3.0)
+    store = Store(db, writable=True)
+    store.save(*winners, plan)
+    return store
+
+
+def test_show_gives_the_gain_and_fails_its_check_once_a_kernel_changes(run, store):
+    result = run("show", "--check")
+    assert result.code == 0
+    assert "1.50x" in result.out
+    assert "[bold]mine[/]" in result.out
+    assert "mine" not in run("show", "--seqlen", "2K").out
+    store.save(winner("core", WORK, H100, fingerprint="older"))
+    result = run("show", "--check")
+    assert result.code == 1
+    assert "core: the kernel has changed" in result.out
+    assert json.loads(run("show", "--json").out)["plans"][0]["stale"] == "core: the kernel has changed"
+
+
+def test_an_export_survives_the_round_trip_and_a_windows_editor(run, store, tmp_path):
+    exported = run("export").out
+    (tmp_path / "plans.json").write_bytes(exported.replace("\n", "\r\n").encode("utf-8-sig"))
+    assert run("import", tmp_path / "plans.json", "--db", tmp_path / "other.db").code == 0
+    assert run("export", "--db", tmp_path / "other.db").out == exported
+
+
+def test_import_keeps_a_held_winner_unless_the_new_one_is_fresher_or_faster(run, store, tmp_path):
+    (tmp_path / "plans.json").write_text(run("export").out)
+    faster, slower, stale = (winner(name, WORK, H100) for name in ("core", "compress", "selection"))
+    store.save(replace(faster, time_us=9.0), replace(slower, time_us=11.0), replace(stale, time_us=1.0, triton="3.1"))
+    run("import", tmp_path / "plans.json")
+    times = {one.template: one.time_us for one in store.results().winners}
+    assert (times["core"], times["compress"], times["selection"]) == (9.0, 10.0, 10.0)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "cause"),
+    [
+        ('"stages": 2', '"stages": 77', "stages=77 is not one of"),
+        ('"template": "core"', '"template": "other"', "no template named 'other'"),
+        ('"format": 1', '"format": 2', "newer nosa-tune"),
+        ('"time_us": 10.0', '"time_us": "fast"', "time_us cannot be 'fast'"),
+        ('"time_us": 2.0', '"time_us": 0', "must be positive"),
+        ('"keys": 1024', '"keys": 0', "invalid workload"),
+        ('"winners"', '"losers"', "lacks 'winners'"),
+    ],
+)
+def test_an_invalid_export_is_refused_whole(run, store, tmp_path, old, new, cause):
+    (tmp_path / "plans.json").write_text(run("export").out.replace(old, new))
+    result = run("import", tmp_path / "plans.json", "--db", tmp_path / "other.db")
+    assert result.code == 2
+    assert cause in result.err
+    assert not (tmp_path / "other.db").exists()

@@ -1,0 +1,95 @@
+"""The main job: a search that is interrupted and continued, and then a prefill on its plan."""
+
+import json
+import signal
+import subprocess
+import sys
+import time
+
+import psutil
+import pytest
+
+import nosa_tune
+from nosa_tune.db.store import Store
+from nosa_tune.dispatch.schedule import tunables
+from nosa_tune.kernel_templates import TEMPLATES
+from tests.support.models import assert_same_logits, prompt
+
+SEARCH = [sys.executable, "-m", "nosa_tune", "search", "--model=tiny", "--method=sparse", "--offload", "--seqlen=192"]
+SEARCH += ["--budget=2,1,1,0", "--batch=1", "--trials=2", "--json"]
+
+
+def measurements(db):
+    try:
+        return Store(db, writable=False).measurements()
+    except nosa_tune.DatabaseError:
+        return []
+
+
+def interrupt(db, how):
+    """Stops a search once it has stored something new."""
+    before = len(measurements(db))
+    with subprocess.Popen(SEARCH, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True) as search:
+        while len(measurements(db)) == before:
+            assert search.poll() is None, search.stderr.read()
+            time.sleep(0.02)
+        workers = psutil.Process(search.pid).children(recursive=True)
+        search.send_signal(how)
+        assert "Traceback" not in search.communicate(timeout=60)[1]
+    assert search.returncode != 0
+    assert workers
+    assert all(worker.status() == psutil.STATUS_ZOMBIE for worker in psutil.wait_procs(workers, timeout=10)[1])
+
+
+def test_an_interrupted_search_continues_and_prefill_launches_what_it_found(db, monkeypatch):
+    interrupt(db, signal.SIGKILL)
+    interrupt(db, signal.SIGINT)
+    kept = measurements(db)
+    result = json.loads(subprocess.run(SEARCH, capture_output=True, text=True, check=True).stdout)
+    assert result["complete"]
+    assert result["prefill"]["plan_source"] == "database"
+    assert result["prefill"]["random_weights"]
+    assert measurements(db)[: len(kept)] == kept
+    assert sum(result["outcomes"].values()) == len(measurements(db)) - len(kept)
+
+    options = {"offload": True, "budget": "2,1,1,0"}
+    assert nosa_tune.tune("tiny", methods="sparse", seqlens=[192], batch=1, trials=2, **options).outcomes == {}
+
+    store = Store(db, writable=True)
+    found = {one.template: one for one in store.results().winners}
+    # Whatever won, one config is now far from the default, so that falling back to defaults could not pass.
+    found["rms_norm"].config.update(tokens=16, warps=2)
+    store.save(found["rms_norm"])
+    launched = set()
+    for name, template in TEMPLATES.items():
+
+        def spy(config, *arguments, name=name, launch=template.launch):
+            launched.add((name, config))
+            return launch(config, *arguments)
+
+        monkeypatch.setitem(vars(template), "launch", spy)
+    model = nosa_tune.load("tiny", strict=True, **options)
+    output = model.prefill([prompt(130)], logits_to_keep=3)
+    stored = {name: tunables()[name].config(**found[name].config) for name in output.plan.choices}
+    assert stored == {name: choice.config for name, choice in model.plan(192).choices.items()}
+    assert launched == {item for item in stored.items() if item[0] not in ("sparse_schedule", "gather_pages")}
+
+    monkeypatch.setenv("TRITON_INTERPRET", "0")
+    assert_same_logits(output.logits, nosa_tune.load("tiny", **options).prefill([prompt(130)], logits_to_keep=3).logits)
+
+
+def test_a_time_limit_stops_the_search_and_its_workers():
+    before = psutil.Process().children()
+    result = nosa_tune.tune("tiny", seqlens="512", time_limit=0.5)
+    assert not result.complete
+    assert not result.plans
+    assert psutil.Process().children() == before
+
+
+def test_what_does_not_fit_is_skipped_with_a_reason():
+    result = nosa_tune.tune("tiny", methods=["dense"], seqlens=[64, "4M"], max_memory=1, time_limit=0.1)
+    [(target, reason)] = result.skipped.items()
+    assert target.seqlen == 4 * 2**20
+    assert "1.0 GiB is free" in reason
+    with pytest.raises(nosa_tune.CapacityError, match="nothing fits"):
+        nosa_tune.tune("nosa-8b", max_memory=8)
