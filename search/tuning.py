@@ -62,7 +62,8 @@ def tune(
 ) -> TuneResult:
     """Searches for plans and stores them. Only the model's config is read.
 
-    With no arguments it tunes the published table for "nosa-8b" on a GPU, or "tiny" in Triton's interpreter.
+    With no arguments it tunes the published table for "nosa-8b" on a GPU. Without one it tunes the sparse
+    method for "tiny", in Triton's interpreter.
 
     Args:
         offload: by default, each method as the published table has it.
@@ -84,7 +85,7 @@ def tune(
     check_count("seed", seed, least=0)
 
     described = [source.describe(parse_budget(one), open_weights=False) for one in listed(budget)]
-    shape, rows = described[0][0], table_rows(methods, offload)
+    shape, rows = described[0][0], table_rows(["sparse"] if methods is None and not on_gpu else methods, offload)
     wanted = {
         (method, offloaded, length, None if method == "dense" else in_force): in_force
         for (_, in_force), length, (method, offloaded) in itertools.product(described, lengths, rows)

@@ -45,9 +45,10 @@ def core_mask(picks: Picks, batch: Batch, budget: Budget) -> Tensor:
 def attend(q: Tensor, kv: LayerKV, batch: Batch, scale: float, blocks: Tensor | None) -> Partials:
     """Causal attention in float32, with the bias over the blocks in a mask, or with no bias over everything."""
     result = Partials.empty(1, q.float())
+    logits_at_a_time = 2**27 if q.is_cuda else 2**22
     for piece_rows, piece in batch:
         k, v, bias = (x.float().transpose(0, 1) for x in kv.read(piece.first_block, piece.stop))
-        step = max(2**27 // (q.shape[1] * piece.stop), 1)  # half a gigabyte of logits at a time
+        step = max(logits_at_a_time // (q.shape[1] * piece.stop), 1)
         for start in range(piece.start, piece.stop, step):
             stop = min(start + step, piece.stop)
             rows = slice(piece_rows.start + start - piece.start, piece_rows.start + stop - piece.start)

@@ -11,7 +11,10 @@ JSON_FORMAT = 1
 ModelFlag = Annotated[
     str | None, Option("--model", help="A hub id, a folder or a preset. Default: nosa-8b on a GPU, else tiny.")
 ]
-MethodsFlag = Annotated[str | None, Option("--method", help="Some of dense,sparse,infinigen,sparda. Default: all.")]
+MethodsFlag = Annotated[
+    str | None,
+    Option("--method", help="Some of dense,sparse,infinigen,sparda. Default: all; a search on the CPU, sparse."),
+]
 LengthsFlag = Annotated[
     str | None, Option("--seqlen", help="Such as 32K,64K. Default: 32K to 128K on a GPU, else 512.")
 ]
