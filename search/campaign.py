@@ -95,9 +95,8 @@ class Campaign:
         with self.lab.measurers.borrow() as worker:
             self.lab.prepare(worker, job)
             self.lab.insist(worker, f"the plan for {target}", measuring.verify, job.name, config)
-            tuned, default = (
-                round(median(times) / math.prod(job.size), 4) for times in self.lab.race(worker, job, [config, None])
-            )
+            raced = self.lab.insist(worker, f"timing the plan for {target}", measuring.race, job.name, [config, None])
+        tuned, default = (round(median(times) / math.prod(job.size), 4) for times in raced)
         plan = TunedPlan(
             **self.lab.stamp, **identity, model=self.model, fingerprint=fingerprint, time_us=tuned, default_us=default
         )

@@ -1,7 +1,7 @@
 """What the studies of one search share: the GPU, the store and the workers."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,7 +10,6 @@ import triton
 
 from nosa_tune.db.store import Store
 from nosa_tune.errors import SearchError
-from nosa_tune.kernel_templates.template import Config
 from nosa_tune.kernel_templates.workload import Gpu
 from nosa_tune.search import measuring
 from nosa_tune.search.subjects import Job, TemplateJob
@@ -55,9 +54,6 @@ class Lab:
 
     def prepare(self, worker: Worker, job: Job) -> None:
         self.insist(worker, f"setting up {job.name}", measuring.prepare, job)
-
-    def race(self, worker: Worker, job: Job, configs: Sequence[Config | None]) -> list[list[float]]:
-        return self.insist(worker, f"timing the finalists of {job.name}", measuring.race, job.name, configs)
 
     def insist(self, worker: Worker, step: str, function: Callable[..., Result], *arguments: Any) -> Result:
         """A call whose failure is no candidate's fault."""

@@ -15,7 +15,7 @@ from nosa_tune.errors import InputError, SearchError
 from nosa_tune.kernel_templates.template import Config, Tunable
 from nosa_tune.search import measuring
 from nosa_tune.search.compiling import precompile
-from nosa_tune.search.lab import Lab
+from nosa_tune.search.lab import PATIENCE_SECONDS, Lab
 from nosa_tune.search.sampler import Sampler
 from nosa_tune.search.subjects import Job, TemplateJob
 from nosa_tune.search.workers import Failure, Worker
@@ -35,11 +35,14 @@ class Study:
         self.identity: dict[str, Any] = lab.stamp | {"template": tunable.name, "workload": tunable.key(job.workload)}
         self.fingerprint = tunable.fingerprint + context
         self.times: dict[Config, float | None] = {}  # None for a failure
+        self._last_failure = ""
         self.sampler = Sampler(tunable.config, self.valid, lab.seed)
         key = {name: self.identity[name] for name in ("gpu", "triton", "template", "workload")}
-        for stored in lab.store.measurements(**key, fingerprint=self.fingerprint):
-            if config := self._parse(stored.config):
-                self._note(config, stored.times_us)
+        stored = lab.store.measurements(**key, fingerprint=self.fingerprint)
+        # If nothing worked, the machine was at fault (no C compiler, say), and may since have been put right.
+        for measurement in stored if any(one.status == Status.OK for one in stored) else ():
+            if config := self._parse(measurement.config):
+                self._note(config, measurement.times_us)
 
     def run(self, trials: int, stored: Winner | None, hints: Iterable[Config] = ()) -> Config:
         """Measures until `trials` distinct configs are known, starting from `hints`, and stores the winner."""
@@ -50,9 +53,8 @@ class Study:
         while len(self.times) < goal:
             self._measure(batch[: goal - len(self.times)] or self.sampler.ask(min(BATCH, goal - len(self.times))))
             batch = []
-        if stored and incumbent and stored.trials == known == len(self.times) and not staleness(stored, self.tunable):
-            return incumbent
-        return self._crown(incumbent)
+        settled = stored and stored.trials == known == len(self.times) and not staleness(stored, self.tunable)
+        return incumbent if settled and incumbent and self.times.get(incumbent) else self._crown(incumbent)
 
     def ranking(self) -> list[Config]:
         """The correct configs, from the fastest."""
@@ -104,11 +106,13 @@ class Study:
                     self._attempt(worker, awkward, config, measuring.verify)
                 checked.update(unchecked)
             if not entrants:
-                raise SearchError(
-                    f"no config of {self.tunable.name} works on {self.lab.gpu.name}; see `show --failures`"
-                )
+                raise SearchError(f"no config of {self.tunable.name} works here; the last: {self._last_failure}")
             self.lab.prepare(worker, self.job)
-            times = dict(zip(entrants, map(median, self.lab.race(worker, self.job, entrants)), strict=True))
+            try:
+                raced = worker.call(PATIENCE_SECONDS, measuring.race, self.job.name, entrants)
+                times = dict(zip(entrants, map(median, raced), strict=True))
+            except Failure:  # there is no telling whose fault that was, so their own measurements decide
+                times = {config: self.times[config] or math.inf for config in entrants}
         fastest = min(times, key=times.__getitem__)
         winner = fastest if times[fastest] < times[entrants[0]] * (1 - NOISE) else entrants[0]
         self.lab.store.save(
@@ -129,6 +133,7 @@ class Study:
         )
         self.lab.store.save(measurement)
         self.lab.outcomes.append(status)
+        self._last_failure = measurement.detail or self._last_failure
         self._note(config, measurement.times_us)
 
     def _note(self, config: Config, times_us: list[float]) -> None:

@@ -2,12 +2,16 @@
 
 import os
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import huggingface_hub
 import torch
+from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 from rich.console import Console
 from rich.progress import track
 from torch import Tensor
@@ -40,21 +44,19 @@ class Source:
 
     @cached_property
     def config(self) -> dict[str, Any]:
-        return read_json(PRESETS[self.name.lower()] if self.is_preset else self.folder("config.json") / "config.json")
+        return read_json(PRESETS[self.name.lower()] if self.is_preset else self.file("config.json"))
 
-    def folder(self, *patterns: str) -> Path:
-        """The checkpoint's folder. From the hub, only the files that match are fetched."""
-        if (local := Path(self.name).expanduser()).is_dir():
-            return local
-        if not re.fullmatch(r"\w[\w.-]*/[\w.-]+", self.name) or local.exists():
-            raise CheckpointError(f"{self.name!r} is not a folder, a hub id or a preset ({', '.join(PRESETS)})")
-        from huggingface_hub import snapshot_download  # slow to import, and only needed here
-
-        try:
-            return Path(snapshot_download(self.name, allow_patterns=list(patterns)))
-        except Exception as error:  # the hub's client raises its HTTP library's errors too, which vary by version
-            cause = str(error).strip().partition("\n")[0]
-            raise CheckpointError(f"{self.name!r} is not a folder, and the hub did not give it: {cause}") from error
+    def file(self, name: str) -> Path:
+        """One of the checkpoint's files, which may not exist."""
+        if self._folder:
+            return self._folder / name
+        with self._asking_the_hub():
+            try:
+                return Path(huggingface_hub.hf_hub_download(self.name, name))
+            except EntryNotFoundError as error:
+                if isinstance(error, LocalEntryNotFoundError):  # the hub was not reached
+                    raise
+                return Path(self.name, name)
 
     def describe(self, budget: Budget | None, *, open_weights: bool) -> tuple[Architecture, Budget]:
         """The shape and the budget in force. With `open_weights`, the checkpoint's tensors have a say too."""
@@ -103,12 +105,36 @@ class Source:
 
     @cached_property
     def _tensors(self) -> dict[str, Tensor]:
-        for name in WEIGHT_FILES:
-            whole_or_sharded = name.replace(".", "*.")
-            folder = self.folder(whole_or_sharded, f"{name}.index.json")
-            if any(folder.glob(whole_or_sharded)):
-                break
+        if self._folder:
+            return read_weights(self._folder)
+        with self._asking_the_hub():
+            for name in WEIGHT_FILES:  # a second form is fetched only if there is no first
+                whole_or_sharded = name.replace(".", "*.")
+                folder = Path(
+                    huggingface_hub.snapshot_download(
+                        self.name, allow_patterns=[whole_or_sharded, f"{name}.index.json"]
+                    )
+                )
+                if any(folder.glob(whole_or_sharded)):
+                    break
         return read_weights(folder)
+
+    @cached_property
+    def _folder(self) -> Path | None:
+        """None for a hub id."""
+        if (local := Path(self.name).expanduser()).is_dir():
+            return local
+        if local.exists() or not re.fullmatch(r"\w[\w.-]*/[\w.-]+", self.name):
+            raise CheckpointError(f"{self.name!r} is not a folder, a hub id or a preset ({', '.join(PRESETS)})")
+        return None
+
+    @contextmanager
+    def _asking_the_hub(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # the client raises its HTTP library's errors too, which vary by version
+            cause = str(error).strip().partition("\n")[0]
+            raise CheckpointError(f"{self.name!r} is not a folder, and the hub did not give it: {cause}") from error
 
     @cached_property
     def _indexer(self) -> tuple[dict[str, Tensor], dict[str, Any] | None]:

@@ -30,7 +30,7 @@ class Vocabulary:
 
     @cached_property
     def _tokenizer(self) -> Tokenizer | None:
-        if self._source.is_preset or not (path := self._source.folder("tokenizer.json") / "tokenizer.json").exists():
+        if self._source.is_preset or not (path := self._source.file("tokenizer.json")).exists():
             return None
         try:
             tokenizer = Tokenizer.from_str(path.read_text(encoding="utf-8-sig"))

@@ -11,6 +11,8 @@ import triton
 
 from nosa_tune.dispatch.schedule import SCHEDULES, MethodName, ScheduleConfig
 from nosa_tune.kernel_templates import TEMPLATES
+from nosa_tune.kernel_templates.budget import Budget
+from nosa_tune.kernel_templates.layout import blocks_for
 from nosa_tune.kernel_templates.template import Config
 from nosa_tune.kernel_templates.workload import Gpu, Workload
 
@@ -82,7 +84,9 @@ class Kernels:
     """A plan's templates as functions, each bound to its config: `kernels.rms_norm(x, weight, eps)`."""
 
     def __init__(self, plan: Plan, *, launch: bool) -> None:
-        self.schedule, self.budget = plan.schedule, plan.workload.budget
+        self.schedule, self.budget, blocks = plan.schedule, plan.workload.budget, blocks_for(plan.workload.keys)
+        if self.budget.total > max(blocks, 1024):  # it only says "everything", and would size the lists of picks
+            self.budget = Budget(total=max(blocks, 2), select=1, local=1, init=0)
         self.functions: dict[str, Callable[..., Any]] = {
             name: partial(TEMPLATES[name].launch, choice.config) if launch else TEMPLATES[name].reference
             for name, choice in plan.choices.items()

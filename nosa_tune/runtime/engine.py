@@ -21,6 +21,8 @@ from nosa_tune.runtime.methods import Dense, Method, Sparda, Sparse
 from nosa_tune.runtime.storage import Storage
 from nosa_tune.runtime.wave import OffloadedWave, Wave, split_into_waves
 
+LOGIT_ROWS = 512  # at a time, so that the result is the only large tensor
+
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Engine:
@@ -60,26 +62,28 @@ class Engine:
 
     def run(self, kernels: Kernels, storage: Storage, sequences: list[np.ndarray], kept: np.ndarray) -> Tensor:
         """Appends the sequences to the storage, and returns the logits at the `kept` positions, or 0 at -1."""
-        counts = np.array(list(map(len, sequences)))
-        lengths = (counts + storage.lengths).tolist()
+        counts = list(map(len, sequences))
+        lengths = [held + count for held, count in zip(storage.lengths, counts, strict=True)]
         with computing_on(self.device):
             storage.reserve(lengths, partial_keys=self.method == "infinigen")
             logits = torch.zeros(*kept.shape, self.weights.architecture.vocab, device=self.device)
-            for members in split_into_waves(counts.tolist()):
+            for members in split_into_waves(counts):
                 part = slice(members.start, members.stop)
-                targets = np.flatnonzero(kept[part] >= 0)
-                rows = kept[part] + (counts[part].cumsum() - counts[part])[:, None]
-                wanted, sources = np.unique(rows.flat[targets], return_inverse=True)
-                with (OffloadedWave if self.offload else Wave)(storage, members, counts.tolist(), kernels) as wave:
-                    states = forward(self.weights, self._method(wave), np.concatenate(sequences[part]), wanted)
-                for source, target in zip(
-                    *(upload(x, self.device).split(512) for x in (sources, targets)), strict=True
-                ):
-                    logits[part].flatten(0, 1)[target] = F.linear(states[source], self.weights.lm_head).float()
+                with (OffloadedWave if self.offload else Wave)(storage, members, counts, kernels) as wave:
+                    self._run_wave(wave, sequences[part], kept[part], logits[part])
             if self.offload and self.device.type == "cuda":
                 torch.cuda.current_stream().synchronize()  # the host now holds every layer's K and V
         storage.lengths = lengths
         return logits
+
+    def _run_wave(self, wave: Wave, sequences: list[np.ndarray], kept: np.ndarray, logits: Tensor) -> None:
+        first_rows = np.array([rows.start for rows, _ in wave.batch])
+        targets = np.flatnonzero(kept >= 0)
+        wanted, sources = np.unique((first_rows[:, None] + kept).flat[targets], return_inverse=True)
+        states = forward(self.weights, self._method(wave), np.concatenate(sequences), wanted)
+        for start in range(0, len(targets), LOGIT_ROWS):
+            source, target = (upload(rows[start : start + LOGIT_ROWS], self.device) for rows in (sources, targets))
+            logits.flatten(0, 1)[target] = F.linear(states[source], self.weights.lm_head).float()
 
     def _method(self, wave: Wave) -> Method:
         if self.method == "infinigen":

@@ -19,6 +19,9 @@ def forward(weights: Weights, method: Method, ids: np.ndarray, wanted: np.ndarra
     chunks, wanted_rows = method.chunks(), upload(wanted, device)
     projected_width = None if method.forecasts else (shape.q_heads + 2 * shape.kv_heads) * shape.head_dim
 
+    def wanted_in(rows: slice) -> Tensor:
+        return wanted_rows[slice(*wanted.searchsorted([rows.start, rows.stop]))] - rows.start
+
     def project(index: int, rows: slice, kv: LayerKV, chunk: Batch) -> Tensor:
         layer = weights.layers[index]
         normed = kernels.rms_norm(x[rows], layer.attention_norm, shape.eps)
@@ -36,18 +39,11 @@ def forward(weights: Weights, method: Method, ids: np.ndarray, wanted: np.ndarra
                 for rows, chunk in chunks:
                     add_attention(x[rows], index, rows, project(index, rows, kv, chunk), kv, chunk)
             else:  # the cache needs every row's K and V, but only the wanted rows go any further
-                q = torch.cat(
-                    [project(index, rows, kv, chunk)[_within(wanted, rows, device)] for rows, chunk in chunks]
-                )
+                q = torch.cat([project(index, rows, kv, chunk)[wanted_in(rows)] for rows, chunk in chunks])
                 x = x[wanted_rows]
                 add_attention(x, index, wanted_rows, q, kv, wave.batch.subset(wanted))
             method.finish(index, kv)
         for states in x.split(kernels.schedule.chunk):
-            states.addmm_(
-                kernels.gate_up(kernels.rms_norm(states, layer.mlp_norm, shape.eps), layer.gate_up), layer.down.T
-            )
+            normed = kernels.rms_norm(states, layer.mlp_norm, shape.eps)
+            states.addmm_(kernels.gate_up(normed, layer.gate_up), layer.down.T)
     return kernels.rms_norm(x, weights.norm, shape.eps)
-
-
-def _within(wanted: np.ndarray, rows: slice, device: torch.device) -> Tensor:
-    return upload(wanted[(wanted >= rows.start) & (wanted < rows.stop)] - rows.start, device)

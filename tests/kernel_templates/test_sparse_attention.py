@@ -35,7 +35,7 @@ def test_the_per_token_kernels(attention):
     check_against_oracle([random_inputs(FULL + 3), random_inputs(900)], configs=configs, starts=[FULL - 3, 894])
 
 
-@pytest.mark.parametrize("budget", ["2,1,1,0", "5,4,1,0", "7,1,2,2", "9,6,1,2", "12,4,3,1"])
+@pytest.mark.parametrize("budget", ["2,1,1,0", "5,4,1,0", "7,1,2,2", "9,6,1,2", "12,4,3,1", "10000000,500,16,1"])
 def test_budgets(budget):
     check_against_oracle([random_inputs(1100)], Budget.parse(budget), starts=[1000])
 
