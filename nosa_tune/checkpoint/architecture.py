@@ -1,5 +1,6 @@
 """A model's shape, read from its `config.json`. Whatever nosa-tune would compute wrongly is refused by name."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -50,6 +51,8 @@ class Architecture:
             raise CheckpointError(f"the config's RoPE settings lack {error}") from None
         except (TypeError, AttributeError, RuntimeError, ZeroDivisionError) as error:
             raise CheckpointError(f"the config's RoPE or norm settings are malformed: {error}") from None
+        if not all(0 < value < math.inf for value in (eps, rope.attention_factor, *rope.frequencies)):
+            raise CheckpointError("rope_theta, the RoPE factors and rms_norm_eps must be positive and finite")
         return cls(
             layers=_size(config, "num_hidden_layers"),
             hidden=hidden,

@@ -24,6 +24,8 @@ def _reading(path: Path) -> Iterator[None]:
         raise CheckpointError(f"{path} is missing")
     try:
         yield
+    except json.JSONDecodeError as error:
+        raise CheckpointError(f"{path} is not valid JSON: {error}") from error
     except pickle.UnpicklingError as error:
         raise CheckpointError(f"{path} is damaged or holds more than weights, so it is not loaded") from error
     except (OSError, ValueError, RuntimeError, EOFError, safetensors.SafetensorError) as error:

@@ -59,6 +59,9 @@ def read_prompts(path: Path, vocabulary: Vocabulary) -> list[list[int]]:
 def _parse_line(line: str, where: str, vocabulary: Vocabulary) -> list[int]:
     try:
         record = json.loads(line)
+        json.dumps(record, ensure_ascii=False).encode()
+    except UnicodeEncodeError:
+        raise InputError(f"{where}: the text has half of a surrogate pair, as when an emoji is cut in two") from None
     except json.JSONDecodeError as error:
         raise InputError(f"{where}: expected one JSON object on each line ({error.msg})") from None
     text, ids = (record.get(name) if isinstance(record, dict) else None for name in ("text", "input_ids"))

@@ -87,6 +87,8 @@ def test_no_code_in_a_pickle_runs(tmp_path):
         ({"sparse_config": {"block_size": 32}}, "block_size"),
         ({"sparse_config": {"kernel_stride": 8}}, "kernel_stride"),
         ({"sparse_config": {"use_nope": True}}, "use_nope"),
+        ({"rope_theta": float("nan")}, "positive and finite"),
+        ({"rms_norm_eps": float("inf")}, "positive and finite"),
         ({"hidden_size": "128"}, "hidden_size must be a positive integer"),
     ],
 )

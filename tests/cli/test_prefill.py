@@ -57,6 +57,7 @@ def test_prompt_files(run, folder, tmp_path, name, content, prompts):
         ("text".encode("utf-16"), "not UTF-8"),
         (b'{"input_ids": [1]}\n{"input_ids": [1', "line 2: expected one JSON object"),
         (b'{"prompt": "w1"}', 'line 1: expected either "text"'),
+        (b'{"text": "\\ud83d"}', "half of a surrogate pair"),
         (b'{"input_ids": [1.5]}', "a list of integers"),
         (b'{"input_ids": [99999]}', "outside the vocabulary"),
         (b'{"text": "w1"}', "has no tokenizer.json"),
