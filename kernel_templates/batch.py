@@ -121,8 +121,9 @@ class Batch:
 
 
 def upload(array: np.ndarray, device: torch.device) -> Tensor:
-    """Queues the copy, so that the host keeps running ahead of the GPU."""
-    return torch.from_numpy(array).to(device, non_blocking=True)
+    """Queues the copy. From pageable memory the host would wait for the GPU to catch up, and leave it idle."""
+    tensor = torch.from_numpy(array)
+    return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
 
 
 @triton.jit

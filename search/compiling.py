@@ -1,5 +1,6 @@
 """Compiling a launch for a GPU without touching one. It fills Triton's disk cache for the process that measures."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -60,6 +61,7 @@ def compile_config(template: Template, config: Config, workload: Workload, arch:
 
 def precompile(template: Template, config: Config, workload: Workload, gpu: Gpu) -> None:
     """What a compiling worker does for one candidate."""
+    os.nice(19)  # the worker that measures must never wait for a core
     for kernel in compile_config(template, config, workload, gpu.arch):
         if kernel.metadata.shared > gpu.shared_memory:
             raise Failure(Status.SHARED_MEMORY, f"{kernel.name} needs {kernel.metadata.shared} bytes")

@@ -34,18 +34,18 @@ def verify(name: str, config: Config | None) -> None:
 
 
 def measure(name: str, config: Config, hopeless_us: float) -> list[float]:
-    """Checks the config, which also warms it up, and times it: just once if it is that slow."""
+    """Checks the config, which also warms it up, and times it: only briefly if it is that slow."""
     verify(name, config)
     job, subject = _subjects[name]
-    run = subject.run(config)
-    [times] = time_interleaved([run], 1, job.device)
-    if times[0] < hopeless_us and subject.rounds > 1:
-        times += time_interleaved([run], subject.rounds - 1, job.device)[0]
+    run, first_rounds = subject.run(config), min(subject.rounds, 2)
+    [times] = time_interleaved([run], first_rounds, job.device)
+    if min(times) < hopeless_us and subject.rounds > first_rounds:
+        times += time_interleaved([run], subject.rounds - first_rounds, job.device)[0]
     return times
 
 
 def race(name: str, configs: Sequence[Config | None]) -> list[list[float]]:
     """Times verified configs side by side."""
     job, subject = _subjects[name]
-    rounds = 2 * subject.rounds if job.device.type == "cuda" else 1
+    rounds = 2 * subject.rounds + 1 if job.device.type == "cuda" else 1
     return time_interleaved([subject.run(config) for config in configs], rounds, job.device)

@@ -11,8 +11,8 @@ Run = Callable[[], object]
 
 @cache
 def _ballast(device: torch.device) -> Run:
-    """About a millisecond of matrix product on a large GPU. It also hides the host's time to launch what follows."""
-    matrix = torch.randn(6144, 6144, dtype=torch.bfloat16, device=device)
+    """A millisecond or two of matrix product on a large GPU. It also hides the host's time to launch what follows."""
+    matrix = torch.randn(8192, 8192, dtype=torch.bfloat16, device=device)
     return lambda: matrix @ matrix
 
 
@@ -24,7 +24,7 @@ def beside_compute(run: Run, device: torch.device) -> Run:
 
     def both() -> None:
         side.wait_stream(main)
-        for _ in range(8):
+        for _ in range(4):
             _ballast(device)()
         with torch.cuda.stream(side):
             run()

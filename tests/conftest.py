@@ -7,6 +7,7 @@ import torch
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when a kernel is defined, so before any import of the package
+os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # its pool of processes is slow to shut down
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 

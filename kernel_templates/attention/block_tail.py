@@ -152,12 +152,5 @@ class BlockTail(Tail):
         return partials
 
     def starting_points(self) -> list[Config]:
-        gluon = BlockTailConfig(kernel="gluon", stages=2)
-        return [
-            BlockTailConfig(),
-            gluon,
-            gluon.but(job_size=32),
-            gluon.but(job_size=128),
-            gluon.but(stages=1),
-            gluon.but(stages=4),
-        ]
+        gluon = BlockTailConfig(kernel="gluon", stages=1)
+        return [BlockTailConfig(), gluon, gluon.but(job_size=32), gluon.but(job_size=128), gluon.but(stages=2)]

@@ -4,10 +4,12 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from nosa_tune.errors import CheckpointError
+from nosa_tune.kernel_templates.batch import upload
 
 
 @dataclass(frozen=True)
@@ -17,7 +19,7 @@ class Rope:
 
     def rotation(self, positions: Tensor) -> Tensor:
         """[tokens, head_dim] in float32: each position's cosines, then its sines."""
-        angles = positions[:, None] * torch.tensor(self.frequencies).to(positions.device, non_blocking=True)
+        angles = positions[:, None] * upload(np.array(self.frequencies, np.float32), positions.device)
         return torch.cat([angles.cos(), angles.sin()], 1) * self.attention_factor
 
 

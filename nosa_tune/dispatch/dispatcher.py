@@ -18,7 +18,7 @@ from nosa_tune.kernel_templates import TEMPLATES
 from nosa_tune.kernel_templates.template import Key, Tunable
 from nosa_tune.kernel_templates.workload import Gpu, Workload
 
-FARTHEST = 8.0  # past this distance a winner says less than the default does
+FARTHEST = 12.0  # past this distance a winner says less than the default does
 MUST_MATCH = ("phase", "head_dim")
 SIZES = ("tokens", "batch", "queries", "keys")
 
