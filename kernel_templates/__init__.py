@@ -9,8 +9,8 @@ from nosa_tune.kernel_templates.fingerprint import settle_cache_keys
 from nosa_tune.kernel_templates.gate_up import GateUp
 from nosa_tune.kernel_templates.rms_norm import RmsNorm
 from nosa_tune.kernel_templates.rope_cis import RopeCis
-from nosa_tune.kernel_templates.scoring.block_scores import ForecastScores, QueryScores
-from nosa_tune.kernel_templates.scoring.normaliser import Normaliser
+from nosa_tune.kernel_templates.scoring.forecast import ForecastScores
+from nosa_tune.kernel_templates.scoring.query import QueryScores
 from nosa_tune.kernel_templates.selection import Selection
 from nosa_tune.kernel_templates.template import Template
 from nosa_tune.kernel_templates.transfer import GatherPages, StorePages
@@ -21,7 +21,6 @@ TEMPLATES: dict[str, Template] = {
         RmsNorm(),
         RopeCis(),
         Compress(),
-        Normaliser(),
         QueryScores(),
         ForecastScores(),
         Selection(),

@@ -1,8 +1,5 @@
 """Block scores. Heads are summed and windows pooled in registers, so no token x window matrix reaches memory."""
 
-from dataclasses import dataclass
-from typing import Literal
-
 import torch
 import triton
 import triton.language as tl
@@ -11,28 +8,21 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from nosa_tune.kernel_templates.batch import Batch, load_query_block
 from nosa_tune.kernel_templates.budget import Budget
-from nosa_tune.kernel_templates.examples import HEAD_SHAPE, attention_inputs, positions_seen, query_bytes
-from nosa_tune.kernel_templates.layout import BLOCK, BLOCK_TOKENS, PER_BLOCK, STRIDE_TOKENS, LayerKV, logit_scale
-from nosa_tune.kernel_templates.scoring.normaliser import window_logits
+from nosa_tune.kernel_templates.examples import positions_seen, query_bytes
+from nosa_tune.kernel_templates.layout import (
+    BLOCK,
+    BLOCK_TOKENS,
+    LOG2_E,
+    PER_BLOCK,
+    STRIDE_TOKENS,
+    WINDOWS_PER_BLOCK,
+    LayerKV,
+    windows_seen,
+)
 from nosa_tune.kernel_templates.scoring.pooling import pool
-from nosa_tune.kernel_templates.template import Arguments, Config, Cost, Template
+from nosa_tune.kernel_templates.template import Cost
 from nosa_tune.kernel_templates.tiles import load_rows
-from nosa_tune.kernel_templates.workload import Gpu, Workload
-
-
-@dataclass(frozen=True)
-class BlockScoresConfig(Config):
-    blocks: Literal[16, 32, 64] = 32
-    warps: Literal[4, 8] = 4
-    stages: Literal[2, 3, 4] = 2
-
-    def flaw(self, workload: Workload, gpu: Gpu) -> str | None:
-        if not 4 <= self.blocks // self.warps <= 8:
-            return "a warp needs 4 or 8 blocks"
-        rows = 4 * self.blocks + self.stages * BLOCK_TOKENS
-        if rows * workload.head_dim * workload.dtype.itemsize > gpu.shared_memory:
-            return "the tiles do not fit shared memory"
-        return None
+from nosa_tune.kernel_templates.workload import Workload
 
 
 @triton.jit(do_not_specialize=["budget_total", "budget_local"])
@@ -79,64 +69,40 @@ def scores_shape(kv: LayerKV, batch: Batch) -> tuple[int, int, int]:
     return batch.tokens, kv.heads, triton.cdiv(batch.blocks, 32) * 32
 
 
-class QueryScores(Template):
-    """Query scoring, second pass: the group's summed softmax over windows, pooled into blocks.
-
-    Only the scores that selection reads are specified: those before the local blocks, for tokens that select.
-    """
-
-    name = "query_scores"
-    config = BlockScoresConfig
-    depends_on = (*HEAD_SHAPE, "budget", "tokens", "keys")
-
-    def launch(
-        self, config: BlockScoresConfig,
-        q: Tensor, kv: LayerKV, batch: Batch, budget: Budget, lse: Tensor | None = None, scale: float = 1.0,
-    ) -> Tensor:  # fmt: skip
-        scores = q.new_empty(scores_shape(kv, batch), dtype=torch.float32)
-        q_tiles = TensorDescriptor.from_tensor(q.flatten(1), [BLOCK_TOKENS, kv.head_dim])
-        _block_scores[(triton.cdiv(batch.blocks, config.blocks - 1), len(batch.table), kv.heads)](
-            q_tiles, kv.windows, lse, scores, batch.table, scale, scores.shape[2], budget.total, budget.local,
-            kv.heads, q.shape[1] // kv.heads, kv.head_dim, config.blocks,
-            num_warps=config.warps, num_stages=config.stages,
-        )  # fmt: skip
-        return scores
-
-    def reference(
-        self, q: Tensor, kv: LayerKV, batch: Batch, budget: Budget, lse: Tensor | None = None, scale: float = 1.0
-    ) -> Tensor:
-        scores = q.new_full(scores_shape(kv, batch), torch.nan, dtype=torch.float32)
-        block = torch.arange(scores.shape[2], device=q.device)
-        for rows, _, products in window_logits(q, kv, batch, budget):
-            if lse is not None:
-                products = products.mul_(scale).sub_(lse[rows].view(*products.shape[:3], 1)).exp2_()
-            unread = block >= batch.positions[rows, None, None] // BLOCK_TOKENS - budget.local
-            scores[rows] = pool(products.sum(2), len(block)).masked_fill(unread, torch.nan)
-        return scores
-
-    def example(self, workload: Workload, device: torch.device) -> Arguments:
-        q, kv, batch = attention_inputs(workload, device)
-        lse = torch.randn(q.shape[:2], device=device) + 10
-        return q, kv, batch, workload.budget, lse, logit_scale(workload.head_dim)
-
-    def cost(self, workload: Workload) -> Cost:
-        return _cost(workload, workload.q_heads)
+def launch_block_scores(
+    q: Tensor, kv: LayerKV, batch: Batch, budget: Budget, lse: Tensor | None, scale: float, blocks: int, **options: int
+) -> Tensor:
+    scores = q.new_empty(scores_shape(kv, batch), dtype=torch.float32)
+    q_tiles = TensorDescriptor.from_tensor(q.flatten(1), [BLOCK_TOKENS, kv.head_dim])
+    _block_scores[(triton.cdiv(batch.blocks, blocks - 1), len(batch.table), kv.heads)](
+        q_tiles, kv.windows, lse, scores, batch.table, scale, scores.shape[2], budget.total, budget.local,
+        kv.heads, q.shape[1] // kv.heads, kv.head_dim, blocks, **options,
+    )  # fmt: skip
+    return scores
 
 
-class ForecastScores(QueryScores):
-    """SparDA's scores: the plain products of one forecast head [tokens, kv_heads, head_dim] per group, pooled."""
+def reference_scores(q: Tensor, kv: LayerKV, batch: Batch, budget: Budget, scale: float | None) -> Tensor:
+    """With a `scale`, the summed softmax; without, the plain product. NaN stands where selection reads nothing."""
+    scores = q.new_full(scores_shape(kv, batch), torch.nan, dtype=torch.float32)
+    block = torch.arange(scores.shape[2], device=q.device)
+    for part_rows, part in batch.split(512):
+        for rows, piece in part:
+            if piece.stop <= budget.total * BLOCK_TOKENS:
+                continue
+            keys = kv.windows[piece.first_block * WINDOWS_PER_BLOCK :][: windows_seen(piece.stop)].float()
+            by_window = torch.einsum("tghd,wgd->tghw", q[part_rows][rows].float().unflatten(1, (kv.heads, -1)), keys)
+            positions = part.positions[rows, None, None]
+            if scale is not None:
+                unseen = torch.arange(len(keys), device=q.device) >= (positions + 1) // STRIDE_TOKENS - 1
+                by_window = by_window.mul_(scale / LOG2_E).masked_fill_(unseen[:, None], -torch.inf).softmax(-1)
+            own = positions // BLOCK_TOKENS
+            unread = (block >= own - budget.local) | (own < budget.total)
+            scores[part_rows][rows] = pool(by_window.sum(2), len(block)).masked_fill(unread, torch.nan)
+    return scores
 
-    name = "forecast_scores"
 
-    def example(self, workload: Workload, device: torch.device) -> Arguments:
-        q, kv, batch = attention_inputs(workload, device)
-        return q[:, : kv.heads].contiguous(), kv, batch, workload.budget
-
-    def cost(self, workload: Workload) -> Cost:
-        return _cost(workload, workload.kv_heads)
-
-
-def _cost(workload: Workload, heads: int) -> Cost:
+def scoring_cost(workload: Workload, heads: int) -> Cost:
+    """One pass over the windows by so many heads."""
     keys = positions_seen(workload)
     moved = query_bytes(workload) * heads / workload.q_heads + 4 * workload.kv_heads * keys / BLOCK_TOKENS
     return Cost(flops=2 * keys / STRIDE_TOKENS * heads * workload.head_dim, bytes=moved)

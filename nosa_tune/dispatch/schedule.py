@@ -81,7 +81,7 @@ class Schedule(Tunable):
         return *EVERY_LAYER, *config.attention_templates(workload, self.scoring), *(TRANSFERS if offload else ())
 
 
-_BY_QUERY = Schedule("sparse_schedule", SparseSchedule, ("normaliser", "query_scores"))
+_BY_QUERY = Schedule("sparse_schedule", SparseSchedule, ("query_scores",))
 # InfiniGen shares Sparse's schedule, and offload has no say in it, so that all four give the very same logits.
 SCHEDULES: dict[MethodName, Schedule] = {
     "dense": Schedule("dense_schedule", DenseSchedule),

@@ -38,7 +38,7 @@ def _attend_span(
     if not has_tails(span, budget):
         scores = None
     elif forecast is None:
-        scores = kernels.query_scores(q, kv, span, budget, kernels.normaliser(q, kv, span, budget, scale), scale)
+        scores = kernels.query_scores(q, kv, span, budget, scale)
     else:
         scores = kernels.forecast_scores(forecast, kv, span, budget)
     arguments = (q, kv, span, kernels.selection(scores, kv, span, budget), budget, scale)

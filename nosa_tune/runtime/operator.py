@@ -40,6 +40,8 @@ def sparse_attention(
         raise InputError("sparse_attention has no backward pass; detach its inputs or use torch.no_grad()")
     if not isinstance(budget, Budget):
         raise InputError(f"budget must be a Budget, not {budget!r}")
+    if scale is not None and not scale > 0:
+        raise InputError(f"scale must be positive, not {scale}")
     sizes = [budget.total, budget.select, budget.local, budget.init]
     return _sparse_attention(q, k, v, cis, sizes, scale, cu_seqlens_q, cu_seqlens_k)
 

@@ -46,7 +46,7 @@ def test_every_default_compiles_and_fits_shared_memory(compiler, arch):
         assert all(kernel["shared"] <= gpu.shared_memory for kernel in kernels), name
 
 
-@pytest.mark.parametrize("name", ["core", "dense", "block_tail", "gate_up"])
+@pytest.mark.parametrize("name", ["core", "dense", "block_tail", "query_scores", "gate_up"])
 def test_the_fast_algorithms_compile_to_wgmma_on_hopper(compiler, name):
     assert any(
         kernel["wgmma"] for kernel in compiler.call(300, describe, name, TEMPLATES[name].starting_points()[1], 90)

@@ -28,9 +28,9 @@ if not ON_GPU:
     FAST |= {name: {"tokens": 16} for name in ("rms_norm", "rope_cis")}
     FAST |= {name: {"rows": 256, "warps": 8, "shifted": False, "q_in_registers": False} for name in ("core", "dense")}
     FAST |= {"selection": {"tokens": 64, "columns": 32}, "block_tail": {"rows": 128, "job_size": 256}}
-    FAST |= {"normaliser": {"rows": 256, "warps": 8}, "gate_up": {"product": "triton"}}
+    FAST |= {"query_scores": {"rows": 256}, "gate_up": {"product": "triton"}}
 elif GPU.arch == 90:
-    FAST["block_tail"] = {"kernel": "gluon", "stages": 2}
+    FAST |= {"block_tail": {"kernel": "gluon", "stages": 1}, "query_scores": {"kernel": "gluon"}}
     FAST |= {
         name: {"kernel": "gluon", "rows": 128, "warps": 8, "shifted": False, "stages": 5} for name in ("core", "dense")
     }
