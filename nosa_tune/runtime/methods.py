@@ -1,5 +1,7 @@
 """The four methods: how each chooses the blocks that a token attends to. One instance serves one wave."""
 
+import math
+from itertools import accumulate, groupby
 from typing import cast
 
 import torch
@@ -14,6 +16,7 @@ from nosa_tune.runtime.attention import attend_sparse
 from nosa_tune.runtime.wave import WAVE_TOKENS, Wave
 
 Rows = slice | Tensor  # of the wave's tokens
+CUDNN_FROM = {"cuda": 4096, "cpu": math.inf}  # tokens; shorter sequences do better packed together
 
 
 class Method:
@@ -42,22 +45,18 @@ class Dense(Method):
 
     def chunks(self) -> list[tuple[slice, Batch]]:
         """The start of each long sequence is a chunk of its own for cuDNN, which takes no query offset."""
-        groups: list[tuple[list[Piece], bool]] = []
+        pieces, device = list[Piece](), self.wave.batch.device
         for piece in self.wave.batch.pieces:
-            if head := self._cudnn_tokens(piece):
-                groups.append(([piece._replace(stop=head)], True))
-                piece = piece._replace(start=head)
-            if piece.tokens and (not groups or groups[-1][1]):
-                groups.append(([], False))
-            if piece.tokens:
-                groups[-1][0].append(piece)
-        chunks, row = [], 0
-        for pieces, whole in groups:
-            batch = Batch(tuple(pieces), self.wave.batch.device)
-            for _, chunk in batch.split(batch.tokens if whole else self.kernels.schedule.chunk):
-                chunks.append((slice(row, row + chunk.tokens), chunk))
-                row += chunk.tokens
-        return chunks
+            cut = piece.start + self._cudnn_tokens(piece)
+            pieces += [part for part in (piece._replace(stop=cut), piece._replace(start=cut)) if part.tokens]
+        chunks: list[Batch] = []
+        for for_cudnn, group in groupby(pieces, lambda piece: self._cudnn_tokens(piece) > 0):
+            if for_cudnn:
+                chunks += [Batch((piece,), device) for piece in group]
+            else:
+                chunks += [chunk for _, chunk in Batch(tuple(group), device).split(self.kernels.schedule.chunk)]
+        ends = accumulate(chunk.tokens for chunk in chunks)
+        return [(slice(end - chunk.tokens, end), chunk) for end, chunk in zip(ends, chunks, strict=True)]
 
     def attend(self, layer: int, rows: Rows, q: Tensor, kv: LayerKV, batch: Batch) -> Tensor:
         if self._cudnn_tokens(batch.pieces[0]) == batch.tokens:
@@ -68,10 +67,8 @@ class Dense(Method):
 
     def _cudnn_tokens(self, piece: Piece) -> int:
         """A bucket's worth, since cuDNN builds a kernel for each length that it meets."""
-        wanted = (
-            cast(DenseSchedule, self.kernels.schedule).attention == "cudnn" and self.wave.batch.device.type == "cuda"
-        )
-        if not wanted or piece.start or piece.stop < 4096:
+        chosen = cast(DenseSchedule, self.kernels.schedule).attention == "cudnn"
+        if not chosen or piece.start or piece.stop < CUDNN_FROM[self.wave.batch.device.type]:
             return 0
         return min(bucket_below(piece.stop), WAVE_TOKENS)
 

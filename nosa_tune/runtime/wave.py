@@ -1,12 +1,13 @@
 """A wave: whole sequences that go through the layers together, and their view of the cache."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Self
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from nosa_tune.dispatch.plan import Kernels
 from nosa_tune.kernel_templates.batch import Batch, Piece
@@ -59,10 +60,8 @@ class OffloadedWave(Wave):
         device = self.storage.device
         self._streams = torch.get_device_module(device)
         self._main, self._side = self._streams.current_stream(), self._streams.Stream()
-        self._new = self._route(
-            [(p.first_block, p.start // BLOCK_TOKENS, blocks_for(p.stop)) for p in self.batch.pieces]
-        )
-        self._held = self._route([(p.first_block, 0, blocks_for(p.start)) for p in self.batch.pieces])
+        self._new = self._route(lambda piece: (piece.start // BLOCK_TOKENS, blocks_for(piece.stop)))
+        self._held = self._route(lambda piece: (0, blocks_for(piece.start)))
         self._buffers = [torch.empty_like(self._host_layer(0).pages, device=device) for _ in range(2)]
         with self._beside_compute():
             self._fetch(0)
@@ -78,28 +77,25 @@ class OffloadedWave(Wave):
             self._fetch(index + 1)
         yield replace(self._host_layer(index), pages=self._buffers[index % 2])
         with self._beside_compute():
-            self._store(index)
+            self.kernels.store_pages(*self._pages(index), self._new)
 
     def _host_layer(self, index: int) -> LayerKV:
         return self.storage.layers[index].blocks(*self.blocks)
 
-    def _route(self, spans: list[tuple[int, int, int]]) -> Route:
+    def _route(self, blocks: Callable[[Piece], tuple[int, int]]) -> Route:
+        """The pages of a range of blocks in each sequence."""
+        numbers = np.concatenate([piece.first_block + np.arange(*blocks(piece)) for piece in self.batch.pieces])
         heads = self.storage.shape.kv_heads
-        pages = np.concatenate(
-            [np.arange((first + start) * heads, (first + stop) * heads) for first, start, stop in spans]
-        )
+        pages = (numbers[:, None] * heads + np.arange(heads)).ravel()
         return Route(pages, pages, self.storage.device)
 
-    def _store(self, index: int) -> None:
-        self.kernels.store_pages(
-            self._buffers[index % 2].flatten(0, 1), self._host_layer(index).pages.flatten(0, 1), self._new
-        )
+    def _pages(self, index: int) -> tuple[Tensor, Tensor]:
+        """A layer's pages in its buffer, and on the host."""
+        return self._buffers[index % 2].flatten(0, 1), self._host_layer(index).pages.flatten(0, 1)
 
     def _fetch(self, index: int) -> None:
         if len(self._held.sources) and index < len(self.storage.layers):
-            self.kernels.gather_pages(
-                self._host_layer(index).pages.flatten(0, 1), self._buffers[index % 2].flatten(0, 1), self._held
-            )
+            self.kernels.gather_pages(*reversed(self._pages(index)), self._held)
 
     @contextmanager
     def _beside_compute(self) -> Iterator[None]:

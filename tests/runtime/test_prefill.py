@@ -6,7 +6,7 @@ import torch
 import triton
 
 import nosa_tune
-from nosa_tune.runtime import wave
+from nosa_tune.runtime import methods, wave
 from tests.support.models import assert_same_logits, prompt, tiny
 
 pytestmark = pytest.mark.usefixtures("references")
@@ -44,6 +44,15 @@ def test_padding_is_ignored_even_if_it_is_no_token(side):
     everything = tiny().prefill(padded, attention_mask=mask.long(), logits_to_keep=0).logits.cpu()
     assert not everything[~mask].any()
     assert_same_logits(everything[mask], torch.cat(list(map(alone, PROMPTS))).cpu())
+
+
+def test_dense_attention_shared_between_sdpa_and_the_kernel(monkeypatch):
+    prompts, lengths, sdpa = [*PROMPTS, prompt(256)], [], methods.cudnn_attention
+    want = tiny("dense").prefill(prompts, logits_to_keep=9).logits
+    monkeypatch.setitem(methods.CUDNN_FROM, tiny().device.type, 100)
+    monkeypatch.setattr(methods, "cudnn_attention", lambda q, *others: lengths.append(len(q)) or sdpa(q, *others))
+    assert_same_logits(tiny("dense").prefill(prompts, logits_to_keep=9).logits, want)
+    assert lengths == [384, 384, 256]
 
 
 def test_positions_may_repeat_be_unordered_and_count_from_the_end():
