@@ -1,0 +1,33 @@
+"""The plans in the package. Without a GPU, all that can be checked is that they are valid and compile."""
+
+import itertools
+
+import pytest
+import torch
+
+from nosa_tune import Budget
+from nosa_tune.checkpoint.source import Source
+from nosa_tune.db.exchange import SHIPPED, dumps, read, shipped
+from nosa_tune.dispatch.dispatcher import Dispatcher
+from nosa_tune.dispatch.schedule import tunables
+from nosa_tune.reporting.published import LENGTHS, TOKENS_PER_SECOND
+from tests.support.records import H100
+
+
+def test_every_shipped_config_lies_in_its_space():
+    assert shipped().winners
+    for winner in shipped().winners:
+        assert vars(tunables()[winner.template].config.parse(winner.config)) == winner.config
+
+
+def test_the_shipped_files_are_as_export_writes_them():
+    for path in SHIPPED.glob("*.json"):
+        assert dumps(read(path)) == path.read_text()
+
+
+@pytest.mark.parametrize("budget", [Budget.PAPER, Budget.RELEASE], ids=["paper", "release"])
+def test_a_new_user_of_an_h100_has_an_exact_plan_for_the_published_table(budget):
+    shape, _ = Source("nosa-8b").describe(None, open_weights=False)
+    for (method, offload), batch, length in itertools.product(TOKENS_PER_SECOND, (1, 4), LENGTHS):
+        plan = Dispatcher.open(H100).plan(shape.workload(torch.bfloat16, budget, batch, length), method, offload)
+        assert plan.source == "shipped", plan
