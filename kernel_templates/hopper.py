@@ -30,6 +30,17 @@ def new_barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.shared_memor
 
 
 @gluon.jit
+def retire(barriers: gl.shared_memory_descriptor) -> None:
+    """Every kernel must end its barriers' life this way.
+
+    The compiler reuses their memory after their last mention, and a barrier that is still valid can corrupt it.
+    """
+    COUNT: gl.constexpr = barriers.shape[0]
+    for index in gl.static_range(COUNT):
+        mbarrier.invalidate(barriers.index(index))
+
+
+@gluon.jit
 def tile_rows(
     head: gl.tensor, tokens: gl.tuple, ROWS: gl.constexpr, SHAPE: gl.constexpr, LAYOUT: gl.constexpr
 ) -> tuple[gl.tensor, gl.tensor, gl.tensor]:

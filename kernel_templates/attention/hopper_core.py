@@ -15,7 +15,7 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 from nosa_tune.kernel_templates.attention.reference import Partials
 from nosa_tune.kernel_templates.batch import Batch, load_query_block
 from nosa_tune.kernel_templates.budget import Budget
-from nosa_tune.kernel_templates.hopper import mma_layout, new_barriers, row_layout, tile_rows, tiles
+from nosa_tune.kernel_templates.hopper import mma_layout, new_barriers, retire, row_layout, tile_rows, tiles
 from nosa_tune.kernel_templates.layout import BLOCK, BLOCK_TOKENS, LayerKV
 from nosa_tune.kernel_templates.tiles import Tile
 from nosa_tune.kernel_templates.workload import multiprocessors
@@ -219,6 +219,9 @@ def _attend(
         worker_num_warps=[4, 1],
         worker_num_regs=[232, 40],
     )
+    retire(filled)
+    retire(freed)
+    retire(part_filled)
 
 
 def attend_unshifted(

@@ -10,7 +10,7 @@ from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from nosa_tune.kernel_templates.batch import load_query_block
-from nosa_tune.kernel_templates.hopper import mma_layout, new_barriers
+from nosa_tune.kernel_templates.hopper import mma_layout, new_barriers, retire
 from nosa_tune.kernel_templates.layout import BLOCK, PER_BLOCK, STRIDE
 
 ROWS, BLOCKS = gl.constexpr(128), gl.constexpr(16)  # of a tile, whose column is 16 * (window % 4) + block
@@ -112,3 +112,4 @@ def hopper_scores(
         pooled, carried = gl.maximum(inner, gl.where(nth == 0, carried, rotated)), rotated
         lead = (step - first_pass) * BLOCKS
         gl.store(scores + lead, pooled, (out_token < count) & (lead + nth < candidates_end))
+    retire(filled)

@@ -32,7 +32,10 @@ def compiler():
 
 def describe(name, config, arch):
     kernels = compile_config(TEMPLATES[name], config, NOSA, arch)
-    return [{"shared": k.metadata.shared, "wgmma": "wgmma.mma_async" in k.asm["ptx"], "key": k.hash} for k in kernels]
+    counted = ("wgmma.mma_async", "mbarrier.init", "mbarrier.inval")
+    return [
+        {"shared": k.metadata.shared, "key": k.hash} | {op: k.asm["ptx"].count(op) for op in counted} for k in kernels
+    ]
 
 
 @pytest.mark.parametrize("arch", [80, 89, 90])
@@ -47,10 +50,10 @@ def test_every_default_compiles_and_fits_shared_memory(compiler, arch):
 
 
 @pytest.mark.parametrize("name", ["core", "dense", "block_tail", "query_scores", "gate_up"])
-def test_the_fast_algorithms_compile_to_wgmma_on_hopper(compiler, name):
-    assert any(
-        kernel["wgmma"] for kernel in compiler.call(300, describe, name, TEMPLATES[name].starting_points()[1], 90)
-    )
+def test_the_fast_algorithms_use_wgmma_and_invalidate_every_barrier(compiler, name):
+    kernels = compiler.call(300, describe, name, TEMPLATES[name].starting_points()[1], 90)
+    assert any(kernel["wgmma.mma_async"] for kernel in kernels)
+    assert all(kernel["mbarrier.init"] <= kernel["mbarrier.inval"] for kernel in kernels)
 
 
 def test_a_kernel_has_one_cache_key_whatever_was_compiled_before(compiler):
