@@ -21,11 +21,11 @@ MINUS_LOG2_E = tl.constexpr(-LOG2_E)
 @dataclass(frozen=True)
 class GateUpConfig(Config):
     product: Literal["cublas", "triton"] = "cublas"  # after cuBLAS, SwiGLU is a kernel of its own
-    tokens: Literal[128, 256] = 128
-    columns: Literal[128, 256] = 256
-    depth: Literal[64, 128] = 64
-    band: Literal[8, 16, 32] = 16  # token tiles that sweep the weights together, sharing them in L2
-    stages: Literal[3, 4, 5] = 3
+    tokens: Literal[64, 128, 256] = 128
+    columns: Literal[64, 128, 256] = 256
+    depth: Literal[32, 64, 128] = 64
+    band: Literal[4, 8, 16, 32] = 16  # token tiles that sweep the weights together, sharing them in L2
+    stages: Literal[3, 4, 5, 6] = 3
 
     def flaw(self, workload: Workload, gpu: Gpu) -> str | None:
         if self.product == "cublas":

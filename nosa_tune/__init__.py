@@ -13,10 +13,13 @@ from nosa_tune.errors import (
     SearchError,
 )
 from nosa_tune.kernel_templates.budget import Budget
+from nosa_tune.kernel_templates.template import Config, Cost, Template
+from nosa_tune.kernel_templates.workload import Gpu, Workload
 from nosa_tune.runtime.cache import Cache
 from nosa_tune.runtime.loading import load
 from nosa_tune.runtime.model import Model, PrefillOutput
 from nosa_tune.runtime.operator import sparse_attention
+from nosa_tune.runtime.tuned import TunedKernel
 
 if TYPE_CHECKING:
     from nosa_tune.search.tuning import tune
@@ -27,7 +30,10 @@ __all__ = [
     "Cache",
     "CapacityError",
     "CheckpointError",
+    "Config",
+    "Cost",
     "DatabaseError",
+    "Gpu",
     "InputError",
     "Model",
     "NosaTuneError",
@@ -35,6 +41,9 @@ __all__ = [
     "Plan",
     "PrefillOutput",
     "SearchError",
+    "Template",
+    "TunedKernel",
+    "Workload",
     "load",
     "sparse_attention",
     "tune",

@@ -2,49 +2,50 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
-from statistics import median
+from dataclasses import replace
+from functools import partial
+from statistics import geometric_mean
 from typing import Any
 
-import torch
-
 from nosa_tune.checkpoint.architecture import Architecture
+from nosa_tune.db.exchange import shipped
 from nosa_tune.db.records import TunedPlan
+from nosa_tune.dispatch.dispatcher import Dispatcher
 from nosa_tune.dispatch.schedule import SCHEDULES
 from nosa_tune.kernel_templates import TEMPLATES
 from nosa_tune.kernel_templates.fingerprint import digest
-from nosa_tune.kernel_templates.template import Config, Tunable
+from nosa_tune.kernel_templates.template import Config, Template, Tunable
 from nosa_tune.kernel_templates.workload import Workload
 from nosa_tune.search import measuring
 from nosa_tune.search.lab import Lab
+from nosa_tune.search.stations import Station, insist
 from nosa_tune.search.study import Study
 from nosa_tune.search.subjects import Job, LayerJob, TemplateJob
 from nosa_tune.search.targets import Target
 
 SCHEDULE_TRIALS = 7  # each runs a whole layer
+CONFIRMING_SECONDS = 1.5  # of sustained load, for a finished plan against the default one
 
 
 class Campaign:
+    """Tunes the `targets`' plans, and the templates in `alone` on their workloads."""
+
     def __init__(
-        self, lab: Lab, model: str, shape: Architecture, device: torch.device, targets: Sequence[Target], trials: int
-    ) -> None:
-        self.lab, self.model, self.shape, self.device, self.targets, self.trials = (
-            lab,
-            model,
-            shape,
-            device,
-            targets,
-            trials,
-        )
+        self, lab: Lab, model: str, shape: Architecture, trials: int,
+        targets: Sequence[Target], alone: Iterable[tuple[Template, Workload]] = (),
+    ) -> None:  # fmt: skip
+        self.lab, self.model, self.shape, self.trials, self.targets = lab, model, shape, trials, targets
         self.stored, self.finished = lab.store.results(), dict[Target, TunedPlan]()
         self.advance: Callable[[str], None] = lambda step: None
+        self._packaged = Dispatcher(lab.gpu, packaged=shipped().winners)
         self._leaders: dict[str, list[Config]] = defaultdict(list)  # of each tunable's latest study
-        self._workloads: dict[str, dict[str, Workload]] = defaultdict(dict)  # each template's, by their key
         self._winners: dict[tuple[str, str], Config] = {}
-        for target in targets:
-            for name in target.templates():
-                self._workloads[name].setdefault(str(TEMPLATES[name].key(target.workload)), target.workload)
+        self._workloads: dict[Template, dict[str, Workload]] = defaultdict(dict)  # by their key
+        needed = ((TEMPLATES[name], target.workload) for target in targets for name in target.templates())
+        for template, workload in (*needed, *alone):
+            self._workloads[template].setdefault(str(template.key(workload)), workload)
 
     @property
     def steps(self) -> int:
@@ -52,35 +53,38 @@ class Campaign:
 
     def run(self) -> None:
         """Raises `Stopped` if the lab is closed meanwhile."""
-        # A thread per template keeps the cores compiling for some while the GPU measures another.
-        with ThreadPoolExecutor(len(self._workloads)) as threads:
+        # A thread per template keeps the cores compiling for some while a GPU measures another.
+        self._in_threads(self._tune_template, self._workloads, len(self._workloads))
+        by_schedule = defaultdict(list)
+        for target in self.targets:
+            schedule = SCHEDULES[target.method]
+            by_schedule[schedule.name, str(schedule.key(target.workload))].append(target)
+        self._in_threads(self._tune_plans, by_schedule.values(), len(self.lab.stations))
+
+    def _in_threads(self, task: Callable[[Any], None], items: Iterable[Any], count: int) -> None:
+        with ThreadPoolExecutor(count) as threads:
             try:
-                tasks = [threads.submit(self._tune_template, name) for name in self._workloads]
-                for task in wait(tasks, return_when=FIRST_EXCEPTION).done:
-                    task.result()
+                for future in wait([threads.submit(task, item) for item in items], return_when=FIRST_EXCEPTION).done:
+                    future.result()
             except BaseException:
                 self.lab.close()  # or the other threads would carry on
                 raise
-        for target in self.targets:
+
+    def _tune_template(self, template: Template) -> None:
+        for workload in self._workloads[template].values():
+            self._winner(template, TemplateJob(template, workload, self.lab.device), self.trials)
+            self.advance(template.name)
+
+    def _tune_plans(self, targets: list[Target]) -> None:
+        for target in targets:
             self.finished[target] = self._tune_plan(target)
             self.advance(str(target))
-
-    def _tune_template(self, name: str) -> None:
-        for workload in self._workloads[name].values():
-            self._winner(TEMPLATES[name], TemplateJob(TEMPLATES[name], workload, self.device), self.trials)
-            self.advance(name)
 
     def _tune_plan(self, target: Target) -> TunedPlan:
         workload, schedule = target.workload, SCHEDULES[target.method]
         winners = tuple((name, self._winners[name, str(TEMPLATES[name].key(workload))]) for name in target.templates())
-        plain = LayerJob(
-            self.shape,
-            workload,
-            "sparse" if target.method == "infinigen" else target.method,
-            False,
-            winners,
-            self.device,
-        )
+        job = LayerJob(self.shape, workload, target.method, target.offload, winners, self.lab.device)
+        plain = replace(job, method="sparse" if target.method == "infinigen" else target.method, offload=False)
         context = digest(f"{name} {config}" for name, config in winners if TEMPLATES[name].stream == "main")
         config = self._winner(schedule, plain, min(self.trials, SCHEDULE_TRIALS), context)
 
@@ -91,12 +95,8 @@ class Campaign:
         for plan in self.stored.plans:
             if all(getattr(plan, name) == value for name, value in wanted.items()):
                 return plan
-        job = LayerJob(self.shape, workload, target.method, target.offload, winners, self.device)
-        with self.lab.measurers.borrow() as worker:
-            self.lab.prepare(worker, job)
-            self.lab.insist(worker, f"the plan for {target}", measuring.verify, job.name, config)
-            raced = self.lab.insist(worker, f"timing the plan for {target}", measuring.race, job.name, [config, None])
-        tuned, default = (round(median(times) / math.prod(job.size), 4) for times in raced)
+        raced = self.lab.at_a_station(partial(_confirm, str(target), job, config))
+        tuned, default = (round(geometric_mean(times) / math.prod(job.size), 4) for times in raced)
         plan = TunedPlan(
             **self.lab.stamp, **identity, model=self.model, fingerprint=fingerprint, time_us=tuned, default_us=default
         )
@@ -104,14 +104,24 @@ class Campaign:
         return plan
 
     def _winner(self, tunable: Tunable, job: Job, trials: int, context: str = "") -> Config:
-        key = tunable.key(job.workload)
-        if (tunable.name, str(key)) not in self._winners:
-            matches = (
-                w
-                for w in self.stored.winners
-                if (w.gpu, w.template, w.workload) == (self.lab.gpu.name, tunable.name, key)
-            )
-            study = Study(self.lab, tunable, job, context)
-            self._winners[tunable.name, str(key)] = study.run(trials, next(matches, None), self._leaders[tunable.name])
+        key, leaders = tunable.key(job.workload), self._leaders[tunable.name]
+        wanted = (self.lab.gpu.name, tunable.name, key)
+        stored = next((w for w in self.stored.winners if (w.gpu, w.template, w.workload) == wanted), None)
+
+        def search(station: Station) -> Config:
+            study = Study(self.lab, station, tunable, job, context)
+            winner = study.run(trials, stored, self._packaged.choose(tunable, job.workload).config, leaders)
             self._leaders[tunable.name] = study.ranking()[: max(trials // 3, 2)]
+            return winner
+
+        if (tunable.name, str(key)) not in self._winners:
+            self._winners[tunable.name, str(key)] = self.lab.at_a_station(search)
         return self._winners[tunable.name, str(key)]
+
+
+def _confirm(name: str, job: LayerJob, config: Config, station: Station) -> list[list[float]]:
+    """Checks a plan's logits, and times it and the default plan."""
+    job = replace(job, device=station.device)
+    with station.measurer.borrow() as worker:
+        insist(worker, f"the plan for {name}", measuring.verify, job, config)
+        return insist(worker, f"timing the plan for {name}", measuring.race, job, [config, None], CONFIRMING_SECONDS)

@@ -1,68 +1,51 @@
-"""What the studies of one search share: the GPU, the store and the workers."""
+"""What the studies of one search share: the store and the stations."""
 
-import os
+import threading
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any
-
-import torch
-import triton
 
 from nosa_tune.db.store import Store
 from nosa_tune.errors import SearchError
 from nosa_tune.kernel_templates.workload import Gpu
-from nosa_tune.search import measuring
+from nosa_tune.search.stations import Station
 from nosa_tune.search.subjects import Job, TemplateJob
-from nosa_tune.search.workers import Failure, Pool, Result, Worker
+from nosa_tune.search.workers import Lost, Result
 
-MOST_COMPILERS = 16  # each holds PyTorch in memory
-PATIENCE_SECONDS = 900  # for the steps that try no new candidate
+ATTEMPTS = 5  # at one task, whose station is lost each time
 
 
-@dataclass
 class Lab:
-    gpu: Gpu
-    store: Store
-    compilers: Pool | None  # the interpreter compiles nothing
-    measurers: Pool
-    seed: int
     compile_seconds: float = 180
     measure_seconds: float = 20  # for a template on a GPU, which takes milliseconds
-    outcomes: list[str] = field(default_factory=list)  # the status of each new measurement
 
-    @classmethod
-    def open(cls, gpu: Gpu, store: Store, seed: int) -> "Lab":
-        if not gpu.arch:
-            return cls(gpu, store, None, Pool(1, {"TRITON_INTERPRET": "1"}), seed)
-        cores = min(max(len(os.sched_getaffinity(0)) - 2, 1), MOST_COMPILERS)  # two stay free to launch and to steer
-        compilers = Pool(cores, {"TRITON_INTERPRET": "0", "OMP_NUM_THREADS": "1"})
-        return cls(gpu, store, compilers, Pool(1, {"TRITON_INTERPRET": "0"}), seed)
+    def __init__(self, stations: list[Station], store: Store, seed: int) -> None:
+        self.stations, self.store, self.seed = stations, store, seed
+        self.stamp, self.device = stations[0].stamp, stations[0].device
+        self.gpu = Gpu(self.stamp["gpu"], self.stamp["arch"])
+        self.outcomes: list[str] = []  # the status of each new measurement
+        self._alive, self._lock = list(stations), threading.Lock()
 
-    @property
-    def stamp(self) -> dict[str, Any]:
-        """Where a record comes from."""
-        return {
-            "gpu": self.gpu.name,
-            "arch": self.gpu.arch,
-            "triton": triton.__version__,
-            "torch": str(torch.__version__),
-        }
+    def at_a_station(self, task: Callable[[Station], Result]) -> Result:
+        """Runs a whole task on the least busy card, so that its times compare. If that is lost, it starts again."""
+        for _ in range(ATTEMPTS):
+            with self._lock:
+                if not self._alive:
+                    break
+                station = min(self._alive, key=lambda station: station.tasks)
+                station.tasks += 1
+            try:
+                return task(station)
+            except Lost:
+                if not station.is_alive():
+                    self._alive = [other for other in self._alive if other is not station]
+            finally:
+                with self._lock:
+                    station.tasks -= 1
+        raise SearchError("the cluster's workers were lost; run the same command to continue")
 
     def time_limit(self, job: Job) -> float:
         """A whole layer may have a kernel to compile, and the interpreter is slow."""
         return self.measure_seconds * (1 if self.gpu.arch and isinstance(job, TemplateJob) else 10)
 
-    def prepare(self, worker: Worker, job: Job) -> None:
-        self.insist(worker, f"setting up {job.name}", measuring.prepare, job)
-
-    def insist(self, worker: Worker, step: str, function: Callable[..., Result], *arguments: Any) -> Result:
-        """A call whose failure is no candidate's fault."""
-        try:
-            return worker.call(PATIENCE_SECONDS, function, *arguments)
-        except Failure as failure:
-            raise SearchError(f"{step} failed ({failure.status}): {failure.detail}") from None
-
     def close(self) -> None:
-        """Ends the workers. Every call to one, now or later, raises `Stopped`."""
-        for pool in filter(None, (self.compilers, self.measurers)):
-            pool.close()
+        for station in self.stations:
+            station.close()

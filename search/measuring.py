@@ -7,8 +7,10 @@ import torch
 from nosa_tune.db.records import Status
 from nosa_tune.kernel_templates.template import Config
 from nosa_tune.search.subjects import Job, Subject
-from nosa_tune.search.timing import time_interleaved
+from nosa_tune.search.timing import BALLAST_SECONDS, time_interleaved
 from nosa_tune.search.workers import Failure
+
+FEWEST_ROUNDS, MOST_ROUNDS = 4, 100
 
 # Several templates' studies take turns on the worker, so it keeps the latest subject of each while there is room.
 _subjects: dict[str, tuple[Job, Subject]] = {}
@@ -27,16 +29,21 @@ def prepare(job: Job) -> None:
     _subjects[job.name] = job, job.build()
 
 
-def verify(name: str, config: Config | None) -> None:
-    subject = _subjects[name][1]
+def _subject(job: Job) -> Subject:
+    prepare(job)
+    return _subjects[job.name][1]
+
+
+def verify(job: Job, config: Config | None) -> None:
+    subject = _subject(job)
     if not (error := subject.error(config)) <= subject.tolerance:
         raise Failure(Status.WRONG, f"relative error {error:.3g}, above {subject.tolerance:g}")
 
 
-def measure(name: str, config: Config, hopeless_us: float) -> list[float]:
+def measure(job: Job, config: Config, hopeless_us: float) -> list[float]:
     """Checks the config, which also warms it up, and times it: only briefly if it is that slow."""
-    verify(name, config)
-    job, subject = _subjects[name]
+    verify(job, config)
+    subject = _subject(job)
     run, first_rounds = subject.run(config), min(subject.rounds, 2)
     [times] = time_interleaved([run], first_rounds, job.device)
     if min(times) < hopeless_us and subject.rounds > first_rounds:
@@ -44,8 +51,11 @@ def measure(name: str, config: Config, hopeless_us: float) -> list[float]:
     return times
 
 
-def race(name: str, configs: Sequence[Config | None]) -> list[list[float]]:
-    """Times verified configs side by side."""
-    job, subject = _subjects[name]
-    rounds = 2 * subject.rounds + 1 if job.device.type == "cuda" else 1
-    return time_interleaved([subject.run(config) for config in configs], rounds, job.device)
+def race(job: Job, configs: Sequence[Config | None], seconds: float) -> list[list[float]]:
+    """Times verified configs side by side, under a load that lasts about so long. A first round only warms up."""
+    runs = [_subject(job).run(config) for config in configs]
+    first = time_interleaved(runs, 1, job.device)
+    if job.device.type != "cuda":
+        return first
+    rounds = round(seconds / sum(1e-6 * times[0] + BALLAST_SECONDS for times in first))
+    return time_interleaved(runs, min(max(rounds, FEWEST_ROUNDS), MOST_ROUNDS), job.device)

@@ -6,6 +6,7 @@ half done and a changed space needs no migration.
 
 import operator
 import random
+import warnings
 from collections.abc import Collection
 from dataclasses import asdict, astuple
 
@@ -14,6 +15,8 @@ from optuna.distributions import BaseDistribution, CategoricalDistribution
 from optuna.trial import TrialState, create_trial
 
 from nosa_tune.kernel_templates.template import Config
+
+BATCH = 8  # configs proposed, and compiled in parallel, before the sampler hears their times
 
 
 class Sampler:
@@ -38,6 +41,14 @@ class Sampler:
         if len(self._untried) <= count:
             return [self._take(config) for config in list(self._untried)]
         return [self._take(self._nearest_untried(self._suggestion())) for _ in range(count)]
+
+    def importance(self) -> dict[str, float]:
+        """Of each parameter, among the configs told so far. Too few of them give none."""
+        if len(self._study.get_trials(states=[TrialState.COMPLETE])) < 5:
+            return {}
+        with warnings.catch_warnings(action="ignore", category=optuna.exceptions.ExperimentalWarning):
+            evaluator = optuna.importance.PedAnovaImportanceEvaluator(target_quantile=0.3)
+        return optuna.importance.get_param_importances(self._study, evaluator=evaluator)
 
     def _suggestion(self) -> Config:
         trial = self._study.ask(self._space)

@@ -5,8 +5,8 @@ import math
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import asdict
-from statistics import median
+from dataclasses import asdict, replace
+from statistics import geometric_mean, median
 from typing import Any
 
 from nosa_tune.db.records import Measurement, Status, Winner
@@ -15,22 +15,21 @@ from nosa_tune.errors import InputError, SearchError
 from nosa_tune.kernel_templates.template import Config, Tunable
 from nosa_tune.search import measuring
 from nosa_tune.search.compiling import precompile
-from nosa_tune.search.lab import PATIENCE_SECONDS, Lab
-from nosa_tune.search.sampler import Sampler
+from nosa_tune.search.lab import Lab
+from nosa_tune.search.sampler import BATCH, Sampler
+from nosa_tune.search.stations import PATIENCE_SECONDS, Station, insist
 from nosa_tune.search.subjects import Job, TemplateJob
+from nosa_tune.search.timing import beats
 from nosa_tune.search.workers import Failure, Worker
 
-BATCH = 8  # configs proposed, and compiled in parallel, before the sampler hears their times
-FINALISTS = 3
 HOPELESS = 1.5  # times the best so far
-NOISE = 0.003  # the least gain that unseats the incumbent
 
 
 class Study:
     """`context` names anything besides the tunable's own code that its times depend on."""
 
-    def __init__(self, lab: Lab, tunable: Tunable, job: Job, context: str = "") -> None:
-        self.lab, self.tunable, self.job = lab, tunable, job
+    def __init__(self, lab: Lab, station: Station, tunable: Tunable, job: Job, context: str = "") -> None:
+        self.lab, self.station, self.tunable, self.job = lab, station, tunable, replace(job, device=station.device)
         self.valid = [config for config in tunable.config.every() if config.flaw(job.workload, lab.gpu) is None]
         self.identity: dict[str, Any] = lab.stamp | {"template": tunable.name, "workload": tunable.key(job.workload)}
         self.fingerprint = tunable.fingerprint + context
@@ -44,17 +43,23 @@ class Study:
             if config := self._parse(measurement.config):
                 self._note(config, measurement.times_us)
 
-    def run(self, trials: int, stored: Winner | None, hints: Iterable[Config] = ()) -> Config:
-        """Measures until `trials` distinct configs are known, starting from `hints`, and stores the winner."""
-        incumbent = self._parse(stored.config) if stored else None
-        firsts = dict.fromkeys([*self.tunable.starting_points(), *filter(None, [incumbent]), *hints])
+    def run(
+        self, trials: int, stored: Winner | None, packaged: Config | None = None, hints: Iterable[Config] = ()
+    ) -> Config:
+        """Measures until `trials` distinct configs are known, and stores the winner.
+
+        The incumbent is the stored winner, or else the config that a user gets from the package without searching.
+        """
+        held = self._parse(stored.config) if stored else None
+        default, *algorithms = self.tunable.starting_points()
+        firsts = dict.fromkeys([default, *filter(None, [held or packaged]), *algorithms, *hints])
         batch = [config for config in firsts if config in self.valid and config not in self.times]
         goal, known = min(trials, len(self.valid)), len(self.times)
         while len(self.times) < goal:
             self._measure(batch[: goal - len(self.times)] or self.sampler.ask(min(BATCH, goal - len(self.times))))
             batch = []
         settled = stored and stored.trials == known == len(self.times) and not staleness(stored, self.tunable)
-        return incumbent if settled and incumbent and self.times.get(incumbent) else self._crown(incumbent)
+        return held if settled and held and self.times.get(held) else self._crown(held or packaged)
 
     def ranking(self) -> list[Config]:
         """The correct configs, from the fastest."""
@@ -64,16 +69,16 @@ class Study:
     def _measure(self, configs: Sequence[Config]) -> None:
         with ThreadPoolExecutor(len(configs)) as threads:
             compiled = list(itertools.compress(configs, threads.map(self._compile, configs)))
-        with self.lab.measurers.borrow() as worker:
+        with self.station.measurer.borrow() as worker:
             for config in compiled:
                 best = min(filter(None, self.times.values()), default=math.inf)
                 if times := self._attempt(worker, self.job, config, measuring.measure, HOPELESS * best):
                     self._record(config, Status.OK, times_us=times)
 
     def _compile(self, config: Config) -> bool:
-        if self.lab.compilers is None or not isinstance(self.job, TemplateJob):
+        if self.station.compilers is None or not isinstance(self.job, TemplateJob):
             return True
-        with self.lab.compilers.borrow() as worker:
+        with self.station.compilers.borrow() as worker:
             try:
                 worker.call(
                     self.lab.compile_seconds, precompile, self.job.template, config, self.job.workload, self.lab.gpu
@@ -86,35 +91,38 @@ class Study:
 
     def _attempt(self, worker: Worker, job: Job, config: Config, call: Any, *arguments: Any) -> Any:
         """The call's result. A failure is stored against the config, which can then never win."""
-        self.lab.prepare(worker, job)
+        insist(worker, f"setting up {job.name}", measuring.prepare, job)
         try:
-            return worker.call(self.lab.time_limit(job), call, job.name, config, *arguments)
+            return worker.call(self.lab.time_limit(job), call, job, config, *arguments)
         except Failure as failure:
             self._record(config, failure.status, detail=failure.detail)
             return None
 
     def _crown(self, incumbent: Config | None) -> Config:
-        """Races the fastest few against the default and the incumbent, once all have passed a second check."""
-        default, awkward, checked = self.tunable.config(), self.job.awkward(), set[Config]()
-        with self.lab.measurers.borrow() as worker:
+        """Races the fastest few against the default and the incumbent, once all have passed the rechecks."""
+        default, rechecks, checked = self.tunable.config(), self.job.rechecks(), set[Config]()
+        with self.station.measurer.borrow() as worker:
             while True:
                 ranking = self.ranking()
-                entrants = list(dict.fromkeys([c for c in (incumbent, default) if c in ranking] + ranking[:FINALISTS]))
-                if awkward is None or not (unchecked := [config for config in entrants if config not in checked]):
+                holders = [config for config in (incumbent, default) if config in ranking]
+                entrants = list(dict.fromkeys(holders + ranking[: self.job.finalists]))
+                if not (unchecked := [config for config in entrants if config not in checked]):
                     break
-                for config in unchecked:
-                    self._attempt(worker, awkward, config, measuring.verify)
+                for job, config in itertools.product(rechecks, unchecked):
+                    if self.times[config]:
+                        self._attempt(worker, job, config, measuring.verify)
                 checked.update(unchecked)
             if not entrants:
                 raise SearchError(f"no config of {self.tunable.name} works here; the last: {self._last_failure}")
-            self.lab.prepare(worker, self.job)
             try:
-                raced = worker.call(PATIENCE_SECONDS, measuring.race, self.job.name, entrants)
-                times = dict(zip(entrants, map(median, raced), strict=True))
+                job = [self.job, *rechecks][-1]  # the worker has its inputs at hand
+                raced = worker.call(PATIENCE_SECONDS, measuring.race, job, entrants, job.race_seconds)
             except Failure:  # there is no telling whose fault that was, so their own measurements decide
-                times = {config: self.times[config] or math.inf for config in entrants}
-        fastest = min(times, key=times.__getitem__)
-        winner = fastest if times[fastest] < times[entrants[0]] * (1 - NOISE) else entrants[0]
+                raced = [[self.times[config] or math.inf] for config in entrants]
+        rounds = dict(zip(entrants, raced, strict=True))
+        times = {config: geometric_mean(rounds[config]) for config in entrants}
+        challengers = [config for config in entrants if beats(rounds[config], rounds[entrants[0]])]
+        winner = min(challengers, key=times.__getitem__, default=entrants[0])
         self.lab.store.save(
             Winner(
                 **self.identity,

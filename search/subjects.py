@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -40,20 +40,23 @@ class TemplateJob:
     template: Template
     workload: Workload
     device: torch.device
-    is_awkward: bool = False
+    inputs: Literal["first", "fresh", "awkward"] = "first"
+    finalists, race_seconds = 3, 0.25
 
     @property
     def name(self) -> str:
-        return f"{self.template.name}{' at an awkward size' * self.is_awkward}"
+        return f"{self.template.name}{' at an awkward size' * (self.inputs == 'awkward')}"
 
     def build(self) -> Subject:
         return _TemplateSubject(self)
 
-    def awkward(self) -> "TemplateJob":
-        """A ragged end, a query offset, and tokens on both sides of the point where the budget is full."""
+    def rechecks(self) -> list["Job"]:
+        """What a finalist must pass too: an awkward size, and new inputs at the real one."""
+        # A ragged end, a query offset, and tokens on both sides of the point where the budget is full.
         queries = 96 if self.device.type == "cuda" else INTERPRETED_TOKENS
         keys = self.workload.budget.total * BLOCK_TOKENS + queries // 2 - 1
-        return replace(self, workload=replace(self.workload, batch=1, queries=queries, keys=keys), is_awkward=True)
+        awkward = replace(self.workload, batch=1, queries=queries, keys=keys)
+        return [replace(self, workload=awkward, inputs="awkward"), replace(self, inputs="fresh")]
 
 
 class _TemplateSubject(Subject):
@@ -62,6 +65,7 @@ class _TemplateSubject(Subject):
         if not on_gpu:
             workload = replace(workload, batch=1, queries=min(workload.queries, INTERPRETED_TOKENS))
         self.job, self.tolerance, self.rounds = job, TOLERANCE[workload.dtype], 5 if on_gpu else 1
+        torch.manual_seed(int(job.inputs == "fresh"))
         self.check = Check(job.template, job.template.example(workload, job.device))
 
     def error(self, config: Config) -> float:
@@ -83,12 +87,13 @@ class LayerJob:
     winners: tuple[tuple[str, Config], ...]
     device: torch.device
     name = "layer"
+    finalists, race_seconds = 4, 5.0  # a card at its power limit varies by 3% from one layer to the next
 
     def build(self) -> Subject:
         return _LayerSubject(self)
 
-    def awkward(self) -> None:
-        """Its templates have each passed on one."""
+    def rechecks(self) -> list["Job"]:
+        return []  # its templates have each had theirs
 
     @property
     def size(self) -> tuple[int, int]:
@@ -102,13 +107,12 @@ class _LayerSubject(Subject):
     """Two layers of random weights, of which the last, as in any prefill, does little but fill its cache."""
 
     tolerance = 0.06  # for the median position: rounding flips near-tied picks
-    rounds = 1
 
     def __init__(self, job: LayerJob) -> None:
         workload, (batch, queries) = job.workload, job.size
         shape = replace(job.shape, layers=2, vocab=min(job.shape.vocab, 4096))
         weights = Weights.random(shape, workload.dtype, job.device)
-        self.job = job
+        self.job, self.rounds = job, 2 if job.device.type == "cuda" else 1
         self.engine = Engine(
             weights=weights, method=job.method, offload=job.offload, budget=workload.budget
         ).calibrated()

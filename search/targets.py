@@ -48,3 +48,7 @@ class Target:
         except CapacityError as error:
             return str(error)
         return None
+
+
+def misfits(targets: list[Target], shape: Architecture, device: torch.device, limit: int | None) -> dict[Target, str]:
+    return {target: reason for target in targets if (reason := target.misfit(shape, device, limit))}

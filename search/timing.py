@@ -1,12 +1,17 @@
 """Timing a launch as it is deployed: between large matrix products, at the clocks and with the caches they leave."""
 
+import math
+import random
 import time
 from collections.abc import Callable, Sequence
 from functools import cache
+from statistics import fmean, stdev
 
 import torch
 
 Run = Callable[[], object]
+BALLAST_SECONDS = 0.002  # roughly
+LEAST_GAIN = 0.003
 
 
 @cache
@@ -34,14 +39,23 @@ def beside_compute(run: Run, device: torch.device) -> Run:
 
 
 def time_interleaved(runs: Sequence[Run], rounds: int, device: torch.device) -> list[list[float]]:
-    """Microseconds for each run in each round. Taking turns lets drifting clocks affect all alike."""
+    """Microseconds for each run in each round. Taking turns in a shuffled order lets the clocks affect all alike."""
+    shuffle = random.Random(0).sample
+    order = [index for _ in range(rounds) for index in shuffle(range(len(runs)), len(runs))]
     if device.type != "cuda":
-        timed = [[_host_time(run) for run in runs] for _ in range(rounds)]
+        times = [_host_time(runs[index]) for index in order]
     else:
-        events = [[_queue(run, device) for run in runs] for _ in range(rounds)]
+        events = [_queue(runs[index], device) for index in order]
         torch.cuda.synchronize()
-        timed = [[1e3 * start.elapsed_time(end) for start, end in turn] for turn in events]
-    return [list(times) for times in zip(*timed, strict=True)]
+        times = [1e3 * start.elapsed_time(end) for start, end in events]
+    return [[t for t, whose in zip(times, order, strict=True) if whose == index] for index in range(len(runs))]
+
+
+def beats(challenger: Sequence[float], incumbent: Sequence[float]) -> bool:
+    """Whether times from the same rounds show a gain that is above both their noise and `LEAST_GAIN`."""
+    gains = [math.log(theirs / ours) for ours, theirs in zip(challenger, incumbent, strict=True)]
+    standard_error = stdev(gains) / math.sqrt(len(gains)) if len(gains) > 1 else 0.0
+    return fmean(gains) > max(2 * standard_error, LEAST_GAIN)
 
 
 def _queue(run: Run, device: torch.device) -> tuple[torch.cuda.Event, torch.cuda.Event]:

@@ -5,7 +5,9 @@ import os
 import threading
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
 
 import torch
@@ -13,24 +15,24 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
 from nosa_tune.checkpoint.source import PathLike, Source
-from nosa_tune.db.records import TunedPlan
+from nosa_tune.db.records import TunedPlan, Winner
 from nosa_tune.db.store import Store, database_path
+from nosa_tune.dispatch.custom import TemplateLike, find_template
 from nosa_tune.errors import CapacityError, InputError
 from nosa_tune.kernel_templates.budget import Budget
-from nosa_tune.kernel_templates.workload import Gpu
 from nosa_tune.reporting.published import BATCH, default_lengths, table_rows
 from nosa_tune.runtime.options import (
     check_count,
     default_model,
     listed,
     parse_budget,
-    parse_device,
     parse_dtype,
     parse_length,
 )
 from nosa_tune.search.campaign import Campaign
 from nosa_tune.search.lab import Lab
-from nosa_tune.search.targets import Target
+from nosa_tune.search.stations import Station, local_stations
+from nosa_tune.search.targets import Target, misfits
 from nosa_tune.search.workers import Stopped
 
 
@@ -38,6 +40,7 @@ from nosa_tune.search.workers import Stopped
 class TuneResult:
     db: Path
     plans: dict[Target, TunedPlan]
+    winners: list[Winner]  # of the templates that were named
     skipped: dict[Target, str]  # with the reason that each does not fit
     outcomes: dict[str, int]  # this call's new measurements, by status
     complete: bool  # False if the time limit came first; the same call then continues
@@ -48,6 +51,7 @@ def tune(
     *,
     methods: Sequence[str] | None = None,
     seqlens: Sequence[int | str] | None = None,
+    templates: Sequence[TemplateLike] | TemplateLike = (),
     offload: bool | None = None,
     batch: int | None = None,
     budget: Budget | str | Sequence[Budget | str] | None = None,
@@ -59,6 +63,7 @@ def tune(
     time_limit: float | None = None,
     max_memory: float | None = None,
     seed: int = 0,
+    ray: str | None = None,
 ) -> TuneResult:
     """Searches for plans and stores them. Only the model's config is read.
 
@@ -66,44 +71,74 @@ def tune(
     method for "tiny", in Triton's interpreter.
 
     Args:
+        templates: tunes just these, and no plan. Each is a `Template`, `module:name` or a built-in one's name.
         offload: by default, each method as the published table has it.
         budget: one, or several to tune together.
+        device: by default, every local GPU of the same model as the current one.
         trials: distinct configs to measure for each template and workload.
         time_limit: in seconds. Everything measured until then is kept.
         max_memory: in GiB. Plans whose prefill needs more of the device are skipped.
+        ray: the address of a Ray cluster, whose GPUs are used in place of the local ones.
     """
-    device = parse_device(device)
-    dtype, on_gpu = parse_dtype(dtype, device), device.type == "cuda"
-    source = Source(default_model(device) if model is None else os.fspath(model), indexer)
-    trials = check_count("trials", (24 if on_gpu else 2) if trials is None else trials)
-    batch = check_count("batch", (BATCH if on_gpu else 1) if batch is None else batch)
-    lengths = default_lengths(device) if seqlens is None else list(map(parse_length, listed(seqlens)))
-    if not on_gpu and dtype == torch.bfloat16:
-        raise InputError("Triton's interpreter multiplies bfloat16 wrongly; use float32 or float16")
     if any(limit is not None and not limit > 0 for limit in (time_limit, max_memory)):
         raise InputError("time_limit and max_memory must be positive")
     check_count("seed", seed, least=0)
+    alone = list(map(find_template, listed(templates)))
+    if alone and (methods is not None or offload is not None):
+        raise InputError("templates are tuned on their own, so methods and offload do not go with them")
 
-    described = [source.describe(parse_budget(one), open_weights=False) for one in listed(budget)]
-    shape, rows = described[0][0], table_rows(["sparse"] if methods is None and not on_gpu else methods, offload)
-    wanted = {
-        (method, offloaded, length, None if method == "dense" else in_force): in_force
-        for (_, in_force), length, (method, offloaded) in itertools.product(described, lengths, rows)
-    }
-    targets = [
-        Target(*key[:3], batch, shape.workload(dtype, in_force, batch, key[2])) for key, in_force in wanted.items()
-    ]
-    if not targets:
-        raise InputError("there is nothing to tune: give at least one method and one length")
-    limit = None if max_memory is None else int(max_memory * 2**30)
-    skipped = {target: reason for target in targets if (reason := target.misfit(shape, device, limit))}
-    if len(skipped) == len(targets):
-        raise CapacityError(f"nothing fits. For {targets[0]}, {skipped[targets[0]]}")
+    with _stations(device, ray) as stations, ExitStack() as cleanup:
+        for station in stations:
+            cleanup.callback(station.close)
+        where = stations[0].device
+        dtype, on_gpu = parse_dtype(dtype, where), where.type == "cuda"
+        if not on_gpu and dtype == torch.bfloat16:
+            raise InputError("Triton's interpreter multiplies bfloat16 wrongly; use float32 or float16")
+        source = Source(default_model(where) if model is None else os.fspath(model), indexer)
+        trials = check_count("trials", (24 if on_gpu else 2) if trials is None else trials)
+        batch = check_count("batch", (BATCH if on_gpu else 1) if batch is None else batch)
+        lengths = default_lengths(where) if seqlens is None else list(map(parse_length, listed(seqlens)))
+        described = [source.describe(parse_budget(one), open_weights=False) for one in listed(budget)]
+        rows = table_rows(["sparse"] if methods is None and not on_gpu else methods, offload)
+        if not (described and lengths and rows):
+            raise InputError("there is nothing to tune: give at least one method, length and budget")
 
-    lab = Lab.open(Gpu.of(device), Store(database_path(db), writable=True), seed)
-    campaign = Campaign(lab, source.name, shape, device, [t for t in targets if t not in skipped], trials)
-    complete = _run(campaign, time_limit)
-    return TuneResult(lab.store.path, campaign.finished, skipped, dict(Counter(map(str, lab.outcomes))), complete)
+        shape = described[0][0]
+        sized = [(n, shape.workload(dtype, in_force, batch, n)) for _, in_force in described for n in lengths]
+        named = [(template, workload) for template in alone for _, workload in sized]
+        # Dense has no budget, so the name of each of its targets comes up once for each.
+        every = (Target(*row, length, batch, workload) for length, workload in sized for row in rows)
+        targets = [] if alone else list({str(target): target for target in every}.values())
+        limit = None if max_memory is None else int(max_memory * 2**30)
+        skipped = stations[0].evaluate(misfits, targets, shape, where, limit)
+        if targets and len(skipped) == len(targets):
+            raise CapacityError(f"nothing fits. For {targets[0]}, {skipped[targets[0]]}")
+
+        lab = Lab(stations, Store(database_path(db), writable=True), seed)
+        campaign = Campaign(lab, source.name, shape, trials, [t for t in targets if t not in skipped], named)
+        complete = _run(campaign, time_limit)
+
+    keys = [(lab.gpu.name, template.name, template.key(workload)) for template, workload in named]
+    return TuneResult(
+        db=lab.store.path,
+        plans={target: campaign.finished[target] for target in targets if target in campaign.finished},
+        winners=[one for one in lab.store.results().winners if (one.gpu, one.template, one.workload) in keys],
+        skipped=skipped,
+        outcomes=dict(Counter(map(str, lab.outcomes))),
+        complete=complete,
+    )
+
+
+def _stations(device: torch.device | str | None, address: str | None) -> AbstractContextManager[list[Station]]:
+    if address is None:
+        return nullcontext(local_stations(device))
+    if device is not None:
+        raise InputError("a Ray cluster has its own devices, so device does not go with ray")
+    if find_spec("ray") is None:
+        raise InputError("Ray is not installed: pip install 'nosa-tune[ray]'")
+    from nosa_tune.search.cluster import cluster_stations
+
+    return cluster_stations(address)
 
 
 def _run(campaign: Campaign, time_limit: float | None) -> bool:
@@ -127,5 +162,4 @@ def _run(campaign: Campaign, time_limit: float | None) -> bool:
             return False
         finally:
             deadline.cancel()
-            lab.close()
     return True

@@ -1,6 +1,7 @@
 """Worker processes with a time limit. A compiler abort, an illegal access or a hang costs one process and no more."""
 
 import os
+import pickle
 import queue
 import signal
 import subprocess
@@ -8,7 +9,7 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from multiprocessing.connection import Connection, Pipe
 from typing import Any, TypeVar
@@ -34,6 +35,10 @@ class Failure(Exception):
 
 class Stopped(Exception):
     """The pool was closed. The call in progress says nothing about its candidate."""
+
+
+class Lost(Exception):
+    """The worker's machine went away. That too says nothing about the candidate."""
 
 
 class Worker:
@@ -99,9 +104,8 @@ class Worker:
 class Pool:
     """Workers that threads borrow, one thread at a time each."""
 
-    def __init__(self, size: int, environment: Mapping[str, str]) -> None:
-        self.size = size
-        self._workers = [Worker(environment) for _ in range(size)]
+    def __init__(self, workers: Sequence[Worker]) -> None:
+        self._workers = workers
         self._idle: queue.LifoQueue[Worker] = queue.LifoQueue()  # the last one used is the one already started
         for worker in self._workers:
             self._idle.put(worker)
@@ -125,8 +129,9 @@ def serve(descriptor: int, parent: int) -> None:
     connection = Connection(descriptor)
     connection.send("ready")
     while True:
-        function, arguments = connection.recv()
+        request = connection.recv_bytes()
         try:
+            function, arguments = pickle.loads(request)  # imports a user's template, which may fail
             connection.send(function(*arguments))
         except Failure as failure:
             connection.send(failure)

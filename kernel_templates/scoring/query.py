@@ -32,10 +32,10 @@ from nosa_tune.kernel_templates.workload import Gpu, Workload
 class QueryScoresConfig(Config):
     kernel: Literal["triton", "gluon"] = "triton"  # a kernel for each pass, or one for both
     rows: Literal[64, 128, 256] = 128
-    windows: Literal[64, 128] = 64
+    windows: Literal[32, 64, 128] = 64
     stages: Literal[2, 3, 4] = 3
-    second_blocks: Literal[16, 32] = 32
-    second_stages: Literal[2, 3] = 2
+    second_blocks: Literal[8, 16, 32] = 32
+    second_stages: Literal[2, 3, 4] = 2
 
     def flaw(self, workload: Workload, gpu: Gpu) -> str | None:
         if self.kernel == "gluon":

@@ -10,16 +10,14 @@ from typer import Option
 from nosa_tune import __version__
 from nosa_tune.checkpoint.source import Source
 from nosa_tune.cli import common
-from nosa_tune.dispatch.dispatcher import Dispatcher
 from nosa_tune.errors import CapacityError, InputError
-from nosa_tune.kernel_templates.workload import Gpu
 from nosa_tune.reporting.bench import Bench, Cell
+from nosa_tune.reporting.document import to_markdown
+from nosa_tune.reporting.folder import Measured
 from nosa_tune.reporting.published import BATCH, default_lengths, table_rows
-from nosa_tune.reporting.report import Report
 from nosa_tune.reporting.stages import profile
+from nosa_tune.reporting.throughput import throughput_parts
 from nosa_tune.runtime import options
-from nosa_tune.runtime.engine import Engine
-from nosa_tune.runtime.loading import read_weights
 
 
 def bench(
@@ -55,13 +53,9 @@ def bench(
     options.check_count("--repeats", repeats)
     if stages and where.type != "cuda":
         raise InputError("--stages needs a GPU")
-    report = Report() if out is None else Report.read(out)
-    described = [source.describe(options.parse_budget(one), open_weights=True) for one in options.listed(budget)]
-    shape, budgets = described[0][0], [in_force for _, in_force in described]
-
-    weights = read_weights(source, shape, precision, where, forecasts=any(name == "sparda" for name, _ in rows))
-    engine = Engine(weights=weights, method="sparse", offload=False, budget=budgets[0])
-    runner = Bench(source, engine, Dispatcher.open(Gpu.of(where), db), strict=strict, commit=commit)
+    measured = Measured() if out is None else Measured.read(out)
+    budgets = [source.describe(options.parse_budget(one), open_weights=True)[1] for one in options.listed(budget)]
+    runner = Bench.load(source, rows, budgets[0], precision, where, db, strict=strict, commit=commit)
     for length, row, in_force in itertools.product(lengths, rows, budgets):
         if row[0] == "dense" and in_force != budgets[0]:
             continue
@@ -76,10 +70,10 @@ def bench(
             print(f"skipped {label}: {error}", file=sys.stderr)
             continue
         print(f"{label}: {result.tokens_per_second:,.0f} tok/s" if isinstance(result, Cell) else label, file=sys.stderr)
-        report.add(result)
+        measured.add(result)
         if out is not None:
-            report.write(out)
+            measured.write(out)
     if as_json:
-        common.print_json(report.as_json())
+        common.print_json(measured.as_json())
     else:
-        print(report.markdown(), end="")
+        print(to_markdown(list(throughput_parts(measured, with_plots=False))), end="")

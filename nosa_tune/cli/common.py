@@ -6,6 +6,9 @@ from typing import Annotated, Any
 
 from typer import Option
 
+from nosa_tune.db.records import Winner
+from nosa_tune.db.store import Store, database_path
+
 JSON_FORMAT = 1
 
 ModelFlag = Annotated[
@@ -26,6 +29,9 @@ BudgetsFlag = Annotated[
     list[str] | None,
     Option("--budget", help="release, paper or total,select,local,init; may be repeated. Default: the model's."),
 ]
+BudgetFlag = Annotated[
+    str | None, Option("--budget", help="release, paper or total,select,local,init. Default: the model's.")
+]
 BatchFlag = Annotated[int | None, Option("--batch", help="Sequences per call. Default: 4 on a GPU, else 1.")]
 DtypeFlag = Annotated[str | None, Option("--dtype", help="bf16 (a GPU's default), fp16, or fp32 (the CPU's).")]
 DeviceFlag = Annotated[str | None, Option("--device", help="cpu, cuda or cuda:N.")]
@@ -33,11 +39,26 @@ IndexerFlag = Annotated[Path | None, Option("--indexer", help="A file with SparD
 RopeThetaFlag = Annotated[float | None, Option("--rope-theta", help="Replaces the config's.")]
 DbFlag = Annotated[Path | None, Option("--db", help="The database. Default: $NOSA_TUNE_DB, or in your data folder.")]
 StrictFlag = Annotated[bool, Option("--strict", help="Refuse any plan that was not tuned for this workload and GPU.")]
+TemplatesFlag = Annotated[
+    list[str] | None, Option("--template", help="Your own as module:name, or a built-in one; may be repeated.")
+]
 JsonFlag = Annotated[bool, Option("--json", help="Print JSON.")]
 
 
 def comma_list(text: str | None) -> list[str] | None:
     return None if text is None else [item for item in text.split(",") if item.strip()]
+
+
+def store_if_any(db: Path | None) -> Store | None:
+    """For reading. A database that was asked for by name must exist."""
+    path = database_path(db)
+    return Store(path, writable=False) if db is not None or path.exists() else None
+
+
+def describe_winner(winner: Winner) -> str:
+    workload, config = (" ".join(f"{k}={v}" for k, v in part.items()) for part in (winner.workload, winner.config))
+    gain = winner.default_us / winner.time_us
+    return f"{winner.template} on {winner.gpu}, {workload}: {config}; {winner.time_us:g} µs, {gain:.2f}x the default"
 
 
 def print_json(document: dict[str, Any]) -> None:

@@ -10,6 +10,7 @@ from nosa_tune.db import exchange
 from nosa_tune.db.records import Results
 from nosa_tune.db.store import Store, database_path
 from nosa_tune.dispatch.catalogue import worth_importing
+from nosa_tune.dispatch.custom import find_template
 
 
 def export(db: common.DbFlag = None) -> None:
@@ -17,11 +18,15 @@ def export(db: common.DbFlag = None) -> None:
     print(exchange.dumps(Store(database_path(db), writable=False).results()), end="")
 
 
-def import_(file: Annotated[Path, Argument(help="What `export` printed.")], db: common.DbFlag = None) -> None:
+def import_(
+    file: Annotated[Path, Argument(help="What `export` printed.")],
+    template: common.TemplatesFlag = None,
+    db: common.DbFlag = None,
+) -> None:
     """Merge an export into the database. A held result stays unless the new one is fresher or faster."""
-    incoming = exchange.read(file)
-    worth_importing(incoming, Results())  # an invalid file creates no database
+    incoming, custom = exchange.read(file), list(map(find_template, template or ()))
+    worth_importing(incoming, Results(), custom)  # an invalid file creates no database
     store = Store(database_path(db), writable=True)
-    taken = worth_importing(incoming, store.results())
+    taken = worth_importing(incoming, store.results(), custom)
     store.save(*taken.winners, *taken.plans)
     print(f"Took {len(taken.winners)} of the {len(incoming.winners)} winners, and {len(taken.plans)} plans.")

@@ -8,6 +8,8 @@ import typer
 from nosa_tune.cli.bench import bench
 from nosa_tune.cli.exchange import export, import_
 from nosa_tune.cli.prefill import prefill
+from nosa_tune.cli.regress import regress
+from nosa_tune.cli.report import report
 from nosa_tune.cli.search import search
 from nosa_tune.cli.show import show
 from nosa_tune.errors import NosaTuneError, SearchError
@@ -19,7 +21,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (search, show, prefill, bench, export, import_):
+for command in (search, show, prefill, bench, regress, report, export, import_):
     app.command(command.__name__.rstrip("_"))(command)
 
 

@@ -31,9 +31,7 @@ def prefill(
     batch: Annotated[int | None, Option(help="Sequences of random tokens. Default: 1.")] = None,
     method: Annotated[str, Option(help="dense, sparse, infinigen or sparda.")] = "sparse",
     offload: Annotated[bool, Option(help="Keep K and V in pinned host memory.")] = False,
-    budget: Annotated[
-        str | None, Option(help="release, paper or total,select,local,init. Default: the model's.")
-    ] = None,
+    budget: common.BudgetFlag = None,
     indexer: common.IndexerFlag = None,
     rope_theta: common.RopeThetaFlag = None,
     dtype: common.DtypeFlag = None,

@@ -17,6 +17,7 @@ def search(
     model: common.ModelFlag = None,
     method: common.MethodsFlag = None,
     seqlen: common.LengthsFlag = None,
+    template: common.TemplatesFlag = None,
     offload: common.OffloadsFlag = None,
     budget: common.BudgetsFlag = None,
     batch: common.BatchFlag = None,
@@ -28,6 +29,7 @@ def search(
     ] = None,
     max_memory: Annotated[float | None, Option(help="Skip plans whose prefill needs more GiB than this.")] = None,
     seed: Annotated[int, Option(help="Optuna's seed.")] = 0,
+    ray: Annotated[str | None, Option(help="A Ray cluster's address. Its GPUs replace the local ones.")] = None,
     indexer: common.IndexerFlag = None,
     dtype: common.DtypeFlag = None,
     device: common.DeviceFlag = None,
@@ -38,16 +40,16 @@ def search(
     from nosa_tune.cli.trial_run import trial_run  # only this command needs Optuna
     from nosa_tune.search.tuning import tune
 
-    where = parse_device(device)
-    model = model or default_model(where)
     result = tune(
-        model, methods=common.comma_list(method), seqlens=common.comma_list(seqlen), offload=offload, batch=batch,
-        budget=budget, indexer=indexer, device=where, dtype=dtype, db=db,
-        trials=trials, time_limit=time_limit, max_memory=max_memory, seed=seed,
+        model, methods=common.comma_list(method), seqlens=common.comma_list(seqlen), templates=template or (),
+        offload=offload, batch=batch, budget=budget, indexer=indexer, device=device, dtype=dtype, db=db,
+        trials=trials, time_limit=time_limit, max_memory=max_memory, seed=seed, ray=ray,
     )  # fmt: skip
     if not as_json:
-        _print_summary(result, interpreted=where.type == "cpu")
-    prefill = trial_run(model, result, where) if result.complete else None
+        _print_summary(result)
+    prefill, where = None, parse_device(device)
+    if result.complete and result.plans and ray is None:
+        prefill = trial_run(model or default_model(where), result, where)
     if as_json:
         common.print_json(_summary(result) | {"prefill": prefill})
     elif prefill:
@@ -61,18 +63,21 @@ def _summary(result: "TuneResult") -> dict[str, Any]:
         "complete": result.complete,
         "outcomes": result.outcomes,
         "plans": [asdict(plan) for plan in result.plans.values()],
+        "winners": list(map(asdict, result.winners)),
         "skipped": {str(target): reason for target, reason in result.skipped.items()},
     }
 
 
-def _print_summary(result: "TuneResult", *, interpreted: bool) -> None:
+def _print_summary(result: "TuneResult") -> None:
     for target, reason in result.skipped.items():
         print(f"skipped {target}: {reason}")
     for target, plan in result.plans.items():
         print(f"{target}: {plan.default_us / plan.time_us:.2f}x the default configs")
+    for winner in result.winners:
+        print(common.describe_winner(winner))
     outcomes = ", ".join(f"{count} {status}" for status, count in result.outcomes.items()) or "none"
     print(f"New measurements: {outcomes}. Stored in {result.db}")
-    if interpreted:
+    if any(not record.arch for record in (*result.plans.values(), *result.winners)):
         print("These times are from Triton's interpreter on the CPU, and say nothing about a GPU.")
     if not result.complete:
         print("The time limit came first. Run the same command to continue.")

@@ -10,16 +10,18 @@ from typer import Exit, Option
 from nosa_tune.cli import common
 from nosa_tune.db.exchange import shipped
 from nosa_tune.db.records import Status
-from nosa_tune.db.store import Store, database_path
 from nosa_tune.dispatch.catalogue import Entry, entries
+from nosa_tune.dispatch.custom import find_template
+from nosa_tune.dispatch.dispatcher import staleness
 from nosa_tune.dispatch.plan import Origin
-from nosa_tune.kernel_templates.workload import bucket
-from nosa_tune.runtime.options import format_length, parse_length, parse_method
+from nosa_tune.kernel_templates.workload import Gpu, bucket
+from nosa_tune.runtime.options import format_length, parse_device, parse_length, parse_method
 
 
 def show(
     method: common.MethodsFlag = None,
     seqlen: Annotated[str | None, Option(help="Only these lengths, such as 32K,64K.")] = None,
+    template: common.TemplatesFlag = None,
     packaged: Annotated[
         bool, Option("--shipped", help="The plans that ship with the package, not the database's.")
     ] = False,
@@ -32,14 +34,15 @@ def show(
     """List stored plans, their gain over the default configs, and what is stale."""
     methods = list(map(parse_method, common.comma_list(method) or ()))
     lengths = [bucket(parse_length(length)) for length in common.comma_list(seqlen) or ()]
-    path = database_path(db)
-    store = Store(path, writable=False) if not packaged and (db is not None or path.exists()) else None
-    found = entries(store.results(), Origin.DATABASE) if store else entries(shipped(), Origin.SHIPPED)
+    store = None if packaged else common.store_if_any(db)
+    results, named = store.results() if store else shipped(), list(map(find_template, template or ()))
+    winners = [(one, staleness(one, kind)) for kind in named for one in results.winners if one.template == kind.name]
     found = [
         e
-        for e in found
+        for e in ([] if named else entries(results, Origin.DATABASE if store else Origin.SHIPPED))
         if (not methods or e.plan.method in methods) and (not lengths or e.plan.workload.keys in lengths)
     ]
+    here = Gpu.of(parse_device(None)).name
     failed = [one for one in store.measurements() if one.status != Status.OK] if store and failures else []
 
     if as_json:
@@ -52,13 +55,20 @@ def show(
             }
             for e in found
         ]
-        common.print_json({"plans": plans, "failures": list(map(asdict, failed))})
+        listed = [asdict(winner) | {"stale": stale} for winner, stale in winners]
+        common.print_json({"gpu": here, "plans": plans, "winners": listed, "failures": list(map(asdict, failed))})
     else:
-        print(f"Plans in {path}" if store else "Plans that ship with nosa-tune")
+        print(f"Plans in {store.path}" if store else "Plans that ship with nosa-tune")
         _print_plans(found, configs=configs)
+        for winner, stale in winners:
+            print(common.describe_winner(winner) + f"; stale: {stale}" * bool(stale))
+        if not found and not winners:
+            print("None. `nosa-tune search` finds some.")
+        if others := {record.gpu for record in (*(e.record for e in found), *(w for w, _ in winners))} - {here}:
+            print(f"This machine's device is {here}, so those for {', '.join(sorted(others))} are no exact match.")
         for one in failed:
             print(f"{one.template} {one.config}: {one.status}: {one.detail}")
-    if check and any(entry.stale for entry in found):
+    if check and any([*(entry.stale for entry in found), *(stale for _, stale in winners)]):
         raise Exit(1)
 
 
@@ -82,9 +92,7 @@ def _print_plans(found: list[Entry], *, configs: bool) -> None:
         table.add_row(*row)
         if configs:
             print(f"\n{' '.join(row[:6])}\n{entry.plan}")
-    if not found:
-        print("None. `nosa-tune search` finds some.")
-    elif not configs:
+    if found and not configs:
         Console(markup=False, highlight=False, emoji=False, width=400).print(table)
     if any(not entry.record.arch for entry in found):
         print("Times on the device cpu are from Triton's interpreter, and say nothing about a GPU.")

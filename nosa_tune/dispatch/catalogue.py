@@ -1,5 +1,6 @@
 """Stored plans as the dispatcher would resolve them, and merging results from elsewhere."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import torch
@@ -10,6 +11,7 @@ from nosa_tune.dispatch.plan import Origin, Plan
 from nosa_tune.dispatch.schedule import tunables
 from nosa_tune.errors import InputError
 from nosa_tune.kernel_templates.budget import Budget
+from nosa_tune.kernel_templates.template import Template
 from nosa_tune.kernel_templates.workload import Gpu, Workload
 from nosa_tune.runtime.options import parse_method
 
@@ -36,7 +38,9 @@ def entries(results: Results, source: Origin) -> list[Entry]:
         Entry(
             plan,
             source,
-            dispatchers[Gpu(plan.gpu, plan.arch)].plan(_workload(plan), parse_method(plan.method), plan.offload),
+            dispatchers[Gpu(plan.gpu, plan.arch)].plan(
+                workload_of(plan.workload), parse_method(plan.method), plan.offload
+            ),
         )
         for plan in results.plans
     ]
@@ -56,22 +60,23 @@ def entries(results: Results, source: Origin) -> list[Entry]:
     return sorted(found, key=order)
 
 
-def _workload(plan: TunedPlan) -> Workload:
-    """The inverse of a schedule's key. Dense has no budget, so any will do."""
-    key = plan.workload
+def workload_of(key: Json) -> Workload:
+    """A workload with this key. What the key leaves out makes no difference to its template."""
     try:
+        fields: Json = dict.fromkeys(("hidden", "mlp", "q_heads", "kv_heads", "head_dim", "batch"), 1) | key
+        tokens = fields.pop("tokens", 1)
         parsed: Json = {"dtype": getattr(torch, key["dtype"]), "budget": Budget.parse(key.get("budget", "release"))}
-        return Workload(**key | parsed)
+        return Workload(**{"queries": tokens, "keys": tokens} | fields | parsed)
     except (KeyError, TypeError, AttributeError) as error:
-        raise InputError(f"a stored plan has a malformed workload: {error}") from error
+        raise InputError(f"a stored workload is malformed: {error}") from error
 
 
-def worth_importing(incoming: Results, held: Results) -> Results:
+def worth_importing(incoming: Results, held: Results, custom: Iterable[Template] = ()) -> Results:
     """The incoming records that are new, or better than those held. Raises if any is invalid."""
-    known = tunables()
+    known = tunables() | {template.name: template for template in custom}
     for winner in incoming.winners:
         if winner.template not in known:
-            raise InputError(f"there is no template named {winner.template!r}")
+            raise InputError(f"there is no template named {winner.template!r}; if it is yours, give --template")
         try:
             known[winner.template].config.parse(winner.config)
         except InputError as error:

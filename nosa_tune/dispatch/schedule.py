@@ -74,7 +74,10 @@ class Schedule(Tunable):
             default,
             *(default.but(attention=choice) for choice in self.config.space()["attention"]),
         ]
-        return [*points, default.but(attention="block_tail", span=4096)] if self.scoring else points
+        if not self.scoring:
+            return points
+        by_block = default.but(attention="block_tail")
+        return [*points, by_block.but(chunk=32768, span=16384), by_block.but(chunk=8192)]
 
     def templates(self, config: ScheduleConfig, workload: Workload, offload: bool) -> tuple[str, ...]:
         """The templates that a prefill with this schedule can launch."""

@@ -1,9 +1,10 @@
 """Timing whole prefills: synchronised wall clock, from token ids to last-token logits with all host copies done."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
+from pathlib import Path
 from statistics import median
 
 import numpy as np
@@ -15,10 +16,11 @@ from nosa_tune.dispatch.dispatcher import Dispatcher
 from nosa_tune.dispatch.plan import Kernels, launches_kernels
 from nosa_tune.kernel_templates.budget import Budget
 from nosa_tune.kernel_templates.pinned import pinned_bytes
-from nosa_tune.kernel_templates.workload import dtype_name
+from nosa_tune.kernel_templates.workload import Gpu, dtype_name
 from nosa_tune.reporting.published import BATCH, H100_FLOPS, Row, flops_per_token, published
 from nosa_tune.runtime.cache import Cache
 from nosa_tune.runtime.engine import Engine
+from nosa_tune.runtime.loading import read_weights
 from nosa_tune.runtime.model import Model
 
 
@@ -75,6 +77,16 @@ class Bench:
     def __init__(self, source: Source, engine: Engine, dispatcher: Dispatcher, *, strict: bool, commit: str) -> None:
         self.source, self.engine, self.dispatcher, self.strict, self.commit = source, engine, dispatcher, strict, commit
         self._pinned: tuple[tuple[int, int], Cache, float] | None = None
+
+    @classmethod
+    def load(
+        cls, source: Source, rows: Sequence[Row], budget: Budget | None, dtype: torch.dtype, device: torch.device,
+        db: Path | None, *, strict: bool = False, commit: str = "",
+    ) -> "Bench":  # fmt: skip
+        shape, budget = source.describe(budget, open_weights=True)
+        weights = read_weights(source, shape, dtype, device, forecasts=any(name == "sparda" for name, _ in rows))
+        engine = Engine(weights=weights, method="sparse", offload=False, budget=budget)
+        return cls(source, engine, Dispatcher.open(Gpu.of(device), db), strict=strict, commit=commit)
 
     def model(self, row: Row, budget: Budget) -> Model:
         engine = replace(self.engine, method=row[0], offload=row[1], budget=budget)

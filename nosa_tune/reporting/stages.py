@@ -13,6 +13,7 @@ from nosa_tune.kernel_templates import TEMPLATES
 from nosa_tune.kernel_templates.selection import Picks
 from nosa_tune.reporting.bench import random_ids, timed, warm_up
 from nosa_tune.runtime.model import Model
+from nosa_tune.runtime.options import format_length
 
 REST = "cuBLAS, cuDNN and the rest"
 
@@ -30,6 +31,10 @@ class Stages:
     @property
     def key(self) -> tuple[object, ...]:
         return self.gpu, self.model, self.budget, self.method, self.seqlen
+
+    @property
+    def label(self) -> str:
+        return f"{self.method} {format_length(self.seqlen)} {self.budget}".strip()
 
 
 def profile(model: Model, seqlen: int, batch: int) -> Stages:

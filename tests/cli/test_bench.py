@@ -11,7 +11,7 @@ def test_cells_can_be_run_apart_and_end_up_in_one_report(run, tmp_path):
     common = ("bench", "--model", "tiny", "--batch", 2, "--out", tmp_path / "out", "--commit", "abc123")
     assert run(*common, "--seqlen", "64", "--repeats", 3).code == 0
     result = run(*common, "--seqlen", "448", "--method", "dense")
-    cells = json.loads((tmp_path / "out/prefill.json").read_text())["cells"]
+    cells = json.loads((tmp_path / "out/bench.json").read_text())["cells"]
     assert [(cell["method"], cell["offload"], cell["seqlen"]) for cell in cells] == [
         ("dense", False, 64),
         ("dense", False, 448),
@@ -24,15 +24,14 @@ def test_cells_can_be_run_apart_and_end_up_in_one_report(run, tmp_path):
         middle = sorted(cell["seconds"])[len(cell["seconds"]) // 2]
         assert 2 * cell["seqlen"] / cell["tokens_per_second"] == pytest.approx(middle, abs=1e-4)
         assert (cell["published"], cell["floor"]) == (None, None)  # they are for NOSA-8B on an H100
-    assert result.out == (tmp_path / "out/prefill.md").read_text()
     for expected in ("random weights", "commit abc123", f"{cells[1]['tokens_per_second']:,.0f}"):
         assert expected in result.out
 
 
 def test_a_report_that_cannot_be_read_is_not_overwritten(run, tmp_path):
-    (tmp_path / "prefill.json").write_text("mine")
+    (tmp_path / "bench.json").write_text("mine")
     assert run("bench", "--model", "tiny", "--out", tmp_path).code == 2
-    assert (tmp_path / "prefill.json").read_text() == "mine"
+    assert (tmp_path / "bench.json").read_text() == "mine"
 
 
 @pytest.mark.parametrize(("seqlen", "floor"), [(32768, 37300), (131072, 35300)])

@@ -8,7 +8,7 @@ import pytest
 from nosa_tune.db.records import TunedPlan
 from nosa_tune.db.store import Store
 from nosa_tune.dispatch.dispatcher import Dispatcher
-from tests.support.kernels import workload
+from tests.support.kernels import GPU, workload
 from tests.support.records import H100, winner
 
 WORK = workload(queries=1024, keys=1024)
@@ -29,6 +29,7 @@ def test_show_gives_the_gain_and_fails_its_check_once_a_kernel_changes(run, stor
     assert result.code == 0
     assert "1.50x" in result.out
     assert "[bold]mine[/]" in result.out
+    assert (f"those for {H100.name} are no exact match" in result.out) == (GPU != H100)
     assert "mine" not in run("show", "--seqlen", "2K").out
     store.save(winner("core", WORK, H100, fingerprint="older"))
     result = run("show", "--check")

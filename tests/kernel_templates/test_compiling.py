@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from nosa_tune import Budget
+from nosa_tune.db.exchange import shipped
 from nosa_tune.kernel_templates import TEMPLATES
 from nosa_tune.kernel_templates.workload import Gpu
 from nosa_tune.search.compiling import compile_config
@@ -54,6 +55,14 @@ def test_the_fast_algorithms_use_wgmma_and_invalidate_every_barrier(compiler, na
     kernels = compiler.call(300, describe, name, TEMPLATES[name].starting_points()[1], 90)
     assert any(kernel["wgmma.mma_async"] for kernel in kernels)
     assert all(kernel["mbarrier.init"] <= kernel["mbarrier.inval"] for kernel in kernels)
+
+
+def test_every_shipped_config_compiles_and_fits_shared_memory(compiler):
+    winners = [winner for winner in shipped().winners if winner.template in TEMPLATES]
+    for name, config, arch in {(w.template, TEMPLATES[w.template].config.parse(w.config), w.arch) for w in winners}:
+        gpu = Gpu("any", arch)
+        assert config.flaw(NOSA, gpu) is None
+        assert all(kernel["shared"] <= gpu.shared_memory for kernel in compiler.call(300, describe, name, config, arch))
 
 
 def test_a_kernel_has_one_cache_key_whatever_was_compiled_before(compiler):

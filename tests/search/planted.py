@@ -22,6 +22,7 @@ class PlantedConfig(Config):
         "wrong",
         "unwritten",
         "wrong when ragged",
+        "wrong on new inputs",
         "raises",
         "out of memory",
         "stray",
@@ -30,6 +31,10 @@ class PlantedConfig(Config):
 
     def flaw(self, workload, gpu):
         return "it is invalid" if self.fault == "invalid" else None
+
+
+def _first_inputs(x):
+    return torch.randn(len(x), device=x.device, generator=torch.Generator(x.device).manual_seed(0))
 
 
 @triton.jit
@@ -56,10 +61,13 @@ class Planted(Template):
             raise torch.OutOfMemoryError
         if config.fault == "stray" and real:
             _stray[(1,)](out) if x.is_cuda else ctypes.string_at(8)
+        wrong = {
+            "wrong": True,
+            "wrong when ragged": len(x) % 2,
+            "wrong on new inputs": real and not torch.equal(x, _first_inputs(x)),
+        }
         if config.fault != "unwritten":
-            torch.mul(
-                x, 3 if config.fault == "wrong" or (config.fault == "wrong when ragged" and len(x) % 2) else 2, out=out
-            )
+            torch.mul(x, 3 if wrong.get(config.fault) else 2, out=out)
         return out
 
     def reference(self, x):

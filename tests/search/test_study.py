@@ -1,29 +1,46 @@
 """No candidate ends a search, no wrong one wins, and nothing is measured twice."""
 
-from contextlib import closing
-from dataclasses import asdict
+import math
+import random
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict, dataclass
+from statistics import median
+from typing import Literal
+
+import pytest
 
 from nosa_tune.db.store import Store
 from nosa_tune.kernel_templates import TEMPLATES
+from nosa_tune.kernel_templates.rms_norm import RmsNorm, RmsNormConfig
+from nosa_tune.search.history import History
 from nosa_tune.search.lab import Lab
 from nosa_tune.search.sampler import Sampler
+from nosa_tune.search.stations import local_stations
 from nosa_tune.search.study import Study
 from nosa_tune.search.subjects import TemplateJob
+from nosa_tune.search.timing import beats
 from tests.search.planted import Planted, PlantedConfig
 from tests.support.kernels import DEVICE, GPU, workload
 from tests.support.records import H100
 
 
-def search(db, template, trials, seconds=20):
-    store = Store(db, writable=True)
-    with closing(Lab.open(GPU, store, seed=0)) as lab:
-        lab.measure_seconds = seconds
-        study = Study(lab, template, TemplateJob(template, workload(keys=1024), DEVICE))
-        return study.run(trials, next(iter(store.results().winners), None)), lab.outcomes, store
+@pytest.fixture(scope="module")
+def station():
+    [station] = local_stations(DEVICE)
+    yield station
+    station.close()
 
 
-def test_every_planted_fault_is_recorded_and_the_slow_right_candidate_wins(db):
-    best, _, store = search(db, Planted(), trials=99, seconds=8 if GPU.arch else 0.4)
+def search(station, db, template, trials, seconds=20):
+    lab = Lab([station], store := Store(db, writable=True), seed=0)
+    lab.measure_seconds = seconds
+    study = Study(lab, station, template, TemplateJob(template, workload(keys=1024), DEVICE))
+    held = (winner for winner in store.results().winners if winner.template == template.name)
+    return study.run(trials, next(held, None)), lab.outcomes, store
+
+
+def test_every_planted_fault_is_recorded_and_the_slow_right_candidate_wins(station, db):
+    best, _, store = search(station, db, Planted(), trials=99, seconds=8 if GPU.arch else 0.4)
     assert best == PlantedConfig("none")
     assert {one.config["fault"]: one.status for one in store.measurements()} == {
         "none": "ok",
@@ -32,20 +49,74 @@ def test_every_planted_fault_is_recorded_and_the_slow_right_candidate_wins(db):
         "wrong": "wrong result",
         "unwritten": "wrong result",
         "wrong when ragged": "wrong result",
+        "wrong on new inputs": "wrong result",
         "raises": "run-time error",
         "out of memory": "out of memory",
         "stray": "run-time error" if GPU.arch else "crash",
     }
-    assert search(db, Planted(), trials=99)[:2] == (best, [])
+    assert search(station, db, Planted(), trials=99)[:2] == (best, [])
 
 
-def test_more_trials_measure_only_what_is_new(db):
-    assert len(search(db, TEMPLATES["rms_norm"], trials=3)[1]) == 3
-    best, outcomes, store = search(db, TEMPLATES["rms_norm"], trials=5)
+def test_more_trials_measure_only_what_is_new(station, db):
+    assert len(search(station, db, TEMPLATES["rms_norm"], trials=3)[1]) == 3
+    best, outcomes, store = search(station, db, TEMPLATES["rms_norm"], trials=5)
     assert len(outcomes) == 2
     assert len(store.measurements()) == 5
     [stored] = store.results().winners
     assert (stored.config, stored.trials) == (asdict(best), 5)
+
+
+@dataclass(frozen=True)
+class NarrowConfig(RmsNormConfig):
+    tokens: Literal[2] = 2
+
+
+class Narrow(RmsNorm):
+    config = NarrowConfig
+
+
+def test_a_widened_space_measures_only_what_is_new(station, db):
+    assert len(search(station, db, Narrow(), trials=99)[1]) == 4
+    _, outcomes, store = search(station, db, RmsNorm(), trials=99)
+    assert len(outcomes) == 12
+    assert len(store.measurements()) == 16
+
+
+def test_two_searches_and_a_reader_share_a_database(station, db):
+    Store(db, writable=True)
+    with ThreadPoolExecutor() as threads:
+        searches = [threads.submit(search, station, db, TEMPLATES[name], 6) for name in ("rms_norm", "compress")]
+        seen = [0]
+        while not all(one.done() for one in searches):
+            seen.append(len(Store(db, writable=False).measurements()))
+    assert [len(one.result()[1]) for one in searches] == [6, 6]
+    assert seen == sorted(seen)
+    assert len(set(seen)) > 2
+
+
+def test_a_gain_inside_the_noise_is_none():
+    noise = random.Random(0)
+
+    def wins(gain, spread):
+        rounds = ([scale * noise.lognormvariate(0, spread) for _ in range(20)] for scale in (1 - gain, 1))
+        return beats(*rounds)
+
+    assert sum(wins(0.0, 0.03) for _ in range(200)) < 12
+    assert all(wins(0.06, 0.03) for _ in range(200))
+    assert not wins(0.002, 0.0)
+    assert wins(0.004, 0.0)
+
+
+def test_optuna_finds_the_floor_of_a_bowl_sooner_than_random_search():
+    kind, floor = TEMPLATES["gate_up"].config, {"tokens": 128, "columns": 256, "depth": 64, "band": 8, "stages": 3}
+    valid = [config for config in kind.every() if config.flaw(workload(), H100) is None]
+    times = {one: 1 + 0.1 * sum(abs(math.log2(getattr(one, n) / best)) for n, best in floor.items()) for one in valid}
+    history = History(TEMPLATES["gate_up"], {}, times)
+    optuna, chance = (
+        median(history.best_so_far(order(seed, len(valid) // 4))[-1] for seed in range(5))
+        for order in (history.optuna_order, history.random_order)
+    )
+    assert optuna == min(times.values()) < chance
 
 
 def test_the_sampler_proposes_each_valid_config_once_and_learns():

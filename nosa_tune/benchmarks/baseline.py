@@ -1,0 +1,41 @@
+"""One GPU's saved times, as a JSON file with one benchmark a line."""
+
+import json
+import math
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from nosa_tune.errors import InputError
+
+FORMAT = 1
+
+
+@dataclass
+class Baseline:
+    path: Path
+    microseconds: dict[str, float]
+
+    @classmethod
+    def read(cls, folder: Path, gpu: str) -> "Baseline":
+        path = folder / f"{re.sub(r'[^a-z0-9]+', '-', gpu.lower())}.json"
+        try:
+            document = json.loads(path.read_bytes())
+            if document["format"] > FORMAT:
+                raise ValueError("it is from a newer nosa-tune")
+            if not all(
+                type(time) in (int, float) and 0 < time < math.inf for time in document["microseconds"].values()
+            ):
+                raise ValueError("its times must be positive numbers")
+        except FileNotFoundError:
+            return cls(path, {})
+        except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+            raise InputError(f"cannot read the baseline {path}: {type(error).__name__}: {error}") from error
+        return cls(path, document["microseconds"])
+
+    def save(self, name: str, microseconds: float) -> None:
+        self.microseconds[name] = round(microseconds, 3)
+        text = json.dumps({"format": FORMAT, "microseconds": self.microseconds}, indent=1, sort_keys=True)
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        (draft := self.path.with_suffix(".draft")).write_text(text + "\n", encoding="utf-8")
+        draft.replace(self.path)

@@ -1,0 +1,63 @@
+"""What the suite times: every launch and call that a model makes, each as the dispatcher plans it."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+
+import torch
+
+from nosa_tune.dispatch.plan import Kernels, Plan, launches_kernels
+from nosa_tune.kernel_templates import TEMPLATES
+from nosa_tune.kernel_templates.workload import dtype_name
+from nosa_tune.reporting.bench import random_ids
+from nosa_tune.runtime.graphs import captured
+from nosa_tune.runtime.model import Model
+from nosa_tune.runtime.options import format_length
+
+Run = Callable[[], object]
+LAUNCHES = 20  # of a template in one graph, so that the host's time does not count
+CPU_TOKENS = 8  # for a template's launch
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str  # in the baseline. It holds no config, so that a new winner is compared with the old one.
+    prepare: Callable[[], Run]
+    rounds: int
+    repeats: int = 1  # within one run
+
+
+def cases_for(model: Model, batch: int, seqlen: int) -> Iterator[Case]:
+    plan, on_gpu = model.plan(seqlen, batch=batch), model.device.type == "cuda"
+    where = f"{model.name}, {dtype_name(model.dtype)}, budget {model.budget}, {batch} x {format_length(seqlen)}"
+    repeats = LAUNCHES if on_gpu else 1
+    for name in plan.choices:
+        if name in TEMPLATES:
+            yield Case(f"{name}: {where}", partial(_launches, plan, name, model.device, repeats), 15, repeats)
+    method = model.method + " with offload" * model.offload
+    yield Case(f"prefill, {method}: {where}", partial(_prefill, model, batch, seqlen), 5)
+
+
+def _launches(plan: Plan, name: str, device: torch.device, repeats: int) -> Run:
+    workload = plan.workload
+    if device.type != "cuda":
+        workload = replace(workload, batch=1, queries=min(workload.queries, CPU_TOKENS))
+    torch.manual_seed(0)
+    arguments = TEMPLATES[name].example(workload, device)
+    launch = Kernels(plan, launch=launches_kernels(device)).functions[name]
+
+    def run() -> None:
+        for _ in range(repeats):
+            launch(*arguments)
+
+    return captured(run, device)
+
+
+def _prefill(model: Model, batch: int, seqlen: int) -> Run:
+    ids, cache = random_ids(model._shape.vocab, batch, seqlen), model.new_cache(batch=batch, max_len=seqlen)
+
+    def run() -> None:
+        cache.reset()
+        model.prefill(ids, cache=cache)
+
+    return run

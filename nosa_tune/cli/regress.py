@@ -1,0 +1,48 @@
+"""`nosa-tune regress`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Exit, Option
+
+from nosa_tune.benchmarks.baseline import Baseline
+from nosa_tune.benchmarks.cases import cases_for
+from nosa_tune.checkpoint.source import Source
+from nosa_tune.cli import common
+from nosa_tune.errors import InputError
+from nosa_tune.kernel_templates.workload import Gpu
+from nosa_tune.reporting.bench import Bench
+from nosa_tune.reporting.published import default_lengths, table_rows
+from nosa_tune.runtime import options
+
+
+def regress(
+    for_pytest: Annotated[list[str] | None, Argument(help="After --, for pytest: such as -k core.")] = None,
+    baselines: Annotated[Path, Option(help="The folder with each GPU's saved times.")] = Path("baselines"),
+    save: Annotated[bool, Option("--save", help="Save the times, instead of comparing them.")] = False,
+    slowdown: Annotated[float, Option(help="The percentage at which a benchmark fails.")] = 5.0,
+    model: common.ModelFlag = None,
+    method: common.MethodsFlag = None,
+    seqlen: Annotated[str | None, Option(help="Such as 32K,64K. Default: 32K on a GPU, else 512.")] = None,
+    offload: common.OffloadsFlag = None,
+    budget: common.BudgetFlag = None,
+    batch: Annotated[int, Option(help="Sequences per call.")] = 1,
+    indexer: common.IndexerFlag = None,
+    dtype: common.DtypeFlag = None,
+    device: common.DeviceFlag = None,
+    db: common.DbFlag = None,
+) -> None:
+    """Time each template and the prefill. Exit 1 if one is slower than this GPU's baseline, or has none."""
+    from nosa_tune.benchmarks.suite import Suite  # only this command needs pytest
+
+    where, rows = options.parse_device(device), table_rows(common.comma_list(method), offload)
+    lengths = list(map(options.parse_length, common.comma_list(seqlen) or default_lengths(where)[:1]))
+    options.check_count("--batch", batch)
+    if not slowdown > 0 or not rows:
+        raise InputError("--slowdown must be positive, and --method must name a method")
+    baseline = Baseline.read(baselines, Gpu.of(where).name)
+    source = Source(model or options.default_model(where), indexer)
+    bench = Bench.load(source, rows, options.parse_budget(budget), options.parse_dtype(dtype, where), where, db)
+    models = [bench.model(row, bench.engine.budget) for row in rows]
+    cases = {case.name: case for one in models for length in lengths for case in cases_for(one, batch, length)}
+    raise Exit(Suite(models[0], list(cases.values()), baseline, save, slowdown / 100).run(for_pytest or ()))

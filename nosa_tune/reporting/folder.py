@@ -1,0 +1,53 @@
+"""What `bench` has measured, kept in a folder as `bench.json`."""
+
+import json
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+from nosa_tune.db.exchange import typed_records
+from nosa_tune.errors import InputError
+from nosa_tune.reporting.bench import Cell
+from nosa_tune.reporting.stages import Stages
+from nosa_tune.runtime.options import METHODS, parse_method
+
+FORMAT = 1
+FILE = "bench.json"
+
+
+@dataclass
+class Measured:
+    cells: list[Cell] = field(default_factory=list)
+    stages: list[Stages] = field(default_factory=list)
+
+    @classmethod
+    def read(cls, folder: Path) -> "Measured":
+        """What the folder holds so far, so that cells can be run apart."""
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            if not (folder / FILE).exists():
+                return cls()
+            document = json.loads((folder / FILE).read_bytes())
+            if document["format"] > FORMAT:
+                raise ValueError("it is from a newer nosa-tune")
+            cells = sorted(typed_records(Cell, document["cells"]), key=_table_order)
+            return cls(cells, list(typed_records(Stages, document["stages"])))
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise InputError(f"cannot use {folder / FILE}: {type(error).__name__}: {error}") from error
+
+    def add(self, result: Cell | Stages) -> None:
+        if isinstance(result, Cell):
+            self.cells = sorted([result, *(c for c in self.cells if c.key != result.key)], key=_table_order)
+        else:
+            self.stages = sorted([result, *(s for s in self.stages if s.key != result.key)], key=lambda one: one.key)
+
+    def write(self, folder: Path) -> None:
+        (draft := folder / f".{FILE}").write_text(json.dumps(self.as_json(), indent=1) + "\n", encoding="utf-8")
+        draft.replace(folder / FILE)
+
+    def as_json(self) -> dict[str, object]:
+        return {"format": FORMAT} | asdict(self)
+
+
+def _table_order(cell: Cell) -> tuple[object, ...]:
+    budgets = cell.method != "dense", not cell.budget.startswith("96,"), cell.budget
+    return cell.table, budgets, METHODS.index(parse_method(cell.method)), cell.offload, cell.seqlen

@@ -1,0 +1,85 @@
+"""A report's plots, as SVG."""
+
+import io
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from itertools import groupby
+from typing import Any
+
+import matplotlib
+import numpy as np
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.ticker import MaxNLocator, PercentFormatter
+
+from nosa_tune.reporting.bench import Cell
+from nosa_tune.reporting.stages import Stages
+from nosa_tune.runtime.options import format_length
+
+COLOURS = [*matplotlib.colormaps["tab20"](range(0, 20, 2)), *matplotlib.colormaps["tab20"](range(1, 20, 2))]
+
+
+@contextmanager
+def _drawing(height: float) -> Iterator[Figure]:
+    """Names stay text, and equal data give equal files."""
+    files: Any = {"text.parse_math": False, "svg.hashsalt": "", "svg.fonttype": "none"}
+    with matplotlib.rc_context(files | {"legend.frameon": False, "axes.spines.top": False, "axes.spines.right": False}):
+        yield Figure(figsize=(9, height), layout="constrained")
+
+
+def _svg(figure: Figure) -> bytes:
+    figure.savefig(buffer := io.BytesIO(), format="svg", metadata={"Date": None})
+    return buffer.getvalue()
+
+
+def throughput(cells: Sequence[Cell]) -> bytes:
+    """A panel for each method and budget, since several rows of the table all but coincide."""
+    panels = {key: list(row) for key, row in groupby(cells, lambda cell: (cell.budget, cell.method))}
+    lengths, rows = sorted({cell.seqlen for cell in cells}), -(-len(panels) // 4)
+    styles = {"published": ("published", "C7", ":"), "floor": ("floor", "black", "--")}
+    with _drawing(0.6 + 2.8 * rows) as figure:
+        grid = figure.subplots(rows, min(len(panels), 4), sharey=True, squeeze=False)
+        lines: dict[str, Line2D] = {}
+        for axes, ((budget, method), panel) in zip(grid.flat, panels.items(), strict=False):
+            for offload, group in groupby(panel, lambda cell: cell.offload):
+                row, ours = list(group), ("nosa-tune, offload", "C1", "-") if offload else ("nosa-tune", "C0", "-")
+                for field, (label, colour, dashes) in ({"tokens_per_second": ours} | styles).items():
+                    if points := [(lengths.index(c.seqlen), getattr(c, field)) for c in row if getattr(c, field)]:
+                        [lines[label]] = axes.plot(*zip(*points, strict=True), f".{dashes}", color=colour)
+            axes.set_title(f"{method} {budget}", fontsize="medium")
+            axes.set_xticks(range(len(lengths)), map(format_length, lengths), fontsize="small")
+            axes.grid(axis="y", alpha=0.3)
+        for axes in grid.flat[len(panels) :]:
+            axes.set_visible(False)
+        grid[0, 0].set(ylim=(0, None), ylabel="tokens per second")
+        grid[0, 0].yaxis.set_major_formatter("{x:,.0f}")
+        figure.legend(lines.values(), lines, loc="outside lower center", ncols=4)
+        return _svg(figure)
+
+
+def stages(profiles: Sequence[Stages]) -> bytes:
+    names = dict.fromkeys(name for one in profiles for name in one.microseconds_per_token)
+    with _drawing(1.8 + 0.4 * len(profiles)) as figure:
+        axes, left = figure.subplots(), np.zeros(len(profiles))
+        for index, name in enumerate(names):
+            spent = np.array([one.microseconds_per_token.get(name, 0.0) for one in profiles])
+            axes.barh(
+                [one.label for one in profiles], spent, left=left, label=name, color=COLOURS[index % len(COLOURS)]
+            )
+            left += spent
+        axes.set(xlabel="microseconds per token")
+        axes.invert_yaxis()
+        figure.legend(loc="outside lower center", ncols=5)
+        return _svg(figure)
+
+
+def convergence(curves: Mapping[str, Sequence[float]]) -> bytes:
+    with _drawing(4.5) as figure:
+        axes = figure.subplots()
+        for index, (name, curve) in enumerate(curves.items()):
+            axes.step(range(1, len(curve) + 1), curve, where="post", label=name, color=COLOURS[index % len(COLOURS)])
+        axes.set(xlabel="configs measured", ylabel="best time so far, of the first")
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+        axes.yaxis.set_major_formatter(PercentFormatter(1))
+        figure.legend(loc="outside right center")
+        return _svg(figure)

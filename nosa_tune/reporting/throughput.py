@@ -1,0 +1,85 @@
+"""A report's sections on what `bench` measured."""
+
+from collections.abc import Callable, Iterator, Sequence
+from itertools import groupby
+from statistics import median
+
+from nosa_tune.checkpoint.source import RANDOM_NOTE
+from nosa_tune.reporting.bench import Cell
+from nosa_tune.reporting.document import Heading, Part, Plot, Table
+from nosa_tune.reporting.folder import Measured
+from nosa_tune.reporting.stages import Stages
+from nosa_tune.runtime.options import format_length
+
+METHOD = (
+    "Times are synchronised wall clock, from token ids to last-token logits with all host copies finished, after a "
+    "three-layer warm-up. They leave out loading, pinning, compiling and InfiniGen's calibration. The cold time adds "
+    "allocating and pinning the cache. Published figures are from SparDA (arXiv 2606.04511). The floor is every "
+    "layer's matrix products, attention and one scoring pass at 685 TFLOP/s; a prefill skips the last layer's "
+    "unwanted rows, so it can just pass that."
+)
+
+
+def throughput_parts(measured: Measured, *, with_plots: bool) -> Iterator[Part]:
+    if with_plots:
+        from nosa_tune.reporting import plots  # matplotlib is slow to import
+
+    for index, ((gpu, model, dtype, batch), group) in enumerate(groupby(measured.cells, lambda cell: cell.table)):
+        cells = list(group)
+        facts = {"torch": "torch", "Triton": "triton", "commit": "commit", "plans from": "plan_source"}
+        about = "; ".join(
+            f"{label} {', '.join(sorted({getattr(c, name) for c in cells}))}" for label, name in facts.items()
+        )
+        yield Heading(f"Prefill of {model} on {gpu}", 1)
+        yield f"Batch {batch}, {dtype}; {about}." + f" The model has {RANDOM_NOTE}." * cells[0].random_weights
+        yield METHOD
+        yield Heading("Tokens per second")
+        if with_plots:
+            yield Plot(f"throughput{index or ''}.svg", "Tokens per second, by length", plots.throughput(cells))
+        yield _grid(cells, lambda cell: f"{cell.tokens_per_second:,.0f}")
+        for title, describe in _DETAILS.items():
+            if shown := [cell for cell in cells if describe(cell)]:
+                yield from (Heading(title), _grid(shown, describe))
+    for index, ((gpu, model), stages) in enumerate(groupby(measured.stages, lambda one: (one.gpu, one.model))):
+        profiles = list(stages)
+        yield Heading(f"Where the time goes: {model} on {gpu}")
+        yield "Microseconds per token over all layers, within one sequence's prefill."
+        if with_plots:
+            yield Plot(f"stages{index or ''}.svg", "Microseconds per token, by stage", plots.stages(profiles))
+        yield _stage_table(profiles)
+
+
+def _beside(cell: Cell, other: float | None, form: str) -> str | None:
+    return form.format(other, cell.tokens_per_second / other) if other else None
+
+
+def _memory(cell: Cell) -> str | None:
+    sizes = (cell.peak_gpu_gib, cell.peak_reserved_gib, cell.pinned_gib)
+    return " / ".join(f"{size:.1f}" for size in sizes) if cell.peak_gpu_gib else None
+
+
+_DETAILS: dict[str, Callable[[Cell], str | None]] = {
+    "Published, and our speed-up": lambda cell: _beside(cell, cell.published, "{:,.0f} ({:.2f}×)"),
+    "Floor, and our share of its speed": lambda cell: _beside(cell, cell.floor, "{:,.0f} ({:.0%})"),
+    "Seconds, warm / cold": lambda cell: f"{median(cell.seconds):.2f} / {cell.cold_seconds:.2f}",
+    "GiB: peak GPU allocated / reserved / pinned": _memory,
+}
+
+
+def _grid(cells: Sequence[Cell], describe: Callable[[Cell], str | None]) -> Table:
+    lengths, rows = sorted({cell.seqlen for cell in cells}), []
+    for (method, offload, budget), row in groupby(cells, lambda cell: (cell.method, cell.offload, cell.budget)):
+        by_length = {cell.seqlen: describe(cell) for cell in row}
+        rows.append([method + ", offload" * offload, budget, *(by_length.get(length) or "" for length in lengths)])
+    return Table(["method", "budget", *map(format_length, lengths)], rows)
+
+
+def _stage_table(profiles: Sequence[Stages]) -> Table:
+    times = [one.microseconds_per_token for one in profiles]
+    names = dict.fromkeys(name for spent in sorted(times, key=len, reverse=True) for name in spent)
+    rows = [[name, *(f"{spent[name]:.2f}" if name in spent else "" for spent in times)] for name in names]
+    rows.append(["total", *(f"{sum(spent.values()):.2f}" for spent in times)])
+    rows.append(
+        ["tail shared with the next token", *(f"{p.tail_overlap:.0%}" if p.tail_overlap else "" for p in profiles)]
+    )
+    return Table(["", *(one.label for one in profiles)], rows)

@@ -1,0 +1,36 @@
+"""CUDA graphs, which replay many launches for the host's cost of one."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+
+import torch
+
+
+@dataclass(frozen=True)
+class _Replay:
+    graph: torch.cuda.CUDAGraph
+    run: Callable[[], object]  # keeps alive the tensors that the graph reads
+
+    def __call__(self) -> None:
+        self.graph.replay()
+
+
+@cache
+def _capture_stream(device: torch.device) -> torch.cuda.Stream:
+    """One for all graphs, since cuBLAS keeps a workspace for every stream that it has seen."""
+    return torch.cuda.Stream(device)
+
+
+def captured(run: Callable[[], object], device: torch.device) -> Callable[[], object]:
+    """Calls `run` once, which compiles its kernels, and returns what repeats its launches. On the CPU that is `run`."""
+    if device.type != "cuda":
+        run()
+        return run
+    graph, stream = torch.cuda.CUDAGraph(), _capture_stream(device)
+    stream.wait_stream(torch.cuda.current_stream(device))
+    with torch.cuda.stream(stream):
+        run()
+    with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):  # entering waits for the GPU
+        run()
+    return _Replay(graph, run)

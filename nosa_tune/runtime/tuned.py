@@ -1,0 +1,53 @@
+"""`nosa_tune.TunedKernel`: one template, launched with the config that the dispatcher chooses."""
+
+import os
+from typing import Any
+
+import torch
+
+from nosa_tune.checkpoint.source import PathLike, Source
+from nosa_tune.dispatch.custom import TemplateLike, find_template
+from nosa_tune.dispatch.dispatcher import Dispatcher
+from nosa_tune.dispatch.plan import Choice, launches_kernels
+from nosa_tune.errors import NotTunedError
+from nosa_tune.kernel_templates.budget import Budget
+from nosa_tune.kernel_templates.workload import Gpu, Workload
+from nosa_tune.runtime.options import check_count, default_model, parse_budget, parse_device, parse_dtype
+
+
+class TunedKernel:
+    """The options are `load`'s. Only the model's config is read, for its shape, and the database is read once."""
+
+    def __init__(
+        self,
+        template: TemplateLike,
+        model: PathLike | None = None,
+        *,
+        budget: Budget | str | None = None,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | str | None = None,
+        db: PathLike | None = None,
+        strict: bool = False,
+    ) -> None:
+        self.template, self.device = find_template(template), parse_device(device)
+        self.dtype, self._strict = parse_dtype(dtype, self.device), strict
+        source = Source(default_model(self.device) if model is None else os.fspath(model))
+        self._shape, self._budget = source.describe(parse_budget(budget), open_weights=False)
+        self._dispatcher, self._choices = Dispatcher.open(Gpu.of(self.device), db), dict[Workload, Choice]()
+
+    def choice(self, seqlen: int, *, batch: int = 1) -> Choice:
+        """The config for `batch` sequences of `seqlen` tokens, with its `source` and whether it is `stale`."""
+        sizes = check_count("batch", batch), check_count("seqlen", seqlen)
+        workload = self._shape.workload(self.dtype, self._budget, *sizes)
+        if (choice := self._choices.get(workload)) is None:
+            choice = self._choices[workload] = self._dispatcher.choose(self.template, workload)
+        if self._strict and not choice.exact:
+            raise NotTunedError(f"{self.template.name} is not tuned for {batch} x {seqlen} tokens on this device")
+        return choice
+
+    def __call__(self, *arguments: Any, seqlen: int, batch: int = 1) -> Any:
+        """Launches the template or, on the CPU outside Triton's interpreter, computes its reference."""
+        config = self.choice(seqlen, batch=batch).config
+        if launches_kernels(self.device):
+            return self.template.launch(config, *arguments)
+        return self.template.reference(*arguments)

@@ -1,0 +1,71 @@
+"""Where a search runs: a station is one GPU's measuring worker, with the compilers of its machine."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import triton
+
+from nosa_tune.errors import SearchError
+from nosa_tune.kernel_templates.workload import Gpu
+from nosa_tune.runtime.options import parse_device
+from nosa_tune.search.workers import Failure, Pool, Result, Worker
+
+MOST_COMPILERS = 16  # each holds PyTorch in memory
+PATIENCE_SECONDS = 900  # for the steps that try no new candidate
+Environment = dict[str, str]
+
+
+@dataclass(eq=False)
+class Station:
+    device: torch.device  # as its workers name it
+    stamp: dict[str, Any]  # where its records come from
+    measurer: Pool
+    compilers: Pool | None  # the interpreter compiles nothing
+    tasks: int = 0  # that are under way here
+
+    def evaluate(self, function: Callable[..., Result], *arguments: Any) -> Result:
+        """Calls a harmless function on the station's machine."""
+        return function(*arguments)
+
+    def is_alive(self) -> bool:
+        return True
+
+    def close(self) -> None:
+        """Ends the workers. Every call to one, now or later, raises `Stopped`."""
+        for pool in filter(None, (self.compilers, self.measurer)):
+            pool.close()
+
+
+def stamp_of(device: torch.device) -> dict[str, Any]:
+    gpu = Gpu.of(device)
+    return {"gpu": gpu.name, "arch": gpu.arch, "triton": triton.__version__, "torch": str(torch.__version__)}
+
+
+def environments(device: torch.device, cores: int) -> list[Environment]:
+    """For the measuring worker, and then for each compiler. Two cores stay free to launch and to steer."""
+    if device.type != "cuda":
+        return [{"TRITON_INTERPRET": "1"}]
+    compilers = min(max(cores - 2, 1), MOST_COMPILERS)
+    return [{"TRITON_INTERPRET": "0"}, *[{"TRITON_INTERPRET": "0", "OMP_NUM_THREADS": "1"}] * compilers]
+
+
+def local_stations(name: torch.device | str | None) -> list[Station]:
+    """One for the device if it is named by its index, or else for every GPU of the same model as the current one."""
+    devices = [first := parse_device(name)]
+    if first.type == "cuda" and (name is None or torch.device(name).index is None):
+        visible = (torch.device("cuda", index) for index in range(torch.cuda.device_count()))
+        devices = [device for device in visible if Gpu.of(device) == Gpu.of(first)]
+    measuring, *compiling = environments(first, len(os.sched_getaffinity(0)) + 1 - len(devices))
+    compilers = Pool(list(map(Worker, compiling))) if compiling else None
+    return [Station(device, stamp_of(device), Pool([Worker(measuring)]), compilers) for device in devices]
+
+
+def insist(worker: Worker, step: str, function: Callable[..., Result], *arguments: Any) -> Result:
+    """A call whose failure is no candidate's fault."""
+    try:
+        return worker.call(PATIENCE_SECONDS, function, *arguments)
+    except Failure as failure:
+        raise SearchError(f"{step} failed ({failure.status}): {failure.detail}") from None

@@ -1,0 +1,43 @@
+"""The pytest-benchmark suite runs, on `tiny`. Its verdicts are tested with planted baselines, never with real times."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+from nosa_tune import InputError, load
+from nosa_tune.benchmarks.baseline import Baseline
+from tests.support.kernels import GPU
+
+
+def regress(folder, *flags):
+    command = [sys.executable, "-m", "nosa_tune", "regress", "--model=tiny", "--seqlen=448", "--method=sparda", *flags]
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")}
+    environment["TRITON_INTERPRET"] = "0"
+    return subprocess.run([*command, "--baselines", folder], env=environment, capture_output=True, text=True)
+
+
+def test_a_slowdown_and_a_missing_baseline_each_fail(tmp_path):
+    assert regress(tmp_path, "--save").returncode == 0
+    baseline = Baseline.read(tmp_path, GPU.name)
+    names = {name.partition(":")[0]: name for name in baseline.microseconds}
+    planned = load("tiny", method="sparda", offload=True).plan(448).choices.keys() - {"sparda_schedule"}
+    assert names.keys() >= planned | {"prefill, sparda with offload"}
+
+    for name in baseline.microseconds:
+        baseline.save(name, 1e12)
+    del baseline.microseconds[names["compress"]]
+    baseline.save(names["core"], 0.001)
+    result = regress(tmp_path)
+    assert result.returncode == 1
+    assert (result.stdout.count("% slower"), result.stdout.count("no baseline in")) == (1, 1)
+    assert f"2 failed, {len(names) - 1} passed" in result.stdout  # with the lookup's
+
+
+@pytest.mark.parametrize("contents", ["mine", {"format": 2}, {"format": 1, "microseconds": {"core": "fast"}}])
+def test_a_baseline_that_cannot_be_read_is_refused(tmp_path, contents):
+    (tmp_path / "nvidia-h100.json").write_text(json.dumps(contents))
+    with pytest.raises(InputError, match="cannot read the baseline"):
+        Baseline.read(tmp_path, "NVIDIA H100")

@@ -1,0 +1,86 @@
+import json
+from dataclasses import asdict, replace
+from html.parser import HTMLParser
+from xml.etree import ElementTree
+
+import torch
+
+from nosa_tune.db.records import Measurement, TunedPlan
+from nosa_tune.db.store import Store
+from nosa_tune.kernel_templates import TEMPLATES
+from nosa_tune.reporting.folder import Measured
+from nosa_tune.reporting.stages import Stages
+from tests.support.kernels import workload
+from tests.support.records import H100, winner
+
+HOSTILE = '<script>alert("$x$")</script> | *a* [b](c)'
+
+
+class Page(HTMLParser):
+    def __init__(self, text):
+        super().__init__()
+        self.tags, self.sources, self.texts = set(), [], []
+        self.feed(text)
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.add(tag)
+        self.sources += [value for name, value in attributes if name in ("src", "href")]
+
+    def handle_data(self, data):
+        self.texts += [data] * bool(data.strip())
+
+    def row(self, first, length):
+        start = self.texts.index(first)
+        return self.texts[start : start + length]
+
+
+def test_the_page_has_every_section_stands_alone_and_keeps_names_as_text(run, db, tmp_path):
+    work = workload(hidden=4096, mlp=16384, queries=8192, keys=8192, dtype=torch.bfloat16)
+    best = winner("gate_up", work, H100, time_us=4447.0, default_us=8894.0)  # 2.2 TFLOP at half of 989 TFLOP/s
+    shared = {name: getattr(best, name) for name in ("gpu", "arch", "triton", "torch", "workload", "fingerprint")}
+    valid = [config for config in TEMPLATES["gate_up"].config.every() if config.flaw(work, H100) is None]
+    sweep = [
+        Measurement(**shared, template="gate_up", config=asdict(one), status="ok", times_us=[1000.0 * one.band])
+        for one in valid
+    ]
+    plan = TunedPlan(**shared, model=HOSTILE, method="sparse", offload=False, time_us=2.0, default_us=3.0)
+    Store(db, writable=True).save(best, *sweep, replace(plan, workload=winner("sparse_schedule", work, H100).workload))
+
+    assert run("bench", "--model=tiny", "--method=dense", "--seqlen=64,128", "--out", tmp_path).code == 0
+    measured = Measured.read(tmp_path)
+    spent = {HOSTILE: 1.5, "core": 2.25}
+    measured.add(
+        Stages(
+            gpu="x", model="y", budget="", method="dense", seqlen=64, microseconds_per_token=spent, tail_overlap=None
+        )
+    )
+    measured.write(tmp_path)
+    assert run("report", tmp_path).code == 0
+
+    page = Page((tmp_path / "report.html").read_text())
+    assert not page.tags & {"script", "link", "a"}
+    assert [source.partition(",")[0] for source in page.sources] == ["data:image/svg+xml;base64"] * 3
+    assert page.texts.count(HOSTILE) == 2
+    assert f"{measured.cells[0].tokens_per_second:,.0f}" in page.texts
+    assert page.row("total", 2) == ["total", "3.75"]
+    assert "1.50×" in page.texts
+    assert page.row("4,447.0", 5) == ["4,447.0", "2.00×", "494", "136", "50%"]
+    assert any(text.startswith("band ") and int(text[5:].partition("%")[0]) > 80 for text in page.texts)
+    assert page.row("4,000.0", 4) == ["4,000.0", str(len(valid) // 4), "+0.0%", "+0.0%"]
+    assert HOSTILE in ElementTree.parse(tmp_path / "stages.svg").getroot().itertext()
+    assert r'\<script\>alert("\$x\$")\</script\> \| \*a\* \[b\](c)' in (tmp_path / "report.md").read_text()
+
+
+def test_with_no_database_it_reports_on_the_shipped_plans(run, tmp_path):
+    assert run("report", tmp_path / "new").code == 0
+    assert f"The search on {H100.name}" in (tmp_path / "new/report.md").read_text()
+
+
+def test_results_of_the_wrong_type_are_refused_by_name(run, tmp_path):
+    run("bench", "--model=tiny", "--method=dense", "--seqlen=64", "--out", tmp_path)
+    document = json.loads((tmp_path / "bench.json").read_text())
+    document["cells"][0]["tokens_per_second"] = "31,000"
+    (tmp_path / "bench.json").write_text(json.dumps(document))
+    result = run("report", tmp_path)
+    assert result.code == 2
+    assert "tokens_per_second cannot be '31,000'" in result.err

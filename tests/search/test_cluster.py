@@ -1,0 +1,71 @@
+"""Several stations: on a real Ray instance on loopback, and on one machine."""
+
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+import ray
+import torch
+
+import nosa_tune
+from nosa_tune.db.store import Store
+from nosa_tune.kernel_templates.workload import Gpu
+from nosa_tune.search import stations
+from nosa_tune.search.lab import Lab
+from nosa_tune.search.workers import Lost
+from tests.search.test_search import measurements
+
+
+@pytest.fixture
+def address(monkeypatch):
+    monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
+    options = {"include_dashboard": False, "object_store_memory": 80 << 20, "_node_ip_address": "127.0.0.1"}
+    yield ray.init("local", num_cpus=2, num_gpus=0, log_to_driver=False, **options).address_info["address"]
+    ray.shutdown()
+
+
+def hosts():
+    """The actors' processes."""
+    return [one for one in psutil.Process().children(recursive=True) if one.name().startswith("ray::_Host")]
+
+
+def test_a_search_on_ray_survives_a_killed_worker(address, db):
+    names = ["rms_norm", "compress", "rope_cis"]
+    with ThreadPoolExecutor(1) as thread:
+        search = thread.submit(nosa_tune.tune, "tiny", templates=names, seqlens=[128], trials=10, ray=address)
+        while not measurements(db) or not all(host.children() for host in hosts()):
+            assert not search.done(), search.result()
+            time.sleep(0.01)
+        victim, _ = hosts()
+        workers = [worker for host in hosts() for worker in host.children()]
+        victim.kill()
+        assert len(Store(db, writable=False).results().winners) < 3
+        result = search.result()
+    assert result.complete
+    assert sorted(winner.template for winner in result.winners) == sorted(names)
+    assert result.outcomes == {"ok": 30}  # none was blamed, and none was measured twice
+    assert all(worker.status() == psutil.STATUS_ZOMBIE for worker in psutil.wait_procs(workers, timeout=10)[1])
+
+
+def test_a_station_that_stays_lost_is_left_out(db, monkeypatch):
+    lost, kept = (stations.local_stations("cpu")[0] for _ in range(2))
+    monkeypatch.setattr(lost, "is_alive", lambda: False)
+
+    def task(station):
+        if station is lost:
+            raise Lost
+        return station
+
+    assert Lab([lost, kept], Store(db, writable=True), 0).at_a_station(task) is kept
+    with pytest.raises(nosa_tune.SearchError, match="run the same command"):
+        Lab([lost], Store(db, writable=True), 0).at_a_station(task)
+
+
+def test_every_local_gpu_of_the_same_model_gets_a_worker(monkeypatch):
+    names = ["one", "other", "one"]
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: len(names))
+    monkeypatch.setattr(Gpu, "of", lambda device: Gpu(names[device.index], 90))
+    monkeypatch.setattr(stations, "parse_device", lambda name: torch.device("cuda", torch.device(name).index or 0))
+    assert [station.device.index for station in stations.local_stations("cuda")] == [0, 2]
+    assert [station.device.index for station in stations.local_stations("cuda:2")] == [2]
