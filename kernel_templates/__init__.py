@@ -5,6 +5,13 @@ from nosa_tune.kernel_templates.attention.core import Core
 from nosa_tune.kernel_templates.attention.dense import Dense
 from nosa_tune.kernel_templates.attention.per_token import PerToken, TokenTail
 from nosa_tune.kernel_templates.compress import Compress
+from nosa_tune.kernel_templates.decode.admit import Admit
+from nosa_tune.kernel_templates.decode.append import Append
+from nosa_tune.kernel_templates.decode.attention import StepAttention, StepDense
+from nosa_tune.kernel_templates.decode.fetch import FetchPages
+from nosa_tune.kernel_templates.decode.forecasts import StepForecast, StepSpeculation
+from nosa_tune.kernel_templates.decode.query_scores import StepScores
+from nosa_tune.kernel_templates.decode.selection import StepSelection
 from nosa_tune.kernel_templates.fingerprint import settle_cache_keys
 from nosa_tune.kernel_templates.gate_up import GateUp
 from nosa_tune.kernel_templates.rms_norm import RmsNorm
@@ -32,6 +39,15 @@ TEMPLATES: dict[str, Template] = {
         GateUp(),
         StorePages(),
         GatherPages(),
+        Append(),
+        StepScores(),
+        StepForecast(),
+        StepSpeculation(),
+        StepSelection(),
+        Admit(),
+        FetchPages(),
+        StepAttention(),
+        StepDense(),
     )
 }
 settle_cache_keys(__name__)

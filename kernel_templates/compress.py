@@ -12,7 +12,6 @@ from nosa_tune.kernel_templates.batch import Batch, Piece, load_query_block
 from nosa_tune.kernel_templates.examples import random_cache
 from nosa_tune.kernel_templates.layout import (
     BLOCK,
-    BLOCK_TOKENS,
     PER_BLOCK,
     STRIDE,
     STRIDE_TOKENS,
@@ -33,6 +32,17 @@ class CompressConfig(Config):
     warps: Literal[1, 2, 4, 8] = 1
 
 
+@triton.jit
+def block_importance(
+    bias: tl.tensor, first_block: tl.tensor, block: tl.tensor, head: tl.tensor, KV_HEADS: tl.constexpr
+) -> tl.tensor:
+    """The largest mean bias among the five windows that touch a block."""
+    nth = tl.minimum(tl.arange(0, 2 * PER_BLOCK), PER_BLOCK)[:, None]
+    token = tl.maximum(block * PER_BLOCK - 1 + nth, 0) * STRIDE + tl.arange(0, WINDOW)[None, :]
+    biases = tl.load(bias + ((first_block + token // BLOCK) * KV_HEADS + head) * BLOCK + token % BLOCK)
+    return tl.max(tl.sum(biases, 1)) / WINDOW
+
+
 @triton.jit(do_not_specialize_on_alignment=["importance"])
 def _compress(
     pages: tl.tensor, bias: tl.tensor, windows: tl.tensor, importance: tl.tensor, table: tl.tensor,
@@ -41,11 +51,9 @@ def _compress(
     """One program: CHANNELS channels of the four windows that end in one query block, for one KV head."""
     _, position, count, first_block = load_query_block(table, tl.program_id(0))
     head, own, length = tl.program_id(1), position // BLOCK, position + count
-    in_window = tl.arange(0, WINDOW)[None, :]
-
     window = own * PER_BLOCK - 1 + tl.arange(0, PER_BLOCK)[:, None]
     complete = (window >= 0) & (window * STRIDE + WINDOW <= length)
-    token = window * STRIDE + in_window
+    token = window * STRIDE + tl.arange(0, WINDOW)[None, :]
     page = (first_block + token // BLOCK).to(tl.int64) * KV_HEADS + head
     channel = tl.program_id(2) * CHANNELS + tl.arange(0, CHANNELS)
     keys = tl.load(pages + ((page * 2 * BLOCK + token % BLOCK) * DIM)[:, :, None] + channel, complete[:, :, None], 0.0)
@@ -54,10 +62,8 @@ def _compress(
 
     # The last of a block's five windows ends in the next block, so this program finishes the previous block's.
     if (tl.program_id(2) == 0) & (own > 0) & (length >= own * BLOCK + STRIDE):
-        nth = tl.minimum(tl.arange(0, 2 * PER_BLOCK), PER_BLOCK)[:, None]
-        pooled = tl.maximum((own - 1) * PER_BLOCK - 1 + nth, 0) * STRIDE + in_window
-        biases = tl.load(bias + ((first_block + pooled // BLOCK) * KV_HEADS + head) * BLOCK + pooled % BLOCK)
-        tl.store(importance + (first_block + own - 1) * KV_HEADS + head, tl.max(tl.sum(biases, 1)) / WINDOW)
+        finished = block_importance(bias, first_block, own - 1, head, KV_HEADS)
+        tl.store(importance + (first_block + own - 1) * KV_HEADS + head, finished)
 
 
 class Compress(Template):
@@ -75,13 +81,13 @@ class Compress(Template):
 
     def reference(self, kv: LayerKV, batch: Batch) -> None:
         for first_block, start, stop in batch.pieces:
-            if stop < WINDOW_TOKENS:
+            if windows_seen(stop) == windows_seen(start):
                 continue
             k, _, bias = kv.read(first_block, stop)
             mean_keys, mean_bias = (x.float().unfold(0, WINDOW_TOKENS, STRIDE_TOKENS).mean(-1) for x in (k, bias))
             new = slice(windows_seen(start), windows_seen(stop))
             kv.windows[first_block * WINDOWS_PER_BLOCK :][new] = mean_keys[new]
-            finished = slice(max(start // BLOCK_TOKENS - 1, 0), windows_seen(stop) // WINDOWS_PER_BLOCK)
+            finished = slice(new.start // WINDOWS_PER_BLOCK, new.stop // WINDOWS_PER_BLOCK)
             kv.importance[first_block:][finished] = pool(mean_bias.T, finished.stop).T[finished]
 
     def example(self, workload: Workload, device: torch.device) -> Arguments:

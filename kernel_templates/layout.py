@@ -14,11 +14,12 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 BLOCK_TOKENS, WINDOW_TOKENS, STRIDE_TOKENS = 64, 32, 16
 WINDOWS_PER_BLOCK = BLOCK_TOKENS // STRIDE_TOKENS
+PARTIAL_CHANNELS = 32  # of InfiniGen's partial keys
 LOG2_E = math.log2(math.e)
 
 # The same sizes for use inside kernels.
 BLOCK, WINDOW, STRIDE = tl.constexpr(BLOCK_TOKENS), tl.constexpr(WINDOW_TOKENS), tl.constexpr(STRIDE_TOKENS)
-PER_BLOCK = tl.constexpr(WINDOWS_PER_BLOCK)
+PER_BLOCK, CHANNELS = tl.constexpr(WINDOWS_PER_BLOCK), tl.constexpr(PARTIAL_CHANNELS)
 
 
 def blocks_for(tokens: int) -> int:

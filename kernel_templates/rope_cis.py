@@ -44,6 +44,12 @@ def _rotate(
     tl.store(target + head * TARGET_STRIDE + high, second * cos + first * sin, head < HEADS)
 
 
+@triton.jit
+def cis_bias(logit: tl.tensor, gain: tl.tensor) -> tl.tensor:
+    softplus = tl.maximum(logit, 0.0) + tl.log(1.0 + tl.exp(-tl.abs(logit)))
+    return gain * softplus * TO_BASE_2
+
+
 @triton.jit(do_not_specialize=["tokens"])
 def _rope_cis(
     projected: tl.tensor, rotation: tl.tensor, slots: tl.tensor, delta: tl.tensor, gain: tl.tensor,
@@ -77,8 +83,7 @@ def _rope_cis(
     for target in tl.static_range(0 if delta is None else KV_HEADS):
         weights = tl.load(delta + (target * KV_HEADS + head) * DIM + channel, head < KV_HEADS, 0.0)
         logit = tl.sum(tl.sum(v.to(tl.float32) * weights, 2, keep_dims=True), 1, keep_dims=True)
-        softplus = tl.maximum(logit, 0.0) + tl.log(1.0 + tl.exp(-tl.abs(logit)))
-        tl.store(bias + (page + target) * BLOCK + offset, tl.load(gain + target) * softplus * TO_BASE_2)
+        tl.store(bias + (page + target) * BLOCK + offset, cis_bias(logit, tl.load(gain + target)))
 
 
 class RopeCis(Template):
@@ -123,13 +128,8 @@ class RopeCis(Template):
 
     def example(self, workload: Workload, device: torch.device) -> Arguments:
         batch = Batch((Piece(0, 75, 75 + workload.tokens),), device)
-        heads, dim = workload.kv_heads, workload.head_dim
-        projected = randn(workload, device, batch.tokens, workload.q_heads + 2 * heads, dim)
-        angles = torch.rand(batch.tokens, dim // 2, device=device) * 7
-        delta = torch.randn(heads, heads * dim, device=device) / (heads * dim) ** 0.5
-        gain = torch.randn(heads, device=device)
-        rotation = torch.cat([angles.cos(), angles.sin()], 1)
-        return projected, rotation, delta, gain, random_cache(workload, batch), batch, workload.q_heads
+        inputs = random_projections(workload, device, batch.tokens, forecast_heads=0)
+        return *inputs, random_cache(workload, batch), batch, workload.q_heads
 
     def overwrites(self, arguments: Arguments) -> list[Tensor]:
         kv: LayerKV = arguments[4]
@@ -138,3 +138,12 @@ class RopeCis(Template):
     def cost(self, workload: Workload) -> Cost:
         moved = 2 * query_bytes(workload) * (1 + 2 / workload.group)
         return Cost(flops=1.5 * moved / workload.dtype.itemsize, bytes=moved)
+
+
+def random_projections(workload: Workload, device: torch.device, tokens: int, forecast_heads: int) -> Arguments:
+    """`projected`, `rotation`, `delta` and `gain`."""
+    heads, dim = workload.kv_heads, workload.head_dim
+    projected = randn(workload, device, tokens, workload.q_heads + 2 * heads + forecast_heads, dim)
+    angles = torch.rand(tokens, dim // 2, device=device) * 7
+    delta = torch.randn(heads, heads * dim, device=device) / (heads * dim) ** 0.5
+    return projected, torch.cat([angles.cos(), angles.sin()], 1), delta, torch.randn(heads, device=device)

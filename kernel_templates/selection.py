@@ -50,13 +50,18 @@ class SelectionConfig(Config):
 
 
 @triton.jit
+def ordered(scores: tl.tensor) -> tl.tensor:
+    """Scores as integers of the same order, above LOWEST. Even NaN gets a place, so a pick is always a candidate."""
+    bits = (scores + 0.0).to(tl.int32, bitcast=True)  # adding 0 turns -0 into 0
+    return tl.maximum(bits ^ ((bits >> 31) & NO_BLOCK), LOWEST + 1)
+
+
+@triton.jit
 def _load_ordered(
     rows: tl.tensor, block: tl.tensor, start: tl.tensor, end: tl.tensor, STRIDE: tl.constexpr
 ) -> tl.tensor:
-    """Scores as integers of the same order. Even NaN gets a place, so a pick is always a real candidate."""
     inside = (block >= start) & (block < end)
-    bits = (tl.load(rows + block * STRIDE, inside, 0.0) + 0.0).to(tl.int32, bitcast=True)  # adding 0 turns -0 into 0
-    return tl.where(inside, tl.maximum(bits ^ ((bits >> 31) & NO_BLOCK), LOWEST + 1), LOWEST)
+    return tl.where(inside, ordered(tl.load(rows + block * STRIDE, inside, 0.0)), LOWEST)
 
 
 @triton.jit

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from nosa_tune.errors import InputError
 from nosa_tune.kernel_templates.fingerprint import fingerprint
-from nosa_tune.kernel_templates.workload import Gpu, Workload, dtype_name
+from nosa_tune.kernel_templates.workload import Gpu, Phase, Workload, dtype_name
 
 Value = int | bool | str
 Key = dict[str, int | str]
@@ -110,6 +110,7 @@ class Template(Tunable):
     reference: ClassVar[Callable[..., Any]]
     # A background template runs beside other kernels, and is judged by how long both take together.
     stream: ClassVar[Literal["main", "background"]] = "main"
+    phase: ClassVar[Phase | None] = None  # if it is of use in only one
 
     @cached_property
     def fingerprint(self) -> str:
@@ -125,6 +126,9 @@ class Template(Tunable):
     def overwrites(self, arguments: Arguments) -> list[Tensor]:
         """The arguments that are outputs. A check fills them with NaN first."""
         return []
+
+    def restore(self, arguments: Arguments) -> None:
+        """Then refills those of them that are inputs too."""
 
     def comparable(self, result: Any) -> list[Tensor]:
         """A result in a form that every config shares with the reference."""

@@ -30,6 +30,10 @@ class Route:
         return upload(np.stack([self.sources, self.targets], 1), self.device)
 
     @cached_property
+    def count(self) -> Tensor:
+        return upload(np.array([len(self.sources)], np.int32), self.device)
+
+    @cached_property
     def runs(self) -> list[tuple[int, int, int]]:
         """Each stretch of consecutive pages, as (source, target, count)."""
         breaks = np.flatnonzero((np.diff(self.sources) != 1) | (np.diff(self.targets) != 1)) + 1
@@ -51,13 +55,14 @@ class TransferConfig(Config):
         return None if self.programs == TransferConfig.programs else "the copy engine has no programs"
 
 
-@triton.jit(do_not_specialize=["pages"])
-def _move_pages(
-    source: tl.tensor, target: tl.tensor, route: tl.tensor, pages: int, PAGE_SIZE: tl.constexpr, CHUNK: tl.constexpr
-) -> None:
+@triton.jit
+def move_pages(
+    source: tl.tensor, target: tl.tensor, route: tl.tensor, count: tl.tensor,
+    PAGE_SIZE: tl.constexpr, CHUNK: tl.constexpr,
+) -> None:  # fmt: skip
     """A few programs take chunks in turn: they fill the PCIe link and leave the other multiprocessors to compute."""
     CHUNKS: tl.constexpr = PAGE_SIZE // CHUNK
-    for step in range(tl.program_id(0), pages * CHUNKS, tl.num_programs(0)):
+    for step in range(tl.program_id(0), tl.load(count) * CHUNKS, tl.num_programs(0)):
         entry, within = route + step // CHUNKS * 2, step % CHUNKS * CHUNK + tl.arange(0, CHUNK)
         tl.store(
             target + tl.load(entry + 1) * PAGE_SIZE + within, tl.load(source + tl.load(entry) * PAGE_SIZE + within)
@@ -74,9 +79,7 @@ class Transfer(Template):
     def launch(self, config: TransferConfig, source: Tensor, target: Tensor, route: Route) -> None:
         page_size, chunk = source[0].numel(), config.chunk_kib * 1024 // source.itemsize
         if config.mover == "kernel":
-            _move_pages[(config.programs,)](
-                source, target, route.table, len(route.table), page_size, chunk, num_warps=8
-            )
+            move_pages[(config.programs,)](source, target, route.table, route.count, page_size, chunk, num_warps=8)
             return
         for source_page, target_page, count in route.runs:
             sources = source[source_page : source_page + count].split(chunk // page_size)

@@ -8,6 +8,7 @@ import torch
 from nosa_tune.kernel_templates.budget import Budget
 from nosa_tune.kernel_templates.layout import BLOCK_TOKENS
 
+Phase = Literal["prefill", "decode"]
 SAMPLE_TOKENS = 8192  # the most tokens in one timed launch: enough to fill any GPU many times over
 
 
@@ -41,7 +42,7 @@ class Workload:
     batch: int
     queries: int
     keys: int
-    phase: Literal["prefill"] = "prefill"
+    phase: Phase = "prefill"  # in decode, `queries` is 1 and `keys` is for the cache at the start
 
     @property
     def group(self) -> int:

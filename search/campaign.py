@@ -86,11 +86,13 @@ class Campaign:
         job = LayerJob(self.shape, workload, target.method, target.offload, winners, self.lab.device)
         plain = replace(job, method="sparse" if target.method == "infinigen" else target.method, offload=False)
         context = digest(f"{name} {config}" for name, config in winners if TEMPLATES[name].stream == "main")
-        config = self._winner(schedule, plain, min(self.trials, SCHEDULE_TRIALS), context)
+        config = Config()
+        if workload.phase == "prefill":
+            config = self._winner(schedule, plain, min(self.trials, SCHEDULE_TRIALS), context)
 
         key = schedule.key(workload) | {"batch": workload.batch}
         identity: dict[str, Any] = {"method": target.method, "offload": target.offload, "workload": key}
-        fingerprint = digest([schedule.fingerprint, str(winners), str(config)])
+        fingerprint = digest([*(TEMPLATES[name].fingerprint for name, _ in winners), str(winners), str(config)])
         wanted = identity | {"fingerprint": fingerprint} | {name: self.lab.stamp[name] for name in ("gpu", "triton")}
         for plan in self.stored.plans:
             if all(getattr(plan, name) == value for name, value in wanted.items()):

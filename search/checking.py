@@ -38,6 +38,7 @@ class Check:
 
     def _outputs(self, compute: Callable[..., Any]) -> list[Tensor]:
         overwritten = [_poison(tensor) for tensor in self.template.overwrites(self.arguments)]
+        self.template.restore(self.arguments)
         returned = self.template.comparable(compute(*self.arguments))
         if torch.cuda.is_initialized():
             torch.cuda.synchronize()  # an output may be in host memory

@@ -52,10 +52,11 @@ def measure(job: Job, config: Config, hopeless_us: float) -> list[float]:
 
 
 def race(job: Job, configs: Sequence[Config | None], seconds: float) -> list[list[float]]:
-    """Times verified configs side by side, under a load that lasts about so long. A first round only warms up."""
+    """Times verified configs side by side, under a load that lasts about so long. Two rounds warm up."""
     runs = [_subject(job).run(config) for config in configs]
     first = time_interleaved(runs, 1, job.device)
     if job.device.type != "cuda":
         return first
-    rounds = round(seconds / sum(1e-6 * times[0] + BALLAST_SECONDS for times in first))
+    again = time_interleaved(runs, 1, job.device)  # the first may have captured a graph
+    rounds = round(seconds / sum(1e-6 * times[0] + BALLAST_SECONDS for times in again))
     return time_interleaved(runs, min(max(rounds, FEWEST_ROUNDS), MOST_ROUNDS), job.device)

@@ -7,7 +7,7 @@ import torch
 from nosa_tune.checkpoint.architecture import Architecture
 from nosa_tune.checkpoint.weights import Weights
 from nosa_tune.dispatch.dispatcher import Dispatcher
-from nosa_tune.dispatch.schedule import SCHEDULES, MethodName, ScheduleConfig
+from nosa_tune.dispatch.schedule import SCHEDULES, MethodName, ScheduleConfig, step_templates
 from nosa_tune.errors import CapacityError
 from nosa_tune.kernel_templates.workload import Gpu, Workload
 from nosa_tune.runtime.memory import Need
@@ -25,10 +25,13 @@ class Target:
 
     def __str__(self) -> str:
         budget = "" if self.method == "dense" else f", budget {self.workload.budget}"
-        return f"{self.method}{' with offload' * self.offload}, {self.batch} x {format_length(self.seqlen)}{budget}"
+        method = self.method + " decode" * (self.workload.phase == "decode") + " with offload" * self.offload
+        return f"{method}, {self.batch} x {format_length(self.seqlen)}{budget}"
 
     def templates(self) -> list[str]:
         """Every template that one of its schedules would launch."""
+        if self.workload.phase == "decode":
+            return list(step_templates(self.method, self.offload))
         schedule = SCHEDULES[self.method]
         configs = [config for config in schedule.starting_points() if isinstance(config, ScheduleConfig)]
         return list(
@@ -36,9 +39,10 @@ class Target:
         )
 
     def misfit(self, shape: Architecture, device: torch.device, limit: int | None) -> str | None:
-        """Why the whole model could not run this prefill here."""
+        """Why the whole model could not read this many tokens here."""
         dtype = self.workload.dtype
-        plan = Dispatcher(Gpu.of(device)).plan(self.workload, self.method, self.offload)
+        prefill = replace(self.workload, phase="prefill", queries=self.workload.keys)
+        plan = Dispatcher(Gpu.of(device)).plan(prefill, self.method, self.offload)
         storage = Storage(shape, dtype, device, self.offload, [0] * self.batch)
         need = Need.of_prefill(storage, plan, [self.seqlen] * self.batch, self.batch)
         try:

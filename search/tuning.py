@@ -52,6 +52,7 @@ def tune(
     methods: Sequence[str] | None = None,
     seqlens: Sequence[int | str] | None = None,
     templates: Sequence[TemplateLike] | TemplateLike = (),
+    decode: bool = False,
     offload: bool | None = None,
     batch: int | None = None,
     budget: Budget | str | Sequence[Budget | str] | None = None,
@@ -72,6 +73,7 @@ def tune(
 
     Args:
         templates: tunes just these, and no plan. Each is a `Template`, `module:name` or a built-in one's name.
+        decode: tunes the steps that follow a prefill of each length, and not the prefill.
         offload: by default, each method as the published table has it.
         budget: one, or several to tune together.
         device: by default, every local GPU of the same model as the current one.
@@ -86,6 +88,8 @@ def tune(
     alone = list(map(find_template, listed(templates)))
     if alone and (methods is not None or offload is not None):
         raise InputError("templates are tuned on their own, so methods and offload do not go with them")
+    if wrong := [one for one in alone if one.phase not in (None, "decode" if decode else "prefill")]:
+        raise InputError(f"{wrong[0].name} is for {wrong[0].phase}, so decode must be {'off' if decode else 'on'}")
 
     with _stations(device, ray) as stations, ExitStack() as cleanup:
         for station in stations:
@@ -104,7 +108,8 @@ def tune(
             raise InputError("there is nothing to tune: give at least one method, length and budget")
 
         shape = described[0][0]
-        sized = [(n, shape.workload(dtype, in_force, batch, n)) for _, in_force in described for n in lengths]
+        workload_for = shape.step_workload if decode else shape.workload
+        sized = [(n, workload_for(dtype, in_force, batch, n)) for _, in_force in described for n in lengths]
         named = [(template, workload) for template in alone for _, workload in sized]
         # Dense has no budget, so the name of each of its targets comes up once for each.
         every = (Target(*row, length, batch, workload) for length, workload in sized for row in rows)

@@ -33,7 +33,7 @@ def start_softmax(queries: tl.tensor, SHIFTED: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def _absorb(state: tl.tuple, logits: tl.tensor, values: tl.tensor, SHIFTED: tl.constexpr) -> tl.tuple:
+def absorb(state: tl.tuple, logits: tl.tensor, values: tl.tensor, SHIFTED: tl.constexpr) -> tl.tuple:
     top, total, acc = state
     if SHIFTED:
         new_top = tl.maximum(top, tl.max(logits, 1))
@@ -54,7 +54,7 @@ def attend_blocks(
         block = index if listed is None else tl.load(listed + index)
         page = first_page + block * KV_HEADS
         keys, values = load_page(pages, page)
-        top, total, acc = _absorb((top, total, acc), page_logits(queries, keys, bias, page, scale), values, SHIFTED)
+        top, total, acc = absorb((top, total, acc), page_logits(queries, keys, bias, page, scale), values, SHIFTED)
     return top, total, acc
 
 
@@ -69,7 +69,7 @@ def attend_causal(
     logits = page_logits(queries, keys, bias, page, scale)
     logits = tl.where(key_position[None, :] <= positions[:, None], logits, -float("inf"))
     values = tl.where(key_position[:, None] <= tl.max(positions), values, 0.0)  # an unwritten slot may hold NaN
-    state = _absorb(start_softmax(queries, SHIFTED), logits, values, SHIFTED)
+    state = absorb(start_softmax(queries, SHIFTED), logits, values, SHIFTED)
     return attend_blocks(state, queries, pages, bias, first_page, listed, count, scale, KV_HEADS, SHIFTED)
 
 

@@ -8,8 +8,10 @@ import torch
 
 from nosa_tune.dispatch.plan import Kernels, Plan, launches_kernels
 from nosa_tune.kernel_templates import TEMPLATES
+from nosa_tune.kernel_templates.batch import upload
 from nosa_tune.kernel_templates.workload import dtype_name
 from nosa_tune.reporting.bench import random_ids
+from nosa_tune.runtime.decode.decoder import Decoder
 from nosa_tune.runtime.graphs import captured
 from nosa_tune.runtime.model import Model
 from nosa_tune.runtime.options import format_length
@@ -28,14 +30,16 @@ class Case:
 
 
 def cases_for(model: Model, batch: int, seqlen: int) -> Iterator[Case]:
-    plan, on_gpu = model.plan(seqlen, batch=batch), model.device.type == "cuda"
     where = f"{model.name}, {dtype_name(model.dtype)}, budget {model.budget}, {batch} x {format_length(seqlen)}"
-    repeats = LAUNCHES if on_gpu else 1
-    for name in plan.choices:
-        if name in TEMPLATES:
-            yield Case(f"{name}: {where}", partial(_launches, plan, name, model.device, repeats), 15, repeats)
-    method = model.method + " with offload" * model.offload
+    method, repeats = model.method + " with offload" * model.offload, LAUNCHES if model.device.type == "cuda" else 1
+    for phase in ("prefill", "decode"):
+        plan = model.plan(seqlen, batch=batch, phase=phase)
+        for name in filter(TEMPLATES.__contains__, plan.choices):
+            yield Case(
+                f"{name} in {phase}: {where}", partial(_launches, plan, name, model.device, repeats), 15, repeats
+            )
     yield Case(f"prefill, {method}: {where}", partial(_prefill, model, batch, seqlen), 5)
+    yield Case(f"decode step, {method}: {where}", partial(_steps, model, batch, seqlen, repeats), 9, repeats)
 
 
 def _launches(plan: Plan, name: str, device: torch.device, repeats: int) -> Run:
@@ -61,3 +65,15 @@ def _prefill(model: Model, batch: int, seqlen: int) -> Run:
         model.prefill(ids, cache=cache)
 
     return run
+
+
+def _steps(model: Model, batch: int, seqlen: int, repeats: int) -> Run:
+    """Steps at one position, on the same random tokens in every run, so that the pool misses alike."""
+    ids, cache = random_ids(model._shape.vocab, batch, seqlen), model.new_cache(batch=batch, max_len=seqlen + 1)
+    model.prefill(ids, cache=cache)
+    kernels = Kernels(model.plan(seqlen, batch=batch, phase="decode"), launch=launches_kernels(model.device))
+    decoder, tokens = (
+        Decoder(model._engine, kernels, cache._storage, 1),
+        upload(random_ids(model._shape.vocab, repeats, batch), model.device),
+    )
+    return lambda: [decoder(one, advance=False) for one in tokens]

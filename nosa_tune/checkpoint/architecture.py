@@ -1,7 +1,7 @@
 """A model's shape, read from its `config.json`. Whatever nosa-tune would compute wrongly is refused by name."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -83,6 +83,9 @@ class Architecture:
             queries=bucket(queries),
             keys=bucket(cached + queries),
         )
+
+    def step_workload(self, dtype: torch.dtype, budget: Budget, batch: int, cached: int) -> Workload:
+        return replace(self.workload(dtype, budget, batch, cached), queries=1, phase="decode")
 
 
 def _size(config: dict[str, Any], name: str, default: int | None = None) -> int:

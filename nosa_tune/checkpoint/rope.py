@@ -1,6 +1,7 @@
 """Rotary position embeddings, for each RoPE type that a Llama config can name."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,10 +18,15 @@ class Rope:
     frequencies: tuple[float, ...]
     attention_factor: float = 1.0
 
-    def rotation(self, positions: Tensor) -> Tensor:
-        """[tokens, head_dim] in float32: each position's cosines, then its sines."""
-        angles = positions[:, None] * upload(np.array(self.frequencies, np.float32), positions.device)
-        return torch.cat([angles.cos(), angles.sin()], 1) * self.attention_factor
+    def on(self, device: torch.device) -> Callable[[Tensor], Tensor]:
+        """The function from positions to [tokens, head_dim] in float32: each one's cosines, then its sines."""
+        frequencies = upload(np.array(self.frequencies, np.float32), device)
+
+        def rotation(positions: Tensor) -> Tensor:
+            angles = positions[:, None] * frequencies
+            return torch.cat([angles.cos(), angles.sin()], 1) * self.attention_factor
+
+        return rotation
 
 
 def rope_settings(config: dict[str, Any]) -> dict[str, Any]:

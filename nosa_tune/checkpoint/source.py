@@ -46,6 +46,13 @@ class Source:
     def config(self) -> dict[str, Any]:
         return read_json(PRESETS[self.name.lower()] if self.is_preset else self.file("config.json"))
 
+    def stop_ids(self) -> list[int]:
+        """The tokens that end a generated sequence."""
+        path = None if self.is_preset else self.file("generation_config.json")
+        ids = (read_json(path) if path and path.exists() else {}).get("eos_token_id")
+        ids = self.config.get("eos_token_id") if ids is None else ids
+        return [] if ids is None else ids if isinstance(ids, list) else [ids]
+
     def file(self, name: str) -> Path:
         """One of the checkpoint's files, which may not exist."""
         if self._folder:

@@ -12,10 +12,11 @@ from nosa_tune.checkpoint.source import Source
 from nosa_tune.cli import common
 from nosa_tune.errors import CapacityError, InputError
 from nosa_tune.reporting.bench import Bench, Cell
+from nosa_tune.reporting.decode import DecodeCell, decode_cell
 from nosa_tune.reporting.document import to_markdown
 from nosa_tune.reporting.folder import Measured
 from nosa_tune.reporting.published import BATCH, default_lengths, table_rows
-from nosa_tune.reporting.stages import profile
+from nosa_tune.reporting.stages import Stages, profile
 from nosa_tune.reporting.throughput import throughput_parts
 from nosa_tune.runtime import options
 
@@ -31,6 +32,8 @@ def bench(
     stages: Annotated[
         bool, Option("--stages", help="Time each template within one sequence's prefill instead.")
     ] = False,
+    decode: common.DecodeFlag = False,
+    pool_blocks: common.PoolFlag = None,
     out: Annotated[Path | None, Option(help="A folder that each cell is added to as it ends.")] = None,
     commit: Annotated[str, Option(help="The commit to record with the results.")] = f"v{__version__}",
     indexer: common.IndexerFlag = None,
@@ -51,25 +54,33 @@ def bench(
     lengths = list(map(options.parse_length, common.comma_list(seqlen) or default_lengths(where)))
     batch = options.check_count("--batch", (BATCH if where.type == "cuda" else 1) if batch is None else batch)
     options.check_count("--repeats", repeats)
-    if stages and where.type != "cuda":
-        raise InputError("--stages needs a GPU")
+    if stages and (decode or where.type != "cuda"):
+        raise InputError("--stages is for prefill on a GPU")
+    if (pool_blocks is not None and not decode) or (repeats > 1 and decode):
+        raise InputError("--pool-blocks is for --decode, and --repeats for prefill")
     measured = Measured() if out is None else Measured.read(out)
     budgets = [source.describe(options.parse_budget(one), open_weights=True)[1] for one in options.listed(budget)]
+    if pool_blocks is not None:
+        options.check_count("--pool-blocks", pool_blocks, least=max(one.total for one in budgets))
     runner = Bench.load(source, rows, budgets[0], precision, where, db, strict=strict, commit=commit)
     for length, row, in_force in itertools.product(lengths, rows, budgets):
         if row[0] == "dense" and in_force != budgets[0]:
             continue
         label = f"{row[0]}{' with offload' * row[1]}, {options.format_length(length)}, budget {in_force}"
+        result: Cell | Stages | DecodeCell
         try:
-            result = (
-                profile(runner.model(row, in_force), length, batch)
-                if stages
-                else runner.cell(row, in_force, batch, length, repeats)
-            )
+            if stages:
+                result = profile(runner.model(row, in_force), length, batch)
+            elif decode:
+                result = decode_cell(runner, row, in_force, batch, length, pool_blocks)
+            else:
+                result = runner.cell(row, in_force, batch, length, repeats)
         except CapacityError as error:
             print(f"skipped {label}: {error}", file=sys.stderr)
             continue
-        print(f"{label}: {result.tokens_per_second:,.0f} tok/s" if isinstance(result, Cell) else label, file=sys.stderr)
+        print(
+            label if isinstance(result, Stages) else f"{label}: {result.tokens_per_second:,.0f} tok/s", file=sys.stderr
+        )
         measured.add(result)
         if out is not None:
             measured.write(out)

@@ -14,6 +14,11 @@ JSON_FORMAT = 1
 ModelFlag = Annotated[
     str | None, Option("--model", help="A hub id, a folder or a preset. Default: nosa-8b on a GPU, else tiny.")
 ]
+PromptFileFlag = Annotated[
+    Path | None, Option("--prompt-file", help='UTF-8 text, or .jsonl with "text" or "input_ids" on each line.')
+]
+MethodFlag = Annotated[str, Option("--method", help="dense, sparse, infinigen or sparda.")]
+OffloadFlag = Annotated[bool, Option("--offload/--no-offload", help="Keep K and V in pinned host memory.")]
 MethodsFlag = Annotated[
     str | None,
     Option("--method", help="Some of dense,sparse,infinigen,sparda. Default: all; a search on the CPU, sparse."),
@@ -33,6 +38,10 @@ BudgetFlag = Annotated[
     str | None, Option("--budget", help="release, paper or total,select,local,init. Default: the model's.")
 ]
 BatchFlag = Annotated[int | None, Option("--batch", help="Sequences per call. Default: 4 on a GPU, else 1.")]
+DecodeFlag = Annotated[bool, Option("--decode", help="The steps that follow a prefill, and not the prefill.")]
+PoolFlag = Annotated[
+    int | None, Option("--pool-blocks", help="With offload: blocks on the GPU per layer and head. Default: the budget.")
+]
 DtypeFlag = Annotated[str | None, Option("--dtype", help="bf16 (a GPU's default), fp16, or fp32 (the CPU's).")]
 DeviceFlag = Annotated[str | None, Option("--device", help="cpu, cuda or cuda:N.")]
 IndexerFlag = Annotated[Path | None, Option("--indexer", help="A file with SparDA's projections.")]

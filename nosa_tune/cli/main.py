@@ -7,6 +7,7 @@ import typer
 
 from nosa_tune.cli.bench import bench
 from nosa_tune.cli.exchange import export, import_
+from nosa_tune.cli.generate import generate
 from nosa_tune.cli.prefill import prefill
 from nosa_tune.cli.regress import regress
 from nosa_tune.cli.report import report
@@ -21,7 +22,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (search, show, prefill, bench, regress, report, export, import_):
+for command in (search, show, prefill, generate, bench, regress, report, export, import_):
     app.command(command.__name__.rstrip("_"))(command)
 
 

@@ -1,7 +1,6 @@
 """`nosa-tune prefill`."""
 
 from dataclasses import asdict
-from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Option
@@ -22,15 +21,13 @@ TOP = 5
 
 def prefill(
     model: common.ModelFlag = None,
-    prompt_file: Annotated[
-        Path | None, Option(help='UTF-8 text, or .jsonl with "text" or "input_ids" on each line.')
-    ] = None,
+    prompt_file: common.PromptFileFlag = None,
     seqlen: Annotated[
         str | None, Option(help="Random tokens, in place of a file. Default: 32K on a GPU, else 512.")
     ] = None,
     batch: Annotated[int | None, Option(help="Sequences of random tokens. Default: 1.")] = None,
-    method: Annotated[str, Option(help="dense, sparse, infinigen or sparda.")] = "sparse",
-    offload: Annotated[bool, Option(help="Keep K and V in pinned host memory.")] = False,
+    method: common.MethodFlag = "sparse",
+    offload: common.OffloadFlag = False,
     budget: common.BudgetFlag = None,
     indexer: common.IndexerFlag = None,
     rope_theta: common.RopeThetaFlag = None,

@@ -1,10 +1,13 @@
 """`--prompt-file`: one prompt as text, or a batch as JSON Lines."""
 
 import json
+import re
+from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
 
 from tokenizers import Tokenizer
+from tokenizers.decoders import DecodeStream
 
 from nosa_tune.checkpoint.source import Source
 from nosa_tune.errors import InputError
@@ -23,10 +26,19 @@ class Vocabulary:
             raise InputError(
                 f"{self._source.name} has no tokenizer.json, so its prompts must be input_ids in a .jsonl file"
             )
+        if re.search("[\ud800-\udfff]", text):
+            raise InputError("the prompt is not UTF-8 text")
         return self._tokenizer.encode(text).ids
 
     def decode(self, token: int) -> str | None:
         return self._tokenizer and self._tokenizer.decode([token], skip_special_tokens=False)
+
+    def stream(self, prompt: list[int]) -> Callable[[int], str]:
+        """The function from each next token to the text that it completes or, with no tokenizer, to its id."""
+        if (tokenizer := self._tokenizer) is None:
+            return lambda token: f"{token} "
+        stream = DecodeStream(prompt[-8:], skip_special_tokens=True)  # a token's leading space depends on those before
+        return lambda token: stream.step(tokenizer, token) or ""
 
     @cached_property
     def _tokenizer(self) -> Tokenizer | None:

@@ -32,7 +32,7 @@ def regress(
     device: common.DeviceFlag = None,
     db: common.DbFlag = None,
 ) -> None:
-    """Time each template and the prefill. Exit 1 if one is slower than this GPU's baseline, or has none."""
+    """Time each template, a prefill and a decode step. Exit 1 if one is slower than its baseline, or has none."""
     from nosa_tune.benchmarks.suite import Suite  # only this command needs pytest
 
     where, rows = options.parse_device(device), table_rows(common.comma_list(method), offload)

@@ -18,6 +18,7 @@ def search(
     method: common.MethodsFlag = None,
     seqlen: common.LengthsFlag = None,
     template: common.TemplatesFlag = None,
+    decode: common.DecodeFlag = False,
     offload: common.OffloadsFlag = None,
     budget: common.BudgetsFlag = None,
     batch: common.BatchFlag = None,
@@ -42,13 +43,13 @@ def search(
 
     result = tune(
         model, methods=common.comma_list(method), seqlens=common.comma_list(seqlen), templates=template or (),
-        offload=offload, batch=batch, budget=budget, indexer=indexer, device=device, dtype=dtype, db=db,
+        decode=decode, offload=offload, batch=batch, budget=budget, indexer=indexer, device=device, dtype=dtype, db=db,
         trials=trials, time_limit=time_limit, max_memory=max_memory, seed=seed, ray=ray,
     )  # fmt: skip
     if not as_json:
         _print_summary(result)
     prefill, where = None, parse_device(device)
-    if result.complete and result.plans and ray is None:
+    if result.complete and result.plans and ray is None and not decode:
         prefill = trial_run(model or default_model(where), result, where)
     if as_json:
         common.print_json(_summary(result) | {"prefill": prefill})

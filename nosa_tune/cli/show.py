@@ -85,7 +85,7 @@ def _print_plans(found: list[Entry], *, configs: bool) -> None:
             record.workload.get("budget", ""),
             record.workload["dtype"],
             f"{workload.batch}x{format_length(workload.keys)}",
-            str(entry.plan.schedule),
+            "decode" if workload.phase == "decode" else str(entry.plan.schedule),
             f"{record.default_us / record.time_us:.2f}x",
             entry.stale or "",
         )

@@ -50,6 +50,7 @@ def entries(results: Results, source: Origin) -> list[Entry]:
         return (
             record.gpu,
             record.model,
+            workload.phase != "prefill",
             record.workload.get("budget", ""),
             record.method,
             record.offload,

@@ -12,7 +12,7 @@ from nosa_tune.db.exchange import shipped
 from nosa_tune.db.records import Json, Results, Winner
 from nosa_tune.db.store import Store, database_path
 from nosa_tune.dispatch.plan import Choice, Origin, Plan
-from nosa_tune.dispatch.schedule import SCHEDULES, MethodName, ScheduleConfig
+from nosa_tune.dispatch.schedule import SCHEDULES, MethodName, ScheduleConfig, step_templates
 from nosa_tune.errors import DatabaseError, InputError, NotTunedError
 from nosa_tune.kernel_templates import TEMPLATES
 from nosa_tune.kernel_templates.template import Key, Tunable
@@ -51,8 +51,8 @@ class Dispatcher:
         if strict and not plan.exact:
             untuned = ", ".join(name for name, choice in plan.choices.items() if not choice.exact)
             raise NotTunedError(
-                f"no exact plan for {method} at {workload.batch} x {workload.queries} tokens on {self.gpu.name} "
-                f"({untuned} not tuned); run `nosa-tune search` for it, or drop strict"
+                f"no exact plan for {method} {workload.phase} at {workload.batch} x {workload.keys} tokens "
+                f"on {self.gpu.name} ({untuned} not tuned); run `nosa-tune search` for it, or drop strict"
             )
         return plan
 
@@ -79,6 +79,9 @@ def assemble(
     workload: Workload, gpu: Gpu, method: MethodName, offload: bool, choose: Callable[[Tunable], Choice]
 ) -> Plan:
     """The plan of the chosen schedule, with a choice for each template that it launches."""
+    if workload.phase == "decode":
+        choices = {name: choose(TEMPLATES[name]) for name in step_templates(method, offload)}
+        return Plan(workload, gpu, method, offload, choices)
     schedule = SCHEDULES[method]
     choices = {schedule.name: choose(schedule)}
     config = choices[schedule.name].config

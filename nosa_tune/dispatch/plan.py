@@ -53,6 +53,7 @@ class Plan:
 
     @property
     def schedule(self) -> ScheduleConfig:
+        """A prefill plan's."""
         config = self.choices[SCHEDULES[self.method].name].config
         assert isinstance(config, ScheduleConfig)
         return config
@@ -84,7 +85,7 @@ class Kernels:
     """A plan's templates as functions, each bound to its config: `kernels.rms_norm(x, weight, eps)`."""
 
     def __init__(self, plan: Plan, *, launch: bool) -> None:
-        self.schedule, self.budget, blocks = plan.schedule, plan.workload.budget, blocks_for(plan.workload.keys)
+        self.plan, self.budget, blocks = plan, plan.workload.budget, blocks_for(plan.workload.keys)
         if self.budget.total > max(blocks, 1024):  # it only says "everything", and would size the lists of picks
             self.budget = Budget(total=max(blocks, 2), select=1, local=1, init=0)
         self.functions: dict[str, Callable[..., Any]] = {
@@ -92,6 +93,10 @@ class Kernels:
             for name, choice in plan.choices.items()
             if name in TEMPLATES
         }
+
+    @property
+    def schedule(self) -> ScheduleConfig:
+        return self.plan.schedule
 
     def __getattr__(self, template: str) -> Callable[..., Any]:
         return self.functions[template]

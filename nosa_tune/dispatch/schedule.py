@@ -94,6 +94,21 @@ SCHEDULES: dict[MethodName, Schedule] = {
 }
 
 
+_STEP_SCORING: dict[MethodName, tuple[str, ...]] = {
+    "sparse": ("step_scores",),
+    "infinigen": ("step_scores", "step_speculation"),
+    "sparda": ("step_forecast",),
+}
+
+
+def step_templates(method: MethodName, offload: bool) -> tuple[str, ...]:
+    """The templates of a decode step, which has no schedule."""
+    if method == "dense":
+        return "rms_norm", "append", "gate_up", "step_dense"
+    fetching = ("admit", "fetch_pages") if offload else ()
+    return "rms_norm", "append", "gate_up", *_STEP_SCORING[method], "step_selection", *fetching, "step_attention"
+
+
 def tunables() -> dict[str, Tunable]:
     """Every template and schedule, by the name that its results are stored under."""
     return {**TEMPLATES, **{schedule.name: schedule for schedule in SCHEDULES.values()}}

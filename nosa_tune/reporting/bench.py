@@ -105,7 +105,7 @@ class Bench:
         )
         if on_gpu:
             torch.cuda.empty_cache()
-        cache, setup_seconds = self._cache(model, batch, seqlen)
+        cache, setup_seconds = self.cache(model, batch, seqlen)
         if on_gpu:
             torch.cuda.reset_peak_memory_stats(device)
         warm_up(model, cache, ids)
@@ -115,8 +115,8 @@ class Bench:
             cache.reset()
             seconds.append(round(timed(lambda: model.prefill(ids, cache=cache), device), 4))
         cache.reset()
-        on_h100 = "H100" in plan.gpu.name and self.source.name == "nosa-8b" and model.dtype == torch.bfloat16
-        as_published = on_h100 and batch == BATCH and (row[0] == "dense" or budget == Budget.PAPER)
+        on_h100 = self.is_as_published(row, Budget.PAPER)
+        as_published = self.is_as_published(row, budget) and batch == BATCH
         return Cell(
             model=model.name,
             random_weights=model.random_weights,
@@ -142,7 +142,15 @@ class Bench:
             created=datetime.now(UTC).isoformat(timespec="seconds"),
         )
 
-    def _cache(self, model: Model, batch: int, seqlen: int) -> tuple[Cache, float]:
+    def is_as_published(self, row: Row, budget: Budget) -> bool:
+        """Whether the card, the model and the budget are those of the published table."""
+        setting = "H100" in self.dispatcher.gpu.name and (self.source.name, self.engine.dtype) == (
+            "nosa-8b",
+            torch.bfloat16,
+        )
+        return setting and (row[0] == "dense" or budget == Budget.PAPER)
+
+    def cache(self, model: Model, batch: int, seqlen: int) -> tuple[Cache, float]:
         """An empty cache for the model, and the seconds that it took to make."""
         if model.offload and self._pinned and self._pinned[0] == (batch, seqlen):
             _, cache, seconds = self._pinned

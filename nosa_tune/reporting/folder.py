@@ -3,10 +3,12 @@
 import json
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from typing import Any
 
 from nosa_tune.db.exchange import typed_records
 from nosa_tune.errors import InputError
 from nosa_tune.reporting.bench import Cell
+from nosa_tune.reporting.decode import DecodeCell
 from nosa_tune.reporting.stages import Stages
 from nosa_tune.runtime.options import METHODS, parse_method
 
@@ -18,6 +20,7 @@ FILE = "bench.json"
 class Measured:
     cells: list[Cell] = field(default_factory=list)
     stages: list[Stages] = field(default_factory=list)
+    decode: list[DecodeCell] = field(default_factory=list)
 
     @classmethod
     def read(cls, folder: Path) -> "Measured":
@@ -30,15 +33,20 @@ class Measured:
             if document["format"] > FORMAT:
                 raise ValueError("it is from a newer nosa-tune")
             cells = sorted(typed_records(Cell, document["cells"]), key=_table_order)
-            return cls(cells, list(typed_records(Stages, document["stages"])))
+            stages, decode = (
+                typed_records(Stages, document["stages"]),
+                typed_records(DecodeCell, document.get("decode", [])),
+            )
+            return cls(cells, list(stages), list(decode))
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise InputError(f"cannot use {folder / FILE}: {type(error).__name__}: {error}") from error
 
-    def add(self, result: Cell | Stages) -> None:
-        if isinstance(result, Cell):
-            self.cells = sorted([result, *(c for c in self.cells if c.key != result.key)], key=_table_order)
-        else:
-            self.stages = sorted([result, *(s for s in self.stages if s.key != result.key)], key=lambda one: one.key)
+    def add(self, result: Cell | Stages | DecodeCell) -> None:
+        """In place of any earlier result for the same thing."""
+        kinds: dict[type, list[Any]] = {Cell: self.cells, Stages: self.stages, DecodeCell: self.decode}
+        held = kinds[type(result)]
+        order: Any = _table_order if isinstance(result, Cell) else lambda one: one.key
+        held[:] = sorted([result, *(one for one in held if one.key != result.key)], key=order)
 
     def write(self, folder: Path) -> None:
         (draft := folder / f".{FILE}").write_text(json.dumps(self.as_json(), indent=1) + "\n", encoding="utf-8")

@@ -1,4 +1,4 @@
-"""The published table: SparDA (arXiv 2606.04511), NOSA-8B's prefill on an H100 at batch 4 with the paper's budget."""
+"""The published table: SparDA (arXiv 2606.04511), NOSA-8B on an H100 at batch 4 with the paper's budget."""
 
 from collections.abc import Sequence
 
@@ -21,6 +21,7 @@ TOKENS_PER_SECOND: dict[Row, tuple[float, ...]] = {
     ("infinigen", True): (12838.5, 11372.4, 10501.6, 9749.3),
     ("sparda", True): (13456.0, 12386.1, 11807.3, 11332.7),
 }
+DECODE_TOKENS_PER_SECOND: dict[Row, float] = dict(zip(TOKENS_PER_SECOND, (108, 179, 173, 78, 219), strict=True))  # 128K
 H100_FLOPS = 685e12  # what cuBLAS sustains on NOSA-8B's products in bfloat16, at the card's power limit
 
 

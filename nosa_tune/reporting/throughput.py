@@ -6,6 +6,7 @@ from statistics import median
 
 from nosa_tune.checkpoint.source import RANDOM_NOTE
 from nosa_tune.reporting.bench import Cell
+from nosa_tune.reporting.decode import TIMED_STEPS, WARM_STEPS, DecodeCell
 from nosa_tune.reporting.document import Heading, Part, Plot, Table
 from nosa_tune.reporting.folder import Measured
 from nosa_tune.reporting.stages import Stages
@@ -18,6 +19,15 @@ METHOD = (
     "layer's matrix products, attention and one scoring pass at 685 TFLOP/s; a prefill skips the last layer's "
     "unwanted rows, so it can just pass that."
 )
+DECODE_METHOD = (
+    f"Times are synchronised wall clock over {TIMED_STEPS} steps with their sampling, at temperature 1, after a "
+    f"prefill and {WARM_STEPS} steps that fill the pool. Blocks are counted per step, layer, sequence and KV head. "
+    "Published figures are from SparDA (arXiv 2606.04511)."
+)
+RANDOM_MISSES = (
+    " Random weights miss the pool far more often than trained ones, so the figures with offload are not comparable "
+    "with the published ones."
+)
 
 
 def throughput_parts(measured: Measured, *, with_plots: bool) -> Iterator[Part]:
@@ -26,12 +36,8 @@ def throughput_parts(measured: Measured, *, with_plots: bool) -> Iterator[Part]:
 
     for index, ((gpu, model, dtype, batch), group) in enumerate(groupby(measured.cells, lambda cell: cell.table)):
         cells = list(group)
-        facts = {"torch": "torch", "Triton": "triton", "commit": "commit", "plans from": "plan_source"}
-        about = "; ".join(
-            f"{label} {', '.join(sorted({getattr(c, name) for c in cells}))}" for label, name in facts.items()
-        )
         yield Heading(f"Prefill of {model} on {gpu}", 1)
-        yield f"Batch {batch}, {dtype}; {about}." + f" The model has {RANDOM_NOTE}." * cells[0].random_weights
+        yield f"Batch {batch}, {dtype}; {_about(cells)}"
         yield METHOD
         yield Heading("Tokens per second")
         if with_plots:
@@ -47,9 +53,36 @@ def throughput_parts(measured: Measured, *, with_plots: bool) -> Iterator[Part]:
         if with_plots:
             yield Plot(f"stages{index or ''}.svg", "Microseconds per token, by stage", plots.stages(profiles))
         yield _stage_table(profiles)
+    for (gpu, model, dtype), decoded in groupby(measured.decode, lambda one: (one.gpu, one.model, one.dtype)):
+        steps = list(decoded)
+        yield Heading(f"Decode of {model} on {gpu}", 1)
+        yield from (f"In {dtype}; {_about(steps)}", DECODE_METHOD + RANDOM_MISSES * steps[0].random_weights)
+        yield _decode_table(steps)
 
 
-def _beside(cell: Cell, other: float | None, form: str) -> str | None:
+def _about(cells: Sequence[Cell | DecodeCell]) -> str:
+    facts = {"torch": "torch", "Triton": "triton", "commit": "commit", "plans from": "plan_source"}
+    about = (f"{label} {', '.join(sorted({getattr(c, name) for c in cells}))}" for label, name in facts.items())
+    return f"{'; '.join(about)}." + f" The model has {RANDOM_NOTE}." * cells[0].random_weights
+
+
+def _decode_table(cells: Sequence[DecodeCell]) -> Table:
+    rows = [
+        [
+            f"{cell.batch} x {format_length(cell.seqlen)}",
+            cell.method + ", offload" * cell.offload,
+            cell.budget,
+            f"{cell.tokens_per_second:,.0f}",
+            _beside(cell, cell.published, "{:,.0f} ({:.2f}×)") or "",
+            str(cell.pool_blocks or ""),
+            f"{cell.blocks_fetched:.1f}" if cell.offload else "",
+        ]
+        for cell in cells
+    ]
+    return Table(["size", "method", "budget", "tok/s", "published", "pool", "blocks fetched"], rows)
+
+
+def _beside(cell: Cell | DecodeCell, other: float | None, form: str) -> str | None:
     return form.format(other, cell.tokens_per_second / other) if other else None
 
 

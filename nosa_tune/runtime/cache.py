@@ -3,6 +3,8 @@
 import operator
 from collections.abc import Hashable, Sequence
 
+import numpy as np
+
 from nosa_tune.errors import InputError
 from nosa_tune.runtime.storage import Storage
 
@@ -16,6 +18,7 @@ class Cache:
 
     def __init__(self, storage: Storage, owner: Hashable) -> None:
         self._storage, self._owner = storage, owner
+        self._ids = [np.empty(0, np.int64) for _ in storage.lengths]  # past a sequence's length they mean nothing
 
     @property
     def lengths(self) -> list[int]:
@@ -33,6 +36,12 @@ class Cache:
     def reset(self) -> None:
         """Empties the cache for new prompts. Keeps the memory."""
         self.truncate(0)
+
+    def _note(self, starts: Sequence[int], new_ids: Sequence[Sequence[int] | np.ndarray]) -> None:
+        """Records the tokens that the storage now has from `starts` on."""
+        parts = zip(self._ids, starts, new_ids, strict=True)
+        self._ids = [np.concatenate([held[:start], np.asarray(new, np.int64)]) for held, start, new in parts]
+        self._storage.lengths = list(map(len, self._ids))
 
     def __repr__(self) -> str:
         return f"Cache(lengths={self.lengths}, offload={self._storage.offload})"

@@ -15,7 +15,7 @@ def forward(weights: Weights, method: Method, ids: np.ndarray, wanted: np.ndarra
     """Fills a wave's cache from its packed `ids`, and returns the final normed states of the `wanted` rows."""
     shape, wave, kernels, device = weights.architecture, method.wave, method.kernels, weights.embedding.device
     x = F.embedding(upload(ids, device), weights.embedding)  # [tokens, hidden], updated in place
-    rotation = shape.rope.rotation(wave.batch.positions)
+    rotation = shape.rope.on(device)(wave.batch.positions)
     chunks, wanted_rows = method.chunks(), upload(wanted, device)
     projected_width = None if method.forecasts else (shape.q_heads + 2 * shape.kv_heads) * shape.head_dim
 

@@ -5,9 +5,8 @@ import torch
 from torch import Tensor
 
 from nosa_tune.kernel_templates.batch import Batch
-from nosa_tune.kernel_templates.layout import BLOCK_TOKENS, LayerKV, blocks_for
+from nosa_tune.kernel_templates.layout import BLOCK_TOKENS, PARTIAL_CHANNELS, LayerKV, blocks_for
 from nosa_tune.runtime.methods import Sparse
-from nosa_tune.runtime.storage import PARTIAL_CHANNELS
 from nosa_tune.runtime.wave import Wave
 
 CALIBRATION_TOKENS = 2048

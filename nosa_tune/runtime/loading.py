@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import Sequence
+from functools import cache
 
 import torch
 
@@ -59,6 +60,7 @@ def load(
         Dispatcher.open(Gpu.of(device), db),
         strict=strict,
         random_weights=source.is_preset,
+        stop_ids=cache(Source(source.name).stop_ids),  # a second source, which keeps no weight file mapped
         warn_above=math.inf if source.is_preset or rope_theta else shape.trained_length,
     )
 

@@ -7,6 +7,7 @@ import numpy as np
 from torch import Tensor
 
 from nosa_tune.errors import InputError
+from nosa_tune.runtime.options import check_count, listed
 
 
 @dataclass(frozen=True)
@@ -64,6 +65,13 @@ class Prompts:
             return counts + np.arange(-logits_to_keep, 0)
         positions = np.arange(self.width or counts.max()) - padding
         return np.where((positions >= 0) & (positions < counts), positions, -1)
+
+
+def parse_stop_ids(ids: Any, vocab: int) -> frozenset[int]:
+    stops = frozenset(check_count("a stop token", token, least=0) for token in listed(ids))
+    if outside := [token for token in stops if token >= vocab]:
+        raise InputError(f"the stop token {outside[0]} is outside the vocabulary of {vocab}")
+    return stops
 
 
 def _rows(batch: Any, name: str) -> list[np.ndarray]:

@@ -8,10 +8,8 @@ import torch
 from torch import Tensor
 
 from nosa_tune.checkpoint.architecture import Architecture
-from nosa_tune.kernel_templates.layout import BLOCK_TOKENS, WINDOWS_PER_BLOCK, LayerKV, blocks_for
+from nosa_tune.kernel_templates.layout import BLOCK_TOKENS, PARTIAL_CHANNELS, WINDOWS_PER_BLOCK, LayerKV, blocks_for
 from nosa_tune.kernel_templates.pinned import host_empty
-
-PARTIAL_CHANNELS = 32  # of InfiniGen's partial keys
 
 
 @dataclass

@@ -24,12 +24,13 @@ def test_a_slowdown_and_a_missing_baseline_each_fail(tmp_path):
     baseline = Baseline.read(tmp_path, GPU.name)
     names = {name.partition(":")[0]: name for name in baseline.microseconds}
     planned = load("tiny", method="sparda", offload=True).plan(448).choices.keys() - {"sparda_schedule"}
-    assert names.keys() >= planned | {"prefill, sparda with offload"}
+    assert names.keys() >= {f"{name} in prefill" for name in planned} | {"fetch_pages in decode"}
+    assert names.keys() >= {"prefill, sparda with offload", "decode step, sparda with offload"}
 
     for name in baseline.microseconds:
         baseline.save(name, 1e12)
-    del baseline.microseconds[names["compress"]]
-    baseline.save(names["core"], 0.001)
+    del baseline.microseconds[names["compress in prefill"]]
+    baseline.save(names["core in prefill"], 0.001)
     result = regress(tmp_path)
     assert result.returncode == 1
     assert (result.stdout.count("% slower"), result.stdout.count("no baseline in")) == (1, 1)

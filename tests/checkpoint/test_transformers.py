@@ -63,3 +63,17 @@ def test_a_real_checkpoint_by_its_name():
     assert error(method="dense") < 1e-3
     assert error(method="sparse", budget=Budget(total=8, select=2, local=1, init=1)) < 1e-3
     assert 1e-3 < error(method="sparse", budget=Budget(total=5, select=2, local=1, init=1)) < 0.5
+
+
+@pytest.mark.hub
+def test_greedy_generation_gives_transformers_tokens():
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    tokenizer, theirs = (
+        AutoTokenizer.from_pretrained(name),
+        AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32),
+    )
+    chats = [[{"role": "user", "content": text}] for text in ("What is the capital of France?", "Describe a cache.")]
+    prompts = [tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"] for chat in chats]
+    want = [theirs.generate(torch.tensor([ids]), max_new_tokens=36)[0, len(ids) :].tolist() for ids in prompts]
+    assert len(want[0]) < len(want[1])  # one ends by itself
+    assert load(name, method="dense", device="cpu").generate(prompts, max_new_tokens=36) == want

@@ -3,8 +3,10 @@ import warnings
 from types import SimpleNamespace
 
 import pytest
+from tokenizers import Tokenizer, models, pre_tokenizers
 
 from nosa_tune.cli.main import main
+from tests.support.checkpoints import write
 
 
 @pytest.fixture
@@ -18,3 +20,13 @@ def run(monkeypatch, capsys, references):
         return SimpleNamespace(code=ended.value.code, out=out, err=err)
 
     return run
+
+
+@pytest.fixture
+def folder(tmp_path):
+    """`tiny` on disk, with a tokenizer for the words w0 to w511."""
+    tokenizer = Tokenizer(models.WordLevel({f"w{index}": index for index in range(512)}, unk_token="w0"))
+    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    tokenizer.enable_truncation(2)
+    tokenizer.save(str(write(tmp_path / "model") / "tokenizer.json"))
+    return tmp_path / "model"

@@ -28,6 +28,16 @@ def test_cells_can_be_run_apart_and_end_up_in_one_report(run, tmp_path):
         assert expected in result.out
 
 
+def test_decode_reports_the_blocks_fetched_and_what_random_weights_do_to_them(run, tmp_path):
+    common = ("bench", "--decode", "--model=tiny", "--batch=1", "--seqlen=1K", "--method=sparse", "--out", tmp_path)
+    assert run(*common).code == 0
+    result = run(*common, "--offload", "--pool-blocks", 99)
+    resident, small, large = json.loads((tmp_path / "bench.json").read_text())["decode"]
+    assert [cell["pool_blocks"] for cell in (resident, small, large)] == [0, 6, 18]
+    assert resident["blocks_fetched"] == 0 < large["blocks_fetched"] < 0.2 < 1 < small["blocks_fetched"] < 4
+    assert "not comparable" in result.out
+
+
 def test_a_report_that_cannot_be_read_is_not_overwritten(run, tmp_path):
     (tmp_path / "bench.json").write_text("mine")
     assert run("bench", "--model", "tiny", "--out", tmp_path).code == 2

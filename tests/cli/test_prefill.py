@@ -1,20 +1,9 @@
 import json
 
 import pytest
-from tokenizers import Tokenizer, models, pre_tokenizers
 
 from nosa_tune.runtime.options import parse_length
-from tests.support.checkpoints import write
 from tests.support.models import tiny
-
-
-@pytest.fixture
-def folder(tmp_path):
-    tokenizer = Tokenizer(models.WordLevel({f"w{index}": index for index in range(512)}, unk_token="w0"))
-    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    tokenizer.enable_truncation(2)
-    tokenizer.save(str(write(tmp_path / "model") / "tokenizer.json"))
-    return tmp_path / "model"
 
 
 def test_lengths_as_people_type_them():

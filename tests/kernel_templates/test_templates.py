@@ -1,6 +1,7 @@
 """Every template against its own reference, on its own example."""
 
 import random
+from dataclasses import replace
 
 import pytest
 import torch
@@ -20,6 +21,8 @@ SHAPES = {
 @pytest.mark.parametrize("name", TEMPLATES)
 def test_configs_match_the_reference(name, shape):
     template, work = TEMPLATES[name], workload(**SHAPES[shape], queries=192 if ON_GPU else 6, keys=451)
+    if template.phase == "decode":
+        work = replace(work, phase="decode", batch=3, queries=1, keys=704)
     valid = [config for config in template.config.every() if config.flaw(work, GPU) is None]
     configs = [config for config in template.starting_points() if config in valid] + random.Random(0).sample(valid, 1)
     torch.manual_seed(0)
@@ -31,6 +34,8 @@ def test_configs_match_the_reference(name, shape):
 
 @pytest.mark.parametrize("name", TEMPLATES)
 def test_the_cost_grows_with_the_work(name):
-    small, large = (TEMPLATES[name].cost(workload(queries=size, keys=size)) for size in (1024, 4096))
+    small, large = (
+        TEMPLATES[name].cost(workload(batch=size // 1024, queries=size, keys=size)) for size in (1024, 4096)
+    )
     assert 0 < small.bytes < large.bytes
     assert small.flops <= large.flops

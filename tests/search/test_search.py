@@ -11,6 +11,8 @@ import pytest
 
 import nosa_tune
 from nosa_tune.db.store import Store
+from nosa_tune.dispatch.catalogue import entries
+from nosa_tune.dispatch.plan import Origin
 from nosa_tune.dispatch.schedule import tunables
 from nosa_tune.kernel_templates import TEMPLATES
 from tests.support.models import assert_same_logits, prompt
@@ -76,6 +78,18 @@ def test_an_interrupted_search_continues_and_prefill_launches_what_it_found(db, 
 
     monkeypatch.setenv("TRITON_INTERPRET", "0")
     assert_same_logits(output.logits, nosa_tune.load("tiny", **options).prefill([prompt(130)], logits_to_keep=3).logits)
+
+
+def test_decode_has_plans_of_its_own(db):
+    options = {"offload": True, "budget": "3,2,1,0"}
+    result = nosa_tune.tune("tiny", decode=True, methods="sparda", seqlens=[256], batch=1, trials=1, **options)
+    assert result.complete
+    assert set(result.outcomes) == {"ok"}
+    model = nosa_tune.load("tiny", method="sparda", **options)
+    assert model.plan(256, phase="decode").source == "database"
+    assert not model.plan(256).exact
+    [entry] = entries(Store(db, writable=False).results(), Origin.DATABASE)
+    assert (entry.plan, entry.stale) == (model.plan(256, phase="decode"), None)
 
 
 def test_a_time_limit_stops_the_search_and_its_workers():

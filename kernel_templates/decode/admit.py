@@ -1,0 +1,131 @@
+"""Finding the selected blocks a place in the pool, at the cost of the least recently used ones."""
+
+from dataclasses import dataclass, replace
+from typing import Literal, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from nosa_tune.kernel_templates.decode.examples import StepTemplate, typical_step
+from nosa_tune.kernel_templates.decode.selection import largest, random_list
+from nosa_tune.kernel_templates.decode.step import RECENT, RECENT_BLOCKS, Pool, Step, locate_head
+from nosa_tune.kernel_templates.layout import BLOCK, BLOCK_TOKENS
+from nosa_tune.kernel_templates.template import Arguments, Config, Cost
+from nosa_tune.kernel_templates.workload import Workload
+
+
+class Admission(NamedTuple):
+    slots: Tensor  # [batch, kv_heads, n] int32: of each listed block, or -1
+    route: Tensor  # [batch * kv_heads * n, 2] int64: each missing page's number on the host and in the pool
+    misses: Tensor  # [1] int32: the rows of `route` that are in use
+
+
+@dataclass(frozen=True)
+class AdmitConfig(Config):
+    warps: Literal[1, 2, 4] = 1
+
+
+@triton.jit(do_not_specialize=["length", "pool_slots", "blocks"])
+def _admit(
+    listed: tl.tensor, held: tl.tensor, last_used: tl.tensor, slot_of: tl.tensor, fetched: tl.tensor,
+    slots: tl.tensor, route: tl.tensor, count: tl.tensor, positions: tl.tensor, first_blocks: tl.tensor,
+    length: int, pool_slots: int, blocks: int, KV_HEADS: tl.constexpr, LENGTH: tl.constexpr, SLOTS: tl.constexpr,
+) -> None:  # fmt: skip
+    """One program: one sequence and KV head. The nth missing block takes the nth of the slots that are given up."""
+    _, head, position, first_block = locate_head(positions, first_blocks, KV_HEADS)
+    program, nth, slot = tl.program_id(0), tl.arange(0, LENGTH), tl.arange(0, SLOTS)
+    held, last_used, slot_of = held + program * pool_slots, last_used + program * pool_slots, slot_of + program * blocks
+    block = tl.load(listed + program * length + nth, nth < length, -1)
+    pooled = (block >= 0) & (block <= position // BLOCK - RECENT)
+    place = tl.load(slot_of + block, pooled, -1)
+    now = tl.max(tl.load(last_used + slot, slot < pool_slots, 0)) + 1
+    tl.debug_barrier()
+    tl.store(last_used + place, now, place >= 0)
+    tl.debug_barrier()
+
+    missing = pooled & (place < 0)
+    misses, ordinary = tl.sum(missing.to(tl.int32)), (slot >= RECENT) & (slot < pool_slots)
+    given_up = largest(-tl.load(last_used + slot, ordinary, 0), ordinary, misses)
+    route += 2 * tl.atomic_add(count, misses, sem="relaxed")
+    tl.store(route + 2 * tl.cumsum(given_up.to(tl.int32)) - 1, program * pool_slots + slot, given_up)
+    evicted = tl.load(held + slot, given_up, -1)
+    tl.store(slot_of + evicted, -1, evicted >= 0)
+    tl.debug_barrier()
+
+    entry = route + 2 * (tl.cumsum(missing.to(tl.int32)) - 1)
+    tl.store(entry, (first_block + block) * KV_HEADS + head, missing)
+    place = tl.where(missing, tl.load(entry + 1, missing, 0).to(tl.int32) - program * pool_slots, place)
+    tl.store(held + place, block, missing)
+    tl.store(last_used + place, now, missing)
+    tl.store(slot_of + block, place, missing)
+    tl.store(slots + program * length + nth, tl.where(pooled | (block < 0), place, block % RECENT), nth < length)
+    tl.atomic_add(fetched + program, misses, sem="relaxed")
+
+
+def _new_admission(listed: Tensor) -> Admission:
+    return Admission(
+        torch.empty_like(listed), listed.new_empty(listed.numel(), 2, dtype=torch.int64), listed.new_zeros(1)
+    )
+
+
+class Admit(StepTemplate):
+    """Updates the pool's tables for the listed blocks, which must fit it, and says which pages to fetch."""
+
+    name = "admit"
+    config = AdmitConfig
+    depends_on = ("kv_heads", "budget", "batch")
+
+    def launch(self, config: AdmitConfig, listed: Tensor, pool: Pool, step: Step) -> Admission:
+        (batch, heads, length), admission = listed.shape, _new_admission(listed)
+        _admit[(batch * heads,)](
+            listed, *pool[1:], *admission, step.positions, step.first_blocks, length, pool.slots, step.blocks,
+            heads, triton.next_power_of_2(length), triton.next_power_of_2(pool.slots), num_warps=config.warps,
+        )  # fmt: skip
+        return admission
+
+    def reference(self, listed: Tensor, pool: Pool, step: Step) -> Admission:
+        heads, (slots, route, count) = listed.shape[1], _new_admission(listed)
+        for index, (first, position) in enumerate(step):
+            for head, blocks in enumerate(listed[index].long()):
+                held, last_used, slot_of, fetched = (table[index, head] for table in pool[1:])
+                pooled = (blocks >= 0) & (blocks <= position // BLOCK_TOKENS - RECENT_BLOCKS)
+                wanted, now = blocks[pooled], last_used.max() + 1
+                missing = wanted[slot_of[wanted] < 0]
+                last_used[slot_of[wanted[slot_of[wanted] >= 0]]] = now
+                given_up = last_used[RECENT_BLOCKS:].argsort(stable=True)[: len(missing)].sort().values + RECENT_BLOCKS
+                slot_of[held[given_up][held[given_up] >= 0]] = -1
+                held[given_up], last_used[given_up], slot_of[missing] = missing.int(), now, given_up.int()
+                slots[index, head] = torch.where(pooled, slot_of[blocks], blocks.fmod(RECENT_BLOCKS))
+                pages = (first + missing) * heads + head, (index * heads + head) * pool.slots + given_up
+                route[int(count) :][: len(missing)] = torch.stack(pages, 1)
+                count += len(missing)
+                fetched += len(missing)
+        return Admission(slots, route, count)
+
+    def comparable(self, result: Admission) -> list[Tensor]:
+        route = result.route[: int(result.misses)]
+        return [result.slots, route[route[:, 0].argsort()]]  # the programs claim their rows in any order
+
+    def example(self, workload: Workload, device: torch.device) -> Arguments:
+        kv, step = typical_step(replace(workload, keys=4 * BLOCK_TOKENS * workload.budget.total), device)
+        arguments = random_list(workload, kv, step), Pool.empty(kv, step, workload.budget.total), step
+        self.restore(arguments)
+        return arguments
+
+    def overwrites(self, arguments: Arguments) -> list[Tensor]:
+        return list(arguments[1][1:])
+
+    def restore(self, arguments: Arguments) -> None:
+        """A full pool, holding every third block, of various ages."""
+        pool: Pool = arguments[1]
+        slot = torch.arange(RECENT_BLOCKS, pool.slots, dtype=torch.int32, device=pool.held.device)
+        for table, blank in zip(pool[1:], (-1, 0, -1, 0), strict=True):
+            table.fill_(blank)
+        pool.held[..., RECENT_BLOCKS:], pool.last_used[..., RECENT_BLOCKS:] = 3 * (slot - 2), 1 + slot * 7 % 5
+        pool.slot_of[..., 3 * (slot - 2)] = slot
+
+    def cost(self, workload: Workload) -> Cost:
+        entries = workload.batch * workload.kv_heads * workload.budget.total
+        return Cost(flops=entries, bytes=4 * 4 * entries)

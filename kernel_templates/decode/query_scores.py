@@ -1,0 +1,122 @@
+"""A step's window scores for Sparse: each head's softmax over the windows, summed over the group.
+
+One token has too few rows to fill a GPU, so the windows are shared out. They are read once: the logits are a quarter
+of their size or less, and wait in L2 for the normalisers.
+"""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from nosa_tune.kernel_templates.decode.examples import StepTemplate, cached_keys, typical_step
+from nosa_tune.kernel_templates.decode.step import Step, locate_head, scored_windows
+from nosa_tune.kernel_templates.examples import HEAD_SHAPE, randn
+from nosa_tune.kernel_templates.layout import (
+    LOG2_E,
+    PER_BLOCK,
+    STRIDE,
+    STRIDE_TOKENS,
+    WINDOWS_PER_BLOCK,
+    LayerKV,
+    logit_scale,
+    windows_seen,
+)
+from nosa_tune.kernel_templates.template import Arguments, Config, Cost
+from nosa_tune.kernel_templates.tiles import MIN_ROWS, load_rows
+from nosa_tune.kernel_templates.workload import Workload
+
+
+@dataclass(frozen=True)
+class StepScoresConfig(Config):
+    windows: Literal[32, 64, 128, 256] = 128
+    warps: Literal[2, 4, 8] = 4
+
+
+@triton.jit
+def _logits(
+    q: tl.tensor, windows: tl.tensor, logits: tl.tensor, lse: tl.tensor, positions: tl.tensor, first_blocks: tl.tensor,
+    scale: float, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, HEADS: tl.constexpr,
+    WINDOWS: tl.constexpr,
+) -> None:  # fmt: skip
+    """One program: a group and WINDOWS windows, into logits [programs, HEADS, WINDOWS] and lse [programs, HEADS]."""
+    _, head, position, first_block = locate_head(positions, first_blocks, KV_HEADS)
+    seen, member = (position + 1) // STRIDE - 1, tl.arange(0, HEADS)
+    if tl.program_id(1) * WINDOWS >= seen:
+        return
+    window = tl.program_id(1) * WINDOWS + tl.arange(0, WINDOWS)
+    keys = load_rows(windows, (first_block * PER_BLOCK + tl.minimum(window, seen - 1)) * KV_HEADS + head, DIM, False)
+    queries = load_rows(q, tl.program_id(0) * GROUP + tl.minimum(member, GROUP - 1), DIM, False)
+    products = tl.where(window[None, :] < seen, tl.dot(queries, keys.T) * scale, -float("inf"))
+    top = tl.max(products, 1)
+    row = (tl.program_id(0) * tl.num_programs(1) + tl.program_id(1)).to(tl.int64) * HEADS + member
+    tl.store(logits + row[:, None] * WINDOWS + tl.arange(0, WINDOWS)[None, :], products)
+    tl.store(lse + row, top + tl.log2(tl.sum(tl.exp2(products - top[:, None]), 1)))
+
+
+@triton.jit(do_not_specialize=["width"])
+def _sum_softmax(
+    logits: tl.tensor, lse: tl.tensor, scores: tl.tensor, positions: tl.tensor, width: int,
+    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HEADS: tl.constexpr, WINDOWS: tl.constexpr,
+) -> None:  # fmt: skip
+    """One program: the same tile's scores, once it has merged all the tiles' log-sum-exps for itself."""
+    TILES: tl.constexpr = 64
+    tiles = tl.cdiv((tl.load(positions + tl.program_id(0) // KV_HEADS) + 1) // STRIDE - 1, WINDOWS)
+    if tl.program_id(1) >= tiles:
+        return
+    first_tile, member = (tl.program_id(0) * tl.num_programs(1)).to(tl.int64), tl.arange(0, HEADS)
+    top, total = tl.full([HEADS], -float("inf"), tl.float32), tl.zeros([HEADS], tl.float32)
+    for start in range(0, tiles, TILES):
+        tile = start + tl.arange(0, TILES)[:, None]
+        parts = tl.load(lse + (first_tile + tile) * HEADS + member[None, :], tile < tiles, -float("inf"))
+        new_top = tl.maximum(top, tl.max(parts, 0))
+        top, total = new_top, total * tl.exp2(top - new_top) + tl.sum(tl.exp2(parts - new_top[None, :]), 0)
+
+    row, column = (first_tile + tl.program_id(1)) * HEADS + member[:, None], tl.arange(0, WINDOWS)
+    weights = tl.exp2(tl.load(logits + row * WINDOWS + column[None, :]) - (top + tl.log2(total))[:, None])
+    window = tl.program_id(1) * WINDOWS + column
+    summed = tl.sum(tl.where(member[:, None] < GROUP, weights, 0.0), 0)
+    tl.store(scores + tl.program_id(0).to(tl.int64) * width + window, summed, window < width)
+
+
+class StepScores(StepTemplate):
+    """Takes q [batch, q_heads, head_dim] once its token is in the cache, and returns `Step.new_scores`."""
+
+    name = "step_scores"
+    config = StepScoresConfig
+    depends_on = (*HEAD_SHAPE, "batch", "keys")
+
+    def launch(self, config: StepScoresConfig, q: Tensor, kv: LayerKV, step: Step, scale: float) -> Tensor:
+        scores, group = step.new_scores(kv.heads), q.shape[1] // kv.heads
+        grid = len(step) * kv.heads, triton.cdiv(scores.shape[2], config.windows)
+        heads = max(triton.next_power_of_2(group), MIN_ROWS)
+        logits, lse = scores.new_empty(*grid, heads, config.windows), scores.new_empty(*grid, heads)
+        _logits[grid](
+            q, kv.windows, logits, lse, step.positions, step.first_blocks, scale,
+            kv.heads, group, kv.head_dim, heads, config.windows, num_warps=config.warps,
+        )  # fmt: skip
+        _sum_softmax[grid](
+            logits, lse, scores, step.positions, scores.shape[2], kv.heads, group, heads, config.windows,
+            num_warps=config.warps,
+        )  # fmt: skip
+        return scores
+
+    def reference(self, q: Tensor, kv: LayerKV, step: Step, scale: float) -> Tensor:
+        scores = step.new_scores(kv.heads).fill_(torch.nan)
+        for index, (first, position) in enumerate(step):
+            keys = kv.windows[first * WINDOWS_PER_BLOCK :][: windows_seen(position + 1)].float()
+            logits = torch.einsum("ghd,wgd->ghw", q[index].float().unflatten(0, (kv.heads, -1)), keys)
+            read = slice(scored_windows(position))
+            scores[index, :, read] = (logits * (scale / LOG2_E)).softmax(-1).sum(1)[:, read]
+        return scores
+
+    def example(self, workload: Workload, device: torch.device) -> Arguments:
+        q = randn(workload, device, workload.batch, workload.q_heads, workload.head_dim)
+        return q, *typical_step(workload, device), logit_scale(workload.head_dim)
+
+    def cost(self, workload: Workload) -> Cost:
+        elements = cached_keys(workload) / STRIDE_TOKENS * workload.head_dim
+        return Cost(flops=2 * elements * workload.group, bytes=elements * workload.dtype.itemsize)
