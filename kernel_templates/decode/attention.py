@@ -26,7 +26,7 @@ MOST_SPLITS = 128
 class SplitConfig(Config):
     programs: Literal[1, 2, 3, 4] = 2  # per multiprocessor
     warps: Literal[2, 4, 8] = 4
-    stages: Literal[1, 2, 3, 4, 5] = 2
+    stages: Literal[1, 2, 3, 4, 5, 7] = 2  # listed pages take two for each buffer
 
     def flaw(self, workload: Workload, gpu: Gpu) -> str | None:
         page_bytes = 2 * BLOCK_TOKENS * workload.head_dim * workload.dtype.itemsize
@@ -117,7 +117,7 @@ class SplitAttention(StepTemplate):
     config = SplitConfig
 
     def starting_points(self) -> list[Config]:
-        return [SplitConfig(), SplitConfig(stages=3), SplitConfig(stages=4), SplitConfig(programs=1, stages=5)]
+        return [SplitConfig(), SplitConfig(stages=3), SplitConfig(stages=5), SplitConfig(programs=1, stages=7)]
 
 
 class StepDense(SplitAttention):

@@ -28,7 +28,7 @@ def bench(
     offload: common.OffloadsFlag = None,
     budget: common.BudgetsFlag = None,
     batch: common.BatchFlag = None,
-    repeats: Annotated[int, Option(help="Timed runs per cell.")] = 1,
+    repeats: Annotated[int, Option(help="Timed runs per cell. A length's cells take turns.")] = 1,
     stages: Annotated[
         bool, Option("--stages", help="Time each template within one sequence's prefill instead.")
     ] = False,
@@ -56,14 +56,15 @@ def bench(
     options.check_count("--repeats", repeats)
     if stages and (decode or where.type != "cuda"):
         raise InputError("--stages is for prefill on a GPU")
-    if (pool_blocks is not None and not decode) or (repeats > 1 and decode):
-        raise InputError("--pool-blocks is for --decode, and --repeats for prefill")
+    if (pool_blocks is not None and not decode) or (repeats > 1 and (decode or stages)):
+        raise InputError("--pool-blocks is for --decode, and --repeats for whole prefills")
     measured = Measured() if out is None else Measured.read(out)
     budgets = [source.describe(options.parse_budget(one), open_weights=True)[1] for one in options.listed(budget)]
     if pool_blocks is not None:
         options.check_count("--pool-blocks", pool_blocks, least=max(one.total for one in budgets))
     runner = Bench.load(source, rows, budgets[0], precision, where, db, strict=strict, commit=commit)
-    for length, row, in_force in itertools.product(lengths, rows, budgets):
+    cells: dict[str, Cell] = {}
+    for length, _, row, in_force in itertools.product(lengths, range(repeats), rows, budgets):
         if row[0] == "dense" and in_force != budgets[0]:
             continue
         label = f"{row[0]}{' with offload' * row[1]}, {options.format_length(length)}, budget {in_force}"
@@ -74,7 +75,7 @@ def bench(
             elif decode:
                 result = decode_cell(runner, row, in_force, batch, length, pool_blocks)
             else:
-                result = runner.cell(row, in_force, batch, length, repeats)
+                result = cells[label] = runner.cell(row, in_force, batch, length).after(cells.get(label))
         except CapacityError as error:
             print(f"skipped {label}: {error}", file=sys.stderr)
             continue

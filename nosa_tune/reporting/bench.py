@@ -57,6 +57,11 @@ class Cell:
     def key(self) -> tuple[object, ...]:
         return *self.table, self.budget, self.method, self.offload, self.seqlen
 
+    def after(self, earlier: "Cell | None") -> "Cell":
+        """With the runs of an earlier round too."""
+        seconds = [*(earlier.seconds if earlier else ()), *self.seconds]
+        return replace(self, seconds=seconds, tokens_per_second=round(self.batch * self.seqlen / median(seconds), 1))
+
 
 def timed(run: Callable[[], object], device: torch.device) -> float:
     synchronize = torch.get_device_module(device).synchronize
@@ -96,7 +101,7 @@ class Bench:
             self.source.name, engine, self.dispatcher, strict=self.strict, random_weights=self.source.is_preset
         )
 
-    def cell(self, row: Row, budget: Budget, batch: int, seqlen: int, repeats: int) -> Cell:
+    def cell(self, row: Row, budget: Budget, batch: int, seqlen: int) -> Cell:
         model, shape, device = self.model(row, budget), self.engine.weights.architecture, self.engine.device
         plan, ids, on_gpu = (
             model.plan(seqlen, batch=batch),
@@ -110,10 +115,7 @@ class Bench:
             torch.cuda.reset_peak_memory_stats(device)
         warm_up(model, cache, ids)
 
-        seconds = []
-        for _ in range(repeats):
-            cache.reset()
-            seconds.append(round(timed(lambda: model.prefill(ids, cache=cache), device), 4))
+        seconds = round(timed(lambda: model.prefill(ids, cache=cache), device), 4)
         cache.reset()
         on_h100 = self.is_as_published(row, Budget.PAPER)
         as_published = self.is_as_published(row, budget) and batch == BATCH
@@ -127,15 +129,15 @@ class Bench:
             method=row[0],
             offload=row[1],
             seqlen=seqlen,
-            tokens_per_second=round(ids.size / median(seconds), 1),
-            seconds=seconds,
-            cold_seconds=round(setup_seconds + seconds[0], 2),
+            tokens_per_second=round(ids.size / seconds, 1),
+            seconds=[seconds],
+            cold_seconds=round(setup_seconds + seconds, 2),
             peak_gpu_gib=round(torch.cuda.max_memory_allocated(device) / 2**30, 2) if on_gpu else None,
             peak_reserved_gib=round(torch.cuda.max_memory_reserved(device) / 2**30, 2) if on_gpu else None,
             pinned_gib=round(pinned_bytes() / 2**30, 3),
             plan_source=f"{plan.source}{', stale' * plan.stale}",
             published=published(row, seqlen) if as_published else None,
-            floor=round(H100_FLOPS / flops_per_token(shape, row[0], budget, seqlen)) if on_h100 else None,
+            floor=round(H100_FLOPS / sum(flops_per_token(shape, row[0], budget, seqlen).values())) if on_h100 else None,
             torch=str(torch.__version__),
             triton=triton.__version__,
             commit=self.commit,

@@ -40,12 +40,17 @@ def published(row: Row, seqlen: int) -> float | None:
     return dict(zip(LENGTHS, TOKENS_PER_SECOND.get(row, ()), strict=False)).get(seqlen)
 
 
-def flops_per_token(shape: Architecture, method: MethodName, budget: Budget, seqlen: int) -> float:
-    """The products of all layers: the weights, attention, and one scoring pass. At `H100_FLOPS` this is the floor."""
+def flops_per_token(shape: Architecture, method: MethodName, budget: Budget, seqlen: int) -> dict[str, float]:
+    """The products of all layers, by stage, with one scoring pass. At `H100_FLOPS` they give the floor."""
     q_width, kv_width = shape.q_heads * shape.head_dim, shape.kv_heads * shape.head_dim
-    weights = shape.hidden * (2 * q_width + (3 if method == "sparda" else 2) * kv_width + 3 * shape.mlp)
     covered = seqlen if method == "dense" else min(seqlen, budget.total * BLOCK_TOKENS)
-    keys = covered - covered**2 / (2 * seqlen)
+    keys, tail = covered - covered**2 / (2 * seqlen), budget.tail * BLOCK_TOKENS * (1 - covered / seqlen)
     windows = (seqlen**2 - covered**2) / (2 * seqlen) / STRIDE_TOKENS
-    scoring = windows * (kv_width if method == "sparda" else q_width)
-    return 2 * shape.layers * (weights + 2 * keys * q_width + scoring)
+    multiplies = {
+        "gate_up": 2 * shape.hidden * shape.mlp,
+        "other products": shape.hidden * (2 * q_width + (3 if method == "sparda" else 2) * kv_width + shape.mlp),
+        "core": 2 * (keys - tail) * q_width,
+        "tail": 2 * tail * q_width,
+        "scoring": windows * (kv_width if method == "sparda" else q_width),
+    }
+    return {stage: 2 * shape.layers * count for stage, count in multiplies.items()}

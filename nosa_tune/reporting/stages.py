@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from nosa_tune.dispatch.plan import Kernels
+from nosa_tune.dispatch.plan import Kernels, Plan
 from nosa_tune.kernel_templates import TEMPLATES
 from nosa_tune.kernel_templates.selection import Picks
 from nosa_tune.reporting.bench import random_ids, timed, warm_up
+from nosa_tune.reporting.published import H100_FLOPS, flops_per_token
 from nosa_tune.runtime.model import Model
 from nosa_tune.runtime.options import format_length
 
@@ -26,6 +27,7 @@ class Stages:
     method: str
     seqlen: int
     microseconds_per_token: dict[str, float]
+    floors: dict[str, float]  # of the stages that have matrix products, on an H100
     tail_overlap: float | None  # the share of a token's tail that the next token has too, at the prompt's end
 
     @property
@@ -35,6 +37,21 @@ class Stages:
     @property
     def label(self) -> str:
         return f"{self.method} {format_length(self.seqlen)} {self.budget}".strip()
+
+
+def floors(plan: Plan, flops: dict[str, float]) -> dict[str, float]:
+    """Microseconds per token at `H100_FLOPS`, under the names of whatever does that work in the plan."""
+    by_cudnn = getattr(plan.schedule, "attention", None) == "cudnn"
+    doers = {
+        "gate_up": ["gate_up"],
+        "core": [] if by_cudnn else ["core", "per_token", "dense"],
+        "tail": ["block_tail", "token_tail", "per_token"],
+        "scoring": ["query_scores", "forecast_scores"],
+    }
+    least: dict[str, float] = defaultdict(float)
+    for stage, count in flops.items():
+        least[next((name for name in doers.get(stage, ()) if name in plan.choices), REST)] += 1e6 * count / H100_FLOPS
+    return {name: round(time, 3) for name, time in least.items()}
 
 
 def profile(model: Model, seqlen: int, batch: int) -> Stages:
@@ -71,6 +88,7 @@ def profile(model: Model, seqlen: int, batch: int) -> Stages:
     shared = [
         (tail[1:, ..., None] == tail[:-1, :, None]).any(-1).float().mean().item() for tail in tails if tail.numel()
     ]
+    flops = flops_per_token(model._shape, model.method, model.budget, seqlen)
     return Stages(
         gpu=plan.gpu.name,
         model=model.name,
@@ -78,5 +96,6 @@ def profile(model: Model, seqlen: int, batch: int) -> Stages:
         method=model.method,
         seqlen=seqlen,
         microseconds_per_token={name: round(time, 3) for name, time in spent.items()},
+        floors=floors(plan, flops) if "H100" in plan.gpu.name else {},
         tail_overlap=round(float(np.mean(shared)), 3) if shared else None,
     )

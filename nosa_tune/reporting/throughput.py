@@ -49,7 +49,7 @@ def throughput_parts(measured: Measured, *, with_plots: bool) -> Iterator[Part]:
     for index, ((gpu, model), stages) in enumerate(groupby(measured.stages, lambda one: (one.gpu, one.model))):
         profiles = list(stages)
         yield Heading(f"Where the time goes: {model} on {gpu}")
-        yield "Microseconds per token over all layers, within one sequence's prefill."
+        yield "Microseconds per token over all layers, within one sequence's prefill. Floors are in brackets."
         if with_plots:
             yield Plot(f"stages{index or ''}.svg", "Microseconds per token, by stage", plots.stages(profiles))
         yield _stage_table(profiles)
@@ -110,8 +110,13 @@ def _grid(cells: Sequence[Cell], describe: Callable[[Cell], str | None]) -> Tabl
 def _stage_table(profiles: Sequence[Stages]) -> Table:
     times = [one.microseconds_per_token for one in profiles]
     names = dict.fromkeys(name for spent in sorted(times, key=len, reverse=True) for name in spent)
-    rows = [[name, *(f"{spent[name]:.2f}" if name in spent else "" for spent in times)] for name in names]
-    rows.append(["total", *(f"{sum(spent.values()):.2f}" for spent in times)])
+
+    def beside_floor(time: float | None, floor: float | None) -> str:
+        return "" if time is None else f"{time:.2f}" + (f" ({floor:.2f})" if floor else "")
+
+    rows = [[n, *(beside_floor(p.microseconds_per_token.get(n), p.floors.get(n)) for p in profiles)] for n in names]
+    totals = (beside_floor(sum(p.microseconds_per_token.values()), sum(p.floors.values())) for p in profiles)
+    rows.append(["total", *totals])
     rows.append(
         ["tail shared with the next token", *(f"{p.tail_overlap:.0%}" if p.tail_overlap else "" for p in profiles)]
     )

@@ -1,10 +1,14 @@
 import json
 
 import pytest
+import torch
 
 from nosa_tune import Budget
 from nosa_tune.checkpoint.source import Source
+from nosa_tune.dispatch.dispatcher import Dispatcher
 from nosa_tune.reporting.published import H100_FLOPS, flops_per_token
+from nosa_tune.reporting.stages import REST, floors
+from tests.support.records import H100
 
 
 def test_cells_can_be_run_apart_and_end_up_in_one_report(run, tmp_path):
@@ -20,6 +24,7 @@ def test_cells_can_be_run_apart_and_end_up_in_one_report(run, tmp_path):
         ("infinigen", True, 64),
         ("sparda", True, 64),
     ]
+    assert [len(cell["seconds"]) for cell in cells] == [3, 1, 3, 3, 3, 3]
     for cell in cells:
         middle = sorted(cell["seconds"])[len(cell["seconds"]) // 2]
         assert 2 * cell["seqlen"] / cell["tokens_per_second"] == pytest.approx(middle, abs=1e-4)
@@ -47,4 +52,11 @@ def test_a_report_that_cannot_be_read_is_not_overwritten(run, tmp_path):
 @pytest.mark.parametrize(("seqlen", "floor"), [(32768, 37300), (131072, 35300)])
 def test_the_floor_for_sparse(seqlen, floor):
     shape, _ = Source("nosa-8b").describe(None, open_weights=False)
-    assert H100_FLOPS / flops_per_token(shape, "sparse", Budget.PAPER, seqlen) == pytest.approx(floor, rel=0.005)
+    flops = flops_per_token(shape, "sparse", Budget.PAPER, seqlen)
+    assert H100_FLOPS / sum(flops.values()) == pytest.approx(floor, rel=0.005)
+    by_stage = floors(
+        Dispatcher(H100).plan(shape.workload(torch.bfloat16, Budget.PAPER, 4, seqlen), "sparse", False), flops
+    )
+    assert sum(by_stage.values()) == pytest.approx(1e6 / floor, rel=0.005)
+    assert by_stage["gate_up"] + by_stage[REST] == pytest.approx(22.1, abs=0.05)
+    assert by_stage["token_tail"] == pytest.approx(1.127 * (1 - 6144 / seqlen), abs=0.01)

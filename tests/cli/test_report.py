@@ -51,7 +51,14 @@ def test_the_page_has_every_section_stands_alone_and_keeps_names_as_text(run, db
     spent = {HOSTILE: 1.5, "core": 2.25}
     measured.add(
         Stages(
-            gpu="x", model="y", budget="", method="dense", seqlen=64, microseconds_per_token=spent, tail_overlap=None
+            gpu="x",
+            model="y",
+            budget="",
+            method="dense",
+            seqlen=64,
+            microseconds_per_token=spent,
+            floors={"core": 2.0},
+            tail_overlap=None,
         )
     )
     measured.write(tmp_path)
@@ -62,7 +69,7 @@ def test_the_page_has_every_section_stands_alone_and_keeps_names_as_text(run, db
     assert [source.partition(",")[0] for source in page.sources] == ["data:image/svg+xml;base64"] * 3
     assert page.texts.count(HOSTILE) == 2
     assert f"{measured.cells[0].tokens_per_second:,.0f}" in page.texts
-    assert page.row("total", 2) == ["total", "3.75"]
+    assert page.row("total", 2) == ["total", "3.75 (2.00)"]
     assert "1.50×" in page.texts
     assert page.row("4,447.0", 5) == ["4,447.0", "2.00×", "494", "136", "50%"]
     assert any(text.startswith("band ") and int(text[5:].partition("%")[0]) > 80 for text in page.texts)

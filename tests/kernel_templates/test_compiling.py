@@ -1,17 +1,24 @@
 """Configs compile for real GPUs. The compiler needs a process with the interpreter off, but no GPU."""
 
 from contextlib import closing
+from dataclasses import replace
 
 import pytest
 import torch
 
 from nosa_tune import Budget
+from nosa_tune.checkpoint.source import Source
+from nosa_tune.checkpoint.weights import Weights
 from nosa_tune.db.exchange import shipped
+from nosa_tune.dispatch.dispatcher import Dispatcher
+from nosa_tune.dispatch.plan import Kernels
 from nosa_tune.kernel_templates import TEMPLATES
 from nosa_tune.kernel_templates.workload import Gpu
-from nosa_tune.search.compiling import compile_config
+from nosa_tune.runtime.decode.decoder import Decoder
+from nosa_tune.runtime.engine import Engine
+from nosa_tune.search.compiling import compile_config, compile_only
 from nosa_tune.search.workers import Worker
-from tests.support.kernels import workload
+from tests.support.kernels import SMALL, workload
 
 NOSA = workload(
     hidden=4096,
@@ -63,6 +70,28 @@ def test_every_shipped_config_compiles_and_fits_shared_memory(compiler):
         gpu = Gpu("any", arch)
         assert config.flaw(NOSA, gpu) is None
         assert all(kernel["shared"] <= gpu.shared_memory for kernel in compiler.call(300, describe, name, config, arch))
+
+
+def compile_step(method, offload, changes):
+    """The names of the kernels in a decode step."""
+    shape, cpu = replace(Source("tiny").describe(None, open_weights=False)[0], layers=2, **changes), torch.device("cpu")
+    engine = Engine(weights=Weights.random(shape, torch.bfloat16, cpu), method=method, offload=offload, budget=SMALL)
+    plan = Dispatcher(Gpu("any", 90)).plan(shape.step_workload(torch.bfloat16, SMALL, 1, 512), method, offload)
+    decoder = Decoder(engine, Kernels(plan, launch=True), engine.new_storage(1), 512)
+    with compile_only(90) as kernels:
+        decoder(torch.zeros(1, dtype=torch.int64))
+    return {kernel.name for kernel in kernels}
+
+
+@pytest.mark.parametrize(
+    ("method", "changes", "scoring"),
+    [
+        ("sparda", {}, "_step_forecast"),
+        ("infinigen", {"q_heads": 9, "kv_heads": 3, "has_cis": False}, "_step_speculation"),
+    ],
+)
+def test_a_step_with_a_pool_compiles(compiler, method, changes, scoring):
+    assert compiler.call(300, compile_step, method, True, changes) >= {"_append", scoring, "_admit", "_attend_split"}
 
 
 def test_a_kernel_has_one_cache_key_whatever_was_compiled_before(compiler):
