@@ -6,7 +6,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from nosa_tune.errors import InputError
+from nosa_tune.db.documents import reading
 
 FORMAT = 1
 
@@ -19,19 +19,13 @@ class Baseline:
     @classmethod
     def read(cls, folder: Path, gpu: str) -> "Baseline":
         path = folder / f"{re.sub(r'[^a-z0-9]+', '-', gpu.lower())}.json"
-        try:
-            document = json.loads(path.read_bytes())
-            if document["format"] > FORMAT:
-                raise ValueError("it is from a newer nosa-tune")
-            if not all(
-                type(time) in (int, float) and 0 < time < math.inf for time in document["microseconds"].values()
-            ):
-                raise ValueError("its times must be positive numbers")
-        except FileNotFoundError:
+        if not path.exists():
             return cls(path, {})
-        except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
-            raise InputError(f"cannot read the baseline {path}: {type(error).__name__}: {error}") from error
-        return cls(path, document["microseconds"])
+        with reading(path, "the baseline", FORMAT) as document:
+            times = document["microseconds"]
+            if not all(type(time) in (int, float) and 0 < time < math.inf for time in times.values()):
+                raise ValueError("its times must be positive numbers")
+        return cls(path, times)
 
     def save(self, name: str, microseconds: float) -> None:
         self.microseconds[name] = round(microseconds, 3)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import get_args
 
 import torch
 
@@ -11,8 +12,8 @@ from nosa_tune.dispatch.plan import Origin, Plan
 from nosa_tune.dispatch.schedule import tunables
 from nosa_tune.errors import InputError
 from nosa_tune.kernel_templates.budget import Budget
-from nosa_tune.kernel_templates.template import Template
-from nosa_tune.kernel_templates.workload import Gpu, Workload
+from nosa_tune.kernel_templates.template import TOLERANCE, Template
+from nosa_tune.kernel_templates.workload import Gpu, Phase, Workload, dtype_name
 from nosa_tune.runtime.options import parse_method
 
 
@@ -82,8 +83,11 @@ def worth_importing(incoming: Results, held: Results, custom: Iterable[Template]
             known[winner.template].config.parse(winner.config)
         except InputError as error:
             raise InputError(f"invalid config for {winner.template}: {error}") from None
-        if not all(type(size := winner.workload.get(name, 1)) is int and size > 0 for name in SIZES):
-            raise InputError(f"invalid workload for {winner.template}: {winner.workload}")
+    records: list[Winner | TunedPlan] = [*incoming.winners, *incoming.plans]
+    for key in (record.workload for record in records):
+        named = key.get("phase") in get_args(Phase) and key.get("dtype") in map(dtype_name, TOLERANCE)
+        if not named or not all(type(size := key.get(name, 1)) is int and size > 0 for name in SIZES):
+            raise InputError(f"invalid workload: {key}")
     entries(incoming, Origin.DATABASE)
 
     def identity(record: Winner | TunedPlan) -> tuple[object, ...]:
@@ -93,7 +97,7 @@ def worth_importing(incoming: Results, held: Results, custom: Iterable[Template]
     def merit(record: Winner | TunedPlan) -> tuple[bool, float]:
         return isinstance(record, Winner) and staleness(record, known[record.template]) is None, -record.time_us
 
-    records: list[Winner | TunedPlan] = [*held.winners, *held.plans]
+    records = [*held.winners, *held.plans]
     ours = {identity(record): record for record in records}
 
     def better(record: Winner | TunedPlan) -> bool:

@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from nosa_tune.db.exchange import typed_records
+from nosa_tune.db.documents import reading, typed_records
 from nosa_tune.errors import InputError
 from nosa_tune.reporting.bench import Cell
 from nosa_tune.reporting.decode import DecodeCell
@@ -27,19 +27,16 @@ class Measured:
         """What the folder holds so far, so that cells can be run apart."""
         try:
             folder.mkdir(parents=True, exist_ok=True)
-            if not (folder / FILE).exists():
-                return cls()
-            document = json.loads((folder / FILE).read_bytes())
-            if document["format"] > FORMAT:
-                raise ValueError("it is from a newer nosa-tune")
-            cells = sorted(typed_records(Cell, document["cells"]), key=_table_order)
-            stages, decode = (
-                typed_records(Stages, document["stages"]),
-                typed_records(DecodeCell, document.get("decode", [])),
+        except OSError as error:
+            raise InputError(f"cannot use the folder {folder}: {error.strerror}") from error
+        if not (folder / FILE).exists():
+            return cls()
+        with reading(folder / FILE, "the results", FORMAT) as document:
+            return cls(
+                sorted(typed_records(Cell, document["cells"]), key=_table_order),
+                list(typed_records(Stages, document["stages"])),
+                list(typed_records(DecodeCell, document.get("decode", []))),
             )
-            return cls(cells, list(stages), list(decode))
-        except (OSError, ValueError, KeyError, TypeError) as error:
-            raise InputError(f"cannot use {folder / FILE}: {type(error).__name__}: {error}") from error
 
     def add(self, result: Cell | Stages | DecodeCell) -> None:
         """In place of any earlier result for the same thing."""

@@ -63,6 +63,8 @@ def test_import_keeps_a_held_winner_unless_the_new_one_is_fresher_or_faster(run,
         ('"time_us": 10.0', '"time_us": "fast"', "time_us cannot be 'fast'"),
         ('"time_us": 2.0', '"time_us": 0', "must be positive"),
         ('"keys": 1024', '"keys": 0', "invalid workload"),
+        ('"phase": "prefill"', '"phase": "Prefill"', "invalid workload"),
+        ('"format": 1', '"format": "1"', "format is a number"),
         ('"winners"', '"losers"', "lacks 'winners'"),
     ],
 )
