@@ -177,7 +177,8 @@ class _StepSubject(_LayerSubject):
         prefill = replace(job.workload, phase="prefill", queries=job.workload.keys)
         plan = Dispatcher(Gpu.of(job.device), packaged=shipped().winners).plan(prefill, job.method, job.offload)
         first = np.zeros((len(self.ids), 1), np.int64)
-        self.engine.run(Kernels(plan, launch=on_gpu), self.storage, list(self.ids[:, 1:]), first)
+        self.storage.reserve([job.workload.keys + 1] * len(self.ids), partial_keys=job.method == "infinigen")
+        self.engine.run(Kernels(plan, launch=on_gpu), self.storage, list(self.ids), first)
 
     def logits(self, kernels: Kernels) -> Callable[[], Tensor]:
         decoder = Decoder(self.engine, kernels, self.storage, 1)

@@ -85,7 +85,7 @@ def worth_importing(incoming: Results, held: Results, custom: Iterable[Template]
             raise InputError(f"invalid config for {winner.template}: {error}") from None
     records: list[Winner | TunedPlan] = [*incoming.winners, *incoming.plans]
     for key in (record.workload for record in records):
-        named = key.get("phase") in get_args(Phase) and key.get("dtype") in map(dtype_name, TOLERANCE)
+        named = key.get("phase") in get_args(Phase) and key.get("dtype") in list(map(dtype_name, TOLERANCE))
         if not named or not all(type(size := key.get(name, 1)) is int and size > 0 for name in SIZES):
             raise InputError(f"invalid workload: {key}")
     entries(incoming, Origin.DATABASE)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from pathlib import Path
 from statistics import median
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,7 +14,7 @@ import triton
 
 from nosa_tune.checkpoint.source import Source
 from nosa_tune.dispatch.dispatcher import Dispatcher
-from nosa_tune.dispatch.plan import Kernels, launches_kernels
+from nosa_tune.dispatch.plan import Kernels, Plan, launches_kernels
 from nosa_tune.kernel_templates.budget import Budget
 from nosa_tune.kernel_templates.pinned import pinned_bytes
 from nosa_tune.kernel_templates.workload import Gpu, dtype_name
@@ -25,7 +26,9 @@ from nosa_tune.runtime.model import Model
 
 
 @dataclass(frozen=True, kw_only=True)
-class Cell:
+class Throughput:
+    """What the cells of prefill and of decode share."""
+
     model: str
     random_weights: bool
     gpu: str
@@ -35,19 +38,23 @@ class Cell:
     method: str
     offload: bool
     seqlen: int
-    tokens_per_second: float  # of the median run
-    seconds: list[float]
-    cold_seconds: float  # allocating and pinning the cache, plus one run
-    peak_gpu_gib: float | None  # allocated, weights included
-    peak_reserved_gib: float | None  # the same with the allocator's slack
-    pinned_gib: float
-    plan_source: str
+    tokens_per_second: float
     published: float | None
-    floor: float | None
+    plan_source: str
     torch: str
     triton: str
     commit: str
     created: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Cell(Throughput):
+    seconds: list[float]  # of each run; the median gives the throughput
+    cold_seconds: float  # allocating and pinning the cache, plus one run
+    peak_gpu_gib: float | None  # allocated, weights included
+    peak_reserved_gib: float | None  # the same with the allocator's slack
+    pinned_gib: float
+    floor: float | None
 
     @property
     def table(self) -> tuple[str, str, str, int]:
@@ -120,29 +127,35 @@ class Bench:
         on_h100 = self.is_as_published(row, Budget.PAPER)
         as_published = self.is_as_published(row, budget) and batch == BATCH
         return Cell(
-            model=model.name,
-            random_weights=model.random_weights,
-            gpu=plan.gpu.name,
-            dtype=dtype_name(model.dtype),
-            batch=batch,
-            budget="" if row[0] == "dense" else str(budget),
-            method=row[0],
-            offload=row[1],
-            seqlen=seqlen,
+            **self.describe(model, plan, batch, seqlen),
             tokens_per_second=round(ids.size / seconds, 1),
             seconds=[seconds],
             cold_seconds=round(setup_seconds + seconds, 2),
             peak_gpu_gib=round(torch.cuda.max_memory_allocated(device) / 2**30, 2) if on_gpu else None,
             peak_reserved_gib=round(torch.cuda.max_memory_reserved(device) / 2**30, 2) if on_gpu else None,
             pinned_gib=round(pinned_bytes() / 2**30, 3),
-            plan_source=f"{plan.source}{', stale' * plan.stale}",
             published=published(row, seqlen) if as_published else None,
             floor=round(H100_FLOPS / sum(flops_per_token(shape, row[0], budget, seqlen).values())) if on_h100 else None,
-            torch=str(torch.__version__),
-            triton=triton.__version__,
-            commit=self.commit,
-            created=datetime.now(UTC).isoformat(timespec="seconds"),
         )
+
+    def describe(self, model: Model, plan: Plan, batch: int, seqlen: int) -> dict[str, Any]:
+        """The fields of a `Throughput` that say what was measured."""
+        return {
+            "model": model.name,
+            "random_weights": model.random_weights,
+            "gpu": plan.gpu.name,
+            "dtype": dtype_name(model.dtype),
+            "batch": batch,
+            "budget": "" if model.method == "dense" else str(model.budget),
+            "method": model.method,
+            "offload": model.offload,
+            "seqlen": seqlen,
+            "plan_source": f"{plan.source}{', stale' * plan.stale}",
+            "torch": str(torch.__version__),
+            "triton": triton.__version__,
+            "commit": self.commit,
+            "created": datetime.now(UTC).isoformat(timespec="seconds"),
+        }
 
     def is_as_published(self, row: Row, budget: Budget) -> bool:
         """Whether the card, the model and the budget are those of the published table."""

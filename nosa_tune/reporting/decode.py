@@ -1,16 +1,11 @@
 """Timing decode: whole steps with their sampling, after a real prefill."""
 
 from dataclasses import dataclass
-from datetime import UTC, datetime
-
-import torch
-import triton
 
 from nosa_tune.dispatch.plan import Kernels, launches_kernels
 from nosa_tune.kernel_templates.budget import Budget
 from nosa_tune.kernel_templates.layout import blocks_for
-from nosa_tune.kernel_templates.workload import dtype_name
-from nosa_tune.reporting.bench import Bench, random_ids, timed
+from nosa_tune.reporting.bench import Bench, Throughput, random_ids, timed
 from nosa_tune.reporting.published import BATCH, DECODE_TOKENS_PER_SECOND, LENGTHS, Row
 from nosa_tune.runtime.decode.decoder import Decoder
 from nosa_tune.runtime.decode.generation import Sampling, generate_tokens
@@ -20,39 +15,14 @@ WARM_STEPS, TIMED_STEPS = 8, 64  # the first fill the pool
 
 
 @dataclass(frozen=True, kw_only=True)
-class DecodeCell:
-    model: str
-    random_weights: bool
-    gpu: str
-    dtype: str
-    batch: int
-    budget: str
-    method: str
-    offload: bool
-    seqlen: int
+class DecodeCell(Throughput):
     pool_blocks: int
-    tokens_per_second: float
     blocks_fetched: float  # per step, layer, sequence and KV head
-    plan_source: str
-    published: float | None
-    torch: str
-    triton: str
-    commit: str
-    created: str
 
     @property
     def key(self) -> tuple[object, ...]:
-        return (
-            self.gpu,
-            self.model,
-            self.dtype,
-            self.batch,
-            self.seqlen,
-            self.budget,
-            self.method,
-            self.offload,
-            self.pool_blocks,
-        )
+        setting = self.gpu, self.model, self.dtype, self.batch, self.seqlen
+        return *setting, self.budget, self.method, self.offload, self.pool_blocks
 
 
 def decode_cell(bench: Bench, row: Row, budget: Budget, batch: int, seqlen: int, pool_blocks: int | None) -> DecodeCell:
@@ -76,22 +46,9 @@ def decode_cell(bench: Bench, row: Row, budget: Budget, batch: int, seqlen: int,
     fetched = (decoder.pages_fetched() - before) / (TIMED_STEPS * shape.layers * batch * shape.kv_heads)
     as_published = bench.is_as_published(row, budget) and (batch, seqlen) == (BATCH, LENGTHS[-1])
     return DecodeCell(
-        model=model.name,
-        random_weights=model.random_weights,
-        gpu=plan.gpu.name,
-        dtype=dtype_name(model.dtype),
-        batch=batch,
-        budget="" if row[0] == "dense" else str(budget),
-        method=row[0],
-        offload=row[1],
-        seqlen=seqlen,
+        **bench.describe(model, plan, batch, seqlen),
         pool_blocks=decoder.pools[0].slots if decoder.pools else 0,
         tokens_per_second=round(batch * TIMED_STEPS / seconds, 1),
         blocks_fetched=blocks_for(seqlen) if row == ("dense", True) else round(fetched, 2),
-        plan_source=f"{plan.source}{', stale' * plan.stale}",
         published=DECODE_TOKENS_PER_SECOND.get(row) if as_published else None,
-        torch=str(torch.__version__),
-        triton=triton.__version__,
-        commit=bench.commit,
-        created=datetime.now(UTC).isoformat(timespec="seconds"),
     )

@@ -5,7 +5,7 @@ from itertools import groupby
 from statistics import median
 
 from nosa_tune.checkpoint.source import RANDOM_NOTE
-from nosa_tune.reporting.bench import Cell
+from nosa_tune.reporting.bench import Cell, Throughput
 from nosa_tune.reporting.decode import TIMED_STEPS, WARM_STEPS, DecodeCell
 from nosa_tune.reporting.document import Heading, Part, Plot, Table
 from nosa_tune.reporting.folder import Measured
@@ -60,7 +60,7 @@ def throughput_parts(measured: Measured, *, with_plots: bool) -> Iterator[Part]:
         yield _decode_table(steps)
 
 
-def _about(cells: Sequence[Cell | DecodeCell]) -> str:
+def _about(cells: Sequence[Throughput]) -> str:
     facts = {"torch": "torch", "Triton": "triton", "commit": "commit", "plans from": "plan_source"}
     about = (f"{label} {', '.join(sorted({getattr(c, name) for c in cells}))}" for label, name in facts.items())
     return f"{'; '.join(about)}." + f" The model has {RANDOM_NOTE}." * cells[0].random_weights
@@ -82,7 +82,7 @@ def _decode_table(cells: Sequence[DecodeCell]) -> Table:
     return Table(["size", "method", "budget", "tok/s", "published", "pool", "blocks fetched"], rows)
 
 
-def _beside(cell: Cell | DecodeCell, other: float | None, form: str) -> str | None:
+def _beside(cell: Throughput, other: float | None, form: str) -> str | None:
     return form.format(other, cell.tokens_per_second / other) if other else None
 
 

@@ -34,6 +34,10 @@ def decode(model, prompts, starts, steps, *, launch=ON_GPU, pool_blocks=None):
     return torch.stack([decoder(tokens).clone() for tokens in fed.T], 1), decoder
 
 
+def without_graphs(monkeypatch):
+    monkeypatch.setattr("nosa_tune.runtime.decode.decoder.captured", lambda run, device: (run(), run)[1])
+
+
 def prefilled(model, prompts, starts, steps):
     return model.prefill(
         [ids[: start + steps] for ids, start in zip(prompts, starts, strict=True)], logits_to_keep=steps
@@ -52,11 +56,12 @@ def test_200_steps_give_the_logits_of_prefill(method, offload):
 @pytest.mark.parametrize(
     ("method", "offload"), [("dense", True), ("sparse", False), ("infinigen", True), ("sparda", True)]
 )
-def test_the_kernels_take_the_steps_that_the_references_do(method, offload):
+def test_the_kernels_take_the_steps_that_the_references_do(monkeypatch, method, offload):
     """The first sequence opens a block just as its budget is full, and the second completes a block's importance."""
     model, prompts, starts = tiny(method, offload), [prompt(900, seed) for seed in range(2)], [FULL - 1, 782]
     got, launched = decode(model, prompts, starts, 3, launch=True)
-    want, computed = decode(tiny(method, offload and not ON_GPU), prompts, starts, 3, launch=ON_GPU)
+    without_graphs(monkeypatch)  # the references wait for the GPU, and need the cache on their own device
+    want, computed = decode(tiny(method, offload and not ON_GPU), prompts, starts, 3, launch=False)
     assert_same_logits(got, want)
     if not ON_GPU:
         assert launched.pages_fetched() == computed.pages_fetched()
@@ -120,7 +125,7 @@ def test_infinigen_attends_to_the_blocks_that_its_speculation_gives(monkeypatch,
 
     monkeypatch.setattr(step_methods.InfiniGenStep, "project", noting)
     monkeypatch.setattr(step_methods.SparseStep, "attend", checking)
-    monkeypatch.setattr("nosa_tune.runtime.decode.decoder.captured", lambda run, device: (run(), run)[1])
+    without_graphs(monkeypatch)
     decode(model, [prompt(900)], [600], 200)
     assert len(checked) == 200
     assert sorted(checked)[180] < 5e-3 if ON_GPU else max(checked) < 1e-4  # in bfloat16 a few picks are nearly tied
@@ -135,7 +140,7 @@ def test_only_missing_blocks_are_fetched_and_the_least_recently_used_go(monkeypa
         return selected
 
     monkeypatch.setattr(step_methods.SparseStep, "select", noting)
-    monkeypatch.setattr("nosa_tune.runtime.decode.decoder.captured", lambda run, device: (run(), run)[1])
+    without_graphs(monkeypatch)
     results = {}
     for size in (6, 9):
         wanted.clear()
