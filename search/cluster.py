@@ -1,10 +1,12 @@
 """Stations on a Ray cluster. Each is an actor that hosts ordinary workers, so a candidate can never take one down."""
 
 import os
+import socket
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
+from urllib.parse import urlsplit
 
 import ray
 import torch
@@ -90,8 +92,10 @@ def cluster_stations(address: str) -> Iterator[list[Station]]:
     ours = not ray.is_initialized()
     try:
         if ours:
+            if (url := urlsplit(address if "//" in address else f"//{address}")).port:
+                socket.create_connection((url.hostname, url.port), timeout=10).close()  # Ray would retry for minutes
             ray.init(address, logging_level="ERROR", log_to_driver=False)
-    except (ConnectionError, ValueError, RuntimeError) as error:
+    except (OSError, ValueError, RuntimeError) as error:
         raise InputError(f"cannot reach the Ray cluster at {address}: {error}") from error
     try:
         yield _open_stations()

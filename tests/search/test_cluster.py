@@ -1,5 +1,6 @@
 """Several stations: on a real Ray instance on loopback, and on one machine."""
 
+import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -18,10 +19,11 @@ from tests.search.test_search import measurements
 
 
 @pytest.fixture
-def address(monkeypatch):
-    monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
-    options = {"include_dashboard": False, "object_store_memory": 80 << 20, "_node_ip_address": "127.0.0.1"}
-    yield ray.init("local", num_cpus=2, num_gpus=0, log_to_driver=False, **options).address_info["address"]
+def address():
+    options = {"include_dashboard": False, "object_store_memory": 80 << 20, "log_to_driver": False}
+    address = ray.init("local", num_cpus=2, num_gpus=0, **options).address_info["address"]
+    assert address.startswith("127.0.0.1:")
+    yield address
     ray.shutdown()
 
 
@@ -46,6 +48,14 @@ def test_a_search_on_ray_survives_a_killed_worker(address, db):
     assert sorted(winner.template for winner in result.winners) == sorted(names)
     assert result.outcomes == {"ok": 30}  # none was blamed, and none was measured twice
     assert all(worker.status() == psutil.STATUS_ZOMBIE for worker in psutil.wait_procs(workers, timeout=10)[1])
+
+
+def test_an_address_where_nothing_listens_is_refused(db):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        with pytest.raises(nosa_tune.InputError, match="cannot reach the Ray cluster"):
+            nosa_tune.tune("tiny", ray=f"127.0.0.1:{closed.getsockname()[1]}")
+    assert not db.exists()
 
 
 def test_a_station_that_stays_lost_is_left_out(db, monkeypatch):
