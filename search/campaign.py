@@ -20,9 +20,10 @@ from nosa_tune.kernel_templates.template import Config, Template, Tunable
 from nosa_tune.kernel_templates.workload import Workload
 from nosa_tune.search import measuring
 from nosa_tune.search.lab import Lab
+from nosa_tune.search.layers import Job, LayerJob
 from nosa_tune.search.stations import Station, insist
 from nosa_tune.search.study import Study
-from nosa_tune.search.subjects import Job, LayerJob, TemplateJob
+from nosa_tune.search.subjects import TemplateJob
 from nosa_tune.search.targets import Target
 
 SCHEDULE_TRIALS = 7  # each runs a whole layer

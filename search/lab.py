@@ -6,8 +6,9 @@ from collections.abc import Callable
 from nosa_tune.db.store import Store
 from nosa_tune.errors import SearchError
 from nosa_tune.kernel_templates.workload import Gpu
+from nosa_tune.search.layers import Job
 from nosa_tune.search.stations import Station
-from nosa_tune.search.subjects import Job, TemplateJob
+from nosa_tune.search.subjects import TemplateJob
 from nosa_tune.search.workers import Lost, Result
 
 ATTEMPTS = 5  # at one task, whose station is lost each time

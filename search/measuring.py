@@ -6,7 +6,8 @@ import torch
 
 from nosa_tune.db.records import Status
 from nosa_tune.kernel_templates.template import Config
-from nosa_tune.search.subjects import Job, Subject
+from nosa_tune.search.layers import Job
+from nosa_tune.search.subjects import Subject
 from nosa_tune.search.timing import BALLAST_SECONDS, time_interleaved
 from nosa_tune.search.workers import Failure
 

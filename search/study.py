@@ -16,9 +16,10 @@ from nosa_tune.kernel_templates.template import Config, Tunable
 from nosa_tune.search import measuring
 from nosa_tune.search.compiling import precompile
 from nosa_tune.search.lab import Lab
+from nosa_tune.search.layers import Job
 from nosa_tune.search.sampler import BATCH, Sampler
 from nosa_tune.search.stations import PATIENCE_SECONDS, Station, insist
-from nosa_tune.search.subjects import Job, TemplateJob
+from nosa_tune.search.subjects import TemplateJob
 from nosa_tune.search.timing import beats
 from nosa_tune.search.workers import Failure, Worker
 
@@ -115,8 +116,8 @@ class Study:
             if not entrants:
                 raise SearchError(f"no config of {self.tunable.name} works here; the last: {self._last_failure}")
             try:
-                job = [self.job, *rechecks][-1]  # the worker has its inputs at hand
-                raced = worker.call(PATIENCE_SECONDS, measuring.race, job, entrants, job.race_seconds)
+                latest = rechecks[-1] if rechecks else self.job  # the worker has its inputs at hand
+                raced = worker.call(PATIENCE_SECONDS, measuring.race, latest, entrants, latest.race_seconds)
             except Failure:  # there is no telling whose fault that was, so their own measurements decide
                 raced = [[self.times[config] or math.inf] for config in entrants]
         rounds = dict(zip(entrants, raced, strict=True))
