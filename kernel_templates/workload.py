@@ -1,6 +1,6 @@
 """What a kernel's speed depends on: the work, in buckets, and the GPU."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import torch
@@ -10,6 +10,7 @@ from nosa_tune.kernel_templates.layout import BLOCK_TOKENS
 
 Phase = Literal["prefill", "decode"]
 SAMPLE_TOKENS = 8192  # the most tokens in one timed launch: enough to fill any GPU many times over
+INTERPRETED_TOKENS = 8  # the same on the CPU: the interpreter is some million times slower than a GPU
 
 
 def bucket(size: int) -> int:
@@ -57,6 +58,14 @@ class Workload:
     def selects(self) -> bool:
         """Whether any token sees more blocks than the budget covers."""
         return self.keys > self.budget.total * BLOCK_TOKENS
+
+    def as_prefill(self) -> "Workload":
+        """The prefill that reads all its keys."""
+        return replace(self, phase="prefill", queries=self.keys)
+
+    def timed_on(self, device: torch.device) -> "Workload":
+        """All of it on a GPU, and a few tokens of one sequence on the CPU."""
+        return self if device.type == "cuda" else replace(self, batch=1, queries=min(self.queries, INTERPRETED_TOKENS))
 
 
 @dataclass(frozen=True)

@@ -85,10 +85,10 @@ class Campaign:
         workload, schedule = target.workload, SCHEDULES[target.method]
         winners = tuple((name, self._winners[name, str(TEMPLATES[name].key(workload))]) for name in target.templates())
         job = LayerJob(self.shape, workload, target.method, target.offload, winners, self.lab.device)
-        plain = replace(job, method="sparse" if target.method == "infinigen" else target.method, offload=False)
-        context = digest(f"{name} {config}" for name, config in winners if TEMPLATES[name].stream == "main")
         config = Config()
         if workload.phase == "prefill":
+            plain = replace(job, method="sparse" if target.method == "infinigen" else target.method, offload=False)
+            context = digest(f"{name} {config}" for name, config in winners if TEMPLATES[name].stream == "main")
             config = self._winner(schedule, plain, min(self.trials, SCHEDULE_TRIALS), context)
 
         key = schedule.key(workload) | {"batch": workload.batch}

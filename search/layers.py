@@ -20,7 +20,7 @@ from nosa_tune.kernel_templates.template import Config, Tunable
 from nosa_tune.kernel_templates.workload import Gpu, Workload
 from nosa_tune.runtime.decode.decoder import Decoder
 from nosa_tune.runtime.engine import Engine
-from nosa_tune.search.subjects import INTERPRETED_TOKENS, Subject, TemplateJob
+from nosa_tune.search.subjects import Subject, TemplateJob
 from nosa_tune.search.timing import Run
 
 
@@ -46,10 +46,8 @@ class LayerJob:
     @property
     def size(self) -> tuple[int, int]:
         """The sequences and the new tokens in each that are timed."""
-        if self.device.type != "cuda":
-            return 1, min(self.workload.queries, INTERPRETED_TOKENS)
-        whole = self.workload.phase == "decode"
-        return self.workload.batch if whole else sequences_that_matter(self.workload), self.workload.queries
+        workload = self.workload.timed_on(self.device)
+        return workload.batch if workload.phase == "decode" else sequences_that_matter(workload), workload.queries
 
 
 class _LayerSubject(Subject):
@@ -116,7 +114,7 @@ class _StepSubject(_LayerSubject):
 
     def fill(self) -> None:
         job, on_gpu = self.job, self.job.device.type == "cuda"
-        prefill = replace(job.workload, phase="prefill", queries=job.workload.keys)
+        prefill = job.workload.as_prefill()
         plan = Dispatcher(Gpu.of(job.device), packaged=shipped().winners).plan(prefill, job.method, job.offload)
         first = np.zeros((len(self.ids), 1), np.int64)
         self.storage.reserve([job.workload.keys + 1] * len(self.ids), partial_keys=job.method == "infinigen")

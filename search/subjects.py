@@ -9,11 +9,9 @@ import torch
 
 from nosa_tune.kernel_templates.layout import BLOCK_TOKENS
 from nosa_tune.kernel_templates.template import TOLERANCE, Config, Template
-from nosa_tune.kernel_templates.workload import Workload
+from nosa_tune.kernel_templates.workload import INTERPRETED_TOKENS, Workload
 from nosa_tune.search.checking import Check
 from nosa_tune.search.timing import Run, beside_compute
-
-INTERPRETED_TOKENS = 8  # the interpreter is some million times slower than a GPU
 
 
 class Subject(ABC):
@@ -54,9 +52,7 @@ class TemplateJob:
 
 class _TemplateSubject(Subject):
     def __init__(self, job: TemplateJob) -> None:
-        workload, on_gpu = job.workload, job.device.type == "cuda"
-        if not on_gpu:
-            workload = replace(workload, batch=1, queries=min(workload.queries, INTERPRETED_TOKENS))
+        workload, on_gpu = job.workload.timed_on(job.device), job.device.type == "cuda"
         self.job, self.tolerance, self.rounds = job, TOLERANCE[workload.dtype], 5 if on_gpu else 1
         torch.manual_seed(int(job.inputs == "fresh"))
         self.check = Check(job.template, job.template.example(workload, job.device))

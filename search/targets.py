@@ -41,8 +41,7 @@ class Target:
     def misfit(self, shape: Architecture, device: torch.device, limit: int | None) -> str | None:
         """Why the whole model could not read this many tokens here."""
         dtype = self.workload.dtype
-        prefill = replace(self.workload, phase="prefill", queries=self.workload.keys)
-        plan = Dispatcher(Gpu.of(device)).plan(prefill, self.method, self.offload)
+        plan = Dispatcher(Gpu.of(device)).plan(self.workload.as_prefill(), self.method, self.offload)
         storage = Storage(shape, dtype, device, self.offload, [0] * self.batch)
         need = Need.of_prefill(storage, plan, [self.seqlen] * self.batch, self.batch)
         try:

@@ -1,12 +1,12 @@
 """What the suite times: every launch and call that a model makes, each as the dispatcher plans it."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 
 import torch
 
-from nosa_tune.dispatch.plan import Kernels, Plan, launches_kernels
+from nosa_tune.dispatch.plan import Kernels, Plan
 from nosa_tune.kernel_templates import TEMPLATES
 from nosa_tune.kernel_templates.batch import upload
 from nosa_tune.kernel_templates.workload import dtype_name
@@ -18,7 +18,6 @@ from nosa_tune.runtime.options import format_length
 
 Run = Callable[[], object]
 LAUNCHES = 20  # of a template in one graph, so that the host's time does not count
-CPU_TOKENS = 8  # for a template's launch
 
 
 @dataclass(frozen=True)
@@ -43,12 +42,9 @@ def cases_for(model: Model, batch: int, seqlen: int) -> Iterator[Case]:
 
 
 def _launches(plan: Plan, name: str, device: torch.device, repeats: int) -> Run:
-    workload = plan.workload
-    if device.type != "cuda":
-        workload = replace(workload, batch=1, queries=min(workload.queries, CPU_TOKENS))
     torch.manual_seed(0)
-    arguments = TEMPLATES[name].example(workload, device)
-    launch = Kernels(plan, launch=launches_kernels(device)).functions[name]
+    arguments = TEMPLATES[name].example(plan.workload.timed_on(device), device)
+    launch = Kernels.on(plan, device).functions[name]
 
     def run() -> None:
         for _ in range(repeats):
@@ -71,9 +67,7 @@ def _steps(model: Model, batch: int, seqlen: int, repeats: int) -> Run:
     """Steps at one position, on the same random tokens in every run, so that the pool misses alike."""
     ids, cache = random_ids(model._shape.vocab, batch, seqlen), model.new_cache(batch=batch, max_len=seqlen + 1)
     model.prefill(ids, cache=cache)
-    kernels = Kernels(model.plan(seqlen, batch=batch, phase="decode"), launch=launches_kernels(model.device))
-    decoder, tokens = (
-        Decoder(model._engine, kernels, cache._storage, 1),
-        upload(random_ids(model._shape.vocab, repeats, batch), model.device),
-    )
+    kernels = Kernels.on(model.plan(seqlen, batch=batch, phase="decode"), model.device)
+    decoder = Decoder(model._engine, kernels, cache._storage, 1)
+    tokens = upload(random_ids(model._shape.vocab, repeats, batch), model.device)
     return lambda: [decoder(one, advance=False) for one in tokens]

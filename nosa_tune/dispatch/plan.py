@@ -94,6 +94,10 @@ class Kernels:
             if name in TEMPLATES
         }
 
+    @classmethod
+    def on(cls, plan: Plan, device: torch.device) -> "Kernels":
+        return cls(plan, launch=launches_kernels(device))
+
     @property
     def schedule(self) -> ScheduleConfig:
         return self.plan.schedule

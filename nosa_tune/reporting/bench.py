@@ -14,7 +14,7 @@ import triton
 
 from nosa_tune.checkpoint.source import Source
 from nosa_tune.dispatch.dispatcher import Dispatcher
-from nosa_tune.dispatch.plan import Kernels, Plan, launches_kernels
+from nosa_tune.dispatch.plan import Kernels, Plan
 from nosa_tune.kernel_templates.budget import Budget
 from nosa_tune.kernel_templates.pinned import pinned_bytes
 from nosa_tune.kernel_templates.workload import Gpu, dtype_name
@@ -124,7 +124,7 @@ class Bench:
 
         seconds = round(timed(lambda: model.prefill(ids, cache=cache), device), 4)
         cache.reset()
-        on_h100 = self.is_as_published(row, Budget.PAPER)
+        flops = sum(flops_per_token(shape, row[0], budget, seqlen).values())
         as_published = self.is_as_published(row, budget) and batch == BATCH
         return Cell(
             **self.describe(model, plan, batch, seqlen),
@@ -135,7 +135,7 @@ class Bench:
             peak_reserved_gib=round(torch.cuda.max_memory_reserved(device) / 2**30, 2) if on_gpu else None,
             pinned_gib=round(pinned_bytes() / 2**30, 3),
             published=published(row, seqlen) if as_published else None,
-            floor=round(H100_FLOPS / sum(flops_per_token(shape, row[0], budget, seqlen).values())) if on_h100 else None,
+            floor=round(H100_FLOPS / flops) if self.has_floor else None,
         )
 
     def describe(self, model: Model, plan: Plan, batch: int, seqlen: int) -> dict[str, Any]:
@@ -157,13 +157,14 @@ class Bench:
             "created": datetime.now(UTC).isoformat(timespec="seconds"),
         }
 
+    @property
+    def has_floor(self) -> bool:
+        """Whether the card and the model are those of the published table."""
+        on_h100 = "H100" in self.dispatcher.gpu.name
+        return on_h100 and self.source.name == "nosa-8b" and self.engine.dtype == torch.bfloat16
+
     def is_as_published(self, row: Row, budget: Budget) -> bool:
-        """Whether the card, the model and the budget are those of the published table."""
-        setting = "H100" in self.dispatcher.gpu.name and (self.source.name, self.engine.dtype) == (
-            "nosa-8b",
-            torch.bfloat16,
-        )
-        return setting and (row[0] == "dense" or budget == Budget.PAPER)
+        return self.has_floor and (row[0] == "dense" or budget == Budget.PAPER)
 
     def cache(self, model: Model, batch: int, seqlen: int) -> tuple[Cache, float]:
         """An empty cache for the model, and the seconds that it took to make."""
@@ -183,6 +184,6 @@ class Bench:
 def warm_up(model: Model, cache: Cache, ids: np.ndarray | list[np.ndarray], kernels: Kernels | None = None) -> None:
     """Runs three layers, which compiles and allocates everything that all of them use, and empties the cache."""
     engine, counts = model._engine, np.array(list(map(len, ids)))
-    kernels = kernels or Kernels(model.plan(counts.max(), batch=len(ids)), launch=launches_kernels(model.device))
+    kernels = kernels or Kernels.on(model.plan(counts.max(), batch=len(ids)), model.device)
     replace(engine, weights=engine.weights.first_layers(3)).run(kernels, cache._storage, list(ids), counts[:, None] - 1)
     cache.reset()

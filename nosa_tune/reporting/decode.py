@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from nosa_tune.dispatch.plan import Kernels, launches_kernels
+from nosa_tune.dispatch.plan import Kernels
 from nosa_tune.kernel_templates.budget import Budget
 from nosa_tune.kernel_templates.layout import blocks_for
 from nosa_tune.reporting.bench import Bench, Throughput, random_ids, timed
@@ -29,12 +29,11 @@ def decode_cell(bench: Bench, row: Row, budget: Budget, batch: int, seqlen: int,
     model, steps = bench.model(row, budget), WARM_STEPS + TIMED_STEPS
     shape, device, plan = model._shape, model.device, model.plan(seqlen, batch=batch, phase="decode")
     cache, _ = bench.cache(model, batch, seqlen + steps)
-    cache.reset()
     logits = model.prefill(random_ids(shape.vocab, batch, seqlen), cache=cache).logits[:, 0]
     # Greedy choices from random weights can settle on one token, whose blocks would never miss.
     sampling = Sampling(1.0, 1.0, 0, device)
     with computing_on(device):
-        kernels = Kernels(plan, launch=launches_kernels(device))
+        kernels = Kernels.on(plan, device)
         decoder = Decoder(model._engine, kernels, cache._storage, steps, pool_blocks)
         generate_tokens(decoder, logits, sampling, WARM_STEPS, frozenset(), None)
         before = decoder.pages_fetched()

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from nosa_tune.checkpoint.source import RANDOM_NOTE
 from nosa_tune.dispatch.dispatcher import Dispatcher
-from nosa_tune.dispatch.plan import Kernels, Plan, launches_kernels
+from nosa_tune.dispatch.plan import Kernels, Plan
 from nosa_tune.errors import InputError
 from nosa_tune.runtime.cache import Cache
 from nosa_tune.runtime.decode.decoder import Decoder, pool_slots
@@ -74,7 +74,7 @@ class Model:
         plan = self.plan(max(counts), batch=len(counts), cached=longest - max(counts))
         Need.of_prefill(cache._storage, plan, counts, kept.size).check(self.device)
         self._warn_if_long(longest)
-        kernels, held = Kernels(plan, launch=launches_kernels(self.device)), cache.lengths
+        kernels, held = Kernels.on(plan, self.device), cache.lengths
         logits = self._engine.run(kernels, cache._storage, prompts.sequences, kept)
         cache._note(held, prompts.sequences)
         return PrefillOutput(logits, cache, plan, self.random_weights)
@@ -184,7 +184,7 @@ class Model:
         plan, longest = self.plan(max(lengths), batch=len(lengths), phase="decode"), check_length(max(lengths) + steps)
         pool = self._shape.layers * len(lengths) * pool_slots(self._engine, longest, pool_blocks) * storage.block_bytes
         self._reserve(storage, [length + steps for length in lengths], pool)
-        return Kernels(plan, launch=launches_kernels(self.device))
+        return Kernels.on(plan, self.device)
 
     def _warn_if_long(self, length: int) -> None:
         if length > self._warn_above:

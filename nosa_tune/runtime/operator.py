@@ -8,7 +8,7 @@ from torch import Tensor
 
 from nosa_tune.checkpoint.architecture import HEAD_DIMS
 from nosa_tune.dispatch.dispatcher import Dispatcher
-from nosa_tune.dispatch.plan import Kernels, launches_kernels
+from nosa_tune.dispatch.plan import Kernels
 from nosa_tune.errors import InputError
 from nosa_tune.kernel_templates.batch import Batch, Piece
 from nosa_tune.kernel_templates.budget import Budget
@@ -68,7 +68,7 @@ def _sparse_attention(
         queries=bucket(max(queries)),
         keys=bucket(check_length(max(keys))),
     )
-    kernels = Kernels(_dispatcher(Gpu.of(device)).plan(workload, "sparse", False), launch=launches_kernels(device))
+    kernels = Kernels.on(_dispatcher(Gpu.of(device)).plan(workload, "sparse", False), device)
 
     *first_blocks, blocks = itertools.accumulate(map(blocks_for, keys), initial=0)
     whole = [Piece(first, 0, length) for first, length in zip(first_blocks, keys, strict=True)]
