@@ -17,6 +17,8 @@ from nosa_tune.kernel_templates.selection import LOWEST, ordered
 from nosa_tune.kernel_templates.template import Arguments, Config, Cost
 from nosa_tune.kernel_templates.workload import Workload
 
+HIGHEST = tl.constexpr(2**31 - 1)
+
 
 @dataclass(frozen=True)
 class StepSelectionConfig(Config):
@@ -24,15 +26,27 @@ class StepSelectionConfig(Config):
 
 
 @triton.jit
+def _merge_tallies(
+    count: tl.tensor, above: tl.tensor, below: tl.tensor, count_2: tl.tensor, above_2: tl.tensor, below_2: tl.tensor
+) -> tuple[tl.tensor, ...]:
+    return count + count_2, tl.minimum(above, above_2), tl.maximum(below, below_2)
+
+
+@triton.jit
 def largest(keys: tl.tensor, allowed: tl.tensor, count: tl.tensor) -> tl.tensor:
     """A mask of the `count` largest allowed keys, which are int32 above LOWEST. Ties go to the lower index.
 
-    The cut-off is found bit by bit, so the time does not depend on `count`.
+    The cut-off is found by bisection, and a round costs what its one reduction does. That also finds the keys on
+    either side of the middle, and moving the bounds to them leaves about log2(n) rounds, and never over 32.
     """
-    keys, cut_off = tl.where(allowed, keys, LOWEST), tl.full([], LOWEST, tl.int32)
-    for bit in range(32):
-        trial = cut_off ^ (tl.full([], 1, tl.int32) << (31 - bit))
-        cut_off = tl.where(tl.sum((keys >= trial).to(tl.int32)) >= count, trial, cut_off)
+    keys = tl.where(allowed, keys, LOWEST)
+    cut_off, high = tl.full([], LOWEST, tl.int32), tl.full([], HIGHEST, tl.int32)
+    while cut_off < high:
+        passes = keys >= (cut_off | high) - ((cut_off ^ high) >> 1)  # the middle, rounded up, with no overflow
+        tallies = passes.to(tl.int32), tl.where(passes, keys, HIGHEST), tl.where(passes, LOWEST, keys)
+        passed, least_passed, most_failed = tl.reduce(tallies, 0, _merge_tallies)
+        cut_off = tl.where(passed >= count, least_passed, cut_off)
+        high = tl.where(passed <= count, most_failed, high)
     above, tied = keys > cut_off, allowed & (keys == cut_off)
     return above | (tied & (tl.cumsum(tied.to(tl.int32)) <= count - tl.sum(above.to(tl.int32))))
 
