@@ -1,6 +1,8 @@
 """CUDA graphs, which replay many launches for the host's cost of one."""
 
-from collections.abc import Callable
+import gc
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
 
@@ -22,6 +24,18 @@ def _capture_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
 
 
+@contextmanager
+def _no_collection() -> Iterator[None]:
+    """Collecting some old pinned cache or graph would wait for the GPU, which ruins a capture."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 def captured(run: Callable[[], object], device: torch.device) -> Callable[[], object]:
     """Calls `run` once, which compiles its kernels, and returns what repeats its launches. On the CPU that is `run`."""
     if device.type != "cuda":
@@ -31,6 +45,6 @@ def captured(run: Callable[[], object], device: torch.device) -> Callable[[], ob
     stream.wait_stream(torch.cuda.current_stream(device))
     with torch.cuda.stream(stream):
         run()
-    with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):  # entering waits for the GPU
+    with _no_collection(), torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):  # this waits
         run()
     return _Replay(graph, run)
