@@ -27,7 +27,7 @@ from nosa_tune.search.subjects import TemplateJob
 from nosa_tune.search.targets import Target
 
 SCHEDULE_TRIALS = 7  # each runs a whole layer
-CONFIRMING_SECONDS = 1.5  # of sustained load, for a finished plan against the default one
+CONFIRMING_SECONDS = 1.0  # of sustained load, for a finished plan against the default one
 
 
 class Campaign:

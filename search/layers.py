@@ -35,7 +35,7 @@ class LayerJob:
     winners: tuple[tuple[str, Config], ...]
     device: torch.device
     name = "layer"
-    finalists, race_seconds = 4, 5.0  # a card at its power limit varies by 3% from one layer to the next
+    finalists, race_seconds = 4, 4.0  # a card at its power limit varies by 3% from one layer to the next
 
     def build(self) -> Subject:
         return (_StepSubject if self.workload.phase == "decode" else _PrefillSubject)(self)

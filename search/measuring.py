@@ -17,6 +17,10 @@ FEWEST_ROUNDS, MOST_ROUNDS = 4, 100
 _subjects: dict[str, tuple[Job, Subject]] = {}
 
 
+def start(device: torch.device) -> None:
+    torch.empty(1, device=device)
+
+
 def prepare(job: Job) -> None:
     """Builds the inputs and the reference's answer. A failure here is no candidate's fault."""
     if job.name in _subjects and _subjects[job.name][0] == job:

@@ -68,13 +68,20 @@ class Study:
         return sorted(times, key=times.__getitem__)
 
     def _measure(self, configs: Sequence[Config]) -> None:
-        with ThreadPoolExecutor(len(configs)) as threads:
+        with ThreadPoolExecutor(len(configs) + 1) as threads:
+            if not self.lab.outcomes:
+                threads.submit(self._start_measurer)
             compiled = list(itertools.compress(configs, threads.map(self._compile, configs)))
         with self.station.measurer.borrow() as worker:
             for config in compiled:
                 best = min(filter(None, self.times.values()), default=math.inf)
                 if times := self._attempt(worker, self.job, config, measuring.measure, HOPELESS * best):
                     self._record(config, Status.OK, times_us=times)
+
+    def _start_measurer(self) -> None:
+        """Its imports take seconds, which the first compiles can hide. A failure shows again in the next call."""
+        with self.station.measurer.borrow() as worker:
+            worker.call(PATIENCE_SECONDS, measuring.start, self.job.device)
 
     def _compile(self, config: Config) -> bool:
         if self.station.compilers is None or not isinstance(self.job, TemplateJob):
