@@ -75,6 +75,7 @@ class Transfer(Template):
     config = TransferConfig
     depends_on = ("kv_heads", "head_dim", "keys")
     stream = "background"
+    crosses_pcie = True
 
     def launch(self, config: TransferConfig, source: Tensor, target: Tensor, route: Route) -> None:
         page_size, chunk = source[0].numel(), config.chunk_kib * 1024 // source.itemsize

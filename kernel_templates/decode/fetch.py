@@ -30,6 +30,7 @@ class FetchPages(StepTemplate):
     name = "fetch_pages"
     config = FetchConfig
     depends_on = ("kv_heads", "head_dim", "budget", "batch")
+    crosses_pcie = True
 
     def launch(self, config: FetchConfig, source: Tensor, target: Tensor, route: Tensor, count: Tensor) -> None:
         page_size, chunk = source[0].numel(), config.chunk_kib * 1024 // source.itemsize

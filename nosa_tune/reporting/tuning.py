@@ -75,14 +75,16 @@ def _rooflines(gpu: Gpu, winners: Sequence[Winner]) -> Iterator[Part]:
             flops, moved = (
                 amount / winner.time_us * 1e6 for amount in TEMPLATES[name].cost(workload_of(winner.workload))
             )
-            share = f"{max(flops / peaks[0], moved / peaks[1]):.0%}" if peaks else ""
+            has_roofline = not TEMPLATES[name].crosses_pcie
+            share = f"{max(flops / peaks[0], moved / peaks[1]):.0%}" if peaks and has_roofline else ""
             rates = [f"{flops / 1e12:,.0f}", f"{moved / 1e9:,.0f}", share]
         gain = f"{winner.default_us / winner.time_us:.2f}×"
         rows.append([phase, name, _describe(winner.workload), f"{winner.time_us:,.1f}", gain, *rates])
     yield Heading("Templates and their rooflines")
     yield (
         "Each winner on its largest workload, with its gain over the default config. The rates count only the work "
-        "that the result needs. A transfer's time includes the products that it runs beside. "
+        "that the result needs. Transfers are bound by PCIe, and those of prefill are timed with the products that "
+        "they run beside. "
     ) + (
         f"The roofline is the data sheet's {peaks[0] / 1e12:,.0f} TFLOP/s or {peaks[1] / 1e9:,.0f} GB/s."
         if peaks

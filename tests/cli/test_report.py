@@ -78,6 +78,15 @@ def test_the_page_has_every_section_stands_alone_and_keeps_names_as_text(run, db
     assert r'\<script\>alert("\$x\$")\</script\> \| \*a\* \[b\](c)' in (tmp_path / "report.md").read_text()
 
 
+def test_a_fetch_over_pcie_has_a_rate_but_no_share_of_the_gpus_roofline(run, db, tmp_path):
+    work = workload(phase="decode", batch=1000, queries=1, keys=8192, dtype=torch.bfloat16)
+    time_us = TEMPLATES["fetch_pages"].cost(work).bytes / 40e3
+    Store(db, writable=True).save(winner("fetch_pages", work, H100, time_us=time_us))
+    assert run("report", tmp_path).code == 0
+    [row] = (line for line in (tmp_path / "report.md").read_text().splitlines() if "| fetch_pages" in line)
+    assert [cell.strip() for cell in row.split("|")[-3:-1]] == ["40", ""]
+
+
 def test_with_no_database_it_reports_on_the_shipped_plans(run, tmp_path):
     assert run("report", tmp_path / "new").code == 0
     assert f"The search on {H100.name}" in (tmp_path / "new/report.md").read_text()
