@@ -16,7 +16,8 @@ from tests.support.kernels import DEVICE, GPU, workload
 @pytest.mark.gpu
 @pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
 def test_no_template_touches_memory_that_is_not_its_own():
-    command = ["compute-sanitizer", "--tool=memcheck", "--error-exitcode=1", sys.executable, "-m", __name__]
+    sanitizer = ["timeout", "--kill-after=5", "600", "compute-sanitizer", "--tool=memcheck", "--error-exitcode=1"]
+    command = [*sanitizer, sys.executable, "-u", "-m", __name__]  # after a hang, the output says how far it came
     unpooled = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}  # or an overrun would land in PyTorch's pool
     result = subprocess.run(command, env=unpooled, capture_output=True, text=True, check=False)
     assert "ERROR SUMMARY: 0 errors" in result.stdout, result.stdout[-3000:] + result.stderr[-3000:]
