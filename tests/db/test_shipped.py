@@ -26,8 +26,14 @@ def test_the_shipped_files_are_as_export_writes_them():
 
 
 @pytest.mark.parametrize("budget", [Budget.PAPER, Budget.RELEASE], ids=["paper", "release"])
-def test_a_new_user_of_an_h100_has_an_exact_plan_for_the_published_table(budget):
+@pytest.mark.parametrize(
+    ("phase", "batches", "lengths"),
+    [("prefill", (1, 4), LENGTHS), ("prefill", (4,), (4096, 8192, 16384)), ("decode", (4,), (32768, 131072))],
+    ids=["published", "short", "decode"],
+)
+def test_a_new_user_of_an_h100_has_exact_plans(budget, phase, batches, lengths):
     shape, _ = Source("nosa-8b").describe(None, open_weights=False)
-    for (method, offload), batch, length in itertools.product(TOKENS_PER_SECOND, (1, 4), LENGTHS):
-        plan = Dispatcher.open(H100).plan(shape.workload(torch.bfloat16, budget, batch, length), method, offload)
+    workload = shape.step_workload if phase == "decode" else shape.workload
+    for (method, offload), batch, length in itertools.product(TOKENS_PER_SECOND, batches, lengths):
+        plan = Dispatcher.open(H100).plan(workload(torch.bfloat16, budget, batch, length), method, offload)
         assert plan.source == "shipped", plan
