@@ -47,7 +47,7 @@ def throughput(cells: Sequence[Cell]) -> bytes:
                     if points := [(lengths.index(c.seqlen), getattr(c, field)) for c in row if getattr(c, field)]:
                         [lines[label]] = axes.plot(*zip(*points, strict=True), f".{dashes}", color=colour)
             axes.set_title(f"{method} {budget}", fontsize="medium")
-            axes.set_xticks(range(len(lengths)), map(format_length, lengths), fontsize="small")
+            axes.set_xticks(range(len(lengths)), map(format_length, lengths), fontsize="x-small")
             axes.grid(axis="y", alpha=0.3)
         for axes in grid.flat[len(panels) :]:
             axes.set_visible(False)
