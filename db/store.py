@@ -47,6 +47,12 @@ class Store:
                 _migrate(connection)
                 connection.execute(text("UPDATE alembic_version SET version_num = version_num"))  # fails if read-only
 
+    @classmethod
+    def if_any(cls, chosen: str | os.PathLike[str] | None) -> "Store | None":
+        """The user's database, for reading. One that was asked for by name must exist."""
+        path = database_path(chosen)
+        return cls(path, writable=False) if chosen is not None or path.exists() else None
+
     def save(self, *records: Record) -> None:
         """Adds the records, in place of any with the same key."""
         with self._transaction(write=True) as connection:

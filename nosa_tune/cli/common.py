@@ -7,7 +7,6 @@ from typing import Annotated, Any
 from typer import Option
 
 from nosa_tune.db.records import Winner
-from nosa_tune.db.store import Store, database_path
 
 JSON_FORMAT = 1
 
@@ -56,12 +55,6 @@ JsonFlag = Annotated[bool, Option("--json", help="Print JSON.")]
 
 def comma_list(text: str | None) -> list[str] | None:
     return None if text is None else [item for item in text.split(",") if item.strip()]
-
-
-def store_if_any(db: Path | None) -> Store | None:
-    """For reading. A database that was asked for by name must exist."""
-    path = database_path(db)
-    return Store(path, writable=False) if db is not None or path.exists() else None
 
 
 def describe_winner(winner: Winner) -> str:

@@ -7,6 +7,7 @@ from typer import Argument
 
 from nosa_tune.cli import common
 from nosa_tune.db.exchange import shipped
+from nosa_tune.db.store import Store
 from nosa_tune.errors import InputError
 from nosa_tune.kernel_templates.workload import Gpu
 from nosa_tune.reporting.document import Plot, to_html, to_markdown
@@ -23,7 +24,7 @@ def report(
     """Write report.md and report.html, on the benchmarks in a folder and the search in the database."""
     from nosa_tune.reporting.tuning import tuning_parts  # only this command needs matplotlib
 
-    store, measured = common.store_if_any(db), Measured.read(folder)
+    store, measured = Store.if_any(db), Measured.read(folder)
     results, parts = store.results() if store else shipped(), list(throughput_parts(measured, with_plots=True))
     if not measured.cells or not measured.stages:
         parts.append("nosa-tune bench --out adds the throughput to this folder, and with --stages where the time goes.")

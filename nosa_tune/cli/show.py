@@ -10,6 +10,7 @@ from typer import Exit, Option
 from nosa_tune.cli import common
 from nosa_tune.db.exchange import shipped
 from nosa_tune.db.records import Status
+from nosa_tune.db.store import Store
 from nosa_tune.dispatch.catalogue import Entry, entries
 from nosa_tune.dispatch.custom import find_template
 from nosa_tune.dispatch.dispatcher import staleness
@@ -34,7 +35,7 @@ def show(
     """List stored plans, their gain over the default configs, and what is stale."""
     methods = list(map(parse_method, common.comma_list(method) or ()))
     lengths = [bucket(parse_length(length)) for length in common.comma_list(seqlen) or ()]
-    store = None if packaged else common.store_if_any(db)
+    store = None if packaged else Store.if_any(db)
     results, named = store.results() if store else shipped(), list(map(find_template, template or ()))
     winners = [(one, staleness(one, kind)) for kind in named for one in results.winners if one.template == kind.name]
     found = [

@@ -10,7 +10,7 @@ import triton
 
 from nosa_tune.db.exchange import shipped
 from nosa_tune.db.records import Json, Results, Winner
-from nosa_tune.db.store import Store, database_path
+from nosa_tune.db.store import Store
 from nosa_tune.dispatch.plan import Choice, Origin, Plan
 from nosa_tune.dispatch.schedule import SCHEDULES, MethodName, ScheduleConfig, step_templates
 from nosa_tune.errors import DatabaseError, InputError, NotTunedError
@@ -36,10 +36,10 @@ class Dispatcher:
     @classmethod
     def open(cls, gpu: Gpu, db: str | os.PathLike[str] | None = None) -> "Dispatcher":
         """Over the user's database and the shipped configs. A database that cannot be read costs one warning."""
-        path, own = database_path(db), Results()
+        own = Results()
         try:
-            if db is not None or path.exists():
-                own = Store(path, writable=False).results()
+            if store := Store.if_any(db):
+                own = store.results()
         except DatabaseError as error:
             warnings.warn(f"{error}. Using the shipped or default configs.", stacklevel=3)
         return cls(gpu, own.winners, shipped().winners)
