@@ -1,4 +1,4 @@
-"""Reading the JSON files that nosa-tune writes: exports, benchmark results and baselines."""
+"""The JSON files that nosa-tune writes and reads: exports, benchmark results and baselines."""
 
 import json
 from collections.abc import Iterator
@@ -26,6 +26,13 @@ def reading(path: Path, what: str, newest_format: int) -> Iterator[dict[str, Any
         raise InputError(f"cannot read {what} {path}: it is not valid JSON: {error}") from error
     except (OSError, ValueError, TypeError, AttributeError) as error:
         raise InputError(f"cannot read {what} {path}: {error}") from error
+
+
+def write_document(path: Path, document: dict[str, Any], *, sort_keys: bool = False) -> None:
+    """Through a draft, so that an interruption leaves the old file whole."""
+    draft = path.with_name(f".{path.name}")
+    draft.write_text(json.dumps(document, indent=1, sort_keys=sort_keys) + "\n", encoding="utf-8")
+    draft.replace(path)
 
 
 def typed_records(kind: type, entries: list[dict[str, Any]]) -> tuple[Any, ...]:

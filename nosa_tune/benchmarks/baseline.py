@@ -1,12 +1,11 @@
 """One GPU's saved times, as a JSON file with one benchmark a line."""
 
-import json
 import math
 import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from nosa_tune.db.documents import reading
+from nosa_tune.db.documents import reading, write_document
 
 FORMAT = 1
 
@@ -29,7 +28,5 @@ class Baseline:
 
     def save(self, name: str, microseconds: float) -> None:
         self.microseconds[name] = round(microseconds, 3)
-        text = json.dumps({"format": FORMAT, "microseconds": self.microseconds}, indent=1, sort_keys=True)
         self.path.parent.mkdir(parents=True, exist_ok=True)
-        (draft := self.path.with_suffix(".draft")).write_text(text + "\n", encoding="utf-8")
-        draft.replace(self.path)
+        write_document(self.path, {"format": FORMAT, "microseconds": self.microseconds}, sort_keys=True)

@@ -1,11 +1,10 @@
 """What `bench` has measured, kept in a folder as `bench.json`."""
 
-import json
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from nosa_tune.db.documents import reading, typed_records
+from nosa_tune.db.documents import reading, typed_records, write_document
 from nosa_tune.errors import InputError
 from nosa_tune.reporting.bench import Cell
 from nosa_tune.reporting.decode import DecodeCell
@@ -46,8 +45,7 @@ class Measured:
         held[:] = sorted([result, *(one for one in held if one.key != result.key)], key=order)
 
     def write(self, folder: Path) -> None:
-        (draft := folder / f".{FILE}").write_text(json.dumps(self.as_json(), indent=1) + "\n", encoding="utf-8")
-        draft.replace(folder / FILE)
+        write_document(folder / FILE, self.as_json())
 
     def as_json(self) -> dict[str, object]:
         return {"format": FORMAT} | asdict(self)
