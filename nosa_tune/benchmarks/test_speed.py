@@ -6,7 +6,10 @@ from pytest_benchmark.fixture import BenchmarkFixture
 
 from nosa_tune.benchmarks.cases import Case
 from nosa_tune.benchmarks.suite import Suite
+from nosa_tune.reporting.bench import timed
 from nosa_tune.runtime.memory import computing_on
+
+LEAST_SECONDS = {"cuda": 0.3, "cpu": 0.0}  # or a short kernel would run at the clocks that the case before it left
 
 
 def test_speed(suite: Suite, case: Case, benchmark: BenchmarkFixture) -> None:
@@ -15,7 +18,9 @@ def test_speed(suite: Suite, case: Case, benchmark: BenchmarkFixture) -> None:
         pytest.fail(f"no baseline in {suite.baseline.path}; make one with --save", pytrace=False)
     with computing_on(device):
         run, synchronize = case.prepare(), torch.get_device_module(device).synchronize
-        benchmark.pedantic(lambda: (run(), synchronize(device)), rounds=case.rounds, warmup_rounds=1 + case.rounds // 3)
+        run()  # it may compile
+        rounds = max(case.rounds, int(LEAST_SECONDS[device.type] / timed(run, device)))
+        benchmark.pedantic(lambda: (run(), synchronize(device)), rounds=rounds, warmup_rounds=(rounds - 3) // 3)
     assert benchmark.stats is not None, "pytest-benchmark is turned off"
     now = 1e6 * benchmark.stats.stats.median / case.repeats
     if suite.save:
