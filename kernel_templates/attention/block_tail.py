@@ -1,14 +1,12 @@
 """The tail, block by block: each page meets all the tokens that picked it.
 
 Token by token, every pick loads 32 KiB of keys and values for 16 rows of work. Turned round, it loads 4 KiB of
-queries and writes 4 KiB of partial output, in tiles tall enough for wgmma. The order in which the atomics file the
-picks affects no result, because each row of a tile is computed on its own.
+queries and writes 4 KiB of partial output, in tiles tall enough for wgmma.
 """
 
 from dataclasses import dataclass
 from typing import Literal
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -17,10 +15,11 @@ from nosa_tune.kernel_templates.attention.hopper_tail import hopper_tail
 from nosa_tune.kernel_templates.attention.per_token import Tail
 from nosa_tune.kernel_templates.attention.reference import Partials
 from nosa_tune.kernel_templates.attention.softmax import load_page
+from nosa_tune.kernel_templates.attention.tail_jobs import load_job, make_jobs
 from nosa_tune.kernel_templates.batch import Batch
 from nosa_tune.kernel_templates.budget import Budget
 from nosa_tune.kernel_templates.hopper import HOPPER, tiles
-from nosa_tune.kernel_templates.layout import BLOCK, BLOCK_TOKENS, LayerKV, blocks_for
+from nosa_tune.kernel_templates.layout import BLOCK, BLOCK_TOKENS, LayerKV
 from nosa_tune.kernel_templates.selection import Picks
 from nosa_tune.kernel_templates.template import Config
 from nosa_tune.kernel_templates.tiles import Tile
@@ -31,6 +30,7 @@ from nosa_tune.kernel_templates.workload import Gpu, Workload
 class BlockTailConfig(Config):
     kernel: Literal["triton", "gluon"] = "triton"
     rows: Literal[64, 128] = 64
+    segment: Literal[1024, 2048, 4096, 8192] = 2048  # tokens whose queries share L2
     job_size: Literal[32, 64, 128, 256] = 64  # picks per program, so that a popular page is shared out
     stages: Literal[1, 2, 3, 4] = 3
 
@@ -43,64 +43,18 @@ class BlockTailConfig(Config):
         return None
 
 
-@triton.jit
-def _picked_pages(
-    tail: tl.tensor, slots: tl.tensor, positions: tl.tensor, size: int, tail_size: int,
-    KV_HEADS: tl.constexpr, WIDTH: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
-    """WIDTH of one KV head's `size` picks: their index in `tail`, their row of partials, their page, and a mask."""
-    head, pick = tl.program_id(1), tl.program_id(0) * WIDTH + tl.arange(0, WIDTH)
-    token, part = pick // tail_size, pick % tail_size
-    at = (token * KV_HEADS + head) * tail_size + part
-    block = tl.load(tail + at, pick < size, -1)
-    first_slot = tl.load(slots + token, block >= 0, 0) - tl.load(positions + token, block >= 0, 0)
-    return at, token << 16 | part, ((first_slot // BLOCK).to(tl.int32) + block) * KV_HEADS + head, block >= 0
-
-
-@triton.jit(do_not_specialize=["size", "tail_size"])
-def _count_picks(
-    tail: tl.tensor, slots: tl.tensor, positions: tl.tensor, counts: tl.tensor, places: tl.tensor, jobs: tl.tensor,
-    size: int, tail_size: int, KV_HEADS: tl.constexpr, WIDTH: tl.constexpr, JOB_SIZE: tl.constexpr,
-) -> None:  # fmt: skip
-    """Gives each pick its place among its page's picks. Every JOB_SIZE-th opens a job; counts[0] counts those.
-
-    Jobs thus line up by KV head and then roughly by token, so the programs that run together share q in L2.
-    """
-    at, _, page, real = _picked_pages(tail, slots, positions, size, tail_size, KV_HEADS, WIDTH)
-    place = tl.atomic_add(counts + 1 + page, 1, real, sem="relaxed")
-    tl.store(places + at, place, real)
-    opens = real & (place % JOB_SIZE == 0)
-    job = tl.atomic_add(counts, tl.sum(opens.to(tl.int32)), sem="relaxed") + tl.cumsum(opens.to(tl.int32)) - 1
-    tl.store(jobs + 2 * job, page, opens)
-    tl.store(jobs + 2 * job + 1, place, opens)
-
-
-@triton.jit(do_not_specialize=["size", "tail_size"])
-def _file_picks(
-    tail: tl.tensor, slots: tl.tensor, positions: tl.tensor, starts: tl.tensor, places: tl.tensor, filed: tl.tensor,
-    size: int, tail_size: int, KV_HEADS: tl.constexpr, WIDTH: tl.constexpr,
-) -> None:  # fmt: skip
-    """Sorts the picks by page."""
-    at, pick, page, real = _picked_pages(tail, slots, positions, size, tail_size, KV_HEADS, WIDTH)
-    tl.store(filed + tl.load(starts + page, real) - tl.load(starts) + tl.load(places + at, real), pick, real)
-
-
 @triton.jit(do_not_specialize=["part_rows"])
 def _block_tail(
-    q: tl.tensor, pages: tl.tensor_descriptor, bias: tl.tensor, starts: tl.tensor, jobs: tl.tensor, filed: tl.tensor,
+    q: tl.tensor, pages: tl.tensor_descriptor, bias: tl.tensor, jobs: tl.tensor, filed: tl.tensor,
     part_out: tl.tensor, part_lse: tl.tensor, scale: float, part_rows: tl.int64,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, TOKENS: tl.constexpr, HEADS: tl.constexpr,
-    JOB_SIZE: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One program: one page against up to JOB_SIZE of the tokens that picked it, TOKENS at a time."""
-    job, job_count = tl.program_id(0), tl.load(starts)
-    if job >= job_count:
+    """One program: one job's page against its picks, TOKENS at a time."""
+    page, first, end = load_job(jobs, tl.program_id(0))
+    if first == end:
         return
-    page = tl.load(jobs + 2 * job)
     keys, values = load_page(pages, page)
     key_bias = tl.load(bias + page * BLOCK + tl.arange(0, BLOCK))[None, :]
-    first = tl.load(starts + page) - job_count + tl.load(jobs + 2 * job + 1)
-    end = tl.minimum(first + JOB_SIZE, tl.load(starts + page + 1) - job_count)
 
     lane, channel = tl.arange(0, TOKENS * HEADS), tl.arange(0, DIM)[None, :]
     query_head = page % KV_HEADS * GROUP + tl.minimum(lane % HEADS, GROUP - 1)
@@ -128,29 +82,20 @@ class BlockTail(Tail):
     def launch(
         self, config: BlockTailConfig, q: Tensor, kv: LayerKV, batch: Batch, picks: Picks, budget: Budget, scale: float
     ) -> Partials:
-        size, width = batch.tokens * budget.tail, 512
-        grid, where = (triton.cdiv(size, width), kv.heads), (picks.tail, batch.slots, batch.positions)
-        visible_pages = sum(blocks_for(piece.stop) for piece in batch.pieces) * kv.heads
-        most_jobs = picks.tail.numel() // config.job_size + min(visible_pages, picks.tail.numel())
-        counts, jobs = picks.tail.new_zeros(1 + len(kv.pages) * kv.heads), picks.tail.new_empty(most_jobs, 2)
-        places, filed = torch.empty_like(picks.tail), torch.empty_like(picks.tail)
-        _count_picks[grid](*where, counts, places, jobs, size, budget.tail, kv.heads, width, config.job_size)
-        starts = counts.cumsum(0, dtype=torch.int32)  # each page's first pick, plus the number of jobs
-        _file_picks[grid](*where, starts, places, filed, size, budget.tail, kv.heads, width)
-
+        jobs, filed = make_jobs(picks.tail, kv, batch, config.segment, config.job_size)
         group = q.shape[1] // kv.heads
         partials = Partials.empty(budget.tail, q)
         arguments = (
-            kv.bias, starts, jobs, filed, *partials, scale, q.shape[0] * q.shape[1],
-            kv.heads, group, kv.head_dim, *Tile.of(config.rows, group), config.job_size,
+            kv.bias, jobs, filed, *partials, scale, q.shape[0] * q.shape[1],
+            kv.heads, group, kv.head_dim, *Tile.of(config.rows, group),
         )  # fmt: skip
         if config.kernel == "gluon":
             pages = tiles(kv.pages.view(-1, kv.head_dim), [BLOCK_TOKENS, kv.head_dim])
-            hopper_tail[(most_jobs,)](q, pages, *arguments, config.stages)
+            hopper_tail[(len(jobs),)](q, pages, *arguments, config.stages, maxnreg=128)  # for four programs
         else:
-            _block_tail[(most_jobs,)](q, kv.page_tiles(), *arguments, num_stages=config.stages)
+            _block_tail[(len(jobs),)](q, kv.page_tiles(), *arguments, num_stages=config.stages)
         return partials
 
     def starting_points(self) -> list[Config]:
         gluon = BlockTailConfig(kernel="gluon", stages=1)
-        return [BlockTailConfig(), gluon, gluon.but(job_size=32), gluon.but(job_size=128), gluon.but(stages=2)]
+        return [BlockTailConfig(), gluon, gluon.but(segment=1024), gluon.but(segment=4096), gluon.but(stages=2)]

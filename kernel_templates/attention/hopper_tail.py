@@ -1,4 +1,9 @@
-"""The block-major tail for Hopper, in Gluon. Unlike Triton's pipeliner, it keeps gathered queries in flight."""
+"""The block-major tail for Hopper, in Gluon. Unlike Triton's pipeliner, it keeps gathered queries in flight.
+
+A wgmma result gives a thread every fourth pair of channels, which is too narrow to store. Shuffling the values'
+channels once per job makes those pairs neighbours, so results go from registers to memory. With no shared memory to
+pass them through, a multiprocessor has room for four programs.
+"""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -6,10 +11,30 @@ from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.ampere import async_copy
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
+from nosa_tune.kernel_templates.attention.tail_jobs import load_job
 from nosa_tune.kernel_templates.hopper import mma_layout, new_barriers, row_layout
 from nosa_tune.kernel_templates.layout import BLOCK
 
 ROWS = gl.constexpr(64)
+
+
+@gluon.constexpr_function
+def _store_layout(dim: int) -> gl.DistributedLinearLayout:
+    """The accumulator's layout after `_shuffle`: the same rows, and eight consecutive channels to a thread."""
+    return gl.DistributedLinearLayout(
+        reg_bases=[[0, 1], [0, 2], [0, 4], *([0, channel] for channel in (32, 64) if channel < dim), [8, 0]],
+        lane_bases=[[0, 8], [0, 16], [1, 0], [2, 0], [4, 0]],
+        warp_bases=[[16, 0], [32, 0]],
+        block_bases=[],
+        shape=[ROWS.value, dim],
+    )
+
+
+@gluon.jit
+def _shuffle(tile: gl.tensor) -> gl.tensor:
+    """Transposes each 4 x 4 pairs of channels. Doing it again undoes it."""
+    DIM: gl.constexpr = tile.shape[1]
+    return tile.reshape(ROWS, DIM // 32, 4, 4, 2).permute(0, 1, 3, 2, 4).reshape(ROWS, DIM)
 
 
 @gluon.jit
@@ -35,22 +60,20 @@ def _gather(q: gl.tensor, rows: gl.tensor, wanted: gl.tensor, buffer: gl.shared_
 
 @gluon.jit(do_not_specialize=["part_rows"])
 def hopper_tail(
-    q: gl.tensor, pages: tma.tensor_descriptor, bias: gl.tensor, starts: gl.tensor, jobs: gl.tensor, filed: gl.tensor,
+    q: gl.tensor, pages: tma.tensor_descriptor, bias: gl.tensor, jobs: gl.tensor, filed: gl.tensor,
     part_out: gl.tensor, part_lse: gl.tensor, scale: float, part_rows: int,
     KV_HEADS: gl.constexpr, GROUP: gl.constexpr, DIM: gl.constexpr, TOKENS: gl.constexpr, HEADS: gl.constexpr,
-    JOB_SIZE: gl.constexpr, STAGES: gl.constexpr,
+    STAGES: gl.constexpr,
 ) -> None:  # fmt: skip
-    """One program: one page against up to JOB_SIZE of the tokens that picked it, TOKENS at a time."""
+    """One program: one job's page against its picks, TOKENS at a time."""
     SHAPE: gl.constexpr = (KV_HEADS, GROUP, HEADS)
     LOGITS: gl.constexpr = mma_layout(BLOCK)
     ACC: gl.constexpr = mma_layout(DIM)
     PLAIN: gl.constexpr = row_layout(DIM)
-    job_count = gl.load(starts)
-    if gl.program_id(0) >= job_count:
+    STORE: gl.constexpr = _store_layout(DIM)
+    page, first, end = load_job(jobs, gl.program_id(0))
+    if first == end:
         return
-    page = gl.load(jobs + 2 * gl.program_id(0))
-    first = gl.load(starts + page) - job_count + gl.load(jobs + 2 * gl.program_id(0) + 1)
-    end = gl.minimum(first + JOB_SIZE, gl.load(starts + page + 1) - job_count)
     job = (filed, end, page % KV_HEADS)
 
     keys = gl.allocate_shared_memory(pages.dtype, [BLOCK, DIM], pages.layout)
@@ -66,10 +89,13 @@ def hopper_tail(
     key_bias = gl.load(bias + page * BLOCK + gl.arange(0, BLOCK, gl.SliceLayout(0, LOGITS)))[None, :]
     mbarrier.wait(loaded, 0)
     mbarrier.invalidate(loaded)
+    values.store(_shuffle(values.load(STORE)))
+    hopper.fence_async_shared()
 
     for index in range(first, end, TOKENS):
         buffer, later = queries.index((index - first) // TOKENS % STAGES), index + STAGES * TOKENS
         later_rows = _picked_rows(job, later, SHAPE, PLAIN)[0]
+        rows, part, real = _picked_rows(job, index, SHAPE, STORE)
         async_copy.wait_group(STAGES - 1)
         logits = gl.zeros([ROWS, BLOCK], gl.float32, LOGITS)
         logits = hopper.warpgroup_mma(buffer, keys.permute((1, 0)), logits, use_acc=False) * scale + key_bias
@@ -78,14 +104,11 @@ def hopper_tail(
         top = gl.max(logits, 1)
         weights = gl.exp2(logits - top[:, None])
         total = gl.sum(weights, 1)
-        rows, part, real = _picked_rows(job, index, SHAPE, LOGITS)
-        gl.store(part_lse + part * part_rows + rows, top + gl.log2(total), real)
+        at = part * part_rows + rows
+        gl.store(part_lse + at, gl.convert_layout(top + gl.log2(total), gl.SliceLayout(1, STORE)), real)
         operand = gl.convert_layout(weights.to(values.dtype), gl.DotOperandLayout(0, ACC, 2))
         out = hopper.warpgroup_mma(operand, values, gl.zeros([ROWS, DIM], gl.float32, ACC), use_acc=False)
         out = (out * gl.convert_layout(1.0 / total, gl.SliceLayout(1, ACC))[:, None]).to(values.dtype)
-
-        out_rows, out_part, out_real = _picked_rows(job, index, SHAPE, PLAIN)
-        at = (out_part * part_rows + out_rows).to(gl.int64)[:, None] * DIM + gl.arange(
-            0, DIM, gl.SliceLayout(0, PLAIN)
-        )[None, :]
-        gl.store(part_out + at, gl.convert_layout(out, PLAIN), out_real[:, None], cache_modifier=".cs")
+        target = part_out + at.to(gl.int64)[:, None] * DIM + gl.arange(0, DIM, gl.SliceLayout(0, STORE))[None, :]
+        out = gl.convert_layout(_shuffle(out), STORE, assert_trivial=True)
+        gl.store(target, out, real[:, None], cache_modifier=".cs")
