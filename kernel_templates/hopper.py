@@ -3,10 +3,17 @@
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier
+from triton.experimental.gluon.language.nvidia.ampere import async_copy
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 HOPPER = 90
+
+# Asynchronous copies into shared memory: of a descriptor's tile, and through pointers. Triton 3.9 has only the first
+# name, and 3.6 only the second.
+load_tile, load_gathered = (
+    getattr(module, "async_load", None) or module.async_copy_global_to_shared for module in (tma, async_copy)
+)
 
 
 @gluon.constexpr_function

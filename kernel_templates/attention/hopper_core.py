@@ -15,7 +15,7 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 from nosa_tune.kernel_templates.attention.reference import Partials
 from nosa_tune.kernel_templates.batch import Batch, load_query_block
 from nosa_tune.kernel_templates.budget import Budget
-from nosa_tune.kernel_templates.hopper import mma_layout, new_barriers, retire, row_layout, tile_rows, tiles
+from nosa_tune.kernel_templates.hopper import load_tile, mma_layout, new_barriers, retire, row_layout, tile_rows, tiles
 from nosa_tune.kernel_templates.layout import BLOCK, BLOCK_TOKENS, LayerKV
 from nosa_tune.kernel_templates.tiles import Tile
 from nosa_tune.kernel_templates.workload import multiprocessors
@@ -70,8 +70,8 @@ def _load(
         if skipped < count:
             first, second, _unused, done = _claim(ring, step, PAGE_BYTES)
             row, column = first_row + skipped, head * SHAPE[1]
-            tma.async_copy_global_to_shared(q, [row, column, 0], done, first.reshape(q.block_shape))
-            tma.async_copy_global_to_shared(q, [row + ROWS // SHAPE[2], column, 0], done, second.reshape(q.block_shape))
+            load_tile(q, [row, column, 0], done, first.reshape(q.block_shape))
+            load_tile(q, [row + ROWS // SHAPE[2], column, 0], done, second.reshape(q.block_shape))
             step += 1
             for index in range(-1, earlier):
                 if SPARSE:
@@ -80,10 +80,10 @@ def _load(
                     block = gl.where(index >= 0, index, position // BLOCK)
                 page = first_page + block * SHAPE[0]
                 keys, values, biases, filled = _claim(ring, step, PAGE_BYTES + SPARSE * bias.block_type.nbytes)
-                tma.async_copy_global_to_shared(pages, [2 * page * BLOCK, 0], filled, keys)
-                tma.async_copy_global_to_shared(pages, [(2 * page + 1) * BLOCK, 0], filled, values)
+                load_tile(pages, [2 * page * BLOCK, 0], filled, keys)
+                load_tile(pages, [(2 * page + 1) * BLOCK, 0], filled, values)
                 if SPARSE:
-                    tma.async_copy_global_to_shared(bias, [page * BLOCK], filled, biases)
+                    load_tile(bias, [page * BLOCK], filled, biases)
                 step += 1
 
 
@@ -158,9 +158,7 @@ def _compute(common: gl.tuple, NTH: gl.constexpr, SHAPE: gl.constexpr, SPARSE: g
                 if SPARSE:
                     corner = [nth * all_tokens + first_row + skipped, head * SHAPE[1], 0]
                     mbarrier.expect(part_filled, part_out.block_type.nbytes, pred=parts > 0)
-                    tma.async_copy_global_to_shared(
-                        part_out, corner, part_filled, part.reshape(part_out.block_shape), pred=parts > 0
-                    )
+                    load_tile(part_out, corner, part_filled, part.reshape(part_out.block_shape), pred=parts > 0)
                     lse = gl.load(part_lse + nth * all_tokens * SHAPE[0] * SHAPE[1] + rows, parts > 0)
                 end = own_step + (nth + 1) * earlier // rounds
                 for held in range(step, end):

@@ -12,7 +12,7 @@ from triton.experimental.gluon.language.nvidia.ampere import async_copy
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from nosa_tune.kernel_templates.attention.tail_jobs import load_job
-from nosa_tune.kernel_templates.hopper import mma_layout, new_barriers, row_layout
+from nosa_tune.kernel_templates.hopper import load_gathered, load_tile, mma_layout, new_barriers, row_layout
 from nosa_tune.kernel_templates.layout import BLOCK
 
 ROWS = gl.constexpr(64)
@@ -54,7 +54,7 @@ def _gather(q: gl.tensor, rows: gl.tensor, wanted: gl.tensor, buffer: gl.shared_
     DIM: gl.constexpr = buffer.shape[1]
     if wanted:
         at = rows[:, None] * DIM + gl.arange(0, DIM, gl.SliceLayout(0, row_layout(DIM)))[None, :]
-        async_copy.async_copy_global_to_shared(buffer, q + at)
+        load_gathered(buffer, q + at)
     async_copy.commit_group()
 
 
@@ -81,8 +81,8 @@ def hopper_tail(
     queries = gl.allocate_shared_memory(pages.dtype, [STAGES, ROWS, DIM], pages.layout)
     loaded = new_barriers(1, 1).index(0)
     mbarrier.expect(loaded, 2 * pages.block_type.nbytes)
-    tma.async_copy_global_to_shared(pages, [2 * page * BLOCK, 0], loaded, keys)
-    tma.async_copy_global_to_shared(pages, [(2 * page + 1) * BLOCK, 0], loaded, values)
+    load_tile(pages, [2 * page * BLOCK, 0], loaded, keys)
+    load_tile(pages, [(2 * page + 1) * BLOCK, 0], loaded, values)
     for ahead in gl.static_range(STAGES):
         start = first + ahead * TOKENS
         _gather(q, _picked_rows(job, start, SHAPE, PLAIN)[0], start < end, queries.index(ahead))

@@ -10,7 +10,7 @@ from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from nosa_tune.kernel_templates.batch import load_query_block
-from nosa_tune.kernel_templates.hopper import mma_layout, new_barriers, retire
+from nosa_tune.kernel_templates.hopper import load_tile, mma_layout, new_barriers, retire
 from nosa_tune.kernel_templates.layout import BLOCK, PER_BLOCK, STRIDE
 
 ROWS, BLOCKS = gl.constexpr(128), gl.constexpr(16)  # of a tile, whose column is 16 * (window % 4) + block
@@ -39,7 +39,7 @@ def _request(stream: gl.tuple, step: gl.tensor) -> None:
     stage, tile = step % buffers.shape[0], gl.where(step < first_pass, step, step - first_pass)
     buffer, corner = buffers.index(stage).reshape(windows.block_shape), [0, first_block + tile * BLOCKS, column]
     mbarrier.expect(filled.index(stage), windows.block_type.nbytes, pred=step < steps)
-    tma.async_copy_global_to_shared(windows, corner, filled.index(stage), buffer, pred=step < steps)
+    load_tile(windows, corner, filled.index(stage), buffer, pred=step < steps)
 
 
 @gluon.jit
