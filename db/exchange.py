@@ -1,12 +1,12 @@
 """Results as JSON with one record a line, in a stable order, so that a change makes a small diff."""
 
 import json
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import cache
 from pathlib import Path
 
-from nosa_tune.db.documents import reading, typed_records
-from nosa_tune.db.records import Record, Results, TunedPlan, Winner
+from nosa_tune.db.documents import read_document, write_file
+from nosa_tune.db.records import Record, Results, Winner
 
 FORMAT = 1
 SHIPPED = Path(__file__).parent / "shipped"
@@ -25,14 +25,27 @@ def dumps(results: Results) -> str:
 
 
 def read(path: Path) -> Results:
-    with reading(path, "the export", FORMAT) as document:
-        results = Results(typed_records(Winner, document["winners"]), typed_records(TunedPlan, document["plans"]))
-        if not all(one.time_us > 0 and one.default_us > 0 for kind in (results.winners, results.plans) for one in kind):
-            raise ValueError("times must be positive")
-    return results
+    return read_document(path, Results, "the export", FORMAT)
 
 
 @cache
 def shipped() -> Results:
-    files = [read(path) for path in sorted(SHIPPED.glob("*.json"))]
-    return Results(sum((file.winners for file in files), ()), sum((file.plans for file in files), ()))
+    return ShippedFiles().results()
+
+
+class ShippedFiles:
+    """The package's plans, as a store whose winners can be replaced."""
+
+    def __init__(self) -> None:
+        self._files = {path: read(path) for path in sorted(SHIPPED.glob("*.json"))}
+
+    def results(self) -> Results:
+        files = self._files.values()
+        return Results(sum((file.winners for file in files), ()), sum((file.plans for file in files), ()))
+
+    def save(self, winner: Winner) -> None:
+        for path, file in self._files.items():
+            winners = tuple(winner if held.identity == winner.identity else held for held in file.winners)
+            if winners != file.winners:
+                self._files[path] = replace(file, winners=winners)
+                write_file(path, dumps(self._files[path]).encode())

@@ -3,9 +3,19 @@
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from enum import StrEnum
-from typing import Any
+from typing import TYPE_CHECKING, Annotated, Any
 
-Json = dict[str, Any]
+from msgspec import Meta
+
+# These bounds are checked when a record is read, from a file or from the database.
+Text = Annotated[str, Meta(pattern="^[^\ud800-\udfff]*$")]
+Count = Annotated[int, Meta(ge=0, le=2**53)]
+Amount = Annotated[float, Meta(ge=0, le=1e15)]
+Positive = Annotated[float, Meta(ge=1e-9, le=1e15)]
+if TYPE_CHECKING:
+    Json = dict[str, Any]
+else:
+    Json = dict[Text, bool | int | float | Text | None]
 
 
 class Status(StrEnum):
@@ -21,53 +31,74 @@ class Status(StrEnum):
 
 @dataclass(frozen=True, kw_only=True)
 class Record:
-    gpu: str
-    arch: int
-    triton: str
-    torch: str
+    gpu: Text
+    arch: Count
+    triton: Text
+    torch: Text
     workload: Json
-    created: str = field(default_factory=lambda: datetime.now(UTC).isoformat(timespec="seconds"))
+    created: Text = field(default_factory=lambda: datetime.now(UTC).isoformat(timespec="seconds"))
 
 
 @dataclass(frozen=True, kw_only=True)
 class Measurement(Record):
     """One config's outcome on one template's workload."""
 
-    template: str
-    fingerprint: str
+    template: Text
+    fingerprint: Text
     config: Json
-    status: str
-    detail: str = ""
-    times_us: list[float] = field(default_factory=list)
+    status: Text
+    detail: Text = ""
+    times_us: list[Positive] = field(default_factory=list)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Winner(Record):
     """The best config for one template's or schedule's workload, timed side by side with the default."""
 
-    template: str
-    fingerprint: str
+    template: Text
+    fingerprint: Text
     config: Json
-    time_us: float
-    default_us: float
-    trials: int
+    time_us: Positive
+    default_us: Positive
+    trials: Count
+    # The Triton versions on which it has been confirmed, each with a digest of what it launched there, or "".
+    confirmed: dict[Text, Text] = field(default_factory=dict)
+
+    @property
+    def identity(self) -> tuple[object, ...]:
+        return self.gpu, self.template, frozenset(self.workload.items())
+
+    @property
+    def tritons(self) -> list[str]:
+        """The version that it was timed with, and any others on which it has been confirmed."""
+        return sorted({self.triton, *self.confirmed})
+
+    def confirmed_with(self, other: "Winner | None") -> dict[str, str]:
+        """Its own confirmations and, if that is the same config of the same code, the other's."""
+        if other is None or other is self or (other.config, other.fingerprint) != (self.config, self.fingerprint):
+            return self.confirmed
+        return dict.fromkeys({other.triton} - {self.triton}, "") | other.confirmed | self.confirmed
 
 
 @dataclass(frozen=True, kw_only=True)
 class TunedPlan(Record):
     """A plan whose search has finished. The times are per token, for one real layer."""
 
-    model: str
-    method: str
+    model: Text
+    method: Text
     offload: bool
-    fingerprint: str  # of the configs that were timed
-    time_us: float
-    default_us: float
+    fingerprint: Text  # of the configs that were timed
+    time_us: Positive
+    default_us: Positive
+
+    @property
+    def identity(self) -> tuple[object, ...]:
+        return self.gpu, self.method, self.offload, frozenset(self.workload.items())
 
 
 @dataclass(frozen=True)
 class Results:
     """All that dispatch needs from a database or an export."""
 
-    winners: tuple[Winner, ...] = ()
-    plans: tuple[TunedPlan, ...] = ()
+    winners: tuple[Winner, ...]
+    plans: tuple[TunedPlan, ...]

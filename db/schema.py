@@ -1,11 +1,16 @@
 """The tables. Their columns are the fields of the records; a change here needs a migration."""
 
+import re
 from typing import Any
 
 from sqlalchemy import JSON, Boolean, Column, Float, Integer, MetaData, String, Table
 
-REVISION = "0001"
+REVISION = "0002"
 metadata = MetaData()
+
+
+def is_revision(value: object) -> bool:
+    return isinstance(value, str) and re.fullmatch("[0-9]{4}", value) is not None and value != "0000"
 
 
 def _table(name: str, key: dict[str, Any], values: dict[str, Any]) -> Table:
@@ -25,6 +30,7 @@ winners = _table(
     key={"template": String},
     values={"config": JSON, "time_us": Float, "default_us": Float, "trials": Integer},
 )
+winners.append_column(Column("confirmed", JSON, nullable=False, server_default="{}"))
 plans = _table(
     "plans",
     key={"method": String, "offload": Boolean},

@@ -2,13 +2,15 @@
 
 import json
 import os
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict
 from functools import partial
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import platformdirs
 from sqlalchemy import URL, Connection, NullPool, create_engine, inspect, select, text
 from sqlalchemy.exc import DBAPIError
@@ -22,8 +24,11 @@ _TABLES = {Measurement: schema.measurements, Winner: schema.winners, TunedPlan: 
 
 
 def database_path(chosen: str | os.PathLike[str] | None = None) -> Path:
-    default = os.environ.get("NOSA_TUNE_DB") or platformdirs.user_data_path("nosa-tune") / "tuned.db"
-    return Path(chosen or default).expanduser().absolute()
+    path = Path(chosen or os.environ.get("NOSA_TUNE_DB") or platformdirs.user_data_path("nosa-tune") / "tuned.db")
+    try:
+        return path.expanduser().absolute()
+    except RuntimeError:
+        raise DatabaseError(f"cannot use the database {path}: {path.parts[0]} is nobody's home folder") from None
 
 
 class Store:
@@ -31,59 +36,97 @@ class Store:
 
     def __init__(self, path: Path, *, writable: bool) -> None:
         self.path = path
-        url = URL.create("sqlite", database=path.as_uri(), query={"uri": "true", "mode": "rwc" if writable else "ro"})
-        # Objects are stored with sorted keys, so that equal ones are equal as text and can be part of a primary key.
+        # Even a reader may have to roll back what a killed writer left. SQLite itself falls back to read-only.
+        url = URL.create("sqlite", database=path.as_uri(), query={"uri": "true", "mode": "rwc" if writable else "rw"})
         self._engine = create_engine(
-            url, poolclass=NullPool, json_serializer=partial(json.dumps, sort_keys=True), connect_args={"timeout": 30}
+            url,
+            poolclass=NullPool,
+            json_serializer=partial(json.dumps, sort_keys=True),  # equal objects are equal text, and can be in a key
+            json_deserializer=_parsed,
+            connect_args={"timeout": 30},
         )
         with self._transaction(write=writable) as connection:
             tables = inspect(connection).get_table_names()
             revision = connection.scalar(text("SELECT * FROM alembic_version")) if "alembic_version" in tables else None
-            if (tables or not writable) and not (revision and schema.winners.name in tables):
+            if tables and not (schema.winners.name in tables and schema.is_revision(revision)):
                 raise DatabaseError(f"{path} is not a nosa-tune database")
             if revision and revision > schema.REVISION:
                 raise DatabaseError(f"{path} has format {revision}, from a newer nosa-tune; upgrade to use it")
-            if writable:
+            if writable and revision != schema.REVISION:
                 _migrate(connection)
+            if writable:
                 connection.execute(text("UPDATE alembic_version SET version_num = version_num"))  # fails if read-only
 
     @classmethod
     def if_any(cls, chosen: str | os.PathLike[str] | None) -> "Store | None":
         """The user's database, for reading. One that was asked for by name must exist."""
         path = database_path(chosen)
-        return cls(path, writable=False) if chosen is not None or path.exists() else None
+        with _using(path):
+            return cls(path, writable=False) if chosen is not None or path.exists() else None
 
     def save(self, *records: Record) -> None:
         """Adds the records, in place of any with the same key."""
         with self._transaction(write=True) as connection:
-            for record in records:
-                connection.execute(_TABLES[type(record)].insert().prefix_with("OR REPLACE"), asdict(record))
+            for kind, alike in groupby(records, type):
+                connection.execute(_TABLES[kind].insert().prefix_with("OR REPLACE"), list(map(vars, alike)))
 
     def measurements(self, **equal: Any) -> list[Measurement]:
-        return self._select(Measurement, equal)
+        return self._select([Measurement], equal)[0]
 
     def results(self) -> Results:
-        return Results(tuple(self._select(Winner, {})), tuple(self._select(TunedPlan, {})))
+        return Results(*map(tuple, self._select([Winner, TunedPlan], {})))
 
-    def _select(self, kind: Any, equal: dict[str, Any]) -> list[Any]:
+    def _select(self, kinds: list[Any], equal: dict[str, Any]) -> list[list[Any]]:
+        """Each kind's records. A column that an older format lacks takes its default, and a damaged row is left out."""
+        found, faults = [list[Any]() for _ in kinds], []
         with self._transaction(write=False) as connection:
-            rows = connection.execute(select(_TABLES[kind]).filter_by(**equal).order_by(text("rowid")))
-            return [kind(**row) for row in rows.mappings()]
+            if not inspect(connection).get_table_names():  # its first writer did not get that far
+                return found
+            for kind, records in zip(kinds, found, strict=True):
+                table = _TABLES[kind]
+                present = set(connection.scalars(text(f"SELECT name FROM pragma_table_info('{table.name}')")))
+                query = select(*(column for column in table.c if column.name in present or not column.server_default))
+                for row in connection.execute(query.filter_by(**equal).order_by(text("rowid"))).mappings():
+                    try:
+                        records.append(msgspec.convert({str(name): value for name, value in row.items()}, kind))
+                    except ValueError as error:
+                        faults.append(f"{table.name}: {error}")
+        if faults:
+            warnings.warn(f"left out {len(faults)} damaged rows of {self.path}, the first in {faults[0]}", stacklevel=4)
+        return found
 
     @contextmanager
     def _transaction(self, *, write: bool) -> Iterator[Connection]:
-        try:
+        with _using(self.path):
+            if self.path.is_dir():
+                raise OSError("it is a folder")
             if write:
                 self.path.parent.mkdir(parents=True, exist_ok=True)
+            elif not self.path.exists():
+                raise OSError("it does not exist")
             with self._engine.begin() as connection:
                 connection.exec_driver_sql("BEGIN IMMEDIATE" if write else "BEGIN")
                 yield connection
-        except (DBAPIError, OSError, json.JSONDecodeError) as error:
-            raise DatabaseError(f"cannot use the database {self.path}: {getattr(error, 'orig', error)}") from error
+
+
+@contextmanager
+def _using(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (DBAPIError, OSError) as error:
+        raise DatabaseError(f"cannot use the database {path}: {getattr(error, 'orig', error)}") from error
+
+
+def _parsed(stored: Any) -> Any:
+    """What is not JSON stays as it is, and then fails its record's check."""
+    try:
+        return json.loads(stored)
+    except (ValueError, TypeError, RecursionError):
+        return stored
 
 
 def _migrate(connection: Connection) -> None:
-    from alembic import command, config  # only writers pay for the import
+    from alembic import command, config  # only a new or old database pays for the import
 
     settings = config.Config(attributes={"connection": connection})
     settings.set_main_option("script_location", str(MIGRATIONS).replace("%", "%%"))

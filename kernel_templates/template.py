@@ -5,7 +5,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import asdict, dataclass, replace
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from typing import Any, ClassVar, Literal, NamedTuple, Self, get_args, get_type_hints
 
 import torch
@@ -13,11 +13,12 @@ from torch import Tensor
 
 from nosa_tune.errors import InputError
 from nosa_tune.kernel_templates.fingerprint import fingerprint
-from nosa_tune.kernel_templates.workload import Gpu, Phase, Workload, dtype_name
+from nosa_tune.kernel_templates.workload import OPTIONAL, Gpu, Phase, Workload, dtype_name
 
 Value = int | bool | str
 Key = dict[str, int | str]
 Arguments = tuple[Any, ...]
+Rehearsal = tuple[Callable[..., Any], Arguments]
 
 # The largest relative error against the float32 reference that rounding to each type explains.
 TOLERANCE = {torch.bfloat16: 5e-3, torch.float16: 1e-3, torch.float32: 1e-4}
@@ -45,9 +46,9 @@ class Config:
 
     @classmethod
     def parse(cls, values: Mapping[str, Value]) -> Self:
-        """The config with these stored values, which must lie in the space."""
+        """The config with these stored values, which must lie in the space. A newer field takes its default."""
         space = cls.space()
-        if values.keys() != space.keys():
+        if not values.keys() <= space.keys():
             raise InputError(f"expected the parameters {', '.join(space)}, but got {', '.join(values)}")
         for name, value in values.items():
             if not any(value == choice and type(value) is type(choice) for choice in space[name]):
@@ -80,6 +81,10 @@ class Tunable(ABC):
     def fingerprint(self) -> str:
         """Changes when the code that is timed does, which makes earlier results stale."""
 
+    @abstractmethod
+    def rehearsal(self, config: Config, workload: Workload, device: torch.device) -> Rehearsal:
+        """A function that launches what the config does, and realistic arguments for it."""
+
     def __eq__(self, other: object) -> bool:
         """A copy sent to a worker is the same tunable."""
         return isinstance(other, Tunable) and self.name == other.name
@@ -95,8 +100,8 @@ class Tunable(ABC):
         """Workloads with equal keys share their measurements and their winner."""
         key: Key = {"dtype": dtype_name(workload.dtype), "phase": workload.phase}
         for name in self.depends_on:
-            value = getattr(workload, name)
-            key[name] = value if isinstance(value, int) else str(value)
+            if (value := getattr(workload, name)) != OPTIONAL.get(name):
+                key[name] = value if isinstance(value, int) else str(value)
         return key
 
 
@@ -115,7 +120,10 @@ class Template(Tunable):
 
     @cached_property
     def fingerprint(self) -> str:
-        return fingerprint(type(self).launch)
+        return fingerprint(type(self).launch, self, self.config)
+
+    def rehearsal(self, config: Config, workload: Workload, device: torch.device) -> Rehearsal:
+        return partial(self.launch, config), self.example(workload, device)
 
     @abstractmethod
     def example(self, workload: Workload, device: torch.device) -> Arguments:
@@ -137,11 +145,15 @@ class Template(Tunable):
 
 
 def relative_error(got: Tensor, want: Tensor) -> float:
-    """‖got - want‖ / ‖want‖. NaN in `want` marks an element as unspecified; integers must be equal."""
+    """‖got - want‖ / ‖want‖. NaN in `want` marks an element as unspecified; integers and infinities must be equal."""
     if got.shape != want.shape:
         return math.inf
-    if not want.is_floating_point():
+    if not (want.is_floating_point() or want.is_complex()):
         return 0.0 if torch.equal(got, want) else math.inf
-    got, want = got.float(), want.float()
-    difference = torch.where(want.isnan(), 0.0, got - want).norm()
-    return (difference / want.nan_to_num().norm().clamp(min=1e-30)).nan_to_num(math.inf).item()
+    wide = torch.promote_types(want.dtype if want.itemsize > 1 else torch.float16, torch.float32)
+    got, want = got.to(wide), want.to(wide)
+    difference, size = torch.where(want.isnan() | (got == want), 0.0, got - want), want.where(want.isfinite(), 0.0)
+    if not difference.any():
+        return 0.0
+    unit = size.abs().max().clamp(min=1e-30)  # or the squares of large values would overflow
+    return ((difference / unit).norm() / (size / unit).norm()).nan_to_num(math.inf, math.inf).item()

@@ -1,6 +1,6 @@
 """What a kernel's speed depends on: the work, in buckets, and the GPU."""
 
-from dataclasses import dataclass, replace
+from dataclasses import MISSING, dataclass, fields, replace
 from typing import Literal
 
 import torch
@@ -66,6 +66,12 @@ class Workload:
     def timed_on(self, device: torch.device) -> "Workload":
         """All of it on a GPU, and a few tokens of one sequence on the CPU."""
         return self if device.type == "cuda" else replace(self, batch=1, queries=min(self.queries, INTERPRETED_TOKENS))
+
+
+# A key leaves these out where they have their default, so that adding one loses no stored winner.
+OPTIONAL = {
+    field.name: field.default for field in fields(Workload) if field.default is not MISSING and field.name != "phase"
+}
 
 
 @dataclass(frozen=True)

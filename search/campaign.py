@@ -13,11 +13,11 @@ from nosa_tune.checkpoint.architecture import Architecture
 from nosa_tune.db.exchange import shipped
 from nosa_tune.db.records import TunedPlan
 from nosa_tune.dispatch.dispatcher import Dispatcher
-from nosa_tune.dispatch.schedule import SCHEDULES
 from nosa_tune.kernel_templates import TEMPLATES
 from nosa_tune.kernel_templates.fingerprint import digest
 from nosa_tune.kernel_templates.template import Config, Template, Tunable
 from nosa_tune.kernel_templates.workload import Workload
+from nosa_tune.runtime.methods import METHODS
 from nosa_tune.search import measuring
 from nosa_tune.search.lab import Lab
 from nosa_tune.search.layers import Job, LayerJob
@@ -58,7 +58,7 @@ class Campaign:
         self._in_threads(self._tune_template, self._workloads, len(self._workloads))
         by_schedule = defaultdict(list)
         for target in self.targets:
-            schedule = SCHEDULES[target.method]
+            schedule = METHODS[target.method].schedule
             by_schedule[schedule.name, str(schedule.key(target.workload))].append(target)
         self._in_threads(self._tune_plans, by_schedule.values(), len(self.lab.stations))
 
@@ -82,12 +82,14 @@ class Campaign:
             self.advance(str(target))
 
     def _tune_plan(self, target: Target) -> TunedPlan:
-        workload, schedule = target.workload, SCHEDULES[target.method]
+        workload, schedule = target.workload, METHODS[target.method].schedule
         winners = tuple((name, self._winners[name, str(TEMPLATES[name].key(workload))]) for name in target.templates())
         job = LayerJob(self.shape, workload, target.method, target.offload, winners, self.lab.device)
         config = Config()
         if workload.phase == "prefill":
-            plain = replace(job, method="sparse" if target.method == "infinigen" else target.method, offload=False)
+            # Methods that share a schedule share its winner, and offload has no say, so that their logits are equal.
+            first = next(method for method in METHODS.values() if method.schedule == schedule)
+            plain = replace(job, method=first.name, offload=False)
             context = digest(f"{name} {config}" for name, config in winners if TEMPLATES[name].stream == "main")
             config = self._winner(schedule, plain, min(self.trials, SCHEDULE_TRIALS), context)
 

@@ -1,5 +1,6 @@
 """Whether a config computes what the reference does."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -9,6 +10,21 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from nosa_tune.kernel_templates.template import Arguments, Config, Template, relative_error
+
+# A near-tied pick that rounding flips moves a position's logits several times as far as rounding alone does.
+HIGH_QUANTILE, FLIPPED_PICK = 0.95, 8
+
+
+def logits_error(got: Tensor, want: Tensor) -> float:
+    """The relative error of the worst sequence in [sequences, positions, vocab].
+
+    That is its median position's or, if it is larger, an eighth of its 95th percentile.
+    """
+    errors = (got - want).norm(dim=-1) / want.norm(dim=-1)
+    if not errors.isfinite().all():
+        return math.inf
+    high = errors.quantile(HIGH_QUANTILE, -1, interpolation="higher")
+    return torch.maximum(errors.quantile(0.5, -1), high / FLIPPED_PICK).max().item()
 
 
 def _poison(tensor: Tensor) -> Tensor:

@@ -12,9 +12,9 @@ import ray
 import torch
 from ray.exceptions import GetTimeoutError, RayActorError, RayError
 
-from nosa_tune.dispatch.schedule import tunables
 from nosa_tune.errors import InputError, SearchError
 from nosa_tune.kernel_templates.fingerprint import digest
+from nosa_tune.runtime.methods import tunables
 from nosa_tune.search.stations import MOST_COMPILERS, Station, environments, insist, stamp_of
 from nosa_tune.search.workers import START_SECONDS, Failure, Lost, Pool, Result, Stopped, Worker
 

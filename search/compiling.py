@@ -1,16 +1,16 @@
 """Compiling a launch for a GPU without touching one. It fills Triton's disk cache for the process that measures."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
 from triton.backends.compiler import GPUTarget
 from triton.compiler import CompiledKernel
-from triton.runtime import JITFunction, driver
+from triton.runtime import Autotuner, JITFunction, driver
 
 from nosa_tune.db.records import Status
 from nosa_tune.kernel_templates.template import Arguments, Config, Template
@@ -34,16 +34,37 @@ class _AbsentGpu:
         return None
 
 
+class Launch(NamedTuple):
+    kernel: CompiledKernel
+    grid: tuple[int, ...]
+    arguments: list[Any]  # those that are not compiled in, in the kernel's order
+
+
 @contextmanager
-def compile_only(arch: int) -> Iterator[list[CompiledKernel]]:
+def compile_only(
+    arch: int, on_launch: Callable[[Launch], None] = lambda launch: None
+) -> Iterator[list[CompiledKernel]]:
     """Launches inside compile as they would on `arch`, run nothing, and are collected in the list."""
     kernels: list[CompiledKernel] = []
     run = JITFunction.run
 
-    def compile_instead(kernel: JITFunction, *arguments: Any, **options: Any) -> None:
-        kernels.append(run(kernel, *arguments, **options | {"warmup": True}))
+    def compile_instead(kernel: JITFunction, *arguments: Any, grid: Any, **options: Any) -> None:
+        kernels.append(run(kernel, *arguments, grid=grid, **options | {"warmup": True}))
+        named = {one.name: one.default for one in kernel.params} | dict(zip(kernel.arg_names, arguments, strict=False))
+        named |= options
+        passed = [named[one.name] for one in kernel.params if not one.is_constexpr]
+        on_launch(Launch(kernels[-1], tuple(grid(named) if callable(grid) else grid), passed))
 
-    with mock.patch.object(JITFunction, "run", compile_instead), mock.patch.object(driver, "_active", _AbsentGpu(arch)):
+    def compile_every_config(tuner: Autotuner, *arguments: Any, **options: Any) -> None:
+        """Triton's own autotuner could time nothing here."""
+        for config in tuner.configs:
+            tuner.fn.run(*arguments, **options, **config.all_kwargs())
+
+    with (
+        mock.patch.object(JITFunction, "run", compile_instead),
+        mock.patch.object(Autotuner, "run", compile_every_config),
+        mock.patch.object(driver, "_active", _AbsentGpu(arch)),
+    ):
         yield kernels
 
 

@@ -4,24 +4,30 @@ import itertools
 from abc import abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from nosa_tune.checkpoint.architecture import Architecture
-from nosa_tune.checkpoint.weights import Weights
 from nosa_tune.db.exchange import shipped
 from nosa_tune.dispatch.dispatcher import Dispatcher, assemble
-from nosa_tune.dispatch.plan import Choice, Kernels
-from nosa_tune.dispatch.schedule import SCHEDULES, MethodName, sequences_that_matter
+from nosa_tune.dispatch.kernels import Kernels
+from nosa_tune.dispatch.plan import Choice
+from nosa_tune.dispatch.schedule import sequences_that_matter
 from nosa_tune.kernel_templates.batch import upload
 from nosa_tune.kernel_templates.template import Config, Tunable
 from nosa_tune.kernel_templates.workload import Gpu, Workload
 from nosa_tune.runtime.decode.decoder import Decoder
 from nosa_tune.runtime.engine import Engine
+from nosa_tune.runtime.methods import METHODS
+from nosa_tune.runtime.weights import Weights
+from nosa_tune.search.checking import logits_error
 from nosa_tune.search.subjects import Subject, TemplateJob
 from nosa_tune.search.timing import Run
+
+CHECKED_POSITIONS = {"cuda": 64, "cpu": 4}  # of each sequence
 
 
 @dataclass(frozen=True)
@@ -30,7 +36,7 @@ class LayerJob:
 
     shape: Architecture
     workload: Workload
-    method: MethodName
+    method: str
     offload: bool
     winners: tuple[tuple[str, Config], ...]
     device: torch.device
@@ -53,40 +59,38 @@ class LayerJob:
 class _LayerSubject(Subject):
     """Two layers of random weights."""
 
-    tolerance = 0.06  # for the median position: rounding flips near-tied picks
+    tolerance = 0.06  # rounding flips near-tied picks
 
     def __init__(self, job: LayerJob) -> None:
         self.job, self.rounds = job, 2 if job.device.type == "cuda" else 1
         shape = replace(job.shape, layers=2, vocab=min(job.shape.vocab, 4096))
         weights = Weights.random(shape, job.workload.dtype, job.device)
-        engine = Engine(weights=weights, method=job.method, offload=job.offload, budget=job.workload.budget)
-        self.engine, self.storage = engine.calibrated(), engine.new_storage(job.size[0])
+        engine = Engine(weights=weights, method=METHODS[job.method], offload=job.offload, budget=job.workload.budget)
+        self.engine, self.storage = engine.prepared(), engine.new_storage([job.workload.keys + 1] * job.size[0])
         self.ids = np.random.default_rng(0).integers(shape.vocab, size=(job.size[0], job.workload.keys))
         self.fill()
-        self.expected = self.logits(self.kernels(None, launch=job.device.type == "cuda"))()
+        self.expected = self.logits(self.kernels(None, launch=job.device.type == "cuda"))
 
     @abstractmethod
     def fill(self) -> None:
         """Gives the storage what it holds before a run."""
 
     @abstractmethod
-    def logits(self, kernels: Kernels) -> Callable[[], Tensor]: ...
+    def logits(self, kernels: Kernels) -> Tensor:
+        """[sequences, positions, vocab]"""
 
     def error(self, config: Config | None) -> float:
-        errors = (self.logits(self.kernels(config))() - self.expected).norm(dim=-1) / self.expected.norm(dim=-1)
-        return errors.median().nan_to_num(torch.inf).item()
-
-    def run(self, config: Config | None) -> Run:
-        return self.logits(self.kernels(config))
+        return logits_error(self.logits(self.kernels(config)), self.expected)
 
     def kernels(self, schedule: Config | None, *, launch: bool = True) -> Kernels:
         job = self.job
-        chosen = {} if schedule is None else {**dict(job.winners), SCHEDULES[job.method].name: schedule}
+        chosen = {} if schedule is None else {**dict(job.winners), self.engine.method.schedule.name: schedule}
 
         def choose(tunable: Tunable) -> Choice:
             return Choice(chosen.get(tunable.name, tunable.config()))
 
-        return Kernels(assemble(job.workload, Gpu.of(job.device), job.method, job.offload, choose), launch=launch)
+        plan = assemble(job.workload, Gpu.of(job.device), self.engine.method, job.offload, choose)
+        return Kernels(plan, launch=launch)
 
 
 class _PrefillSubject(_LayerSubject):
@@ -98,15 +102,18 @@ class _PrefillSubject(_LayerSubject):
             first = np.zeros((len(self.ids), 1), np.int64)
             self.engine.run(self.kernels(None, launch=False), self.storage, list(self.ids[:, : self.cached]), first)
 
-    def logits(self, kernels: Kernels) -> Callable[[], Tensor]:
-        ids = self.ids[:, self.cached :]
-        kept = np.tile(np.arange(ids.shape[1])[-5:], (len(ids), 1))
+    def logits(self, kernels: Kernels) -> Tensor:
+        positions = np.linspace(0, self.job.size[1] - 1, CHECKED_POSITIONS[self.job.device.type])
+        return self._prefill(kernels, positions.astype(np.int64))
 
-        def run() -> Tensor:
-            self.storage.lengths = [self.cached] * len(ids)
-            return self.engine.run(kernels, self.storage, list(ids), kept)
+    def run(self, config: Config | None) -> Run:
+        return partial(self._prefill, self.kernels(config), np.array([self.job.size[1] - 1]))
 
-        return run
+    def _prefill(self, kernels: Kernels, kept: np.ndarray) -> Tensor:
+        self.storage.lengths = [self.cached] * len(self.ids)
+        return self.engine.run(
+            kernels, self.storage, list(self.ids[:, self.cached :]), np.tile(kept, (len(self.ids), 1))
+        )
 
 
 class _StepSubject(_LayerSubject):
@@ -115,12 +122,18 @@ class _StepSubject(_LayerSubject):
     def fill(self) -> None:
         job, on_gpu = self.job, self.job.device.type == "cuda"
         prefill = job.workload.as_prefill()
-        plan = Dispatcher(Gpu.of(job.device), packaged=shipped().winners).plan(prefill, job.method, job.offload)
+        plan = Dispatcher(Gpu.of(job.device), packaged=shipped().winners).plan(prefill, self.engine.method, job.offload)
         first = np.zeros((len(self.ids), 1), np.int64)
-        self.storage.reserve([job.workload.keys + 1] * len(self.ids), partial_keys=job.method == "infinigen")
         self.engine.run(Kernels(plan, launch=on_gpu), self.storage, list(self.ids), first)
 
-    def logits(self, kernels: Kernels) -> Callable[[], Tensor]:
+    def logits(self, kernels: Kernels) -> Tensor:
+        step = self._stepper(kernels)
+        return torch.stack([step() for _ in range(CHECKED_POSITIONS[self.job.device.type] // 2)], 1)
+
+    def run(self, config: Config | None) -> Run:
+        return self._stepper(self.kernels(config))
+
+    def _stepper(self, kernels: Kernels) -> Callable[[], Tensor]:
         decoder = Decoder(self.engine, kernels, self.storage, 1)
         tokens = itertools.cycle(upload(self.ids[:, :64].T.copy(), self.job.device))
         return lambda: decoder(next(tokens), advance=False).clone()

@@ -52,6 +52,11 @@ def environments(device: torch.device, cores: int) -> list[Environment]:
     return [{"TRITON_INTERPRET": "0"}, *[{"TRITON_INTERPRET": "0", "OMP_NUM_THREADS": "1"}] * compilers]
 
 
+def compiler_pool() -> Pool:
+    """For a machine that compiles for a GPU which it does not have."""
+    return Pool(list(map(Worker, environments(torch.device("cuda"), len(os.sched_getaffinity(0)) + 2)[1:])))
+
+
 def local_stations(name: torch.device | str | None) -> list[Station]:
     """One for the device if it is named by its index, or else for every GPU of the same model as the current one."""
     devices = [first := parse_device(name)]

@@ -14,6 +14,7 @@ from nosa_tune.dispatch.dispatcher import staleness
 from nosa_tune.errors import InputError, SearchError
 from nosa_tune.kernel_templates.template import Config, Tunable
 from nosa_tune.search import measuring
+from nosa_tune.search.catalogue import workload_of
 from nosa_tune.search.compiling import precompile
 from nosa_tune.search.lab import Lab
 from nosa_tune.search.layers import Job
@@ -21,6 +22,7 @@ from nosa_tune.search.sampler import BATCH, Sampler
 from nosa_tune.search.stations import PATIENCE_SECONDS, Station, insist
 from nosa_tune.search.subjects import TemplateJob
 from nosa_tune.search.timing import beats
+from nosa_tune.search.tracing import launch_digest
 from nosa_tune.search.workers import Failure, Worker
 
 HOPELESS = 1.5  # times the best so far
@@ -60,7 +62,7 @@ class Study:
             self._measure(batch[: goal - len(self.times)] or self.sampler.ask(min(BATCH, goal - len(self.times))))
             batch = []
         settled = stored and stored.trials == known == len(self.times) and not staleness(stored, self.tunable)
-        return held if settled and held and self.times.get(held) else self._crown(held or packaged)
+        return held if settled and held and self.times.get(held) else self._crown(held or packaged, stored)
 
     def ranking(self) -> list[Config]:
         """The correct configs, from the fastest."""
@@ -106,7 +108,7 @@ class Study:
             self._record(config, failure.status, detail=failure.detail)
             return None
 
-    def _crown(self, incumbent: Config | None) -> Config:
+    def _crown(self, incumbent: Config | None, stored: Winner | None) -> Config:
         """Races the fastest few against the default and the incumbent, once all have passed the rechecks."""
         default, rechecks, checked = self.tunable.config(), self.job.rechecks(), set[Config]()
         with self.station.measurer.borrow() as worker:
@@ -131,17 +133,26 @@ class Study:
         times = {config: geometric_mean(rounds[config]) for config in entrants}
         challengers = [config for config in entrants if beats(rounds[config], rounds[entrants[0]])]
         winner = min(challengers, key=times.__getitem__, default=entrants[0])
-        self.lab.store.save(
-            Winner(
-                **self.identity,
-                fingerprint=self.tunable.fingerprint,
-                config=asdict(winner),
-                time_us=round(times[winner], 2),
-                default_us=round(times.get(default, times[winner]), 2),
-                trials=len(self.times),
-            )
+        crowned = Winner(
+            **self.identity,
+            fingerprint=self.tunable.fingerprint,
+            config=asdict(winner),
+            time_us=max(round(times[winner], 2), 0.01),
+            default_us=max(round(times.get(default, times[winner]), 2), 0.01),
+            trials=len(self.times),
+            confirmed={self.identity["triton"]: self._launches(winner)},
         )
+        self.lab.store.save(replace(crowned, confirmed=crowned.confirmed_with(stored)))
         return winner
+
+    def _launches(self, config: Config) -> str:
+        """What `refresh` compares later. The interpreter compiles nothing."""
+        if self.station.compilers is None:
+            return ""
+        arguments = self.tunable, config, workload_of(self.identity["workload"]), self.lab.gpu.arch
+        with self.station.compilers.borrow() as worker, suppress(Failure):
+            return worker.call(self.lab.compile_seconds, launch_digest, *arguments)
+        return ""
 
     def _record(self, config: Config, status: Status, **outcome: Any) -> None:
         measurement = Measurement(

@@ -5,45 +5,44 @@ from dataclasses import dataclass, replace
 import torch
 
 from nosa_tune.checkpoint.architecture import Architecture
-from nosa_tune.checkpoint.weights import Weights
 from nosa_tune.dispatch.dispatcher import Dispatcher
-from nosa_tune.dispatch.schedule import SCHEDULES, MethodName, ScheduleConfig, step_templates
+from nosa_tune.dispatch.schedule import ScheduleConfig
 from nosa_tune.errors import CapacityError
 from nosa_tune.kernel_templates.workload import Gpu, Workload
 from nosa_tune.runtime.memory import Need
+from nosa_tune.runtime.methods import METHODS
 from nosa_tune.runtime.options import format_length
 from nosa_tune.runtime.storage import Storage
+from nosa_tune.runtime.weights import Weights
 
 
 @dataclass(frozen=True)
 class Target:
-    method: MethodName
+    method: str
     offload: bool
     seqlen: int
     batch: int
     workload: Workload
 
     def __str__(self) -> str:
-        budget = "" if self.method == "dense" else f", budget {self.workload.budget}"
+        budget = f", budget {self.workload.budget}" * METHODS[self.method].selects
         method = self.method + " decode" * (self.workload.phase == "decode") + " with offload" * self.offload
         return f"{method}, {self.batch} x {format_length(self.seqlen)}{budget}"
 
     def templates(self) -> list[str]:
         """Every template that one of its schedules would launch."""
-        if self.workload.phase == "decode":
-            return list(step_templates(self.method, self.offload))
-        schedule = SCHEDULES[self.method]
-        configs = [config for config in schedule.starting_points() if isinstance(config, ScheduleConfig)]
-        return list(
-            dict.fromkeys(n for config in configs for n in schedule.templates(config, self.workload, self.offload))
-        )
+        method = METHODS[self.method]
+        schedules = [one for one in method.schedule.starting_points() if isinstance(one, ScheduleConfig)]
+        choices = schedules if self.workload.phase == "prefill" else [None]
+        launched = (one for schedule in choices for one in method.templates(self.workload, self.offload, schedule))
+        return list(dict.fromkeys(template.name for template in launched))
 
     def misfit(self, shape: Architecture, device: torch.device, limit: int | None) -> str | None:
         """Why the whole model could not read this many tokens here."""
-        dtype = self.workload.dtype
-        plan = Dispatcher(Gpu.of(device)).plan(self.workload.as_prefill(), self.method, self.offload)
-        storage = Storage(shape, dtype, device, self.offload, [0] * self.batch)
-        need = Need.of_prefill(storage, plan, [self.seqlen] * self.batch, self.batch)
+        dtype, method = self.workload.dtype, METHODS[self.method]
+        plan = Dispatcher(Gpu.of(device)).plan(self.workload.as_prefill(), method, self.offload)
+        storage = Storage(shape, dtype, device, offload=self.offload, batch=self.batch, keeps=method.extras(shape))
+        need = Need.of_prefill(storage, method.schedule, plan, [self.seqlen] * self.batch, self.batch)
         try:
             replace(need, weights=Weights.empty(shape, dtype, torch.device("meta"), forecasts=True).nbytes).check(
                 device, limit

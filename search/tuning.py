@@ -17,10 +17,9 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from nosa_tune.checkpoint.source import PathLike, Source
 from nosa_tune.db.records import TunedPlan, Winner
 from nosa_tune.db.store import Store, database_path
-from nosa_tune.dispatch.custom import TemplateLike, find_template
 from nosa_tune.errors import CapacityError, InputError
 from nosa_tune.kernel_templates.budget import Budget
-from nosa_tune.reporting.published import BATCH, default_lengths, table_rows
+from nosa_tune.runtime.custom import TemplateLike, find_template
 from nosa_tune.runtime.options import (
     check_count,
     default_model,
@@ -29,6 +28,7 @@ from nosa_tune.runtime.options import (
     parse_dtype,
     parse_length,
 )
+from nosa_tune.runtime.table import BATCH, default_lengths, table_rows
 from nosa_tune.search.campaign import Campaign
 from nosa_tune.search.lab import Lab
 from nosa_tune.search.stations import Station, local_stations

@@ -32,6 +32,9 @@ class Failure(Exception):
         super().__init__(status, detail)
         self.status, self.detail = status, detail
 
+    def __str__(self) -> str:
+        return f"{self.status}: {self.detail}"
+
 
 class Stopped(Exception):
     """The pool was closed. The call in progress says nothing about its candidate."""
@@ -109,6 +112,9 @@ class Pool:
         self._idle: queue.LifoQueue[Worker] = queue.LifoQueue()  # the last one used is the one already started
         for worker in self._workers:
             self._idle.put(worker)
+
+    def __len__(self) -> int:
+        return len(self._workers)
 
     @contextmanager
     def borrow(self) -> Iterator[Worker]:

@@ -6,11 +6,13 @@ from functools import partial
 
 import torch
 
-from nosa_tune.dispatch.plan import Kernels, Plan
+from nosa_tune.dispatch.kernels import Kernels
+from nosa_tune.dispatch.plan import Plan
 from nosa_tune.kernel_templates import TEMPLATES
 from nosa_tune.kernel_templates.batch import upload
 from nosa_tune.kernel_templates.workload import dtype_name
 from nosa_tune.reporting.bench import random_ids
+from nosa_tune.runtime.cache import Cache
 from nosa_tune.runtime.decode.decoder import Decoder
 from nosa_tune.runtime.graphs import captured
 from nosa_tune.runtime.model import Model
@@ -54,7 +56,7 @@ def _launches(plan: Plan, name: str, device: torch.device, repeats: int) -> Run:
 
 
 def _prefill(model: Model, batch: int, seqlen: int) -> Run:
-    ids, cache = random_ids(model._shape.vocab, batch, seqlen), model.new_cache(batch=batch, max_len=seqlen)
+    ids, cache = random_ids(model.engine.shape.vocab, batch, seqlen), model.new_cache(batch=batch, max_len=seqlen)
 
     def run() -> None:
         cache.reset()
@@ -65,9 +67,9 @@ def _prefill(model: Model, batch: int, seqlen: int) -> Run:
 
 def _steps(model: Model, batch: int, seqlen: int, repeats: int) -> Run:
     """Steps at one position, on the same random tokens in every run, so that the pool misses alike."""
-    ids, cache = random_ids(model._shape.vocab, batch, seqlen), model.new_cache(batch=batch, max_len=seqlen + 1)
-    model.prefill(ids, cache=cache)
+    storage = model.engine.new_storage([seqlen + 1] * batch)
+    model.prefill(random_ids(model.engine.shape.vocab, batch, seqlen), cache=Cache(storage, model.engine))
     kernels = Kernels.on(model.plan(seqlen, batch=batch, phase="decode"), model.device)
-    decoder = Decoder(model._engine, kernels, cache._storage, 1)
-    tokens = upload(random_ids(model._shape.vocab, repeats, batch), model.device)
+    decoder = Decoder(model.engine, kernels, storage, 1)
+    tokens = upload(random_ids(model.engine.shape.vocab, repeats, batch), model.device)
     return lambda: [decoder(one, advance=False) for one in tokens]

@@ -70,6 +70,10 @@ class Architecture:
             ),
         )
 
+    @property
+    def qkv_width(self) -> int:
+        return (self.q_heads + 2 * self.kv_heads) * self.head_dim
+
     def workload(self, dtype: torch.dtype, budget: Budget, batch: int, queries: int, cached: int = 0) -> Workload:
         return Workload(
             hidden=self.hidden,

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from nosa_tune.errors import CheckpointError
 
+FORECAST_NAMES = ("q_future_proj.weight", "q_curr_proj.weight")  # SparDA's projections
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")  # in order of preference; each may be sharded
 
 
@@ -77,7 +78,7 @@ def read_indexer(path: Path) -> tuple[dict[str, Tensor], dict[str, Any] | None]:
     tensors = {
         "model.layers." + name.rpartition("layers.")[2]: tensor
         for name, tensor in state.items()
-        if str(name).endswith(("q_future_proj.weight", "q_curr_proj.weight"))
+        if str(name).endswith(FORECAST_NAMES)
     }
     if not tensors:
         raise CheckpointError(f"{path} holds none of SparDA's projections (q_future_proj, q_curr_proj)")

@@ -17,8 +17,7 @@ from rich.progress import track
 from torch import Tensor
 
 from nosa_tune.checkpoint.architecture import Architecture, budget_from
-from nosa_tune.checkpoint.files import WEIGHT_FILES, read_indexer, read_json, read_weights
-from nosa_tune.checkpoint.weights import FORECAST_NAMES, Weights
+from nosa_tune.checkpoint.files import FORECAST_NAMES, WEIGHT_FILES, read_indexer, read_json, read_weights
 from nosa_tune.errors import CheckpointError, InputError
 from nosa_tune.kernel_templates.budget import Budget
 
@@ -79,9 +78,9 @@ class Source:
         budget = budget or stated
         return shape, budget if shape.has_cis else budget.by_query_only()
 
-    def check(self, outline: Weights) -> None:
-        """Raises unless the tensors on disk are exactly those of `outline`, which may be on the `meta` device."""
-        wanted, stored = outline.named(), self._stored
+    def check(self, wanted: dict[str, Tensor]) -> None:
+        """Raises unless the tensors on disk are exactly those `wanted`, which may be on the `meta` device."""
+        stored = self._stored
         for name, tensor in stored.items():
             if not isinstance(tensor, Tensor):
                 raise CheckpointError(f"{name} in {self.name} is not a tensor")
@@ -99,9 +98,9 @@ class Source:
         if missing:
             raise CheckpointError(f"{self.name} lacks the tensor {missing[0]}")
 
-    def fill(self, weights: Weights) -> None:
+    def fill(self, targets: dict[str, Tensor]) -> None:
         """Copies the checked tensors in, one at a time."""
-        pairs = [(target, self._stored[name]) for name, target in weights.named().items() if name in self._stored]
+        pairs = [(target, self._stored[name]) for name, target in targets.items() if name in self._stored]
         console = Console(stderr=True)
         for target, stored in track(pairs, "Loading", console=console, transient=True, disable=not console.is_terminal):
             target.copy_(stored)

@@ -15,10 +15,11 @@ from nosa_tune.reporting.bench import Bench, Cell
 from nosa_tune.reporting.decode import DecodeCell, decode_cell
 from nosa_tune.reporting.document import to_markdown
 from nosa_tune.reporting.folder import Measured
-from nosa_tune.reporting.published import BATCH, default_lengths, table_rows
 from nosa_tune.reporting.stages import Stages, profile
 from nosa_tune.reporting.throughput import throughput_parts
 from nosa_tune.runtime import options
+from nosa_tune.runtime.methods import METHODS
+from nosa_tune.runtime.table import BATCH, default_lengths, table_rows
 
 
 def bench(
@@ -58,14 +59,14 @@ def bench(
         raise InputError("--stages is for prefill on a GPU")
     if (pool_blocks is not None and not decode) or (repeats > 1 and (decode or stages)):
         raise InputError("--pool-blocks is for --decode, and --repeats for whole prefills")
-    measured = Measured() if out is None else Measured.read(out)
+    measured = Measured() if out is None else Measured.add_to(out)
     budgets = [source.describe(options.parse_budget(one), open_weights=True)[1] for one in options.listed(budget)]
     if pool_blocks is not None:
         options.check_count("--pool-blocks", pool_blocks, least=max(one.total for one in budgets))
     runner = Bench.load(source, rows, budgets[0], precision, where, db, strict=strict, commit=commit)
     cells: dict[str, Cell] = {}
     for length, _, row, in_force in itertools.product(lengths, range(repeats), rows, budgets):
-        if row[0] == "dense" and in_force != budgets[0]:
+        if not METHODS[row[0]].selects and in_force != budgets[0]:
             continue
         label = f"{row[0]}{' with offload' * row[1]}, {options.format_length(length)}, budget {in_force}"
         result: Cell | Stages | DecodeCell
@@ -82,9 +83,10 @@ def bench(
         print(
             label if isinstance(result, Stages) else f"{label}: {result.tokens_per_second:,.0f} tok/s", file=sys.stderr
         )
-        measured.add(result)
-        if out is not None:
-            measured.write(out)
+        if out is None:
+            measured.add(result)
+        else:
+            measured = Measured.add_to(out, result)
     if as_json:
         common.print_json(measured.as_json())
     else:

@@ -57,10 +57,17 @@ def comma_list(text: str | None) -> list[str] | None:
     return None if text is None else [item for item in text.split(",") if item.strip()]
 
 
+def _pairs(values: dict[str, Any]) -> str:
+    return " ".join(f"{name}={value}" for name, value in values.items())
+
+
+def name_winner(winner: Winner) -> str:
+    return f"{winner.template} on {winner.gpu}, {_pairs(winner.workload)}"
+
+
 def describe_winner(winner: Winner) -> str:
-    workload, config = (" ".join(f"{k}={v}" for k, v in part.items()) for part in (winner.workload, winner.config))
     gain = winner.default_us / winner.time_us
-    return f"{winner.template} on {winner.gpu}, {workload}: {config}; {winner.time_us:g} µs, {gain:.2f}x the default"
+    return f"{name_winner(winner)}: {_pairs(winner.config)}; {winner.time_us:g} µs, {gain:.2f}x the default"
 
 
 def print_json(document: dict[str, Any]) -> None:

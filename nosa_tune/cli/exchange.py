@@ -7,10 +7,9 @@ from typer import Argument
 
 from nosa_tune.cli import common
 from nosa_tune.db import exchange
-from nosa_tune.db.records import Results
 from nosa_tune.db.store import Store, database_path
-from nosa_tune.dispatch.catalogue import worth_importing
-from nosa_tune.dispatch.custom import find_template
+from nosa_tune.runtime.custom import find_template
+from nosa_tune.search.catalogue import check_records, worth_importing
 
 
 def export(db: common.DbFlag = None) -> None:
@@ -25,7 +24,7 @@ def import_(
 ) -> None:
     """Merge an export into the database. A held result stays unless the new one is fresher or faster."""
     incoming, custom = exchange.read(file), list(map(find_template, template or ()))
-    worth_importing(incoming, Results(), custom)  # an invalid file creates no database
+    check_records(incoming, custom)  # an invalid file creates no database
     store = Store(database_path(db), writable=True)
     taken = worth_importing(incoming, store.results(), custom)
     store.save(*taken.winners, *taken.plans)

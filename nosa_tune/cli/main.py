@@ -9,6 +9,7 @@ from nosa_tune.cli.bench import bench
 from nosa_tune.cli.exchange import export, import_
 from nosa_tune.cli.generate import generate
 from nosa_tune.cli.prefill import prefill
+from nosa_tune.cli.refresh import refresh
 from nosa_tune.cli.regress import regress
 from nosa_tune.cli.report import report
 from nosa_tune.cli.search import search
@@ -22,7 +23,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (search, show, prefill, generate, bench, regress, report, export, import_):
+for command in (search, show, refresh, prefill, generate, bench, regress, report, export, import_):
     app.command(command.__name__.rstrip("_"))(command)
 
 

@@ -8,13 +8,15 @@ from typer import Option
 from nosa_tune.checkpoint.source import RANDOM_NOTE, Source
 from nosa_tune.cli import common
 from nosa_tune.cli.prompt_file import Vocabulary, read_prompts
+from nosa_tune.dispatch.kernels import Kernels
 from nosa_tune.errors import InputError
-from nosa_tune.reporting.bench import random_ids, timed, warm_up
-from nosa_tune.reporting.published import default_lengths
+from nosa_tune.reporting.bench import random_ids, timed
+from nosa_tune.runtime.cache import Cache
 from nosa_tune.runtime.loading import load
 from nosa_tune.runtime.model import Model
 from nosa_tune.runtime.options import check_count, check_length, default_model, parse_device, parse_length
 from nosa_tune.runtime.prompts import Prompts
+from nosa_tune.runtime.table import default_lengths
 
 TOP = 5
 
@@ -61,12 +63,13 @@ def prefill(
 
 
 def run_prefill(model: Model, ids: Any, vocabulary: Vocabulary | None = None) -> dict[str, Any]:
-    prompts, outputs = Prompts.parse(ids, None, model._shape.vocab), []
-    cache = model._cache_for(prompts.counts)
+    prompts, outputs = Prompts.parse(ids, None, model.engine.shape.vocab), []
+    plan, storage = model.plan(max(prompts.counts), batch=len(ids)), model.engine.new_storage(prompts.counts)
     if model.device.type == "cuda":
-        warm_up(model, cache, prompts.sequences)
+        model.engine.warm_up(Kernels.on(plan, model.device), storage, prompts.sequences)
+    cache = Cache(storage, model.engine)
     seconds = timed(lambda: outputs.append(model.prefill(ids, cache=cache)), model.device)
-    plan, likeliest = outputs[0].plan, outputs[0].logits[:, -1].softmax(-1).topk(min(TOP, model._shape.vocab))
+    likeliest = outputs[0].logits[:, -1].softmax(-1).topk(min(TOP, model.engine.shape.vocab))
     return {
         "model": model.name,
         "random_weights": model.random_weights,

@@ -12,8 +12,8 @@ from nosa_tune.cli import common
 from nosa_tune.errors import InputError
 from nosa_tune.kernel_templates.workload import Gpu
 from nosa_tune.reporting.bench import Bench
-from nosa_tune.reporting.published import default_lengths, table_rows
 from nosa_tune.runtime import options
+from nosa_tune.runtime.table import default_lengths, table_rows
 
 
 def regress(

@@ -11,12 +11,13 @@ from nosa_tune.cli import common
 from nosa_tune.db.exchange import shipped
 from nosa_tune.db.records import Status
 from nosa_tune.db.store import Store
-from nosa_tune.dispatch.catalogue import Entry, entries
-from nosa_tune.dispatch.custom import find_template
 from nosa_tune.dispatch.dispatcher import staleness
 from nosa_tune.dispatch.plan import Origin
 from nosa_tune.kernel_templates.workload import Gpu, bucket
-from nosa_tune.runtime.options import format_length, parse_device, parse_length, parse_method
+from nosa_tune.runtime.custom import find_template
+from nosa_tune.runtime.methods import parse_method
+from nosa_tune.runtime.options import format_length, parse_device, parse_length
+from nosa_tune.search.catalogue import Entry, entries
 
 
 def show(
@@ -33,7 +34,7 @@ def show(
     as_json: common.JsonFlag = False,
 ) -> None:
     """List stored plans, their gain over the default configs, and what is stale."""
-    methods = list(map(parse_method, common.comma_list(method) or ()))
+    methods = [parse_method(name).name for name in common.comma_list(method) or ()]
     lengths = [bucket(parse_length(length)) for length in common.comma_list(seqlen) or ()]
     store = None if packaged else Store.if_any(db)
     results, named = store.results() if store else shipped(), list(map(find_template, template or ()))

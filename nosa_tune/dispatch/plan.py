@@ -1,18 +1,9 @@
 """A plan: the configs that a call runs, and where each came from."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from enum import StrEnum
-from functools import partial
-from typing import Any
 
-import torch
-import triton
-
-from nosa_tune.dispatch.schedule import SCHEDULES, MethodName, ScheduleConfig
-from nosa_tune.kernel_templates import TEMPLATES
-from nosa_tune.kernel_templates.budget import Budget
-from nosa_tune.kernel_templates.layout import blocks_for
+from nosa_tune.dispatch.schedule import ScheduleConfig
 from nosa_tune.kernel_templates.template import Config
 from nosa_tune.kernel_templates.workload import Gpu, Workload
 
@@ -47,16 +38,14 @@ class Plan:
 
     workload: Workload
     gpu: Gpu
-    method: MethodName
+    method: str
     offload: bool
     choices: dict[str, Choice]
 
     @property
     def schedule(self) -> ScheduleConfig:
         """A prefill plan's."""
-        config = self.choices[SCHEDULES[self.method].name].config
-        assert isinstance(config, ScheduleConfig)
-        return config
+        return next(choice.config for choice in self.choices.values() if isinstance(choice.config, ScheduleConfig))
 
     @property
     def exact(self) -> bool:
@@ -74,33 +63,3 @@ class Plan:
 
     def __str__(self) -> str:
         return "\n".join(f"{name:<16} {choice}" for name, choice in self.choices.items())
-
-
-def launches_kernels(device: torch.device) -> bool:
-    """Otherwise the templates' references do the computing."""
-    return device.type == "cuda" or triton.knobs.runtime.interpret
-
-
-class Kernels:
-    """A plan's templates as functions, each bound to its config: `kernels.rms_norm(x, weight, eps)`."""
-
-    def __init__(self, plan: Plan, *, launch: bool) -> None:
-        self.plan, self.budget, blocks = plan, plan.workload.budget, blocks_for(plan.workload.keys)
-        if self.budget.total > max(blocks, 1024):  # it only says "everything", and would size the lists of picks
-            self.budget = Budget(total=max(blocks, 2), select=1, local=1, init=0)
-        self.functions: dict[str, Callable[..., Any]] = {
-            name: partial(TEMPLATES[name].launch, choice.config) if launch else TEMPLATES[name].reference
-            for name, choice in plan.choices.items()
-            if name in TEMPLATES
-        }
-
-    @classmethod
-    def on(cls, plan: Plan, device: torch.device) -> "Kernels":
-        return cls(plan, launch=launches_kernels(device))
-
-    @property
-    def schedule(self) -> ScheduleConfig:
-        return self.plan.schedule
-
-    def __getattr__(self, template: str) -> Callable[..., Any]:
-        return self.functions[template]

@@ -14,15 +14,20 @@ import triton
 
 from nosa_tune.checkpoint.source import Source
 from nosa_tune.dispatch.dispatcher import Dispatcher
-from nosa_tune.dispatch.plan import Kernels, Plan
+from nosa_tune.dispatch.kernels import Kernels
+from nosa_tune.dispatch.plan import Plan
 from nosa_tune.kernel_templates.budget import Budget
 from nosa_tune.kernel_templates.pinned import pinned_bytes
 from nosa_tune.kernel_templates.workload import Gpu, dtype_name
-from nosa_tune.reporting.published import BATCH, H100_FLOPS, Row, flops_per_token, published
+from nosa_tune.reporting.published import H100_FLOPS, flops_per_token, published
 from nosa_tune.runtime.cache import Cache
 from nosa_tune.runtime.engine import Engine
 from nosa_tune.runtime.loading import read_weights
+from nosa_tune.runtime.method import Method
+from nosa_tune.runtime.methods import METHODS
 from nosa_tune.runtime.model import Model
+from nosa_tune.runtime.storage import Storage
+from nosa_tune.runtime.table import BATCH, Row
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -83,12 +88,17 @@ def random_ids(vocab: int, batch: int, seqlen: int) -> np.ndarray:
     return np.random.default_rng(0).integers(vocab, size=(batch, seqlen))
 
 
+def budget_label(model: Model) -> str:
+    return str(model.budget) if model.engine.method.selects else ""
+
+
 class Bench:
     """Cells on one set of weights. Consecutive cells of one size with offload share their pinned cache."""
 
     def __init__(self, source: Source, engine: Engine, dispatcher: Dispatcher, *, strict: bool, commit: str) -> None:
         self.source, self.engine, self.dispatcher, self.strict, self.commit = source, engine, dispatcher, strict, commit
-        self._pinned: tuple[tuple[int, int], Cache, float] | None = None
+        self._pinned: tuple[tuple[int, int], Storage, float] | None = None
+        self._prepared: dict[str, Method] = {}
 
     @classmethod
     def load(
@@ -96,20 +106,21 @@ class Bench:
         db: Path | None, *, strict: bool = False, commit: str = "",
     ) -> "Bench":  # fmt: skip
         shape, budget = source.describe(budget, open_weights=True)
-        weights = read_weights(source, shape, dtype, device, forecasts=any(name == "sparda" for name, _ in rows))
-        engine = Engine(weights=weights, method="sparse", offload=False, budget=budget)
+        weights = read_weights(source, shape, dtype, device, forecasts=any(METHODS[name].forecasts for name, _ in rows))
+        engine = Engine(weights=weights, method=METHODS[rows[0][0]], offload=False, budget=budget)
         return cls(source, engine, Dispatcher.open(Gpu.of(device), db), strict=strict, commit=commit)
 
     def model(self, row: Row, budget: Budget) -> Model:
-        engine = replace(self.engine, method=row[0], offload=row[1], budget=budget)
-        if row[0] == "infinigen" and engine.basis is None:
-            engine = self.engine = engine.calibrated()
+        name, offload = row
+        if name not in self._prepared:
+            self._prepared[name] = replace(self.engine, method=METHODS[name], budget=budget).prepared().method
+        engine = replace(self.engine, method=self._prepared[name], offload=offload, budget=budget)
         return Model(
             self.source.name, engine, self.dispatcher, strict=self.strict, random_weights=self.source.is_preset
         )
 
     def cell(self, row: Row, budget: Budget, batch: int, seqlen: int) -> Cell:
-        model, shape, device = self.model(row, budget), self.engine.weights.architecture, self.engine.device
+        model, shape, device = self.model(row, budget), self.engine.shape, self.engine.device
         plan, ids, on_gpu = (
             model.plan(seqlen, batch=batch),
             random_ids(shape.vocab, batch, seqlen),
@@ -117,14 +128,14 @@ class Bench:
         )
         if on_gpu:
             torch.cuda.empty_cache()
-        cache, setup_seconds = self.cache(model, batch, seqlen)
+        storage, setup_seconds = self.storage(model, batch, seqlen)
         if on_gpu:
             torch.cuda.reset_peak_memory_stats(device)
-        warm_up(model, cache, ids)
+        model.engine.warm_up(Kernels.on(plan, device), storage, list(ids))
 
+        cache = Cache(storage, model.engine)
         seconds = round(timed(lambda: model.prefill(ids, cache=cache), device), 4)
-        cache.reset()
-        flops = sum(flops_per_token(shape, row[0], budget, seqlen).values())
+        flops = sum(flops_per_token(shape, model.engine.method, budget, seqlen).values())
         as_published = self.is_as_published(row, budget) and batch == BATCH
         return Cell(
             **self.describe(model, plan, batch, seqlen),
@@ -146,7 +157,7 @@ class Bench:
             "gpu": plan.gpu.name,
             "dtype": dtype_name(model.dtype),
             "batch": batch,
-            "budget": "" if model.method == "dense" else str(model.budget),
+            "budget": budget_label(model),
             "method": model.method,
             "offload": model.offload,
             "seqlen": seqlen,
@@ -164,26 +175,18 @@ class Bench:
         return on_h100 and self.source.name == "nosa-8b" and self.engine.dtype == torch.bfloat16
 
     def is_as_published(self, row: Row, budget: Budget) -> bool:
-        return self.has_floor and (row[0] == "dense" or budget == Budget.PAPER)
+        return self.has_floor and (not METHODS[row[0]].selects or budget == Budget.PAPER)
 
-    def cache(self, model: Model, batch: int, seqlen: int) -> tuple[Cache, float]:
-        """An empty cache for the model, and the seconds that it took to make."""
+    def storage(self, model: Model, batch: int, seqlen: int) -> tuple[Storage, float]:
+        """An empty one for the model, and the seconds that it took to make."""
         if model.offload and self._pinned and self._pinned[0] == (batch, seqlen):
-            _, cache, seconds = self._pinned
-            cache._storage.reserve([seqlen] * batch, partial_keys=model.method == "infinigen")
-            return Cache(cache._storage, model._identity), seconds
+            _, storage, seconds = self._pinned
+            storage.recycle(model.engine.method.extras(storage.shape))
+            return storage, seconds
         self._pinned = None
         start = time.perf_counter()
-        cache = model.new_cache(batch=batch, max_len=seqlen)
+        storage = model.engine.new_storage([seqlen] * batch)
         seconds = time.perf_counter() - start
         if model.offload:
-            self._pinned = (batch, seqlen), cache, seconds
-        return cache, seconds
-
-
-def warm_up(model: Model, cache: Cache, ids: np.ndarray | list[np.ndarray], kernels: Kernels | None = None) -> None:
-    """Runs three layers, which compiles and allocates everything that all of them use, and empties the cache."""
-    engine, counts = model._engine, np.array(list(map(len, ids)))
-    kernels = kernels or Kernels.on(model.plan(counts.max(), batch=len(ids)), model.device)
-    replace(engine, weights=engine.weights.first_layers(3)).run(kernels, cache._storage, list(ids), counts[:, None] - 1)
-    cache.reset()
+            self._pinned = (batch, seqlen), storage, seconds
+        return storage, seconds

@@ -2,14 +2,16 @@
 
 from dataclasses import dataclass
 
-from nosa_tune.dispatch.plan import Kernels
+from nosa_tune.dispatch.kernels import Kernels
 from nosa_tune.kernel_templates.budget import Budget
 from nosa_tune.kernel_templates.layout import blocks_for
 from nosa_tune.reporting.bench import Bench, Throughput, random_ids, timed
-from nosa_tune.reporting.published import BATCH, DECODE_TOKENS_PER_SECOND, LENGTHS, Row
+from nosa_tune.reporting.published import DECODE_TOKENS_PER_SECOND
+from nosa_tune.runtime.cache import Cache
 from nosa_tune.runtime.decode.decoder import Decoder
 from nosa_tune.runtime.decode.generation import Sampling, generate_tokens
 from nosa_tune.runtime.memory import computing_on
+from nosa_tune.runtime.table import BATCH, LENGTHS, Row
 
 WARM_STEPS, TIMED_STEPS = 8, 64  # the first fill the pool
 
@@ -27,20 +29,19 @@ class DecodeCell(Throughput):
 
 def decode_cell(bench: Bench, row: Row, budget: Budget, batch: int, seqlen: int, pool_blocks: int | None) -> DecodeCell:
     model, steps = bench.model(row, budget), WARM_STEPS + TIMED_STEPS
-    shape, device, plan = model._shape, model.device, model.plan(seqlen, batch=batch, phase="decode")
-    cache, _ = bench.cache(model, batch, seqlen + steps)
-    logits = model.prefill(random_ids(shape.vocab, batch, seqlen), cache=cache).logits[:, 0]
+    shape, device, plan = model.engine.shape, model.device, model.plan(seqlen, batch=batch, phase="decode")
+    storage, _ = bench.storage(model, batch, seqlen + steps)
+    logits = model.prefill(random_ids(shape.vocab, batch, seqlen), cache=Cache(storage, model.engine)).logits[:, 0]
     # Greedy choices from random weights can settle on one token, whose blocks would never miss.
     sampling = Sampling(1.0, 1.0, 0, device)
     with computing_on(device):
         kernels = Kernels.on(plan, device)
-        decoder = Decoder(model._engine, kernels, cache._storage, steps, pool_blocks)
+        decoder = Decoder(model.engine, kernels, storage, steps, pool_blocks)
         generate_tokens(decoder, logits, sampling, WARM_STEPS, frozenset(), None)
         before = decoder.pages_fetched()
         seconds = timed(
             lambda: generate_tokens(decoder, decoder.logits, sampling, TIMED_STEPS, frozenset(), None), device
         )
-    cache.reset()
 
     fetched = (decoder.pages_fetched() - before) / (TIMED_STEPS * shape.layers * batch * shape.kv_heads)
     as_published = bench.is_as_published(row, budget) and (batch, seqlen) == (BATCH, LENGTHS[-1])
@@ -48,6 +49,6 @@ def decode_cell(bench: Bench, row: Row, budget: Budget, batch: int, seqlen: int,
         **bench.describe(model, plan, batch, seqlen),
         pool_blocks=decoder.pools[0].slots if decoder.pools else 0,
         tokens_per_second=round(batch * TIMED_STEPS / seconds, 1),
-        blocks_fetched=blocks_for(seqlen) if row == ("dense", True) else round(fetched, 2),
+        blocks_fetched=blocks_for(seqlen) if model.offload and not decoder.pools else round(fetched, 2),
         published=DECODE_TOKENS_PER_SECOND.get(row) if as_published else None,
     )

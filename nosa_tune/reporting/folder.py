@@ -4,12 +4,11 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from nosa_tune.db.documents import reading, typed_records, write_document
-from nosa_tune.errors import InputError
+from nosa_tune.db.documents import read_document, updating, write_document
 from nosa_tune.reporting.bench import Cell
 from nosa_tune.reporting.decode import DecodeCell
 from nosa_tune.reporting.stages import Stages
-from nosa_tune.runtime.options import METHODS, parse_method
+from nosa_tune.runtime.methods import parse_method
 
 FORMAT = 1
 FILE = "bench.json"
@@ -24,18 +23,21 @@ class Measured:
     @classmethod
     def read(cls, folder: Path) -> "Measured":
         """What the folder holds so far, so that cells can be run apart."""
-        try:
-            folder.mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise InputError(f"cannot use the folder {folder}: {error.strerror}") from error
         if not (folder / FILE).exists():
             return cls()
-        with reading(folder / FILE, "the results", FORMAT) as document:
-            return cls(
-                sorted(typed_records(Cell, document["cells"]), key=_table_order),
-                list(typed_records(Stages, document["stages"])),
-                list(typed_records(DecodeCell, document.get("decode", []))),
-            )
+        measured = read_document(folder / FILE, cls, "the results", FORMAT)
+        measured.cells.sort(key=_table_order)
+        return measured
+
+    @classmethod
+    def add_to(cls, folder: Path, *results: Cell | Stages | DecodeCell) -> "Measured":
+        """What the folder then holds, with whatever other runs have added. With no results, it tests the folder."""
+        with updating(folder / FILE):
+            measured = cls.read(folder)
+            for result in results:
+                measured.add(result)
+            write_document(folder / FILE, measured.as_json())
+        return measured
 
     def add(self, result: Cell | Stages | DecodeCell) -> None:
         """In place of any earlier result for the same thing."""
@@ -44,13 +46,10 @@ class Measured:
         order: Any = _table_order if isinstance(result, Cell) else lambda one: one.key
         held[:] = sorted([result, *(one for one in held if one.key != result.key)], key=order)
 
-    def write(self, folder: Path) -> None:
-        write_document(folder / FILE, self.as_json())
-
     def as_json(self) -> dict[str, object]:
         return {"format": FORMAT} | asdict(self)
 
 
 def _table_order(cell: Cell) -> tuple[object, ...]:
-    budgets = cell.method != "dense", not cell.budget.startswith("96,"), cell.budget
-    return cell.table, budgets, METHODS.index(parse_method(cell.method)), cell.offload, cell.seqlen
+    budgets = bool(cell.budget), not cell.budget.startswith("96,"), cell.budget
+    return cell.table, budgets, parse_method(cell.method).rank, cell.method, cell.offload, cell.seqlen

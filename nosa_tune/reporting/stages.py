@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from nosa_tune.dispatch.plan import Kernels, Plan
+from nosa_tune.dispatch.kernels import Kernels
+from nosa_tune.dispatch.plan import Plan
 from nosa_tune.kernel_templates import TEMPLATES
 from nosa_tune.kernel_templates.selection import Picks
-from nosa_tune.reporting.bench import random_ids, timed, warm_up
+from nosa_tune.reporting.bench import budget_label, random_ids, timed
 from nosa_tune.reporting.published import H100_FLOPS, flops_per_token
 from nosa_tune.runtime.model import Model
 from nosa_tune.runtime.options import format_length
@@ -56,8 +57,8 @@ def floors(plan: Plan, flops: dict[str, float]) -> dict[str, float]:
 
 def profile(model: Model, seqlen: int, batch: int) -> Stages:
     """One sequence through all layers under the plan for `batch`, with events around every template's launch."""
-    plan, ids = model.plan(seqlen, batch=batch), random_ids(model._shape.vocab, 1, seqlen)
-    kernels, cache = Kernels(plan, launch=True), model.new_cache(max_len=seqlen)
+    plan, ids = model.plan(seqlen, batch=batch), random_ids(model.engine.shape.vocab, 1, seqlen)
+    kernels, storage = Kernels(plan, launch=True), model.engine.new_storage([seqlen])
     events: dict[str, list[tuple[torch.cuda.Event, torch.cuda.Event]]] = defaultdict(list)
     tails = []
 
@@ -74,13 +75,11 @@ def profile(model: Model, seqlen: int, batch: int) -> Stages:
 
         return run
 
-    warm_up(model, cache, ids, kernels)
+    model.engine.warm_up(kernels, storage, list(ids))
     kernels.functions |= {
         name: watched(name, f) for name, f in kernels.functions.items() if TEMPLATES[name].stream == "main"
     }
-    seconds = timed(
-        lambda: model._engine.run(kernels, cache._storage, list(ids), np.array([[seqlen - 1]])), model.device
-    )
+    seconds = timed(lambda: model.engine.run(kernels, storage, list(ids), np.array([[seqlen - 1]])), model.device)
     spent = {
         name: 1e3 * sum(start.elapsed_time(end) for start, end in pairs) / seqlen for name, pairs in events.items()
     }
@@ -88,11 +87,11 @@ def profile(model: Model, seqlen: int, batch: int) -> Stages:
     shared = [
         (tail[1:, ..., None] == tail[:-1, :, None]).any(-1).float().mean().item() for tail in tails if tail.numel()
     ]
-    flops = flops_per_token(model._shape, model.method, model.budget, seqlen)
+    flops = flops_per_token(model.engine.shape, model.engine.method, model.budget, seqlen)
     return Stages(
         gpu=plan.gpu.name,
         model=model.name,
-        budget="" if model.method == "dense" else str(model.budget),
+        budget=budget_label(model),
         method=model.method,
         seqlen=seqlen,
         microseconds_per_token={name: round(time, 3) for name, time in spent.items()},

@@ -4,13 +4,13 @@ from collections.abc import Iterator, Sequence
 from statistics import median
 
 from nosa_tune.db.records import Json, Measurement, Results, TunedPlan, Winner
-from nosa_tune.dispatch.catalogue import workload_of
-from nosa_tune.dispatch.schedule import tunables
 from nosa_tune.kernel_templates import TEMPLATES
 from nosa_tune.kernel_templates.workload import Gpu
 from nosa_tune.reporting import plots
 from nosa_tune.reporting.document import Heading, Part, Plot, Table
+from nosa_tune.runtime.methods import tunables
 from nosa_tune.runtime.options import format_length
+from nosa_tune.search.catalogue import workload_of
 from nosa_tune.search.history import History, histories
 
 # The data sheets' dense 16-bit FLOP/s and memory bytes/s, by what the card's name holds.

@@ -1,12 +1,34 @@
 """The KV cache, as users see it."""
 
-import operator
-from collections.abc import Hashable, Sequence
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
+from torch import Tensor
 
 from nosa_tune.errors import InputError
+from nosa_tune.runtime.engine import Engine
+from nosa_tune.runtime.memory import Need, computing_on
 from nosa_tune.runtime.storage import Storage
+
+
+@dataclass
+class Contents:
+    """Each sequence's tokens, and a storage that has read the first `storage.lengths` of them.
+
+    The tokens are what a cache holds. Any that the storage lacks are read at the start of the next call.
+    """
+
+    ids: list[np.ndarray]
+    storage: Storage
+
+    def keep(self, ids: list[np.ndarray]) -> None:
+        """Holds these in place of its own, of which they are a prefix or a continuation."""
+        self.ids = ids
+        self.storage.lengths = list(map(min, self.storage.lengths, map(len, ids)))
 
 
 class Cache:
@@ -16,32 +38,56 @@ class Cache:
     Dropping the last reference frees both.
     """
 
-    def __init__(self, storage: Storage, owner: Hashable) -> None:
-        self._storage, self._owner = storage, owner
-        self._ids = [np.empty(0, np.int64) for _ in storage.lengths]  # past a sequence's length they mean nothing
+    def __init__(self, storage: Storage, owner: Engine) -> None:
+        self._contents, self._owner = Contents([np.empty(0, np.int64) for _ in storage.lengths], storage), owner
+        self._lock, self._in_call = threading.RLock(), False
 
     @property
     def lengths(self) -> list[int]:
         """The tokens held for each sequence."""
-        return list(self._storage.lengths)
+        return list(map(len, self._contents.ids))
 
-    def truncate(self, length: int | Sequence[int]) -> None:
+    def truncate(self, length: int | Sequence[int] | np.ndarray | Tensor) -> None:
         """Forgets all but the first `length` tokens: one number for all sequences, or one each. Keeps the memory."""
-        held = self._storage.lengths
-        limits = list(length) if isinstance(length, Sequence) else [length] * len(held)
-        if len(limits) != len(held) or not all(hasattr(limit, "__index__") and limit >= 0 for limit in limits):
-            raise InputError(f"cannot truncate {len(held)} sequences to {length!r} tokens")
-        self._storage.lengths = list(map(min, held, map(operator.index, limits)))
+        plain: Any = length.tolist() if hasattr(length, "tolist") else length
+        limits = list(plain) if isinstance(plain, Sequence) else [plain] * len(self.lengths)
+        if len(limits) != len(self.lengths) or not all(hasattr(limit, "__index__") and limit >= 0 for limit in limits):
+            raise InputError(f"cannot truncate {len(self.lengths)} sequences to {length!r} tokens")
+        with self.opened_by(self._owner) as contents:
+            contents.keep([ids[:limit] for ids, limit in zip(contents.ids, limits, strict=True)])
 
     def reset(self) -> None:
         """Empties the cache for new prompts. Keeps the memory."""
         self.truncate(0)
 
-    def _note(self, starts: Sequence[int], new_ids: Sequence[Sequence[int] | np.ndarray]) -> None:
-        """Records the tokens that the storage now has from `starts` on."""
-        parts = zip(self._ids, starts, new_ids, strict=True)
-        self._ids = [np.concatenate([held[:start], np.asarray(new, np.int64)]) for held, start, new in parts]
-        self._storage.lengths = list(map(len, self._ids))
+    @contextmanager
+    def opened_by(self, engine: Engine) -> Iterator[Contents]:
+        """For the runtime: one call at a time, after which an error leaves the same tokens as before."""
+        if engine is not self._owner:
+            raise InputError("the cache does not come from this model")
+        with self._lock:
+            if self._in_call:
+                raise InputError("the cache cannot be used from within a call that is using it")
+            self._in_call, before = True, self._contents.ids
+            try:
+                yield self._contents
+            except BaseException:
+                self._contents.keep(before)
+                raise
+            finally:
+                self._in_call = False
+
+    def __copy__(self) -> "Cache":
+        """A copy shares no state with the original."""
+        with self.opened_by(self._owner) as contents, computing_on(contents.storage.device):
+            storage, copy = contents.storage, Cache(contents.storage, self._owner)
+            on_device, pinned = storage.bytes_for(storage.capacities)
+            Need(cache=on_device, pinned=pinned).check(storage.device)
+            copy._contents = Contents(contents.ids, storage.select(range(len(contents.ids)), storage.capacities))
+            return copy
+
+    def __deepcopy__(self, memo: object) -> "Cache":
+        return self.__copy__()
 
     def __repr__(self) -> str:
-        return f"Cache(lengths={self.lengths}, offload={self._storage.offload})"
+        return f"Cache(lengths={self.lengths}, offload={self._contents.storage.offload})"

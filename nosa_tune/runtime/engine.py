@@ -1,38 +1,38 @@
-"""The engine runs a checked call, wave by wave."""
+"""The engine: a model as the search, the benchmarks and `Model` run it, on calls that have been checked."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
-from nosa_tune.checkpoint.weights import Weights
-from nosa_tune.dispatch.dispatcher import assemble
-from nosa_tune.dispatch.plan import Choice, Kernels
-from nosa_tune.dispatch.schedule import MethodName
+from nosa_tune.checkpoint.architecture import Architecture
+from nosa_tune.dispatch.kernels import Kernels
 from nosa_tune.kernel_templates.batch import upload
 from nosa_tune.kernel_templates.budget import Budget
-from nosa_tune.kernel_templates.workload import Gpu
 from nosa_tune.runtime.forward import forward
-from nosa_tune.runtime.infinigen import CALIBRATION_TOKENS, Calibration, InfiniGen, built_in_calibration
-from nosa_tune.runtime.memory import computing_on
-from nosa_tune.runtime.methods import Dense, Method, Sparda, Sparse
+from nosa_tune.runtime.memory import Need, computing_on
+from nosa_tune.runtime.method import Method
 from nosa_tune.runtime.storage import Storage
 from nosa_tune.runtime.wave import OffloadedWave, Wave, split_into_waves
+from nosa_tune.runtime.weights import Weights
 
 LOGIT_ROWS = 512  # at a time, so that the result is the only large tensor
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Engine:
-    """Weights with a method, run under whichever kernels it is given. The search and the benchmarks use it too."""
+    """Weights with a method, run under whichever kernels it is given."""
 
     weights: Weights
-    method: MethodName
+    method: Method
     offload: bool
     budget: Budget
-    basis: Tensor | None = None  # InfiniGen's
+
+    @property
+    def shape(self) -> Architecture:
+        return self.weights.architecture
 
     @property
     def device(self) -> torch.device:
@@ -42,31 +42,32 @@ class Engine:
     def dtype(self) -> torch.dtype:
         return self.weights.embedding.dtype
 
-    def new_storage(self, batch: int) -> Storage:
-        return Storage(self.weights.architecture, self.dtype, self.device, self.offload, [0] * batch)
-
-    def calibrated(self, ids: np.ndarray | None = None) -> "Engine":
-        """With InfiniGen's basis, if the method needs one. The references compute it, so that no plan has a say."""
-        if self.method != "infinigen":
-            return self
-        shape = self.weights.architecture
-        ids = built_in_calibration(shape.vocab) if ids is None else ids[:CALIBRATION_TOKENS]
-        workload = shape.workload(self.dtype, self.budget, 1, len(ids))
-        plan = assemble(workload, Gpu.of(self.device), "sparse", False, lambda tunable: Choice(tunable.config()))
+    def prepared(self, calibration: np.ndarray | None = None) -> "Engine":
+        """Ready to run: with whatever its method works out from the weights."""
         with computing_on(self.device):
-            storage = replace(self, offload=False).new_storage(1)
-            storage.reserve([len(ids)], partial_keys=False)
-            calibration = Calibration(Wave(storage, range(1), [len(ids)], Kernels(plan, launch=False)))
-            forward(self.weights, calibration, ids, np.zeros(1, np.int64))
-            return replace(self, basis=calibration.basis())
+            return replace(self, method=self.method.prepared(self.weights, self.budget, calibration))
 
-    def run(self, kernels: Kernels, storage: Storage, sequences: list[np.ndarray], kept: np.ndarray) -> Tensor:
+    def new_storage(self, lengths: Sequence[int]) -> Storage:
+        """An empty one, with room for sequences of these lengths."""
+        keeps = self.method.extras(self.shape)
+        storage = Storage(self.shape, self.dtype, self.device, offload=self.offload, batch=len(lengths), keeps=keeps)
+        self.reserve(storage, lengths)
+        return storage
+
+    def reserve(self, storage: Storage, lengths: Sequence[int], more_bytes: int = 0) -> None:
+        """Grows a storage, once that is seen to fit beside so many more bytes."""
+        on_device, pinned = storage.bytes_to_reserve(lengths)
+        Need(cache=on_device + more_bytes, pinned=pinned).check(self.device)
+        with computing_on(self.device):
+            storage.reserve(lengths)
+
+    def run(self, kernels: Kernels, storage: Storage, sequences: Sequence[np.ndarray], kept: np.ndarray) -> Tensor:
         """Appends the sequences to the storage, and returns the logits at the `kept` positions, or 0 at -1."""
         counts = list(map(len, sequences))
         lengths = [held + count for held, count in zip(storage.lengths, counts, strict=True)]
         with computing_on(self.device):
-            storage.reserve(lengths, partial_keys=self.method == "infinigen")
-            logits = torch.zeros(*kept.shape, self.weights.architecture.vocab, device=self.device)
+            storage.reserve(lengths)
+            logits = torch.zeros(*kept.shape, self.shape.vocab, device=self.device)
             for members in split_into_waves(counts):
                 part = slice(members.start, members.stop)
                 with (OffloadedWave if self.offload else Wave)(storage, members, counts, kernels) as wave:
@@ -76,17 +77,19 @@ class Engine:
         storage.lengths = lengths
         return logits
 
-    def _run_wave(self, wave: Wave, sequences: list[np.ndarray], kept: np.ndarray, logits: Tensor) -> None:
+    def warm_up(self, kernels: Kernels, storage: Storage, sequences: Sequence[np.ndarray]) -> None:
+        """Runs three layers, which compiles and allocates everything that all of them use. The storage stays empty."""
+        last = np.array([[len(ids) - 1] for ids in sequences])
+        replace(self, weights=self.weights.first_layers(3)).run(kernels, storage, sequences, last)
+        storage.lengths = [0] * len(sequences)
+
+    def _run_wave(self, wave: Wave, sequences: Sequence[np.ndarray], kept: np.ndarray, logits: Tensor) -> None:
         first_rows = np.array([rows.start for rows, _ in wave.batch])
         targets = np.flatnonzero(kept >= 0)
         wanted, sources = np.unique((first_rows[:, None] + kept).flat[targets], return_inverse=True)
-        states = forward(self.weights, self._method(wave), np.concatenate(sequences), wanted)
+        states = forward(
+            self.method.prefill(self.weights, wave, wanted), upload(np.concatenate(sequences), self.device)
+        )
         for start in range(0, len(targets), LOGIT_ROWS):
             source, target = (upload(rows[start : start + LOGIT_ROWS], self.device) for rows in (sources, targets))
-            logits.flatten(0, 1)[target] = F.linear(states[source], self.weights.lm_head).float()
-
-    def _method(self, wave: Wave) -> Method:
-        if self.method == "infinigen":
-            assert self.basis is not None
-            return InfiniGen(wave, self.basis)
-        return {"dense": Dense, "sparse": Sparse, "sparda": Sparda}[self.method](wave)
+            logits.flatten(0, 1)[target] = self.weights.logits(wave.kernels, states[source]).float()

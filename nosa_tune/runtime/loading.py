@@ -9,15 +9,16 @@ import torch
 
 from nosa_tune.checkpoint.architecture import Architecture
 from nosa_tune.checkpoint.source import PathLike, Source
-from nosa_tune.checkpoint.weights import Weights
 from nosa_tune.dispatch.dispatcher import Dispatcher
 from nosa_tune.kernel_templates.budget import Budget
 from nosa_tune.kernel_templates.workload import Gpu
 from nosa_tune.runtime.engine import Engine
 from nosa_tune.runtime.memory import Need, computing_on
+from nosa_tune.runtime.methods import parse_method
 from nosa_tune.runtime.model import Model
-from nosa_tune.runtime.options import parse_budget, parse_device, parse_dtype, parse_method
+from nosa_tune.runtime.options import parse_budget, parse_device, parse_dtype
 from nosa_tune.runtime.prompts import Prompts
+from nosa_tune.runtime.weights import Weights
 
 
 def load(
@@ -46,14 +47,14 @@ def load(
         db: the database of tuned configs; by default $NOSA_TUNE_DB, or one in the user's data folder.
         strict: refuse to run any plan that was not tuned for its workload on this GPU.
     """
-    method, device = parse_method(method), parse_device(device)
+    chosen, device = parse_method(method), parse_device(device)
     dtype, source = parse_dtype(dtype, device), Source(os.fspath(model), indexer, rope_theta)
     budget = parse_budget(budget)
     vocab = source.describe(budget, open_weights=False)[0].vocab  # a bad config is refused before any download
     ids = None if calibration is None else Prompts.parse([calibration], None, vocab).sequences[0]
     shape, budget = source.describe(budget, open_weights=True)
-    weights = read_weights(source, shape, dtype, device, forecasts=method == "sparda")
-    engine = Engine(weights=weights, method=method, offload=bool(offload), budget=budget).calibrated(ids)
+    weights = read_weights(source, shape, dtype, device, forecasts=chosen.forecasts)
+    engine = Engine(weights=weights, method=chosen, offload=bool(offload), budget=budget).prepared(ids)
     return Model(
         source.name,
         engine,
@@ -69,12 +70,12 @@ def read_weights(
     source: Source, shape: Architecture, dtype: torch.dtype, device: torch.device, *, forecasts: bool
 ) -> Weights:
     outline = Weights.empty(shape, dtype, torch.device("meta"), forecasts=forecasts or source.is_preset)
-    source.check(outline)
+    source.check(outline.named())
     Need(weights=outline.nbytes).check(device)
     with computing_on(device):
         if source.is_preset:
             weights = Weights.random(shape, dtype, device)
         else:
             weights = Weights.empty(shape, dtype, device, forecasts=forecasts)
-        source.fill(weights)
+        source.fill(weights.named())
     return weights

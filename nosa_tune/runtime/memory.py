@@ -8,10 +8,10 @@ import psutil
 import torch
 
 from nosa_tune.dispatch.plan import Plan
+from nosa_tune.dispatch.schedule import Schedule
 from nosa_tune.errors import CapacityError
-from nosa_tune.runtime.attention import SCRATCH_BYTES
 from nosa_tune.runtime.storage import Storage
-from nosa_tune.runtime.wave import WAVE_TOKENS, split_into_waves
+from nosa_tune.runtime.wave import split_into_waves
 
 
 def gib(size: float) -> str:
@@ -35,21 +35,19 @@ class Need:
     pinned: int = 0
 
     @classmethod
-    def of_prefill(cls, storage: Storage, plan: Plan, counts: Sequence[int], logit_rows: int) -> "Need":
+    def of_prefill(
+        cls, storage: Storage, schedule: Schedule, plan: Plan, counts: Sequence[int], logit_rows: int
+    ) -> "Need":
         shape, size = storage.shape, storage.dtype.itemsize
         lengths = [held + count for held, count in zip(storage.lengths, counts, strict=True)]
-        cache, pinned = storage.bytes_to_reserve(lengths, partial_keys=plan.method == "infinigen")
+        cache, pinned = storage.bytes_to_reserve(lengths)
         waves, capacities = split_into_waves(counts), storage.capacities_for(lengths)
         tokens = max(sum(counts[wave.start : wave.stop]) for wave in waves)
         staging = storage.offload * 2 * storage.block_bytes * max(sum(capacities[w.start : w.stop]) for w in waves)
 
         q_width, chunk = shape.q_heads * shape.head_dim, min(tokens, plan.schedule.chunk)
         stream = tokens * ((shape.hidden + 2 * shape.kv_heads * shape.head_dim) * size + 4 * shape.head_dim)
-        attention = (
-            (min(tokens, WAVE_TOKENS) if plan.method == "dense" else chunk) * (shape.hidden + 3 * q_width) * size
-        )
-        if plan.method != "dense" and plan.workload.selects:
-            attention += min(SCRATCH_BYTES, chunk * (plan.workload.budget.tail * q_width * size + max(lengths)))
+        attention = schedule.attention_bytes(plan.schedule, plan.workload, tokens)
         mlp = chunk * (shape.hidden + 3 * shape.mlp) * size
         logits = logit_rows * (4 * shape.vocab + 3 * q_width * size)
         return cls(cache=cache, activations=staging + stream + max(attention, mlp), logits=logits, pinned=pinned)
@@ -81,9 +79,10 @@ class Need:
 
 @contextmanager
 def computing_on(device: torch.device) -> Iterator[None]:
-    """Makes `device` the current one, with no gradients or autocast, and reports running out of its memory."""
+    """Makes `device` the current one, whatever modes the caller has set, and reports running out of its memory."""
     try:
         with (
+            torch.inference_mode(False),  # or a cache made inside that mode could not be written outside it
             torch.no_grad(),
             torch.autocast(device.type, enabled=False),
             torch.cuda.device(device if device.type == "cuda" else -1),

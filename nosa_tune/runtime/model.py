@@ -4,6 +4,7 @@ import math
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import Generic, TypeVar
 
 import numpy as np
 import torch
@@ -11,9 +12,10 @@ from torch import Tensor
 
 from nosa_tune.checkpoint.source import RANDOM_NOTE
 from nosa_tune.dispatch.dispatcher import Dispatcher
-from nosa_tune.dispatch.plan import Kernels, Plan
+from nosa_tune.dispatch.kernels import Kernels
+from nosa_tune.dispatch.plan import Plan
 from nosa_tune.errors import InputError
-from nosa_tune.runtime.cache import Cache
+from nosa_tune.runtime.cache import Cache, Contents
 from nosa_tune.runtime.decode.decoder import Decoder, pool_slots
 from nosa_tune.runtime.decode.generation import OnToken, Sampling, generate_tokens
 from nosa_tune.runtime.engine import Engine
@@ -22,6 +24,7 @@ from nosa_tune.runtime.options import check_count, check_length
 from nosa_tune.runtime.prompts import Prompts, parse_stop_ids
 from nosa_tune.runtime.storage import Storage
 
+Value = TypeVar("Value")
 TokenIds = Tensor | np.ndarray | Sequence[Sequence[int] | Tensor | np.ndarray]
 
 
@@ -31,6 +34,22 @@ class PrefillOutput:
     cache: Cache
     plan: Plan = field(repr=False)
     random_weights: bool
+
+
+class _Setting(Generic[Value]):
+    """One of `load`'s options, which is fixed from then on."""
+
+    def __init__(self, read: Callable[[Engine], Value]) -> None:
+        self._read = read
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, model: "Model", owner: type) -> Value:
+        return self._read(model.engine) if model else self  # type: ignore[return-value]
+
+    def __set__(self, model: "Model", value: Value) -> None:
+        raise InputError(f"a model's {self._name} cannot change; load it again with {self._name}={value!r}")
 
 
 class Model:
@@ -48,10 +67,14 @@ class Model:
         warn_above: float = math.inf,
     ) -> None:
         self.name, self.random_weights = name, random_weights
-        self.method, self.offload, self.budget = engine.method, engine.offload, engine.budget
-        self.device, self.dtype = engine.device, engine.dtype
-        self._engine, self._dispatcher, self._strict, self._warn_above = engine, dispatcher, strict, warn_above
-        self._shape, self._identity, self._stop_ids = engine.weights.architecture, object(), stop_ids
+        self.engine, self.dispatcher = engine, dispatcher  # for nosa-tune's other packages; they are not public
+        self._strict, self._stop_ids, self._warn_above = strict, stop_ids, warn_above
+
+    method = _Setting(lambda engine: engine.method.name)
+    offload = _Setting(lambda engine: engine.offload)
+    budget = _Setting(lambda engine: engine.budget)
+    device = _Setting(lambda engine: engine.device)
+    dtype = _Setting(lambda engine: engine.dtype)
 
     def prefill(
         self,
@@ -67,16 +90,12 @@ class Model:
         sequences of any lengths. `logits_to_keep` is a count of last tokens, 0 for all, or a 1-D tensor of positions.
         The cache is updated in place, and left as it was on an error.
         """
-        prompts = Prompts.parse(input_ids, attention_mask, self._shape.vocab)
-        counts, kept = prompts.counts, prompts.kept_positions(logits_to_keep)
-        cache = self._own(cache, len(counts))
-        longest = max(map(sum, zip(cache.lengths, counts, strict=True)))
-        plan = self.plan(max(counts), batch=len(counts), cached=longest - max(counts))
-        Need.of_prefill(cache._storage, plan, counts, kept.size).check(self.device)
-        self._warn_if_long(longest)
-        kernels, held = Kernels.on(plan, self.device), cache.lengths
-        logits = self._engine.run(kernels, cache._storage, prompts.sequences, kept)
-        cache._note(held, prompts.sequences)
+        prompts = Prompts.parse(input_ids, attention_mask, self.engine.shape.vocab)
+        kept, cache = prompts.kept_positions(logits_to_keep), self._or_new(cache, len(prompts.counts))
+        with cache.opened_by(self.engine) as contents:
+            held = np.array(cache.lengths)[:, None]
+            contents.keep(_joined(contents.ids, prompts.sequences))
+            logits, plan = self._read(contents, np.where(kept < 0, -1, held + kept))
         return PrefillOutput(logits, cache, plan, self.random_weights)
 
     def generate(
@@ -104,38 +123,34 @@ class Model:
             on_token: called with a sequence's index and each token, as soon as that is known.
         """
         most, sampling = check_count("max_new_tokens", max_new_tokens), Sampling(temperature, top_p, seed, self.device)
-        stops = parse_stop_ids(self._stop_ids() if stop_ids is None else stop_ids, self._shape.vocab)
-        if pool_blocks is not None and (not self.offload or self.method == "dense"):
+        stops = parse_stop_ids(self._stop_ids() if stop_ids is None else stop_ids, self.engine.shape.vocab)
+        if pool_blocks is not None and not (self.offload and self.engine.method.selects):
             raise InputError("pool_blocks is for a sparse method with offload")
         if pool_blocks is not None:
             check_count("pool_blocks", pool_blocks, least=self.budget.total)
         if input_ids is not None:
-            sequences = Prompts.parse(input_ids, attention_mask, self._shape.vocab).sequences
-            cache = self._own(cache, len(sequences))
-            starts = cache.lengths
-        elif isinstance(cache, Cache) and all(self._own(cache, len(cache.lengths)).lengths):
-            starts = [length - 1 for length in cache.lengths]  # the last token is read again, for its logits
-            sequences = [ids[start : start + 1] for ids, start in zip(cache._ids, starts, strict=True)]
+            sequences = Prompts.parse(input_ids, attention_mask, self.engine.shape.vocab).sequences
+        elif isinstance(cache, Cache) and all(cache.lengths):
+            sequences = [np.empty(0, np.int64)] * len(cache.lengths)
         else:
             raise InputError("generate needs input_ids, or a cache with at least one token in each sequence")
 
-        storage, before = cache._storage, cache.lengths
-        read = [start + len(ids) for start, ids in zip(starts, sequences, strict=True)]
-        kernels = self._prepare_to_decode(storage, read, most, pool_blocks)
-        try:
-            cache.truncate(starts)
-            logits = self.prefill(sequences, cache=cache).logits[:, 0]
-            with computing_on(self.device):
-                decoder = Decoder(self._engine, kernels, storage, most, pool_blocks)
-                new_ids = generate_tokens(decoder, logits, sampling, most, stops, on_token)
-            cache._note(read, new_ids)
-        except BaseException:
-            storage.lengths = before
-            raise
-        finally:
-            torch.get_device_module(self.device).synchronize(self.device)  # the last step may still be writing
-        if max(read) <= self._warn_above:
-            self._warn_if_long(max(cache.lengths))
+        with self._or_new(cache, len(sequences)).opened_by(self.engine) as contents:
+            contents.keep(_joined(contents.ids, sequences))
+            storage, read = contents.storage, list(map(len, contents.ids))
+            kernels = self._prepare_to_decode(storage, read, most, pool_blocks)
+            try:
+                logits, _ = self._read(contents, np.array(read)[:, None] - 1)
+                with computing_on(self.device):
+                    decoder = Decoder(self.engine, kernels, storage, most, pool_blocks)
+                    new_ids = generate_tokens(decoder, logits[:, 0], sampling, most, stops, on_token)
+            finally:
+                torch.get_device_module(self.device).synchronize(self.device)  # the last step may still be writing
+            contents.keep(_joined(contents.ids, new_ids))
+            if self.engine.method.steps_equal_prefill:
+                storage.lengths = list(map(len, contents.ids))
+            if max(read) <= self._warn_above:
+                self._warn_if_long(max(map(len, contents.ids)), stacklevel=3)
         return new_ids
 
     def plan(self, seqlen: int, *, batch: int = 1, cached: int = 0, phase: str = "prefill") -> Plan:
@@ -146,52 +161,55 @@ class Model:
         total = check_length(check_count("seqlen", seqlen) + check_count("cached", cached, least=0))
         common = self.dtype, self.budget, check_count("batch", batch)
         if phase == "prefill":
-            workload = self._shape.workload(*common, int(seqlen), int(cached))
+            workload = self.engine.shape.workload(*common, int(seqlen), int(cached))
         elif phase == "decode":
-            workload = self._shape.step_workload(*common, total)
+            workload = self.engine.shape.step_workload(*common, total)
         else:
             raise InputError(f"the phase must be 'prefill' or 'decode', not {phase!r}")
-        return self._dispatcher.plan(workload, self.method, self.offload, strict=self._strict)
+        return self.dispatcher.plan(workload, self.engine.method, self.offload, strict=self._strict)
 
     def new_cache(self, *, batch: int = 1, max_len: int) -> Cache:
         """An empty cache with room for `batch` sequences of `max_len` tokens, allocated and pinned once."""
-        return self._cache_for([check_length(check_count("max_len", max_len))] * check_count("batch", batch))
+        lengths = [check_length(check_count("max_len", max_len))] * check_count("batch", batch)
+        return Cache(self.engine.new_storage(lengths), self.engine)
 
-    def _cache_for(self, lengths: list[int]) -> Cache:
-        cache = self._own(None, len(lengths))
-        self._reserve(cache._storage, lengths)
-        return cache
-
-    def _own(self, cache: Cache | None, batch: int) -> Cache:
+    def _or_new(self, cache: Cache | None, batch: int) -> Cache:
         """The caller's cache, once it is seen to fit the call, or a new one."""
         if cache is None:
-            return Cache(self._engine.new_storage(batch), self._identity)
-        if not isinstance(cache, Cache) or cache._owner is not self._identity:
+            return Cache(self.engine.new_storage([0] * batch), self.engine)
+        if not isinstance(cache, Cache):
             raise InputError("the cache does not come from this model")
         if len(cache.lengths) != batch:
             raise InputError(f"the cache holds {len(cache.lengths)} sequences, but input_ids has {batch}")
         return cache
 
-    def _reserve(self, storage: Storage, lengths: list[int], pool_bytes: int = 0) -> None:
-        partial_keys = self.method == "infinigen"
-        on_device, pinned = storage.bytes_to_reserve(lengths, partial_keys=partial_keys)
-        Need(cache=on_device + pool_bytes, pinned=pinned).check(self.device)
-        with computing_on(self.device):
-            storage.reserve(lengths, partial_keys=partial_keys)
+    def _read(self, contents: Contents, positions: np.ndarray) -> tuple[Tensor, Plan]:
+        """Brings the storage up to the tokens, and returns the logits at `positions` [batch, kept], or 0 at -1."""
+        storage, method, lengths = contents.storage, self.engine.method, list(map(len, contents.ids))
+        # A last token that the storage has already is read again, for its logits.
+        storage.lengths = [
+            method.resume_at(min(n, total - 1)) for n, total in zip(storage.lengths, lengths, strict=True)
+        ]
+        unread = [ids[start:] for ids, start in zip(contents.ids, storage.lengths, strict=True)]
+        counts, kept = list(map(len, unread)), np.maximum(positions - np.array(storage.lengths)[:, None], -1)
+        plan = self.plan(max(counts), batch=len(counts), cached=max(lengths) - max(counts))
+        Need.of_prefill(storage, method.schedule, plan, counts, kept.size).check(self.device)
+        self._warn_if_long(max(lengths), stacklevel=4)
+        return self.engine.run(Kernels.on(plan, self.device), storage, unread, kept), plan
 
     def _prepare_to_decode(self, storage: Storage, lengths: list[int], steps: int, pool_blocks: int | None) -> Kernels:
         """Plans and makes room for the steps that follow a prefill, so that neither can fail after it."""
         plan, longest = self.plan(max(lengths), batch=len(lengths), phase="decode"), check_length(max(lengths) + steps)
-        pool = self._shape.layers * len(lengths) * pool_slots(self._engine, longest, pool_blocks) * storage.block_bytes
-        self._reserve(storage, [length + steps for length in lengths], pool)
+        slots = self.engine.shape.layers * len(lengths) * pool_slots(self.engine, longest, pool_blocks)
+        self.engine.reserve(storage, [length + steps for length in lengths], slots * storage.block_bytes)
         return Kernels.on(plan, self.device)
 
-    def _warn_if_long(self, length: int) -> None:
+    def _warn_if_long(self, length: int, stacklevel: int) -> None:
         if length > self._warn_above:
             warnings.warn(
                 f"{self.name} was trained on at most {self._warn_above} tokens, and its RoPE is unchanged. "
                 "rope_theta= changes it (SparDA's benchmark sets 40000 for NOSA-8B).",
-                stacklevel=3,
+                stacklevel=stacklevel,
             )
 
     def __repr__(self) -> str:
@@ -199,3 +217,7 @@ class Model:
         return (
             f"<Model {self.name}: {self.method}, offload={self.offload}, budget {self.budget}, on {self.device}{note}>"
         )
+
+
+def _joined(held: list[np.ndarray], new: Sequence[np.ndarray | list[int]]) -> list[np.ndarray]:
+    return [np.concatenate([ids, np.asarray(more, np.int64)]) for ids, more in zip(held, new, strict=True)]

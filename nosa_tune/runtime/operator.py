@@ -8,14 +8,16 @@ from torch import Tensor
 
 from nosa_tune.checkpoint.architecture import HEAD_DIMS
 from nosa_tune.dispatch.dispatcher import Dispatcher
-from nosa_tune.dispatch.plan import Kernels
+from nosa_tune.dispatch.kernels import Kernels
 from nosa_tune.errors import InputError
 from nosa_tune.kernel_templates.batch import Batch, Piece
 from nosa_tune.kernel_templates.budget import Budget
+from nosa_tune.kernel_templates.compress import Compress
 from nosa_tune.kernel_templates.layout import LayerKV, blocks_for, logit_scale
 from nosa_tune.kernel_templates.workload import Gpu, Workload, bucket
 from nosa_tune.runtime.attention import attend_sparse
 from nosa_tune.runtime.memory import computing_on
+from nosa_tune.runtime.methods import sparse
 from nosa_tune.runtime.options import check_length, parse_device, parse_dtype
 
 
@@ -68,7 +70,7 @@ def _sparse_attention(
         queries=bucket(max(queries)),
         keys=bucket(check_length(max(keys))),
     )
-    kernels = Kernels.on(_dispatcher(Gpu.of(device)).plan(workload, "sparse", False), device)
+    kernels = Kernels.on(_dispatcher(Gpu.of(device)).plan(workload, sparse.METHOD, False), device)
 
     *first_blocks, blocks = itertools.accumulate(map(blocks_for, keys), initial=0)
     whole = [Piece(first, 0, length) for first, length in zip(first_blocks, keys, strict=True)]
@@ -77,7 +79,7 @@ def _sparse_attention(
     with computing_on(device):
         kv = LayerKV.empty(blocks, kv_heads, head_dim, q.dtype, device)
         kv.write(all_keys.slots, k.flatten(0, -3), v.flatten(0, -3), None if cis is None else cis.flatten(0, -2))
-        kernels.compress(kv, all_keys)
+        kernels[Compress](kv, all_keys)
         packed = q.flatten(0, -3)
         if not packed.is_contiguous() or packed.data_ptr() % 16:
             packed = packed.clone(memory_format=torch.contiguous_format)

@@ -4,18 +4,16 @@ import operator
 import re
 from collections.abc import Iterable
 from decimal import Decimal
-from typing import Any, get_args
+from typing import Any
 
 import torch
 
-from nosa_tune.dispatch.plan import launches_kernels
-from nosa_tune.dispatch.schedule import MethodName
+from nosa_tune.dispatch.kernels import launches_kernels
 from nosa_tune.errors import InputError
 from nosa_tune.kernel_templates.budget import Budget
 from nosa_tune.kernel_templates.workload import dtype_name
 
 MAX_LENGTH = 4 * 1024 * 1024
-METHODS: tuple[MethodName, ...] = get_args(MethodName)
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 
 
@@ -42,13 +40,6 @@ def parse_length(text: str | int) -> int:
 
 def format_length(tokens: int) -> str:
     return str(tokens) if tokens % 1024 else f"{tokens // 1024}K"
-
-
-def parse_method(name: str) -> MethodName:
-    for method in METHODS:
-        if str(name).strip().lower() == method:
-            return method
-    raise InputError(f"the method must be one of {', '.join(METHODS)}, not {name!r}")
 
 
 def parse_budget(budget: Budget | str | None) -> Budget | None:

@@ -1,30 +1,35 @@
 """The memory behind a cache: a run of 64-token blocks for each sequence, in every layer."""
 
 import itertools
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
 from nosa_tune.checkpoint.architecture import Architecture
-from nosa_tune.kernel_templates.layout import BLOCK_TOKENS, PARTIAL_CHANNELS, WINDOWS_PER_BLOCK, LayerKV, blocks_for
+from nosa_tune.kernel_templates.layout import BLOCK_TOKENS, WINDOWS_PER_BLOCK, LayerKV, blocks_for
 from nosa_tune.kernel_templates.pinned import host_empty
 
 
-@dataclass
-class Storage:
-    shape: Architecture
-    dtype: torch.dtype
-    device: torch.device
-    offload: bool
-    lengths: list[int]  # whatever lies past a sequence's length is meaningless, so a rollback only restores these
-    layers: list[LayerKV] = field(default_factory=list)  # with offload, their pages are in pinned host memory
-    partial_keys: Tensor | None = None  # InfiniGen's: [layers, blocks, kv_heads, 64, 32]
-    channels: Tensor | None = None  # InfiniGen's: [layers, batch, kv_heads, head_dim, 32]
+class Extra(NamedTuple):
+    """A tensor that a method keeps on the device, for each layer and each block or sequence."""
 
-    def __post_init__(self) -> None:
-        self.capacities = [0] * len(self.lengths)  # in blocks
+    per: Literal["block", "sequence"]
+    sizes: tuple[int, ...]
+
+
+class Storage:
+    def __init__(
+        self, shape: Architecture, dtype: torch.dtype, device: torch.device, *,
+        offload: bool, batch: int, keeps: Sequence[Extra] = (),
+    ) -> None:  # fmt: skip
+        self.shape, self.dtype, self.device, self.offload, self.keeps = shape, dtype, device, offload, keeps
+        self.lengths = [0] * batch  # whatever lies past a sequence's length is meaningless, so a rollback only sets it
+        self.capacities = [0] * batch  # in blocks
+        self.layers: list[LayerKV] = []  # with offload, their pages are in pinned host memory
+        self.extras: list[Tensor] = []  # for each of `keeps`: [layers, blocks or sequences, *sizes]
 
     @property
     def first_blocks(self) -> list[int]:
@@ -41,44 +46,55 @@ class Storage:
         pairs = zip(map(blocks_for, lengths), self.capacities, strict=True)
         return [held if needed <= held else max(needed, held + held // 8) for needed, held in pairs]
 
-    def bytes_to_reserve(self, lengths: Sequence[int], *, partial_keys: bool) -> tuple[int, int]:
-        """What `reserve` would allocate on the device, and in pinned host memory."""
-        shape, capacities = self.shape, self.capacities_for(lengths)
-        grows, blocks = capacities != self.capacities, shape.layers * sum(capacities)
-        summaries = shape.kv_heads * (4 * BLOCK_TOKENS + 4 + WINDOWS_PER_BLOCK * shape.head_dim * self.dtype.itemsize)
-        pages, on_device = grows * blocks * self.block_bytes, grows * blocks * summaries
-        if partial_keys and (grows or self.partial_keys is None):
-            on_device += blocks * shape.kv_heads * BLOCK_TOKENS * PARTIAL_CHANNELS * self.dtype.itemsize
+    def bytes_to_reserve(self, lengths: Sequence[int]) -> tuple[int, int]:
+        """What `reserve` would allocate, as `bytes_for` gives it."""
+        capacities = self.capacities_for(lengths)
+        return (0, 0) if capacities == self.capacities else self.bytes_for(capacities)
+
+    def bytes_for(self, capacities: list[int]) -> tuple[int, int]:
+        """The size of a storage with so many blocks: on the device, and in pinned host memory."""
+        shape, size = self.shape, self.dtype.itemsize
+        blocks = shape.layers * sum(capacities)
+        summaries = blocks * shape.kv_heads * (4 * BLOCK_TOKENS + 4 + WINDOWS_PER_BLOCK * shape.head_dim * size)
+        on_device = summaries + sum(math.prod(sizes) * size for sizes in self._extra_sizes(capacities))
+        pages = blocks * self.block_bytes
         return (on_device, pages) if self.offload else (on_device + pages, 0)
 
-    def reserve(self, lengths: Sequence[int], *, partial_keys: bool) -> None:
+    def reserve(self, lengths: Sequence[int]) -> None:
         """Makes room for sequences of these lengths. If that fails, nothing has changed."""
-        shape, capacities = self.shape, self.capacities_for(lengths)
-        layers, partial, channels = self.layers, self.partial_keys, self.channels
-        grows, leading = capacities != self.capacities, (shape.layers, sum(capacities), shape.kv_heads)
-        if grows:
-            sizes = (*leading, 2, BLOCK_TOKENS, shape.head_dim)
-            pages = host_empty(sizes, self.dtype, self.device) if self.offload else self._empty(*sizes)
-            layers = [LayerKV.around(layer, self.device) for layer in pages]
-        if not partial_keys:
-            partial = channels = None
-        elif grows or partial is None:
-            partial = self._empty(*leading, BLOCK_TOKENS, PARTIAL_CHANNELS)
-            if channels is None:
-                channels = self._empty(shape.layers, len(lengths), shape.kv_heads, shape.head_dim, PARTIAL_CHANNELS)
-        if grows:
-            self._move_into(layers, partial, capacities)
-        self.layers, self.partial_keys, self.channels, self.capacities = layers, partial, channels, capacities
+        if (capacities := self.capacities_for(lengths)) != self.capacities:
+            grown = self.select(range(len(capacities)), capacities)
+            self.layers, self.extras, self.capacities = grown.layers, grown.extras, capacities
 
-    def _move_into(self, layers: list[LayerKV], partial_keys: Tensor | None, capacities: list[int]) -> None:
-        for old, new, length in zip(
-            self.first_blocks, itertools.accumulate([0, *capacities]), self.lengths, strict=False
-        ):
-            if count := blocks_for(length):
-                for source, target in zip(self.layers, layers, strict=True):
-                    target.blocks(new, new + count).copy_(source.blocks(old, old + count))
-                if partial_keys is not None and self.partial_keys is not None:
-                    partial_keys[:, new : new + count] = self.partial_keys[:, old : old + count]
+    def select(self, sequences: Sequence[int], capacities: list[int]) -> "Storage":
+        """A new storage, with a copy of each of these sequences in so many blocks."""
+        shape = self.shape
+        new = Storage(shape, self.dtype, self.device, offload=self.offload, batch=len(sequences), keeps=self.keeps)
+        new.lengths, new.capacities = [self.lengths[index] for index in sequences], capacities
+        sizes = (shape.layers, sum(capacities), shape.kv_heads, 2, BLOCK_TOKENS, shape.head_dim)
+        pages = host_empty(sizes, self.dtype, self.device) if self.offload else self._empty(sizes)
+        new.layers = [LayerKV.around(layer, self.device) for layer in pages]
+        new.extras = list(map(self._empty, new._extra_sizes(capacities)))
+        ours, theirs = self.first_blocks, new.first_blocks
+        for target, source in enumerate(sequences):
+            if not (count := blocks_for(self.lengths[source])):
+                continue
+            old, moved = slice(ours[source], ours[source] + count), slice(theirs[target], theirs[target] + count)
+            for layer, new_layer in zip(self.layers, new.layers, strict=True):
+                new_layer.blocks(moved.start, moved.stop).copy_(layer.blocks(old.start, old.stop))
+            for kept, extra, new_extra in zip(self.keeps, self.extras, new.extras, strict=True):
+                into, out_of = (moved, old) if kept.per == "block" else (target, source)
+                new_extra[:, into] = extra[:, out_of]
+        return new
 
-    def _empty(self, *sizes: int) -> Tensor:
+    def recycle(self, keeps: Sequence[Extra]) -> None:
+        """Empties it for another method, which saves pinning its pages again."""
+        self.lengths, self.keeps, self.extras = [0] * len(self.lengths), keeps, []
+        self.extras = list(map(self._empty, self._extra_sizes(self.capacities)))
+
+    def _extra_sizes(self, capacities: list[int]) -> list[tuple[int, ...]]:
+        counts = {"block": sum(capacities), "sequence": len(capacities)}
+        return [(self.shape.layers, counts[kept.per], *kept.sizes) for kept in self.keeps]
+
+    def _empty(self, sizes: tuple[int, ...]) -> Tensor:
         return torch.empty(sizes, dtype=self.dtype, device=self.device)

@@ -6,12 +6,13 @@ from typing import Any
 import torch
 
 from nosa_tune.checkpoint.source import PathLike, Source
-from nosa_tune.dispatch.custom import TemplateLike, find_template
 from nosa_tune.dispatch.dispatcher import Dispatcher
-from nosa_tune.dispatch.plan import Choice, launches_kernels
+from nosa_tune.dispatch.kernels import launches_kernels
+from nosa_tune.dispatch.plan import Choice
 from nosa_tune.errors import NotTunedError
 from nosa_tune.kernel_templates.budget import Budget
 from nosa_tune.kernel_templates.workload import Gpu, Workload
+from nosa_tune.runtime.custom import TemplateLike, find_template
 from nosa_tune.runtime.options import check_count, default_model, parse_budget, parse_device, parse_dtype
 
 

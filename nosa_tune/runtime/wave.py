@@ -3,16 +3,17 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Self
+from typing import ClassVar, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from nosa_tune.dispatch.plan import Kernels
+from nosa_tune.dispatch.kernels import Kernels
+from nosa_tune.dispatch.schedule import Templates
 from nosa_tune.kernel_templates.batch import Batch, Piece
 from nosa_tune.kernel_templates.layout import BLOCK_TOKENS, LayerKV, blocks_for
-from nosa_tune.kernel_templates.transfer import Route
+from nosa_tune.kernel_templates.transfer import GatherPages, Route, StorePages
 from nosa_tune.runtime.storage import Storage
 
 WAVE_TOKENS = 128 * 1024  # bounds the residual stream; a longer sequence is a wave of its own
@@ -56,6 +57,8 @@ class OffloadedWave(Wave):
     layer's new pages to the host under its MLP.
     """
 
+    templates: ClassVar[Templates] = (StorePages, GatherPages)
+
     def __enter__(self) -> Self:
         device = self.storage.device
         self._streams = torch.get_device_module(device)
@@ -77,7 +80,7 @@ class OffloadedWave(Wave):
             self._fetch(index + 1)
         yield replace(self._host_layer(index), pages=self._buffers[index % 2])
         with self._beside_compute():
-            self.kernels.store_pages(*self._pages(index), self._new)
+            self.kernels[StorePages](*self._pages(index), self._new)
 
     def _host_layer(self, index: int) -> LayerKV:
         return self.storage.layers[index].blocks(*self.blocks)
@@ -95,7 +98,8 @@ class OffloadedWave(Wave):
 
     def _fetch(self, index: int) -> None:
         if len(self._held.sources) and index < len(self.storage.layers):
-            self.kernels.gather_pages(*reversed(self._pages(index)), self._held)
+            on_device, on_host = self._pages(index)
+            self.kernels[GatherPages](on_host, on_device, self._held)
 
     @contextmanager
     def _beside_compute(self) -> Iterator[None]:

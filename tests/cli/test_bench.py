@@ -8,6 +8,7 @@ from nosa_tune.checkpoint.source import Source
 from nosa_tune.dispatch.dispatcher import Dispatcher
 from nosa_tune.reporting.published import H100_FLOPS, flops_per_token
 from nosa_tune.reporting.stages import REST, floors
+from nosa_tune.runtime.methods import METHODS
 from tests.support.records import H100
 
 
@@ -52,10 +53,10 @@ def test_a_report_that_cannot_be_read_is_not_overwritten(run, tmp_path):
 @pytest.mark.parametrize(("seqlen", "floor"), [(32768, 37300), (131072, 35300)])
 def test_the_floor_for_sparse(seqlen, floor):
     shape, _ = Source("nosa-8b").describe(None, open_weights=False)
-    flops = flops_per_token(shape, "sparse", Budget.PAPER, seqlen)
+    flops = flops_per_token(shape, METHODS["sparse"], Budget.PAPER, seqlen)
     assert H100_FLOPS / sum(flops.values()) == pytest.approx(floor, rel=0.005)
     by_stage = floors(
-        Dispatcher(H100).plan(shape.workload(torch.bfloat16, Budget.PAPER, 4, seqlen), "sparse", False), flops
+        Dispatcher(H100).plan(shape.workload(torch.bfloat16, Budget.PAPER, 4, seqlen), METHODS["sparse"], False), flops
     )
     assert sum(by_stage.values()) == pytest.approx(1e6 / floor, rel=0.005)
     assert by_stage["gate_up"] + by_stage[REST] == pytest.approx(22.1, abs=0.05)

@@ -8,6 +8,7 @@ import pytest
 from nosa_tune.db.records import TunedPlan
 from nosa_tune.db.store import Store
 from nosa_tune.dispatch.dispatcher import Dispatcher
+from nosa_tune.runtime.methods import METHODS
 from tests.support.kernels import GPU, workload
 from tests.support.records import H100, winner
 
@@ -16,7 +17,7 @@ WORK = workload(queries=1024, keys=1024)
 
 @pytest.fixture
 def store(db):
-    winners = [winner(name, WORK, H100) for name in Dispatcher(H100).plan(WORK, "sparse", False).choices]
+    winners = [winner(name, WORK, H100) for name in Dispatcher(H100).plan(WORK, METHODS["sparse"], False).choices]
     shared = {name: getattr(winners[0], name) for name in ("gpu", "arch", "triton", "torch", "workload", "fingerprint")}
     plan = TunedPlan(**shared, model="[bold]mine[/]", method="sparse", offload=False, time_us=2.0, default_us=3.0)
     store = Store(db, writable=True)
@@ -60,12 +61,12 @@ def test_import_keeps_a_held_winner_unless_the_new_one_is_fresher_or_faster(run,
         ('"stages": 2', '"stages": 77', "stages=77 is not one of"),
         ('"template": "core"', '"template": "other"', "no template named 'other'"),
         ('"format": 1', '"format": 2', "newer nosa-tune"),
-        ('"time_us": 10.0', '"time_us": "fast"', "time_us cannot be 'fast'"),
-        ('"time_us": 2.0', '"time_us": 0', "must be positive"),
+        ('"time_us": 10.0', '"time_us": "fast"', "got `str` - at `$.winners[0].time_us`"),
+        ('"time_us": 2.0', '"time_us": 0', "Expected `float` >="),
         ('"keys": 1024', '"keys": 0', "invalid workload"),
         ('"phase": "prefill"', '"phase": "Prefill"', "invalid workload"),
         ('"format": 1', '"format": "1"', "format is a number"),
-        ('"winners"', '"losers"', "lacks 'winners'"),
+        ('"winners"', '"losers"', "missing required field `winners`"),
     ],
 )
 def test_an_invalid_export_is_refused_whole(run, store, tmp_path, old, new, cause):

@@ -47,9 +47,9 @@ def test_the_page_has_every_section_stands_alone_and_keeps_names_as_text(run, db
     Store(db, writable=True).save(best, *sweep, replace(plan, workload=winner("sparse_schedule", work, H100).workload))
 
     assert run("bench", "--model=tiny", "--method=dense", "--seqlen=64,128", "--out", tmp_path).code == 0
-    measured = Measured.read(tmp_path)
     spent = {HOSTILE: 1.5, "core": 2.25}
-    measured.add(
+    measured = Measured.add_to(
+        tmp_path,
         Stages(
             gpu="x",
             model="y",
@@ -59,9 +59,8 @@ def test_the_page_has_every_section_stands_alone_and_keeps_names_as_text(run, db
             microseconds_per_token=spent,
             floors={"core": 2.0},
             tail_overlap=None,
-        )
+        ),
     )
-    measured.write(tmp_path)
     assert run("report", tmp_path).code == 0
 
     page = Page((tmp_path / "report.html").read_text())
@@ -99,4 +98,4 @@ def test_results_of_the_wrong_type_are_refused_by_name(run, tmp_path):
     (tmp_path / "bench.json").write_text(json.dumps(document))
     result = run("report", tmp_path)
     assert result.code == 2
-    assert "tokens_per_second cannot be '31,000'" in result.err
+    assert "got `str` - at `$.cells[0].tokens_per_second`" in result.err

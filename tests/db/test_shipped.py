@@ -9,8 +9,9 @@ from nosa_tune import Budget
 from nosa_tune.checkpoint.source import Source
 from nosa_tune.db.exchange import SHIPPED, dumps, read, shipped
 from nosa_tune.dispatch.dispatcher import Dispatcher
-from nosa_tune.dispatch.schedule import tunables
-from nosa_tune.reporting.published import LENGTHS, TOKENS_PER_SECOND
+from nosa_tune.reporting.published import TOKENS_PER_SECOND
+from nosa_tune.runtime.methods import METHODS, tunables
+from nosa_tune.runtime.table import LENGTHS
 from tests.support.records import H100
 
 
@@ -35,5 +36,11 @@ def test_a_new_user_of_an_h100_has_exact_plans(budget, phase, batches, lengths):
     shape, _ = Source("nosa-8b").describe(None, open_weights=False)
     workload = shape.step_workload if phase == "decode" else shape.workload
     for (method, offload), batch, length in itertools.product(TOKENS_PER_SECOND, batches, lengths):
-        plan = Dispatcher.open(H100).plan(workload(torch.bfloat16, budget, batch, length), method, offload)
+        plan = Dispatcher.open(H100).plan(workload(torch.bfloat16, budget, batch, length), METHODS[method], offload)
         assert plan.source == "shipped", plan
+
+
+def test_every_shipped_winner_is_for_todays_code():
+    assert {
+        one.template for one in shipped().winners if one.fingerprint != tunables()[one.template].fingerprint
+    } == set()

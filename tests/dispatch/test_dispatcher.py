@@ -8,17 +8,19 @@ from contextlib import closing
 import pytest
 import sqlalchemy
 import torch
+import triton
 
 import nosa_tune
 from nosa_tune.db.store import Store
 from nosa_tune.dispatch.dispatcher import Dispatcher
 from nosa_tune.kernel_templates import TEMPLATES
 from nosa_tune.kernel_templates.workload import bucket, bucket_below
+from nosa_tune.runtime.methods import METHODS
 from tests.support.kernels import GPU, workload
 from tests.support.records import A100, H100, H200, winner
 
 WORK = workload(queries=8192, keys=32768, dtype=torch.bfloat16)
-CORE = TEMPLATES["core"]
+CORE, SPARSE = TEMPLATES["core"], METHODS["sparse"]
 
 
 def choose(gpu, own=(), shipped=(), work=WORK):
@@ -53,13 +55,13 @@ def test_the_order_is_database_shipped_near_architecture_default():
 
 
 def test_another_gpus_plan_is_never_an_exact_match():
-    winners = [winner(name, WORK, H100) for name in Dispatcher(H100).plan(WORK, "sparse", True).choices]
-    assert Dispatcher(H100, winners).plan(WORK, "sparse", True, strict=True).exact
+    winners = [winner(name, WORK, H100) for name in Dispatcher(H100).plan(WORK, SPARSE, True).choices]
+    assert Dispatcher(H100, winners).plan(WORK, SPARSE, True, strict=True).exact
     for gpu, source in ((H200, "architecture"), (A100, "default")):
-        plan = Dispatcher(gpu, winners, winners).plan(WORK, "sparse", True)
+        plan = Dispatcher(gpu, winners, winners).plan(WORK, SPARSE, True)
         assert {(choice.source, choice.exact) for choice in plan.choices.values()} == {(source, False)}
         with pytest.raises(nosa_tune.NotTunedError, match=gpu.name):
-            Dispatcher(gpu, winners).plan(WORK, "sparse", True, strict=True)
+            Dispatcher(gpu, winners).plan(WORK, SPARSE, True, strict=True)
 
 
 def test_a_near_winner_is_used_only_if_it_is_near_enough_and_valid_here():
@@ -116,3 +118,19 @@ def test_a_prefill_makes_no_query_after_load(db):
 def test_running_a_model_never_imports_optuna():
     code = "import sys, nosa_tune; nosa_tune.load('tiny').prefill([[1]]); sys.exit('optuna' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
+
+
+def test_a_winner_is_fresh_on_every_triton_that_it_was_confirmed_on():
+    confirmed = winner("core", WORK, H100, triton="3.1", confirmed={"3.1": "", triton.__version__: ""})
+    assert Dispatcher(H100, [confirmed]).choose(CORE, WORK).stale is None
+
+
+def test_a_new_config_or_key_field_loses_no_winner(monkeypatch):
+    stored = winner("core", WORK, H100, {"stages": 3})
+    del stored.config["warps"]
+    assert Dispatcher(H100, [stored]).choose(CORE, WORK).config == CORE.config(stages=3)
+    monkeypatch.setattr(type(CORE), "depends_on", (*CORE.depends_on, "qk_norm"))
+    assert choose(H100, [stored]) == (3, "database")
+    assert choose(H100, [stored], work=workload(**vars(WORK) | {"qk_norm": True})) == (3, "near")
+    monkeypatch.setattr(type(CORE), "depends_on", (*CORE.depends_on, "mlp"))  # which has no default
+    assert choose(H100, [stored]) == (3, "near")

@@ -3,19 +3,21 @@
 from contextlib import closing
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 
 from nosa_tune import Budget
 from nosa_tune.checkpoint.source import Source
-from nosa_tune.checkpoint.weights import Weights
 from nosa_tune.db.exchange import shipped
 from nosa_tune.dispatch.dispatcher import Dispatcher
-from nosa_tune.dispatch.plan import Kernels
+from nosa_tune.dispatch.kernels import Kernels
 from nosa_tune.kernel_templates import TEMPLATES
 from nosa_tune.kernel_templates.workload import Gpu
 from nosa_tune.runtime.decode.decoder import Decoder
 from nosa_tune.runtime.engine import Engine
+from nosa_tune.runtime.methods import METHODS
+from nosa_tune.runtime.weights import Weights
 from nosa_tune.search.compiling import compile_config, compile_only
 from nosa_tune.search.workers import Worker
 from tests.support.kernels import SMALL, workload
@@ -75,9 +77,10 @@ def test_every_shipped_config_compiles_and_fits_shared_memory(compiler):
 def compile_step(method, offload, changes):
     """The names of the kernels in a decode step."""
     shape, cpu = replace(Source("tiny").describe(None, open_weights=False)[0], layers=2, **changes), torch.device("cpu")
-    engine = Engine(weights=Weights.random(shape, torch.bfloat16, cpu), method=method, offload=offload, budget=SMALL)
+    weights, method = Weights.random(shape, torch.bfloat16, cpu), METHODS[method]
+    engine = Engine(weights=weights, method=method, offload=offload, budget=SMALL).prepared(np.arange(64))
     plan = Dispatcher(Gpu("any", 90)).plan(shape.step_workload(torch.bfloat16, SMALL, 1, 512), method, offload)
-    decoder = Decoder(engine, Kernels(plan, launch=True), engine.new_storage(1), 512)
+    decoder = Decoder(engine, Kernels(plan, launch=True), engine.new_storage([512]), 512)
     with compile_only(90) as kernels:
         decoder(torch.zeros(1, dtype=torch.int64))
     return {kernel.name for kernel in kernels}

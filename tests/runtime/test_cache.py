@@ -10,10 +10,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import nosa_tune
-from nosa_tune.dispatch.plan import Kernels
+from nosa_tune.dispatch.kernels import Kernels
 from nosa_tune.kernel_templates.pinned import pinned_bytes
 from nosa_tune.kernel_templates.template import relative_error
-from nosa_tune.runtime import methods
+from nosa_tune.runtime.methods.sparse import SparsePrefill
 from tests.support.models import assert_same_logits, prompt, tiny
 
 pytestmark = pytest.mark.usefixtures("references")
@@ -39,7 +39,7 @@ def test_any_split_equals_one_prefill_of_the_whole(method, offload, cuts):
 def test_one_document_many_questions(offload):
     model, document = tiny("sparse", offload), prompt(530)
     cache = model.new_cache(max_len=700)
-    pages = cache._storage.layers[0].pages.data_ptr()
+    pages = cache._contents.storage.layers[0].pages.data_ptr()
     model.prefill([document], cache=cache)
     for seed in (1, 2):
         cache.truncate(500)
@@ -47,7 +47,7 @@ def test_one_document_many_questions(offload):
         assert_same_logits(answer.logits, tiny().prefill([document[:500] + prompt(170, seed)], logits_to_keep=9).logits)
     cache.reset()
     assert torch.equal(model.prefill([prompt(99)], cache=cache).logits, model.prefill([prompt(99)]).logits)
-    assert cache._storage.layers[0].pages.data_ptr() == pages
+    assert cache._contents.storage.layers[0].pages.data_ptr() == pages
 
 
 def test_each_sequence_may_be_truncated_to_its_own_length():
@@ -69,7 +69,7 @@ def test_an_error_midway_leaves_the_cache_as_it_was(monkeypatch, offload):
             raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
-        patch.setattr(methods.Sparse, "finish", fail_in_the_last_layer)
+        patch.setattr(SparsePrefill, "finish", fail_in_the_last_layer)
         with pytest.raises(KeyboardInterrupt):
             model.prefill([prompt(200, seed=9)], cache=cache)
     assert cache.lengths == [450]
@@ -86,7 +86,9 @@ def test_a_cache_must_match_the_model_and_the_batch():
 
 
 def test_offload_leaves_every_layers_keys_and_values_on_the_host():
-    resident, offloaded = (tiny("sparse", offload).prefill([prompt(200)]).cache._storage for offload in (False, True))
+    resident, offloaded = (
+        tiny("sparse", offload).prefill([prompt(200)]).cache._contents.storage for offload in (False, True)
+    )
     for ours, theirs in zip(offloaded.layers, resident.layers, strict=True):
         assert ours.pages.device.type == "cpu"
         assert ours.pages.is_pinned() or not torch.cuda.is_available()
@@ -95,7 +97,7 @@ def test_offload_leaves_every_layers_keys_and_values_on_the_host():
 
 def test_a_continued_offloaded_prefill_gathers_what_is_held(monkeypatch):
     cache, used = tiny("sparse", True).prefill([prompt(200)]).cache, []
-    monkeypatch.setattr(Kernels, "__getattr__", lambda self, name: used.append(name) or self.functions[name])
+    monkeypatch.setattr(Kernels, "__getitem__", lambda self, one: used.append(one.name) or self.functions[one.name])
     tiny("sparse", True).prefill([[1]], cache=cache)
     assert used.count("gather_pages") == used.count("store_pages") == 2
 
@@ -106,7 +108,7 @@ def test_dropping_a_cache_frees_it_without_the_garbage_collector():
     gc.disable()
     try:
         cache = tiny("infinigen", True).prefill([prompt(100)]).cache
-        storage = weakref.ref(cache._storage)
+        storage = weakref.ref(cache._contents.storage)
         del cache
         assert storage() is None
         assert pinned_bytes() == before
@@ -115,28 +117,31 @@ def test_dropping_a_cache_frees_it_without_the_garbage_collector():
 
 
 def test_infinigen_keeps_the_keys_in_the_channels_that_its_first_queries_use_most(monkeypatch):
-    queries, observe = [], methods.Sparse.observe
+    queries, observe = [], SparsePrefill.observe
 
     def record(self, layer, rows, q, *others):
         queries.extend([q.float().unflatten(1, (2, -1))] * (layer == 0))
         observe(self, layer, rows, q, *others)
 
-    monkeypatch.setattr(methods.Sparse, "observe", record)
+    monkeypatch.setattr(SparsePrefill, "observe", record)
     model = nosa_tune.load("tiny", method="infinigen", offload=True, calibration=prompt(300, seed=5))
     cache = model.prefill([prompt(150)]).cache
     model.prefill([prompt(100, seed=1)], cache=cache)
-    calibration, first_call, _ = queries
+    calibration, _, first_call = queries  # the second call reads all 250 tokens
 
     for head in range(2):
         vectors = torch.linalg.svd(calibration[:, head].mean(1).cpu().double()).Vh.T.float()
-        channels = cache._storage.channels[0, 0, head].float().cpu()
+        channels = cache._contents.storage.extras[1][0, 0, head].float().cpu()
         match, which = (vectors.T @ channels).abs().max(0)
         assert match.min() > 0.99
         weights = (first_call[:, head].cpu() @ vectors).abs().sum((0, 1))
         assert len(set(which.tolist())) == 32
         assert weights[which].min() >= 0.99 * weights.topk(32).values[-1]
-        keys = cache._storage.layers[0].read(0, 250)[0][:, head].float()
-        assert relative_error(cache._storage.partial_keys[0, :, head].flatten(0, 1)[:250].cpu(), keys @ channels) < 5e-3
+        keys = cache._contents.storage.layers[0].read(0, 250)[0][:, head].float()
+        assert (
+            relative_error(cache._contents.storage.extras[0][0, :, head].flatten(0, 1)[:250].cpu(), keys @ channels)
+            < 5e-3
+        )
 
 
 @pytest.mark.gpu
@@ -146,10 +151,8 @@ def test_continuing_through_the_tuned_kernels_at_length(golden_folder, method):
     model, ids = nosa_tune.load(golden_folder, offload=True, **options), prompt(40000)
     cache = model.prefill([ids[:20011]]).cache
     whole = nosa_tune.load(golden_folder, **options).prefill([ids], logits_to_keep=64).logits
-    errors = (model.prefill([ids[20011:]], cache=cache, logits_to_keep=64).logits - whole).norm(dim=-1) / whole.norm(
-        dim=-1
-    )
-    assert errors.median() < (0.02 if method == "dense" else 0.06)  # the bounds of the golden test on this checkpoint
+    continued = model.prefill([ids[20011:]], cache=cache, logits_to_keep=64).logits
+    assert_same_logits(continued, whole, 0.02 if method == "dense" else 0.06)  # the golden test's bounds
 
 
 @pytest.mark.gpu

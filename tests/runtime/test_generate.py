@@ -9,11 +9,14 @@ import torch
 
 import nosa_tune
 from nosa_tune import InputError
-from nosa_tune.dispatch.plan import Kernels
-from nosa_tune.runtime import methods
-from nosa_tune.runtime.decode import methods as step_methods
+from nosa_tune.dispatch.kernels import Kernels
+from nosa_tune.kernel_templates.template import relative_error
+from nosa_tune.runtime.decode.attention import SelectingDecode
 from nosa_tune.runtime.decode.decoder import Decoder
 from nosa_tune.runtime.decode.generation import Sampling
+from nosa_tune.runtime.methods.dense import DenseDecode
+from nosa_tune.runtime.methods.infinigen import InfiniGenDecode
+from nosa_tune.runtime.methods.sparse import SparsePrefill
 from tests.support import checkpoints, oracle
 from tests.support.kernels import DEVICE, ON_GPU
 from tests.support.models import assert_same_logits, prompt, tiny
@@ -25,11 +28,11 @@ FULL = 6 * 64  # the tokens that tiny's budget covers
 def decode(model, prompts, starts, steps, *, launch=ON_GPU, pool_blocks=None):
     """Prefills each prompt up to its start, and then feeds it its own next tokens. Unwritten slots hold NaN."""
     cache = model.new_cache(batch=len(prompts), max_len=max(starts) + steps)
-    for tensor in (tensor for kv in cache._storage.layers for tensor in vars(kv).values()):
+    for tensor in (tensor for kv in cache._contents.storage.layers for tensor in vars(kv).values()):
         tensor.fill_(torch.nan)
     model.prefill([ids[:start] for ids, start in zip(prompts, starts, strict=True)], cache=cache)
     kernels = Kernels(model.plan(max(starts), batch=len(prompts), phase="decode"), launch=launch)
-    decoder = Decoder(model._engine, kernels, cache._storage, steps, pool_blocks)
+    decoder = Decoder(model.engine, kernels, cache._contents.storage, steps, pool_blocks)
     fed = torch.tensor([ids[start : start + steps] for ids, start in zip(prompts, starts, strict=True)], device=DEVICE)
     return torch.stack([decoder(tokens).clone() for tokens in fed.T], 1), decoder
 
@@ -63,21 +66,23 @@ def test_the_kernels_take_the_steps_that_the_references_do(monkeypatch, method, 
     without_graphs(monkeypatch)  # the references wait for the GPU, and need the cache on their own device
     want, computed = decode(tiny(method, offload and not ON_GPU), prompts, starts, 3, launch=False)
     assert_same_logits(got, want)
+    for ours, theirs in zip(*map(written_by_steps, (launched, computed)), strict=True):
+        assert relative_error(ours.to(DEVICE), theirs.to(DEVICE)) < (0.02 if ON_GPU else 1e-4)
     if not ON_GPU:
         assert launched.pages_fetched() == computed.pages_fetched()
-        torch.testing.assert_close(*map(last_sequence, (launched, computed)), atol=1e-4, rtol=1e-4)
 
 
-def last_sequence(decoder):
-    """All that the storage holds of it, once it has 785 tokens."""
-    storage = decoder._forward.method.storage
+def written_by_steps(decoder):
+    """What three steps have added to the storage, for a last sequence that had 782 tokens."""
+    torch.get_device_module(DEVICE).synchronize()
+    storage = decoder.attention.storage
     layers = [kv.blocks(*storage.first_blocks[-2:]) for kv in storage.layers]
-    held = [kv.read(0, 785) for kv in layers]
-    if not isinstance(decoder._forward.method, step_methods.DenseStep):  # whose prefill makes no windows
-        held += [(kv.windows[:48], kv.importance[:12]) for kv in layers]
-    return (
-        held if storage.partial_keys is None else [held, storage.partial_keys[:, storage.first_blocks[-2] + 12, :, :17]]
-    )
+    written = [tensor[782:] for kv in layers for tensor in kv.read(0, 785)]
+    if not isinstance(decoder.attention, DenseDecode):  # whose prefill makes no windows
+        written += [tensor for kv in layers for tensor in (kv.windows[47], kv.importance[11])]
+    written += [keys[:, storage.first_blocks[-2] + 12, :, 14:17] for keys in storage.extras[:1]]
+    assert all(tensor.isfinite().all() for tensor in written)
+    return written
 
 
 @pytest.mark.parametrize("budget", ["2,1,1,0", "5,4,1,0", "7,1,2,2", "10000000,500,16,1"])
@@ -93,29 +98,33 @@ def test_200_steps_in_nosas_shape_at_length(golden_folder, method, offload):
     model = nosa_tune.load(golden_folder, method=method, offload=offload, indexer=golden_folder / "indexer/ckpt.pt")
     prompts, starts = [prompt(32000, seed) for seed in range(2)], [64 * model.budget.total - 70, 31003]
     got, want = decode(model, prompts, starts, 200)[0], prefilled(model, prompts, starts, 200).logits
-    errors = (got - want).norm(dim=-1) / want.norm(dim=-1)
-    assert errors.median(1).values.max() < (0.02 if method == "dense" else 0.06)  # the bounds of the golden test
+    assert_same_logits(got, want, 0.02 if method == "dense" else 0.06)  # the bounds of the golden test
 
 
 @pytest.mark.parametrize("offload", [False, True])
 def test_infinigen_attends_to_the_blocks_that_its_speculation_gives(monkeypatch, offload):
     """Every head's query is speculated apart here, in plain PyTorch, from what the last layer saw."""
     model, seen, checked = tiny("infinigen", offload), {}, []
-    project, attend = step_methods.InfiniGenStep.project, step_methods.SparseStep.attend
+    projection, attend = InfiniGenDecode.projection, SelectingDecode.attend
 
-    def noting(self, layer, normed):
-        seen[layer] = normed.float()
-        return project(self, layer, normed)
+    def noting(self, layer):
+        def project(kernels, x, norm):
+            seen[layer] = torch.nn.functional.rms_norm(x.float(), x.shape[1:], norm.weight.float(), norm.eps)
+            return projection(self, layer)(kernels, x, norm)
+
+        return project
 
     def checking(self, layer, q, forecasts):
         out = attend(self, layer, q, forecasts)
         if layer == 1:
             rows, kv = self.step.positions.long(), self.storage.layers[1]
             k, v, bias = (x.to(DEVICE).float() for x in kv.read(0, int(rows) + 1))
-            first, second = (seen[0] @ self.weights.layers[1].projections[:512].float().T).view(2, 4, 64).chunk(2, 2)
+            first, second = (
+                (seen[0] @ self.weights.layers[1].projections.weight[:512].float().T).view(2, 4, 64).chunk(2, 2)
+            )
             cos, sin = self.shape.rope.on(DEVICE)(rows).chunk(2, 1)
             guess = torch.cat([first * cos - second * sin, second * cos + first * sin], 2)
-            channels = self.storage.channels[1, 0].float()
+            channels = self.storage.extras[1][1, 0].float()
             by_token = torch.einsum("ghc,gtc->gt", guess @ channels, k.transpose(0, 1) @ channels)
             scores = oracle.pool(by_token.unfold(1, 16, 16).amax(2), -(-len(k) // 64))
             cis = bias * torch.log(torch.tensor(2.0))
@@ -123,8 +132,8 @@ def test_infinigen_attends_to_the_blocks_that_its_speculation_gives(monkeypatch,
             checked.append(((out - want).norm() / want.norm()).item())
         return out
 
-    monkeypatch.setattr(step_methods.InfiniGenStep, "project", noting)
-    monkeypatch.setattr(step_methods.SparseStep, "attend", checking)
+    monkeypatch.setattr(InfiniGenDecode, "projection", noting)
+    monkeypatch.setattr(SelectingDecode, "attend", checking)
     without_graphs(monkeypatch)
     decode(model, [prompt(900)], [600], 200)
     assert len(checked) == 200
@@ -132,14 +141,14 @@ def test_infinigen_attends_to_the_blocks_that_its_speculation_gives(monkeypatch,
 
 
 def test_only_missing_blocks_are_fetched_and_the_least_recently_used_go(monkeypatch):
-    wanted, select = [], step_methods.SparseStep.select
+    wanted, select = [], SelectingDecode.select
 
     def noting(self, layer, scores):
         selected = select(self, layer, scores)
         wanted.append((selected.listed[0].tolist(), selected.pool.held[0].tolist()))
         return selected
 
-    monkeypatch.setattr(step_methods.SparseStep, "select", noting)
+    monkeypatch.setattr(SelectingDecode, "select", noting)
     without_graphs(monkeypatch)
     results = {}
     for size in (6, 9):
@@ -207,9 +216,9 @@ def test_an_error_midway_leaves_the_cache_as_it_was():
 
 
 def test_a_generation_frees_its_cache_without_the_garbage_collector(monkeypatch):
-    storages, finish = [], methods.Sparse.finish
+    storages, finish = [], SparsePrefill.finish
     monkeypatch.setattr(
-        methods.Sparse,
+        SparsePrefill,
         "finish",
         lambda self, *rest: (storages.append(weakref.ref(self.wave.storage)), finish(self, *rest)),
     )
@@ -270,7 +279,7 @@ def test_bad_options_are_refused_before_any_work(monkeypatch, options, cause):
 def test_later_steps_are_one_graph_and_never_wait_for_the_gpu(monkeypatch, method):
     _, decoder = decode(tiny(method, True), [prompt(600)], [500], 2)
     tokens = torch.ones(1, dtype=torch.int64, device=DEVICE)
-    monkeypatch.setattr(Kernels, "__getattr__", None)
+    monkeypatch.setattr(Kernels, "__getitem__", None)
     torch.cuda.set_sync_debug_mode("error")
     try:
         logits = decoder(tokens)

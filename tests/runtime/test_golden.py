@@ -1,9 +1,10 @@
-"""Logits against NOSA's own implementation. Rounding flips near-tied picks, so the median position is judged."""
+"""Logits against NOSA's own implementation. Rounding flips near-tied picks, which the measure allows for."""
 
 import pytest
 import torch
 
 import nosa_tune
+from nosa_tune.search.checking import logits_error
 from tests.support.golden import LOGITS
 
 CASES = ["L1500", pytest.param("L9000", marks=pytest.mark.gpu), pytest.param("L14000", marks=pytest.mark.gpu)]
@@ -19,8 +20,7 @@ def prefill(folder, case, method, offload=False, budget=None):
 
 
 def error(logits, case, method):
-    golden = torch.tensor(LOGITS[f"{case}_{method}"]).float()
-    return ((logits - golden).norm(dim=1) / golden.norm(dim=1)).median()
+    return logits_error(logits, torch.tensor(LOGITS[f"{case}_{method}"]).float())
 
 
 @pytest.mark.parametrize("method", ["dense", "sparse", "sparda"])

@@ -6,7 +6,8 @@ import torch
 import triton
 
 import nosa_tune
-from nosa_tune.runtime import methods, wave
+from nosa_tune.runtime import wave
+from nosa_tune.runtime.methods import dense
 from tests.support.models import assert_same_logits, prompt, tiny
 
 pytestmark = pytest.mark.usefixtures("references")
@@ -47,10 +48,10 @@ def test_padding_is_ignored_even_if_it_is_no_token(side):
 
 
 def test_dense_attention_shared_between_sdpa_and_the_kernel(monkeypatch):
-    prompts, lengths, sdpa = [*PROMPTS, prompt(256)], [], methods.cudnn_attention
+    prompts, lengths, sdpa = [*PROMPTS, prompt(256)], [], dense.cudnn_attention
     want = tiny("dense").prefill(prompts, logits_to_keep=9).logits
-    monkeypatch.setitem(methods.CUDNN_FROM, tiny().device.type, 100)
-    monkeypatch.setattr(methods, "cudnn_attention", lambda q, *others: lengths.append(len(q)) or sdpa(q, *others))
+    monkeypatch.setitem(dense.CUDNN_FROM, tiny().device.type, 100)
+    monkeypatch.setattr(dense, "cudnn_attention", lambda q, *others: lengths.append(len(q)) or sdpa(q, *others))
     assert_same_logits(tiny("dense").prefill(prompts, logits_to_keep=9).logits, want)
     assert lengths == [384, 384, 256]
 

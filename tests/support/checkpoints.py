@@ -6,8 +6,9 @@ import torch
 from safetensors.torch import save_file
 
 from nosa_tune.checkpoint.architecture import Architecture
+from nosa_tune.checkpoint.files import FORECAST_NAMES
 from nosa_tune.checkpoint.source import PRESETS
-from nosa_tune.checkpoint.weights import FORECAST_NAMES, Weights
+from nosa_tune.runtime.weights import Weights
 from tests.support.kernels import DEVICE, DTYPE
 
 CONFIG = json.loads(PRESETS["tiny"].read_text())

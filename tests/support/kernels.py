@@ -7,13 +7,17 @@ import torch
 
 from nosa_tune import Budget
 from nosa_tune.dispatch.dispatcher import Dispatcher, assemble
-from nosa_tune.dispatch.plan import Choice, Kernels
+from nosa_tune.dispatch.kernels import Kernels
+from nosa_tune.dispatch.plan import Choice
 from nosa_tune.kernel_templates.attention.reference import block_mask, core_mask
 from nosa_tune.kernel_templates.batch import Batch, Piece
+from nosa_tune.kernel_templates.compress import Compress
 from nosa_tune.kernel_templates.layout import LayerKV, blocks_for, logit_scale
+from nosa_tune.kernel_templates.selection import Selection
 from nosa_tune.kernel_templates.template import TOLERANCE, relative_error
 from nosa_tune.kernel_templates.workload import Gpu, Workload
 from nosa_tune.runtime.attention import attend_sparse
+from nosa_tune.runtime.methods import METHODS
 from tests.support import oracle
 
 ON_GPU = torch.cuda.is_available()
@@ -73,7 +77,7 @@ def check_against_oracle(sequences, budget=SMALL, configs=FAST, starts=None, for
     (q_heads, head_dim), kv_heads, longest = q.shape[1:], k.shape[1], max(len(s[0]) for s in sequences)
     shape = {"q_heads": q_heads, "kv_heads": kv_heads, "head_dim": head_dim, "dtype": q.dtype, "budget": budget}
     work = workload(**shape, hidden=4096, mlp=16384, queries=longest, keys=longest)
-    method = "sparda" if forecast else "sparse"
+    method = METHODS["sparda" if forecast else "sparse"]
     if configs is None:
         plan = Dispatcher.open(GPU).plan(work, method, False)
     else:
@@ -86,11 +90,11 @@ def check_against_oracle(sequences, budget=SMALL, configs=FAST, starts=None, for
         tensor.fill_(torch.nan)
     whole = Batch(tuple(Piece(first, 0, len(s[0])) for first, s in zip(firsts, sequences, strict=False)), DEVICE)
     kv.write(whole.slots, *(torch.cat([s[part] for s in sequences]) for part in (1, 2, 3)))
-    kernels.compress(kv, whole)
+    kernels[Compress](kv, whole)
 
     batch = Batch(tuple(p._replace(start=start) for p, start in zip(whole.pieces, starts, strict=True)), DEVICE)
     packed = torch.cat([s[0][start:] for s, start in zip(sequences, starts, strict=True)])
-    masks, select = [], kernels.selection
+    masks, select = [], kernels[Selection]
 
     def recording(scores, kv, span, budget):
         picks = select(scores, kv, span, budget)

@@ -3,9 +3,9 @@
 from functools import cache
 
 import numpy as np
-import torch
 
 import nosa_tune
+from nosa_tune.search.checking import logits_error
 from tests.support.kernels import ON_GPU
 
 
@@ -18,9 +18,10 @@ def prompt(length, seed=0):
     return np.random.default_rng(seed).integers(512, size=length).tolist()
 
 
-def assert_same_logits(got, want):
-    """Equal but for rounding. On a GPU that can flip a near-tied pick, so the median position is judged."""
+def assert_same_logits(got, want, bound=0.02):
+    """[..., positions, vocab], equal but for rounding. In 16 bits that can flip a near-tied pick."""
     assert got.shape == want.shape
-    errors = (got - want).norm(dim=-1) / want.norm(dim=-1)
-    assert torch.isfinite(errors).all()
-    assert errors.median() < 0.02 if ON_GPU else errors.max() < 1e-4
+    if ON_GPU:
+        assert logits_error(got, want) < bound
+    else:
+        assert ((got - want).norm(dim=-1) / want.norm(dim=-1)).max() < 1e-4

@@ -4,11 +4,11 @@ import pkgutil
 import sys
 from pathlib import Path
 
-from nosa_tune.dispatch.schedule import tunables
 from nosa_tune.errors import InputError
 from nosa_tune.kernel_templates import TEMPLATES
 from nosa_tune.kernel_templates.template import Config, Template
 from nosa_tune.kernel_templates.workload import Workload
+from nosa_tune.runtime.methods import tunables
 
 TemplateLike = Template | type[Template] | str
 

@@ -1,0 +1,42 @@
+"""`nosa-tune refresh`."""
+
+import sys
+from typing import Annotated
+
+from typer import Exit, Option
+
+from nosa_tune.cli import common
+
+
+def refresh(
+    packaged: Annotated[bool, Option("--shipped", help="The package's own plans, not the database's.")] = False,
+    template: common.TemplatesFlag = None,
+    device: common.DeviceFlag = None,
+    db: common.DbFlag = None,
+) -> None:
+    """Make stale winners fresh where they still hold, without a search. Exit 1 if any stays stale."""
+    from contextlib import closing
+
+    from nosa_tune.db.exchange import ShippedFiles
+    from nosa_tune.db.records import Winner
+    from nosa_tune.db.store import Store, database_path
+    from nosa_tune.runtime.custom import find_template
+    from nosa_tune.search.refreshing import Refresher
+    from nosa_tune.search.stations import local_stations
+
+    custom, doubts = list(map(find_template, template or ())), list[str | None]()
+    store = ShippedFiles() if packaged else Store(Store(database_path(db), writable=False).path, writable=True)
+
+    def report(winner: Winner, doubt: str | None) -> None:
+        doubts.append(doubt)
+        if doubt:
+            print(f"{common.name_winner(winner)} stays stale: {doubt}")
+        else:
+            store.save(winner)
+            print(f"{common.name_winner(winner)} holds", file=sys.stderr)
+
+    with closing(local_stations(device)[0]) as station:
+        Refresher(station, custom).run(store.results().winners, report)
+    print(f"Refreshed {doubts.count(None)} of {len(doubts)} stale winners.")
+    if any(doubts):
+        raise Exit(1)

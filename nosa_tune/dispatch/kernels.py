@@ -1,0 +1,50 @@
+"""A plan's templates as functions."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, ParamSpec, Protocol, TypeVar
+
+import torch
+import triton
+
+from nosa_tune.dispatch.plan import Plan
+from nosa_tune.kernel_templates import TEMPLATES
+from nosa_tune.kernel_templates.budget import Budget
+from nosa_tune.kernel_templates.layout import blocks_for
+
+Inputs = ParamSpec("Inputs")
+Output_co = TypeVar("Output_co", covariant=True)
+
+
+class Launchable(Protocol[Inputs, Output_co]):
+    """A template, as the type checker sees it: its reference gives the signature of its launch."""
+
+    name: str
+
+    def reference(self, *arguments: Inputs.args, **keywords: Inputs.kwargs) -> Output_co: ...
+
+
+def launches_kernels(device: torch.device) -> bool:
+    """Otherwise the templates' references do the computing."""
+    return device.type == "cuda" or triton.knobs.runtime.interpret
+
+
+class Kernels:
+    """Each of a plan's templates, bound to its config: `kernels[RmsNorm](x, weight, eps)`."""
+
+    def __init__(self, plan: Plan, *, launch: bool) -> None:
+        self.plan, self.budget, blocks = plan, plan.workload.budget, blocks_for(plan.workload.keys)
+        if self.budget.total > max(blocks, 1024):  # it only says "everything", and would size the lists of picks
+            self.budget = Budget(total=max(blocks, 2), select=1, local=1, init=0)
+        self.functions: dict[str, Callable[..., Any]] = {
+            name: partial(TEMPLATES[name].launch, choice.config) if launch else TEMPLATES[name].reference
+            for name, choice in plan.choices.items()
+            if name in TEMPLATES
+        }
+
+    @classmethod
+    def on(cls, plan: Plan, device: torch.device) -> "Kernels":
+        return cls(plan, launch=launches_kernels(device))
+
+    def __getitem__(self, template: type[Launchable[Inputs, Output_co]]) -> Callable[Inputs, Output_co]:
+        return self.functions[template.name]

@@ -1,0 +1,122 @@
+"""Stored plans as the dispatcher would resolve them, and merging results from elsewhere."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Annotated, Literal
+
+import msgspec
+import torch
+
+from nosa_tune.db.records import Json, Results, TunedPlan, Winner
+from nosa_tune.dispatch.dispatcher import Dispatcher, staleness
+from nosa_tune.dispatch.plan import Origin, Plan
+from nosa_tune.errors import InputError
+from nosa_tune.kernel_templates.budget import Budget
+from nosa_tune.kernel_templates.template import Template
+from nosa_tune.kernel_templates.workload import OPTIONAL, Gpu, Phase, Workload
+from nosa_tune.runtime.methods import parse_method, tunables
+
+Size = Annotated[int, msgspec.Meta(ge=1, le=2**31)]
+
+
+@dataclass(frozen=True)
+class Entry:
+    record: TunedPlan
+    source: Origin
+    plan: Plan
+
+    @property
+    def stale(self) -> str | None:
+        """The first reason that the plan needs a new search."""
+        for name, choice in self.plan.choices.items():
+            if choice.stale or not choice.exact:
+                return f"{name}: {choice.stale or 'no valid tuned config'}"
+        return None
+
+
+def entries(results: Results, source: Origin) -> list[Entry]:
+    winners = ([], results.winners) if source == Origin.SHIPPED else (results.winners, [])
+    dispatchers = {gpu: Dispatcher(gpu, *winners) for gpu in {Gpu(plan.gpu, plan.arch) for plan in results.plans}}
+
+    def entry(record: TunedPlan) -> Entry:
+        dispatcher, method = dispatchers[Gpu(record.gpu, record.arch)], parse_method(record.method)
+        return Entry(record, source, dispatcher.plan(workload_of(record.workload), method, record.offload))
+
+    def order(entry: Entry) -> tuple[object, ...]:
+        record, workload = entry.record, entry.plan.workload
+        setting = record.gpu, record.model, workload.phase != "prefill", record.workload.get("budget", "")
+        return *setting, record.method, record.offload, workload.batch, workload.keys
+
+    return sorted(map(entry, results.plans), key=order)
+
+
+class _Key(msgspec.Struct):
+    """What a stored key may hold. Whatever it leaves out makes no difference to its template."""
+
+    phase: Phase
+    dtype: Literal["bfloat16", "float16", "float32"]
+    budget: str = "release"
+    hidden: Size = 128
+    mlp: Size = 128
+    q_heads: Size | None = None
+    kv_heads: Size = 1
+    group: Size = 1
+    head_dim: Size = 128
+    batch: Size = 1
+    tokens: Size = 1
+    queries: Size | None = None
+    keys: Size | None = None
+
+
+def workload_of(key: Json) -> Workload:
+    """A workload with this key."""
+    try:
+        fields = msgspec.structs.asdict(msgspec.convert(key, _Key))
+        fields |= {name: msgspec.convert(key.get(name, usual), type(usual)) for name, usual in OPTIONAL.items()}
+        tokens, group = fields.pop("tokens"), fields.pop("group")
+        implied = {"q_heads": fields["kv_heads"] * group, "queries": tokens, "keys": tokens}
+        fields |= {name: fields[name] or value for name, value in implied.items()}
+        if fields["q_heads"] < fields["kv_heads"]:
+            raise ValueError("it has fewer query heads than KV heads")
+        fields["dtype"], fields["budget"] = getattr(torch, key["dtype"]), Budget.parse(fields["budget"])
+        return Workload(**fields)
+    except ValueError as error:
+        raise InputError(f"invalid workload {key}: {error}") from error
+
+
+def check_records(incoming: Results, custom: Iterable[Template] = ()) -> None:
+    """Raises unless every winner and plan is one that could be dispatched."""
+    known = tunables() | {template.name: template for template in custom}
+    for winner in incoming.winners:
+        if winner.template not in known:
+            raise InputError(f"there is no template named {winner.template!r}; if it is yours, give --template")
+        try:
+            known[winner.template].config.parse(winner.config)
+        except InputError as error:
+            raise InputError(f"invalid config for {winner.template}: {error}") from None
+        workload_of(winner.workload)
+    for plan in incoming.plans:
+        parse_method(plan.method)
+        workload_of(plan.workload)
+
+
+def worth_importing(incoming: Results, held: Results, custom: Iterable[Template] = ()) -> Results:
+    """Of the incoming records, which are valid, those that are new or better than any other with their key."""
+    known = tunables() | {template.name: template for template in custom}
+
+    def merit(record: Winner | TunedPlan) -> tuple[bool, float]:
+        return isinstance(record, Winner) and staleness(record, known[record.template]) is None, -record.time_us
+
+    records: list[Winner | TunedPlan] = [*held.winners, *held.plans]
+    best, taken = {record.identity: record for record in records}, {}
+    records = [*incoming.winners, *incoming.plans]
+    for record in records:
+        rival = kept = best.get(record.identity)
+        if rival is None or merit(record) > merit(rival):
+            kept = record
+        if isinstance(record, Winner) and isinstance(rival, Winner) and isinstance(kept, Winner):
+            kept = replace(kept, confirmed=kept.confirmed_with(rival) | kept.confirmed_with(record))
+        if kept and kept != rival:
+            best[record.identity] = taken[record.identity] = kept
+    winners = tuple(record for record in taken.values() if isinstance(record, Winner))
+    return Results(winners, tuple(record for record in taken.values() if isinstance(record, TunedPlan)))

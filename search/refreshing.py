@@ -1,0 +1,118 @@
+"""Making stale winners fresh without a search, where they still hold."""
+
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from statistics import geometric_mean
+
+import triton
+
+from nosa_tune.db.records import Winner
+from nosa_tune.dispatch.dispatcher import Dispatcher, staleness
+from nosa_tune.dispatch.schedule import Schedule, ScheduleConfig
+from nosa_tune.errors import InputError
+from nosa_tune.kernel_templates import TEMPLATES
+from nosa_tune.kernel_templates.template import Config, Template, Tunable
+from nosa_tune.kernel_templates.workload import Gpu
+from nosa_tune.runtime.methods import tunables
+from nosa_tune.search import measuring
+from nosa_tune.search.catalogue import workload_of
+from nosa_tune.search.compiling import precompile
+from nosa_tune.search.stations import PATIENCE_SECONDS, Station, compiler_pool
+from nosa_tune.search.subjects import TemplateJob
+from nosa_tune.search.tracing import launch_digest
+from nosa_tune.search.workers import Failure
+
+SLOWER, NOISE_US = 1.15, 3.0  # the most that a winner may lose to its recorded time, and to the default
+RACE_SECONDS = 0.08
+Report = Callable[[Winner, str | None], None]  # hears of each stale winner: as it now is, and why if it stays stale
+
+
+class Refresher:
+    """A winner holds if it compiles and launches exactly what it did, which takes no GPU to see.
+
+    Failing that, on the station's own GPU, it holds if its result is right and it is as fast as it was.
+    """
+
+    def __init__(self, station: Station, custom: Iterable[Template] = ()) -> None:
+        self.station, self.compilers = station, station.compilers or compiler_pool()
+        self.known = tunables() | {template.name: template for template in custom}
+
+    def run(self, winners: Sequence[Winner], report: Report) -> None:
+        """The schedules come last, since their templates' winners decide for them."""
+        current = {winner.identity: winner for winner in winners}
+        stale = [one for one in winners if one.template in self.known and staleness(one, self.known[one.template])]
+        stale.sort(key=lambda winner: isinstance(self.known[winner.template], Schedule))
+        with ThreadPoolExecutor(len(self.compilers)) as threads:
+            try:
+                for winner, launches in zip(stale, threads.map(self._launches, stale), strict=True):
+                    doubt = str(launches) if isinstance(launches, Exception) else self._doubt(winner, launches, current)
+                    if doubt is None:
+                        current[winner.identity] = self._restamped(winner, str(launches))
+                    report(current[winner.identity], doubt)
+            finally:
+                self.compilers.close()
+
+    def _launches(self, winner: Winner) -> str | Exception:
+        tunable, gpu = self.known[winner.template], Gpu(winner.gpu, winner.arch)
+        try:
+            arguments = tunable.config.parse(winner.config), workload_of(winner.workload)
+            if not gpu.arch:
+                return ""
+            with self.compilers.borrow() as worker:
+                if isinstance(tunable, Template) and gpu.name == self.station.stamp["gpu"]:
+                    for config in (arguments[0], tunable.config()):
+                        worker.call(PATIENCE_SECONDS, precompile, tunable, config, arguments[1], gpu)
+                return worker.call(PATIENCE_SECONDS, launch_digest, tunable, *arguments, gpu.arch)
+        except (InputError, Failure) as error:
+            return error
+
+    def _doubt(self, winner: Winner, launches: str, current: dict[tuple[object, ...], Winner]) -> str | None:
+        tunable = self.known[winner.template]
+        if launches and launches == winner.confirmed.get(triton.__version__):
+            return None
+        if winner.gpu != self.station.stamp["gpu"]:
+            recorded = bool(winner.confirmed.get(triton.__version__))
+            cause = "it launches something else now" if recorded else "its launches on this Triton are not recorded"
+            return f"{cause}, so it must be timed on {winner.gpu}"
+        config = tunable.config.parse(winner.config)
+        if isinstance(tunable, Template):
+            return self._doubt_by_measuring(winner, tunable, config)
+        return _doubt_of_schedule(winner, tunable, config, current.values())
+
+    def _doubt_by_measuring(self, winner: Winner, template: Template, config: Config) -> str | None:
+        job = TemplateJob(template, workload_of(winner.workload), self.station.device)
+        entrants = list(dict.fromkeys([config, template.config()]))
+        try:
+            with self.station.measurer.borrow() as worker:
+                worker.call(PATIENCE_SECONDS, measuring.verify, job, config)
+                if not winner.arch:  # the interpreter's times say nothing
+                    return None
+                raced = worker.call(PATIENCE_SECONDS, measuring.race, job, entrants, RACE_SECONDS)
+        except Failure as failure:
+            return str(failure)
+        now, default = geometric_mean(raced[0]), geometric_mean(raced[-1])
+        if now > SLOWER * min(winner.time_us, default) + NOISE_US:
+            return f"it takes {now:.1f} µs, where it took {winner.time_us:.1f} and the default takes {default:.1f}"
+        return None
+
+    def _restamped(self, winner: Winner, launches: str) -> Winner:
+        """Its other Triton versions still count, unless the code has really changed."""
+        fingerprint = self.known[winner.template].fingerprint
+        same = winner.fingerprint == fingerprint or (launches and launches == winner.confirmed.get(triton.__version__))
+        if same:
+            return replace(winner, fingerprint=fingerprint, confirmed=winner.confirmed | {triton.__version__: launches})
+        return replace(
+            winner, fingerprint=fingerprint, triton=triton.__version__, confirmed={triton.__version__: launches}
+        )
+
+
+def _doubt_of_schedule(winner: Winner, schedule: Tunable, config: Config, winners: Iterable[Winner]) -> str | None:
+    """A schedule has no kernel of its own. It holds where the winners that it launches do."""
+    assert isinstance(schedule, Schedule)
+    assert isinstance(config, ScheduleConfig)
+    workload, dispatcher = workload_of(winner.workload), Dispatcher(Gpu(winner.gpu, winner.arch), winners)
+    for template in schedule.templates(config, workload):
+        if dispatcher.choose(TEMPLATES[template.name], workload).stale:
+            return f"its template {template.name} is stale"
+    return None
