@@ -50,6 +50,11 @@ class Measurement(Record):
     detail: Text = ""
     times_us: list[Positive] = field(default_factory=list)
 
+    @property
+    def identity(self) -> tuple[object, ...]:
+        parts = frozenset(self.workload.items()), frozenset(self.config.items())
+        return self.gpu, self.template, *parts, self.fingerprint, self.triton
+
 
 @dataclass(frozen=True, kw_only=True)
 class Winner(Record):

@@ -1,6 +1,7 @@
 """How many blocks a token attends to, and how they are chosen."""
 
 from dataclasses import astuple, dataclass
+from numbers import Integral
 from typing import ClassVar
 
 from nosa_tune.errors import InputError
@@ -23,8 +24,10 @@ class Budget:
     PAPER: ClassVar["Budget"]
 
     def __post_init__(self) -> None:
-        if any(type(value) is not int for value in astuple(self)):
-            raise InputError(f"a budget counts whole blocks, but got {self!r}")
+        for name, value in list(vars(self).items()):
+            if isinstance(value, bool) or not isinstance(value, Integral) or abs(int(value)) >= 2**63:
+                raise InputError(f"a budget counts whole blocks, but got {self!r}")
+            object.__setattr__(self, name, int(value))
         if self.local < 1 or self.select < 1 or self.init < 0 or self.total < self.init + self.local + self.select:
             raise InputError(
                 f"invalid {self!r}: it needs local >= 1, select >= 1, init >= 0 and total >= init + local + select"

@@ -46,7 +46,8 @@ class Essence:
             return ", ".join(filter(None, map(self._spell, node)))
         if not isinstance(node, ast.AST):
             return "" if node in (None, "") else repr(node)
-        if isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant):  # a docstring
+        is_docstring = isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)
+        if is_docstring or isinstance(node, ast.Import | ast.ImportFrom):
             return ""
         if found := self._resolve(node):
             self.gaps.append((found[0], getattr(node, "id", "")))

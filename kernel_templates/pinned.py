@@ -3,6 +3,7 @@
 import math
 import mmap
 import weakref
+from contextlib import suppress
 
 import numpy as np
 import torch
@@ -29,6 +30,8 @@ def host_empty(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device)
     tensor = torch.from_numpy(array).zero_()  # faults the pages in on all cores, which the driver would do on one
     with torch.cuda.device(device):
         if int(torch.cuda.cudart().cudaHostRegister(tensor.data_ptr(), size, _PORTABLE_AND_MAPPED)):
+            with suppress(RuntimeError):  # the next launch reports the error, which clears it; let that be ours
+                torch.ones(1, device=device)
             raise CapacityError(f"the driver refused to pin {size / 2**30:.1f} GiB of host memory")
     _pinned_sizes[tensor.data_ptr()] = size
     weakref.finalize(array, _unpin, tensor.data_ptr(), device, memory).atexit = False

@@ -1,7 +1,7 @@
 """Everything between the QKV product and attention: RoPE, cis and the cache write."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import torch
 import triton
@@ -28,20 +28,33 @@ class RopeCisConfig(Config):
         return "the rows do not fit the registers" if spills else None
 
 
+class HeadWeights(NamedTuple):
+    """A layer's weights between the QKV product and attention. A model may have either pair, or neither."""
+
+    delta: Tensor | None = None  # [kv_heads, kv_heads * head_dim] float32
+    gain: Tensor | None = None  # [kv_heads] float32: NOSA's A
+    q_norm: Tensor | None = None  # [head_dim]: the weight of an RMSNorm over each head, before RoPE
+    k_norm: Tensor | None = None
+    eps: float = 0.0  # of both norms
+
+
 @triton.jit
-def _rotate(
-    source: tl.tensor, target: tl.tensor, angles: tl.tensor,
-    HEADS: tl.constexpr, TARGET_STRIDE: tl.constexpr, DIM: tl.constexpr,
-) -> None:  # fmt: skip
-    """Split-half RoPE of HEADS heads. Each argument holds one pointer per token, as [tokens, 1, 1]."""
-    head = tl.arange(0, triton.next_power_of_2(HEADS))[None, :, None]
-    low = tl.arange(0, DIM // 2)[None, None, :]
+def rotate(
+    source: tl.tensor, target: tl.tensor, real: tl.tensor, angles: tl.tensor, norm: tl.tensor, eps: float,
+    DIM: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
+    """Split-half RoPE, after any norm. The pointers are to heads, with a last axis of 1. Returns both halves too."""
+    low = tl.arange(0, DIM // 2)
     high = low + DIM // 2
     cos, sin = tl.load(angles + low), tl.load(angles + high)
-    first = tl.load(source + head * DIM + low, head < HEADS).to(tl.float32)
-    second = tl.load(source + head * DIM + high, head < HEADS).to(tl.float32)
-    tl.store(target + head * TARGET_STRIDE + low, first * cos - second * sin, head < HEADS)
-    tl.store(target + head * TARGET_STRIDE + high, second * cos + first * sin, head < HEADS)
+    first, second = tl.load(source + low, real).to(tl.float32), tl.load(source + high, real).to(tl.float32)
+    if norm is not None:
+        inverse_rms = tl.rsqrt(tl.sum(first * first + second * second, -1, keep_dims=True) / DIM + eps)
+        first, second = first * inverse_rms * tl.load(norm + low), second * inverse_rms * tl.load(norm + high)
+    first, second = first * cos - second * sin, second * cos + first * sin
+    tl.store(target + low, first, real)
+    tl.store(target + high, second, real)
+    return first, second
 
 
 @triton.jit
@@ -53,6 +66,7 @@ def cis_bias(logit: tl.tensor, gain: tl.tensor) -> tl.tensor:
 @triton.jit(do_not_specialize=["tokens"])
 def _rope_cis(
     projected: tl.tensor, rotation: tl.tensor, slots: tl.tensor, delta: tl.tensor, gain: tl.tensor,
+    q_norm: tl.tensor, k_norm: tl.tensor, eps: float,
     q: tl.tensor, forecasts: tl.tensor, pages: tl.tensor, bias: tl.tensor, tokens: int,
     Q_HEADS: tl.constexpr, KV_HEADS: tl.constexpr, FORECAST_HEADS: tl.constexpr, DIM: tl.constexpr,
     TOKENS: tl.constexpr,
@@ -69,12 +83,15 @@ def _rope_cis(
     PAGE_SIZE: tl.constexpr = 2 * BLOCK * DIM
     k_out = pages + page * PAGE_SIZE + offset * DIM
 
-    _rotate(q_in, q + row * Q_HEADS * DIM, angles, Q_HEADS, DIM, DIM)
-    _rotate(k_in, k_out, angles, KV_HEADS, PAGE_SIZE, DIM)
+    head = tl.arange(0, triton.next_power_of_2(Q_HEADS))[None, :, None]
+    rotate(q_in + head * DIM, q + (row * Q_HEADS + head) * DIM, head < Q_HEADS, angles, q_norm, eps, DIM)
     if FORECAST_HEADS > 0:
-        _rotate(v_in + KV_HEADS * DIM, forecasts + row * FORECAST_HEADS * DIM, angles, FORECAST_HEADS, DIM, DIM)
-
+        head = tl.arange(0, triton.next_power_of_2(FORECAST_HEADS))[None, :, None]
+        out = forecasts + (row * FORECAST_HEADS + head) * DIM
+        rotate(v_in + (KV_HEADS + head) * DIM, out, head < FORECAST_HEADS, angles, None, eps, DIM)
     head = tl.arange(0, triton.next_power_of_2(KV_HEADS))[None, :, None]
+    rotate(k_in + head * DIM, k_out + head * PAGE_SIZE, head < KV_HEADS, angles, k_norm, eps, DIM)
+
     channel = tl.arange(0, DIM)[None, None, :]
     v = tl.load(v_in + head * DIM + channel, head < KV_HEADS, 0.0)
     tl.store(k_out + head * PAGE_SIZE + BLOCK * DIM + channel, v, head < KV_HEADS)
@@ -89,42 +106,43 @@ def _rope_cis(
 class RopeCis(Template):
     """Takes `projected` [tokens, heads, head_dim], and `rotation` [tokens, head_dim] in float32: cosines, then sines.
 
-    `delta` [kv_heads, kv_heads * head_dim] and `gain` [kv_heads], NOSA's A, are float32, or None if cis is 0.
     Writes K, V and the bias into `kv`, and returns q and whatever heads follow V, both rotated.
     """
 
     name = "rope_cis"
     config = RopeCisConfig
-    depends_on = (*HEAD_SHAPE, "tokens")
+    depends_on = (*HEAD_SHAPE, "qk_norm", "tokens")
 
     def launch(
         self, config: RopeCisConfig,
-        projected: Tensor, rotation: Tensor, delta: Tensor | None, gain: Tensor | None,
+        projected: Tensor, rotation: Tensor, weights: HeadWeights,
         kv: LayerKV, batch: Batch, q_heads: int,
     ) -> tuple[Tensor, Tensor]:  # fmt: skip
         tokens, heads, dim = projected.shape
         forecast_heads = heads - q_heads - 2 * kv.heads
         q, forecasts = projected.new_empty(tokens, q_heads, dim), projected.new_empty(tokens, forecast_heads, dim)
         _rope_cis[(triton.cdiv(tokens, config.tokens),)](
-            projected, rotation, batch.slots, delta, gain, q, forecasts, kv.pages, kv.bias, tokens,
+            projected, rotation, batch.slots, *weights, q, forecasts, kv.pages, kv.bias, tokens,
             q_heads, kv.heads, forecast_heads, dim, config.tokens, num_warps=config.warps,
         )  # fmt: skip
         return q, forecasts
 
     def reference(
-        self, projected: Tensor, rotation: Tensor, delta: Tensor | None, gain: Tensor | None,
+        self, projected: Tensor, rotation: Tensor, weights: HeadWeights,
         kv: LayerKV, batch: Batch, q_heads: int,
     ) -> tuple[Tensor, Tensor]:  # fmt: skip
         cos, sin = rotation[:, None].chunk(2, -1)
+        delta, gain, q_norm, k_norm, eps = weights
 
-        def rotate(heads: Tensor) -> Tensor:
-            first, second = heads.float().chunk(2, -1)
+        def rotated(heads: Tensor, norm: Tensor | None) -> Tensor:
+            normed = heads.float() if norm is None else F.rms_norm(heads.float(), norm.shape, norm.float(), eps)
+            first, second = normed.chunk(2, -1)
             return torch.cat([first * cos - second * sin, second * cos + first * sin], -1).to(heads.dtype)
 
         q, k, v, forecasts = projected.tensor_split([q_heads, q_heads + kv.heads, q_heads + 2 * kv.heads], 1)
         cis = None if delta is None or gain is None else gain * F.softplus(F.linear(v.flatten(1).float(), delta))
-        kv.write(batch.slots, rotate(k), v, cis)
-        return rotate(q), rotate(forecasts)
+        kv.write(batch.slots, rotated(k, k_norm), v, cis)
+        return rotated(q, q_norm), rotated(forecasts, None)
 
     def example(self, workload: Workload, device: torch.device) -> Arguments:
         batch = Batch((Piece(0, 75, 75 + workload.tokens),), device)
@@ -132,7 +150,7 @@ class RopeCis(Template):
         return *inputs, random_cache(workload, batch), batch, workload.q_heads
 
     def overwrites(self, arguments: Arguments) -> list[Tensor]:
-        kv: LayerKV = arguments[4]
+        kv: LayerKV = arguments[3]
         return [kv.pages, kv.bias]
 
     def cost(self, workload: Workload) -> Cost:
@@ -141,9 +159,11 @@ class RopeCis(Template):
 
 
 def random_projections(workload: Workload, device: torch.device, tokens: int, forecast_heads: int) -> Arguments:
-    """`projected`, `rotation`, `delta` and `gain`."""
+    """`projected`, `rotation` and `weights`."""
     heads, dim = workload.kv_heads, workload.head_dim
     projected = randn(workload, device, tokens, workload.q_heads + 2 * heads + forecast_heads, dim)
     angles = torch.rand(tokens, dim // 2, device=device) * 7
     delta = torch.randn(heads, heads * dim, device=device) / (heads * dim) ** 0.5
-    return projected, torch.cat([angles.cos(), angles.sin()], 1), delta, torch.randn(heads, device=device)
+    q_norm, k_norm = randn(workload, device, 2, dim) if workload.qk_norm else (None, None)
+    weights = HeadWeights(delta, torch.randn(heads, device=device), q_norm, k_norm, 1e-6)
+    return projected, torch.cat([angles.cos(), angles.sin()], 1), weights

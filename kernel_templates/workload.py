@@ -44,6 +44,7 @@ class Workload:
     queries: int
     keys: int
     phase: Phase = "prefill"  # in decode, `queries` is 1 and `keys` is for the cache at the start
+    qk_norm: bool = False  # whether each head of q and k is normed
 
     @property
     def group(self) -> int:

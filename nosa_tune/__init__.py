@@ -1,27 +1,30 @@
 """A kernel autotuner and runtime for long-context sparse attention. What `__all__` lists is public."""
 
+import importlib
+import sys
 from typing import TYPE_CHECKING, Any
 
-from nosa_tune.dispatch.plan import Plan
 from nosa_tune.errors import (
     CapacityError,
     CheckpointError,
     DatabaseError,
     InputError,
     NosaTuneError,
+    NotFiniteError,
     NotTunedError,
     SearchError,
 )
-from nosa_tune.kernel_templates.budget import Budget
-from nosa_tune.kernel_templates.template import Config, Cost, Template
-from nosa_tune.kernel_templates.workload import Gpu, Workload
-from nosa_tune.runtime.cache import Cache
-from nosa_tune.runtime.loading import load
-from nosa_tune.runtime.model import Model, PrefillOutput
-from nosa_tune.runtime.operator import sparse_attention
-from nosa_tune.runtime.tuned import TunedKernel
 
 if TYPE_CHECKING:
+    from nosa_tune.dispatch.plan import Plan
+    from nosa_tune.kernel_templates.budget import Budget
+    from nosa_tune.kernel_templates.template import Config, Cost, Template
+    from nosa_tune.kernel_templates.workload import Gpu, Workload
+    from nosa_tune.runtime.cache import Cache
+    from nosa_tune.runtime.loading import load
+    from nosa_tune.runtime.model import Model, PrefillOutput
+    from nosa_tune.runtime.operator import sparse_attention
+    from nosa_tune.runtime.tuned import TunedKernel
     from nosa_tune.search.tuning import tune
 
 __version__ = "0.1.0"
@@ -37,6 +40,7 @@ __all__ = [
     "InputError",
     "Model",
     "NosaTuneError",
+    "NotFiniteError",
     "NotTunedError",
     "Plan",
     "PrefillOutput",
@@ -48,12 +52,31 @@ __all__ = [
     "sparse_attention",
     "tune",
 ]
+_HOMES = {
+    "dispatch.plan": ("Plan",),
+    "kernel_templates.budget": ("Budget",),
+    "kernel_templates.template": ("Config", "Cost", "Template"),
+    "kernel_templates.workload": ("Gpu", "Workload"),
+    "runtime.cache": ("Cache",),
+    "runtime.loading": ("load",),
+    "runtime.model": ("Model", "PrefillOutput"),
+    "runtime.operator": ("sparse_attention",),
+    "runtime.tuned": ("TunedKernel",),
+    "search.tuning": ("tune",),
+}
 
 
 def __getattr__(name: str) -> Any:
-    """Running a model never imports Optuna."""
-    if name == "tune":
-        from nosa_tune.search.tuning import tune
-
-        return tune
+    """Each name is imported when it is first used, so that the command starts at once and a model needs no Optuna."""
+    for home, names in _HOMES.items():
+        if name in names:
+            return globals().setdefault(name, getattr(importlib.import_module(f"{__name__}.{home}"), name))
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
+
+
+if "torch" in sys.modules:  # then there is nothing to save, and the custom op is registered before any compiling
+    __getattr__("sparse_attention")

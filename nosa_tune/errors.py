@@ -17,6 +17,10 @@ class CapacityError(NosaTuneError):
     """A job that does not fit the GPU's or the host's memory."""
 
 
+class NotFiniteError(NosaTuneError, ArithmeticError):
+    """Logits that hold NaN or an infinity."""
+
+
 class DatabaseError(NosaTuneError):
     """A database that cannot be read or written."""
 

@@ -1,6 +1,6 @@
 """Stored plans as the dispatcher would resolve them, and merging results from elsewhere."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Annotated, Literal
 
@@ -11,6 +11,7 @@ from nosa_tune.db.records import Json, Results, TunedPlan, Winner
 from nosa_tune.dispatch.dispatcher import Dispatcher, staleness
 from nosa_tune.dispatch.plan import Origin, Plan
 from nosa_tune.errors import InputError
+from nosa_tune.kernel_templates import TEMPLATES
 from nosa_tune.kernel_templates.budget import Budget
 from nosa_tune.kernel_templates.template import Template
 from nosa_tune.kernel_templates.workload import OPTIONAL, Gpu, Phase, Workload
@@ -32,6 +33,13 @@ class Entry:
             if choice.stale or not choice.exact:
                 return f"{name}: {choice.stale or 'no valid tuned config'}"
         return None
+
+    def winners(self) -> Iterator[tuple[object, ...]]:
+        """The identities of those that its search found, with those of the algorithms that lost."""
+        plan, method = self.plan, parse_method(self.plan.method)
+        for name in (method.schedule.name, *method.templates_to_search(plan.workload, plan.offload)):
+            key = TEMPLATES.get(name, method.schedule).key(plan.workload)
+            yield plan.gpu.name, name, frozenset(key.items())
 
 
 def entries(results: Results, source: Origin) -> list[Entry]:

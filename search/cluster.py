@@ -1,6 +1,5 @@
 """Stations on a Ray cluster. Each is an actor that hosts ordinary workers, so a candidate can never take one down."""
 
-import os
 import socket
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -14,6 +13,7 @@ from ray.exceptions import GetTimeoutError, RayActorError, RayError
 
 from nosa_tune.errors import InputError, SearchError
 from nosa_tune.kernel_templates.fingerprint import digest
+from nosa_tune.runtime.host import cores as usable_cores
 from nosa_tune.runtime.methods import tunables
 from nosa_tune.search.stations import MOST_COMPILERS, Station, environments, insist, stamp_of
 from nosa_tune.search.workers import START_SECONDS, Failure, Lost, Pool, Result, Stopped, Worker
@@ -29,7 +29,7 @@ class _Host:
     """The actor."""
 
     def __init__(self, device: torch.device) -> None:
-        cores = len(os.sched_getaffinity(0)) // max(self._gpus_on_this_node(), 1)
+        cores = usable_cores() // max(self._gpus_on_this_node(), 1)
         self.device, self.workers = device, list(map(Worker, environments(device, cores)))
 
     def describe(self) -> tuple[dict[str, Any], str, int]:

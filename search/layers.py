@@ -82,6 +82,12 @@ class _LayerSubject(Subject):
     def error(self, config: Config | None) -> float:
         return logits_error(self.logits(self.kernels(config)), self.expected)
 
+    def filling_kernels(self) -> Kernels:
+        """Quick ones for a whole prefill. On the CPU those are the references."""
+        job, dispatcher = self.job, Dispatcher(Gpu.of(self.job.device), packaged=shipped().winners)
+        plan = dispatcher.plan(job.workload.as_prefill(), self.engine.method, job.offload)
+        return Kernels(plan, launch=job.device.type == "cuda")
+
     def kernels(self, schedule: Config | None, *, launch: bool = True) -> Kernels:
         job = self.job
         chosen = {} if schedule is None else {**dict(job.winners), self.engine.method.schedule.name: schedule}
@@ -100,7 +106,7 @@ class _PrefillSubject(_LayerSubject):
         self.cached = self.job.workload.keys - self.job.size[1]
         if self.cached:
             first = np.zeros((len(self.ids), 1), np.int64)
-            self.engine.run(self.kernels(None, launch=False), self.storage, list(self.ids[:, : self.cached]), first)
+            self.engine.run(self.filling_kernels(), self.storage, list(self.ids[:, : self.cached]), first)
 
     def logits(self, kernels: Kernels) -> Tensor:
         positions = np.linspace(0, self.job.size[1] - 1, CHECKED_POSITIONS[self.job.device.type])
@@ -120,11 +126,7 @@ class _StepSubject(_LayerSubject):
     """A step at the end of a prefill. Each run has other tokens, so that the pool misses as it would."""
 
     def fill(self) -> None:
-        job, on_gpu = self.job, self.job.device.type == "cuda"
-        prefill = job.workload.as_prefill()
-        plan = Dispatcher(Gpu.of(job.device), packaged=shipped().winners).plan(prefill, self.engine.method, job.offload)
-        first = np.zeros((len(self.ids), 1), np.int64)
-        self.engine.run(Kernels(plan, launch=on_gpu), self.storage, list(self.ids), first)
+        self.engine.run(self.filling_kernels(), self.storage, list(self.ids), np.zeros((len(self.ids), 1), np.int64))
 
     def logits(self, kernels: Kernels) -> Tensor:
         step = self._stepper(kernels)

@@ -1,6 +1,5 @@
 """Where a search runs: a station is one GPU's measuring worker, with the compilers of its machine."""
 
-import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -10,10 +9,11 @@ import triton
 
 from nosa_tune.errors import SearchError
 from nosa_tune.kernel_templates.workload import Gpu
+from nosa_tune.runtime import host
 from nosa_tune.runtime.options import parse_device
 from nosa_tune.search.workers import Failure, Pool, Result, Worker
 
-MOST_COMPILERS = 16  # each holds PyTorch in memory
+MOST_COMPILERS, COMPILER_BYTES = 16, 1 << 30  # each holds PyTorch in memory
 PATIENCE_SECONDS = 900  # for the steps that try no new candidate
 Environment = dict[str, str]
 
@@ -48,13 +48,13 @@ def environments(device: torch.device, cores: int) -> list[Environment]:
     """For the measuring worker, and then for each compiler. Two cores stay free to launch and to steer."""
     if device.type != "cuda":
         return [{"TRITON_INTERPRET": "1"}]
-    compilers = min(max(cores - 2, 1), MOST_COMPILERS)
+    compilers = max(min(cores - 2, host.free_memory() // COMPILER_BYTES - 2, MOST_COMPILERS), 1)
     return [{"TRITON_INTERPRET": "0"}, *[{"TRITON_INTERPRET": "0", "OMP_NUM_THREADS": "1"}] * compilers]
 
 
 def compiler_pool() -> Pool:
     """For a machine that compiles for a GPU which it does not have."""
-    return Pool(list(map(Worker, environments(torch.device("cuda"), len(os.sched_getaffinity(0)) + 2)[1:])))
+    return Pool(list(map(Worker, environments(torch.device("cuda"), host.cores() + 2)[1:])))
 
 
 def local_stations(name: torch.device | str | None) -> list[Station]:
@@ -63,7 +63,7 @@ def local_stations(name: torch.device | str | None) -> list[Station]:
     if first.type == "cuda" and (name is None or torch.device(name).index is None):
         visible = (torch.device("cuda", index) for index in range(torch.cuda.device_count()))
         devices = [device for device in visible if Gpu.of(device) == Gpu.of(first)]
-    measuring, *compiling = environments(first, len(os.sched_getaffinity(0)) + 1 - len(devices))
+    measuring, *compiling = environments(first, host.cores() + 1 - len(devices))
     compilers = Pool(list(map(Worker, compiling))) if compiling else None
     return [Station(device, stamp_of(device), Pool([Worker(measuring)]), compilers) for device in devices]
 

@@ -6,10 +6,9 @@ import torch
 
 from nosa_tune.checkpoint.architecture import Architecture
 from nosa_tune.dispatch.dispatcher import Dispatcher
-from nosa_tune.dispatch.schedule import ScheduleConfig
 from nosa_tune.errors import CapacityError
 from nosa_tune.kernel_templates.workload import Gpu, Workload
-from nosa_tune.runtime.memory import Need
+from nosa_tune.runtime.memory import Need, check_cache_fits
 from nosa_tune.runtime.methods import METHODS
 from nosa_tune.runtime.options import format_length
 from nosa_tune.runtime.storage import Storage
@@ -23,30 +22,29 @@ class Target:
     seqlen: int
     batch: int
     workload: Workload
+    cached: int = 0
 
     def __str__(self) -> str:
         budget = f", budget {self.workload.budget}" * METHODS[self.method].selects
         method = self.method + " decode" * (self.workload.phase == "decode") + " with offload" * self.offload
-        return f"{method}, {self.batch} x {format_length(self.seqlen)}{budget}"
+        after = f" after {format_length(self.cached)}" * bool(self.cached)
+        return f"{method}, {self.batch} x {format_length(self.seqlen)}{after}{budget}"
 
     def templates(self) -> list[str]:
         """Every template that one of its schedules would launch."""
-        method = METHODS[self.method]
-        schedules = [one for one in method.schedule.starting_points() if isinstance(one, ScheduleConfig)]
-        choices = schedules if self.workload.phase == "prefill" else [None]
-        launched = (one for schedule in choices for one in method.templates(self.workload, self.offload, schedule))
-        return list(dict.fromkeys(template.name for template in launched))
+        return METHODS[self.method].templates_to_search(self.workload, self.offload)
 
     def misfit(self, shape: Architecture, device: torch.device, limit: int | None) -> str | None:
         """Why the whole model could not read this many tokens here."""
         dtype, method = self.workload.dtype, METHODS[self.method]
         plan = Dispatcher(Gpu.of(device)).plan(self.workload.as_prefill(), method, self.offload)
-        storage = Storage(shape, dtype, device, offload=self.offload, batch=self.batch, keeps=method.extras(shape))
-        need = Need.of_prefill(storage, method.schedule, plan, [self.seqlen] * self.batch, self.batch)
+        length = self.cached + self.seqlen
         try:
-            replace(need, weights=Weights.empty(shape, dtype, torch.device("meta"), forecasts=True).nbytes).check(
-                device, limit
-            )
+            check_cache_fits(shape, dtype, device, offload=self.offload, tokens=self.batch * length)
+            storage = Storage(shape, dtype, device, offload=self.offload, batch=self.batch, keeps=method.extras(shape))
+            need = Need.of_prefill(storage, method.schedule, plan, [length] * self.batch, self.batch)
+            weights = Weights.empty(shape, dtype, torch.device("meta"), forecasts=True)
+            replace(need, weights=weights.nbytes).check(device, limit)
         except CapacityError as error:
             return str(error)
         return None

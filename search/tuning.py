@@ -22,6 +22,8 @@ from nosa_tune.kernel_templates.budget import Budget
 from nosa_tune.runtime.custom import TemplateLike, find_template
 from nosa_tune.runtime.options import (
     check_count,
+    check_interpreter,
+    check_length,
     default_model,
     listed,
     parse_budget,
@@ -51,6 +53,7 @@ def tune(
     *,
     methods: Sequence[str] | None = None,
     seqlens: Sequence[int | str] | None = None,
+    cached: int | str = 0,
     templates: Sequence[TemplateLike] | TemplateLike = (),
     decode: bool = False,
     offload: bool | None = None,
@@ -65,6 +68,7 @@ def tune(
     max_memory: float | None = None,
     seed: int = 0,
     ray: str | None = None,
+    revision: str | None = None,
 ) -> TuneResult:
     """Searches for plans and stores them. Only the model's config is read.
 
@@ -72,6 +76,7 @@ def tune(
     method for "tiny", in Triton's interpreter.
 
     Args:
+        cached: the tokens that the cache holds before those of each of `seqlens`.
         templates: tunes just these, and no plan. Each is a `Template`, `module:name` or a built-in one's name.
         decode: tunes the steps that follow a prefill of each length, and not the prefill.
         offload: by default, each method as the published table has it.
@@ -84,7 +89,7 @@ def tune(
     """
     if any(limit is not None and not limit > 0 for limit in (time_limit, max_memory)):
         raise InputError("time_limit and max_memory must be positive")
-    check_count("seed", seed, least=0)
+    seed, held = check_count("seed", seed, least=0) % 2**32, parse_length(cached, least=0)
     alone = list(map(find_template, listed(templates)))
     if alone and (methods is not None or offload is not None):
         raise InputError("templates are tuned on their own, so methods and offload do not go with them")
@@ -96,9 +101,9 @@ def tune(
             cleanup.callback(station.close)
         where = stations[0].device
         dtype, on_gpu = parse_dtype(dtype, where), where.type == "cuda"
-        if not on_gpu and dtype == torch.bfloat16:
-            raise InputError("Triton's interpreter multiplies bfloat16 wrongly; use float32 or float16")
-        source = Source(default_model(where) if model is None else os.fspath(model), indexer)
+        if not on_gpu:
+            check_interpreter(dtype)
+        source = Source(default_model(where) if model is None else os.fspath(model), indexer, revision=revision)
         trials = check_count("trials", (24 if on_gpu else 2) if trials is None else trials)
         batch = check_count("batch", (BATCH if on_gpu else 1) if batch is None else batch)
         lengths = default_lengths(where) if seqlens is None else list(map(parse_length, listed(seqlens)))
@@ -108,13 +113,22 @@ def tune(
             raise InputError("there is nothing to tune: give at least one method, length and budget")
 
         shape = described[0][0]
-        workload_for = shape.step_workload if decode else shape.workload
-        sized = [(n, workload_for(dtype, in_force, batch, n)) for _, in_force in described for n in lengths]
+        check_length(held + max(lengths))
+        sized = [
+            (
+                n,
+                shape.step_workload(dtype, one, batch, held + n)
+                if decode
+                else shape.workload(dtype, one, batch, n, held),
+            )
+            for _, one in described
+            for n in lengths
+        ]
         named = [(template, workload) for template in alone for _, workload in sized]
         # Dense has no budget, so the name of each of its targets comes up once for each.
-        every = (Target(*row, length, batch, workload) for length, workload in sized for row in rows)
+        every = (Target(*row, length, batch, workload, held) for length, workload in sized for row in rows)
         targets = [] if alone else list({str(target): target for target in every}.values())
-        limit = None if max_memory is None else int(max_memory * 2**30)
+        limit = None if max_memory is None else int(min(max_memory, 2**30) * 2**30)
         skipped = stations[0].evaluate(misfits, targets, shape, where, limit)
         if targets and len(skipped) == len(targets):
             raise CapacityError(f"nothing fits. For {targets[0]}, {skipped[targets[0]]}")

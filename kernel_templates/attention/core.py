@@ -7,7 +7,7 @@ from torch import Tensor
 
 from nosa_tune.kernel_templates.attention.hopper_core import attend_unshifted
 from nosa_tune.kernel_templates.attention.reference import Partials, attend, core_mask
-from nosa_tune.kernel_templates.attention.softmax import attend_optimistically
+from nosa_tune.kernel_templates.attention.softmax import attend_optimistically, count_redone, new_tally
 from nosa_tune.kernel_templates.attention.sparse import SparseAttention, attention_cost
 from nosa_tune.kernel_templates.attention.tile_config import REDO, STARTING_POINTS, TileConfig
 from nosa_tune.kernel_templates.batch import Batch
@@ -22,7 +22,7 @@ from nosa_tune.kernel_templates.workload import Workload
 @triton.jit(do_not_specialize=["budget_total", "tail_size", "parts", "part_rows"])
 def _core(
     q: tl.tensor, pages: tl.tensor_descriptor, bias: tl.tensor, shared: tl.tensor,
-    part_out: tl.tensor, part_lse: tl.tensor, out: tl.tensor, totals: tl.tensor, table: tl.tensor,
+    part_out: tl.tensor, part_lse: tl.tensor, out: tl.tensor, totals: tl.tensor, tally: tl.tensor, table: tl.tensor,
     scale: float, budget_total: int, tail_size: int, parts: int, part_rows: tl.int64,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, TOKENS: tl.constexpr, HEADS: tl.constexpr,
     SHIFTED: tl.constexpr, Q_IN_REGISTERS: tl.constexpr,
@@ -31,13 +31,16 @@ def _core(
     query_block, own, first_block, occupied, rows, positions, real = locate_tile(table, KV_HEADS, GROUP, TOKENS, HEADS)
     if not occupied or already_done(totals, rows):
         return
+    if totals is not None:
+        count_redone(tally, real)
     head, selects = tl.program_id(1), own >= budget_total
     listed = shared + (query_block * KV_HEADS + head) * (budget_total - 1)
     count = tl.where(selects, budget_total - 1 - tail_size, own)
     queries = load_rows(q, rows, DIM, Q_IN_REGISTERS)
     top, total, acc = attend_optimistically(
-        queries, positions, pages, bias, first_block * KV_HEADS + head, own, listed, count, scale, KV_HEADS, SHIFTED
-    )
+        queries, positions, pages, bias, first_block * KV_HEADS + head, own, listed, count, scale, tally, real,
+        KV_HEADS, SHIFTED,
+    )  # fmt: skip
 
     parts = tl.where(selects, parts, 0)
     core_lse = top + tl.log2(total)
@@ -56,7 +59,10 @@ def _core(
 
 
 class Core(SparseAttention):
-    """Also takes the tail's partial results, of which there may be none, and writes the finished `out`."""
+    """Also takes the tail's partial results, of which there may be none, and writes the finished `out`.
+
+    Tiles that are computed twice are added to `tally`.
+    """
 
     name = "core"
     config = TileConfig
@@ -64,6 +70,7 @@ class Core(SparseAttention):
     def launch(
         self, config: TileConfig,
         q: Tensor, kv: LayerKV, batch: Batch, picks: Picks, budget: Budget, scale: float, tail: Partials, out: Tensor,
+        tally: Tensor,
     ) -> None:  # fmt: skip
         totals = None
         if config.kernel == "gluon":
@@ -72,7 +79,7 @@ class Core(SparseAttention):
         group = q.shape[1] // kv.heads
         tile = Tile.of(config.rows, group)
         _core[(len(batch.table) * tile.per_block, kv.heads)](
-            q, kv.page_tiles(), kv.bias, picks.shared, *tail, out, totals, batch.table,
+            q, kv.page_tiles(), kv.bias, picks.shared, *tail, out, totals, tally, batch.table,
             scale, budget.total, budget.tail, len(tail.out), q.shape[0] * q.shape[1],
             kv.heads, group, kv.head_dim, *tile, config.shifted, config.q_in_registers,
             num_warps=config.warps, num_stages=config.stages,
@@ -81,6 +88,7 @@ class Core(SparseAttention):
     def reference(
         self,
         q: Tensor, kv: LayerKV, batch: Batch, picks: Picks, budget: Budget, scale: float, tail: Partials, out: Tensor,
+        tally: Tensor,
     ) -> None:  # fmt: skip
         core = attend(q, kv, batch, scale, core_mask(picks, batch, budget))
         both = Partials(*map(torch.cat, zip(core, tail.merged(), strict=True))) if len(tail.out) else core
@@ -95,10 +103,10 @@ class Core(SparseAttention):
         tail = Partials.empty(picks.tail.shape[2], q)
         tail.out.normal_(std=0.2)
         tail.lse.normal_(mean=7.0)
-        return q, kv, batch, picks, budget, scale, tail, torch.empty_like(q)
+        return q, kv, batch, picks, budget, scale, tail, torch.empty_like(q), new_tally(device)
 
     def overwrites(self, arguments: Arguments) -> list[Tensor]:
-        return [arguments[-1]]
+        return [arguments[-2]]
 
     def cost(self, workload: Workload) -> Cost:
         return attention_cost(workload, workload.budget.total - workload.budget.tail)

@@ -9,7 +9,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from nosa_tune.kernel_templates.attention.hopper_core import attend_unshifted
 from nosa_tune.kernel_templates.attention.reference import attend
-from nosa_tune.kernel_templates.attention.softmax import attend_optimistically
+from nosa_tune.kernel_templates.attention.softmax import attend_optimistically, count_redone, new_tally
 from nosa_tune.kernel_templates.attention.sparse import attention_cost
 from nosa_tune.kernel_templates.attention.tile_config import REDO, STARTING_POINTS, TileConfig
 from nosa_tune.kernel_templates.batch import Batch
@@ -22,7 +22,8 @@ from nosa_tune.kernel_templates.workload import Workload
 
 @triton.jit
 def _dense(
-    q: tl.tensor, pages: tl.tensor_descriptor, out: tl.tensor, totals: tl.tensor, table: tl.tensor, scale: float,
+    q: tl.tensor, pages: tl.tensor_descriptor, out: tl.tensor, totals: tl.tensor, tally: tl.tensor, table: tl.tensor,
+    scale: float,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, TOKENS: tl.constexpr, HEADS: tl.constexpr,
     SHIFTED: tl.constexpr, Q_IN_REGISTERS: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -30,10 +31,13 @@ def _dense(
     _, own, first_block, occupied, rows, positions, real = locate_tile(table, KV_HEADS, GROUP, TOKENS, HEADS)
     if not occupied or already_done(totals, rows):
         return
+    if totals is not None:
+        count_redone(tally, real)
     queries, first_page = load_rows(q, rows, DIM, Q_IN_REGISTERS), first_block * KV_HEADS + tl.program_id(1)
     _top, total, acc = attend_optimistically(
-        queries, positions, pages, None, first_page, own, None, own, scale, KV_HEADS, SHIFTED
-    )
+        queries, positions, pages, None, first_page, own, None, own, scale, tally, real,
+        KV_HEADS, SHIFTED,
+    )  # fmt: skip
     tl.store(out + rows[:, None] * DIM + tl.arange(0, DIM)[None, :], acc / total[:, None], real[:, None])
 
 
@@ -47,25 +51,27 @@ def cudnn_attention(q: Tensor, kv: LayerKV, first_block: int, scale: float) -> T
 
 
 class Dense(Template):
-    """Writes `out`."""
+    """Writes `out`, and adds the tiles that are computed twice to `tally`."""
 
     name = "dense"
     config = TileConfig
     depends_on = (*HEAD_SHAPE, "tokens", "keys")
 
-    def launch(self, config: TileConfig, q: Tensor, kv: LayerKV, batch: Batch, scale: float, out: Tensor) -> None:
+    def launch(
+        self, config: TileConfig, q: Tensor, kv: LayerKV, batch: Batch, scale: float, out: Tensor, tally: Tensor
+    ) -> None:
         totals = None
         if config.kernel == "gluon":
             totals, config = attend_unshifted(config.stages, q, kv, batch, scale, out), REDO
         group = q.shape[1] // kv.heads
         tile = Tile.of(config.rows, group)
         _dense[(len(batch.table) * tile.per_block, kv.heads)](
-            q, kv.page_tiles(), out, totals, batch.table, scale,
+            q, kv.page_tiles(), out, totals, tally, batch.table, scale,
             kv.heads, group, kv.head_dim, *tile, config.shifted, config.q_in_registers,
             num_warps=config.warps, num_stages=config.stages,
         )  # fmt: skip
 
-    def reference(self, q: Tensor, kv: LayerKV, batch: Batch, scale: float, out: Tensor) -> None:
+    def reference(self, q: Tensor, kv: LayerKV, batch: Batch, scale: float, out: Tensor, tally: Tensor) -> None:
         out.copy_(attend(q, kv, batch, scale, None).out[0])
 
     def starting_points(self) -> list[Config]:
@@ -73,10 +79,10 @@ class Dense(Template):
 
     def example(self, workload: Workload, device: torch.device) -> Arguments:
         q, kv, batch = attention_inputs(workload, device)
-        return q, kv, batch, logit_scale(workload.head_dim), torch.empty_like(q)
+        return q, kv, batch, logit_scale(workload.head_dim), torch.empty_like(q), new_tally(device)
 
     def overwrites(self, arguments: Arguments) -> list[Tensor]:
-        return [arguments[-1]]
+        return [arguments[-2]]
 
     def cost(self, workload: Workload) -> Cost:
         return attention_cost(workload, None)

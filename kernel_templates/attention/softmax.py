@@ -5,11 +5,24 @@ values to acc * 2 ** top. A *shifted* loop keeps `top` at the running maximum, a
 *unshifted* one leaves it at 0, which saves a maximum, a subtraction and a rescaling per tile.
 """
 
+import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
 from nosa_tune.kernel_templates.layout import BLOCK
 from nosa_tune.kernel_templates.tiles import out_of_range
+
+
+def new_tally(device: torch.device, *leading: int) -> Tensor:
+    """For `count_redone`: a number of tiles, and of their rows."""
+    return torch.zeros(*leading, 2, dtype=torch.int64, device=device)
+
+
+@triton.jit
+def count_redone(tally: tl.tensor, real: tl.tensor) -> None:
+    tl.atomic_add(tally, 1, sem="relaxed")
+    tl.atomic_add(tally + 1, tl.sum(real.to(tl.int32)), sem="relaxed")
 
 
 @triton.jit
@@ -76,7 +89,8 @@ def attend_causal(
 @triton.jit
 def attend_optimistically(
     queries: tl.tensor, positions: tl.tensor, pages: tl.tensor_descriptor, bias: tl.tensor, first_page: tl.tensor,
-    own: tl.tensor, listed: tl.tensor, count: tl.tensor, scale: float, KV_HEADS: tl.constexpr, SHIFTED: tl.constexpr,
+    own: tl.tensor, listed: tl.tensor, count: tl.tensor, scale: float, tally: tl.tensor, real: tl.tensor,
+    KV_HEADS: tl.constexpr, SHIFTED: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
     """`attend_causal`, exact for any logits: an unshifted pass that leaves the safe range is redone shifted."""
     top, total, acc = attend_causal(
@@ -84,6 +98,7 @@ def attend_optimistically(
     )
     if not SHIFTED:  # noqa: SIM102 (this one is decided at compile time)
         if out_of_range(total):
+            count_redone(tally, real)
             top, total, acc = attend_causal(
                 queries, positions, pages, bias, first_page, own, listed, count, scale, KV_HEADS, True
             )

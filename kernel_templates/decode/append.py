@@ -22,7 +22,7 @@ from nosa_tune.kernel_templates.decode.step import (
 )
 from nosa_tune.kernel_templates.examples import HEAD_SHAPE
 from nosa_tune.kernel_templates.layout import BLOCK, BLOCK_TOKENS, CHANNELS, PER_BLOCK, STRIDE, WINDOW, LayerKV
-from nosa_tune.kernel_templates.rope_cis import RopeCis, cis_bias, random_projections
+from nosa_tune.kernel_templates.rope_cis import HeadWeights, RopeCis, cis_bias, random_projections, rotate
 from nosa_tune.kernel_templates.template import Arguments, Config, Cost
 from nosa_tune.kernel_templates.workload import Workload
 
@@ -32,18 +32,10 @@ class AppendConfig(Config):
     warps: Literal[1, 2, 4, 8] = 4
 
 
-@triton.jit
-def _rotated(source: tl.tensor, angles: tl.tensor, DIM: tl.constexpr) -> tl.tensor:
-    """Split-half RoPE of the heads that `source`, one pointer or a column of them, points to."""
-    channel = tl.arange(0, DIM)[None, :]
-    cos, sin = tl.load(angles + channel % (DIM // 2)), tl.load(angles + DIM // 2 + channel % (DIM // 2))
-    partner = tl.load(source + (channel ^ DIM // 2)).to(tl.float32)
-    return tl.load(source + channel).to(tl.float32) * cos + tl.where(channel < DIM // 2, -partner, partner) * sin
-
-
 @triton.jit(do_not_specialize=["slots"], do_not_specialize_on_alignment=["importance"])
 def _append(
-    projected: tl.tensor, rotation: tl.tensor, delta: tl.tensor, gain: tl.tensor, q: tl.tensor, forecasts: tl.tensor,
+    projected: tl.tensor, rotation: tl.tensor, delta: tl.tensor, gain: tl.tensor,
+    q_norm: tl.tensor, k_norm: tl.tensor, eps: float, q: tl.tensor, forecasts: tl.tensor,
     pages: tl.tensor, bias: tl.tensor, windows: tl.tensor, importance: tl.tensor, pool: tl.tensor,
     partial_keys: tl.tensor, channels: tl.tensor, positions: tl.tensor, first_blocks: tl.tensor, slots: int,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, FORECASTS: tl.constexpr, DIM: tl.constexpr,
@@ -56,15 +48,18 @@ def _append(
     k_in = q_in + GROUP * KV_HEADS * DIM
     v_in = k_in + KV_HEADS * DIM
 
-    member = head * GROUP + tl.minimum(tl.arange(0, triton.next_power_of_2(GROUP)), GROUP - 1)[:, None]
-    tl.store(q + (sequence * KV_HEADS * GROUP + member) * DIM + channel, _rotated(q_in + member * DIM, angles, DIM))
+    member = tl.arange(0, triton.next_power_of_2(GROUP))[:, None]
+    q_out = q + (tl.program_id(0) * GROUP + member) * DIM
+    rotate(q_in + (head * GROUP + member) * DIM, q_out, member < GROUP, angles, q_norm, eps, DIM)
     for nth in tl.static_range(FORECASTS):
-        forecast = _rotated(v_in + ((nth + 1) * KV_HEADS + head) * DIM, angles, DIM)
-        tl.store(forecasts + ((nth * tl.num_programs(0) + tl.program_id(0)) * DIM) + channel, forecast)
+        out = forecasts + (nth * tl.num_programs(0) + tl.program_id(0)) * DIM
+        rotate(v_in + ((nth + 1) * KV_HEADS + head) * DIM, out, None, angles, None, eps, DIM)
 
-    k, v = _rotated(k_in + head * DIM, angles, DIM).to(pages.dtype.element_ty), tl.load(v_in + head * DIM + channel)
     page = (first_block + own) * KV_HEADS + head
-    tl.store(pages + page_start(page, DIM) + offset * DIM + channel, k)
+    first, second = rotate(
+        k_in + head * DIM, pages + page_start(page, DIM) + offset * DIM, None, angles, k_norm, eps, DIM
+    )
+    k, v = tl.join(first, second).T.reshape(1, DIM).to(pages.dtype.element_ty), tl.load(v_in + head * DIM + channel)
     tl.store(pages + page_start(page, DIM) + (offset + BLOCK) * DIM + channel, v)
     if pool is not None:
         recent = pool + page_start(tl.program_id(0) * slots + own % RECENT, DIM)
@@ -102,28 +97,28 @@ class Append(StepTemplate):
 
     name = "append"
     config = AppendConfig
-    depends_on = (*HEAD_SHAPE, "batch")
+    depends_on = (*HEAD_SHAPE, "qk_norm", "batch")
 
     def launch(
-        self, config: AppendConfig, projected: Tensor, rotation: Tensor, delta: Tensor | None, gain: Tensor | None,
+        self, config: AppendConfig, projected: Tensor, rotation: Tensor, weights: HeadWeights,
         kv: LayerKV, step: Step, q_heads: int, pool: Pool | None, partial: PartialKeys | None,
     ) -> tuple[Tensor, Tensor]:  # fmt: skip
         batch, heads, dim = projected.shape
         q = projected.new_empty(batch, q_heads, dim)
         forecasts = projected.new_empty((heads - q_heads) // kv.heads - 2, batch, kv.heads, dim)
         _append[(batch * kv.heads,)](
-            projected, rotation, delta, gain, q, forecasts, kv.pages, kv.bias, kv.windows, kv.importance,
+            projected, rotation, *weights, q, forecasts, kv.pages, kv.bias, kv.windows, kv.importance,
             pool and pool.pages, *(partial or (None, None)), step.positions, step.first_blocks,
             pool.slots if pool else 0, kv.heads, q_heads // kv.heads, len(forecasts), dim, num_warps=config.warps,
         )  # fmt: skip
         return q, forecasts
 
     def reference(
-        self, projected: Tensor, rotation: Tensor, delta: Tensor | None, gain: Tensor | None,
+        self, projected: Tensor, rotation: Tensor, weights: HeadWeights,
         kv: LayerKV, step: Step, q_heads: int, pool: Pool | None, partial: PartialKeys | None,
     ) -> tuple[Tensor, Tensor]:  # fmt: skip
         batch = Batch(tuple(Piece(first, position, position + 1) for first, position in step), projected.device)
-        q, forecasts = RopeCis().reference(projected, rotation, delta, gain, kv, batch, q_heads)
+        q, forecasts = RopeCis().reference(projected, rotation, weights, kv, batch, q_heads)
         Compress().reference(kv, batch)
         for index, (first, position) in enumerate(step):
             own, offset = divmod(position, BLOCK_TOKENS)
@@ -141,12 +136,12 @@ class Append(StepTemplate):
         return *inputs, kv, step, workload.q_heads, None, random_partial_keys(workload, kv)
 
     def overwrites(self, arguments: Arguments) -> list[Tensor]:
-        kv, partial = arguments[4], arguments[-1]
+        kv, partial = arguments[3], arguments[-1]
         return [kv.pages, kv.bias, kv.windows, kv.importance, partial.keys]
 
     def restore(self, arguments: Arguments) -> None:
         """The windows need the earlier keys. Small ones leave the new token most of the say in the error."""
-        kv: LayerKV = arguments[4]
+        kv: LayerKV = arguments[3]
         for tensor in (kv.pages, kv.bias):
             tensor.copy_(torch.arange(tensor.numel(), device=tensor.device).view_as(tensor) % 251 / 2**14)
 

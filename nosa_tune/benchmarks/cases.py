@@ -56,7 +56,7 @@ def _launches(plan: Plan, name: str, device: torch.device, repeats: int) -> Run:
 
 
 def _prefill(model: Model, batch: int, seqlen: int) -> Run:
-    ids, cache = random_ids(model.engine.shape.vocab, batch, seqlen), model.new_cache(batch=batch, max_len=seqlen)
+    cache, ids = model.new_cache(batch=batch, max_len=seqlen), random_ids(model.engine.shape.vocab, batch, seqlen)
 
     def run() -> None:
         cache.reset()

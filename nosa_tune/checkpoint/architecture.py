@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 
-from nosa_tune.checkpoint.rope import Rope, make_rope, rope_settings
+from nosa_tune.checkpoint.families import family_of, has_cis, refuse_unsupported
+from nosa_tune.checkpoint.rope import Rope, longest_sequence, make_rope, rope_settings
 from nosa_tune.errors import CheckpointError
 from nosa_tune.kernel_templates.budget import Budget
 from nosa_tune.kernel_templates.layout import BLOCK_TOKENS, STRIDE_TOKENS, WINDOW_TOKENS
@@ -29,13 +30,21 @@ class Architecture:
     trained_length: int
     tied: bool
     has_cis: bool  # NOSA's `A` and `delta`; a plain Llama has neither
+    qkv_bias: bool = False
+    qk_norm: bool = False  # an RMSNorm over each head of q and of k
+    # muP's factors on the embedding, on each branch that is added to the residual stream, and on the logits.
+    embedding_scale: float = 1.0
+    residual_scale: float = 1.0
+    logit_scale: float = 1.0
 
     @classmethod
     def from_config(cls, config: dict[str, Any], rope_theta: float | None = None) -> "Architecture":
-        _refuse_unsupported(config)
+        family = family_of(config)
+        config = family.defaults | config
+        refuse_unsupported(family, config)
         hidden, q_heads = _size(config, "hidden_size"), _size(config, "num_attention_heads")
         kv_heads, head_dim = _size(config, "num_key_value_heads", q_heads), _size(config, "head_dim", hidden // q_heads)
-        mlp = _size(config, "intermediate_size")
+        mlp, layers = _size(config, "intermediate_size"), _size(config, "num_hidden_layers")
         if head_dim not in HEAD_DIMS:
             raise CheckpointError(f"head_dim {head_dim} is not supported, only 64 and 128")
         if q_heads % kv_heads:
@@ -47,14 +56,17 @@ class Architecture:
                 {} if rope_theta is None else {"rope_theta": rope_theta}
             )
             rope, eps = make_rope(settings, head_dim), float(config.get("rms_norm_eps", 1e-6))
+            longest = longest_sequence(settings)
         except KeyError as error:
             raise CheckpointError(f"the config's RoPE settings lack {error}") from None
-        except (TypeError, AttributeError, RuntimeError, ZeroDivisionError) as error:
+        except CheckpointError:
+            raise
+        except (TypeError, ValueError, AttributeError, RuntimeError, ArithmeticError) as error:
             raise CheckpointError(f"the config's RoPE or norm settings are malformed: {error}") from None
         if not all(0 < value < math.inf for value in (eps, rope.attention_factor, *rope.frequencies)):
             raise CheckpointError("rope_theta, the RoPE factors and rms_norm_eps must be positive and finite")
         return cls(
-            layers=_size(config, "num_hidden_layers"),
+            layers=layers,
             hidden=hidden,
             mlp=mlp,
             q_heads=q_heads,
@@ -63,11 +75,12 @@ class Architecture:
             vocab=_size(config, "vocab_size"),
             eps=eps,
             rope=rope,
-            trained_length=max(settings["max_position_embeddings"], settings["original_max_position_embeddings"]),
+            trained_length=longest,
             tied=bool(config.get("tie_word_embeddings")),
-            has_cis=any(
-                "sparse" in name.lower() or "nosa" in name.lower() for name in config.get("architectures") or []
-            ),
+            has_cis=has_cis(config),
+            qkv_bias=family.qkv_bias,
+            qk_norm=family.qk_norm,
+            **(_mup_scales(config, hidden, layers) if family.mup else {}),
         )
 
     @property
@@ -86,6 +99,7 @@ class Architecture:
             batch=bucket(batch),
             queries=bucket(queries),
             keys=bucket(cached + queries),
+            qk_norm=self.qk_norm,
         )
 
     def step_workload(self, dtype: torch.dtype, budget: Budget, batch: int, cached: int) -> Workload:
@@ -94,31 +108,24 @@ class Architecture:
 
 def _size(config: dict[str, Any], name: str, default: int | None = None) -> int:
     value = default if config.get(name) is None else config[name]
-    if type(value) is not int or value < 1:
+    if type(value) is not int or not 0 < value < 2**31:
         raise CheckpointError(f"the config's {name} must be a positive integer, not {value!r}")
     return value
 
 
-def _refuse_unsupported(config: dict[str, Any]) -> None:
-    neutral = {
-        "scale_emb": ("muP scaling", 1),
-        "scale_depth": ("muP scaling", None),
-        "dim_model_base": ("muP scaling", config.get("hidden_size")),
-        "attention_bias": ("a bias", False),
-        "mlp_bias": ("a bias", False),
-        "quantization_config": ("a quantised checkpoint", None),
-        "hidden_act": ("an activation other than SiLU", "silu"),
+def _mup_scales(config: dict[str, Any], hidden: int, layers: int) -> dict[str, float]:
+    for name in ("scale_emb", "scale_depth", "dim_model_base"):
+        if type(config.get(name)) not in (int, float) or not 0 < config[name] < 1e9:
+            raise CheckpointError(f"the config's {name} must be a positive number, not {config.get(name)!r}")
+    return {
+        "embedding_scale": config["scale_emb"],
+        "residual_scale": config["scale_depth"] / math.sqrt(layers),
+        "logit_scale": config["dim_model_base"] / hidden,
     }
-    if config.get("use_sliding_window", True):
-        neutral["sliding_window"] = ("a sliding window", None)
-    neutral["model_type"] = ("an architecture other than Llama", "llama")
-    for name, (feature, harmless) in neutral.items():
-        if config.get(name) not in (None, harmless):
-            raise CheckpointError(f"{feature} is not supported (the config has {name}={config[name]!r})")
 
 
-def budget_from(sparse_config: dict[str, Any]) -> Budget:
-    """The budget in a `sparse_config`. Missing keys take the values of SparDA's paper."""
+def budget_from(sparse_config: dict[str, Any], usual: Budget, *, has_cis: bool) -> Budget:
+    """The budget in a `sparse_config`. Missing keys take the `usual` values."""
     fixed = {
         "block_size": BLOCK_TOKENS,
         "kernel_size": WINDOW_TOKENS,
@@ -128,13 +135,12 @@ def budget_from(sparse_config: dict[str, Any]) -> Budget:
     for name, only in fixed.items():
         if sparse_config.get(name) not in (None, only):
             raise CheckpointError(f"sparse_config's {name}={sparse_config[name]!r} is not supported, only {only}")
-    paper = Budget.PAPER
-    local, rest = divmod(_size(sparse_config, "window_size", paper.local * BLOCK_TOKENS), BLOCK_TOKENS)
+    local, rest = divmod(_size(sparse_config, "window_size", usual.local * BLOCK_TOKENS), BLOCK_TOKENS)
     if rest:
         raise CheckpointError(f"sparse_config's window_size must be a multiple of {BLOCK_TOKENS}")
     return Budget(
-        total=_size(sparse_config, "topk", paper.total - paper.local) + local,
-        select=_size(sparse_config, "select_blocks", paper.select),
+        total=_size(sparse_config, "topk", usual.total - usual.local) + local,
+        select=_size(sparse_config, "select_blocks", usual.select) if has_cis else 1,  # the caller then fills it up
         local=local,
-        init=sparse_config.get("init_blocks", paper.init),
+        init=sparse_config.get("init_blocks", usual.init),
     )

@@ -2,13 +2,14 @@
 
 import json
 import pickle
-from collections.abc import Iterator
+import zipfile
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import safetensors
 import safetensors.torch
 import torch
 from torch import Tensor
@@ -21,15 +22,19 @@ WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")  # in order of prefere
 
 @contextmanager
 def _reading(path: Path) -> Iterator[None]:
-    if not path.is_file():
-        raise CheckpointError(f"{path} is missing")
     try:
+        if not path.is_file():
+            raise CheckpointError(f"{path} is missing")
         yield
+    except CheckpointError:
+        raise
     except json.JSONDecodeError as error:
         raise CheckpointError(f"{path} is not valid JSON: {error}") from error
     except pickle.UnpicklingError as error:
         raise CheckpointError(f"{path} is damaged or holds more than weights, so it is not loaded") from error
-    except (OSError, ValueError, RuntimeError, EOFError, safetensors.SafetensorError) as error:
+    except OSError as error:
+        raise CheckpointError(f"{path} is truncated or cannot be read: {error}") from error
+    except Exception as error:  # an unpickler can raise anything
         raise CheckpointError(f"{path} is truncated or damaged: {str(error).partition(chr(10))[0]}") from error
 
 
@@ -55,20 +60,31 @@ def read_file(path: Path) -> dict[str, Any]:
         if path.suffix == ".safetensors":
             return safetensors.torch.load_file(path)
         with torch.serialization.safe_globals(_numpy_array_types()):
-            contents = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+            contents = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
     if not isinstance(contents, dict):
         raise CheckpointError(f"{path} must hold a state dict")
     return contents
 
 
-def read_weights(folder: Path) -> dict[str, Tensor]:
+def read_weights(model: str, find: Callable[[str], Path | None]) -> dict[str, Tensor]:
+    """The first form that `find` has a file for."""
+
+    def shard(name: str) -> dict[str, Any]:
+        if (path := find(name)) is None:
+            raise CheckpointError(f"{model}: {name} is missing")
+        return read_file(path)
+
     for name in WEIGHT_FILES:
-        if (folder / name).exists():
-            return read_file(folder / name)
-        if (index := folder / f"{name}.index.json").exists():
-            shards = sorted(set(read_json(index).get("weight_map", {}).values()))
-            return {key: tensor for shard in shards for key, tensor in read_file(folder / shard).items()}
-    raise CheckpointError(f"{folder} has no weights: neither {' nor '.join(WEIGHT_FILES)}, whole or sharded")
+        if whole := find(name):
+            return read_file(whole)
+        if index := find(f"{name}.index.json"):
+            files = read_json(index).get("weight_map")
+            if not isinstance(files, dict) or not all(isinstance(file, str) for file in files.values()):
+                raise CheckpointError(f"{index} needs a weight_map from tensors to files")
+            with ThreadPoolExecutor(4) as threads:  # for the downloads
+                list(threads.map(find, shards := sorted(set(files.values()))))
+            return {key: tensor for file in shards for key, tensor in shard(file).items()}
+    raise CheckpointError(f"{model} has no weights here: neither {' nor '.join(WEIGHT_FILES)}, whole or sharded")
 
 
 def read_indexer(path: Path) -> tuple[dict[str, Tensor], dict[str, Any] | None]:

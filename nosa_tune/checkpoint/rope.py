@@ -1,4 +1,4 @@
-"""Rotary position embeddings, for each RoPE type that a Llama config can name."""
+"""Rotary position embeddings, for each RoPE type that a config can name."""
 
 import math
 from collections.abc import Callable
@@ -30,17 +30,34 @@ class Rope:
 
 
 def rope_settings(config: dict[str, Any]) -> dict[str, Any]:
-    """The RoPE keys in one place, from either spelling: `rope_scaling` with top-level keys, or `rope_parameters`."""
-    longest = config.get("max_position_embeddings", 2048)
-    settings: dict[str, Any] = {
-        "rope_theta": 10000.0,
-        "max_position_embeddings": longest,
-        "original_max_position_embeddings": longest,
-    }
-    outer = {name: config.get(name) for name in (*settings, "partial_rotary_factor")}
-    for source in (outer, config.get("rope_scaling") or {}, config.get("rope_parameters") or {}):
-        settings |= {name: value for name, value in source.items() if value is not None}
-    return settings
+    """The RoPE keys in one place. As in transformers, `rope_scaling` replaces `rope_parameters`."""
+
+    def given(source: dict[str, Any], *names: str) -> dict[str, Any]:
+        return {name: source[name] for name in names or source if source.get(name) is not None}
+
+    newer, longest = config.get("rope_parameters") or {}, config.get("max_position_embeddings", 2048)
+    inner = config.get("rope_scaling") or newer
+    if any(isinstance(value, dict) for value in inner.values()):
+        raise CheckpointError("RoPE settings for each type of layer are not supported")
+    settings = {"rope_theta": 10000.0, "original_max_position_embeddings": longest}
+    settings |= given(config, "rope_theta", "partial_rotary_factor") | given(inner)
+    if newer.get("rope_theta") not in (None, settings["rope_theta"]) and "rope_theta" not in inner:
+        raise CheckpointError(
+            f"rope_scaling replaces rope_parameters, and so loses its rope_theta of {newer['rope_theta']}; "
+            "put all the RoPE settings into one of them"
+        )
+    settings |= {"max_position_embeddings": longest, "truncate": inner.get("truncate", True)}
+    return settings | given(config, "original_max_position_embeddings")
+
+
+def _type(settings: dict[str, Any]) -> Any:
+    return settings.get("rope_type", settings.get("type", "default"))
+
+
+def longest_sequence(settings: dict[str, Any]) -> int:
+    """That the model was trained on, or that its RoPE is stretched to."""
+    factor = settings.get("factor", 1) if _type(settings) in ("linear", "yarn", "longrope") else 1
+    return int(max(settings["max_position_embeddings"], settings["original_max_position_embeddings"] * factor))
 
 
 def make_rope(settings: dict[str, Any], head_dim: int) -> Rope:
@@ -51,7 +68,7 @@ def make_rope(settings: dict[str, Any], head_dim: int) -> Rope:
     stretch = settings.get("factor", settings["max_position_embeddings"] / original)
     turns = original * plain / (2 * math.pi)  # of each channel, over the original length
 
-    match settings.get("rope_type", settings.get("type", "default")):
+    match _type(settings):
         case "default":
             return Rope(tuple(plain.tolist()))
         case "linear":
@@ -81,8 +98,8 @@ def _yarn_ramp(settings: dict[str, Any], head_dim: int) -> Tensor:
         wavelength = settings["original_max_position_embeddings"] / turns
         return head_dim / 2 * math.log(wavelength / (2 * math.pi), settings["rope_theta"])
 
-    low, high = channel(settings.get("beta_fast", 32)), channel(settings.get("beta_slow", 1))
-    if settings.get("truncate", True):
+    low, high = channel(settings.get("beta_fast") or 32), channel(settings.get("beta_slow") or 1)
+    if settings["truncate"]:
         low, high = math.floor(low), math.ceil(high)
     low, high = max(low, 0), min(high, head_dim - 1)
     return ((torch.arange(head_dim // 2) - low) / (high - low or 1e-3)).clamp(0, 1)

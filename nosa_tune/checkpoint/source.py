@@ -2,27 +2,27 @@
 
 import os
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
+from numbers import Real
 from pathlib import Path
 from typing import Any
 
-import huggingface_hub
 import torch
-from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 from rich.console import Console
 from rich.progress import track
 from torch import Tensor
 
 from nosa_tune.checkpoint.architecture import Architecture, budget_from
-from nosa_tune.checkpoint.files import FORECAST_NAMES, WEIGHT_FILES, read_indexer, read_json, read_weights
+from nosa_tune.checkpoint.families import family_of
+from nosa_tune.checkpoint.files import FORECAST_NAMES, read_indexer, read_json, read_weights
+from nosa_tune.checkpoint.hub import HubRepo
 from nosa_tune.errors import CheckpointError, InputError
 from nosa_tune.kernel_templates.budget import Budget
 
 PRESETS = {path.stem: path for path in sorted((Path(__file__).parent / "presets").glob("*.json"))}
 RANDOM_NOTE = "random weights: the logits mean nothing"
+EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 PathLike = str | os.PathLike[str]
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
@@ -32,10 +32,13 @@ class Source:
     name: str
     indexer: PathLike | None = None
     rope_theta: float | None = None
+    revision: str | None = None
 
     def __post_init__(self) -> None:
-        if self.rope_theta is not None and not self.rope_theta > 1:
+        if self.rope_theta is not None and not (isinstance(self.rope_theta, Real) and float(self.rope_theta) > 1):
             raise InputError(f"rope_theta must be above 1, not {self.rope_theta}")
+        if self.revision is not None and self.is_preset:
+            raise InputError(f"revision is for a hub id, but {self.name} is a preset")
 
     @property
     def is_preset(self) -> bool:
@@ -43,38 +46,41 @@ class Source:
 
     @cached_property
     def config(self) -> dict[str, Any]:
-        return read_json(PRESETS[self.name.lower()] if self.is_preset else self.file("config.json"))
+        path = PRESETS[self.name.lower()] if self.is_preset else self.file("config.json")
+        if path is None:
+            raise CheckpointError(f"{Path(self.name, 'config.json')} is missing")
+        return read_json(path)
 
     def stop_ids(self) -> list[int]:
         """The tokens that end a generated sequence."""
-        path = None if self.is_preset else self.file("generation_config.json")
-        ids = (read_json(path) if path and path.exists() else {}).get("eos_token_id")
+        path = self.file("generation_config.json")
+        ids = (read_json(path) if path else {}).get("eos_token_id")
         ids = self.config.get("eos_token_id") if ids is None else ids
         return [] if ids is None else ids if isinstance(ids, list) else [ids]
 
-    def file(self, name: str) -> Path:
-        """One of the checkpoint's files, which may not exist."""
-        if self._folder:
-            return self._folder / name
-        with self._asking_the_hub():
-            try:
-                return Path(huggingface_hub.hf_hub_download(self.name, name))
-            except EntryNotFoundError as error:
-                if isinstance(error, LocalEntryNotFoundError):  # the hub was not reached
-                    raise
-                return Path(self.name, name)
+    def file(self, name: str) -> Path | None:
+        """One of the checkpoint's files, if it has it."""
+        if self.is_preset:
+            return None
+        if isinstance(self._place, HubRepo):
+            return self._place.file(name)
+        return self._place / name if os.path.lexists(self._place / name) else None
 
     def describe(self, budget: Budget | None, *, open_weights: bool) -> tuple[Architecture, Budget]:
         """The shape and the budget in force. With `open_weights`, the checkpoint's tensors have a say too."""
-        shape = Architecture.from_config(self.config, self.rope_theta)
+        shape = Architecture.from_config(self.config, self.rope_theta and float(self.rope_theta))
         names = [*self._indexer[0], *(self._tensors if open_weights and not self.is_preset else ())]
         shape = replace(shape, has_cis=shape.has_cis or any(name.endswith("self_attn.A") for name in names))
+        if shape.tied and open_weights and not self.is_preset and self._has_own_head:
+            shape = replace(shape, tied=False)
         sparse_configs = [found for found in (self.config.get("sparse_config"), self._indexer[1]) if found is not None]
         if not all(isinstance(found, dict) for found in sparse_configs):
             raise CheckpointError("sparse_config must be an object or null")
-        stated = Budget.RELEASE
+        own = family_of(self.config).budget
+        stated = own or Budget.RELEASE
         if sparse_configs or any(name.endswith(FORECAST_NAMES) for name in names):
-            stated = budget_from({name: value for found in sparse_configs for name, value in found.items()})
+            merged = {name: value for found in sparse_configs for name, value in found.items()}
+            stated = budget_from(merged, own or Budget.PAPER, has_cis=shape.has_cis)
         budget = budget or stated
         return shape, budget if shape.has_cis else budget.by_query_only()
 
@@ -88,7 +94,7 @@ class Source:
                 raise CheckpointError(f"quantised weights are not supported ({name} is {tensor.dtype})")
             if name in wanted and tensor.shape != wanted[name].shape:
                 raise CheckpointError(f"{name} has shape {list(tensor.shape)}, not {list(wanted[name].shape)}")
-            if name not in wanted and not name.endswith((*FORECAST_NAMES, "rotary_emb.inv_freq", "lm_head.weight")):
+            if name not in wanted and not name.endswith((*FORECAST_NAMES, "rotary_emb.inv_freq", HEAD)):
                 raise CheckpointError(f"{self.name} has the tensor {name}, which nosa-tune does not compute with")
         missing = [] if self.is_preset else [name for name in wanted if name not in stored]
         if missing and all(name.endswith(FORECAST_NAMES) for name in missing):
@@ -111,37 +117,27 @@ class Source:
 
     @cached_property
     def _tensors(self) -> dict[str, Tensor]:
-        if self._folder:
-            return read_weights(self._folder)
-        with self._asking_the_hub():
-            for name in WEIGHT_FILES:  # a second form is fetched only if there is no first
-                whole_or_sharded = name.replace(".", "*.")
-                folder = Path(
-                    huggingface_hub.snapshot_download(
-                        self.name, allow_patterns=[whole_or_sharded, f"{name}.index.json"]
-                    )
-                )
-                if any(folder.glob(whole_or_sharded)):
-                    break
-        return read_weights(folder)
+        tensors = read_weights(self.name, self.file)
+        if HEAD in tensors and Architecture.from_config(self.config).tied:  # a file may keep either of the two
+            tensors.setdefault(EMBEDDING, tensors[HEAD])
+        return tensors
 
     @cached_property
-    def _folder(self) -> Path | None:
-        """None for a hub id."""
-        if (local := Path(self.name).expanduser()).is_dir():
-            return local
-        if local.exists() or not re.fullmatch(r"\w[\w.-]*/[\w.-]+", self.name):
-            raise CheckpointError(f"{self.name!r} is not a folder, a hub id or a preset ({', '.join(PRESETS)})")
-        return None
+    def _has_own_head(self) -> bool:
+        """Then it is used, whatever the config says, as in transformers."""
+        head, embedding = self._tensors.get(HEAD), self._tensors.get(EMBEDDING)
+        return isinstance(head, Tensor) and isinstance(embedding, Tensor) and not torch.equal(head, embedding)
 
-    @contextmanager
-    def _asking_the_hub(self) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:  # the client raises its HTTP library's errors too, which vary by version
-            cause = str(error).strip().partition("\n")[0]
-            raise CheckpointError(f"{self.name!r} is not a folder, and the hub did not give it: {cause}") from error
+    @cached_property
+    def _place(self) -> Path | HubRepo:
+        if os.path.isdir(local := os.path.expanduser(self.name)):  # noqa: PTH111, PTH112 (these raise nothing)
+            if self.revision is not None:
+                raise InputError(f"revision is for a hub id, but {self.name} is a folder")
+            return Path(local)
+        if os.path.lexists(local) or not re.fullmatch(r"\w[\w.-]*/[\w.-]+", self.name):
+            raise CheckpointError(f"{self.name!r} is not a folder, a hub id or a preset ({', '.join(PRESETS)})")
+        return HubRepo(self.name, self.revision)
 
     @cached_property
     def _indexer(self) -> tuple[dict[str, Tensor], dict[str, Any] | None]:
-        return ({}, None) if self.indexer is None else read_indexer(Path(self.indexer).expanduser())
+        return ({}, None) if self.indexer is None else read_indexer(Path(os.path.expanduser(self.indexer)))  # noqa: PTH111

@@ -8,22 +8,13 @@ from typing import Annotated
 from typer import Option
 
 from nosa_tune import __version__
-from nosa_tune.checkpoint.source import Source
 from nosa_tune.cli import common
 from nosa_tune.errors import CapacityError, InputError
-from nosa_tune.reporting.bench import Bench, Cell
-from nosa_tune.reporting.decode import DecodeCell, decode_cell
-from nosa_tune.reporting.document import to_markdown
-from nosa_tune.reporting.folder import Measured
-from nosa_tune.reporting.stages import Stages, profile
-from nosa_tune.reporting.throughput import throughput_parts
-from nosa_tune.runtime import options
-from nosa_tune.runtime.methods import METHODS
-from nosa_tune.runtime.table import BATCH, default_lengths, table_rows
 
 
 def bench(
     model: common.ModelFlag = None,
+    revision: common.RevisionFlag = None,
     method: common.MethodsFlag = None,
     seqlen: common.LengthsFlag = None,
     offload: common.OffloadsFlag = None,
@@ -46,15 +37,28 @@ def bench(
     as_json: common.JsonFlag = False,
 ) -> None:
     """Measure the throughput table, beside the published figures and the floor."""
+    from nosa_tune.checkpoint.source import Source
+    from nosa_tune.reporting.bench import Bench, Cell
+    from nosa_tune.reporting.decode import DecodeCell, decode_cell
+    from nosa_tune.reporting.document import to_markdown
+    from nosa_tune.reporting.folder import Measured
+    from nosa_tune.reporting.stages import Stages, profile
+    from nosa_tune.reporting.throughput import throughput_parts
+    from nosa_tune.runtime import options
+    from nosa_tune.runtime.methods import METHODS
+    from nosa_tune.runtime.table import BATCH, default_lengths, table_rows
+
     where = options.parse_device(device)
     source, precision = (
-        Source(model or options.default_model(where), indexer, rope_theta),
+        Source(model or options.default_model(where), indexer, rope_theta, revision),
         options.parse_dtype(dtype, where),
     )
     rows = table_rows(common.comma_list(method), offload)
     lengths = list(map(options.parse_length, common.comma_list(seqlen) or default_lengths(where)))
     batch = options.check_count("--batch", (BATCH if where.type == "cuda" else 1) if batch is None else batch)
     options.check_count("--repeats", repeats)
+    if not rows:
+        raise InputError("--method must name a method")
     if stages and (decode or where.type != "cuda"):
         raise InputError("--stages is for prefill on a GPU")
     if (pool_blocks is not None and not decode) or (repeats > 1 and (decode or stages)):

@@ -6,15 +6,14 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from nosa_tune.db.records import Winner
-
 JSON_FORMAT = 1
 
 ModelFlag = Annotated[
     str | None, Option("--model", help="A hub id, a folder or a preset. Default: nosa-8b on a GPU, else tiny.")
 ]
+RevisionFlag = Annotated[str | None, Option("--revision", help="A hub id's branch, tag or commit.")]
 PromptFileFlag = Annotated[
-    Path | None, Option("--prompt-file", help='UTF-8 text, or .jsonl with "text" or "input_ids" on each line.')
+    Path | None, Option("--prompt-file", help='UTF-8 text, or .json or .jsonl with "text" or "input_ids".')
 ]
 MethodFlag = Annotated[str, Option("--method", help="dense, sparse, infinigen or sparda.")]
 OffloadFlag = Annotated[bool, Option("--offload/--no-offload", help="Keep K and V in pinned host memory.")]
@@ -57,18 +56,5 @@ def comma_list(text: str | None) -> list[str] | None:
     return None if text is None else [item for item in text.split(",") if item.strip()]
 
 
-def _pairs(values: dict[str, Any]) -> str:
-    return " ".join(f"{name}={value}" for name, value in values.items())
-
-
-def name_winner(winner: Winner) -> str:
-    return f"{winner.template} on {winner.gpu}, {_pairs(winner.workload)}"
-
-
-def describe_winner(winner: Winner) -> str:
-    gain = winner.default_us / winner.time_us
-    return f"{name_winner(winner)}: {_pairs(winner.config)}; {winner.time_us:g} µs, {gain:.2f}x the default"
-
-
 def print_json(document: dict[str, Any]) -> None:
-    print(json.dumps({"format": JSON_FORMAT} | document, indent=1))
+    print(json.dumps({"format": JSON_FORMAT} | document, indent=1, allow_nan=False))

@@ -6,14 +6,13 @@ from typing import Annotated
 from typer import Argument
 
 from nosa_tune.cli import common
-from nosa_tune.db import exchange
-from nosa_tune.db.store import Store, database_path
-from nosa_tune.runtime.custom import find_template
-from nosa_tune.search.catalogue import check_records, worth_importing
 
 
 def export(db: common.DbFlag = None) -> None:
     """Print the database's winners and plans as JSON."""
+    from nosa_tune.db import exchange
+    from nosa_tune.db.store import Store, database_path
+
     print(exchange.dumps(Store(database_path(db), writable=False).results()), end="")
 
 
@@ -23,6 +22,11 @@ def import_(
     db: common.DbFlag = None,
 ) -> None:
     """Merge an export into the database. A held result stays unless the new one is fresher or faster."""
+    from nosa_tune.db import exchange
+    from nosa_tune.db.store import Store, database_path
+    from nosa_tune.runtime.custom import find_template
+    from nosa_tune.search.catalogue import check_records, worth_importing
+
     incoming, custom = exchange.read(file), list(map(find_template, template or ()))
     check_records(incoming, custom)  # an invalid file creates no database
     store = Store(database_path(db), writable=True)

@@ -6,19 +6,14 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from nosa_tune.checkpoint.source import RANDOM_NOTE, Source
 from nosa_tune.cli import common
-from nosa_tune.cli.prompt_file import Vocabulary, read_prompts
 from nosa_tune.errors import InputError
-from nosa_tune.runtime.decode.generation import Sampling
-from nosa_tune.runtime.loading import load
-from nosa_tune.runtime.options import check_count, check_length, default_model, parse_device
-from nosa_tune.runtime.prompts import Prompts
 
 
 def generate(
     prompt: Annotated[str | None, Argument(help="The text to continue, in place of a file.")] = None,
     model: common.ModelFlag = None,
+    revision: common.RevisionFlag = None,
     prompt_file: common.PromptFileFlag = None,
     max_new_tokens: Annotated[int, Option(help="For each prompt.")] = 64,
     temperature: Annotated[float, Option(help="0 takes the likeliest token.")] = 0.0,
@@ -37,35 +32,45 @@ def generate(
     as_json: common.JsonFlag = False,
 ) -> None:
     """Continue a prompt, printing the text as it comes. A batch is printed at the end."""
+    from nosa_tune.checkpoint.source import RANDOM_NOTE, Source
+    from nosa_tune.checkpoint.vocabulary import TextStream, Vocabulary
+    from nosa_tune.cli.prompt_file import read_prompts
+    from nosa_tune.runtime.decode.generation import Sampling
+    from nosa_tune.runtime.loading import load
+    from nosa_tune.runtime.options import check_count, check_length, default_model, parse_device
+    from nosa_tune.runtime.prompts import Prompts
+
     if (prompt is None) == (prompt_file is None):
         raise InputError("give either a prompt or --prompt-file")
     where = parse_device(device)
-    source = Source(model or default_model(where))
+    source = Source(model or default_model(where), revision=revision)
     vocabulary, vocab = Vocabulary(source), source.describe(None, open_weights=False)[0].vocab
-    ids = [vocabulary.encode(prompt or "")] if prompt_file is None else read_prompts(prompt_file, vocabulary)
+    ids = [vocabulary.encode(prompt or "")] if prompt_file is None else read_prompts(prompt_file, vocabulary, vocab)
     # These are all checked before the weights are read.
     check_length(max(Prompts.parse(ids, None, vocab).counts) + check_count("--max-new-tokens", max_new_tokens))
     Sampling(temperature, top_p, seed, where)
     loaded = load(
         source.name, method=method, offload=offload, budget=budget, indexer=indexer, rope_theta=rope_theta,
-        dtype=dtype, device=where, db=db, strict=strict,
+        dtype=dtype, device=where, db=db, strict=strict, revision=revision,
     )  # fmt: skip
     if loaded.random_weights:
         print(f"{loaded.name} has {RANDOM_NOTE}", file=sys.stderr)
 
-    streams, texts = [vocabulary.stream(one) for one in ids], [""] * len(ids)
+    streams, texts = [TextStream(vocabulary.tokenizer, one) for one in ids], [""] * len(ids)
     live = len(ids) == 1 and not as_json
 
-    def on_token(index: int, token: int) -> None:
-        texts[index] += (piece := streams[index](token))
+    def show(index: int, piece: str) -> None:
+        texts[index] += piece
         if live:
             print(piece, end="", flush=True)
 
     start = time.perf_counter()
     new_ids = loaded.generate(
         ids, max_new_tokens=max_new_tokens, temperature=temperature, top_p=top_p, seed=seed,
-        pool_blocks=pool_blocks, on_token=on_token,
+        pool_blocks=pool_blocks, on_token=lambda index, token: show(index, streams[index].step(token)),
     )  # fmt: skip
+    for index, stream in enumerate(streams):
+        show(index, stream.finish())
     seconds = round(time.perf_counter() - start, 3)
     if as_json:
         outputs = [{"ids": one, "text": text} for one, text in zip(new_ids, texts, strict=True)]

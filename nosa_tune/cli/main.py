@@ -1,10 +1,17 @@
-"""The entry point. Results go to stdout and progress to stderr; a user's mistake exits 2 with its cause."""
+"""The entry point. Results go to stdout and progress to stderr; a user's mistake exits 2 with its cause.
 
+A command imports what it needs when it runs, so that `--help` does not wait for PyTorch.
+"""
+
+import io
+import os
 import sys
 import warnings
+from typing import Annotated
 
 import typer
 
+from nosa_tune import __version__
 from nosa_tune.cli.bench import bench
 from nosa_tune.cli.exchange import export, import_
 from nosa_tune.cli.generate import generate
@@ -14,23 +21,46 @@ from nosa_tune.cli.regress import regress
 from nosa_tune.cli.report import report
 from nosa_tune.cli.search import search
 from nosa_tune.cli.show import show
-from nosa_tune.errors import NosaTuneError, SearchError
+from nosa_tune.errors import NosaTuneError, NotFiniteError, SearchError
 
-app = typer.Typer(
-    help="Tune and run long-context sparse attention.",
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-)
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 for command in (search, show, refresh, prefill, generate, bench, regress, report, export, import_):
     app.command(command.__name__.rstrip("_"))(command)
 
 
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"nosa-tune {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", help="Print the version.", callback=_print_version, is_eager=True)
+    ] = False,
+) -> None:
+    """Tune and run long-context sparse attention."""
+
+
 def main() -> None:
     warnings.formatwarning = lambda message, *where, **line: f"warning: {message}\n"
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        app(prog_name="nosa-tune")
-    except NosaTuneError as error:
-        print("error:", *str(error).split(), file=sys.stderr)
-        sys.exit(1 if isinstance(error, SearchError) else 2)
+        try:
+            app(prog_name="nosa-tune")
+        finally:
+            _flush()
+    except (NosaTuneError, OSError, MemoryError) as error:
+        print("error:", *(str(error) or "out of memory").split(), file=sys.stderr)
+        sys.exit(1 if isinstance(error, SearchError | NotFiniteError) else 2)
+
+
+def _flush() -> None:
+    try:
+        sys.stdout.flush()
+    except OSError as error:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python would try again as it exits
+        if not isinstance(error, BrokenPipeError):
+            raise OSError(f"cannot write the output: {error.strerror}") from error

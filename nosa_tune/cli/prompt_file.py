@@ -1,84 +1,88 @@
-"""`--prompt-file`: one prompt as text, or a batch as JSON Lines."""
+"""`--prompt-file`: one prompt as text, or a batch as JSON or JSON Lines."""
 
+import io
 import json
 import re
-from collections.abc import Callable
-from functools import cached_property
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
-from tokenizers import Tokenizer
-from tokenizers.decoders import DecodeStream
-
-from nosa_tune.checkpoint.source import Source
+from nosa_tune.checkpoint.vocabulary import Vocabulary
 from nosa_tune.errors import InputError
+from nosa_tune.runtime.prompts import Prompts
 
-JSON_LINES = (".jsonl", ".ndjson", ".json")
+JSON = (".jsonl", ".ndjson", ".json")
+MOST_BYTES = 64 << 20
+_VALUE = re.compile(r"\S")
 
 
-class Vocabulary:
-    """A checkpoint's `tokenizer.json`, read when it is first needed."""
-
-    def __init__(self, source: Source) -> None:
-        self._source = source
-
-    def encode(self, text: str) -> list[int]:
-        if self._tokenizer is None:
-            raise InputError(
-                f"{self._source.name} has no tokenizer.json, so its prompts must be input_ids in a .jsonl file"
-            )
-        if re.search("[\ud800-\udfff]", text):
-            raise InputError("the prompt is not UTF-8 text")
-        return self._tokenizer.encode(text).ids
-
-    def decode(self, token: int) -> str | None:
-        return self._tokenizer and self._tokenizer.decode([token], skip_special_tokens=False)
-
-    def stream(self, prompt: list[int]) -> Callable[[int], str]:
-        """The function from each next token to the text that it completes or, with no tokenizer, to its id."""
-        if (tokenizer := self._tokenizer) is None:
-            return lambda token: f"{token} "
-        stream = DecodeStream(prompt[-8:], skip_special_tokens=True)  # a token's leading space depends on those before
-        return lambda token: stream.step(tokenizer, token) or ""
-
-    @cached_property
-    def _tokenizer(self) -> Tokenizer | None:
-        if self._source.is_preset or not (path := self._source.file("tokenizer.json")).exists():
-            return None
+def read_prompts(path: Path, vocabulary: Vocabulary, vocab: int) -> list[list[int]]:
+    text = _read_text(path)
+    if path.suffix.lower() not in JSON:
+        return [vocabulary.encode(text)]
+    prompts = []
+    for line, value in _json_values(text, path):
         try:
-            tokenizer = Tokenizer.from_str(path.read_text(encoding="utf-8-sig"))
-        except Exception as error:  # the library raises nothing narrower
-            raise InputError(f"cannot read {path}: {error}") from error
-        tokenizer.no_truncation()
-        tokenizer.no_padding()
-        return tokenizer
+            prompts += _prompts_in(value, vocabulary, vocab)
+        except InputError as error:
+            raise InputError(f"{path}, line {line}: {error}") from None
+    return prompts
 
 
-def read_prompts(path: Path, vocabulary: Vocabulary) -> list[list[int]]:
+def _read_text(path: Path) -> str:
     try:
-        text = path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError:
-        raise InputError(f"{path} is not UTF-8 text; save it as UTF-8") from None
+        with path.open("rb") as file:
+            data = file.read(MOST_BYTES + 1)
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
+    if len(data) > MOST_BYTES:
+        raise InputError(f"{path} is above the limit of {MOST_BYTES >> 20} MiB for a prompt file")
+    try:
+        text = io.TextIOWrapper(io.BytesIO(data), encoding="utf-8-sig").read()
+    except UnicodeDecodeError:
+        raise InputError(f"{path} is not UTF-8 text; save it as UTF-8") from None
+    if "\0" in text:
+        raise InputError(f"{path} is not UTF-8 text: it has NUL bytes, as UTF-16 does; save it as UTF-8")
     if not text.strip():
         raise InputError(f"{path} is empty")
-    if path.suffix.lower() not in JSON_LINES:
+    return text
+
+
+def _json_values(text: str, path: Path) -> Iterator[tuple[int, Any]]:
+    """One after another, each with the line that it starts on. A JSON file has one, and JSON Lines many."""
+    decoder, line, start, end = json.JSONDecoder(), 1, 0, 0
+    while found := _VALUE.search(text, end):
+        line, start = line + text.count("\n", start, found.start()), found.start()
+        try:
+            value, end = decoder.raw_decode(text, start)
+        except json.JSONDecodeError as error:
+            raise InputError(f"{path}, line {error.lineno}: this is not valid JSON ({error.msg})") from None
+        except ValueError:
+            raise InputError(f"{path}, line {line}: a number is far too large for a token id") from None
+        except RecursionError:
+            raise InputError(f"{path}, line {line}: this is nested too deeply") from None
+        yield line, value
+
+
+def _prompts_in(value: Any, vocabulary: Vocabulary, vocab: int, *, listed: bool = False) -> list[list[int]]:
+    if isinstance(value, list) and value and not listed and not _is_ids(value):
+        return [ids for item in value for ids in _prompts_in(item, vocabulary, vocab, listed=True)]
+    record = value if isinstance(value, dict) else {"text" if isinstance(value, str) else "input_ids": value}
+    text, ids, mask = map(record.get, ("text", "input_ids", "attention_mask"))
+    if isinstance(text, str) and text and ids is None and mask is None:
+        if re.search("[\ud800-\udfff]", text):
+            raise InputError("the text has half of a surrogate pair, as when an emoji is cut in two")
         return [vocabulary.encode(text)]
-    lines = enumerate(text.split("\n"), 1)
-    return [_parse_line(line, f"{path}, line {number}", vocabulary) for number, line in lines if line.strip()]
+    if _is_ids(ids):
+        ids, mask = [ids], None if mask is None else [mask]
+    if text is None and isinstance(ids, list) and ids and all(map(_is_ids, ids)):
+        if outside := [token for row in ids for token in row if abs(token) >= 2**63]:
+            raise InputError(f"token id {outside[0]} is outside the vocabulary of {vocab}")
+        return [row.tolist() for row in Prompts.parse(ids, mask, vocab).sequences]
+    raise InputError(
+        'expected either "text", a string, or "input_ids", a list of integers with any "attention_mask", and not empty'
+    )
 
 
-def _parse_line(line: str, where: str, vocabulary: Vocabulary) -> list[int]:
-    try:
-        record = json.loads(line)
-        json.dumps(record, ensure_ascii=False).encode()
-    except UnicodeEncodeError:
-        raise InputError(f"{where}: the text has half of a surrogate pair, as when an emoji is cut in two") from None
-    except json.JSONDecodeError as error:
-        raise InputError(f"{where}: expected one JSON object on each line ({error.msg})") from None
-    text, ids = (record.get(name) if isinstance(record, dict) else None for name in ("text", "input_ids"))
-    if isinstance(text, str) and text and ids is None:
-        return vocabulary.encode(text)
-    if isinstance(ids, list) and ids and text is None and all(type(token) is int for token in ids):
-        return ids
-    raise InputError(f'{where}: expected either "text", a string, or "input_ids", a list of integers, and not empty')
+def _is_ids(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and all(type(token) is int for token in value)

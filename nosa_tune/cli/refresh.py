@@ -20,6 +20,7 @@ def refresh(
     from nosa_tune.db.exchange import ShippedFiles
     from nosa_tune.db.records import Winner
     from nosa_tune.db.store import Store, database_path
+    from nosa_tune.reporting.listing import name_winner
     from nosa_tune.runtime.custom import find_template
     from nosa_tune.search.refreshing import Refresher
     from nosa_tune.search.stations import local_stations
@@ -30,10 +31,10 @@ def refresh(
     def report(winner: Winner, doubt: str | None) -> None:
         doubts.append(doubt)
         if doubt:
-            print(f"{common.name_winner(winner)} stays stale: {doubt}")
+            print(f"{name_winner(winner)} stays stale: {doubt}")
         else:
             store.save(winner)
-            print(f"{common.name_winner(winner)} holds", file=sys.stderr)
+            print(f"{name_winner(winner)} holds", file=sys.stderr)
 
     with closing(local_stations(device)[0]) as station:
         Refresher(station, custom).run(store.results().winners, report)

@@ -5,15 +5,8 @@ from typing import Annotated
 
 from typer import Argument, Exit, Option
 
-from nosa_tune.benchmarks.baseline import Baseline
-from nosa_tune.benchmarks.cases import cases_for
-from nosa_tune.checkpoint.source import Source
 from nosa_tune.cli import common
 from nosa_tune.errors import InputError
-from nosa_tune.kernel_templates.workload import Gpu
-from nosa_tune.reporting.bench import Bench
-from nosa_tune.runtime import options
-from nosa_tune.runtime.table import default_lengths, table_rows
 
 
 def regress(
@@ -22,6 +15,7 @@ def regress(
     save: Annotated[bool, Option("--save", help="Save the times, instead of comparing them.")] = False,
     slowdown: Annotated[float, Option(help="The percentage at which a benchmark fails.")] = 5.0,
     model: common.ModelFlag = None,
+    revision: common.RevisionFlag = None,
     method: common.MethodsFlag = None,
     seqlen: Annotated[str | None, Option(help="Such as 32K,64K. Default: 32K on a GPU, else 512.")] = None,
     offload: common.OffloadsFlag = None,
@@ -33,7 +27,15 @@ def regress(
     db: common.DbFlag = None,
 ) -> None:
     """Time each template, a prefill and a decode step. Exit 1 if one is slower than its baseline, or has none."""
-    from nosa_tune.benchmarks.suite import Suite  # only this command needs pytest
+    from nosa_tune.benchmarks.baseline import Baseline
+    from nosa_tune.benchmarks.cases import cases_for
+    from nosa_tune.benchmarks.suite import Suite
+    from nosa_tune.checkpoint.source import Source
+    from nosa_tune.db.documents import updating
+    from nosa_tune.kernel_templates.workload import Gpu
+    from nosa_tune.reporting.bench import Bench
+    from nosa_tune.runtime import options
+    from nosa_tune.runtime.table import default_lengths, table_rows
 
     where, rows = options.parse_device(device), table_rows(common.comma_list(method), offload)
     lengths = list(map(options.parse_length, common.comma_list(seqlen) or default_lengths(where)[:1]))
@@ -41,7 +43,10 @@ def regress(
     if not slowdown > 0 or not rows:
         raise InputError("--slowdown must be positive, and --method must name a method")
     baseline = Baseline.read(baselines, Gpu.of(where).name)
-    source = Source(model or options.default_model(where), indexer)
+    if save:
+        with updating(baseline.path):  # a folder that cannot be written is refused before any work
+            pass
+    source = Source(model or options.default_model(where), indexer, revision=revision)
     bench = Bench.load(source, rows, options.parse_budget(budget), options.parse_dtype(dtype, where), where, db)
     models = [bench.model(row, bench.engine.budget) for row in rows]
     cases = {case.name: case for one in models for length in lengths for case in cases_for(one, batch, length)}

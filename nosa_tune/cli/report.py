@@ -6,37 +6,44 @@ from typing import Annotated
 from typer import Argument
 
 from nosa_tune.cli import common
-from nosa_tune.db.exchange import shipped
-from nosa_tune.db.store import Store
-from nosa_tune.errors import InputError
-from nosa_tune.kernel_templates.workload import Gpu
-from nosa_tune.reporting.document import Plot, to_html, to_markdown
-from nosa_tune.reporting.folder import Measured
-from nosa_tune.reporting.throughput import throughput_parts
 
 
 def report(
-    folder: Annotated[Path, Argument(help="Where `bench --out` put its results, and where the report goes.")] = Path(
-        "report"
-    ),
+    folder: Annotated[
+        Path | None, Argument(help="Where `bench --out` put its results, and where the report goes. Default: report.")
+    ] = None,
     db: common.DbFlag = None,
 ) -> None:
     """Write report.md and report.html, on the benchmarks in a folder and the search in the database."""
-    from nosa_tune.reporting.tuning import tuning_parts  # only this command needs matplotlib
+    from nosa_tune.db.documents import updating, write_file
+    from nosa_tune.db.store import Store
+    from nosa_tune.errors import InputError
+    from nosa_tune.kernel_templates.workload import Gpu
+    from nosa_tune.reporting.document import Plot, to_html, to_markdown
+    from nosa_tune.reporting.folder import Measured
+    from nosa_tune.reporting.searches import Searches
+    from nosa_tune.reporting.throughput import throughput_parts
+    from nosa_tune.reporting.tuning import tuning_parts
 
-    store, measured = Store.if_any(db), Measured.read(folder)
-    results, parts = store.results() if store else shipped(), list(throughput_parts(measured, with_plots=True))
-    if not measured.cells or not measured.stages:
-        parts.append("nosa-tune bench --out adds the throughput to this folder, and with --stages where the time goes.")
-    for index, (name, arch) in enumerate(sorted({(winner.gpu, winner.arch) for winner in results.winners})):
-        measurements = store.measurements(gpu=name) if store else []
-        parts += tuning_parts(Gpu(name, arch), results, measurements, str(index or ""))
+    if folder is not None and db is None and not folder.exists():
+        raise InputError(f"there is no folder {folder}; `nosa-tune bench --out {folder}` makes one")
+    folder, store = folder or Path("report"), Store.if_any(db)
+    with updating(folder / "report.md"):
+        measured = Measured.read(folder)
+        searches = Searches.gather(folder, store, measured.gpus)
+        searches.check_covers(folder / "report.md")
+        parts = list(throughput_parts(measured, with_plots=True))
+        if not measured.cells or not measured.stages:
+            parts.append(
+                "nosa-tune bench --out adds the throughput to this folder, and with --stages where the time goes."
+            )
+        for index, (name, arch) in enumerate(sorted({(winner.gpu, winner.arch) for winner in searches.winners})):
+            measurements = [one for one in searches.measurements if one.gpu == name]
+            parts += tuning_parts(Gpu(name, arch), searches.results, measurements, str(index or ""))
 
-    files = {part.file: part.svg for part in parts if isinstance(part, Plot)}
-    files |= {"report.md": to_markdown(parts).encode(), "report.html": to_html(parts, "nosa-tune report").encode()}
-    try:
+        searches.write(folder)
+        files = {part.file: part.svg for part in parts if isinstance(part, Plot)}
+        files |= {"report.md": to_markdown(parts).encode(), "report.html": to_html(parts, "nosa-tune report").encode()}
         for name, contents in files.items():
-            (folder / name).write_bytes(contents)
-    except OSError as error:
-        raise InputError(f"cannot write to {folder}: {error.strerror}") from error
+            write_file(folder / name, contents)
     print(folder / "report.html")

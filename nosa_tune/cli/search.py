@@ -1,13 +1,12 @@
 """`nosa-tune search`."""
 
+import sys
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Option
+from typer import Exit, Option
 
 from nosa_tune.cli import common
-from nosa_tune.cli.prefill import print_prefill
-from nosa_tune.runtime.options import default_model, parse_device
 
 if TYPE_CHECKING:
     from nosa_tune.search.tuning import TuneResult
@@ -15,8 +14,10 @@ if TYPE_CHECKING:
 
 def search(
     model: common.ModelFlag = None,
+    revision: common.RevisionFlag = None,
     method: common.MethodsFlag = None,
     seqlen: common.LengthsFlag = None,
+    cached: Annotated[str, Option(help="Tokens that the cache holds before those of --seqlen, such as 128K.")] = "0",
     template: common.TemplatesFlag = None,
     decode: common.DecodeFlag = False,
     offload: common.OffloadsFlag = None,
@@ -38,19 +39,28 @@ def search(
     as_json: common.JsonFlag = False,
 ) -> None:
     """Tune and store plans from a model's config, then run a short prefill on one of them."""
-    from nosa_tune.cli.trial_run import trial_run  # only this command needs Optuna
+    from nosa_tune.checkpoint.source import Source
+    from nosa_tune.reporting.trial import print_prefill, trial_run
+    from nosa_tune.runtime.options import default_model, parse_device
     from nosa_tune.search.tuning import tune
 
-    result = tune(
-        model, methods=common.comma_list(method), seqlens=common.comma_list(seqlen), templates=template or (),
-        decode=decode, offload=offload, batch=batch, budget=budget, indexer=indexer, device=device, dtype=dtype, db=db,
-        trials=trials, time_limit=time_limit, max_memory=max_memory, seed=seed, ray=ray,
-    )  # fmt: skip
+    try:
+        result = tune(
+            model, methods=common.comma_list(method), seqlens=common.comma_list(seqlen), cached=cached,
+            templates=template or (), decode=decode, offload=offload, batch=batch, budget=budget, indexer=indexer,
+            device=device, dtype=dtype, db=db, trials=trials, time_limit=time_limit, max_memory=max_memory, seed=seed,
+            ray=ray, revision=revision,
+        )  # fmt: skip
+    except KeyboardInterrupt:
+        print("Interrupted. Every measurement so far is stored; run the same command to continue.", file=sys.stderr)
+        raise Exit(130) from None
     if not as_json:
         _print_summary(result)
     prefill, where = None, parse_device(device)
     if result.complete and result.plans and ray is None and not decode:
-        prefill = trial_run(model or default_model(where), result, where)
+        target = min(result.plans, key=lambda target: (target.seqlen, target.method != "sparse", target.offload))
+        source = Source(model or default_model(where), revision=revision)
+        prefill = None if target.cached else trial_run(source, target, result.db, where)
     if as_json:
         common.print_json(_summary(result) | {"prefill": prefill})
     elif prefill:
@@ -70,12 +80,14 @@ def _summary(result: "TuneResult") -> dict[str, Any]:
 
 
 def _print_summary(result: "TuneResult") -> None:
+    from nosa_tune.reporting.listing import describe_winner
+
     for target, reason in result.skipped.items():
         print(f"skipped {target}: {reason}")
     for target, plan in result.plans.items():
         print(f"{target}: {plan.default_us / plan.time_us:.2f}x the default configs")
     for winner in result.winners:
-        print(common.describe_winner(winner))
+        print(describe_winner(winner))
     outcomes = ", ".join(f"{count} {status}" for status, count in result.outcomes.items()) or "none"
     print(f"New measurements: {outcomes}. Stored in {result.db}")
     if any(not record.arch for record in (*result.plans.values(), *result.winners)):

@@ -52,9 +52,14 @@ class Dispatcher:
             self._plans[workload, method.name, offload] = plan
         if strict and not plan.exact:
             untuned = ", ".join(name for name, choice in plan.choices.items() if not choice.exact)
+            decode = workload.phase == "decode"
+            cached = f" --cached {workload.keys - workload.queries}" * (workload.keys > workload.queries)
+            size = f"{workload.keys} --decode" if decode else f"{workload.queries}{cached}"
+            flags = f"--method {method.name} --{'no-' * (not offload)}offload --batch {workload.batch} --seqlen {size}"
             raise NotTunedError(
                 f"no exact plan for {method.name} {workload.phase} at {workload.batch} x {workload.keys} tokens "
-                f"on {self.gpu.name} ({untuned} not tuned); run `nosa-tune search` for it, or drop strict"
+                f"on {self.gpu.name} ({untuned} not tuned); run `nosa-tune search {flags}` "
+                "with the same model, budget and dtype, or drop strict"
             )
         return plan
 

@@ -36,6 +36,7 @@ class Kernels:
         self.plan, self.budget, blocks = plan, plan.workload.budget, blocks_for(plan.workload.keys)
         if self.budget.total > max(blocks, 1024):  # it only says "everything", and would size the lists of picks
             self.budget = Budget(total=max(blocks, 2), select=1, local=1, init=0)
+        self.launches = launch
         self.functions: dict[str, Callable[..., Any]] = {
             name: partial(TEMPLATES[name].launch, choice.config) if launch else TEMPLATES[name].reference
             for name, choice in plan.choices.items()

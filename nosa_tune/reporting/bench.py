@@ -6,13 +6,15 @@ from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from pathlib import Path
 from statistics import median
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 import torch
 import triton
+from msgspec import Meta
 
 from nosa_tune.checkpoint.source import Source
+from nosa_tune.db.records import Amount, Count, Text
 from nosa_tune.dispatch.dispatcher import Dispatcher
 from nosa_tune.dispatch.kernels import Kernels
 from nosa_tune.dispatch.plan import Plan
@@ -23,6 +25,7 @@ from nosa_tune.reporting.published import H100_FLOPS, flops_per_token, published
 from nosa_tune.runtime.cache import Cache
 from nosa_tune.runtime.engine import Engine
 from nosa_tune.runtime.loading import read_weights
+from nosa_tune.runtime.memory import check_cache_fits
 from nosa_tune.runtime.method import Method
 from nosa_tune.runtime.methods import METHODS
 from nosa_tune.runtime.model import Model
@@ -34,32 +37,33 @@ from nosa_tune.runtime.table import BATCH, Row
 class Throughput:
     """What the cells of prefill and of decode share."""
 
-    model: str
+    model: Text
     random_weights: bool
-    gpu: str
-    dtype: str
-    batch: int
-    budget: str
-    method: str
+    gpu: Text
+    dtype: Text
+    batch: Count
+    budget: Text
+    method: Text
     offload: bool
-    seqlen: int
-    tokens_per_second: float
-    published: float | None
-    plan_source: str
-    torch: str
-    triton: str
-    commit: str
-    created: str
+    seqlen: Count
+    tokens_per_second: Amount
+    published: Amount | None
+    plan_source: Text
+    torch: Text
+    triton: Text
+    commit: Text
+    created: Text
 
 
 @dataclass(frozen=True, kw_only=True)
 class Cell(Throughput):
-    seconds: list[float]  # of each run; the median gives the throughput
-    cold_seconds: float  # allocating and pinning the cache, plus one run
-    peak_gpu_gib: float | None  # allocated, weights included
-    peak_reserved_gib: float | None  # the same with the allocator's slack
-    pinned_gib: float
-    floor: float | None
+    seconds: Annotated[list[Amount], Meta(min_length=1)]  # of each run; the median gives the throughput
+    cold_seconds: Amount  # allocating and pinning the cache, plus one run
+    peak_gpu_gib: Amount | None  # allocated, weights included
+    peak_reserved_gib: Amount | None  # the same with the allocator's slack
+    pinned_gib: Amount
+    floor: Amount | None
+    redone_tiles: Count | None = None  # computed twice, since their logits overflowed the unshifted softmax
 
     @property
     def table(self) -> tuple[str, str, str, int]:
@@ -121,14 +125,11 @@ class Bench:
 
     def cell(self, row: Row, budget: Budget, batch: int, seqlen: int) -> Cell:
         model, shape, device = self.model(row, budget), self.engine.shape, self.engine.device
-        plan, ids, on_gpu = (
-            model.plan(seqlen, batch=batch),
-            random_ids(shape.vocab, batch, seqlen),
-            device.type == "cuda",
-        )
+        plan, on_gpu = model.plan(seqlen, batch=batch), device.type == "cuda"
         if on_gpu:
             torch.cuda.empty_cache()
         storage, setup_seconds = self.storage(model, batch, seqlen)
+        ids = random_ids(shape.vocab, batch, seqlen)
         if on_gpu:
             torch.cuda.reset_peak_memory_stats(device)
         model.engine.warm_up(Kernels.on(plan, device), storage, list(ids))
@@ -146,6 +147,7 @@ class Bench:
             peak_reserved_gib=round(torch.cuda.max_memory_reserved(device) / 2**30, 2) if on_gpu else None,
             pinned_gib=round(pinned_bytes() / 2**30, 3),
             published=published(row, seqlen) if as_published else None,
+            redone_tiles=model.overflows.redone_tiles,
             floor=round(H100_FLOPS / flops) if self.has_floor else None,
         )
 
@@ -184,6 +186,7 @@ class Bench:
             storage.recycle(model.engine.method.extras(storage.shape))
             return storage, seconds
         self._pinned = None
+        check_cache_fits(model.engine.shape, model.dtype, model.device, offload=model.offload, tokens=batch * seqlen)
         start = time.perf_counter()
         storage = model.engine.new_storage([seqlen] * batch)
         seconds = time.perf_counter() - start

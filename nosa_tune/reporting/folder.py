@@ -39,6 +39,10 @@ class Measured:
             write_document(folder / FILE, measured.as_json())
         return measured
 
+    @property
+    def gpus(self) -> set[str]:
+        return {one.gpu for kind in vars(self).values() for one in kind}
+
     def add(self, result: Cell | Stages | DecodeCell) -> None:
         """In place of any earlier result for the same thing."""
         kinds: dict[type, list[Any]] = {Cell: self.cells, Stages: self.stages, DecodeCell: self.decode}

@@ -96,6 +96,9 @@ _DETAILS: dict[str, Callable[[Cell], str | None]] = {
     "Floor, and our share of its speed": lambda cell: _beside(cell, cell.floor, "{:,.0f} ({:.0%})"),
     "Seconds, warm / cold": lambda cell: f"{median(cell.seconds):.2f} / {cell.cold_seconds:.2f}",
     "GiB: peak GPU allocated / reserved / pinned": _memory,
+    "Tiles computed twice, for their large logits": lambda cell: (
+        None if cell.redone_tiles is None else f"{cell.redone_tiles:,}"
+    ),
 }
 
 

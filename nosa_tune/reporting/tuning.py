@@ -8,6 +8,7 @@ from nosa_tune.kernel_templates import TEMPLATES
 from nosa_tune.kernel_templates.workload import Gpu
 from nosa_tune.reporting import plots
 from nosa_tune.reporting.document import Heading, Part, Plot, Table
+from nosa_tune.reporting.searches import heading
 from nosa_tune.runtime.methods import tunables
 from nosa_tune.runtime.options import format_length
 from nosa_tune.search.catalogue import workload_of
@@ -21,7 +22,7 @@ SWEEP_FROM = 40  # valid configs; below that a quarter of them is hardly a searc
 
 def tuning_parts(gpu: Gpu, results: Results, measurements: Sequence[Measurement], prefix: str) -> Iterator[Part]:
     """`prefix` starts the names of the plots' files."""
-    yield Heading(f"The search on {gpu.name}", 1)
+    yield heading(gpu.name)
     if not gpu.arch:
         yield "These times are from Triton's interpreter, and say nothing about a GPU."
     yield from _gains([plan for plan in results.plans if plan.gpu == gpu.name])
@@ -36,27 +37,31 @@ def tuning_parts(gpu: Gpu, results: Results, measurements: Sequence[Measurement]
 
 
 def _size(workload: Json) -> tuple[int, ...]:
-    budget = int(str(workload.get("budget", "0")).partition(",")[0])
-    return *(workload.get(name, 0) for name in ("keys", "tokens", "batch")), budget
+    sizes = workload_of(workload)
+    return sizes.keys, sizes.tokens, sizes.batch, sizes.budget.total
 
 
 def _describe(workload: Json) -> str:
-    sizes = [f"{format_length(workload[name])} {name}" for name in ("tokens", "keys") if name in workload]
+    sizes = [f"{format_length(workload[name])} {name}" for name in ("tokens", "keys") if workload.get(name)]
     return ", ".join([*sizes, *(f"{name} {workload[name]}" for name in ("batch", "budget") if name in workload)])
 
 
 def _gains(plans: Sequence[TunedPlan]) -> Iterator[Part]:
-    lengths, gains = sorted({plan.workload["keys"] for plan in plans}), dict[tuple[str, ...], dict[int, str]]()
+    lengths, gains = (
+        sorted({workload_of(plan.workload).keys for plan in plans}),
+        dict[tuple[str, ...], dict[int, str]](),
+    )
     for plan in plans:
-        key = plan.workload
+        key, sizes = plan.workload, workload_of(plan.workload)
         row = (
             plan.model,
-            key["phase"],
-            str(key["batch"]),
+            sizes.phase
+            + f" of {format_length(sizes.queries)}" * (sizes.phase == "prefill" and sizes.queries < sizes.keys),
+            str(sizes.batch),
             key.get("budget", ""),
             plan.method + ", offload" * plan.offload,
         )
-        gains.setdefault(row, {})[key["keys"]] = f"{plan.default_us / plan.time_us:.2f}×"
+        gains.setdefault(row, {})[sizes.keys] = f"{plan.default_us / plan.time_us:.2f}×"
     if gains:
         yield Heading("Tuned against default")
         yield "Each plan's speed over the plan of all defaults, on one real layer, timed in turns."

@@ -14,6 +14,7 @@ from nosa_tune.kernel_templates.attention.block_tail import BlockTail
 from nosa_tune.kernel_templates.attention.core import Core
 from nosa_tune.kernel_templates.attention.per_token import PerToken, Tail, TokenTail
 from nosa_tune.kernel_templates.attention.reference import Partials
+from nosa_tune.kernel_templates.attention.softmax import new_tally
 from nosa_tune.kernel_templates.batch import Batch
 from nosa_tune.kernel_templates.compress import Compress
 from nosa_tune.kernel_templates.examples import attention_inputs
@@ -39,7 +40,7 @@ class SparseConfig(ScheduleConfig):
 
 
 def attend_sparse(
-    kernels: Kernels, q: Tensor, kv: LayerKV, batch: Batch, scale: float, forecast: Tensor | None = None
+    kernels: Kernels, q: Tensor, kv: LayerKV, batch: Batch, scale: float, tally: Tensor, forecast: Tensor | None = None
 ) -> Tensor:
     """q [tokens, q_heads, head_dim] -> the same. Blocks are scored by `forecast` if it is given, else by q."""
     schedule, budget = cast(SparseConfig, kernels.plan.schedule), kernels.budget
@@ -51,12 +52,19 @@ def attend_sparse(
 
     out = q.new_empty(q.shape)
     for rows, span in batch.split(span_size):
-        _attend_span(kernels, q[rows], kv, span, scale, None if forecast is None else forecast[rows], out[rows])
+        _attend_span(kernels, q[rows], kv, span, scale, tally, None if forecast is None else forecast[rows], out[rows])
     return out
 
 
 def _attend_span(
-    kernels: Kernels, q: Tensor, kv: LayerKV, span: Batch, scale: float, forecast: Tensor | None, out: Tensor
+    kernels: Kernels,
+    q: Tensor,
+    kv: LayerKV,
+    span: Batch,
+    scale: float,
+    tally: Tensor,
+    forecast: Tensor | None,
+    out: Tensor,
 ) -> None:
     algorithm, budget = cast(SparseConfig, kernels.plan.schedule).attention, kernels.budget
     if not has_tails(span, budget):
@@ -70,7 +78,7 @@ def _attend_span(
         kernels[PerToken](*arguments, out)
     else:
         tail = Partials.empty(0, q) if scores is None else kernels[TAILS[algorithm]](*arguments)
-        kernels[Core](*arguments, tail, out)
+        kernels[Core](*arguments, tail, out, tally)
 
 
 class SparseSchedule(Schedule):
@@ -108,4 +116,4 @@ class SparseSchedule(Schedule):
         kernels = Kernels(Plan(workload, CPU, "", False, {self.name: Choice(config), **defaults}), launch=True)
         q, kv, batch = attention_inputs(workload, device)
         forecast = q[:, : kv.heads].contiguous() if self.scoring is ForecastScores else None
-        return attend_sparse, (kernels, q, kv, batch, logit_scale(workload.head_dim), forecast)
+        return attend_sparse, (kernels, q, kv, batch, logit_scale(workload.head_dim), new_tally(device), forecast)

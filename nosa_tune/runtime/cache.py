@@ -4,7 +4,6 @@ import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from torch import Tensor
@@ -12,6 +11,7 @@ from torch import Tensor
 from nosa_tune.errors import InputError
 from nosa_tune.runtime.engine import Engine
 from nosa_tune.runtime.memory import Need, computing_on
+from nosa_tune.runtime.options import plain
 from nosa_tune.runtime.storage import Storage
 
 
@@ -49,8 +49,9 @@ class Cache:
 
     def truncate(self, length: int | Sequence[int] | np.ndarray | Tensor) -> None:
         """Forgets all but the first `length` tokens: one number for all sequences, or one each. Keeps the memory."""
-        plain: Any = length.tolist() if hasattr(length, "tolist") else length
-        limits = list(plain) if isinstance(plain, Sequence) else [plain] * len(self.lengths)
+        limits = (
+            list(map(plain, given)) if isinstance(given := plain(length), Sequence) else [given] * len(self.lengths)
+        )
         if len(limits) != len(self.lengths) or not all(hasattr(limit, "__index__") and limit >= 0 for limit in limits):
             raise InputError(f"cannot truncate {len(self.lengths)} sequences to {length!r} tokens")
         with self.opened_by(self._owner) as contents:

@@ -14,6 +14,7 @@ from nosa_tune.kernel_templates.budget import Budget
 from nosa_tune.runtime.forward import forward
 from nosa_tune.runtime.memory import Need, computing_on
 from nosa_tune.runtime.method import Method
+from nosa_tune.runtime.overflow import Overflows, Watch
 from nosa_tune.runtime.storage import Storage
 from nosa_tune.runtime.wave import OffloadedWave, Wave, split_into_waves
 from nosa_tune.runtime.weights import Weights
@@ -61,17 +62,30 @@ class Engine:
         with computing_on(self.device):
             storage.reserve(lengths)
 
-    def run(self, kernels: Kernels, storage: Storage, sequences: Sequence[np.ndarray], kept: np.ndarray) -> Tensor:
-        """Appends the sequences to the storage, and returns the logits at the `kept` positions, or 0 at -1."""
+    def run(
+        self,
+        kernels: Kernels,
+        storage: Storage,
+        sequences: Sequence[np.ndarray],
+        kept: np.ndarray,
+        overflows: Overflows | None = None,
+    ) -> Tensor:
+        """Appends the sequences to the storage, and returns the logits at the `kept` positions, or 0 at -1.
+
+        With `overflows` it heeds and adds to them, which makes it wait for the GPU.
+        """
         counts = list(map(len, sequences))
         lengths = [held + count for held, count in zip(storage.lengths, counts, strict=True)]
         with computing_on(self.device):
             storage.reserve(lengths)
             logits = torch.zeros(*kept.shape, self.shape.vocab, device=self.device)
+            watch = Watch(kernels, self.shape.layers, self.device, overflows.shifted if overflows else frozenset())
             for members in split_into_waves(counts):
                 part = slice(members.start, members.stop)
-                with (OffloadedWave if self.offload else Wave)(storage, members, counts, kernels) as wave:
+                with (OffloadedWave if self.offload else Wave)(storage, members, counts, watch) as wave:
                     self._run_wave(wave, sequences[part], kept[part], logits[part])
+            if overflows:
+                overflows.learn(watch, sum(counts) * self.shape.q_heads)
             if self.offload and self.device.type == "cuda":
                 torch.cuda.current_stream().synchronize()  # the host now holds every layer's K and V
         storage.lengths = lengths

@@ -34,8 +34,9 @@ def load(
     dtype: torch.dtype | str | None = None,
     db: PathLike | None = None,
     strict: bool = False,
+    revision: str | None = None,
 ) -> Model:
-    """Loads a hub id, a local folder, or a preset with seeded random weights: "nosa-8b" or "tiny".
+    """Loads a hub id, a local folder, or a preset with seeded random weights, such as "nosa-8b" or "tiny".
 
     Args:
         method: "dense", "sparse", "infinigen" or "sparda".
@@ -46,9 +47,10 @@ def load(
         rope_theta: replaces the config's.
         db: the database of tuned configs; by default $NOSA_TUNE_DB, or one in the user's data folder.
         strict: refuse to run any plan that was not tuned for its workload on this GPU.
+        revision: a hub id's branch, tag or commit.
     """
     chosen, device = parse_method(method), parse_device(device)
-    dtype, source = parse_dtype(dtype, device), Source(os.fspath(model), indexer, rope_theta)
+    dtype, source = parse_dtype(dtype, device), Source(os.fspath(model), indexer, rope_theta, revision)
     budget = parse_budget(budget)
     vocab = source.describe(budget, open_weights=False)[0].vocab  # a bad config is refused before any download
     ids = None if calibration is None else Prompts.parse([calibration], None, vocab).sequences[0]
@@ -61,7 +63,9 @@ def load(
         Dispatcher.open(Gpu.of(device), db),
         strict=strict,
         random_weights=source.is_preset,
-        stop_ids=cache(Source(source.name).stop_ids),  # a second source, which keeps no weight file mapped
+        stop_ids=cache(
+            Source(source.name, revision=revision).stop_ids
+        ),  # a second source, which keeps no weight file mapped
         warn_above=math.inf if source.is_preset or rope_theta else shape.trained_length,
     )
 

@@ -4,12 +4,13 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-import psutil
 import torch
 
+from nosa_tune.checkpoint.architecture import Architecture
 from nosa_tune.dispatch.plan import Plan
 from nosa_tune.dispatch.schedule import Schedule
 from nosa_tune.errors import CapacityError
+from nosa_tune.runtime import host
 from nosa_tune.runtime.storage import Storage
 from nosa_tune.runtime.wave import split_into_waves
 
@@ -20,7 +21,7 @@ def gib(size: float) -> str:
 
 def free_bytes(device: torch.device) -> int:
     if device.type != "cuda":
-        return psutil.virtual_memory().available
+        return host.free_memory()
     return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
 
 
@@ -75,6 +76,14 @@ class Need:
                 f"the offloaded cache needs {gib(self.pinned)} of host memory, but {gib(free)} is free; "
                 "use fewer or shorter sequences"
             )
+
+
+def check_cache_fits(
+    shape: Architecture, dtype: torch.dtype, device: torch.device, *, offload: bool, tokens: int
+) -> None:
+    """A first check, which allocates nothing however large the job."""
+    on_device, pinned = Storage(shape, dtype, device, offload=offload, batch=1).bytes_to_reserve([tokens])
+    Need(cache=on_device, pinned=pinned).check(device)
 
 
 @contextmanager

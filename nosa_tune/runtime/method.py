@@ -38,6 +38,12 @@ class Method:
         attention = *self.prefill_type.templates, *self.schedule.templates(schedule, workload)
         return *Linear.templates, *attention, *OffloadedWave.templates * offload
 
+    def templates_to_search(self, workload: Workload, offload: bool) -> list[str]:
+        """The name of every template that one of its schedules would launch."""
+        schedules = [one for one in self.schedule.starting_points() if isinstance(one, ScheduleConfig)]
+        choices = schedules if workload.phase == "prefill" else [None]
+        return list(dict.fromkeys(one.name for choice in choices for one in self.templates(workload, offload, choice)))
+
     def extras(self, shape: Architecture) -> tuple[Extra, ...]:
         """What it keeps in a cache, besides K, V and their summaries."""
         return ()

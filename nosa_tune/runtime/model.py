@@ -19,8 +19,9 @@ from nosa_tune.runtime.cache import Cache, Contents
 from nosa_tune.runtime.decode.decoder import Decoder, pool_slots
 from nosa_tune.runtime.decode.generation import OnToken, Sampling, generate_tokens
 from nosa_tune.runtime.engine import Engine
-from nosa_tune.runtime.memory import Need, computing_on
+from nosa_tune.runtime.memory import Need, check_cache_fits, computing_on
 from nosa_tune.runtime.options import check_count, check_length
+from nosa_tune.runtime.overflow import Overflows
 from nosa_tune.runtime.prompts import Prompts, parse_stop_ids
 from nosa_tune.runtime.storage import Storage
 
@@ -67,7 +68,8 @@ class Model:
         warn_above: float = math.inf,
     ) -> None:
         self.name, self.random_weights = name, random_weights
-        self.engine, self.dispatcher = engine, dispatcher  # for nosa-tune's other packages; they are not public
+        # These three are for nosa-tune's other packages, and are not public.
+        self.engine, self.dispatcher, self.overflows = engine, dispatcher, Overflows()
         self._strict, self._stop_ids, self._warn_above = strict, stop_ids, warn_above
 
     method = _Setting(lambda engine: engine.method.name)
@@ -127,7 +129,7 @@ class Model:
         if pool_blocks is not None and not (self.offload and self.engine.method.selects):
             raise InputError("pool_blocks is for a sparse method with offload")
         if pool_blocks is not None:
-            check_count("pool_blocks", pool_blocks, least=self.budget.total)
+            pool_blocks = check_count("pool_blocks", pool_blocks, least=self.budget.total)
         if input_ids is not None:
             sequences = Prompts.parse(input_ids, attention_mask, self.engine.shape.vocab).sequences
         elif isinstance(cache, Cache) and all(cache.lengths):
@@ -158,10 +160,11 @@ class Model:
 
         With `phase="decode"`, those of the steps that would follow.
         """
-        total = check_length(check_count("seqlen", seqlen) + check_count("cached", cached, least=0))
+        seqlen, cached = check_count("seqlen", seqlen), check_count("cached", cached, least=0)
+        total = check_length(seqlen + cached)
         common = self.dtype, self.budget, check_count("batch", batch)
         if phase == "prefill":
-            workload = self.engine.shape.workload(*common, int(seqlen), int(cached))
+            workload = self.engine.shape.workload(*common, seqlen, cached)
         elif phase == "decode":
             workload = self.engine.shape.step_workload(*common, total)
         else:
@@ -170,8 +173,9 @@ class Model:
 
     def new_cache(self, *, batch: int = 1, max_len: int) -> Cache:
         """An empty cache with room for `batch` sequences of `max_len` tokens, allocated and pinned once."""
-        lengths = [check_length(check_count("max_len", max_len))] * check_count("batch", batch)
-        return Cache(self.engine.new_storage(lengths), self.engine)
+        length, batch = check_length(check_count("max_len", max_len)), check_count("batch", batch)
+        check_cache_fits(self.engine.shape, self.dtype, self.device, offload=self.offload, tokens=batch * length)
+        return Cache(self.engine.new_storage([length] * batch), self.engine)
 
     def _or_new(self, cache: Cache | None, batch: int) -> Cache:
         """The caller's cache, once it is seen to fit the call, or a new one."""
@@ -195,7 +199,10 @@ class Model:
         plan = self.plan(max(counts), batch=len(counts), cached=max(lengths) - max(counts))
         Need.of_prefill(storage, method.schedule, plan, counts, kept.size).check(self.device)
         self._warn_if_long(max(lengths), stacklevel=4)
-        return self.engine.run(Kernels.on(plan, self.device), storage, unread, kept), plan
+        logits = self.engine.run(Kernels.on(plan, self.device), storage, unread, kept, self.overflows)
+        if not logits.sum().isfinite():
+            raise self.engine.weights.not_finite()
+        return logits, plan
 
     def _prepare_to_decode(self, storage: Storage, lengths: list[int], steps: int, pool_blocks: int | None) -> Kernels:
         """Plans and makes room for the steps that follow a prefill, so that neither can fail after it."""
@@ -207,7 +214,7 @@ class Model:
     def _warn_if_long(self, length: int, stacklevel: int) -> None:
         if length > self._warn_above:
             warnings.warn(
-                f"{self.name} was trained on at most {self._warn_above} tokens, and its RoPE is unchanged. "
+                f"{self.name}'s config provides for {self._warn_above} tokens, and RoPE is not stretched further. "
                 "rope_theta= changes it (SparDA's benchmark sets 40000 for NOSA-8B).",
                 stacklevel=stacklevel,
             )

@@ -1,6 +1,8 @@
 """`nosa_tune.sparse_attention`: the tuned operator alone, as a `torch.library` custom op."""
 
 import itertools
+import math
+from collections.abc import Sequence
 from functools import cache
 
 import torch
@@ -10,6 +12,7 @@ from nosa_tune.checkpoint.architecture import HEAD_DIMS
 from nosa_tune.dispatch.dispatcher import Dispatcher
 from nosa_tune.dispatch.kernels import Kernels
 from nosa_tune.errors import InputError
+from nosa_tune.kernel_templates.attention.softmax import new_tally
 from nosa_tune.kernel_templates.batch import Batch, Piece
 from nosa_tune.kernel_templates.budget import Budget
 from nosa_tune.kernel_templates.compress import Compress
@@ -18,7 +21,7 @@ from nosa_tune.kernel_templates.workload import Gpu, Workload, bucket
 from nosa_tune.runtime.attention import attend_sparse
 from nosa_tune.runtime.memory import computing_on
 from nosa_tune.runtime.methods import sparse
-from nosa_tune.runtime.options import check_length, parse_device, parse_dtype
+from nosa_tune.runtime.options import check_length, parse_device, parse_dtype, plain
 
 
 def sparse_attention(
@@ -27,10 +30,10 @@ def sparse_attention(
     v: Tensor,
     cis: Tensor | None = None,
     *,
-    budget: Budget = Budget.RELEASE,
+    budget: Budget | str = Budget.RELEASE,
     scale: float | None = None,
-    cu_seqlens_q: Tensor | None = None,
-    cu_seqlens_k: Tensor | None = None,
+    cu_seqlens_q: Tensor | Sequence[int] | None = None,
+    cu_seqlens_k: Tensor | Sequence[int] | None = None,
 ) -> Tensor:
     """NOSA's causal sparse attention. Returns a tensor shaped like q.
 
@@ -38,14 +41,19 @@ def sparse_attention(
     [batch, keys, kv_heads]. The queries are each sequence's last. With `cu_seqlens_q` and `cu_seqlens_k` the inputs are
     packed and have no batch dimension. With no cis, every free pick is by query score. There is no backward pass.
     """
+    if not all(isinstance(x, Tensor) for x in (q, k, v, q if cis is None else cis)):
+        raise InputError("q, k, v and any cis must be tensors")
     if torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in (q, k, v, cis)):
         raise InputError("sparse_attention has no backward pass; detach its inputs or use torch.no_grad()")
-    if not isinstance(budget, Budget):
-        raise InputError(f"budget must be a Budget, not {budget!r}")
-    if scale is not None and not scale > 0:
+    budget = budget if isinstance(budget, Budget) else Budget.parse(str(budget))
+    if (scale := plain(scale)) is not None and not (isinstance(scale, int | float) and 0 < scale < math.inf):
         raise InputError(f"scale must be positive, not {scale}")
     sizes = [budget.total, budget.select, budget.local, budget.init]
-    return _sparse_attention(q, k, v, cis, sizes, scale, cu_seqlens_q, cu_seqlens_k)
+    try:
+        edges = [None if one is None else torch.as_tensor(one) for one in (cu_seqlens_q, cu_seqlens_k)]
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise InputError(f"cu_seqlens must be integers: {error}") from None
+    return _sparse_attention(q, k, v, cis, sizes, scale, *edges)
 
 
 @torch.library.custom_op("nosa_tune::sparse_attention", mutates_args=())
@@ -83,7 +91,7 @@ def _sparse_attention(
         packed = q.flatten(0, -3)
         if not packed.is_contiguous() or packed.data_ptr() % 16:
             packed = packed.clone(memory_format=torch.contiguous_format)
-        return attend_sparse(kernels, packed, kv, batch, logit_scale(head_dim, scale)).view(q.shape)
+        return attend_sparse(kernels, packed, kv, batch, logit_scale(head_dim, scale), new_tally(device)).view(q.shape)
 
 
 @_sparse_attention.register_fake

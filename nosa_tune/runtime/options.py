@@ -6,7 +6,9 @@ from collections.abc import Iterable
 from decimal import Decimal
 from typing import Any
 
+import numpy as np
 import torch
+import triton
 
 from nosa_tune.dispatch.kernels import launches_kernels
 from nosa_tune.errors import InputError
@@ -17,8 +19,13 @@ MAX_LENGTH = 4 * 1024 * 1024
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 
 
+def plain(value: Any) -> Any:
+    """A numpy or PyTorch value as Python's own number or list."""
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
 def check_count(name: str, value: Any, least: int = 1) -> int:
-    if not hasattr(value, "__index__") or value < least:
+    if not hasattr(value := plain(value), "__index__") or value < least:
         raise InputError(f"{name} must be an integer of at least {least}, not {value!r}")
     return operator.index(value)
 
@@ -29,17 +36,17 @@ def check_length(tokens: int) -> int:
     return tokens
 
 
-def parse_length(text: str | int) -> int:
+def parse_length(text: str | int, least: int = 1) -> int:
     """Reads 32768, 32K, 32k or 1M. K is 1024."""
-    match = re.fullmatch(r"(\d+(?:\.\d+)?)\s*([km]?)", str(text).strip().lower())
-    tokens = Decimal(match[1]) * {"": 1, "k": 1024, "m": 1024**2}[match[2]] if match else Decimal(0)
-    if tokens < 1 or tokens != int(tokens):
+    match = re.fullmatch(r"(\d{1,20}(?:\.\d{1,20})?)\s*([km]?)", str(text).strip().lower())
+    tokens = Decimal(match[1]) * {"": 1, "k": 1024, "m": 1024**2}[match[2]] if match else Decimal(-1)
+    if tokens < least or tokens != int(tokens):
         raise InputError(f"a length is a whole number of tokens such as 4096 or 32K, not {text!r}")
     return check_length(int(tokens))
 
 
 def format_length(tokens: int) -> str:
-    return str(tokens) if tokens % 1024 else f"{tokens // 1024}K"
+    return str(tokens) if tokens % 1024 or not tokens else f"{tokens // 1024}K"
 
 
 def parse_budget(budget: Budget | str | None) -> Budget | None:
@@ -73,9 +80,18 @@ def parse_dtype(name: torch.dtype | str | None, device: torch.device) -> torch.d
         raise InputError(f"the dtype must be bfloat16, float16 or float32, not {name!r}")
     if device.type == "cuda" and dtype == torch.float32:
         raise InputError("the GPU kernels compute in bfloat16 or float16; float32 runs on the CPU only")
-    if device.type == "cpu" and dtype == torch.bfloat16 and launches_kernels(device):
-        raise InputError("Triton's interpreter multiplies bfloat16 wrongly; use float32 or float16")
+    if device.type == "cpu" and launches_kernels(device):
+        check_interpreter(dtype)
     return dtype
+
+
+def check_interpreter(dtype: torch.dtype) -> None:
+    if dtype == torch.bfloat16:
+        raise InputError("Triton's interpreter multiplies bfloat16 wrongly; use float32 or float16")
+    if triton.__version__.startswith("3.6.") and np.lib.NumpyVersion(np.__version__) >= "2.4.0":
+        raise InputError(
+            f"Triton 3.6's interpreter does not work with numpy {np.__version__}; install 'numpy<2.4' or a newer Triton"
+        )
 
 
 def default_model(device: torch.device) -> str:
@@ -84,4 +100,5 @@ def default_model(device: torch.device) -> str:
 
 def listed(value: Any) -> list[Any]:
     """One value or several, as a list."""
+    value = plain(value)
     return list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]

@@ -60,10 +60,8 @@ class Prefill(Attention):
         """Runs after a layer's last chunk."""
 
     def _store(self, layer: int, rows: slice, heads: Tensor, kv: LayerKV, chunk: Batch) -> Tensor:
-        weights = self.weights.layers[layer]
-        q, forecasts = self.kernels[RopeCis](
-            heads, self._rotation[rows], weights.delta, weights.gain, kv, chunk, self.shape.q_heads
-        )
+        weights = self.weights.layers[layer].heads
+        q, forecasts = self.kernels[RopeCis](heads, self._rotation[rows], weights, kv, chunk, self.shape.q_heads)
         self.observe(layer, rows, q, forecasts, kv, chunk)
         return q
 

@@ -7,7 +7,7 @@ import numpy as np
 from torch import Tensor
 
 from nosa_tune.errors import InputError
-from nosa_tune.runtime.options import check_count, listed
+from nosa_tune.runtime.options import check_count, listed, plain
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,9 @@ class Prompts:
     def kept_positions(self, logits_to_keep: int | Tensor) -> np.ndarray:
         """[batch, kept]: the token of each sequence that each row of logits is for, or -1 for padding."""
         counts, padding = np.array(self.counts)[:, None], self.left_padding[:, None]
-        if not isinstance(logits_to_keep, int | np.integer):
+        if getattr(logits_to_keep, "ndim", None) == 0:
+            logits_to_keep = plain(logits_to_keep)
+        if not isinstance(logits_to_keep, int):
             [columns] = _rows([logits_to_keep], "logits_to_keep")
             if columns.dtype.kind not in "iu" or not len(columns):
                 raise InputError("logits_to_keep must be a count or a 1-D tensor of integer positions")

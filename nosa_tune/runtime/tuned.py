@@ -29,10 +29,11 @@ class TunedKernel:
         dtype: torch.dtype | str | None = None,
         db: PathLike | None = None,
         strict: bool = False,
+        revision: str | None = None,
     ) -> None:
         self.template, self.device = find_template(template), parse_device(device)
         self.dtype, self._strict = parse_dtype(dtype, self.device), strict
-        source = Source(default_model(self.device) if model is None else os.fspath(model))
+        source = Source(default_model(self.device) if model is None else os.fspath(model), revision=revision)
         self._shape, self._budget = source.describe(parse_budget(budget), open_weights=False)
         self._dispatcher, self._choices = Dispatcher.open(Gpu.of(self.device), db), dict[Workload, Choice]()
 

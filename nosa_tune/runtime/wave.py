@@ -9,11 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nosa_tune.dispatch.kernels import Kernels
 from nosa_tune.dispatch.schedule import Templates
 from nosa_tune.kernel_templates.batch import Batch, Piece
 from nosa_tune.kernel_templates.layout import BLOCK_TOKENS, LayerKV, blocks_for
 from nosa_tune.kernel_templates.transfer import GatherPages, Route, StorePages
+from nosa_tune.runtime.overflow import Watch
 from nosa_tune.runtime.storage import Storage
 
 WAVE_TOKENS = 128 * 1024  # bounds the residual stream; a longer sequence is a wave of its own
@@ -32,8 +32,8 @@ def split_into_waves(counts: Sequence[int]) -> list[range]:
 class Wave:
     """Adds `counts[i]` tokens to each of `sequences`, in a cache that is on the device."""
 
-    def __init__(self, storage: Storage, sequences: range, counts: Sequence[int], kernels: Kernels) -> None:
-        self.storage, self.sequences, self.kernels = storage, sequences, kernels
+    def __init__(self, storage: Storage, sequences: range, counts: Sequence[int], watch: Watch) -> None:
+        self.storage, self.sequences, self.watch, self.kernels = storage, sequences, watch, watch.kernels
         first, held = storage.first_blocks, storage.lengths
         self.blocks = first[sequences.start], first[sequences.stop]
         pieces = (Piece(first[i] - self.blocks[0], held[i], held[i] + counts[i]) for i in sequences)

@@ -1,6 +1,7 @@
 """A model's weights, laid out for the kernels, and their names in a checkpoint."""
 
 from dataclasses import dataclass, replace
+from itertools import pairwise
 
 import torch
 from torch import Tensor
@@ -9,6 +10,9 @@ from torch.nn import functional as F
 from nosa_tune.checkpoint.architecture import Architecture
 from nosa_tune.checkpoint.files import FORECAST_NAMES
 from nosa_tune.dispatch.kernels import Kernels
+from nosa_tune.errors import NotFiniteError
+from nosa_tune.kernel_templates.rope_cis import HeadWeights
+from nosa_tune.kernel_templates.workload import dtype_name
 from nosa_tune.runtime.linear import Linear, Norm
 
 
@@ -16,8 +20,7 @@ from nosa_tune.runtime.linear import Linear, Norm
 class Layer:
     attention_norm: Norm
     projections: Linear  # to q, k, v, then SparDA's forecast for the next layer and for this
-    delta: Tensor | None
-    gain: Tensor | None
+    heads: HeadWeights
     output: Linear
     mlp_norm: Norm
     gate_up: Linear  # to gate and up in turn
@@ -42,20 +45,23 @@ class Weights:
 
         def layer(index: int) -> Layer:
             heads = shape.q_heads + shape.kv_heads * (2 + forecasts * (2 if index == 0 else 1))
-            cis_inputs = shape.kv_heads * shape.head_dim
+            # The forecasts have no bias, so theirs stays 0.
+            bias = new(heads * shape.head_dim).zero_() if shape.qkv_bias else None
+            cis_sizes = (shape.kv_heads, shape.kv_heads * shape.head_dim), (shape.kv_heads,)
+            delta, gain = (new(*sizes, dtype=torch.float32) if shape.has_cis else None for sizes in cis_sizes)
+            q_norm, k_norm = (new(shape.head_dim) if shape.qk_norm else None for _ in "qk")
             return Layer(
                 attention_norm=norm(),
-                projections=Linear(new(heads * shape.head_dim, shape.hidden)),
-                delta=new(shape.kv_heads, cis_inputs, dtype=torch.float32) if shape.has_cis else None,
-                gain=new(shape.kv_heads, dtype=torch.float32) if shape.has_cis else None,
-                output=Linear(new(shape.hidden, shape.q_heads * shape.head_dim)),
+                projections=Linear(new(heads * shape.head_dim, shape.hidden), bias),
+                heads=HeadWeights(delta, gain, q_norm, k_norm, shape.eps),
+                output=Linear(new(shape.hidden, shape.q_heads * shape.head_dim), scale=shape.residual_scale),
                 mlp_norm=norm(),
                 gate_up=Linear(new(2 * shape.mlp, shape.hidden)),
-                down=Linear(new(shape.hidden, shape.mlp)),
+                down=Linear(new(shape.hidden, shape.mlp), scale=shape.residual_scale),
             )
 
         embedding = new(shape.vocab, shape.hidden)
-        lm_head = Linear(embedding if shape.tied else torch.empty_like(embedding))
+        lm_head = Linear(embedding if shape.tied else torch.empty_like(embedding), scale=shape.logit_scale)
         return cls(shape, embedding, tuple(map(layer, range(shape.layers))), norm(), lm_head)
 
     @classmethod
@@ -66,6 +72,8 @@ class Weights:
         for name, tensor in weights.named().items():
             if name.endswith(".A"):
                 tensor.uniform_(0.5, 1.0, generator=generator)[1::2].neg_()
+            elif name.endswith(".bias"):
+                tensor.normal_(std=0.5, generator=generator)
             elif tensor.ndim == 1:
                 tensor.uniform_(0.8, 1.2, generator=generator)
             else:
@@ -74,7 +82,8 @@ class Weights:
         return weights
 
     def embed(self, ids: Tensor) -> Tensor:
-        return F.embedding(ids, self.embedding)
+        x, scale = F.embedding(ids, self.embedding), self.architecture.embedding_scale
+        return x if scale == 1 else x.mul_(scale)
 
     def logits(self, kernels: Kernels, states: Tensor) -> Tensor:
         return self.lm_head(kernels, states, self.norm)
@@ -82,19 +91,24 @@ class Weights:
     def named(self) -> dict[str, Tensor]:
         """Views of the weights under their names in a checkpoint."""
         shape = self.architecture
+        kv_width = shape.kv_heads * shape.head_dim
         named = {"model.embed_tokens.weight": self.embedding, "model.norm.weight": self.norm.weight}
         if not shape.tied:
             named["lm_head.weight"] = self.lm_head.weight
         for index, layer in enumerate(self.layers):
-            q, rest = layer.projections.weight.tensor_split([shape.q_heads * shape.head_dim])
-            names = ("k_proj.weight", "v_proj.weight", *FORECAST_NAMES)
-            attention = dict(zip(names, rest.split(shape.kv_heads * shape.head_dim), strict=False))
+            starts = [0, *range(shape.q_heads * shape.head_dim, len(layer.projections.weight) + 1, kv_width)]
+            parts = (layer.projections[start:stop] for start, stop in pairwise(starts))
+            attention = dict(
+                zip(("q_proj.weight", "k_proj.weight", "v_proj.weight", *FORECAST_NAMES), parts, strict=False)
+            )
             tensors = {
                 "input_layernorm.weight": layer.attention_norm.weight,
-                "self_attn.q_proj.weight": q,
-                **{f"self_attn.{name}": tensor for name, tensor in attention.items()},
-                "self_attn.delta.weight": layer.delta,
-                "self_attn.A": layer.gain,
+                **{f"self_attn.{name}": part.weight for name, part in attention.items()},
+                **{f"self_attn.{name}_proj.bias": attention[f"{name}_proj.weight"].bias for name in "qkv"},
+                "self_attn.delta.weight": layer.heads.delta,
+                "self_attn.A": layer.heads.gain,
+                "self_attn.q_norm.weight": layer.heads.q_norm,
+                "self_attn.k_norm.weight": layer.heads.k_norm,
                 "self_attn.o_proj.weight": layer.output.weight,
                 "post_attention_layernorm.weight": layer.mlp_norm.weight,
                 "mlp.gate_proj.weight": layer.gate_up.weight[0::2],
@@ -103,6 +117,15 @@ class Weights:
             }
             named |= {f"model.layers.{index}.{name}": tensor for name, tensor in tensors.items() if tensor is not None}
         return named
+
+    def not_finite(self) -> NotFiniteError:
+        """The error for logits that are not finite, with its cause."""
+        dtype = dtype_name(self.embedding.dtype)
+        remedy = "; try dtype=bfloat16, which has more range" * (self.embedding.dtype == torch.float16)
+        faulty = (f"the weight {name}" for name, tensor in self.named().items() if not tensor.isfinite().all())
+        return NotFiniteError(
+            f"the logits are not finite: {next(faulty, 'an activation')} is NaN or infinite in {dtype}{remedy}"
+        )
 
     def first_layers(self, count: int) -> "Weights":
         return replace(self, layers=self.layers[:count])

@@ -79,7 +79,7 @@ def test_no_code_in_a_pickle_runs(tmp_path):
         ({"attention_bias": True}, "attention_bias"),
         ({"quantization_config": {"bits": 4}}, "quantised"),
         ({"hidden_act": "gelu"}, "hidden_act"),
-        ({"model_type": "qwen3"}, "qwen3"),
+        ({"model_type": "gemma"}, "gemma"),
         ({"head_dim": 96}, "head_dim 96"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "dynamic"),

@@ -90,7 +90,11 @@ def compile_step(method, offload, changes):
     ("method", "changes", "scoring"),
     [
         ("sparda", {}, "_step_forecast"),
-        ("infinigen", {"q_heads": 9, "kv_heads": 3, "has_cis": False}, "_step_speculation"),
+        (
+            "infinigen",
+            {"q_heads": 9, "kv_heads": 3, "has_cis": False, "qk_norm": True, "qkv_bias": True},
+            "_step_speculation",
+        ),
     ],
 )
 def test_a_step_with_a_pool_compiles(compiler, method, changes, scoring):

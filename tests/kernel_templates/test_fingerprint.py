@@ -141,11 +141,8 @@ def test_the_shipped_winners_after_edits_to_the_package(tmp_path):
 
     if triton.__version__ not in nosa_tune.db.exchange.shipped().winners[0].tritons:
         pytest.skip("the shipped plans are not confirmed on this Triton")
-    edit(
-        "batch.py",
-        "entry = table + 4 * index\n    return tl.load(entry), tl.load(entry + 1), tl.load(entry + 2), tl.load(entry + 3)",
-        "at = table + 4 * index\n    return tl.load(at), tl.load(at + 1), tl.load(at + 2), tl.load(at + 3)",
-    )
+    edit("batch.py", "entry = table", "at = table")
+    edit("batch.py", "tl.load(entry", "tl.load(at")
     edit("rms_norm.py", "weight", "gains")
     edit("rms_norm.py", "_rms_norm", "_norm_rows")
     edit(

@@ -13,7 +13,7 @@ from tests.support.kernels import DEVICE, GPU, ON_GPU, workload
 
 SHAPES = {
     "nosa": {"q_heads": 32, "head_dim": 128, "hidden": 256, "mlp": 512},
-    "group of 3 in float16": {"q_heads": 9, "kv_heads": 3, "dtype": torch.float16},
+    "normed group of 3 in float16": {"q_heads": 9, "kv_heads": 3, "dtype": torch.float16, "qk_norm": True},
 }
 
 

@@ -17,7 +17,7 @@ found = pkgutil.iter_modules
 pkgutil.iter_modules = lambda path: (path.append(sys.argv[1]), found(path))[1]
 import nosa_tune
 from nosa_tune.runtime.table import table_rows
-fifth, sparse = (nosa_tune.load("tiny", method=name).generate([[1, 2]], max_new_tokens=2) for name in ("Fifth", "sparse"))
+fifth, sparse = (nosa_tune.load("tiny", method=name).generate([[1, 2]]) for name in ("Fifth", "sparse"))
 print(fifth == sparse, table_rows(None, None)[-1])
 """
 

@@ -10,6 +10,7 @@ from nosa_tune.dispatch.dispatcher import Dispatcher, assemble
 from nosa_tune.dispatch.kernels import Kernels
 from nosa_tune.dispatch.plan import Choice
 from nosa_tune.kernel_templates.attention.reference import block_mask, core_mask
+from nosa_tune.kernel_templates.attention.softmax import new_tally
 from nosa_tune.kernel_templates.batch import Batch, Piece
 from nosa_tune.kernel_templates.compress import Compress
 from nosa_tune.kernel_templates.layout import LayerKV, blocks_for, logit_scale
@@ -104,7 +105,10 @@ def check_against_oracle(sequences, budget=SMALL, configs=FAST, starts=None, for
 
     kernels.functions["selection"] = recording
     guesses = packed[:, :kv_heads].contiguous() if forecast else None
-    out, masks = attend_sparse(kernels, packed, kv, batch, logit_scale(head_dim), guesses), torch.cat(masks)
+    out, masks = (
+        attend_sparse(kernels, packed, kv, batch, logit_scale(head_dim), new_tally(DEVICE), guesses),
+        torch.cat(masks),
+    )
 
     assert out.isfinite().all()
     for (rows, piece), sequence in zip(batch, sequences, strict=True):

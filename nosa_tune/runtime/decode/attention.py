@@ -42,9 +42,9 @@ class Decode(Attention):
     def __call__(self, layer: int, x: Tensor, project: Project, add: Add) -> Tensor:
         if layer == 0:
             self._rotation = self._rotation_at(self.step.positions)
-        weights, kv = self.weights.layers[layer], self.storage.layers[layer]
+        weights, kv = self.weights.layers[layer].heads, self.storage.layers[layer]
         q, forecasts = self.kernels[Append](
-            project(x), self._rotation, weights.delta, weights.gain, kv, self.step, self.shape.q_heads,
+            project(x), self._rotation, weights, kv, self.step, self.shape.q_heads,
             self.pool(layer), self.partial_keys(layer),
         )  # fmt: skip
         add(x, self.attend(layer, q, forecasts).flatten(1))

@@ -8,13 +8,14 @@ from torch import Tensor
 
 from nosa_tune.errors import InputError
 from nosa_tune.runtime.decode.decoder import Decoder
-from nosa_tune.runtime.options import check_count
+from nosa_tune.runtime.options import check_count, plain
 
 OnToken = Callable[[int, int], object]  # hears a sequence's index and its new token
 
 
 class Sampling:
     def __init__(self, temperature: float, top_p: float, seed: int | None, device: torch.device) -> None:
+        temperature, top_p = plain(temperature), plain(top_p)
         if not isinstance(temperature, int | float) or not 0 <= temperature < math.inf:
             raise InputError(f"temperature must be 0, for greedy, or a positive number, not {temperature!r}")
         if not isinstance(top_p, int | float) or not 0 < top_p <= 1:
@@ -43,17 +44,20 @@ def generate_tokens(
     device, streams = logits.device, torch.get_device_module(logits.device)
     stops = torch.tensor(sorted(stop_ids), dtype=torch.int64, device=device)
     tokens, running = sampling(logits), torch.ones(len(logits), dtype=torch.bool, device=device)
+    finite = torch.ones_like(running)
     new_ids: list[list[int]] = [[] for _ in logits]
     unfinished = list(range(len(logits)))
     for _ in range(most):
         # The host reads the tokens while the GPU is already at work on their step.
-        on_host, copied = tokens.to("cpu", non_blocking=True), streams.Event()
+        on_host, copied = tokens.where(finite, -1).to("cpu", non_blocking=True), streams.Event()
         copied.record()
         logits = decoder(tokens, running)
         running = running & (tokens[:, None] != stops).all(1)
-        tokens = torch.where(running, sampling(logits), tokens)
+        finite = logits.sum(1).isfinite() | ~running
+        tokens = torch.where(running, sampling(logits.nan_to_num(0, 0, 0)), tokens)
         copied.synchronize()
-        latest = on_host.tolist()
+        if min(latest := on_host.tolist()) < 0:
+            raise decoder.attention.weights.not_finite()
         for index in unfinished:
             new_ids[index].append(latest[index])
             if on_token:

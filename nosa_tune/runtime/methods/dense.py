@@ -13,6 +13,7 @@ from nosa_tune.dispatch.kernels import Kernels
 from nosa_tune.dispatch.plan import Choice, Plan
 from nosa_tune.dispatch.schedule import Schedule, ScheduleConfig, Templates
 from nosa_tune.kernel_templates.attention.dense import Dense, cudnn_attention
+from nosa_tune.kernel_templates.attention.softmax import new_tally
 from nosa_tune.kernel_templates.batch import Batch, Piece
 from nosa_tune.kernel_templates.decode.attention import StepDense
 from nosa_tune.kernel_templates.examples import attention_inputs
@@ -41,11 +42,11 @@ def _cudnn_tokens(kernels: Kernels, piece: Piece, device: torch.device) -> int:
     return min(bucket_below(piece.stop), WAVE_TOKENS)
 
 
-def attend_dense(kernels: Kernels, q: Tensor, kv: LayerKV, batch: Batch, scale: float) -> Tensor:
+def attend_dense(kernels: Kernels, q: Tensor, kv: LayerKV, batch: Batch, scale: float, tally: Tensor) -> Tensor:
     if _cudnn_tokens(kernels, batch.pieces[0], batch.device) == batch.tokens:
         return cudnn_attention(q, kv, batch.pieces[0].first_block, scale)
     out = torch.empty_like(q)
-    kernels[Dense](q, kv, batch, scale, out)
+    kernels[Dense](q, kv, batch, scale, out, tally)
     return out
 
 
@@ -70,7 +71,7 @@ class DenseSchedule(Schedule):
     def rehearsal(self, config: Config, workload: Workload, device: torch.device) -> Rehearsal:
         plan = Plan(workload, CPU, "", False, {self.name: Choice(config), Dense.name: Choice(Dense.config())})
         inputs = attention_inputs(workload, device)
-        return attend_dense, (Kernels(plan, launch=True), *inputs, logit_scale(workload.head_dim))
+        return attend_dense, (Kernels(plan, launch=True), *inputs, logit_scale(workload.head_dim), new_tally(device))
 
 
 class DensePrefill(Prefill):
@@ -90,7 +91,8 @@ class DensePrefill(Prefill):
         return [(slice(end - chunk.tokens, end), chunk) for end, chunk in zip(ends, chunks, strict=True)]
 
     def attend(self, layer: int, rows: Rows, q: Tensor, kv: LayerKV, batch: Batch) -> Tensor:
-        return attend_dense(self.kernels, q, kv, batch, self.scale)
+        kernels, tally = self.wave.watch.layer(layer)
+        return attend_dense(kernels, q, kv, batch, self.scale, tally)
 
 
 class DenseDecode(Decode):

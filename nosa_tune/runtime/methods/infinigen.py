@@ -11,6 +11,7 @@ from typing import Self
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from nosa_tune.checkpoint.architecture import Architecture
 from nosa_tune.dispatch.dispatcher import assemble
@@ -26,6 +27,7 @@ from nosa_tune.runtime.forward import Projection, forward
 from nosa_tune.runtime.linear import Norm
 from nosa_tune.runtime.method import Method
 from nosa_tune.runtime.methods import sparse
+from nosa_tune.runtime.overflow import Watch
 from nosa_tune.runtime.prefill import Prefill
 from nosa_tune.runtime.storage import Extra, Storage
 from nosa_tune.runtime.wave import Wave
@@ -106,7 +108,16 @@ def _side_by_side(first: Projection, second: Projection, kernels: Kernels, x: Te
 def _summed_queries(shape: Architecture, layer: Layer) -> Projection:
     """To the sum of each group's queries, before RoPE. Their scores are only added, and RoPE is linear."""
     by_group = (shape.kv_heads, shape.q_heads // shape.kv_heads, shape.head_dim)
-    return layer.projections[: shape.q_heads * shape.head_dim].summed(*by_group)
+    queries, gain = layer.projections[: shape.q_heads * shape.head_dim], layer.heads.q_norm
+    if gain is None:
+        return queries.summed(*by_group)
+
+    def normed_and_summed(kernels: Kernels, x: Tensor, norm: Norm) -> Tensor:
+        """A norm is not linear, so each head's query is needed."""
+        heads = queries(kernels, x, norm).unflatten(1, by_group).float()
+        return F.rms_norm(heads, gain.shape, gain.float(), shape.eps).sum(2).flatten(1).to(x.dtype)
+
+    return normed_and_summed
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -136,7 +147,8 @@ class InfiniGen(Method):
         plan = assemble(shape.workload(dtype, budget, 1, len(ids)), Gpu.of(device), sparse.METHOD, False)
         storage = Storage(shape, dtype, device, offload=False, batch=1)
         storage.reserve([len(ids)])
-        calibrating = Calibration(weights, Wave(storage, range(1), [len(ids)], Kernels(plan, launch=False)))
+        watch = Watch(Kernels(plan, launch=False), shape.layers, device)
+        calibrating = Calibration(weights, Wave(storage, range(1), [len(ids)], watch))
         forward(calibrating, upload(ids, device))
         guesses = tuple(_summed_queries(shape, layer) for layer in weights.layers[1:])
         return replace(self, basis=calibrating.basis(), guesses=guesses)

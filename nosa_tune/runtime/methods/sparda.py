@@ -34,7 +34,8 @@ class SpardaPrefill(SparsePrefill):
             self._by_parity[0, rows] = forecasts[:, kv.heads :]
 
     def attend(self, layer: int, rows: Rows, q: Tensor, kv: LayerKV, batch: Batch) -> Tensor:
-        return attend_sparse(self.kernels, q, kv, batch, self.scale, self._by_parity[layer % 2, rows])
+        kernels, tally = self.wave.watch.layer(layer)
+        return attend_sparse(kernels, q, kv, batch, self.scale, tally, self._by_parity[layer % 2, rows])
 
 
 class SpardaDecode(LookaheadDecode):

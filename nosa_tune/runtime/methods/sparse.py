@@ -21,7 +21,8 @@ class SparsePrefill(Prefill):
         self.kernels[Compress](kv, chunk)
 
     def attend(self, layer: int, rows: Rows, q: Tensor, kv: LayerKV, batch: Batch) -> Tensor:
-        return attend_sparse(self.kernels, q, kv, batch, self.scale)
+        kernels, tally = self.wave.watch.layer(layer)
+        return attend_sparse(kernels, q, kv, batch, self.scale, tally)
 
 
 class SparseDecode(SelectingDecode):

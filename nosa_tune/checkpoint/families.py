@@ -1,0 +1,91 @@
+"""The model families, each as it differs from a Llama, and what none of them may ask for."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from nosa_tune.errors import CheckpointError
+from nosa_tune.kernel_templates.budget import Budget
+
+Settings = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Family:
+    name: str  # as in "<name>ForCausalLM"; in lower case it is the `model_type`
+    defaults: Settings = field(default_factory=dict)  # what the family's own code takes for a missing key
+    qkv_bias: bool = False
+    qk_norm: bool = False
+    mup: bool = False
+    window_switch: bool = True  # whether `use_sliding_window` has a say
+    budget: Budget | None = None  # that it was trained with, if NOSA's are not its own
+
+
+_QWEN = {"max_position_embeddings": 32768, "num_key_value_heads": 32}
+_QWEN |= {"use_sliding_window": False, "sliding_window": 4096, "max_window_layers": 28}
+_MISTRAL = {"max_position_embeddings": 131072, "num_key_value_heads": 8, "sliding_window": 4096}
+FAMILIES = (
+    Family("Llama"),
+    Family("Mistral", _MISTRAL, window_switch=False),
+    Family("Qwen2", _QWEN, qkv_bias=True),
+    Family("Qwen3", _QWEN | {"head_dim": 128}, qk_norm=True),
+    Family("MiniCPM", {"tie_word_embeddings": True}, mup=True, budget=Budget(total=96, select=63, local=32, init=1)),
+)
+
+
+def class_names(config: Settings) -> list[str]:
+    names = config.get("architectures") or []
+    if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
+        raise CheckpointError(f"the config's architectures must be a list of names, not {names!r}")
+    return names
+
+
+def has_cis(config: Settings) -> bool:
+    return any("sparse" in name.lower() or "nosa" in name.lower() for name in class_names(config))
+
+
+def family_of(config: Settings) -> Family:
+    """By `model_type`, as in transformers. MiniCPM may have none, and goes by its class."""
+    by_type, names = {family.name.lower(): family for family in FAMILIES}, class_names(config)
+    key, kind = "model_type", config.get("model_type")
+    if kind is None or "MiniCPMForCausalLM" in names:
+        key, kind = "architectures", names[0].removesuffix("ForCausalLM").lower() if names else "llama"
+        kind = "llama" if has_cis(config) else kind
+    if not isinstance(kind, str) or kind not in by_type:
+        supported = ", ".join(family.name for family in FAMILIES)
+        raise CheckpointError(
+            f"an architecture other than {supported} is not supported (the config has {key}={config[key]!r})"
+        )
+    return by_type[kind]
+
+
+def refuse_unsupported(family: Family, config: Settings) -> None:
+    """`config` has the family's defaults."""
+    harmless: dict[str, tuple[str, tuple[Any, ...]]] = {
+        "attention_bias": ("a bias on all of attention's products", (False, family.qkv_bias)),
+        "mlp_bias": ("a bias in the MLP", (False,)),
+        "quantization_config": ("a quantised checkpoint", ()),
+        "hidden_act": ("an activation other than SiLU", ("silu", "swish")),
+        "is_causal": ("attention that is not causal", (True,)),
+        "num_experts": ("a mixture of experts", (0,)),
+        "per_layer_config": ("a config for each layer", ({},)),
+        "transformers_weights": ("a weight file with a name of its own", ()),
+    }
+    if not family.mup:
+        scaling = f"muP scaling in a {family.name}"
+        harmless |= {"scale_emb": (scaling, (1,)), "scale_depth": (scaling, ())}
+        harmless["dim_model_base"] = (scaling, (config.get("hidden_size"),))
+    if isinstance(kinds := config.get("layer_types"), list):
+        harmless["layer_types"] = ("a sliding window", (["full_attention"] * len(kinds),))
+    if _may_slide(family, config):
+        harmless["sliding_window"] = ("a sliding window", ())
+    for name, (feature, values) in harmless.items():
+        if config.get(name) not in (None, *values):
+            raise CheckpointError(f"{feature} is not supported (the config has, or implies, {name}={config[name]!r})")
+
+
+def _may_slide(family: Family, config: Settings) -> bool:
+    if "max_window_layers" in family.defaults:  # Qwen's windows start at that layer, unless `layer_types` says
+        first, layers = config["max_window_layers"], config.get("num_hidden_layers")
+        if config.get("layer_types") or (type(first) is type(layers) is int and first >= layers):
+            return False
+    return not family.window_switch or bool(config.get("use_sliding_window", True))

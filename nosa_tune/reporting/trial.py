@@ -1,0 +1,88 @@
+"""One timed prefill, as `prefill` runs it, and as `search` ends with."""
+
+from contextlib import closing
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from nosa_tune.checkpoint.source import RANDOM_NOTE, Source
+from nosa_tune.checkpoint.vocabulary import Vocabulary
+from nosa_tune.dispatch.dispatcher import Dispatcher
+from nosa_tune.dispatch.kernels import Kernels
+from nosa_tune.errors import SearchError
+from nosa_tune.kernel_templates.workload import Gpu
+from nosa_tune.reporting.bench import random_ids, timed
+from nosa_tune.runtime.cache import Cache
+from nosa_tune.runtime.engine import Engine
+from nosa_tune.runtime.methods import METHODS
+from nosa_tune.runtime.model import Model
+from nosa_tune.runtime.prompts import Prompts
+from nosa_tune.runtime.weights import Weights
+from nosa_tune.search.targets import Target
+from nosa_tune.search.workers import Failure, Worker
+
+TOP = 5
+
+
+def run_prefill(model: Model, ids: Any, vocabulary: Vocabulary | None = None) -> dict[str, Any]:
+    prompts, outputs = Prompts.parse(ids, None, model.engine.shape.vocab), []
+    plan, storage = model.plan(max(prompts.counts), batch=len(ids)), model.engine.new_storage(prompts.counts)
+    if model.device.type == "cuda":
+        model.engine.warm_up(Kernels.on(plan, model.device), storage, prompts.sequences)
+    cache = Cache(storage, model.engine)
+    seconds = timed(lambda: outputs.append(model.prefill(ids, cache=cache)), model.device)
+    likeliest = outputs[0].logits[:, -1].softmax(-1).topk(min(TOP, model.engine.shape.vocab))
+    return {
+        "model": model.name,
+        "random_weights": model.random_weights,
+        "method": model.method,
+        "offload": model.offload,
+        "budget": str(model.budget),
+        "gpu": plan.gpu.name,
+        "tokens": prompts.counts,
+        "seconds": round(seconds, 4),
+        "tokens_per_second": round(sum(prompts.counts) / seconds, 1),
+        "plan_source": plan.source,
+        "plan": {name: asdict(choice) for name, choice in plan.choices.items()},
+        "next_tokens": [
+            [
+                {"id": token, "text": vocabulary and vocabulary.decode(token), "probability": round(probability, 5)}
+                for token, probability in zip(*row, strict=True)
+            ]
+            for row in zip(likeliest.indices.tolist(), likeliest.values.tolist(), strict=True)
+        ],
+    }
+
+
+def print_prefill(result: dict[str, Any]) -> None:
+    print(f"{result['model']}: {result['method']}{' with offload' * result['offload']} on {result['gpu']}", end="")
+    print(f" ({RANDOM_NOTE})" * result["random_weights"])
+    for index, (count, tokens) in enumerate(zip(result["tokens"], result["next_tokens"], strict=True)):
+        shown = (
+            f"{token['id'] if token['text'] is None else token['text']!r} {token['probability']:.1%}"
+            for token in tokens
+        )
+        print(f"prompt {index}, {count:,} tokens, next: {', '.join(shown)}")
+    stale = ", stale" * any(choice["stale"] for choice in result["plan"].values())
+    print(
+        f"{result['tokens_per_second']:,.0f} tok/s in {result['seconds']:.2f} s; plan: {result['plan_source']}{stale}"
+    )
+
+
+def trial_run(source: Source, target: Target, db: Path, device: torch.device) -> dict[str, Any]:
+    """On the model's shape with random weights. It takes a new process to switch Triton's interpreter on."""
+    with closing(Worker({"TRITON_INTERPRET": str(int(device.type == "cpu"))})) as worker:
+        try:
+            return worker.call(3600, _prefill, source, target, db, device)
+        except Failure as failure:
+            raise SearchError(f"the plans are stored, but a prefill on one failed: {failure.detail}") from None
+
+
+def _prefill(source: Source, target: Target, db: Path, device: torch.device) -> dict[str, Any]:
+    shape, budget = source.describe(target.workload.budget, open_weights=False)
+    weights = Weights.random(shape, target.workload.dtype, device)
+    engine = Engine(weights=weights, method=METHODS[target.method], offload=target.offload, budget=budget).prepared()
+    model = Model(source.name, engine, Dispatcher.open(Gpu.of(device), db), strict=True, random_weights=True)
+    return run_prefill(model, random_ids(shape.vocab, target.batch, target.seqlen))

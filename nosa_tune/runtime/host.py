@@ -1,0 +1,46 @@
+"""The memory and the cores that this process may use, which under Docker or Slurm are fewer than the machine has."""
+
+import math
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+MEMBERSHIP, CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+# In each version of cgroups: the limit, the usage, and the page cache within it, which can be given up.
+_MEMORY = (
+    ("memory.max", "memory.current", ("active_file", "inactive_file")),
+    ("memory.limit_in_bytes", "memory.usage_in_bytes", ("total_active_file", "total_inactive_file")),
+)
+
+
+def free_memory() -> int:
+    free = psutil.virtual_memory().available
+    for group in _groups("memory"):
+        for limit, usage, page_cache in _MEMORY:
+            with suppress(OSError, ValueError):  # the other version's files, or "max"
+                room = int((group / limit).read_text()) - int((group / usage).read_text())
+                stats = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
+                free = min(free, max(room + sum(int(stats.get(name, 0)) for name in page_cache), 0))
+    return free
+
+
+def cores() -> int:
+    count = len(os.sched_getaffinity(0))
+    for group in _groups("cpu"):
+        for files in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
+            with suppress(OSError, ValueError):
+                quota, period = (int(word) for file in files for word in (group / file).read_text().split())
+                count = min(count, math.ceil(quota / period)) if quota > 0 else count
+    return count
+
+
+def _groups(controller: str) -> Iterator[Path]:
+    """This process's cgroup and those above it, each of which may have a limit."""
+    for line in MEMBERSHIP.read_text().splitlines() if MEMBERSHIP.exists() else ():
+        _, controllers, name = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            path = Path(name.lstrip("/"))
+            yield from (CGROUPS / controllers / part for part in (path, *path.parents))

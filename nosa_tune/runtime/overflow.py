@@ -1,0 +1,51 @@
+"""Keeping large logits from costing time.
+
+An unshifted softmax is the fastest, but a tile whose weights overflow is computed twice. A layer in which many are
+takes the shifted kernel from then on.
+"""
+
+from dataclasses import replace
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from nosa_tune.dispatch.kernels import Kernels
+from nosa_tune.dispatch.plan import Choice
+from nosa_tune.kernel_templates.attention.softmax import new_tally
+from nosa_tune.kernel_templates.attention.tile_config import TileConfig
+
+MOST_REDONE = 1 / 3  # of a layer's rows. Near there, computing them twice costs what the shifted kernel does.
+
+
+class Watch:
+    """One call's kernels for each layer, and the tiles that they redo."""
+
+    def __init__(
+        self, kernels: Kernels, layers: int, device: torch.device, shifted: frozenset[int] = frozenset()
+    ) -> None:
+        self.kernels, self.shifted, self.tallies = kernels, shifted, new_tally(device, layers)
+
+    def layer(self, index: int) -> tuple[Kernels, Tensor]:
+        """Its kernels, and the tally that they add to."""
+        return self._shifted_kernels if index in self.shifted else self.kernels, self.tallies[index]
+
+    @cached_property
+    def _shifted_kernels(self) -> Kernels:
+        plan = self.kernels.plan
+        unshifted = (name for name, one in plan.choices.items() if not getattr(one.config, "shifted", True))
+        choices = plan.choices | dict.fromkeys(unshifted, Choice(TileConfig()))
+        return Kernels(replace(plan, choices=choices), launch=self.kernels.launches)
+
+
+class Overflows:
+    """What a model's prefills have shown so far."""
+
+    def __init__(self) -> None:
+        self.redone_tiles, self.shifted = 0, frozenset[int]()
+
+    def learn(self, watch: Watch, rows: int) -> None:
+        """From a finished call, in which each layer had so many rows of queries. It waits for the GPU."""
+        tiles, redone_rows = watch.tallies.T.tolist()
+        self.redone_tiles += sum(tiles)
+        self.shifted |= {layer for layer, count in enumerate(redone_rows) if count > MOST_REDONE * rows}

@@ -1,0 +1,116 @@
+"""Each family against transformers in float32, and with the oracle's attention past the budget."""
+
+import json
+import math
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+import nosa_tune
+from nosa_tune import Budget, CheckpointError
+from nosa_tune.checkpoint.source import Source
+from nosa_tune.dispatch.kernels import Kernels
+from nosa_tune.kernel_templates.template import relative_error
+from nosa_tune.runtime.weights import Weights
+from nosa_tune.search.checking import logits_error
+from tests.runtime.test_generate import decode
+from tests.support import peers
+from tests.support.kernels import ON_GPU
+from tests.support.models import prompt
+
+pytestmark = pytest.mark.usefixtures("references")
+IDS, BUDGET = prompt(640), Budget(total=6, select=4, local=1, init=1)
+
+
+@pytest.fixture(scope="module", params=peers.FAMILIES)
+def family(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("family")
+    theirs, projections = peers.seeded(request.param, folder)
+    want = {"dense": theirs(torch.tensor([IDS])).logits[0], "sparse": peers.sparse_logits(theirs, IDS, BUDGET)}
+    want |= {"infinigen": want["sparse"], "sparda": peers.sparse_logits(theirs, IDS, BUDGET, projections)}
+
+    def load(method, **options):
+        extras = {"indexer": folder / "indexer.safetensors", "calibration": IDS[:100]}
+        return nosa_tune.load(folder, method=method, budget=BUDGET, **extras, **options)
+
+    return SimpleNamespace(theirs=theirs, load=load, want=want)
+
+
+def assert_close(got, want):
+    assert logits_error(got.cpu(), want) < 0.06 if ON_GPU else relative_error(got, want) < 1e-4
+
+
+@pytest.mark.parametrize("offload", [False, True])
+@pytest.mark.parametrize("method", ["dense", "sparse", "infinigen", "sparda"])
+def test_prefill_and_decode(family, method, offload):
+    model, want = family.load(method, offload=offload), family.want[method]
+    assert method == "dense" or relative_error(want[-64:], family.want["dense"][-64:]) > 0.01
+    assert_close(model.prefill([IDS], logits_to_keep=0).logits[0], want)
+    start = 200 if method == "infinigen" else 600  # its steps equal prefill only while the budget covers them
+    assert_close(decode(model, [IDS], [start], 20)[0][0], want[start : start + 20])
+
+
+def test_greedy_generation_gives_transformers_tokens(family):
+    want = family.theirs.generate(torch.tensor([IDS[:50]]), max_new_tokens=20, do_sample=False)[:, 50:].tolist()
+    assert family.load("dense", device="cpu").generate([IDS[:50]], max_new_tokens=20) == want
+
+
+def test_infinigen_speculates_the_sum_of_the_next_layers_own_queries(family):
+    model, x = family.load("infinigen", device="cpu"), torch.randn(5, 192, generator=torch.Generator().manual_seed(0))
+    first, second = family.theirs.model.layers[:2]
+    queries = second.self_attn.q_proj(first.input_layernorm(x)).view(5, 2, 3, 64)
+    want = getattr(second.self_attn, "q_norm", torch.nn.Identity())(queries).sum(2).flatten(1)
+    kernels, norm = Kernels(model.plan(64, phase="decode"), launch=False), model.engine.weights.layers[0].attention_norm
+    assert relative_error(model.engine.method.guesses[0](kernels, x, norm), want) < 1e-5
+
+
+def described(folder, config):
+    (folder / "config.json").write_text(json.dumps(config))
+    return Source(str(folder)).describe(None, open_weights=False)
+
+
+@pytest.mark.parametrize(("size", "layers", "hidden", "tied"), [("8b", 32, 4096, False), ("0.5b", 24, 1024, True)])
+def test_minicpms_real_configs(tmp_path, size, layers, hidden, tied):
+    config = json.loads((Path(peers.__file__).parent / f"minicpm4-{size}.config.json").read_text())
+    shape, budget = described(tmp_path, config)
+    assert (shape.layers, shape.tied, shape.has_cis) == (layers, tied, False)
+    assert (shape.embedding_scale, shape.logit_scale) == (12, 256 / hidden)
+    assert shape.residual_scale == pytest.approx(1.4 / math.sqrt(layers))
+    assert budget == Budget(total=96, select=63, local=32, init=1)
+    assert described(tmp_path, config | {"sparse_config": {"topk": 32}})[1] == Budget(
+        total=64, select=31, local=32, init=1
+    )
+    assert size != "8b" or Source("minicpm-8b").describe(None, open_weights=False) == (shape, budget)
+
+
+@pytest.mark.parametrize(
+    ("config", "cause"),
+    [
+        ({"model_type": "mistral"}, "sliding_window=4096"),  # its default
+        ({"model_type": "mistral", "sliding_window": 512, "use_sliding_window": False}, "sliding window"),
+        ({"model_type": "qwen2", "use_sliding_window": True, "max_window_layers": 2}, "sliding window"),
+        ({"model_type": "qwen3", "layer_types": ["full_attention", "sliding_attention"]}, "layer_types"),
+        ({"model_type": "qwen3", "attention_bias": True}, "attention_bias"),
+        ({"model_type": "qwen3_moe"}, "qwen3_moe"),
+        ({"architectures": ["GemmaForCausalLM"]}, "GemmaForCausalLM"),
+        ({"architectures": ["MiniCPM3ForCausalLM"], "model_type": "minicpm3"}, "minicpm3"),
+        ({"architectures": ["MiniCPMForCausalLM"]}, "scale_emb must be a positive number"),
+        ({"architectures": ["MiniCPMForCausalLM"], "num_experts": 8} | peers.MUP, "mixture of experts"),
+        ({"is_causal": False}, "not causal"),
+    ],
+)
+def test_what_a_family_may_have_but_is_not_computed_is_refused(tmp_path, config, cause):
+    with pytest.raises(CheckpointError, match=cause):
+        described(tmp_path, peers.SIZES | config)
+
+
+def test_a_window_that_no_layer_has_is_accepted(tmp_path):
+    config = {"model_type": "qwen2", "use_sliding_window": True, "sliding_window": 64, "max_window_layers": 3}
+    assert described(tmp_path, peers.SIZES | config)[0].qkv_bias
+
+
+def test_the_llama_preset_has_the_published_number_of_weights():
+    shape, _ = Source("llama-8b").describe(None, open_weights=False)
+    assert Weights.empty(shape, torch.bfloat16, torch.device("meta"), forecasts=False).nbytes == 2 * 8_030_261_248
