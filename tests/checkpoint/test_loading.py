@@ -1,11 +1,13 @@
 """Checkpoints in every form that they are published in, and damaged ones."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
 from safetensors.torch import save_file
 
-from nosa_tune import Budget, CheckpointError, InputError, load
+from nosa_tune import Budget, CheckpointError, InputError, NotFiniteError, load
 from tests.support.checkpoints import tiny_tensors, write
 from tests.support.models import prompt, tiny
 
@@ -87,6 +89,10 @@ def test_no_code_in_a_pickle_runs(tmp_path):
         ({"sparse_config": {"block_size": 32}}, "block_size"),
         ({"sparse_config": {"kernel_stride": 8}}, "kernel_stride"),
         ({"sparse_config": {"use_nope": True}}, "use_nope"),
+        (
+            {"rope_scaling": {"type": "linear", "factor": 2}, "rope_parameters": {"rope_theta": 1e6}},
+            "loses its rope_theta",
+        ),
         ({"rope_theta": float("nan")}, "positive and finite"),
         ({"rms_norm_eps": float("inf")}, "positive and finite"),
         ({"hidden_size": "128"}, "hidden_size must be a positive integer"),
@@ -147,3 +153,48 @@ def test_a_prompt_past_the_trained_length_gets_a_warning_and_the_same_rope(tmp_p
         unchanged = load(folder).prefill(IDS).logits
     assert torch.equal(unchanged, tiny().prefill(IDS).logits)
     assert not torch.allclose(load(folder, rope_theta=40000).prefill(IDS).logits, unchanged, atol=0.01)
+
+
+def test_a_stretched_rope_moves_the_warning(tmp_path, recwarn):
+    yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
+    model = load(write(tmp_path, max_position_embeddings=128, rope_scaling=yarn))
+    model.prefill(IDS)
+    assert not recwarn
+    with pytest.warns(UserWarning, match="512 tokens"):
+        model.prefill([prompt(513)])
+
+
+def test_a_bin_in_the_old_format(tmp_path):
+    folder = write(tmp_path, form="pytorch_model.bin")
+    torch.save(tiny_tensors()[0], folder / "pytorch_model.bin", _use_new_zipfile_serialization=False)
+    assert torch.equal(load(folder).prefill(IDS).logits, tiny().prefill(IDS).logits)
+
+
+def test_a_tied_checkpoint_may_keep_either_name(tmp_path):
+    tensors, logits = tiny_tensors()[0], []
+    tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"].clone()
+    for dropped in (None, "lm_head.weight", "model.embed_tokens.weight"):
+        kept = {name: tensor for name, tensor in tensors.items() if name != dropped}
+        logits.append(load(write(tmp_path, kept, tie_word_embeddings=True)).prefill(IDS).logits)
+    assert all(torch.equal(one, logits[0]) for one in logits)
+
+
+@pytest.mark.parametrize("method", ["dense", "sparse", "infinigen"])
+def test_a_weight_that_is_not_finite_is_named(tmp_path, method):
+    tensors = tiny_tensors()[0]
+    tensors[UP][3, 4] = torch.nan
+    model = load(write(tmp_path, tensors), method=method, calibration=IDS[0])
+    cache = model.new_cache(max_len=8)
+    for call in (model.prefill, model.generate, partial(model.generate, temperature=1.0)):
+        with pytest.raises(NotFiniteError, match=UP):
+            call([[1, 2]], cache=cache)
+    assert cache.lengths == [0]
+
+
+@pytest.mark.parametrize("temperature", [0, 1e-9])
+def test_logits_that_stop_being_finite_midway_are_named_too(tmp_path, temperature):
+    tensors, [[first]], heard = tiny_tensors()[0], tiny().generate([[1, 2]], max_new_tokens=1), []
+    tensors["model.embed_tokens.weight"][first] = torch.inf
+    with pytest.raises(NotFiniteError, match="embed_tokens"):
+        load(write(tmp_path, tensors)).generate([[1, 2]], temperature=temperature, on_token=lambda *t: heard.append(t))
+    assert heard == [(0, first)]

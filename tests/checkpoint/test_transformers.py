@@ -9,6 +9,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig, Llama
 
 from nosa_tune import Budget, load
 from nosa_tune.kernel_templates.template import relative_error
+from tests.support import peers
 from tests.support.models import prompt
 
 pytestmark = pytest.mark.usefixtures("references")
@@ -77,3 +78,28 @@ def test_greedy_generation_gives_transformers_tokens():
     want = [theirs.generate(torch.tensor([ids]), max_new_tokens=36)[0, len(ids) :].tolist() for ids in prompts]
     assert len(want[0]) < len(want[1])  # one ends by itself
     assert load(name, method="dense", device="cpu").generate(prompts, max_new_tokens=36) == want
+
+
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256}
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"tie_word_embeddings": True},
+        {"rope_scaling": YARN},
+        {"rope_scaling": {"type": "linear", "factor": 2.0}, "rope_parameters": YARN | {"rope_theta": 10000.0}},
+        {"rope_scaling": YARN | {"truncate": None, "beta_fast": 0}, "original_max_position_embeddings": 128},
+        {"rope_theta": 500.0},
+        {"hidden_act": "swish"},
+    ],
+    ids=str,
+)
+def test_a_config_edited_by_hand_means_what_it_does_to_transformers(tmp_path, changes):
+    peers.seeded("llama", tmp_path)
+    (tmp_path / "config.json").write_text(json.dumps(json.loads((tmp_path / "config.json").read_text()) | changes))
+    ids = torch.tensor([prompt(300)])
+    with torch.no_grad():
+        want = AutoModelForCausalLM.from_pretrained(tmp_path)(ids).logits
+    got = load(tmp_path, method="dense", device="cpu").prefill(ids, logits_to_keep=0).logits
+    assert relative_error(got, want) < 1e-4

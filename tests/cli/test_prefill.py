@@ -22,6 +22,11 @@ def test_random_tokens(run):
     ("name", "content", "prompts"),
     [
         ("a.txt", b"w5 w6\nw7", [[5, 6, 7]]),
+        ("a.json", b'{\n  "text": "w5 w6"\n}\n', [[5, 6]]),
+        ("a.json", b'[\n "w5 w6",\n {"text": "w7"},\n [8, 9]\n]', [[5, 6], [7], [8, 9]]),
+        ("a.json", b"[5, 6]", [[5, 6]]),
+        ("a.json", b'{"input_ids": [[0, 5], [6, 7]], "attention_mask": [[0, 1], [1, 1]]}', [[5], [6, 7]]),
+        ("a.jsonl", b'{"input_ids": [5, 6, -100], "attention_mask": [1, 1, 0]}', [[5, 6]]),
         ("a.txt", b"\xef\xbb\xbfw5 w6\r\nw7\r\n", [[5, 6, 7]]),
         ("a.jsonl", b'{"text": "w5 w6 w7"}\n{"input_ids": [9], "id": 1}', [[5, 6, 7], [9]]),
         (
@@ -44,13 +49,19 @@ def test_prompt_files(run, folder, tmp_path, name, content, prompts):
     [
         (b" \n", "is empty"),
         ("text".encode("utf-16"), "not UTF-8"),
-        (b'{"input_ids": [1]}\n{"input_ids": [1', "line 2: expected one JSON object"),
+        (b'{"input_ids": [1]}\n{"input_ids": [1', "line 2: this is not valid JSON"),
+        ("text".encode("utf-16-le"), "NUL bytes"),
+        (b'{"input_ids": [' + b"9" * 5000 + b"]}", "far too large"),
+        (b'{"input_ids": [' + b"9" * 50 + b"]}", "outside the vocabulary"),
+        (b"[" * 5000, "nested too deeply"),
+        (b'{"input_ids": [1, 2], "attention_mask": [1]}', "line 1: attention_mask and input_ids"),
         (b'{"prompt": "w1"}', 'line 1: expected either "text"'),
         (b'{"text": "\\ud83d"}', "half of a surrogate pair"),
         (b'{"input_ids": [1.5]}', "a list of integers"),
         (b'{"input_ids": [99999]}', "outside the vocabulary"),
         (b'{"text": "w1"}', "has no tokenizer.json"),
     ],
+    ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_a_bad_prompt_file(run, tmp_path, content, cause):
     (tmp_path / "a.jsonl").write_bytes(content)
@@ -66,7 +77,7 @@ def test_a_bad_prompt_file(run, tmp_path, content, cause):
         ("prefill --seqlen 5M", "above the limit"),
         ("prefill --prompt-file absent.txt", "No such file"),
         ("prefill --batch 0", "at least 1"),
-        ("prefill --strict", "no exact plan"),
+        ("prefill --strict --seqlen 9", "search --method sparse --no-offload --batch 1 --seqlen 12`"),
         ("bench --budget 1,2,3", "total,select,local,init"),
         ("search --method quick", "must be one of"),
         ("search --trials 0", "at least 1"),
@@ -76,3 +87,11 @@ def test_a_mistake_exits_2_with_one_line(run, command, cause):
     result = run(*command.split(), "--model", "tiny")
     assert (result.code, result.err.count("\n")) == (2, 1)
     assert cause in result.err
+
+
+@pytest.mark.parametrize(("size", "cause"), [(1 << 30, "64 MiB for a prompt file"), (17 << 20, "limit of 16 MiB")])
+def test_a_huge_prompt_is_refused_before_the_tokenizer_sees_it(run, folder, tmp_path, size, cause):
+    with (tmp_path / "a.txt").open("wb") as file:
+        file.write(b"w1 " * (6 << 20))
+        file.truncate(size)
+    assert cause in run("prefill", "--model", folder, "--prompt-file", tmp_path / "a.txt").err

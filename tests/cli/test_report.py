@@ -87,8 +87,8 @@ def test_a_fetch_over_pcie_has_a_rate_but_no_share_of_the_gpus_roofline(run, db,
 
 
 def test_with_no_database_it_reports_on_the_shipped_plans(run, tmp_path):
-    assert run("report", tmp_path / "new").code == 0
-    assert f"The search on {H100.name}" in (tmp_path / "new/report.md").read_text()
+    assert run("report", tmp_path).code == 0
+    assert f"The search on {H100.name}" in (tmp_path / "report.md").read_text()
 
 
 def test_results_of_the_wrong_type_are_refused_by_name(run, tmp_path):

@@ -48,7 +48,7 @@ def describe(name, config, arch):
     ]
 
 
-@pytest.mark.parametrize("arch", [80, 89, 90])
+@pytest.mark.parametrize("arch", [80, 86, 89, 90, 100, 120])
 def test_every_default_compiles_and_fits_shared_memory(compiler, arch):
     gpu = Gpu("any", arch)
     for name, template in TEMPLATES.items():

@@ -36,6 +36,7 @@ def test_packed_sequences_of_which_one_has_no_queries():
     k, v, cis = (torch.cat([s[part] for s in sequences]) for part in (1, 2, 3))
     edges = {"cu_seqlens_q": [0, 200, 200, 277], "cu_seqlens_k": [0, 600, 640, 717]}
     out = sparse_attention(q, k, v, cis, budget=SMALL, **{n: torch.tensor(e, device=DEVICE) for n, e in edges.items()})
+    assert torch.equal(sparse_attention(q, k, v, cis, budget=str(SMALL), **edges), out)
     assert_matches_oracle(out[:200], q[:200], *sequences[0][1:])
     assert_matches_oracle(out[200:], *sequences[2])
 

@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import time
+from functools import partial
 
 import psutil
 import pytest
@@ -31,13 +32,18 @@ def measurements(db):
 def interrupt(db, how):
     """Stops a search once it has stored something new."""
     before = len(measurements(db))
-    with subprocess.Popen(SEARCH, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True) as search:
+    heed = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # a shell's background job would ignore it
+    with subprocess.Popen(
+        SEARCH, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True, preexec_fn=heed
+    ) as search:
         while len(measurements(db)) == before:
             assert search.poll() is None, search.stderr.read()
             time.sleep(0.02)
         workers = psutil.Process(search.pid).children(recursive=True)
         search.send_signal(how)
-        assert "Traceback" not in search.communicate(timeout=60)[1]
+        said = search.communicate(timeout=60)[1]
+    assert "Traceback" not in said
+    assert ("run the same command to continue" in said) == (how == signal.SIGINT)
     assert search.returncode != 0
     assert workers
     assert all(worker.status() == psutil.STATUS_ZOMBIE for worker in psutil.wait_procs(workers, timeout=10)[1])
@@ -94,7 +100,7 @@ def test_decode_has_plans_of_its_own(db):
 
 def test_a_time_limit_stops_the_search_and_its_workers():
     before = psutil.Process().children()
-    result = nosa_tune.tune("tiny", seqlens="512", time_limit=0.5)
+    result = nosa_tune.tune("tiny", seqlens="512", time_limit=0.5, seed=2**32, max_memory=float("inf"))
     assert not result.complete
     assert not result.plans
     assert psutil.Process().children() == before
@@ -107,3 +113,10 @@ def test_what_does_not_fit_is_skipped_with_a_reason():
     assert "1.0 GiB is free" in reason
     with pytest.raises(nosa_tune.CapacityError, match="nothing fits"):
         nosa_tune.tune("nosa-8b", max_memory=8)
+
+
+def test_strict_names_the_search_for_a_question_on_a_cached_document():
+    with pytest.raises(nosa_tune.NotTunedError, match="--batch 1 --seqlen 4 --cached 124`"):
+        nosa_tune.load("tiny", method="dense", device="cpu", strict=True).plan(4, cached=100)
+    nosa_tune.tune("tiny", methods="dense", device="cpu", batch=1, seqlens=4, cached=124, trials=1)
+    assert nosa_tune.load("tiny", method="dense", device="cpu", strict=True).plan(4, cached=100).source == "database"
