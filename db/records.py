@@ -15,7 +15,7 @@ Positive = Annotated[float, Meta(ge=1e-9, le=1e15)]
 if TYPE_CHECKING:
     Json = dict[str, Any]
 else:
-    Json = dict[Text, bool | int | float | Text | None]
+    Json = dict[Text, bool | int | Annotated[float, Meta(ge=-1e300, le=1e300)] | Text | None]
 
 
 class Status(StrEnum):

@@ -3,6 +3,7 @@
 from nosa_tune.kernel_templates.attention.block_tail import BlockTail
 from nosa_tune.kernel_templates.attention.core import Core
 from nosa_tune.kernel_templates.attention.dense import Dense
+from nosa_tune.kernel_templates.attention.mixed import Mixed
 from nosa_tune.kernel_templates.attention.per_token import PerToken, TokenTail
 from nosa_tune.kernel_templates.compress import Compress
 from nosa_tune.kernel_templates.decode.admit import Admit
@@ -13,6 +14,8 @@ from nosa_tune.kernel_templates.decode.forecasts import StepForecast, StepSpecul
 from nosa_tune.kernel_templates.decode.query_scores import StepScores
 from nosa_tune.kernel_templates.decode.selection import StepSelection
 from nosa_tune.kernel_templates.fingerprint import settle_cache_keys
+from nosa_tune.kernel_templates.fp8.products import Fp8Down, Fp8GateUp, Fp8Output, Fp8Qkv
+from nosa_tune.kernel_templates.fp8.quantise import Fp8Norm, Fp8Quantise
 from nosa_tune.kernel_templates.gate_up import GateUp
 from nosa_tune.kernel_templates.rms_norm import RmsNorm
 from nosa_tune.kernel_templates.rope_cis import RopeCis
@@ -35,8 +38,15 @@ TEMPLATES: dict[str, Template] = {
         TokenTail(),
         Core(),
         PerToken(),
+        Mixed(),
         Dense(),
         GateUp(),
+        Fp8Norm(),
+        Fp8Quantise(),
+        Fp8Qkv(),
+        Fp8Output(),
+        Fp8GateUp(),
+        Fp8Down(),
         StorePages(),
         GatherPages(),
         Append(),

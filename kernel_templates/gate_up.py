@@ -38,10 +38,22 @@ class GateUpConfig(Config):
 
 
 @triton.jit
-def _swiglu_of(pairs: tl.tensor) -> tl.tensor:
+def swiglu_of(pairs: tl.tensor) -> tl.tensor:
     gate, up = tl.split(pairs)
     root = tl.rsqrt(1.0 + tl.exp2(gate * MINUS_LOG2_E))  # of the sigmoid: one instruction, where a division takes five
     return (gate * root) * (up * root)
+
+
+@triton.jit
+def banded_tile(
+    tile: tl.tensor, token_tiles: tl.tensor, column_tiles: tl.tensor,
+    TOKENS: tl.constexpr, COLUMNS: tl.constexpr, BAND: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
+    """The first row and column of the nth tile, in an order in which BAND token tiles sweep the weights together."""
+    band_start = tile // (BAND * column_tiles) * BAND
+    band_size = tl.minimum(token_tiles - band_start, BAND)
+    in_band = tile % (BAND * column_tiles)
+    return (band_start + in_band % band_size) * TOKENS, in_band // band_size * COLUMNS
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -55,14 +67,11 @@ def _gate_up(
     column_tiles = tl.cdiv(2 * MLP, COLUMNS)
     # Flattening lets the next tile's loads start under this tile's epilogue.
     for tile in tl.range(tl.program_id(0), token_tiles * column_tiles, tl.num_programs(0), flatten=True):
-        band_start = tile // (BAND * column_tiles) * BAND
-        band_size = tl.minimum(token_tiles - band_start, BAND)
-        in_band = tile % (BAND * column_tiles)
-        row, column = (band_start + in_band % band_size) * TOKENS, in_band // band_size * COLUMNS
+        row, column = banded_tile(tile, token_tiles, column_tiles, TOKENS, COLUMNS, BAND)
         acc = tl.zeros([TOKENS, COLUMNS], tl.float32)
         for depth in range(0, HIDDEN, DEPTH):
             acc = tl.dot(x.load([row, depth]), weight.load([column, depth]).T, acc)
-        out.store([row, column // 2], _swiglu_of(acc.reshape(TOKENS, COLUMNS // 2, 2)).to(out.dtype))
+        out.store([row, column // 2], swiglu_of(acc.reshape(TOKENS, COLUMNS // 2, 2)).to(out.dtype))
 
 
 @triton.jit
@@ -71,7 +80,14 @@ def _swiglu(pairs: tl.tensor, out: tl.tensor, size: tl.int64, WIDTH: tl.constexp
     first = tl.program_id(0).to(tl.int64) * WIDTH
     source, target = 2 * first + tl.arange(0, 2 * WIDTH), first + tl.arange(0, WIDTH)
     values = tl.load(pairs + source, source < 2 * size).to(tl.float32)
-    tl.store(out + target, _swiglu_of(values.reshape(WIDTH, 2)), target < size)
+    tl.store(out + target, swiglu_of(values.reshape(WIDTH, 2)), target < size)
+
+
+def swiglu(pairs: Tensor) -> Tensor:
+    """Of [tokens, 2 * mlp], with gate and up in turn."""
+    out, width = pairs.new_empty(len(pairs), pairs.shape[1] // 2), 2048
+    _swiglu[(triton.cdiv(out.numel(), width),)](pairs, out, out.numel(), width)
+    return out
 
 
 class GateUp(Template):
@@ -82,12 +98,10 @@ class GateUp(Template):
     depends_on = ("hidden", "mlp", "tokens")
 
     def launch(self, config: GateUpConfig, x: Tensor, weight: Tensor) -> Tensor:
+        if config.product == "cublas":
+            return swiglu(F.linear(x, weight))
         (tokens, hidden), mlp = x.shape, len(weight) // 2
         out = x.new_empty(tokens, mlp)
-        if config.product == "cublas":
-            width = 2048
-            _swiglu[(triton.cdiv(out.numel(), width),)](F.linear(x, weight), out, out.numel(), width)
-            return out
         _gate_up[(multiprocessors(x.device),)](
             TensorDescriptor.from_tensor(x, [config.tokens, config.depth]),
             TensorDescriptor.from_tensor(weight, [config.columns, config.depth]),

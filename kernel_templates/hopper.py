@@ -49,19 +49,19 @@ def retire(barriers: gl.shared_memory_descriptor) -> None:
 
 @gluon.jit
 def tile_rows(
-    head: gl.tensor, tokens: gl.tuple, ROWS: gl.constexpr, SHAPE: gl.constexpr, LAYOUT: gl.constexpr
-) -> tuple[gl.tensor, gl.tensor, gl.tensor]:
+    head: gl.tensor, tokens: gl.tuple, ROWS: gl.constexpr,
+    KV_HEADS: gl.constexpr, GROUP: gl.constexpr, HEADS: gl.constexpr, LAYOUT: gl.constexpr,
+) -> tuple[gl.tensor, gl.tensor, gl.tensor]:  # fmt: skip
     """As `locate_tile` gives them: each row's index in q, its position, and whether it is real.
 
-    `tokens` is the query block's first row, position and count, and the tokens to skip. SHAPE is (KV heads, group
-    size, the group size rounded up).
+    `tokens` is the query block's first row, position and count, and the tokens to skip. HEADS is GROUP rounded up.
     """
     first_row, position, count, skipped = tokens
     lane = gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT))
-    token, member = skipped + lane // SHAPE[2], lane % SHAPE[2]
-    real = (token < count) & (member < SHAPE[1])
-    token, member = gl.minimum(token, count - 1), gl.minimum(member, SHAPE[1] - 1)
-    return ((first_row + token) * SHAPE[0] + head) * SHAPE[1] + member, position + token, real
+    token, member = skipped + lane // HEADS, lane % HEADS
+    real = (token < count) & (member < GROUP)
+    token, member = gl.minimum(token, count - 1), gl.minimum(member, GROUP - 1)
+    return ((first_row + token) * KV_HEADS + head) * GROUP + member, position + token, real
 
 
 def tiles(tensor: Tensor, shape: list[int], swizzle: int = 128) -> TensorDescriptor:

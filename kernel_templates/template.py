@@ -116,6 +116,7 @@ class Template(Tunable):
     # A background template runs beside other kernels, and is judged by how long both take together.
     stream: ClassVar[Literal["main", "background"]] = "main"
     phase: ClassVar[Phase | None] = None  # if it is of use in only one
+    first_arch: ClassVar[int] = 80  # the oldest GPU that it compiles for
     crosses_pcie: ClassVar[bool] = False  # then the GPU's own memory sets it no roofline
 
     @cached_property

@@ -45,6 +45,7 @@ class Workload:
     keys: int
     phase: Phase = "prefill"  # in decode, `queries` is 1 and `keys` is for the cache at the start
     qk_norm: bool = False  # whether each head of q and k is normed
+    quantization: str = ""  # "fp8", for the layers' products
 
     @property
     def group(self) -> int:
@@ -59,6 +60,11 @@ class Workload:
     def selects(self) -> bool:
         """Whether any token sees more blocks than the budget covers."""
         return self.keys > self.budget.total * BLOCK_TOKENS
+
+    @property
+    def precision(self) -> str:
+        """As reports name it."""
+        return dtype_name(self.dtype) + f"+{self.quantization}" * bool(self.quantization)
 
     def as_prefill(self) -> "Workload":
         """The prefill that reads all its keys."""

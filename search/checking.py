@@ -28,7 +28,9 @@ def logits_error(got: Tensor, want: Tensor) -> float:
 
 
 def _poison(tensor: Tensor) -> Tensor:
-    return tensor.fill_(torch.nan if tensor.is_floating_point() else -(2**30))
+    if tensor.dtype == torch.bool or tensor.is_complex():
+        return tensor.fill_(torch.nan)
+    return tensor.fill_(torch.nan if tensor.is_floating_point() else max(torch.iinfo(tensor.dtype).min + 1, -(2**30)))
 
 
 class _PoisonedAllocations(TorchFunctionMode):

@@ -22,11 +22,12 @@ from nosa_tune.kernel_templates.workload import Gpu, Workload
 from nosa_tune.runtime.decode.decoder import Decoder
 from nosa_tune.runtime.engine import Engine
 from nosa_tune.runtime.methods import METHODS
-from nosa_tune.runtime.weights import Weights
+from nosa_tune.runtime.random_weights import random_weights
 from nosa_tune.search.checking import logits_error
 from nosa_tune.search.subjects import Subject, TemplateJob
 from nosa_tune.search.timing import Run
 
+QUERY_NOISE = (0.185, 1.0)  # half of the KV heads agree on their picks as trained ones do, and half not at all
 CHECKED_POSITIONS = {"cuda": 64, "cpu": 4}  # of each sequence
 
 
@@ -64,7 +65,9 @@ class _LayerSubject(Subject):
     def __init__(self, job: LayerJob) -> None:
         self.job, self.rounds = job, 2 if job.device.type == "cuda" else 1
         shape = replace(job.shape, layers=2, vocab=min(job.shape.vocab, 4096))
-        weights = Weights.random(shape, job.workload.dtype, job.device)
+        if METHODS[job.method].selects and job.workload.phase == "prefill":  # a plan must suit any weights
+            shape = replace(shape, qkv_bias=True, query_noise=QUERY_NOISE)
+        weights = random_weights(shape, job.workload.dtype, job.device)
         engine = Engine(weights=weights, method=METHODS[job.method], offload=job.offload, budget=job.workload.budget)
         self.engine, self.storage = engine.prepared(), engine.new_storage([job.workload.keys + 1] * job.size[0])
         self.ids = np.random.default_rng(0).integers(shape.vocab, size=(job.size[0], job.workload.keys))

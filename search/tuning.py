@@ -19,6 +19,7 @@ from nosa_tune.db.records import TunedPlan, Winner
 from nosa_tune.db.store import Store, database_path
 from nosa_tune.errors import CapacityError, InputError
 from nosa_tune.kernel_templates.budget import Budget
+from nosa_tune.kernel_templates.workload import Gpu
 from nosa_tune.runtime.custom import TemplateLike, find_template
 from nosa_tune.runtime.options import (
     check_count,
@@ -29,6 +30,7 @@ from nosa_tune.runtime.options import (
     parse_budget,
     parse_dtype,
     parse_length,
+    parse_quantization,
 )
 from nosa_tune.runtime.table import BATCH, default_lengths, table_rows
 from nosa_tune.search.campaign import Campaign
@@ -69,6 +71,7 @@ def tune(
     seed: int = 0,
     ray: str | None = None,
     revision: str | None = None,
+    quantization: str | None = None,
 ) -> TuneResult:
     """Searches for plans and stores them. Only the model's config is read.
 
@@ -103,7 +106,9 @@ def tune(
         dtype, on_gpu = parse_dtype(dtype, where), where.type == "cuda"
         if not on_gpu:
             check_interpreter(dtype)
-        source = Source(default_model(where) if model is None else os.fspath(model), indexer, revision=revision)
+        quantization = parse_quantization(quantization, Gpu(stations[0].stamp["gpu"], stations[0].stamp["arch"]))
+        name = default_model(where) if model is None else os.fspath(model)
+        source = Source(name, indexer, revision=revision, quantization=quantization)
         trials = check_count("trials", (24 if on_gpu else 2) if trials is None else trials)
         batch = check_count("batch", (BATCH if on_gpu else 1) if batch is None else batch)
         lengths = default_lengths(where) if seqlens is None else list(map(parse_length, listed(seqlens)))

@@ -73,6 +73,23 @@ def _block_tail(
         tl.store(part_lse + at, top + tl.log2(total), real)
 
 
+def attend_by_block(
+    config: BlockTailConfig, q: Tensor, kv: LayerKV, batch: Batch, tail: Tensor, scale: float
+) -> Partials:
+    jobs, filed = make_jobs(tail, kv, batch, config.segment, config.job_size)
+    group, partials = q.shape[1] // kv.heads, Partials.empty(tail.shape[2], q)
+    arguments = (
+        kv.bias, jobs, filed, *partials, scale, q.shape[0] * q.shape[1],
+        kv.heads, group, kv.head_dim, *Tile.of(config.rows, group),
+    )  # fmt: skip
+    if config.kernel == "gluon":
+        pages = tiles(kv.pages.view(-1, kv.head_dim), [BLOCK_TOKENS, kv.head_dim])
+        hopper_tail[(len(jobs),)](q, pages, *arguments, config.stages, maxnreg=128)  # for four programs
+    else:
+        _block_tail[(len(jobs),)](q, kv.page_tiles(), *arguments, num_stages=config.stages)
+    return partials
+
+
 class BlockTail(Tail):
     """Returns one partial result per pick, for at most 32768 tokens."""
 
@@ -82,19 +99,7 @@ class BlockTail(Tail):
     def launch(
         self, config: BlockTailConfig, q: Tensor, kv: LayerKV, batch: Batch, picks: Picks, budget: Budget, scale: float
     ) -> Partials:
-        jobs, filed = make_jobs(picks.tail, kv, batch, config.segment, config.job_size)
-        group = q.shape[1] // kv.heads
-        partials = Partials.empty(budget.tail, q)
-        arguments = (
-            kv.bias, jobs, filed, *partials, scale, q.shape[0] * q.shape[1],
-            kv.heads, group, kv.head_dim, *Tile.of(config.rows, group),
-        )  # fmt: skip
-        if config.kernel == "gluon":
-            pages = tiles(kv.pages.view(-1, kv.head_dim), [BLOCK_TOKENS, kv.head_dim])
-            hopper_tail[(len(jobs),)](q, pages, *arguments, config.stages, maxnreg=128)  # for four programs
-        else:
-            _block_tail[(len(jobs),)](q, kv.page_tiles(), *arguments, num_stages=config.stages)
-        return partials
+        return attend_by_block(config, q, kv, batch, picks.tail, scale)
 
     def starting_points(self) -> list[Config]:
         gluon = BlockTailConfig(kernel="gluon", stages=1)

@@ -10,24 +10,28 @@ from nosa_tune.kernel_templates.attention.reference import Partials, attend, cor
 from nosa_tune.kernel_templates.attention.softmax import attend_optimistically, count_redone, new_tally
 from nosa_tune.kernel_templates.attention.sparse import SparseAttention, attention_cost
 from nosa_tune.kernel_templates.attention.tile_config import REDO, STARTING_POINTS, TileConfig
-from nosa_tune.kernel_templates.batch import Batch
+from nosa_tune.kernel_templates.attention.union import Unions, union_tile
+from nosa_tune.kernel_templates.batch import Batch, load_query_block
 from nosa_tune.kernel_templates.budget import Budget
-from nosa_tune.kernel_templates.layout import BLOCK_TOKENS, LayerKV
+from nosa_tune.kernel_templates.layout import BLOCK, BLOCK_TOKENS, LayerKV
 from nosa_tune.kernel_templates.selection import Picks
 from nosa_tune.kernel_templates.template import Arguments, Config, Cost
 from nosa_tune.kernel_templates.tiles import Tile, already_done, load_rows, locate_tile
 from nosa_tune.kernel_templates.workload import Workload
 
 
-@triton.jit(do_not_specialize=["budget_total", "tail_size", "parts", "part_rows"])
+@triton.jit(do_not_specialize=["budget_total", "tail_size", "parts", "part_rows", "capacity"])
 def _core(
-    q: tl.tensor, pages: tl.tensor_descriptor, bias: tl.tensor, shared: tl.tensor,
+    q: tl.tensor, pages: tl.tensor_descriptor, bias: tl.tensor, shared: tl.tensor, unions: tl.tensor,
     part_out: tl.tensor, part_lse: tl.tensor, out: tl.tensor, totals: tl.tensor, tally: tl.tensor, table: tl.tensor,
-    scale: float, budget_total: int, tail_size: int, parts: int, part_rows: tl.int64,
+    scale: float, budget_total: int, tail_size: int, parts: int, part_rows: tl.int64, capacity: int,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, TOKENS: tl.constexpr, HEADS: tl.constexpr,
-    SHIFTED: tl.constexpr, Q_IN_REGISTERS: tl.constexpr,
+    UNITED: tl.constexpr, SHIFTED: tl.constexpr, Q_IN_REGISTERS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One program: a tile of queries against its core, then the `parts` partial results of its rows' tails."""
+    """One program: a tile of queries against its core, and then its union or the `parts` partial results of its tails.
+
+    A union is for UNITED tokens, which is a multiple of TOKENS.
+    """
     query_block, own, first_block, occupied, rows, positions, real = locate_tile(table, KV_HEADS, GROUP, TOKENS, HEADS)
     if not occupied or already_done(totals, rows):
         return
@@ -35,14 +39,16 @@ def _core(
         count_redone(tally, real)
     head, selects = tl.program_id(1), own >= budget_total
     listed = shared + (query_block * KV_HEADS + head) * (budget_total - 1)
-    count = tl.where(selects, budget_total - 1 - tail_size, own)
-    queries = load_rows(q, rows, DIM, Q_IN_REGISTERS)
+    count, parts = tl.where(selects, budget_total - 1 - tail_size, own), tl.where(selects, parts, 0)
+    token = positions - load_query_block(table, query_block)[1]
+    if unions is not None:
+        unions += ((query_block * (BLOCK // UNITED) + tl.min(token) // UNITED) * KV_HEADS + head) * (1 + 2 * capacity)
+        parts = tl.where(tl.load(unions) > 0, 0, parts)
     top, total, acc = attend_optimistically(
-        queries, positions, pages, bias, first_block * KV_HEADS + head, own, listed, count, scale, tally, real,
-        KV_HEADS, SHIFTED,
+        load_rows(q, rows, DIM, Q_IN_REGISTERS), positions, pages, bias, first_block * KV_HEADS + head, own,
+        listed, count, unions, token % UNITED, scale, tally, real, KV_HEADS, SHIFTED,
     )  # fmt: skip
 
-    parts = tl.where(selects, parts, 0)
     core_lse = top + tl.log2(total)
     highest = core_lse
     for part in tl.range(parts, num_stages=1, loop_unroll_factor=8):
@@ -56,6 +62,25 @@ def _core(
         acc += weight[:, None] * tl.load(part_out + at[:, None] * DIM + channel, eviction_policy="evict_first")
         weight_sum += weight
     tl.store(out + rows[:, None] * DIM + channel, acc * (1.0 / weight_sum)[:, None], real[:, None])
+
+
+def attend_core(
+    config: TileConfig, q: Tensor, kv: LayerKV, batch: Batch, shared: Tensor, budget: Budget, scale: float,
+    tail: Partials, unions: Unions | None, out: Tensor, tally: Tensor,
+) -> None:  # fmt: skip
+    totals, group = None, q.shape[1] // kv.heads
+    if config.kernel == "gluon":
+        totals = attend_unshifted(config.stages, q, kv, batch, scale, out, shared, budget, tail, unions)
+        config = REDO
+    united = union_tile(group)
+    tile = Tile.of(min(config.rows, united.rows) if unions else config.rows, group)
+    entries, capacity = unions or (None, 0)
+    _core[(len(batch.table) * tile.per_block, kv.heads)](
+        q, kv.page_tiles(), kv.bias, shared, entries, *tail, out, totals, tally, batch.table,
+        scale, budget.total, budget.tail, len(tail.out), q.shape[0] * q.shape[1], capacity,
+        kv.heads, group, kv.head_dim, *tile, united.tokens, config.shifted, config.q_in_registers,
+        num_warps=min(config.warps, max(tile.rows // 16, 4)), num_stages=config.stages,
+    )  # fmt: skip
 
 
 class Core(SparseAttention):
@@ -72,18 +97,7 @@ class Core(SparseAttention):
         q: Tensor, kv: LayerKV, batch: Batch, picks: Picks, budget: Budget, scale: float, tail: Partials, out: Tensor,
         tally: Tensor,
     ) -> None:  # fmt: skip
-        totals = None
-        if config.kernel == "gluon":
-            totals = attend_unshifted(config.stages, q, kv, batch, scale, out, picks.shared, budget, tail)
-            config = REDO
-        group = q.shape[1] // kv.heads
-        tile = Tile.of(config.rows, group)
-        _core[(len(batch.table) * tile.per_block, kv.heads)](
-            q, kv.page_tiles(), kv.bias, picks.shared, *tail, out, totals, tally, batch.table,
-            scale, budget.total, budget.tail, len(tail.out), q.shape[0] * q.shape[1],
-            kv.heads, group, kv.head_dim, *tile, config.shifted, config.q_in_registers,
-            num_warps=config.warps, num_stages=config.stages,
-        )  # fmt: skip
+        attend_core(config, q, kv, batch, picks.shared, budget, scale, tail, None, out, tally)
 
     def reference(
         self,

@@ -23,9 +23,8 @@ from nosa_tune.kernel_templates.workload import Workload
 @triton.jit
 def _dense(
     q: tl.tensor, pages: tl.tensor_descriptor, out: tl.tensor, totals: tl.tensor, tally: tl.tensor, table: tl.tensor,
-    scale: float,
-    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, TOKENS: tl.constexpr, HEADS: tl.constexpr,
-    SHIFTED: tl.constexpr, Q_IN_REGISTERS: tl.constexpr,
+    scale: float, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, TOKENS: tl.constexpr,
+    HEADS: tl.constexpr, SHIFTED: tl.constexpr, Q_IN_REGISTERS: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program: a tile of queries against every key up to them."""
     _, own, first_block, occupied, rows, positions, real = locate_tile(table, KV_HEADS, GROUP, TOKENS, HEADS)
@@ -35,9 +34,8 @@ def _dense(
         count_redone(tally, real)
     queries, first_page = load_rows(q, rows, DIM, Q_IN_REGISTERS), first_block * KV_HEADS + tl.program_id(1)
     _top, total, acc = attend_optimistically(
-        queries, positions, pages, None, first_page, own, None, own, scale, tally, real,
-        KV_HEADS, SHIFTED,
-    )  # fmt: skip
+        queries, positions, pages, None, first_page, own, None, own, None, None, scale, tally, real, KV_HEADS, SHIFTED
+    )
     tl.store(out + rows[:, None] * DIM + tl.arange(0, DIM)[None, :], acc / total[:, None], real[:, None])
 
 

@@ -5,6 +5,8 @@ The tail's partial results are merged between pages, which hides their trip from
 the kernel leaves each row's sum of weights in `totals`, and the Triton kernel redoes any tile that is out of range.
 """
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 from triton.experimental import gluon
@@ -13,6 +15,7 @@ from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from nosa_tune.kernel_templates.attention.reference import Partials
+from nosa_tune.kernel_templates.attention.union import Unions, picked
 from nosa_tune.kernel_templates.batch import Batch, load_query_block
 from nosa_tune.kernel_templates.budget import Budget
 from nosa_tune.kernel_templates.hopper import load_tile, mma_layout, new_barriers, retire, row_layout, tile_rows, tiles
@@ -23,83 +26,129 @@ from nosa_tune.kernel_templates.workload import multiprocessors
 ROWS = gl.constexpr(64)  # per warpgroup. Its queries are as large as a page's keys, so they share their buffers.
 
 
+class Work(NamedTuple):
+    """What the tiles are. Dense attention has no `shared` blocks, and only mixed attention has `unions`."""
+
+    table: gl.tensor
+    tiles_per_head: gl.tensor
+    shared: gl.tensor
+    budget_total: gl.tensor
+    tail_size: gl.tensor
+    parts: gl.tensor
+    unions: gl.tensor
+    capacity: gl.tensor
+
+
+class Ring(NamedTuple):
+    """A buffer of each kind for each stage, with barriers that say when it has been filled, and freed."""
+
+    key_pages: gl.shared_memory_descriptor
+    value_pages: gl.shared_memory_descriptor
+    biases: gl.shared_memory_descriptor
+    filled: gl.shared_memory_descriptor
+    freed: gl.shared_memory_descriptor
+
+
 @gluon.jit
-def _locate(work: gl.tuple, tile: gl.tensor, SHAPE: gl.constexpr) -> gl.tuple:
-    """Tiles run KV head by KV head, so that its pages stay in L2, and from the last query block, the longest."""
-    table, tiles_per_head, _shared, budget_total, tail_size, parts = work
-    TOKENS: gl.constexpr = 2 * ROWS // SHAPE[2]
-    head, nth = tile // tiles_per_head, tiles_per_head - 1 - tile % tiles_per_head
+def _locate(work: Work, tile: gl.tensor, KV_HEADS: gl.constexpr, HEADS: gl.constexpr, UNITE: gl.constexpr) -> gl.tuple:
+    """Tiles run KV head by KV head, so that its pages stay in L2, and from the last query block, the longest.
+
+    Returns the head, the tokens as `tile_rows` takes them, the sequence's first page, the earlier blocks of the core
+    and their number, the union's entry and its size, and the number of partial results.
+    """
+    TOKENS: gl.constexpr = 2 * ROWS // HEADS
+    head, nth = tile // work.tiles_per_head, work.tiles_per_head - 1 - tile % work.tiles_per_head
     query_block, skipped = nth // (BLOCK // TOKENS), nth % (BLOCK // TOKENS) * TOKENS
-    first_row, position, count, first_block = load_query_block(table, query_block)
-    selects = position // BLOCK >= budget_total
-    earlier = gl.where(selects, budget_total - 1 - tail_size, position // BLOCK)
-    listed = (query_block * SHAPE[0] + head) * (budget_total - 1)
-    tokens = (first_row, position, count, skipped)
-    return head, tokens, first_block * SHAPE[0] + head, listed, earlier, gl.where(selects, parts, 0)
+    first_row, position, count, first_block = load_query_block(work.table, query_block)
+    selects = position // BLOCK >= work.budget_total
+    earlier = gl.where(selects, work.budget_total - 1 - work.tail_size, position // BLOCK)
+    listed = (query_block * KV_HEADS + head) * (work.budget_total - 1)
+    entry, united = work.unions + (nth * KV_HEADS + head) * (1 + 2 * work.capacity), 0
+    if UNITE:
+        united = gl.load(entry)
+    tokens, parts = (first_row, position, count, skipped), gl.where(selects & (united == 0), work.parts, 0)
+    return head, tokens, first_block * KV_HEADS + head, listed, earlier, entry, united, parts
 
 
 @gluon.jit
-def _claim(ring: gl.tuple, step: gl.tensor, BYTES: gl.constexpr) -> gl.tuple:
+def _claim(ring: Ring, step: gl.tensor, BYTES: gl.constexpr) -> gl.tuple:
     """Waits until both warpgroups are done with the buffers that this step reuses."""
-    keys, values, biases, filled, freed = ring
-    stage = step % keys.shape[0]
-    mbarrier.wait(freed.index(stage), (step // keys.shape[0] & 1) ^ 1)
-    mbarrier.expect(filled.index(stage), BYTES)
-    return keys.index(stage), values.index(stage), biases.index(stage), filled.index(stage)
+    STAGES: gl.constexpr = ring.key_pages.shape[0]
+    stage = step % STAGES
+    mbarrier.wait(ring.freed.index(stage), (step // STAGES & 1) ^ 1)
+    mbarrier.expect(ring.filled.index(stage), BYTES)
+    return (
+        ring.key_pages.index(stage),
+        ring.value_pages.index(stage),
+        ring.biases.index(stage),
+        ring.filled.index(stage),
+    )
 
 
 @gluon.jit
-def _await(ring: gl.tuple, step: gl.tensor) -> gl.tensor:
+def _await(ring: Ring, step: gl.tensor) -> gl.tensor:
     """Waits until this step's buffers are filled, and returns their index."""
-    STAGES: gl.constexpr = ring[0].shape[0]
-    mbarrier.wait(ring[3].index(step % STAGES), step // STAGES & 1)
+    STAGES: gl.constexpr = ring.key_pages.shape[0]
+    mbarrier.wait(ring.filled.index(step % STAGES), step // STAGES & 1)
     return step % STAGES
 
 
 @gluon.jit
-def _load(
-    work: gl.tuple, ring: gl.tuple, q: tma.tensor_descriptor, pages: tma.tensor_descriptor,
-    bias: tma.tensor_descriptor, SHAPE: gl.constexpr, SPARSE: gl.constexpr,
+def _load_page(
+    ring: Ring, step: gl.tensor, page: gl.tensor, pages: tma.tensor_descriptor, bias: tma.tensor_descriptor,
+    SPARSE: gl.constexpr,
 ) -> None:  # fmt: skip
-    """The loading warp. For each tile it puts into the ring its queries, its own page, and its earlier pages."""
-    PAGE_BYTES: gl.constexpr = 2 * pages.block_type.nbytes
-    step = 0
-    for tile in range(gl.program_id(0), work[1] * SHAPE[0], gl.num_programs(0)):
-        head, tokens, first_page, listed, earlier, _parts = _locate(work, tile, SHAPE)
-        first_row, position, count, skipped = tokens
-        if skipped < count:
-            first, second, _unused, done = _claim(ring, step, PAGE_BYTES)
-            row, column = first_row + skipped, head * SHAPE[1]
-            load_tile(q, [row, column, 0], done, first.reshape(q.block_shape))
-            load_tile(q, [row + ROWS // SHAPE[2], column, 0], done, second.reshape(q.block_shape))
-            step += 1
-            for index in range(-1, earlier):
-                if SPARSE:
-                    block = gl.load(work[2] + listed + index, index >= 0, position // BLOCK)
-                else:
-                    block = gl.where(index >= 0, index, position // BLOCK)
-                page = first_page + block * SHAPE[0]
-                keys, values, biases, filled = _claim(ring, step, PAGE_BYTES + SPARSE * bias.block_type.nbytes)
-                load_tile(pages, [2 * page * BLOCK, 0], filled, keys)
-                load_tile(pages, [(2 * page + 1) * BLOCK, 0], filled, values)
-                if SPARSE:
-                    load_tile(bias, [page * BLOCK], filled, biases)
-                step += 1
+    keys, values, biases, filled = _claim(ring, step, 2 * pages.block_type.nbytes + SPARSE * bias.block_type.nbytes)
+    load_tile(pages, [2 * page * BLOCK, 0], filled, keys)
+    load_tile(pages, [(2 * page + 1) * BLOCK, 0], filled, values)
+    if SPARSE:
+        load_tile(bias, [page * BLOCK], filled, biases)
 
 
 @gluon.jit
-def _start_products(queries: gl.tensor, ring: gl.tuple, stage: gl.tensor) -> gl.base_value:
+def _load(
+    work: Work, ring: Ring, q: tma.tensor_descriptor, pages: tma.tensor_descriptor, bias: tma.tensor_descriptor,
+    KV_HEADS: gl.constexpr, GROUP: gl.constexpr, HEADS: gl.constexpr, SPARSE: gl.constexpr, UNITE: gl.constexpr,
+) -> None:  # fmt: skip
+    """The loading warp. For each tile it puts into the ring its queries, its own page, its core and its union."""
+    step = 0
+    for tile in range(gl.program_id(0), work.tiles_per_head * KV_HEADS, gl.num_programs(0)):
+        head, tokens, first_page, listed, earlier, entry, united, _parts = _locate(work, tile, KV_HEADS, HEADS, UNITE)
+        first_row, position, count, skipped = tokens
+        if skipped < count:
+            first, second, _unused, done = _claim(ring, step, 2 * pages.block_type.nbytes)
+            row, column = first_row + skipped, head * GROUP
+            load_tile(q, [row, column, 0], done, first.reshape(q.block_shape))
+            load_tile(q, [row + ROWS // HEADS, column, 0], done, second.reshape(q.block_shape))
+            step += 1
+            for index in range(-1, earlier):
+                if SPARSE:
+                    block = gl.load(work.shared + listed + index, index >= 0, position // BLOCK)
+                else:
+                    block = gl.where(index >= 0, index, position // BLOCK)
+                _load_page(ring, step, first_page + block * KV_HEADS, pages, bias, SPARSE)
+                step += 1
+            if UNITE:
+                for index in range(united):
+                    _load_page(ring, step, first_page + gl.load(entry + 2 * index + 1) * KV_HEADS, pages, bias, SPARSE)
+                    step += 1
+
+
+@gluon.jit
+def _start_products(queries: gl.tensor, ring: Ring, stage: gl.tensor) -> gl.base_value:
     nothing = gl.zeros([ROWS, BLOCK], gl.float32, mma_layout(BLOCK))
-    return hopper.warpgroup_mma(queries, ring[0].index(stage).permute((1, 0)), nothing, use_acc=False, is_async=True)
+    return hopper.warpgroup_mma(
+        queries, ring.key_pages.index(stage).permute((1, 0)), nothing, use_acc=False, is_async=True
+    )
 
 
 @gluon.jit
 def _weigh(
-    pending: gl.base_value, ring: gl.tuple, stage: gl.tensor, scale: float, SPARSE: gl.constexpr, BEHIND: gl.constexpr
+    pending: gl.base_value, ring: Ring, stage: gl.tensor, scale: float, SPARSE: gl.constexpr, BEHIND: gl.constexpr
 ) -> gl.tensor:
     """A page's weights, once its products are done. BEHIND later products may still be running."""
     if SPARSE:
-        bias = ring[2].index(stage).load(gl.SliceLayout(0, mma_layout(BLOCK)))
+        bias = ring.biases.index(stage).load(gl.SliceLayout(0, mma_layout(BLOCK)))
     logits = hopper.warpgroup_mma_wait(BEHIND, [pending]) * scale
     if SPARSE:
         logits += bias[None, :]
@@ -113,13 +162,13 @@ def _as_operand(weights: gl.tensor, values: gl.shared_memory_descriptor) -> gl.t
 
 @gluon.jit
 def _weigh_own_page(
-    queries: gl.tensor, ring: gl.tuple, step: gl.tensor, positions: gl.tensor, written: gl.tensor, scale: float,
+    queries: gl.tensor, ring: Ring, step: gl.tensor, positions: gl.tensor, written: gl.tensor, scale: float,
     SPARSE: gl.constexpr,
 ) -> gl.tensor:  # fmt: skip
     """Causal weights. `written` is the number of slots that hold a token, or 0 if all do."""
     stage = _await(ring, step)
     if written != 0:  # the other slots may hold NaN, which a weight of 0 would not cancel
-        values = ring[1].index(stage)
+        values = ring.value_pages.index(stage)
         keep = gl.arange(0, BLOCK, gl.SliceLayout(1, row_layout(values.shape[1])))[:, None] < written
         values.store(gl.where(keep, values.load(row_layout(values.shape[1])), 0.0))
         hopper.fence_async_shared()
@@ -129,26 +178,53 @@ def _weigh_own_page(
 
 
 @gluon.jit
-def _compute(common: gl.tuple, NTH: gl.constexpr, SHAPE: gl.constexpr, SPARSE: gl.constexpr) -> None:
+def _advance(
+    state: gl.tuple, queries: gl.tensor, ring: Ring, held: gl.tensor, wanted: gl.tensor, scale: float,
+    SPARSE: gl.constexpr,
+) -> gl.tuple:  # fmt: skip
+    """Weighs the next page, for the `wanted` rows or for all, under the second product of the page that is `held`.
+
+    `state` is each row's sum of weights, its weighted values, and the held page's weights.
+    """
+    STAGES: gl.constexpr = ring.key_pages.shape[0]
+    total, acc, operand = state
+    stage = _await(ring, held + 1)
+    products = _start_products(queries, ring, stage)
+    adding = hopper.warpgroup_mma(operand, ring.value_pages.index(held % STAGES), acc, is_async=True)
+    weights = _weigh(products, ring, stage, scale, SPARSE, 1)
+    if wanted is not None:
+        weights = gl.where(wanted[:, None], weights, 0.0)
+    total += gl.sum(weights, 1)
+    _await(ring, held + 1)  # long since true, but its branch stops ptxas from delaying the softmax
+    acc, _, total, weights = hopper.warpgroup_mma_wait(0, [adding, operand, total, weights])
+    mbarrier.arrive(ring.freed.index(held % STAGES))
+    return total, acc, _as_operand(weights, ring.value_pages)
+
+
+@gluon.jit
+def _compute(
+    common: gl.tuple, NTH: gl.constexpr,
+    KV_HEADS: gl.constexpr, GROUP: gl.constexpr, HEADS: gl.constexpr, SPARSE: gl.constexpr, UNITE: gl.constexpr,
+) -> None:  # fmt: skip
     """The NTH computing warpgroup: its half of each tile."""
-    work, ring, buffers, part_out, part_lse, out, totals, scale, all_tokens = common
-    _keys, values, _biases, _filled, freed = ring
-    part, part_filled = buffers[0].index(NTH), buffers[1].index(NTH)
-    STAGES: gl.constexpr = values.shape[0]
-    DIM: gl.constexpr = values.shape[2]
+    work, ring, part_buffers, parts_filled, part_out, part_lse, out, totals, scale, all_tokens = common
+    part, part_filled = part_buffers.index(NTH), parts_filled.index(NTH)
+    STAGES: gl.constexpr = ring.value_pages.shape[0]
+    DIM: gl.constexpr = ring.value_pages.shape[2]
     ACC: gl.constexpr = mma_layout(DIM)
     step, merged = 0, 0
-    for tile in range(gl.program_id(0), work[1] * SHAPE[0], gl.num_programs(0)):
-        head, tokens, _first_page, _listed, earlier, parts = _locate(work, tile, SHAPE)
+    for tile in range(gl.program_id(0), work.tiles_per_head * KV_HEADS, gl.num_programs(0)):
+        head, tokens, _first_page, _listed, earlier, entry, united, parts = _locate(work, tile, KV_HEADS, HEADS, UNITE)
         first_row, position, count, skipped = tokens
         if skipped < count:
-            skipped += NTH * ROWS // SHAPE[2]
+            skipped += NTH * ROWS // HEADS
             mine = (first_row, position, count, skipped)
-            rows, positions, real = tile_rows(head, mine, ROWS, SHAPE, mma_layout(BLOCK))
-            queries = ring[NTH].index(_await(ring, step)).load(gl.DotOperandLayout(0, mma_layout(BLOCK), 2))
+            rows, positions, real = tile_rows(head, mine, ROWS, KV_HEADS, GROUP, HEADS, mma_layout(BLOCK))
+            buffers = ring.key_pages if NTH == 0 else ring.value_pages
+            queries = buffers.index(_await(ring, step)).load(gl.DotOperandLayout(0, mma_layout(BLOCK), 2))
             weights = _weigh_own_page(queries, ring, step + 1, positions, (position + count) % BLOCK, scale, SPARSE)
-            mbarrier.arrive(freed.index(step % STAGES))
-            total, operand = gl.sum(weights, 1), _as_operand(weights, values)
+            mbarrier.arrive(ring.freed.index(step % STAGES))
+            total, operand = gl.sum(weights, 1), _as_operand(weights, ring.value_pages)
             acc = gl.zeros([ROWS, DIM], gl.float32, ACC)
             step += 1  # from here on, the step whose weights are in `operand`
 
@@ -156,21 +232,13 @@ def _compute(common: gl.tuple, NTH: gl.constexpr, SHAPE: gl.constexpr, SPARSE: g
             rounds, own_step = gl.maximum(parts, 1), step
             for nth in range(rounds):
                 if SPARSE:
-                    corner = [nth * all_tokens + first_row + skipped, head * SHAPE[1], 0]
+                    corner = [nth * all_tokens + first_row + skipped, head * GROUP, 0]
                     mbarrier.expect(part_filled, part_out.block_type.nbytes, pred=parts > 0)
                     load_tile(part_out, corner, part_filled, part.reshape(part_out.block_shape), pred=parts > 0)
-                    lse = gl.load(part_lse + nth * all_tokens * SHAPE[0] * SHAPE[1] + rows, parts > 0)
+                    lse = gl.load(part_lse + nth * all_tokens * KV_HEADS * GROUP + rows, parts > 0)
                 end = own_step + (nth + 1) * earlier // rounds
                 for held in range(step, end):
-                    stage = _await(ring, held + 1)
-                    products = _start_products(queries, ring, stage)
-                    adding = hopper.warpgroup_mma(operand, values.index(held % STAGES), acc, is_async=True)
-                    next_weights = _weigh(products, ring, stage, scale, SPARSE, 1)
-                    total += gl.sum(next_weights, 1)
-                    _await(ring, held + 1)  # long since true, but its branch stops ptxas from delaying the softmax
-                    acc, _, total, next_weights = hopper.warpgroup_mma_wait(0, [adding, operand, total, next_weights])
-                    mbarrier.arrive(freed.index(held % STAGES))
-                    operand = _as_operand(next_weights, values)
+                    total, acc, operand = _advance((total, acc, operand), queries, ring, held, None, scale, SPARSE)
                 step = end
                 if SPARSE:  # noqa: SIM102 (this one is decided at compile time)
                     if parts > 0:
@@ -178,53 +246,62 @@ def _compute(common: gl.tuple, NTH: gl.constexpr, SHAPE: gl.constexpr, SPARSE: g
                         total += gl.exp2(lse)
                         acc += gl.convert_layout(gl.exp2(lse), gl.SliceLayout(1, ACC))[:, None] * part.load(ACC)
                         merged += 1
-            adding = hopper.warpgroup_mma(operand, values.index(step % STAGES), acc, is_async=True)
+            if UNITE:
+                token = (NTH * ROWS + gl.arange(0, ROWS, gl.SliceLayout(1, mma_layout(BLOCK)))) // HEADS
+                for index in range(united):
+                    wanted = picked(gl.load(entry + 2 * index + 2), token)
+                    state = (total, acc, operand)
+                    total, acc, operand = _advance(state, queries, ring, step + index, wanted, scale, SPARSE)
+                step += united
+            adding = hopper.warpgroup_mma(operand, ring.value_pages.index(step % STAGES), acc, is_async=True)
             acc, operand = hopper.warpgroup_mma_wait(0, [adding, operand])
-            mbarrier.arrive(freed.index(step % STAGES))
+            mbarrier.arrive(ring.freed.index(step % STAGES))
             step += 1
 
             gl.store(totals + rows, total, real)
             part.store((acc * gl.convert_layout(1.0 / total, gl.SliceLayout(1, ACC))[:, None]).to(part.dtype))
-            out_rows, _positions, out_real = tile_rows(head, mine, ROWS, SHAPE, row_layout(DIM))
+            out_rows, _positions, out_real = tile_rows(head, mine, ROWS, KV_HEADS, GROUP, HEADS, row_layout(DIM))
             at = out_rows.to(gl.int64)[:, None] * DIM + gl.arange(0, DIM, gl.SliceLayout(0, row_layout(DIM)))[None, :]
             gl.store(out + at, part.load(row_layout(DIM)), out_real[:, None])
 
 
-@gluon.jit(do_not_specialize=["tiles_per_head", "budget_total", "tail_size", "parts", "all_tokens"])
+@gluon.jit(do_not_specialize=["tiles_per_head", "budget_total", "tail_size", "parts", "capacity", "all_tokens"])
 def _attend(
     q: tma.tensor_descriptor, pages: tma.tensor_descriptor, bias: tma.tensor_descriptor, shared: gl.tensor,
-    part_out: tma.tensor_descriptor, part_lse: gl.tensor, out: gl.tensor, totals: gl.tensor, table: gl.tensor,
-    scale: float, tiles_per_head: int, budget_total: int, tail_size: int, parts: int, all_tokens: int,
-    KV_HEADS: gl.constexpr, GROUP: gl.constexpr, HEADS: gl.constexpr, SPARSE: gl.constexpr, STAGES: gl.constexpr,
+    unions: gl.tensor, part_out: tma.tensor_descriptor, part_lse: gl.tensor, out: gl.tensor, totals: gl.tensor,
+    table: gl.tensor, scale: float, tiles_per_head: int, budget_total: int, tail_size: int, parts: int, capacity: int,
+    all_tokens: int, KV_HEADS: gl.constexpr, GROUP: gl.constexpr, HEADS: gl.constexpr,
+    SPARSE: gl.constexpr, UNITE: gl.constexpr, STAGES: gl.constexpr,
 ) -> None:  # fmt: skip
     """One program per multiprocessor, each taking tiles of 128 rows of one KV head in turn."""
     DIM: gl.constexpr = pages.block_shape[1]
-    SHAPE: gl.constexpr = (KV_HEADS, GROUP, HEADS)
-    filled, freed, part_filled = new_barriers(STAGES, 1), new_barriers(STAGES, 2), new_barriers(2, 1)
+    filled, freed, parts_filled = new_barriers(STAGES, 1), new_barriers(STAGES, 2), new_barriers(2, 1)
     keys = gl.allocate_shared_memory(pages.dtype, [STAGES, BLOCK, DIM], pages.layout)
     values = gl.allocate_shared_memory(pages.dtype, [STAGES, BLOCK, DIM], pages.layout)
     biases = gl.allocate_shared_memory(gl.float32, [STAGES, BLOCK], bias.layout)
-    part = gl.allocate_shared_memory(pages.dtype, [2, ROWS, DIM], pages.layout)
+    part_buffers = gl.allocate_shared_memory(pages.dtype, [2, ROWS, DIM], pages.layout)
 
-    work, ring = (table, tiles_per_head, shared, budget_total, tail_size, parts), (keys, values, biases, filled, freed)
-    common = (work, ring, (part, part_filled), part_out, part_lse, out, totals, scale, all_tokens)
+    work = Work(table, tiles_per_head, shared, budget_total, tail_size, parts, unions, capacity)
+    ring = Ring(keys, values, biases, filled, freed)
+    common = (work, ring, part_buffers, parts_filled, part_out, part_lse, out, totals, scale, all_tokens)
     gl.warp_specialize(
         [
-            (_compute, (common, 0, SHAPE, SPARSE)),
-            (_compute, (common, 1, SHAPE, SPARSE)),
-            (_load, (work, ring, q, pages, bias, SHAPE, SPARSE)),
+            (_compute, (common, 0, KV_HEADS, GROUP, HEADS, SPARSE, UNITE)),
+            (_compute, (common, 1, KV_HEADS, GROUP, HEADS, SPARSE, UNITE)),
+            (_load, (work, ring, q, pages, bias, KV_HEADS, GROUP, HEADS, SPARSE, UNITE)),
         ],
         worker_num_warps=[4, 1],
         worker_num_regs=[232, 40],
     )
     retire(filled)
     retire(freed)
-    retire(part_filled)
+    retire(parts_filled)
 
 
 def attend_unshifted(
     stages: int, q: Tensor, kv: LayerKV, batch: Batch, scale: float, out: Tensor,
     shared: Tensor | None = None, budget: Budget | None = None, tail: Partials | None = None,
+    unions: Unions | None = None,
 ) -> Tensor:  # fmt: skip
     """Writes `out` and returns `totals` [tokens, q_heads]. With no `shared` blocks it is dense attention."""
     group = q.shape[1] // kv.heads
@@ -235,11 +312,12 @@ def attend_unshifted(
     parts = 0 if tail is None else len(tail.out)
     part_out, part_lse = (tail.out.flatten(0, 1), tail.lse) if tail and parts else (q, totals)
     total, tail_size = (budget.total, budget.tail) if budget else (batch.blocks, 0)
+    entries, capacity = unions or (batch.table, 0)
     _attend[(multiprocessors(q.device),)](
         tiles(q, half_tile), tiles(kv.pages.view(-1, kv.head_dim), [BLOCK_TOKENS, kv.head_dim]),
-        tiles(kv.bias.view(-1), [BLOCK_TOKENS], swizzle=0), batch.table if shared is None else shared,
+        tiles(kv.bias.view(-1), [BLOCK_TOKENS], swizzle=0), batch.table if shared is None else shared, entries,
         tiles(part_out, half_tile), part_lse, out, totals, batch.table,
-        scale, len(batch.table) * tile.per_block, total, tail_size, parts, len(q),
-        kv.heads, group, tile.heads, shared is not None, stages, num_warps=4,
+        scale, len(batch.table) * tile.per_block, total, tail_size, parts, capacity, len(q),
+        kv.heads, group, tile.heads, shared is not None, unions is not None, stages, num_warps=4,
     )  # fmt: skip
     return totals

@@ -10,13 +10,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from nosa_tune.kernel_templates.attention.union import picked
 from nosa_tune.kernel_templates.layout import BLOCK
 from nosa_tune.kernel_templates.tiles import out_of_range
 
 
 def new_tally(device: torch.device, *leading: int) -> Tensor:
-    """For `count_redone`: a number of tiles, and of their rows."""
-    return torch.zeros(*leading, 2, dtype=torch.int64, device=device)
+    """Four counts: the tiles that were redone, their rows, the tiles that took a union, and those left to the tail."""
+    return torch.zeros(*leading, 4, dtype=torch.int64, device=device)
 
 
 @triton.jit
@@ -72,6 +73,23 @@ def attend_blocks(
 
 
 @triton.jit
+def attend_union(
+    state: tl.tuple, queries: tl.tensor, pages: tl.tensor_descriptor, bias: tl.tensor, first_page: tl.tensor,
+    entry: tl.tensor, token: tl.tensor, scale: float, KV_HEADS: tl.constexpr, SHIFTED: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
+    """Adds the blocks of any entry in `Unions`, each for the rows whose `token` of the tile picked it."""
+    top, total, acc = state
+    if entry is not None:
+        for index in range(tl.load(entry)):
+            page = first_page + tl.load(entry + 2 * index + 1) * KV_HEADS
+            keys, values = load_page(pages, page)
+            wanted = picked(tl.load(entry + 2 * index + 2), token)[:, None]
+            logits = tl.where(wanted, page_logits(queries, keys, bias, page, scale), -float("inf"))
+            top, total, acc = absorb((top, total, acc), logits, values, SHIFTED)
+    return top, total, acc
+
+
+@triton.jit
 def attend_causal(
     queries: tl.tensor, positions: tl.tensor, pages: tl.tensor_descriptor, bias: tl.tensor, first_page: tl.tensor,
     own: tl.tensor, listed: tl.tensor, count: tl.tensor, scale: float, KV_HEADS: tl.constexpr, SHIFTED: tl.constexpr,
@@ -89,17 +107,17 @@ def attend_causal(
 @triton.jit
 def attend_optimistically(
     queries: tl.tensor, positions: tl.tensor, pages: tl.tensor_descriptor, bias: tl.tensor, first_page: tl.tensor,
-    own: tl.tensor, listed: tl.tensor, count: tl.tensor, scale: float, tally: tl.tensor, real: tl.tensor,
-    KV_HEADS: tl.constexpr, SHIFTED: tl.constexpr,
+    own: tl.tensor, listed: tl.tensor, count: tl.tensor, entry: tl.tensor, token: tl.tensor, scale: float,
+    tally: tl.tensor, real: tl.tensor, KV_HEADS: tl.constexpr, SHIFTED: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
-    """`attend_causal`, exact for any logits: an unshifted pass that leaves the safe range is redone shifted."""
-    top, total, acc = attend_causal(
-        queries, positions, pages, bias, first_page, own, listed, count, scale, KV_HEADS, SHIFTED
-    )
+    """`attend_causal` and any `attend_union`. An unshifted pass that leaves the safe range is redone shifted."""
+    state = attend_causal(queries, positions, pages, bias, first_page, own, listed, count, scale, KV_HEADS, SHIFTED)
+    top, total, acc = attend_union(state, queries, pages, bias, first_page, entry, token, scale, KV_HEADS, SHIFTED)
     if not SHIFTED:  # noqa: SIM102 (this one is decided at compile time)
         if out_of_range(total):
             count_redone(tally, real)
-            top, total, acc = attend_causal(
+            state = attend_causal(
                 queries, positions, pages, bias, first_page, own, listed, count, scale, KV_HEADS, True
             )
+            top, total, acc = attend_union(state, queries, pages, bias, first_page, entry, token, scale, KV_HEADS, True)
     return top, total, acc

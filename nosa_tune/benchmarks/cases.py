@@ -10,7 +10,6 @@ from nosa_tune.dispatch.kernels import Kernels
 from nosa_tune.dispatch.plan import Plan
 from nosa_tune.kernel_templates import TEMPLATES
 from nosa_tune.kernel_templates.batch import upload
-from nosa_tune.kernel_templates.workload import dtype_name
 from nosa_tune.reporting.bench import random_ids
 from nosa_tune.runtime.cache import Cache
 from nosa_tune.runtime.decode.decoder import Decoder
@@ -31,7 +30,8 @@ class Case:
 
 
 def cases_for(model: Model, batch: int, seqlen: int) -> Iterator[Case]:
-    where = f"{model.name}, {dtype_name(model.dtype)}, budget {model.budget}, {batch} x {format_length(seqlen)}"
+    precision = model.plan(seqlen, batch=batch).workload.precision
+    where = f"{model.name}, {precision}, budget {model.budget}, {batch} x {format_length(seqlen)}"
     method, repeats = model.method + " with offload" * model.offload, LAUNCHES if model.device.type == "cuda" else 1
     for phase in ("prefill", "decode"):
         plan = model.plan(seqlen, batch=batch, phase=phase)

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from nosa_tune.checkpoint.families import family_of, has_cis, refuse_unsupported
+from nosa_tune.checkpoint.quantised import check_quantization_config
 from nosa_tune.checkpoint.rope import Rope, longest_sequence, make_rope, rope_settings
 from nosa_tune.errors import CheckpointError
 from nosa_tune.kernel_templates.budget import Budget
@@ -36,12 +37,16 @@ class Architecture:
     embedding_scale: float = 1.0
     residual_scale: float = 1.0
     logit_scale: float = 1.0
+    # For random weights whose picks agree: how much of a query differs from token to token, for KV heads in turn.
+    query_noise: tuple[float, ...] = ()
+    quantization: str = ""  # the user's choice: "fp8", for the layers' products
 
     @classmethod
     def from_config(cls, config: dict[str, Any], rope_theta: float | None = None) -> "Architecture":
         family = family_of(config)
         config = family.defaults | config
         refuse_unsupported(family, config)
+        check_quantization_config(config.get("quantization_config"))
         hidden, q_heads = _size(config, "hidden_size"), _size(config, "num_attention_heads")
         kv_heads, head_dim = _size(config, "num_key_value_heads", q_heads), _size(config, "head_dim", hidden // q_heads)
         mlp, layers = _size(config, "intermediate_size"), _size(config, "num_hidden_layers")
@@ -100,6 +105,7 @@ class Architecture:
             queries=bucket(queries),
             keys=bucket(cached + queries),
             qk_norm=self.qk_norm,
+            quantization=self.quantization,
         )
 
     def step_workload(self, dtype: torch.dtype, budget: Budget, batch: int, cached: int) -> Workload:
@@ -113,7 +119,7 @@ def _size(config: dict[str, Any], name: str, default: int | None = None) -> int:
     return value
 
 
-def _mup_scales(config: dict[str, Any], hidden: int, layers: int) -> dict[str, float]:
+def _mup_scales(config: dict[str, Any], hidden: int, layers: int) -> dict[str, Any]:
     for name in ("scale_emb", "scale_depth", "dim_model_base"):
         if type(config.get(name)) not in (int, float) or not 0 < config[name] < 1e9:
             raise CheckpointError(f"the config's {name} must be a positive number, not {config.get(name)!r}")

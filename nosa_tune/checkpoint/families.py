@@ -63,7 +63,6 @@ def refuse_unsupported(family: Family, config: Settings) -> None:
     harmless: dict[str, tuple[str, tuple[Any, ...]]] = {
         "attention_bias": ("a bias on all of attention's products", (False, family.qkv_bias)),
         "mlp_bias": ("a bias in the MLP", (False,)),
-        "quantization_config": ("a quantised checkpoint", ()),
         "hidden_act": ("an activation other than SiLU", ("silu", "swish")),
         "is_causal": ("attention that is not causal", (True,)),
         "num_experts": ("a mixture of experts", (0,)),

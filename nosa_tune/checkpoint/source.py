@@ -17,14 +17,15 @@ from nosa_tune.checkpoint.architecture import Architecture, budget_from
 from nosa_tune.checkpoint.families import family_of
 from nosa_tune.checkpoint.files import FORECAST_NAMES, read_indexer, read_json, read_weights
 from nosa_tune.checkpoint.hub import HubRepo
+from nosa_tune.checkpoint.quantised import Stored, with_scales
 from nosa_tune.errors import CheckpointError, InputError
 from nosa_tune.kernel_templates.budget import Budget
+from nosa_tune.kernel_templates.fp8.scaled import Scaled, values_of
 
 PRESETS = {path.stem: path for path in sorted((Path(__file__).parent / "presets").glob("*.json"))}
 RANDOM_NOTE = "random weights: the logits mean nothing"
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 PathLike = str | os.PathLike[str]
-_FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,7 @@ class Source:
     indexer: PathLike | None = None
     rope_theta: float | None = None
     revision: str | None = None
+    quantization: str = ""
 
     def __post_init__(self) -> None:
         if self.rope_theta is not None and not (isinstance(self.rope_theta, Real) and float(self.rope_theta) > 1):
@@ -49,7 +51,8 @@ class Source:
         path = PRESETS[self.name.lower()] if self.is_preset else self.file("config.json")
         if path is None:
             raise CheckpointError(f"{Path(self.name, 'config.json')} is missing")
-        return read_json(path)
+        config = read_json(path)
+        return Source(config["like"]).config | config if self.is_preset and "like" in config else config
 
     def stop_ids(self) -> list[int]:
         """The tokens that end a generated sequence."""
@@ -70,7 +73,15 @@ class Source:
         """The shape and the budget in force. With `open_weights`, the checkpoint's tensors have a say too."""
         shape = Architecture.from_config(self.config, self.rope_theta and float(self.rope_theta))
         names = [*self._indexer[0], *(self._tensors if open_weights and not self.is_preset else ())]
-        shape = replace(shape, has_cis=shape.has_cis or any(name.endswith("self_attn.A") for name in names))
+        if self.quantization and (shape.hidden % 16 or shape.mlp % 16):
+            raise CheckpointError("in FP8, hidden_size and intermediate_size must be multiples of 16")
+        shape = replace(
+            shape,
+            quantization=self.quantization,
+            has_cis=shape.has_cis or any(name.endswith("self_attn.A") for name in names),
+        )
+        if self.is_preset and "query_noise" in self.config:
+            shape = replace(shape, qkv_bias=True, query_noise=(self.config["query_noise"],))
         if shape.tied and open_weights and not self.is_preset and self._has_own_head:
             shape = replace(shape, tied=False)
         sparse_configs = [found for found in (self.config.get("sparse_config"), self._indexer[1]) if found is not None]
@@ -84,16 +95,18 @@ class Source:
         budget = budget or stated
         return shape, budget if shape.has_cis else budget.by_query_only()
 
-    def check(self, wanted: dict[str, Tensor]) -> None:
+    def check(self, wanted: dict[str, Tensor | Scaled]) -> None:
         """Raises unless the tensors on disk are exactly those `wanted`, which may be on the `meta` device."""
         stored = self._stored
         for name, tensor in stored.items():
-            if not isinstance(tensor, Tensor):
+            if not all(isinstance(part, Tensor) for part in tensor if part is not None):
                 raise CheckpointError(f"{name} in {self.name} is not a tensor")
-            if tensor.dtype not in _FLOATS:
-                raise CheckpointError(f"quantised weights are not supported ({name} is {tensor.dtype})")
-            if name in wanted and tensor.shape != wanted[name].shape:
-                raise CheckpointError(f"{name} has shape {list(tensor.shape)}, not {list(wanted[name].shape)}")
+            if fault := tensor.fault():
+                raise CheckpointError(f"{name} {fault}")
+            if name in wanted and (sizes := list(tensor.values.shape)) != (
+                right := list(values_of(wanted[name]).shape)
+            ):
+                raise CheckpointError(f"{name} has shape {sizes}, not {right}")
             if name not in wanted and not name.endswith((*FORECAST_NAMES, "rotary_emb.inv_freq", HEAD)):
                 raise CheckpointError(f"{self.name} has the tensor {name}, which nosa-tune does not compute with")
         missing = [] if self.is_preset else [name for name in wanted if name not in stored]
@@ -104,16 +117,16 @@ class Source:
         if missing:
             raise CheckpointError(f"{self.name} lacks the tensor {missing[0]}")
 
-    def fill(self, targets: dict[str, Tensor]) -> None:
-        """Copies the checked tensors in, one at a time."""
+    def fill(self, targets: dict[str, Tensor | Scaled]) -> None:
+        """Copies the checked tensors in, one at a time, and quantises those whose targets are in FP8."""
         pairs = [(target, self._stored[name]) for name, target in targets.items() if name in self._stored]
         console = Console(stderr=True)
         for target, stored in track(pairs, "Loading", console=console, transient=True, disable=not console.is_terminal):
-            target.copy_(stored)
+            stored.copy_to(target)
 
     @cached_property
-    def _stored(self) -> dict[str, Tensor]:
-        return ({} if self.is_preset else self._tensors) | self._indexer[0]
+    def _stored(self) -> dict[str, Stored]:
+        return with_scales(({} if self.is_preset else self._tensors) | self._indexer[0])
 
     @cached_property
     def _tensors(self) -> dict[str, Tensor]:

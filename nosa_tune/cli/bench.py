@@ -31,6 +31,7 @@ def bench(
     indexer: common.IndexerFlag = None,
     rope_theta: common.RopeThetaFlag = None,
     dtype: common.DtypeFlag = None,
+    quantization: common.QuantizationFlag = None,
     device: common.DeviceFlag = None,
     db: common.DbFlag = None,
     strict: common.StrictFlag = False,
@@ -38,6 +39,7 @@ def bench(
 ) -> None:
     """Measure the throughput table, beside the published figures and the floor."""
     from nosa_tune.checkpoint.source import Source
+    from nosa_tune.kernel_templates.workload import Gpu
     from nosa_tune.reporting.bench import Bench, Cell
     from nosa_tune.reporting.decode import DecodeCell, decode_cell
     from nosa_tune.reporting.document import to_markdown
@@ -49,10 +51,11 @@ def bench(
     from nosa_tune.runtime.table import BATCH, default_lengths, table_rows
 
     where = options.parse_device(device)
-    source, precision = (
-        Source(model or options.default_model(where), indexer, rope_theta, revision),
+    number_format, precision = (
+        options.parse_quantization(quantization, Gpu.of(where)),
         options.parse_dtype(dtype, where),
     )
+    source = Source(model or options.default_model(where), indexer, rope_theta, revision, number_format)
     rows = table_rows(common.comma_list(method), offload)
     lengths = list(map(options.parse_length, common.comma_list(seqlen) or default_lengths(where)))
     batch = options.check_count("--batch", (BATCH if where.type == "cuda" else 1) if batch is None else batch)
@@ -73,6 +76,7 @@ def bench(
         if not METHODS[row[0]].selects and in_force != budgets[0]:
             continue
         label = f"{row[0]}{' with offload' * row[1]}, {options.format_length(length)}, budget {in_force}"
+        label += f", {number_format}" * bool(number_format)
         result: Cell | Stages | DecodeCell
         try:
             if stages:

@@ -41,6 +41,7 @@ PoolFlag = Annotated[
     int | None, Option("--pool-blocks", help="With offload: blocks on the GPU per layer and head. Default: the budget.")
 ]
 DtypeFlag = Annotated[str | None, Option("--dtype", help="bf16 (a GPU's default), fp16, or fp32 (the CPU's).")]
+QuantizationFlag = Annotated[str | None, Option("--quantization", help="fp8: faster products, at some loss.")]
 DeviceFlag = Annotated[str | None, Option("--device", help="cpu, cuda or cuda:N.")]
 IndexerFlag = Annotated[Path | None, Option("--indexer", help="A file with SparDA's projections.")]
 RopeThetaFlag = Annotated[float | None, Option("--rope-theta", help="Replaces the config's.")]

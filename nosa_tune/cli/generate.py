@@ -26,6 +26,7 @@ def generate(
     indexer: common.IndexerFlag = None,
     rope_theta: common.RopeThetaFlag = None,
     dtype: common.DtypeFlag = None,
+    quantization: common.QuantizationFlag = None,
     device: common.DeviceFlag = None,
     db: common.DbFlag = None,
     strict: common.StrictFlag = False,
@@ -51,8 +52,10 @@ def generate(
     Sampling(temperature, top_p, seed, where)
     loaded = load(
         source.name, method=method, offload=offload, budget=budget, indexer=indexer, rope_theta=rope_theta,
-        dtype=dtype, device=where, db=db, strict=strict, revision=revision,
+        dtype=dtype, device=where, db=db, strict=strict, revision=revision, quantization=quantization,
     )  # fmt: skip
+    if loaded.quantization:
+        print(f"{loaded.name} runs in {loaded.quantization}", file=sys.stderr)
     if loaded.random_weights:
         print(f"{loaded.name} has {RANDOM_NOTE}", file=sys.stderr)
 
@@ -75,6 +78,6 @@ def generate(
     if as_json:
         outputs = [{"ids": one, "text": text} for one, text in zip(new_ids, texts, strict=True)]
         about = {"model": loaded.name, "random_weights": loaded.random_weights, "method": loaded.method}
-        common.print_json(about | {"seconds": seconds, "outputs": outputs})
+        common.print_json(about | {"quantization": loaded.quantization, "seconds": seconds, "outputs": outputs})
     else:
         print("" if live else "\n".join(f"--- prompt {index}\n{text}" for index, text in enumerate(texts)))

@@ -63,4 +63,4 @@ def _flush() -> None:
     except OSError as error:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python would try again as it exits
         if not isinstance(error, BrokenPipeError):
-            raise OSError(f"cannot write the output: {error.strerror}") from error
+            raise

@@ -22,6 +22,7 @@ def prefill(
     indexer: common.IndexerFlag = None,
     rope_theta: common.RopeThetaFlag = None,
     dtype: common.DtypeFlag = None,
+    quantization: common.QuantizationFlag = None,
     device: common.DeviceFlag = None,
     db: common.DbFlag = None,
     strict: common.StrictFlag = False,
@@ -62,7 +63,7 @@ def prefill(
         raise InputError("--seqlen and --batch are for random tokens, and do not go with --prompt-file")
     loaded = load(
         source.name, method=method, offload=offload, budget=budget, indexer=indexer, rope_theta=rope_theta,
-        dtype=dtype, device=where, db=db, strict=strict, revision=revision,
+        dtype=dtype, device=where, db=db, strict=strict, revision=revision, quantization=quantization,
     )  # fmt: skip
     result = run_prefill(loaded, ids, vocabulary)
     if as_json:

@@ -23,6 +23,7 @@ def regress(
     batch: Annotated[int, Option(help="Sequences per call.")] = 1,
     indexer: common.IndexerFlag = None,
     dtype: common.DtypeFlag = None,
+    quantization: common.QuantizationFlag = None,
     device: common.DeviceFlag = None,
     db: common.DbFlag = None,
 ) -> None:
@@ -46,7 +47,8 @@ def regress(
     if save:
         with updating(baseline.path):  # a folder that cannot be written is refused before any work
             pass
-    source = Source(model or options.default_model(where), indexer, revision=revision)
+    number_format = options.parse_quantization(quantization, Gpu.of(where))
+    source = Source(model or options.default_model(where), indexer, revision=revision, quantization=number_format)
     bench = Bench.load(source, rows, options.parse_budget(budget), options.parse_dtype(dtype, where), where, db)
     models = [bench.model(row, bench.engine.budget) for row in rows]
     cases = {case.name: case for one in models for length in lengths for case in cases_for(one, batch, length)}

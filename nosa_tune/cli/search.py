@@ -34,6 +34,7 @@ def search(
     ray: Annotated[str | None, Option(help="A Ray cluster's address. Its GPUs replace the local ones.")] = None,
     indexer: common.IndexerFlag = None,
     dtype: common.DtypeFlag = None,
+    quantization: common.QuantizationFlag = None,
     device: common.DeviceFlag = None,
     db: common.DbFlag = None,
     as_json: common.JsonFlag = False,
@@ -49,7 +50,7 @@ def search(
             model, methods=common.comma_list(method), seqlens=common.comma_list(seqlen), cached=cached,
             templates=template or (), decode=decode, offload=offload, batch=batch, budget=budget, indexer=indexer,
             device=device, dtype=dtype, db=db, trials=trials, time_limit=time_limit, max_memory=max_memory, seed=seed,
-            ray=ray, revision=revision,
+            ray=ray, revision=revision, quantization=quantization,
         )  # fmt: skip
     except KeyboardInterrupt:
         print("Interrupted. Every measurement so far is stored; run the same command to continue.", file=sys.stderr)
@@ -59,7 +60,7 @@ def search(
     prefill, where = None, parse_device(device)
     if result.complete and result.plans and ray is None and not decode:
         target = min(result.plans, key=lambda target: (target.seqlen, target.method != "sparse", target.offload))
-        source = Source(model or default_model(where), revision=revision)
+        source = Source(model or default_model(where), revision=revision, quantization=target.workload.quantization)
         prefill = None if target.cached else trial_run(source, target, result.db, where)
     if as_json:
         common.print_json(_summary(result) | {"prefill": prefill})

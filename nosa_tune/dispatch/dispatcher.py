@@ -19,7 +19,7 @@ from nosa_tune.kernel_templates.template import Key, Tunable
 from nosa_tune.kernel_templates.workload import OPTIONAL, Gpu, Workload
 
 FARTHEST = 12.0  # past this distance a winner says less than the default does
-MUST_MATCH = ("phase", "head_dim")
+MUST_MATCH = ("phase", "head_dim", "quantization")
 SIZES = ("tokens", "batch", "queries", "keys")
 
 
@@ -59,7 +59,7 @@ class Dispatcher:
             raise NotTunedError(
                 f"no exact plan for {method.name} {workload.phase} at {workload.batch} x {workload.keys} tokens "
                 f"on {self.gpu.name} ({untuned} not tuned); run `nosa-tune search {flags}` "
-                "with the same model, budget and dtype, or drop strict"
+                "with the same model, budget, dtype and quantization, or drop strict"
             )
         return plan
 

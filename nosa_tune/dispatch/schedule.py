@@ -25,7 +25,7 @@ class Schedule(Tunable):
     """A schedule is searched like a template, by timing a real layer with the templates' winners."""
 
     config: type[ScheduleConfig]
-    depends_on: tuple[str, ...] = ("hidden", "mlp", *HEAD_SHAPE, "qk_norm", "batch", "queries", "keys")
+    depends_on: tuple[str, ...] = ("hidden", "mlp", *HEAD_SHAPE, "qk_norm", "quantization", "batch", "queries", "keys")
 
     def key(self, workload: Workload) -> Key:
         return super().key(workload) | {"batch": sequences_that_matter(workload)}

@@ -20,7 +20,8 @@ from nosa_tune.dispatch.kernels import Kernels
 from nosa_tune.dispatch.plan import Plan
 from nosa_tune.kernel_templates.budget import Budget
 from nosa_tune.kernel_templates.pinned import pinned_bytes
-from nosa_tune.kernel_templates.workload import Gpu, dtype_name
+from nosa_tune.kernel_templates.workload import Gpu
+from nosa_tune.reporting.agreement import Agreement, agreement_if_arranged
 from nosa_tune.reporting.published import H100_FLOPS, flops_per_token, published
 from nosa_tune.runtime.cache import Cache
 from nosa_tune.runtime.engine import Engine
@@ -53,6 +54,7 @@ class Throughput:
     triton: Text
     commit: Text
     created: Text
+    agreement: Agreement | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,6 +66,7 @@ class Cell(Throughput):
     pinned_gib: Amount
     floor: Amount | None
     redone_tiles: Count | None = None  # computed twice, since their logits overflowed the unshifted softmax
+    united_share: Amount | None = None  # of the tiles for which mixed attention chose
 
     @property
     def table(self) -> tuple[str, str, str, int]:
@@ -137,9 +140,10 @@ class Bench:
         cache = Cache(storage, model.engine)
         seconds = round(timed(lambda: model.prefill(ids, cache=cache), device), 4)
         flops = sum(flops_per_token(shape, model.engine.method, budget, seqlen).values())
+        tiles = model.overflows
+        mixed = tiles.united_tiles + tiles.tail_tiles
         as_published = self.is_as_published(row, budget) and batch == BATCH
         return Cell(
-            **self.describe(model, plan, batch, seqlen),
             tokens_per_second=round(ids.size / seconds, 1),
             seconds=[seconds],
             cold_seconds=round(setup_seconds + seconds, 2),
@@ -147,8 +151,10 @@ class Bench:
             peak_reserved_gib=round(torch.cuda.max_memory_reserved(device) / 2**30, 2) if on_gpu else None,
             pinned_gib=round(pinned_bytes() / 2**30, 3),
             published=published(row, seqlen) if as_published else None,
-            redone_tiles=model.overflows.redone_tiles,
+            redone_tiles=tiles.redone_tiles,
+            united_share=round(tiles.united_tiles / mixed, 3) if mixed else None,
             floor=round(H100_FLOPS / flops) if self.has_floor else None,
+            **self.describe(model, plan, batch, seqlen),  # last, since it may run the model again
         )
 
     def describe(self, model: Model, plan: Plan, batch: int, seqlen: int) -> dict[str, Any]:
@@ -157,7 +163,7 @@ class Bench:
             "model": model.name,
             "random_weights": model.random_weights,
             "gpu": plan.gpu.name,
-            "dtype": dtype_name(model.dtype),
+            "dtype": plan.workload.precision,
             "batch": batch,
             "budget": budget_label(model),
             "method": model.method,
@@ -167,6 +173,7 @@ class Bench:
             "torch": str(torch.__version__),
             "triton": triton.__version__,
             "commit": self.commit,
+            "agreement": agreement_if_arranged(model, random_ids(model.engine.shape.vocab, 1, seqlen)[0]),
             "created": datetime.now(UTC).isoformat(timespec="seconds"),
         }
 
@@ -174,7 +181,12 @@ class Bench:
     def has_floor(self) -> bool:
         """Whether the card and the model are those of the published table."""
         on_h100 = "H100" in self.dispatcher.gpu.name
-        return on_h100 and self.source.name == "nosa-8b" and self.engine.dtype == torch.bfloat16
+        return (
+            on_h100
+            and self.source.name == "nosa-8b"
+            and self.engine.dtype == torch.bfloat16
+            and not self.source.quantization
+        )
 
     def is_as_published(self, row: Row, budget: Budget) -> bool:
         return self.has_floor and (not METHODS[row[0]].selects or budget == Budget.PAPER)

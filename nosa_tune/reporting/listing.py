@@ -106,7 +106,7 @@ def _row(entry: Entry) -> tuple[str, ...]:
         record.model,
         record.method + "+offload" * record.offload,
         record.workload.get("budget", ""),
-        record.workload["dtype"],
+        workload.precision,
         f"{workload.batch}x{f'{format_length(workload.queries)} of ' * continued}{format_length(workload.keys)}",
         "decode" if workload.phase == "decode" else str(entry.plan.schedule),
         f"{record.default_us / record.time_us:.2f}x",

@@ -45,8 +45,8 @@ def floors(plan: Plan, flops: dict[str, float]) -> dict[str, float]:
     by_cudnn = getattr(plan.schedule, "attention", None) == "cudnn"
     doers = {
         "gate_up": ["gate_up"],
-        "core": [] if by_cudnn else ["core", "per_token", "dense"],
-        "tail": ["block_tail", "token_tail", "per_token"],
+        "core": [] if by_cudnn else ["core", "per_token", "mixed", "dense"],
+        "tail": ["block_tail", "token_tail", "per_token", "mixed"],
         "scoring": ["query_scores", "forecast_scores"],
     }
     least: dict[str, float] = defaultdict(float)
@@ -90,11 +90,11 @@ def profile(model: Model, seqlen: int, batch: int) -> Stages:
     flops = flops_per_token(model.engine.shape, model.engine.method, model.budget, seqlen)
     return Stages(
         gpu=plan.gpu.name,
-        model=model.name,
+        model=model.name + f" in {model.quantization}" * bool(model.quantization),
         budget=budget_label(model),
         method=model.method,
         seqlen=seqlen,
         microseconds_per_token={name: round(time, 3) for name, time in spent.items()},
-        floors=floors(plan, flops) if "H100" in plan.gpu.name else {},
+        floors=floors(plan, flops) if "H100" in plan.gpu.name and not model.quantization else {},
         tail_overlap=round(float(np.mean(shared)), 3) if shared else None,
     )

@@ -76,10 +76,11 @@ def _decode_table(cells: Sequence[DecodeCell]) -> Table:
             _beside(cell, cell.published, "{:,.0f} ({:.2f}×)") or "",
             str(cell.pool_blocks or ""),
             f"{cell.blocks_fetched:.1f}" if cell.offload else "",
+            str(cell.agreement or ""),
         ]
         for cell in cells
     ]
-    return Table(["size", "method", "budget", "tok/s", "published", "pool", "blocks fetched"], rows)
+    return Table(["size", "method", "budget", "tok/s", "published", "pool", "blocks fetched", "agreement"], rows)
 
 
 def _beside(cell: Throughput, other: float | None, form: str) -> str | None:
@@ -96,6 +97,12 @@ _DETAILS: dict[str, Callable[[Cell], str | None]] = {
     "Floor, and our share of its speed": lambda cell: _beside(cell, cell.floor, "{:,.0f} ({:.0%})"),
     "Seconds, warm / cold": lambda cell: f"{median(cell.seconds):.2f} / {cell.cold_seconds:.2f}",
     "GiB: peak GPU allocated / reserved / pinned": _memory,
+    "Agreement: picks that the next token keeps, and the union of eight tokens' over one's": lambda cell: str(
+        cell.agreement or ""
+    ),
+    "Tiles that attend to the union of their picks": lambda cell: (
+        None if cell.united_share is None else f"{cell.united_share:.0%}"
+    ),
     "Tiles computed twice, for their large logits": lambda cell: (
         None if cell.redone_tiles is None else f"{cell.redone_tiles:,}"
     ),

@@ -13,13 +13,14 @@ from nosa_tune.dispatch.dispatcher import Dispatcher
 from nosa_tune.dispatch.kernels import Kernels
 from nosa_tune.errors import SearchError
 from nosa_tune.kernel_templates.workload import Gpu
+from nosa_tune.reporting.agreement import Agreement, agreement_if_arranged
 from nosa_tune.reporting.bench import random_ids, timed
 from nosa_tune.runtime.cache import Cache
 from nosa_tune.runtime.engine import Engine
 from nosa_tune.runtime.methods import METHODS
 from nosa_tune.runtime.model import Model
 from nosa_tune.runtime.prompts import Prompts
-from nosa_tune.runtime.weights import Weights
+from nosa_tune.runtime.random_weights import random_weights
 from nosa_tune.search.targets import Target
 from nosa_tune.search.workers import Failure, Worker
 
@@ -34,12 +35,15 @@ def run_prefill(model: Model, ids: Any, vocabulary: Vocabulary | None = None) ->
     cache = Cache(storage, model.engine)
     seconds = timed(lambda: outputs.append(model.prefill(ids, cache=cache)), model.device)
     likeliest = outputs[0].logits[:, -1].softmax(-1).topk(min(TOP, model.engine.shape.vocab))
+    agreement = agreement_if_arranged(model, prompts.sequences[0])
     return {
         "model": model.name,
         "random_weights": model.random_weights,
         "method": model.method,
         "offload": model.offload,
         "budget": str(model.budget),
+        "quantization": model.quantization,
+        "agreement": agreement and asdict(agreement),
         "gpu": plan.gpu.name,
         "tokens": prompts.counts,
         "seconds": round(seconds, 4),
@@ -58,6 +62,7 @@ def run_prefill(model: Model, ids: Any, vocabulary: Vocabulary | None = None) ->
 
 def print_prefill(result: dict[str, Any]) -> None:
     print(f"{result['model']}: {result['method']}{' with offload' * result['offload']} on {result['gpu']}", end="")
+    print(f", in {result['quantization']}" * bool(result["quantization"]), end="")
     print(f" ({RANDOM_NOTE})" * result["random_weights"])
     for index, (count, tokens) in enumerate(zip(result["tokens"], result["next_tokens"], strict=True)):
         shown = (
@@ -65,6 +70,8 @@ def print_prefill(result: dict[str, Any]) -> None:
             for token in tokens
         )
         print(f"prompt {index}, {count:,} tokens, next: {', '.join(shown)}")
+    if result["agreement"]:
+        print(f"picks: {Agreement(**result['agreement'])}")
     stale = ", stale" * any(choice["stale"] for choice in result["plan"].values())
     print(
         f"{result['tokens_per_second']:,.0f} tok/s in {result['seconds']:.2f} s; plan: {result['plan_source']}{stale}"
@@ -82,7 +89,7 @@ def trial_run(source: Source, target: Target, db: Path, device: torch.device) ->
 
 def _prefill(source: Source, target: Target, db: Path, device: torch.device) -> dict[str, Any]:
     shape, budget = source.describe(target.workload.budget, open_weights=False)
-    weights = Weights.random(shape, target.workload.dtype, device)
+    weights = random_weights(shape, target.workload.dtype, device)
     engine = Engine(weights=weights, method=METHODS[target.method], offload=target.offload, budget=budget).prepared()
     model = Model(source.name, engine, Dispatcher.open(Gpu.of(device), db), strict=True, random_weights=True)
     return run_prefill(model, random_ids(shape.vocab, target.batch, target.seqlen))

@@ -5,6 +5,7 @@ from statistics import median
 
 from nosa_tune.db.records import Json, Measurement, Results, TunedPlan, Winner
 from nosa_tune.kernel_templates import TEMPLATES
+from nosa_tune.kernel_templates.fp8.products import Product
 from nosa_tune.kernel_templates.workload import Gpu
 from nosa_tune.reporting import plots
 from nosa_tune.reporting.document import Heading, Part, Plot, Table
@@ -43,7 +44,9 @@ def _size(workload: Json) -> tuple[int, ...]:
 
 def _describe(workload: Json) -> str:
     sizes = [f"{format_length(workload[name])} {name}" for name in ("tokens", "keys") if workload.get(name)]
-    return ", ".join([*sizes, *(f"{name} {workload[name]}" for name in ("batch", "budget") if name in workload)])
+    return ", ".join(
+        [*sizes, *(f"{name} {workload[name]}" for name in ("batch", "budget", "quantization") if name in workload)]
+    )
 
 
 def _gains(plans: Sequence[TunedPlan]) -> Iterator[Part]:
@@ -54,7 +57,7 @@ def _gains(plans: Sequence[TunedPlan]) -> Iterator[Part]:
     for plan in plans:
         key, sizes = plan.workload, workload_of(plan.workload)
         row = (
-            plan.model,
+            plan.model + f" in {sizes.quantization}" * bool(sizes.quantization),
             sizes.phase
             + f" of {format_length(sizes.queries)}" * (sizes.phase == "prefill" and sizes.queries < sizes.keys),
             str(sizes.batch),
@@ -81,7 +84,8 @@ def _rooflines(gpu: Gpu, winners: Sequence[Winner]) -> Iterator[Part]:
                 amount / winner.time_us * 1e6 for amount in TEMPLATES[name].cost(workload_of(winner.workload))
             )
             has_roofline = not TEMPLATES[name].crosses_pcie
-            share = f"{max(flops / peaks[0], moved / peaks[1]):.0%}" if peaks and has_roofline else ""
+            doubled = 2 if isinstance(TEMPLATES[name], Product) else 1
+            share = f"{max(flops / (doubled * peaks[0]), moved / peaks[1]):.0%}" if peaks and has_roofline else ""
             rates = [f"{flops / 1e12:,.0f}", f"{moved / 1e9:,.0f}", share]
         gain = f"{winner.default_us / winner.time_us:.2f}×"
         rows.append([phase, name, _describe(winner.workload), f"{winner.time_us:,.1f}", gain, *rates])
@@ -91,7 +95,8 @@ def _rooflines(gpu: Gpu, winners: Sequence[Winner]) -> Iterator[Part]:
         "that the result needs. Transfers are bound by PCIe, and those of prefill are timed with the products that "
         "they run beside. "
     ) + (
-        f"The roofline is the data sheet's {peaks[0] / 1e12:,.0f} TFLOP/s or {peaks[1] / 1e9:,.0f} GB/s."
+        f"The roofline is the data sheet's {peaks[0] / 1e12:,.0f} TFLOP/s or {peaks[1] / 1e9:,.0f} GB/s. "
+        "FP8 has twice the FLOP/s."
         if peaks
         else "This device's peak rates are not known, so no share of them is given."
     )

@@ -12,6 +12,7 @@ from nosa_tune.dispatch.plan import Choice, Plan
 from nosa_tune.dispatch.schedule import Schedule, ScheduleConfig, Templates
 from nosa_tune.kernel_templates.attention.block_tail import BlockTail
 from nosa_tune.kernel_templates.attention.core import Core
+from nosa_tune.kernel_templates.attention.mixed import Mixed
 from nosa_tune.kernel_templates.attention.per_token import PerToken, Tail, TokenTail
 from nosa_tune.kernel_templates.attention.reference import Partials
 from nosa_tune.kernel_templates.attention.softmax import new_tally
@@ -33,7 +34,7 @@ TAILS: dict[str, type[Tail]] = {"block_tail": BlockTail, "token_tail": TokenTail
 @dataclass(frozen=True)
 class SparseConfig(ScheduleConfig):
     span: Literal[2048, 4096, 8192, 16384] = 8192  # tokens per round of scoring, selection and attention
-    attention: Literal["block_tail", "token_tail", "per_token"] = "token_tail"  # either tail goes with the core
+    attention: Literal["block_tail", "token_tail", "per_token", "mixed"] = "token_tail"  # a tail goes with the core
 
     def flaw(self, workload: Workload, gpu: Gpu) -> str | None:
         return "a span lies within a chunk" if self.span > self.chunk else None
@@ -44,7 +45,7 @@ def attend_sparse(
 ) -> Tensor:
     """q [tokens, q_heads, head_dim] -> the same. Blocks are scored by `forecast` if it is given, else by q."""
     schedule, budget = cast(SparseConfig, kernels.plan.schedule), kernels.budget
-    parts = budget.tail if schedule.attention == "block_tail" else 1
+    parts = budget.tail if schedule.attention in ("block_tail", "mixed") else 1
     scratch_per_token = parts * q[0].nbytes + 4 * kv.heads * batch.blocks
     span_size: int = schedule.span
     while span_size > BLOCK_TOKENS and span_size * scratch_per_token > SCRATCH_BYTES:
@@ -76,6 +77,8 @@ def _attend_span(
     arguments = (q, kv, span, kernels[Selection](scores, kv, span, budget), budget, scale)
     if algorithm == "per_token":
         kernels[PerToken](*arguments, out)
+    elif algorithm == "mixed":
+        kernels[Mixed](*arguments, out, tally)
     else:
         tail = Partials.empty(0, q) if scores is None else kernels[TAILS[algorithm]](*arguments)
         kernels[Core](*arguments, tail, out, tally)
@@ -95,15 +98,15 @@ class SparseSchedule(Schedule):
         return fingerprint(attend_sparse)
 
     def starting_points(self) -> list[Config]:
-        by_block = SparseConfig(attention="block_tail")
-        algorithms = [SparseConfig(), by_block, SparseConfig(attention="per_token")]
-        return [*algorithms, by_block.but(chunk=32768, span=16384), by_block.but(chunk=8192)]
+        by_block, mixed = SparseConfig(attention="block_tail"), SparseConfig(attention="mixed")
+        algorithms = [SparseConfig(), by_block, mixed, SparseConfig(attention="per_token")]
+        return [*algorithms, *(one.but(chunk=32768, span=16384) for one in (mixed, by_block)), mixed.but(chunk=8192)]
 
     def templates(self, config: ScheduleConfig, workload: Workload) -> Templates:
         algorithm, tails = cast(SparseConfig, config).attention, workload.selects and workload.budget.tail > 0
         selecting = (Compress, self.scoring, Selection) if tails else (Compress, Selection)
-        if algorithm == "per_token":
-            return *selecting, PerToken
+        if algorithm not in TAILS:
+            return *selecting, PerToken if algorithm == "per_token" else Mixed
         return (*selecting, TAILS[algorithm], Core) if tails else (*selecting, Core)
 
     def attention_bytes(self, config: ScheduleConfig, workload: Workload, tokens: int) -> int:

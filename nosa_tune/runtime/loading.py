@@ -16,8 +16,9 @@ from nosa_tune.runtime.engine import Engine
 from nosa_tune.runtime.memory import Need, computing_on
 from nosa_tune.runtime.methods import parse_method
 from nosa_tune.runtime.model import Model
-from nosa_tune.runtime.options import parse_budget, parse_device, parse_dtype
+from nosa_tune.runtime.options import parse_budget, parse_device, parse_dtype, parse_quantization
 from nosa_tune.runtime.prompts import Prompts
+from nosa_tune.runtime.random_weights import random_weights
 from nosa_tune.runtime.weights import Weights
 
 
@@ -35,6 +36,7 @@ def load(
     db: PathLike | None = None,
     strict: bool = False,
     revision: str | None = None,
+    quantization: str | None = None,
 ) -> Model:
     """Loads a hub id, a local folder, or a preset with seeded random weights, such as "nosa-8b" or "tiny".
 
@@ -48,9 +50,11 @@ def load(
         db: the database of tuned configs; by default $NOSA_TUNE_DB, or one in the user's data folder.
         strict: refuse to run any plan that was not tuned for its workload on this GPU.
         revision: a hub id's branch, tag or commit.
+        quantization: "fp8" makes the layers' products faster and their weights smaller, at some loss of accuracy.
     """
     chosen, device = parse_method(method), parse_device(device)
-    dtype, source = parse_dtype(dtype, device), Source(os.fspath(model), indexer, rope_theta, revision)
+    source = Source(os.fspath(model), indexer, rope_theta, revision, parse_quantization(quantization, Gpu.of(device)))
+    dtype = parse_dtype(dtype, device)
     budget = parse_budget(budget)
     vocab = source.describe(budget, open_weights=False)[0].vocab  # a bad config is refused before any download
     ids = None if calibration is None else Prompts.parse([calibration], None, vocab).sequences[0]
@@ -78,7 +82,7 @@ def read_weights(
     Need(weights=outline.nbytes).check(device)
     with computing_on(device):
         if source.is_preset:
-            weights = Weights.random(shape, dtype, device)
+            weights = random_weights(shape, dtype, device)
         else:
             weights = Weights.empty(shape, dtype, device, forecasts=forecasts)
         source.fill(weights.named())

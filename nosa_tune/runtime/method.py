@@ -34,9 +34,13 @@ class Method:
     def templates(self, workload: Workload, offload: bool, schedule: ScheduleConfig | None) -> Templates:
         """All that a prefill with this schedule launches or, with none, a decode step."""
         if schedule is None:
-            return *Linear.templates, *self.decode_type.templates, *self.decode_type.offload_templates * offload
+            return (
+                *Linear.templates(workload),
+                *self.decode_type.templates,
+                *self.decode_type.offload_templates * offload,
+            )
         attention = *self.prefill_type.templates, *self.schedule.templates(schedule, workload)
-        return *Linear.templates, *attention, *OffloadedWave.templates * offload
+        return *Linear.templates(workload), *attention, *OffloadedWave.templates * offload
 
     def templates_to_search(self, workload: Workload, offload: bool) -> list[str]:
         """The name of every template that one of its schedules would launch."""

@@ -35,6 +35,7 @@ class PrefillOutput:
     cache: Cache
     plan: Plan = field(repr=False)
     random_weights: bool
+    quantization: str | None = None
 
 
 class _Setting(Generic[Value]):
@@ -76,6 +77,7 @@ class Model:
     offload = _Setting(lambda engine: engine.offload)
     budget = _Setting(lambda engine: engine.budget)
     device = _Setting(lambda engine: engine.device)
+    quantization = _Setting(lambda engine: engine.shape.quantization or None)
     dtype = _Setting(lambda engine: engine.dtype)
 
     def prefill(
@@ -98,7 +100,7 @@ class Model:
             held = np.array(cache.lengths)[:, None]
             contents.keep(_joined(contents.ids, prompts.sequences))
             logits, plan = self._read(contents, np.where(kept < 0, -1, held + kept))
-        return PrefillOutput(logits, cache, plan, self.random_weights)
+        return PrefillOutput(logits, cache, plan, self.random_weights, self.quantization)
 
     def generate(
         self,
@@ -220,7 +222,7 @@ class Model:
             )
 
     def __repr__(self) -> str:
-        note = f"; {RANDOM_NOTE}" if self.random_weights else ""
+        note = f", in {self.quantization}" * bool(self.quantization) + f"; {RANDOM_NOTE}" * self.random_weights
         return (
             f"<Model {self.name}: {self.method}, offload={self.offload}, budget {self.budget}, on {self.device}{note}>"
         )

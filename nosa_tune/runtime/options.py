@@ -13,7 +13,8 @@ import triton
 from nosa_tune.dispatch.kernels import launches_kernels
 from nosa_tune.errors import InputError
 from nosa_tune.kernel_templates.budget import Budget
-from nosa_tune.kernel_templates.workload import dtype_name
+from nosa_tune.kernel_templates.fp8.scaled import FIRST_ARCH
+from nosa_tune.kernel_templates.workload import Gpu, dtype_name
 
 MAX_LENGTH = 4 * 1024 * 1024
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
@@ -92,6 +93,17 @@ def check_interpreter(dtype: torch.dtype) -> None:
         raise InputError(
             f"Triton 3.6's interpreter does not work with numpy {np.__version__}; install 'numpy<2.4' or a newer Triton"
         )
+
+
+def parse_quantization(name: str | None, gpu: Gpu) -> str:
+    """Its name, which for none is empty."""
+    if (text := str(name).strip().lower()) in ("none", ""):
+        return ""
+    if text != "fp8":
+        raise InputError(f"the quantization must be fp8 or none, not {name!r}")
+    if 0 < gpu.arch < FIRST_ARCH:
+        raise InputError(f"{gpu.name} is too old for FP8, which needs sm_{FIRST_ARCH} or later")
+    return text
 
 
 def default_model(device: torch.device) -> str:

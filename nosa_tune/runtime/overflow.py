@@ -13,7 +13,6 @@ from torch import Tensor
 from nosa_tune.dispatch.kernels import Kernels
 from nosa_tune.dispatch.plan import Choice
 from nosa_tune.kernel_templates.attention.softmax import new_tally
-from nosa_tune.kernel_templates.attention.tile_config import TileConfig
 
 MOST_REDONE = 1 / 3  # of a layer's rows. Near there, computing them twice costs what the shifted kernel does.
 
@@ -33,8 +32,8 @@ class Watch:
     @cached_property
     def _shifted_kernels(self) -> Kernels:
         plan = self.kernels.plan
-        unshifted = (name for name, one in plan.choices.items() if not getattr(one.config, "shifted", True))
-        choices = plan.choices | dict.fromkeys(unshifted, Choice(TileConfig()))
+        unshifted = {name: one for name, one in plan.choices.items() if not getattr(one.config, "shifted", True)}
+        choices = plan.choices | {name: Choice(type(one.config)()) for name, one in unshifted.items()}
         return Kernels(replace(plan, choices=choices), launch=self.kernels.launches)
 
 
@@ -43,9 +42,11 @@ class Overflows:
 
     def __init__(self) -> None:
         self.redone_tiles, self.shifted = 0, frozenset[int]()
+        self.united_tiles = self.tail_tiles = 0  # as mixed attention chose
 
     def learn(self, watch: Watch, rows: int) -> None:
         """From a finished call, in which each layer had so many rows of queries. It waits for the GPU."""
-        tiles, redone_rows = watch.tallies.T.tolist()
+        tiles, redone_rows, united, apart = watch.tallies.T.tolist()
         self.redone_tiles += sum(tiles)
+        self.united_tiles, self.tail_tiles = self.united_tiles + sum(united), self.tail_tiles + sum(apart)
         self.shifted |= {layer for layer, count in enumerate(redone_rows) if count > MOST_REDONE * rows}

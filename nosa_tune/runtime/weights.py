@@ -11,6 +11,8 @@ from nosa_tune.checkpoint.architecture import Architecture
 from nosa_tune.checkpoint.files import FORECAST_NAMES
 from nosa_tune.dispatch.kernels import Kernels
 from nosa_tune.errors import NotFiniteError
+from nosa_tune.kernel_templates.fp8.products import Fp8Output
+from nosa_tune.kernel_templates.fp8.scaled import Scaled, values_of
 from nosa_tune.kernel_templates.rope_cis import HeadWeights
 from nosa_tune.kernel_templates.workload import dtype_name
 from nosa_tune.runtime.linear import Linear, Norm
@@ -40,6 +42,9 @@ class Weights:
         def new(*sizes: int, dtype: torch.dtype = dtype) -> Tensor:
             return torch.empty(sizes, dtype=dtype, device=device)
 
+        def matrix(rows: int, columns: int) -> Tensor | Scaled:
+            return Scaled.empty(rows, columns, device) if shape.quantization else new(rows, columns)
+
         def norm() -> Norm:
             return Norm(new(shape.hidden), shape.eps)
 
@@ -52,34 +57,19 @@ class Weights:
             q_norm, k_norm = (new(shape.head_dim) if shape.qk_norm else None for _ in "qk")
             return Layer(
                 attention_norm=norm(),
-                projections=Linear(new(heads * shape.head_dim, shape.hidden), bias),
+                projections=Linear(matrix(heads * shape.head_dim, shape.hidden), bias),
                 heads=HeadWeights(delta, gain, q_norm, k_norm, shape.eps),
-                output=Linear(new(shape.hidden, shape.q_heads * shape.head_dim), scale=shape.residual_scale),
+                output=Linear(
+                    matrix(shape.hidden, shape.q_heads * shape.head_dim), None, shape.residual_scale, Fp8Output
+                ),
                 mlp_norm=norm(),
-                gate_up=Linear(new(2 * shape.mlp, shape.hidden)),
-                down=Linear(new(shape.hidden, shape.mlp), scale=shape.residual_scale),
+                gate_up=Linear(matrix(2 * shape.mlp, shape.hidden)),
+                down=Linear(matrix(shape.hidden, shape.mlp), scale=shape.residual_scale),
             )
 
         embedding = new(shape.vocab, shape.hidden)
         lm_head = Linear(embedding if shape.tied else torch.empty_like(embedding), scale=shape.logit_scale)
         return cls(shape, embedding, tuple(map(layer, range(shape.layers))), norm(), lm_head)
-
-    @classmethod
-    def random(cls, shape: Architecture, dtype: torch.dtype, device: torch.device) -> "Weights":
-        """Seeded weights that keep activations of ordinary size and tokens distinct, made on the device."""
-        weights = cls.empty(shape, dtype, device, forecasts=True)
-        generator = torch.Generator(device).manual_seed(0)
-        for name, tensor in weights.named().items():
-            if name.endswith(".A"):
-                tensor.uniform_(0.5, 1.0, generator=generator)[1::2].neg_()
-            elif name.endswith(".bias"):
-                tensor.normal_(std=0.5, generator=generator)
-            elif tensor.ndim == 1:
-                tensor.uniform_(0.8, 1.2, generator=generator)
-            else:
-                unit_rows = "embed" in name and not shape.tied
-                tensor.normal_(std=1.0 if unit_rows else tensor.shape[1] ** -0.5, generator=generator)
-        return weights
 
     def embed(self, ids: Tensor) -> Tensor:
         x, scale = F.embedding(ids, self.embedding), self.architecture.embedding_scale
@@ -88,15 +78,18 @@ class Weights:
     def logits(self, kernels: Kernels, states: Tensor) -> Tensor:
         return self.lm_head(kernels, states, self.norm)
 
-    def named(self) -> dict[str, Tensor]:
+    def named(self) -> dict[str, Tensor | Scaled]:
         """Views of the weights under their names in a checkpoint."""
         shape = self.architecture
         kv_width = shape.kv_heads * shape.head_dim
-        named = {"model.embed_tokens.weight": self.embedding, "model.norm.weight": self.norm.weight}
+        named: dict[str, Tensor | Scaled] = {
+            "model.embed_tokens.weight": self.embedding,
+            "model.norm.weight": self.norm.weight,
+        }
         if not shape.tied:
             named["lm_head.weight"] = self.lm_head.weight
         for index, layer in enumerate(self.layers):
-            starts = [0, *range(shape.q_heads * shape.head_dim, len(layer.projections.weight) + 1, kv_width)]
+            starts = [0, *range(shape.q_heads * shape.head_dim, len(layer.projections) + 1, kv_width)]
             parts = (layer.projections[start:stop] for start, stop in pairwise(starts))
             attention = dict(
                 zip(("q_proj.weight", "k_proj.weight", "v_proj.weight", *FORECAST_NAMES), parts, strict=False)
@@ -111,8 +104,8 @@ class Weights:
                 "self_attn.k_norm.weight": layer.heads.k_norm,
                 "self_attn.o_proj.weight": layer.output.weight,
                 "post_attention_layernorm.weight": layer.mlp_norm.weight,
-                "mlp.gate_proj.weight": layer.gate_up.weight[0::2],
-                "mlp.up_proj.weight": layer.gate_up.weight[1::2],
+                "mlp.gate_proj.weight": layer.gate_up[0::2].weight,
+                "mlp.up_proj.weight": layer.gate_up[1::2].weight,
                 "mlp.down_proj.weight": layer.down.weight,
             }
             named |= {f"model.layers.{index}.{name}": tensor for name, tensor in tensors.items() if tensor is not None}
@@ -122,7 +115,7 @@ class Weights:
         """The error for logits that are not finite, with its cause."""
         dtype = dtype_name(self.embedding.dtype)
         remedy = "; try dtype=bfloat16, which has more range" * (self.embedding.dtype == torch.float16)
-        faulty = (f"the weight {name}" for name, tensor in self.named().items() if not tensor.isfinite().all())
+        faulty = (f"the weight {name}" for name, tensor in self.named().items() if not tensor.float().isfinite().all())
         return NotFiniteError(
             f"the logits are not finite: {next(faulty, 'an activation')} is NaN or infinite in {dtype}{remedy}"
         )
@@ -132,4 +125,4 @@ class Weights:
 
     @property
     def nbytes(self) -> int:
-        return sum(tensor.nbytes for tensor in self.named().values())
+        return sum(values_of(tensor).nbytes for tensor in self.named().values())

@@ -15,8 +15,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import nosa_tune
 from nosa_tune.dispatch.dispatcher import assemble
 from nosa_tune.dispatch.kernels import Kernels
+from nosa_tune.runtime.overflow import Overflows
 from tests.support import peers
-from tests.support.kernels import DEVICE, FAST, GPU, chooser
+from tests.support.kernels import DEVICE, FAST, GPU, MIXED, chooser
 
 pytestmark = [pytest.mark.gpu, pytest.mark.hub]
 NAME, LENGTH = os.environ.get("NOSA_TUNE_TRAINED", "HuggingFaceTB/SmolLM2-135M-Instruct"), 8192
@@ -37,10 +38,15 @@ def test_every_position_is_close_to_transformers(method):
     configs = FAST | {"dense_schedule": {"attention": "kernel"}}
     forced = assemble(tuned.workload, GPU, engine.method, model.offload, chooser(tuned.workload, configs))
     assert GPU.arch != 90 or all(getattr(one.config, "kernel", "gluon") == "gluon" for one in forced.choices.values())
-    for label, plan in (("tuned", tuned), ("Gluon", forced)):
-        storage, everywhere = engine.new_storage([LENGTH]), np.arange(LENGTH)[None]
-        got = engine.run(Kernels(plan, launch=True), storage, [np.array(ids)], everywhere)[0]
+    plans = {"tuned": tuned, "Gluon": forced}
+    if method == "sparse":
+        plans["mixed"] = assemble(tuned.workload, GPU, engine.method, model.offload, chooser(tuned.workload, MIXED))
+    for label, plan in plans.items():
+        storage, everywhere, tiles = engine.new_storage([LENGTH]), np.arange(LENGTH)[None], Overflows()
+        got = engine.run(Kernels(plan, launch=True), storage, [np.array(ids)], everywhere, tiles)[0]
         errors = (got - want).norm(dim=1) / want.norm(dim=1)
         print(f"{method}, {label} ({plan.source}): median {errors.median():.4f}, 99th {errors.quantile(0.99):.4f}")
+        print(vars(tiles))
+        assert label != "mixed" or tiles.united_tiles > tiles.tail_tiles
         assert errors.median() < 0.01
         assert errors.quantile(0.99) < 0.03

@@ -17,7 +17,7 @@ from nosa_tune.kernel_templates.workload import Gpu
 from nosa_tune.runtime.decode.decoder import Decoder
 from nosa_tune.runtime.engine import Engine
 from nosa_tune.runtime.methods import METHODS
-from nosa_tune.runtime.weights import Weights
+from nosa_tune.runtime.random_weights import random_weights
 from nosa_tune.search.compiling import compile_config, compile_only
 from nosa_tune.search.workers import Worker
 from tests.support.kernels import SMALL, workload
@@ -52,6 +52,8 @@ def describe(name, config, arch):
 def test_every_default_compiles_and_fits_shared_memory(compiler, arch):
     gpu = Gpu("any", arch)
     for name, template in TEMPLATES.items():
+        if arch < template.first_arch:
+            continue
         assert template.config().flaw(NOSA, gpu) is None
         config = template.starting_points()[-1] if template.stream == "background" else template.config()
         kernels = compiler.call(300, describe, name, config, arch)
@@ -59,7 +61,7 @@ def test_every_default_compiles_and_fits_shared_memory(compiler, arch):
         assert all(kernel["shared"] <= gpu.shared_memory for kernel in kernels), name
 
 
-@pytest.mark.parametrize("name", ["core", "dense", "block_tail", "query_scores", "gate_up"])
+@pytest.mark.parametrize("name", ["core", "dense", "block_tail", "query_scores", "gate_up", "mixed", "fp8_down"])
 def test_the_fast_algorithms_use_wgmma_and_invalidate_every_barrier(compiler, name):
     kernels = compiler.call(300, describe, name, TEMPLATES[name].starting_points()[1], 90)
     assert any(kernel["wgmma.mma_async"] for kernel in kernels)
@@ -77,7 +79,7 @@ def test_every_shipped_config_compiles_and_fits_shared_memory(compiler):
 def compile_step(method, offload, changes):
     """The names of the kernels in a decode step."""
     shape, cpu = replace(Source("tiny").describe(None, open_weights=False)[0], layers=2, **changes), torch.device("cpu")
-    weights, method = Weights.random(shape, torch.bfloat16, cpu), METHODS[method]
+    weights, method = random_weights(shape, torch.bfloat16, cpu), METHODS[method]
     engine = Engine(weights=weights, method=method, offload=offload, budget=SMALL).prepared(np.arange(64))
     plan = Dispatcher(Gpu("any", 90)).plan(shape.step_workload(torch.bfloat16, SMALL, 1, 512), method, offload)
     decoder = Decoder(engine, Kernels(plan, launch=True), engine.new_storage([512]), 512)

@@ -4,8 +4,12 @@ import pytest
 import torch
 
 import nosa_tune
+from nosa_tune.dispatch.dispatcher import assemble
+from nosa_tune.dispatch.kernels import Kernels
+from nosa_tune.runtime.overflow import Overflows
 from nosa_tune.search.checking import logits_error
 from tests.support.golden import LOGITS
+from tests.support.kernels import GPU, MIXED, chooser
 
 CASES = ["L1500", pytest.param("L9000", marks=pytest.mark.gpu), pytest.param("L14000", marks=pytest.mark.gpu)]
 pytestmark = pytest.mark.usefixtures("references")
@@ -38,3 +42,15 @@ def test_infinigen_and_offload_give_the_very_logits_of_sparse(golden_folder, cas
     sparse = prefill(golden_folder, case, "sparse")
     assert torch.equal(prefill(golden_folder, case, "sparse", offload=True), sparse)
     assert torch.equal(prefill(golden_folder, case, "infinigen", offload=True), sparse)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("case", ["L1500", "L9000"])
+def test_mixed_attention_matches_upstream(golden_folder, case):
+    model = nosa_tune.load(golden_folder, budget=",".join(map(str, LOGITS[f"{case}_budget"])))
+    ids, positions = (LOGITS[f"{case}_{part}"].astype("int64")[None] for part in ("ids", "positions"))
+    work, tiles = model.plan(ids.size).workload, Overflows()
+    kernels = Kernels(assemble(work, GPU, model.engine.method, False, chooser(work, MIXED)), launch=True)
+    logits = model.engine.run(kernels, model.engine.new_storage([ids.size]), list(ids), positions, tiles)
+    assert min(tiles.united_tiles, tiles.tail_tiles) > 0
+    assert error(logits[0].cpu(), case, "sparse") < 0.06

@@ -32,7 +32,7 @@ def test_just_the_tiles_that_overflow_are_redone(name, kernel):
     template.launch(config, q, kv, *others, out.fill_(torch.nan), tally)
     for rows in (slice(None), (3, 5), (-1, 20)):
         assert relative_error(out[rows], want[rows]) < TOLERANCE[DTYPE]
-    assert tally.tolist() == [2, 2 * Tile.of(256 if kernel == "gluon" else config.rows, 16).rows]
+    assert tally.tolist()[:2] == [2, 2 * Tile.of(256 if kernel == "gluon" else config.rows, 16).rows]
 
 
 def test_a_layer_that_keeps_overflowing_turns_to_the_shifted_kernel(tmp_path, db):

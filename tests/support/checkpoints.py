@@ -8,7 +8,7 @@ from safetensors.torch import save_file
 from nosa_tune.checkpoint.architecture import Architecture
 from nosa_tune.checkpoint.files import FORECAST_NAMES
 from nosa_tune.checkpoint.source import PRESETS
-from nosa_tune.runtime.weights import Weights
+from nosa_tune.runtime.random_weights import random_weights
 from tests.support.kernels import DEVICE, DTYPE
 
 CONFIG = json.loads(PRESETS["tiny"].read_text())
@@ -16,7 +16,7 @@ CONFIG = json.loads(PRESETS["tiny"].read_text())
 
 def tiny_tensors():
     """The `tiny` preset's weights, and apart from them its SparDA projections."""
-    named = Weights.random(Architecture.from_config(CONFIG), DTYPE, DEVICE).named()
+    named = random_weights(Architecture.from_config(CONFIG), DTYPE, DEVICE).named()
     named = {name: tensor.to("cpu", copy=True).contiguous() for name, tensor in named.items()}
     projections = {name: named.pop(name) for name in list(named) if name.endswith(FORECAST_NAMES)}
     return named, projections

@@ -40,6 +40,9 @@ elif GPU.arch == 90:
         name: {"kernel": "gluon", "rows": 128, "warps": 8, "shifted": False, "stages": 5} for name in ("core", "dense")
     }
 
+MIXED = FAST | {name: {"attention": "mixed"} for name in ("sparse_schedule", "sparda_schedule")}
+MIXED["mixed"] = {"threshold": 300} | ({"kernel": "gluon", "shifted": False, "stages": 5} if GPU.arch == 90 else {})
+
 
 def workload(**changes):
     shape = {"hidden": 96, "mlp": 160, "q_heads": 8, "kv_heads": 2, "head_dim": 64}
@@ -56,7 +59,7 @@ def chooser(work, configs):
     return choose
 
 
-def random_inputs(length, q_heads=8, kv_heads=2, head_dim=64, dtype=DTYPE, seed=0):
+def random_inputs(length, q_heads=8, kv_heads=2, head_dim=64, dtype=DTYPE, seed=0, agreeing=False):
     """q, k, v and cis. Keys share a component with their neighbours, so that windows differ from one another."""
     generator = torch.Generator(DEVICE).manual_seed(seed)
 
@@ -65,14 +68,18 @@ def random_inputs(length, q_heads=8, kv_heads=2, head_dim=64, dtype=DTYPE, seed=
 
     topics = randn(-(-length // 16), kv_heads, head_dim).repeat_interleave(16, 0)[:length]
     q, k, v = (randn(length, heads, head_dim) for heads in (q_heads, kv_heads, kv_heads))
+    if agreeing:  # in every other stretch of 64 tokens, whose queries then differ little
+        steady = torch.arange(length, device=DEVICE) // 64 % 2 == 0
+        q[steady] = q[0] + 0.1 * q[steady]
     return q, (k + topics) * 0.7, v, randn(length, kv_heads).float()
 
 
-def check_against_oracle(sequences, budget=SMALL, configs=FAST, starts=None, forecast=False, sample=None):
+def check_against_oracle(sequences, budget=SMALL, configs=FAST, starts=None, forecast=False, sample=None, tally=None):
     """Packs the sequences' queries from `starts` on into one call, and checks picks and output apart.
 
     With `configs` None, the dispatcher chooses. `sample` lists the positions to check, if not all.
     """
+    tally = new_tally(DEVICE) if tally is None else tally
     starts = starts or [0] * len(sequences)
     q, k, _, _ = sequences[0]
     (q_heads, head_dim), kv_heads, longest = q.shape[1:], k.shape[1], max(len(s[0]) for s in sequences)
@@ -106,7 +113,7 @@ def check_against_oracle(sequences, budget=SMALL, configs=FAST, starts=None, for
     kernels.functions["selection"] = recording
     guesses = packed[:, :kv_heads].contiguous() if forecast else None
     out, masks = (
-        attend_sparse(kernels, packed, kv, batch, logit_scale(head_dim), new_tally(DEVICE), guesses),
+        attend_sparse(kernels, packed, kv, batch, logit_scale(head_dim), tally, guesses),
         torch.cat(masks),
     )
 

@@ -8,7 +8,7 @@ from safetensors.torch import save_file
 
 from tests.support import oracle
 
-SIZES = {"hidden_size": 192, "intermediate_size": 136, "num_attention_heads": 6, "num_key_value_heads": 2}
+SIZES = {"hidden_size": 192, "intermediate_size": 144, "num_attention_heads": 6, "num_key_value_heads": 2}
 SIZES |= {"head_dim": 64, "num_hidden_layers": 3, "vocab_size": 512, "max_position_embeddings": 2048}
 MUP = {"scale_emb": 12, "scale_depth": 1.4, "dim_model_base": 64}
 # Granite has MiniCPM's formulas.

@@ -1,0 +1,92 @@
+"""The union of a tile's tails, for each tile whose tokens agree on them.
+
+A *tile* here is the tokens of one query block that make 128 rows for one KV head, or 32 tokens if that is fewer. If
+their tails have few blocks between them, the core's kernel takes those too, and masks each one's rows by a bit for
+each token.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from nosa_tune.kernel_templates.batch import Batch, load_query_block
+from nosa_tune.kernel_templates.layout import BLOCK
+from nosa_tune.kernel_templates.tiles import Tile
+
+STEP = tl.constexpr(512)  # blocks at a time
+
+
+def union_tile(group: int) -> Tile:
+    """A mask has 32 bits."""
+    return Tile.of(min(128, 32 * triton.next_power_of_2(group)), group)
+
+
+class Unions(NamedTuple):
+    """For each tile and KV head, in int32: [tiles, kv_heads, 1 + 2 * capacity].
+
+    An entry is a count, and then each block with its mask. A count of 0 leaves the tile to the tail.
+    """
+
+    entries: Tensor
+    capacity: int
+
+
+@triton.jit(do_not_specialize=["tail_size", "capacity", "budget_total"])
+def _unite(
+    tail: tl.tensor, rest: tl.tensor, masks: tl.tensor, entries: tl.tensor, tally: tl.tensor, table: tl.tensor,
+    width: int, tail_size: int, capacity: int, budget_total: int,
+    KV_HEADS: tl.constexpr, TOKENS: tl.constexpr, PICKS: tl.constexpr,
+) -> None:  # fmt: skip
+    """One program: one tile and KV head. `masks` has `width` zeros for each. `rest` gets the picks that are left."""
+    query_block, skipped = tl.program_id(0) // (BLOCK // TOKENS), tl.program_id(0) % (BLOCK // TOKENS) * TOKENS
+    first_row, position, count, _ = load_query_block(table, query_block)
+    program = (tl.program_id(0) * KV_HEADS + tl.program_id(1)).to(tl.int64)
+    masks, entries = masks + program * width, entries + program * (1 + 2 * capacity)
+    token, pick = tl.arange(0, TOKENS)[:, None], tl.arange(0, PICKS)[None, :]
+    at = ((first_row + skipped + token) * KV_HEADS + tl.program_id(1)) * tail_size + pick
+    inside = (skipped + token < count) & (pick < tail_size)
+    block = tl.load(tail + at, inside, -1)
+
+    # Whichever token sets a block's first bit counts it.
+    before = tl.atomic_or(masks + block, tl.broadcast_to(1 << token, TOKENS, PICKS), block >= 0, sem="relaxed")
+    size = tl.sum(((block >= 0) & (before == 0)).to(tl.int32))
+    size = tl.where(size <= capacity, size, 0)
+    tl.store(entries, size)
+    tl.store(rest + at, tl.where(size > 0, -1, block), inside)
+    if skipped < count and position // BLOCK >= budget_total:
+        tl.atomic_add(tally + 2 + (size == 0), 1, sem="relaxed")
+    if size > 0:  # in the order of their blocks, so that results repeat
+        tl.debug_barrier()
+        listed = 0
+        for first in range(0, position // BLOCK, STEP):
+            candidate = first + tl.arange(0, STEP)
+            mask = tl.load(masks + candidate, candidate < width, 0, cache_modifier=".cg")
+            place = listed + tl.cumsum((mask != 0).to(tl.int32))
+            tl.store(entries + 2 * place - 1, candidate, mask != 0)
+            tl.store(entries + 2 * place, mask, mask != 0)
+            listed = tl.max(place)
+
+
+def unite(tail: Tensor, batch: Batch, group: int, total: int, percent: int, tally: Tensor) -> tuple[Unions, Tensor]:
+    """The unions of at most `percent` of one tail's size, and the tails with -1 for the picks that are in one."""
+    (_, heads, tail_size), tile = tail.shape, union_tile(group)
+    tiles, width, capacity = (
+        len(batch.table) * tile.per_block,
+        triton.cdiv(batch.blocks, 32) * 32,
+        tail_size * percent // 100,
+    )
+    entries, rest = tail.new_empty(tiles, heads, 1 + 2 * capacity), torch.empty_like(tail)
+    _unite[tiles, heads](
+        tail, rest, tail.new_zeros(tiles, heads, width), entries, tally, batch.table, width, tail_size, capacity, total,
+        heads, tile.tokens, triton.next_power_of_2(tail_size), num_warps=2,
+    )  # fmt: skip
+    return Unions(entries, capacity), rest
+
+
+@triton.jit
+def picked(mask: tl.tensor, token: tl.tensor) -> tl.tensor:
+    """Whether the nth tokens of a tile picked the block with this mask."""
+    return (mask >> token & 1) != 0

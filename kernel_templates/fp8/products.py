@@ -1,0 +1,214 @@
+"""A layer's four products in FP8. The scales, and then the bias, SwiGLU or the residual add, end each tile."""
+
+from abc import abstractmethod
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from torch.nn import functional as F
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from nosa_tune.kernel_templates.examples import HEAD_SHAPE, randn
+from nosa_tune.kernel_templates.fp8.scaled import FIRST_ARCH, Scaled
+from nosa_tune.kernel_templates.gate_up import banded_tile, swiglu, swiglu_of
+from nosa_tune.kernel_templates.hopper import HOPPER
+from nosa_tune.kernel_templates.template import Arguments, Config, Cost, Template
+from nosa_tune.kernel_templates.workload import Gpu, Workload, multiprocessors
+
+Ending = Literal["store", "swiglu", "add"]
+
+
+@dataclass(frozen=True)
+class ProductConfig(Config):
+    product: Literal["triton", "scaled_mm"] = "triton"  # after PyTorch's, the ending is a kernel of its own
+    fast: bool = False  # whether the sums stay in the tensor cores throughout, which keep fewer bits
+    tokens: Literal[64, 128, 256] = 64
+    columns: Literal[64, 128, 256] = 128
+    band: Literal[4, 8, 16, 32] = 16  # token tiles that sweep the weights together, sharing them in L2
+    stages: Literal[3, 4, 5, 6] = 3
+
+    def flaw(self, workload: Workload, gpu: Gpu) -> str | None:
+        if self.fast and (workload.dtype != torch.bfloat16 or gpu.arch != HOPPER):
+            return "fast sums are Hopper's, and too rough for float16"
+        if self.product == "scaled_mm":
+            if self != ProductConfig(product="scaled_mm", fast=self.fast):
+                return "PyTorch chooses its own tiles"
+            return None if workload.dtype == torch.bfloat16 and gpu.arch else "PyTorch's gives bfloat16, on a GPU"
+        if self.tokens * self.columns > 128 * (256 if self.fast else 128):
+            return "the accumulators do not fit the registers"
+        fits = self.stages * (self.tokens + self.columns) * DEPTH + self.tokens * self.columns <= gpu.shared_memory
+        return None if fits else "the tiles do not fit shared memory"
+
+
+DEPTH = 128
+LARGE = ProductConfig(fast=True, tokens=128, columns=256)
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _product(
+    x: tl.tensor_descriptor, weight: tl.tensor_descriptor, out: tl.tensor_descriptor,
+    x_scales: tl.tensor, weight_scales: tl.tensor, bias: tl.tensor, factor: float, tokens: int,
+    INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, ENDING: tl.constexpr, TOKENS: tl.constexpr, COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr, BAND: tl.constexpr, FAST: tl.constexpr, REDUCE: tl.constexpr,
+) -> None:  # fmt: skip
+    """One program per multiprocessor, each taking [TOKENS, COLUMNS] tiles of x @ weight.T in turn."""
+    token_tiles, column_tiles = tl.cdiv(tokens, TOKENS), tl.cdiv(OUTPUTS, COLUMNS)
+    for tile in tl.range(tl.program_id(0), token_tiles * column_tiles, tl.num_programs(0), flatten=True):
+        row, column = banded_tile(tile, token_tiles, column_tiles, TOKENS, COLUMNS, BAND)
+        acc = tl.zeros([TOKENS, COLUMNS], tl.float32)
+        for depth in range(0, INPUTS, DEPTH):
+            inputs, weights = x.load([row, depth]), weight.load([column, depth])
+            acc = tl.dot(inputs, weights.T, acc, max_num_imprecise_acc=None if FAST else DEPTH)
+        rows, columns = row + tl.arange(0, TOKENS), column + tl.arange(0, COLUMNS)
+        by_row = tl.load(x_scales + rows, rows < tokens, 0.0) * factor
+        acc *= by_row[:, None] * tl.load(weight_scales + columns, columns < OUTPUTS, 0.0)[None, :]
+        if bias is not None:
+            acc += tl.load(bias + columns, columns < OUTPUTS, 0.0)[None, :]
+        if ENDING == "swiglu":
+            out.store([row, column // 2], swiglu_of(acc.reshape(TOKENS, COLUMNS // 2, 2)).to(out.dtype))
+        else:  # in halves, which leaves shared memory for another stage
+            halves = tl.split(acc.reshape(TOKENS, 2, COLUMNS // 2).permute(0, 2, 1))
+            for nth in tl.static_range(2):
+                corner = [row, column + nth * (COLUMNS // 2)]
+                if ENDING == "store":
+                    out.store(corner, halves[nth].to(out.dtype))
+                elif REDUCE:  # the copy engine adds. Each element has one writer, so results still repeat.
+                    out.atomic_add(corner, halves[nth].to(out.dtype))
+                else:
+                    out.store(corner, (halves[nth] + out.load(corner)).to(out.dtype))
+
+
+def _launch(
+    config: ProductConfig, ending: Ending, x: Scaled, weight: Scaled, out: Tensor,
+    bias: Tensor | None = None, factor: float = 1.0,
+) -> Tensor:  # fmt: skip
+    (tokens, inputs), outputs = x.values.shape, len(weight.values)
+    _product[(multiprocessors(out.device),)](
+        TensorDescriptor.from_tensor(x.values, [config.tokens, DEPTH]),
+        TensorDescriptor.from_tensor(weight.values, [config.columns, DEPTH]),
+        TensorDescriptor.from_tensor(out, [config.tokens, config.columns // 2]),
+        x.scales, weight.scales, bias, factor, tokens,
+        inputs, outputs, ending, config.tokens, config.columns, DEPTH, config.band, config.fast, config.fast,
+        num_warps=8 if config.tokens * config.columns > 64 * 128 else 4, num_stages=config.stages,
+    )  # fmt: skip
+    return out
+
+
+def _scaled_mm(config: ProductConfig, x: Scaled, weight: Scaled, bias: Tensor | None = None) -> Tensor:
+    return torch._scaled_mm(  # noqa: SLF001 (it has no other name in the oldest PyTorch that is supported)
+        x.values, weight.values.T, x.scales, weight.scales.T, bias, None, torch.bfloat16, config.fast
+    )
+
+
+class Product(Template):
+    config = ProductConfig
+    first_arch = FIRST_ARCH
+
+    @abstractmethod
+    def sizes(self, workload: Workload) -> tuple[int, int]:
+        """The weight's outputs and inputs."""
+
+    def starting_points(self) -> list[Config]:
+        library = ProductConfig(product="scaled_mm", fast=True)
+        return [ProductConfig(), LARGE, library, LARGE.but(stages=4), ProductConfig(fast=True, columns=64, stages=6)]
+
+    def operands(self, workload: Workload, device: torch.device) -> tuple[Scaled, Scaled]:
+        outputs, inputs = self.sizes(workload)
+        weight = randn(workload, device, outputs, inputs).mul_(inputs**-0.5)
+        return Scaled.of(randn(workload, device, workload.tokens, inputs)), Scaled.of(weight)
+
+    def cost(self, workload: Workload) -> Cost:
+        (outputs, inputs), tokens = self.sizes(workload), workload.tokens
+        moved = (tokens + outputs) * inputs + tokens * outputs * workload.dtype.itemsize
+        return Cost(flops=2 * tokens * outputs * inputs, bytes=moved)
+
+
+class Fp8Qkv(Product):
+    """Returns x @ weight.T + bias."""
+
+    name = "fp8_qkv"
+    depends_on = ("hidden", *HEAD_SHAPE, "tokens")
+
+    def launch(
+        self, config: ProductConfig, x: Scaled, weight: Scaled, bias: Tensor | None, dtype: torch.dtype
+    ) -> Tensor:
+        if config.product == "scaled_mm":
+            return _scaled_mm(config, x, weight, bias)
+        return _launch(
+            config, "store", x, weight, x.values.new_empty(len(x.values), len(weight.values), dtype=dtype), bias
+        )
+
+    def reference(self, x: Scaled, weight: Scaled, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+        return F.linear(x.float(), weight.float(), None if bias is None else bias.float()).to(dtype)
+
+    def sizes(self, workload: Workload) -> tuple[int, int]:
+        return (workload.q_heads + 2 * workload.kv_heads) * workload.head_dim, workload.hidden
+
+    def example(self, workload: Workload, device: torch.device) -> Arguments:
+        return *self.operands(workload, device), randn(workload, device, self.sizes(workload)[0]), workload.dtype
+
+
+class Fp8GateUp(Product):
+    """Returns SwiGLU of x @ weight.T, whose columns are gate and up in turn."""
+
+    name = "fp8_gate_up"
+    depends_on = ("hidden", "mlp", "tokens")
+
+    def launch(self, config: ProductConfig, x: Scaled, weight: Scaled, dtype: torch.dtype) -> Tensor:
+        if config.product == "scaled_mm":
+            return swiglu(_scaled_mm(config, x, weight))
+        return _launch(
+            config, "swiglu", x, weight, x.values.new_empty(len(x.values), len(weight.values) // 2, dtype=dtype)
+        )
+
+    def reference(self, x: Scaled, weight: Scaled, dtype: torch.dtype) -> Tensor:
+        gate, up = F.linear(x.float(), weight.float()).unflatten(1, (-1, 2)).unbind(2)
+        return (F.silu(gate) * up).to(dtype)
+
+    def sizes(self, workload: Workload) -> tuple[int, int]:
+        return 2 * workload.mlp, workload.hidden
+
+    def example(self, workload: Workload, device: torch.device) -> Arguments:
+        return *self.operands(workload, device), workload.dtype
+
+
+class AddingProduct(Product):
+    """Adds factor * x @ weight.T to `states`."""
+
+    def launch(self, config: ProductConfig, x: Scaled, weight: Scaled, factor: float, states: Tensor) -> None:
+        if config.product == "scaled_mm":
+            states.add_(_scaled_mm(config, x, weight), alpha=factor)
+        else:
+            _launch(config, "add", x, weight, states, factor=factor)
+
+    def reference(self, x: Scaled, weight: Scaled, factor: float, states: Tensor) -> None:
+        states.copy_(torch.addmm(states.float(), x.float(), weight.float().T, alpha=factor))
+
+    def example(self, workload: Workload, device: torch.device) -> Arguments:
+        return *self.operands(workload, device), 0.75, randn(workload, device, workload.tokens, workload.hidden)
+
+    def overwrites(self, arguments: Arguments) -> list[Tensor]:
+        return [arguments[-1]]
+
+    def restore(self, arguments: Arguments) -> None:
+        states: Tensor = arguments[-1]
+        states.normal_(generator=torch.Generator(states.device).manual_seed(0))
+
+
+class Fp8Output(AddingProduct):
+    name = "fp8_output"
+    depends_on = ("hidden", "q_heads", "head_dim", "tokens")
+
+    def sizes(self, workload: Workload) -> tuple[int, int]:
+        return workload.hidden, workload.q_heads * workload.head_dim
+
+
+class Fp8Down(AddingProduct):
+    name = "fp8_down"
+    depends_on = ("hidden", "mlp", "tokens")
+
+    def sizes(self, workload: Workload) -> tuple[int, int]:
+        return workload.hidden, workload.mlp
