@@ -16,8 +16,6 @@ from nosa_tune.kernel_templates.batch import Batch, load_query_block
 from nosa_tune.kernel_templates.layout import BLOCK
 from nosa_tune.kernel_templates.tiles import Tile
 
-STEP = tl.constexpr(512)  # blocks at a time
-
 
 def union_tile(group: int) -> Tile:
     """A mask has 32 bits."""
@@ -40,7 +38,7 @@ def _unite(
     width: int, tail_size: int, capacity: int, budget_total: int,
     KV_HEADS: tl.constexpr, TOKENS: tl.constexpr, PICKS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One program: one tile and KV head. `masks` has `width` zeros for each. `rest` gets the picks that are left."""
+    """One program: one tile and KV head. It has `width` of `masks` to work in. Unlisted picks go to `rest`."""
     query_block, skipped = tl.program_id(0) // (BLOCK // TOKENS), tl.program_id(0) % (BLOCK // TOKENS) * TOKENS
     first_row, position, count, _ = load_query_block(table, query_block)
     program = (tl.program_id(0) * KV_HEADS + tl.program_id(1)).to(tl.int64)
@@ -50,24 +48,23 @@ def _unite(
     inside = (skipped + token < count) & (pick < tail_size)
     block = tl.load(tail + at, inside, -1)
 
-    # Whichever token sets a block's first bit counts it.
-    before = tl.atomic_or(masks + block, tl.broadcast_to(1 << token, TOKENS, PICKS), block >= 0, sem="relaxed")
-    size = tl.sum(((block >= 0) & (before == 0)).to(tl.int32))
-    size = tl.where(size <= capacity, size, 0)
+    # Only the masks of picked blocks are ever read, so only those are cleared.
+    tl.store(masks + block, 0, block >= 0)
+    tl.debug_barrier()
+    tl.atomic_or(masks + block, tl.broadcast_to(1 << token, TOKENS, PICKS), block >= 0, sem="relaxed")
+    tl.debug_barrier()
+    mask = tl.load(masks + block, block >= 0, 0, volatile=True)
+
+    # The first token that picked a block lists it, so the order, and with it the result, repeats.
+    lists = (block >= 0) & (mask << (31 - token) << 1 == 0)
+    place = tl.cumsum(lists.to(tl.int32).reshape(TOKENS * PICKS)).reshape(TOKENS, PICKS)
+    size = tl.where(tl.max(place) <= capacity, tl.max(place), 0)
     tl.store(entries, size)
+    tl.store(entries + 2 * place - 1, block, lists & (size > 0))
+    tl.store(entries + 2 * place, mask, lists & (size > 0))
     tl.store(rest + at, tl.where(size > 0, -1, block), inside)
     if skipped < count and position // BLOCK >= budget_total:
         tl.atomic_add(tally + 2 + (size == 0), 1, sem="relaxed")
-    if size > 0:  # in the order of their blocks, so that results repeat
-        tl.debug_barrier()
-        listed = 0
-        for first in range(0, position // BLOCK, STEP):
-            candidate = first + tl.arange(0, STEP)
-            mask = tl.load(masks + candidate, candidate < width, 0, cache_modifier=".cg")
-            place = listed + tl.cumsum((mask != 0).to(tl.int32))
-            tl.store(entries + 2 * place - 1, candidate, mask != 0)
-            tl.store(entries + 2 * place, mask, mask != 0)
-            listed = tl.max(place)
 
 
 def unite(tail: Tensor, batch: Batch, group: int, total: int, percent: int, tally: Tensor) -> tuple[Unions, Tensor]:
@@ -79,9 +76,10 @@ def unite(tail: Tensor, batch: Batch, group: int, total: int, percent: int, tall
         tail_size * percent // 100,
     )
     entries, rest = tail.new_empty(tiles, heads, 1 + 2 * capacity), torch.empty_like(tail)
+    picks = triton.next_power_of_2(tail_size)
     _unite[tiles, heads](
-        tail, rest, tail.new_zeros(tiles, heads, width), entries, tally, batch.table, width, tail_size, capacity, total,
-        heads, tile.tokens, triton.next_power_of_2(tail_size), num_warps=2,
+        tail, rest, tail.new_empty(tiles, heads, width), entries, tally, batch.table, width, tail_size, capacity, total,
+        heads, tile.tokens, picks, num_warps=min(max(tile.tokens * picks // 256, 1), 8),
     )  # fmt: skip
     return Unions(entries, capacity), rest
 

@@ -12,9 +12,9 @@ from tests.support.kernels import DEVICE, FAST, MIXED, ON_GPU, SMALL, check_agai
 FULL = 64 * SMALL.total
 
 
-@pytest.fixture(params=["tail", "mixed"])
+@pytest.fixture(params=["tail", pytest.param("mixed", marks=pytest.mark.gpu)])
 def either_way(request, monkeypatch):
-    """The test also runs through mixed attention, on inputs of which half agree on their picks."""
+    """The test also runs through mixed attention, on inputs of which half agree. The interpreter is too slow."""
     if request.param == "mixed":
         monkeypatch.setitem(globals(), "check_against_oracle", partial(check_against_oracle, configs=MIXED))
         monkeypatch.setitem(globals(), "random_inputs", partial(random_inputs, agreeing=True))
@@ -96,7 +96,9 @@ def test_a_few_queries_against_a_long_cache(length):
     check_against_oracle([random_inputs(length, 2, 1)], Budget.RELEASE, starts=[length - (200 if ON_GPU else 2)])
 
 
-@pytest.mark.parametrize("kernel", [{}, {"shifted": False}, MIXED["mixed"]][: 2 + ON_GPU], ids=str)
+@pytest.mark.parametrize(
+    "kernel", [{"threshold": 300}, {"threshold": 300, "shifted": False}, MIXED["mixed"]][: 2 + ON_GPU], ids=str
+)
 def test_tiles_that_agree_take_the_union_and_the_others_the_tail(kernel):
     sequences, tally = [random_inputs(length, agreeing=True) for length in (2624, 2505)], new_tally(DEVICE)
     run = partial(check_against_oracle, sequences, configs=MIXED | {"mixed": kernel}, starts=[2496, 2490])

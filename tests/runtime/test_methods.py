@@ -14,7 +14,7 @@ METHOD = Fifth()
 PROGRAM = """
 import pkgutil, sys, torch, triton
 found = pkgutil.iter_modules
-pkgutil.iter_modules = lambda path: (path.append(sys.argv[1]), found(path))[1]
+pkgutil.iter_modules = lambda path, *rest: found(path if rest else path.append(sys.argv[1]) or path, *rest)
 import nosa_tune
 from nosa_tune.runtime.table import table_rows
 fifth, sparse = (nosa_tune.load("tiny", method=name).generate([[1, 2]]) for name in ("Fifth", "sparse"))
