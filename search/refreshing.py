@@ -69,7 +69,7 @@ class Refresher:
 
     def _doubt(self, winner: Winner, launches: str, current: dict[tuple[object, ...], Winner]) -> str | None:
         tunable = self.known[winner.template]
-        if launches and launches == winner.confirmed.get(triton.__version__):
+        if launches and launches in winner.confirmed.values():
             return None
         if winner.gpu != self.station.stamp["gpu"]:
             recorded = bool(winner.confirmed.get(triton.__version__))
@@ -99,7 +99,7 @@ class Refresher:
     def _restamped(self, winner: Winner, launches: str) -> Winner:
         """Its other Triton versions still count, unless the code has really changed."""
         fingerprint = self.known[winner.template].fingerprint
-        same = winner.fingerprint == fingerprint or (launches and launches == winner.confirmed.get(triton.__version__))
+        same = winner.fingerprint == fingerprint or (launches and launches in winner.confirmed.values())
         if same:
             return replace(winner, fingerprint=fingerprint, confirmed=winner.confirmed | {triton.__version__: launches})
         return replace(

@@ -27,9 +27,9 @@ def test_a_slowdown_and_a_missing_baseline_each_fail(tmp_path):
     assert names.keys() >= {f"{name} in prefill" for name in planned} | {"fetch_pages in decode"}
     assert names.keys() >= {"prefill, sparda with offload", "decode step, sparda with offload"}
 
-    for name in baseline.microseconds:
+    baseline.path.unlink()
+    for name in set(names.values()) - {names["compress in prefill"]}:
         baseline.save(name, 1e12)
-    del baseline.microseconds[names["compress in prefill"]]
     baseline.save(names["core in prefill"], 0.001)
     result = regress(tmp_path)
     assert result.returncode == 1

@@ -17,6 +17,7 @@ from tests.support.kernels import DEVICE, GPU, workload
 @pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
 def test_no_template_touches_memory_that_is_not_its_own():
     sanitizer = ["timeout", "--kill-after=5", "600", "compute-sanitizer", "--tool=memcheck", "--error-exitcode=1"]
+    sanitizer.append("--report-api-errors=no")  # Triton 3.8 probes for newer drivers' features; real errors still raise
     command = [*sanitizer, sys.executable, "-u", "-m", __name__]  # after a hang, the output says how far it came
     unpooled = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}  # or an overrun would land in PyTorch's pool
     result = subprocess.run(command, env=unpooled, capture_output=True, text=True, check=False)
