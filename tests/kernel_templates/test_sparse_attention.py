@@ -90,7 +90,7 @@ def test_a_sequence_does_not_depend_on_its_neighbours():
     assert torch.equal(check_against_oracle([other, ours, other], starts=[400] * 3)[50:170], alone)
 
 
-@pytest.mark.parametrize("length", [32768, 32769 + 8192])
+@pytest.mark.parametrize("length", [32768, pytest.param(32769 + 8192, marks=pytest.mark.gpu)])
 @both
 def test_a_few_queries_against_a_long_cache(length):
     check_against_oracle([random_inputs(length, 2, 1)], Budget.RELEASE, starts=[length - (200 if ON_GPU else 2)])
