@@ -1,6 +1,6 @@
 """How many blocks a token attends to, and how they are chosen."""
 
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 from numbers import Integral
 from typing import ClassVar
 
@@ -34,7 +34,7 @@ class Budget:
             )
 
     def __str__(self) -> str:
-        return ",".join(map(str, astuple(self)))
+        return f"{self.total},{self.select},{self.local},{self.init}"
 
     @property
     def tail(self) -> int:

@@ -3,6 +3,7 @@
 A command imports what it needs when it runs, so that `--help` does not wait for PyTorch.
 """
 
+import gc
 import io
 import os
 import sys
@@ -44,6 +45,7 @@ def _options(
 
 
 def main() -> None:
+    gc.set_threshold(50_000)  # or much of a short command goes to scanning PyTorch's objects
     warnings.formatwarning = lambda message, *where, **line: f"warning: {message}\n"
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
