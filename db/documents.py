@@ -1,9 +1,9 @@
 """The JSON files that nosa-tune writes and reads: exports, benchmark results and baselines."""
 
 import json
-import os
+import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -43,17 +43,24 @@ def updating(path: Path) -> Iterator[None]:
         raise InputError(f"cannot write {path}: {error.strerror}") from error
 
 
-def write_file(path: Path, contents: bytes) -> None:
-    """Through a draft, so that an interruption or a full disk leaves the old file whole."""
-    draft = path.with_name(f".{path.name}.{os.getpid()}")
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """A draft that takes the file's place at the end. An interruption or a full disk leaves the old one whole."""
+    draft = path.parent / f".{path.name}.{uuid.uuid4().hex[:8]}"
     try:
-        draft.write_bytes(contents)
+        draft.touch()
+        yield draft
         draft.replace(path)
     except OSError as error:
         raise InputError(f"cannot write {path}: {error.strerror}") from error
     finally:
-        if draft.exists():
+        with suppress(OSError):
             draft.unlink()
+
+
+def write_file(path: Path, contents: bytes) -> None:
+    with replacing(path) as draft:
+        draft.write_bytes(contents)
 
 
 def write_document(path: Path, document: dict[str, Any], *, sort_keys: bool = False) -> None:

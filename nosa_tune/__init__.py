@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from nosa_tune.kernel_templates.template import Config, Cost, Template
     from nosa_tune.kernel_templates.workload import Gpu, Workload
     from nosa_tune.runtime.cache import Cache
+    from nosa_tune.runtime.decode.request import Token
     from nosa_tune.runtime.loading import load
     from nosa_tune.runtime.model import Model, PrefillOutput
     from nosa_tune.runtime.operator import sparse_attention
@@ -46,6 +47,7 @@ __all__ = [
     "PrefillOutput",
     "SearchError",
     "Template",
+    "Token",
     "TunedKernel",
     "Workload",
     "load",
@@ -58,6 +60,7 @@ _HOMES = {
     "kernel_templates.template": ("Config", "Cost", "Template"),
     "kernel_templates.workload": ("Gpu", "Workload"),
     "runtime.cache": ("Cache",),
+    "runtime.decode.request": ("Token",),
     "runtime.loading": ("load",),
     "runtime.model": ("Model", "PrefillOutput"),
     "runtime.operator": ("sparse_attention",),

@@ -19,7 +19,7 @@ from nosa_tune.dispatch.schedule import sequences_that_matter
 from nosa_tune.kernel_templates.batch import upload
 from nosa_tune.kernel_templates.template import Config, Tunable
 from nosa_tune.kernel_templates.workload import Gpu, Workload
-from nosa_tune.runtime.decode.decoder import Decoder
+from nosa_tune.runtime.decode.decoder import Decoder, step_blocks
 from nosa_tune.runtime.engine import Engine
 from nosa_tune.runtime.methods import METHODS
 from nosa_tune.runtime.random_weights import random_weights
@@ -139,7 +139,7 @@ class _StepSubject(_LayerSubject):
         return self._stepper(self.kernels(config))
 
     def _stepper(self, kernels: Kernels) -> Callable[[], Tensor]:
-        decoder = Decoder(self.engine, kernels, self.storage, 1)
+        decoder = Decoder(self.engine, kernels, self.storage, step_blocks(self.job.workload.keys, 1))
         tokens = itertools.cycle(upload(self.ids[:, :64].T.copy(), self.job.device))
         return lambda: decoder(next(tokens), advance=False).clone()
 

@@ -12,7 +12,7 @@ from nosa_tune.kernel_templates import TEMPLATES
 from nosa_tune.kernel_templates.batch import upload
 from nosa_tune.reporting.bench import random_ids
 from nosa_tune.runtime.cache import Cache
-from nosa_tune.runtime.decode.decoder import Decoder
+from nosa_tune.runtime.decode.decoder import Decoder, step_blocks
 from nosa_tune.runtime.graphs import captured
 from nosa_tune.runtime.model import Model
 from nosa_tune.runtime.options import format_length
@@ -70,6 +70,6 @@ def _steps(model: Model, batch: int, seqlen: int, repeats: int) -> Run:
     storage = model.engine.new_storage([seqlen + 1] * batch)
     model.prefill(random_ids(model.engine.shape.vocab, batch, seqlen), cache=Cache(storage, model.engine))
     kernels = Kernels.on(model.plan(seqlen, batch=batch, phase="decode"), model.device)
-    decoder = Decoder(model.engine, kernels, storage, 1)
+    decoder = Decoder(model.engine, kernels, storage, step_blocks(seqlen, 1))
     tokens = upload(random_ids(model.engine.shape.vocab, repeats, batch), model.device)
     return lambda: [decoder(one, advance=False) for one in tokens]

@@ -33,4 +33,4 @@ def test_dispatch_lookup(suite: Suite, benchmark: BenchmarkFixture) -> None:
     """Only reported: the host's noise is far above any useful limit."""
     model = suite.model
     plan = model.plan(65536)
-    assert benchmark(model.dispatcher.plan, plan.workload, model.engine.method, model.offload) is plan
+    assert benchmark(model.runner.dispatcher.plan, plan.workload, model.engine.method, model.offload) is plan

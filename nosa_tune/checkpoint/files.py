@@ -38,6 +38,11 @@ def _reading(path: Path) -> Iterator[None]:
         raise CheckpointError(f"{path} is truncated or damaged: {str(error).partition(chr(10))[0]}") from error
 
 
+def read_text(path: Path) -> str:
+    with _reading(path):
+        return path.read_text(encoding="utf-8-sig")
+
+
 def read_json(path: Path) -> dict[str, Any]:
     with _reading(path):
         document = json.loads(path.read_bytes())

@@ -2,10 +2,13 @@
 
 import os
 import re
+from collections.abc import Sequence
 from functools import cached_property
 
+import numpy as np
 from tokenizers import Tokenizer
 
+from nosa_tune.checkpoint.chat import ChatTemplate, Messages
 from nosa_tune.checkpoint.source import Source
 from nosa_tune.errors import InputError
 
@@ -19,7 +22,7 @@ class Vocabulary:
     def __init__(self, source: Source) -> None:
         self._source = source
 
-    def encode(self, text: str) -> list[int]:
+    def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         if self.tokenizer is None:
             raise InputError(
                 f"{self._source.name} has no tokenizer.json, so its prompts must be input_ids in a .jsonl file"
@@ -28,7 +31,16 @@ class Vocabulary:
             raise InputError("the prompt is not UTF-8 text")
         if len(text.encode()) > MOST_TEXT_BYTES:
             raise InputError(f"a prompt's text is above the limit of {MOST_TEXT_BYTES >> 20} MiB")
-        return self.tokenizer.encode_batch_fast([text])[0].ids
+        return self.tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+
+    def encode_chat(self, messages: Messages) -> list[int]:
+        if self.chat_template is None:
+            raise InputError(f"{self._source.name} has no chat template, so it can only continue text, with generate")
+        return self.encode(self.chat_template.render(messages), add_special_tokens=False)  # the template has them
+
+    @cached_property
+    def chat_template(self) -> ChatTemplate | None:
+        return ChatTemplate.of(self._source)
 
     def decode(self, token: int) -> str | None:
         return self.tokenizer and self.tokenizer.decode([token], skip_special_tokens=False)
@@ -53,12 +65,12 @@ class TextStream:
     byte tokens, a run of which is all broken if any part is. With no tokenizer, the pieces are ids.
     """
 
-    def __init__(self, tokenizer: Tokenizer | None, prompt: list[int]) -> None:
+    def __init__(self, tokenizer: Tokenizer | None, prompt: Sequence[int] | np.ndarray) -> None:
         self._tokenizer = tokenizer
         if tokenizer:
             self._silent = {index for index, token in tokenizer.get_added_tokens_decoder().items() if token.special}
-            start = next((at for at in reversed(range(len(prompt))) if self._stands_alone(prompt[at])), 0)
-            self._ids = prompt[start:]
+            start = next((at for at in reversed(range(len(prompt))) if self._stands_alone(int(prompt[at]))), 0)
+            self._ids = list(map(int, prompt[start:]))
             self._shown = tokenizer.decode(self._ids)
 
     def step(self, token: int) -> str:
@@ -67,17 +79,17 @@ class TextStream:
         self._ids.append(token)
         if self._may_be_in_a_run(token) or self._tokenizer.decode(self._ids).endswith(BROKEN):
             return ""
-        piece = self.finish()
+        piece, self._shown = self.pending(), self._tokenizer.decode(self._ids)
         if self._stands_alone(token):
             self._ids, self._shown = [token], self._tokenizer.decode([token])
         return piece
 
-    def finish(self) -> str:
-        """Whatever has been held back."""
+    def pending(self) -> str:
+        """What has been held back, as it would be if no more tokens came."""
         if self._tokenizer is None:
             return ""
-        before, self._shown = self._shown, self._tokenizer.decode(self._ids)
-        return self._shown[len(os.path.commonprefix([before, self._shown])) :]  # noqa: RUF071 (these are no paths)
+        whole = self._tokenizer.decode(self._ids)
+        return whole[len(os.path.commonprefix([self._shown, whole])) :]  # noqa: RUF071 (these are no paths)
 
     def _may_be_in_a_run(self, token: int) -> bool:
         """Of byte tokens. One that decoding skips does not end it."""

@@ -1,10 +1,14 @@
 """The flags and the output that the commands share."""
 
 import json
+import sys
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
+
+if TYPE_CHECKING:
+    from nosa_tune.runtime.model import Model
 
 JSON_FORMAT = 1
 
@@ -13,7 +17,7 @@ ModelFlag = Annotated[
 ]
 RevisionFlag = Annotated[str | None, Option("--revision", help="A hub id's branch, tag or commit.")]
 PromptFileFlag = Annotated[
-    Path | None, Option("--prompt-file", help='UTF-8 text, or .json or .jsonl with "text" or "input_ids".')
+    Path | None, Option("--prompt-file", help='UTF-8 text, or .json or .jsonl with "text", "messages" or "input_ids".')
 ]
 MethodFlag = Annotated[str, Option("--method", help="dense, sparse, infinigen or sparda.")]
 OffloadFlag = Annotated[bool, Option("--offload/--no-offload", help="Keep K and V in pinned host memory.")]
@@ -50,11 +54,25 @@ StrictFlag = Annotated[bool, Option("--strict", help="Refuse any plan that was n
 TemplatesFlag = Annotated[
     list[str] | None, Option("--template", help="Your own as module:name, or a built-in one; may be repeated.")
 ]
+TemperatureFlag = Annotated[float, Option("--temperature", help="0 takes the likeliest token.")]
+TopPFlag = Annotated[float, Option("--top-p", help="Draw from the likeliest tokens with this much of the probability.")]
+TopKFlag = Annotated[int | None, Option("--top-k", help="Draw from so many of the likeliest tokens.")]
+StopFlag = Annotated[list[str] | None, Option("--stop", help="Text that ends a sequence; may be repeated.")]
+SampleSeedFlag = Annotated[int | None, Option("--seed", help="Makes a sample repeat.")]
 JsonFlag = Annotated[bool, Option("--json", help="Print JSON.")]
 
 
 def comma_list(text: str | None) -> list[str] | None:
     return None if text is None else [item for item in text.split(",") if item.strip()]
+
+
+def say_how_it_runs(model: "Model") -> None:
+    from nosa_tune.checkpoint.source import RANDOM_NOTE
+
+    if model.quantization:
+        print(f"{model.name} runs in {model.quantization}", file=sys.stderr)
+    if model.random_weights:
+        print(f"{model.name} has {RANDOM_NOTE}", file=sys.stderr)
 
 
 def print_json(document: dict[str, Any]) -> None:

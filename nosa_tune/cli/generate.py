@@ -16,9 +16,11 @@ def generate(
     revision: common.RevisionFlag = None,
     prompt_file: common.PromptFileFlag = None,
     max_new_tokens: Annotated[int, Option(help="For each prompt.")] = 64,
-    temperature: Annotated[float, Option(help="0 takes the likeliest token.")] = 0.0,
-    top_p: Annotated[float, Option(help="Draw from the likeliest tokens with this much of the probability.")] = 1.0,
-    seed: Annotated[int | None, Option(help="Makes a sample repeat.")] = None,
+    temperature: common.TemperatureFlag = 0.0,
+    top_p: common.TopPFlag = 1.0,
+    top_k: common.TopKFlag = None,
+    stop: common.StopFlag = None,
+    seed: common.SampleSeedFlag = None,
     method: common.MethodFlag = "sparse",
     offload: common.OffloadFlag = False,
     pool_blocks: common.PoolFlag = None,
@@ -33,8 +35,8 @@ def generate(
     as_json: common.JsonFlag = False,
 ) -> None:
     """Continue a prompt, printing the text as it comes. A batch is printed at the end."""
-    from nosa_tune.checkpoint.source import RANDOM_NOTE, Source
-    from nosa_tune.checkpoint.vocabulary import TextStream, Vocabulary
+    from nosa_tune.checkpoint.source import Source
+    from nosa_tune.checkpoint.vocabulary import Vocabulary
     from nosa_tune.cli.prompt_file import read_prompts
     from nosa_tune.runtime.decode.generation import Sampling
     from nosa_tune.runtime.loading import load
@@ -49,31 +51,23 @@ def generate(
     ids = [vocabulary.encode(prompt or "")] if prompt_file is None else read_prompts(prompt_file, vocabulary, vocab)
     # These are all checked before the weights are read.
     check_length(max(Prompts.parse(ids, None, vocab).counts) + check_count("--max-new-tokens", max_new_tokens))
-    Sampling(temperature, top_p, seed, where)
+    Sampling(temperature, top_p, seed, where, top_k)
     loaded = load(
         source.name, method=method, offload=offload, budget=budget, indexer=indexer, rope_theta=rope_theta,
         dtype=dtype, device=where, db=db, strict=strict, revision=revision, quantization=quantization,
     )  # fmt: skip
-    if loaded.quantization:
-        print(f"{loaded.name} runs in {loaded.quantization}", file=sys.stderr)
-    if loaded.random_weights:
-        print(f"{loaded.name} has {RANDOM_NOTE}", file=sys.stderr)
+    common.say_how_it_runs(loaded)
 
-    streams, texts = [TextStream(vocabulary.tokenizer, one) for one in ids], [""] * len(ids)
-    live = len(ids) == 1 and not as_json
-
-    def show(index: int, piece: str) -> None:
-        texts[index] += piece
+    new_ids, texts = [list[int]() for _ in ids], [""] * len(ids)
+    live, start = len(ids) == 1 and not as_json, time.perf_counter()
+    for token in loaded.stream(
+        ids, max_new_tokens=max_new_tokens, temperature=temperature, top_p=top_p, top_k=top_k, stop=stop, seed=seed,
+        pool_blocks=pool_blocks,
+    ):  # fmt: skip
+        new_ids[token.sequence].append(token.id)
+        texts[token.sequence] += token.text
         if live:
-            print(piece, end="", flush=True)
-
-    start = time.perf_counter()
-    new_ids = loaded.generate(
-        ids, max_new_tokens=max_new_tokens, temperature=temperature, top_p=top_p, seed=seed,
-        pool_blocks=pool_blocks, on_token=lambda index, token: show(index, streams[index].step(token)),
-    )  # fmt: skip
-    for index, stream in enumerate(streams):
-        show(index, stream.finish())
+            print(token.text, end="", flush=True)
     seconds = round(time.perf_counter() - start, 3)
     if as_json:
         outputs = [{"ids": one, "text": text} for one, text in zip(new_ids, texts, strict=True)]
@@ -81,3 +75,5 @@ def generate(
         common.print_json(about | {"quantization": loaded.quantization, "seconds": seconds, "outputs": outputs})
     else:
         print("" if live else "\n".join(f"--- prompt {index}\n{text}" for index, text in enumerate(texts)))
+    if not all(map(str.strip, texts)) and vocabulary.chat_template:
+        print(f"An answer is empty. {loaded.name} is a chat model: try `nosa-tune chat`.", file=sys.stderr)

@@ -14,6 +14,7 @@ import typer
 
 from nosa_tune import __version__
 from nosa_tune.cli.bench import bench
+from nosa_tune.cli.chat import chat
 from nosa_tune.cli.exchange import export, import_
 from nosa_tune.cli.generate import generate
 from nosa_tune.cli.prefill import prefill
@@ -25,7 +26,7 @@ from nosa_tune.cli.show import show
 from nosa_tune.errors import NosaTuneError, NotFiniteError, SearchError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (search, show, refresh, prefill, generate, bench, regress, report, export, import_):
+for command in (search, show, refresh, prefill, generate, chat, bench, regress, report, export, import_):
     app.command(command.__name__.rstrip("_"))(command)
 
 

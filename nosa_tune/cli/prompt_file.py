@@ -5,7 +5,7 @@ import json
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from nosa_tune.checkpoint.vocabulary import Vocabulary
 from nosa_tune.errors import InputError
@@ -17,7 +17,7 @@ _VALUE = re.compile(r"\S")
 
 
 def read_prompts(path: Path, vocabulary: Vocabulary, vocab: int) -> list[list[int]]:
-    text = _read_text(path)
+    text = read_text(path)
     if path.suffix.lower() not in JSON:
         return [vocabulary.encode(text)]
     prompts = []
@@ -29,22 +29,26 @@ def read_prompts(path: Path, vocabulary: Vocabulary, vocab: int) -> list[list[in
     return prompts
 
 
-def _read_text(path: Path) -> str:
+def read_text(path: Path) -> str:
     try:
         with path.open("rb") as file:
-            data = file.read(MOST_BYTES + 1)
+            text = read_stream(file, str(path))
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
-    if len(data) > MOST_BYTES:
-        raise InputError(f"{path} is above the limit of {MOST_BYTES >> 20} MiB for a prompt file")
+    if not text.strip():
+        raise InputError(f"{path} is empty")
+    return text
+
+
+def read_stream(file: BinaryIO, name: str) -> str:
+    if len(data := file.read(MOST_BYTES + 1)) > MOST_BYTES:
+        raise InputError(f"{name} is above the limit of {MOST_BYTES >> 20} MiB for a prompt file")
     try:
         text = io.TextIOWrapper(io.BytesIO(data), encoding="utf-8-sig").read()
     except UnicodeDecodeError:
-        raise InputError(f"{path} is not UTF-8 text; save it as UTF-8") from None
+        raise InputError(f"{name} is not UTF-8 text; save it as UTF-8") from None
     if "\0" in text:
-        raise InputError(f"{path} is not UTF-8 text: it has NUL bytes, as UTF-16 does; save it as UTF-8")
-    if not text.strip():
-        raise InputError(f"{path} is empty")
+        raise InputError(f"{name} is not UTF-8 text: it has NUL bytes, as UTF-16 does; save it as UTF-8")
     return text
 
 
@@ -65,10 +69,14 @@ def _json_values(text: str, path: Path) -> Iterator[tuple[int, Any]]:
 
 
 def _prompts_in(value: Any, vocabulary: Vocabulary, vocab: int, *, listed: bool = False) -> list[list[int]]:
+    if isinstance(value, list) and value and all(isinstance(item, dict) and "role" in item for item in value):
+        value = {"messages": value}
     if isinstance(value, list) and value and not listed and not _is_ids(value):
         return [ids for item in value for ids in _prompts_in(item, vocabulary, vocab, listed=True)]
     record = value if isinstance(value, dict) else {"text" if isinstance(value, str) else "input_ids": value}
     text, ids, mask = map(record.get, ("text", "input_ids", "attention_mask"))
+    if "messages" in record and text is None and ids is None:
+        return [vocabulary.encode_chat(record["messages"])]
     if isinstance(text, str) and text and ids is None and mask is None:
         if re.search("[\ud800-\udfff]", text):
             raise InputError("the text has half of a surrogate pair, as when an emoji is cut in two")
@@ -79,9 +87,7 @@ def _prompts_in(value: Any, vocabulary: Vocabulary, vocab: int, *, listed: bool 
         if outside := [token for row in ids for token in row if abs(token) >= 2**63]:
             raise InputError(f"token id {outside[0]} is outside the vocabulary of {vocab}")
         return [row.tolist() for row in Prompts.parse(ids, mask, vocab).sequences]
-    raise InputError(
-        'expected either "text", a string, or "input_ids", a list of integers with any "attention_mask", and not empty'
-    )
+    raise InputError('expected either "text", a string, "messages", or "input_ids", a list of integers; and not empty')
 
 
 def _is_ids(value: Any) -> bool:

@@ -140,7 +140,7 @@ class Bench:
         cache = Cache(storage, model.engine)
         seconds = round(timed(lambda: model.prefill(ids, cache=cache), device), 4)
         flops = sum(flops_per_token(shape, model.engine.method, budget, seqlen).values())
-        tiles = model.overflows
+        tiles = model.runner.overflows
         mixed = tiles.united_tiles + tiles.tail_tiles
         as_published = self.is_as_published(row, budget) and batch == BATCH
         return Cell(

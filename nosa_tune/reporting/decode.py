@@ -2,14 +2,16 @@
 
 from dataclasses import dataclass
 
+from torch import Tensor
+
 from nosa_tune.dispatch.kernels import Kernels
 from nosa_tune.kernel_templates.budget import Budget
 from nosa_tune.kernel_templates.layout import blocks_for
 from nosa_tune.reporting.bench import Bench, Throughput, random_ids, timed
 from nosa_tune.reporting.published import DECODE_TOKENS_PER_SECOND
 from nosa_tune.runtime.cache import Cache
-from nosa_tune.runtime.decode.decoder import Decoder
-from nosa_tune.runtime.decode.generation import Sampling, generate_tokens
+from nosa_tune.runtime.decode.decoder import Decoder, step_blocks
+from nosa_tune.runtime.decode.generation import Sampling, draw_tokens
 from nosa_tune.runtime.memory import computing_on
 from nosa_tune.runtime.table import BATCH, LENGTHS, Row
 
@@ -35,13 +37,13 @@ def decode_cell(bench: Bench, row: Row, budget: Budget, batch: int, seqlen: int,
     # Greedy choices from random weights can settle on one token, whose blocks would never miss.
     sampling = Sampling(1.0, 1.0, 0, device)
     with computing_on(device):
-        kernels = Kernels.on(plan, device)
-        decoder = Decoder(model.engine, kernels, storage, steps, pool_blocks)
-        generate_tokens(decoder, logits, sampling, WARM_STEPS, frozenset(), None)
-        before = decoder.pages_fetched()
-        seconds = timed(
-            lambda: generate_tokens(decoder, decoder.logits, sampling, TIMED_STEPS, frozenset(), None), device
-        )
+        decoder = Decoder(model.engine, Kernels.on(plan, device), storage, step_blocks(seqlen, steps), pool_blocks)
+
+    def take(count: int, logits: Tensor) -> None:
+        list(draw_tokens(logits, lambda: decoder, sampling, [count + 1] * batch))
+
+    take(WARM_STEPS, logits)
+    before, seconds = decoder.pages_fetched(), timed(lambda: take(TIMED_STEPS, decoder.logits), device)
 
     fetched = (decoder.pages_fetched() - before) / (TIMED_STEPS * shape.layers * batch * shape.kv_heads)
     as_published = bench.is_as_published(row, budget) and (batch, seqlen) == (BATCH, LENGTHS[-1])

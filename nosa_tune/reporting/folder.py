@@ -56,4 +56,13 @@ class Measured:
 
 def _table_order(cell: Cell) -> tuple[object, ...]:
     budgets = bool(cell.budget), not cell.budget.startswith("96,"), cell.budget
-    return cell.gpu, cell.model != "nosa-8b", cell.table, budgets, parse_method(cell.method).rank, cell.method, cell.offload, cell.seqlen
+    return (
+        cell.gpu,
+        cell.model != "nosa-8b",
+        cell.table,
+        budgets,
+        parse_method(cell.method).rank,
+        cell.method,
+        cell.offload,
+        cell.seqlen,
+    )

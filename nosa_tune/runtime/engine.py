@@ -1,7 +1,8 @@
 """The engine: a model as the search, the benchmarks and `Model` run it, on calls that have been checked."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -20,6 +21,7 @@ from nosa_tune.runtime.wave import OffloadedWave, Wave, split_into_waves
 from nosa_tune.runtime.weights import Weights
 
 LOGIT_ROWS = 512  # at a time, so that the result is the only large tensor
+Take = Callable[[Tensor, Tensor], None]  # some indices into the flattened kept positions, and their logits
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -43,6 +45,10 @@ class Engine:
     def dtype(self) -> torch.dtype:
         return self.weights.embedding.dtype
 
+    @cached_property
+    def weights_digest(self) -> str:
+        return self.weights.digest(forecasts=self.method.forecasts)
+
     def prepared(self, calibration: np.ndarray | None = None) -> "Engine":
         """Ready to run: with whatever its method works out from the weights."""
         with computing_on(self.device):
@@ -63,14 +69,21 @@ class Engine:
             storage.reserve(lengths)
 
     def run(
-        self,
-        kernels: Kernels,
-        storage: Storage,
-        sequences: Sequence[np.ndarray],
-        kept: np.ndarray,
+        self, kernels: Kernels, storage: Storage, sequences: Sequence[np.ndarray], kept: np.ndarray,
         overflows: Overflows | None = None,
-    ) -> Tensor:
-        """Appends the sequences to the storage, and returns the logits at the `kept` positions, or 0 at -1.
+    ) -> Tensor:  # fmt: skip
+        """As `read`, but returns the logits [batch, kept, vocab], which are 0 where a position is -1."""
+        with computing_on(self.device):
+            logits = torch.zeros(*kept.shape, self.shape.vocab, device=self.device)
+            take = logits.flatten(0, 1).__setitem__
+        self.read(kernels, storage, sequences, kept, take, overflows)
+        return logits
+
+    def read(
+        self, kernels: Kernels, storage: Storage, sequences: Sequence[np.ndarray], kept: np.ndarray, take: Take,
+        overflows: Overflows | None = None,
+    ) -> None:  # fmt: skip
+        """Appends the sequences to the storage, and gives `take` the logits at the `kept` positions, a few at a time.
 
         With `overflows` it heeds and adds to them, which makes it wait for the GPU.
         """
@@ -78,18 +91,15 @@ class Engine:
         lengths = [held + count for held, count in zip(storage.lengths, counts, strict=True)]
         with computing_on(self.device):
             storage.reserve(lengths)
-            logits = torch.zeros(*kept.shape, self.shape.vocab, device=self.device)
             watch = Watch(kernels, self.shape.layers, self.device, overflows.shifted if overflows else frozenset())
             for members in split_into_waves(counts):
-                part = slice(members.start, members.stop)
                 with (OffloadedWave if self.offload else Wave)(storage, members, counts, watch) as wave:
-                    self._run_wave(wave, sequences[part], kept[part], logits[part])
+                    self._read_wave(wave, sequences, kept, take)
             if overflows:
                 overflows.learn(watch, sum(counts) * self.shape.q_heads)
             if self.offload and self.device.type == "cuda":
                 torch.cuda.current_stream().synchronize()  # the host now holds every layer's K and V
         storage.lengths = lengths
-        return logits
 
     def warm_up(self, kernels: Kernels, storage: Storage, sequences: Sequence[np.ndarray]) -> None:
         """Runs three layers, which compiles and allocates everything that all of them use. The storage stays empty."""
@@ -97,13 +107,12 @@ class Engine:
         replace(self, weights=self.weights.first_layers(3)).run(kernels, storage, sequences, last)
         storage.lengths = [0] * len(sequences)
 
-    def _run_wave(self, wave: Wave, sequences: Sequence[np.ndarray], kept: np.ndarray, logits: Tensor) -> None:
-        first_rows = np.array([rows.start for rows, _ in wave.batch])
-        targets = np.flatnonzero(kept >= 0)
-        wanted, sources = np.unique((first_rows[:, None] + kept).flat[targets], return_inverse=True)
-        states = forward(
-            self.method.prefill(self.weights, wave, wanted), upload(np.concatenate(sequences), self.device)
-        )
+    def _read_wave(self, wave: Wave, sequences: Sequence[np.ndarray], kept: np.ndarray, take: Take) -> None:
+        part, first_rows = slice(wave.sequences.start, wave.sequences.stop), np.array([r.start for r, _ in wave.batch])
+        targets = np.flatnonzero(kept[part] >= 0)
+        wanted, sources = np.unique((first_rows[:, None] + kept[part]).flat[targets], return_inverse=True)
+        ids, targets = upload(np.concatenate(sequences[part]), self.device), targets + part.start * kept.shape[1]
+        states = forward(self.method.prefill(self.weights, wave, wanted), ids)
         for start in range(0, len(targets), LOGIT_ROWS):
             source, target = (upload(rows[start : start + LOGIT_ROWS], self.device) for rows in (sources, targets))
-            logits.flatten(0, 1)[target] = self.weights.logits(wave.kernels, states[source]).float()
+            take(target, self.weights.logits(wave.kernels, states[source]).float())

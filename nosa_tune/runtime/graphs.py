@@ -43,8 +43,13 @@ def captured(run: Callable[[], object], device: torch.device) -> Callable[[], ob
         return run
     graph, stream = torch.cuda.CUDAGraph(), _capture_stream(device)
     stream.wait_stream(torch.cuda.current_stream(device))
-    with torch.cuda.stream(stream):
+    with torch.cuda.stream(stream), _no_collection():
         run()
-    with _no_collection(), torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):  # this waits
-        run()
+        # `torch.cuda.graph` would first give all cached memory back to the driver, which takes tenths of a second.
+        graph.capture_begin(capture_error_mode="thread_local")
+        try:
+            run()
+        finally:
+            graph.capture_end()
+    torch.cuda.current_stream(device).wait_stream(stream)
     return _Replay(graph, run)

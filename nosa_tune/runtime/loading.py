@@ -9,6 +9,7 @@ import torch
 
 from nosa_tune.checkpoint.architecture import Architecture
 from nosa_tune.checkpoint.source import PathLike, Source
+from nosa_tune.checkpoint.vocabulary import Vocabulary
 from nosa_tune.dispatch.dispatcher import Dispatcher
 from nosa_tune.kernel_templates.budget import Budget
 from nosa_tune.kernel_templates.workload import Gpu
@@ -61,15 +62,15 @@ def load(
     shape, budget = source.describe(budget, open_weights=True)
     weights = read_weights(source, shape, dtype, device, forecasts=chosen.forecasts)
     engine = Engine(weights=weights, method=chosen, offload=bool(offload), budget=budget).prepared(ids)
+    lasting = Source(source.name, revision=revision)  # it keeps no weight file mapped
     return Model(
         source.name,
         engine,
         Dispatcher.open(Gpu.of(device), db),
         strict=strict,
         random_weights=source.is_preset,
-        stop_ids=cache(
-            Source(source.name, revision=revision).stop_ids
-        ),  # a second source, which keeps no weight file mapped
+        stop_ids=cache(lasting.stop_ids),
+        vocabulary=Vocabulary(lasting),
         warn_above=math.inf if source.is_preset or rope_theta else shape.trained_length,
     )
 

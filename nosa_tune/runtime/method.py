@@ -31,6 +31,8 @@ class Method:
     forecasts: ClassVar[bool] = False  # whether it needs SparDA's projections
     steps_equal_prefill: ClassVar[bool] = True  # otherwise generated tokens are read again before any that follow
 
+    calibration_digest: str | None = None  # of the tokens that it was prepared with, if they have a say
+
     def templates(self, workload: Workload, offload: bool, schedule: ScheduleConfig | None) -> Templates:
         """All that a prefill with this schedule launches or, with none, a decode step."""
         if schedule is None:

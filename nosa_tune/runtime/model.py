@@ -1,30 +1,36 @@
-"""The model: checks a call, plans it, and hands it to the engine."""
+"""The model: its public calls, each of which checks its arguments and hands them to the runner."""
 
 import math
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Generator, Sequence
+from contextlib import closing, suppress
 from dataclasses import dataclass, field
-from typing import Generic, TypeVar
+from functools import partial
+from pathlib import Path
+from typing import Generic, TypedDict, TypeVar, Unpack
 
 import numpy as np
-import torch
+from tokenizers import Tokenizer
 from torch import Tensor
 
-from nosa_tune.checkpoint.source import RANDOM_NOTE
+from nosa_tune.checkpoint.chat import Messages
+from nosa_tune.checkpoint.source import RANDOM_NOTE, PathLike, Source
+from nosa_tune.checkpoint.vocabulary import TextStream, Vocabulary
 from nosa_tune.dispatch.dispatcher import Dispatcher
-from nosa_tune.dispatch.kernels import Kernels
 from nosa_tune.dispatch.plan import Plan
 from nosa_tune.errors import InputError
-from nosa_tune.runtime.cache import Cache, Contents
-from nosa_tune.runtime.decode.decoder import Decoder, pool_slots
-from nosa_tune.runtime.decode.generation import OnToken, Sampling, generate_tokens
+from nosa_tune.runtime.cache import Cache
+from nosa_tune.runtime.cache_file import read_cache
+from nosa_tune.runtime.decode.generation import Sampling
+from nosa_tune.runtime.decode.request import Request, Token, parse_limits, parse_stops
 from nosa_tune.runtime.engine import Engine
-from nosa_tune.runtime.memory import Need, check_cache_fits, computing_on
+from nosa_tune.runtime.memory import check_cache_fits
 from nosa_tune.runtime.options import check_count, check_length
-from nosa_tune.runtime.overflow import Overflows
-from nosa_tune.runtime.prompts import Prompts, parse_stop_ids
-from nosa_tune.runtime.storage import Storage
+from nosa_tune.runtime.prompts import Prompts, parse_pairs, parse_stop_ids
+from nosa_tune.runtime.runner import Runner, joined
 
+CHAT_TOKENS = 512  # the most in an answer, by default
+OnToken = Callable[[int, int], object]  # hears a sequence's index and its new token
 Value = TypeVar("Value")
 TokenIds = Tensor | np.ndarray | Sequence[Sequence[int] | Tensor | np.ndarray]
 
@@ -36,6 +42,23 @@ class PrefillOutput:
     plan: Plan = field(repr=False)
     random_weights: bool
     quantization: str | None = None
+
+
+class Options(TypedDict, total=False):
+    """Of a generation. The manual has each one's meaning."""
+
+    max_new_tokens: int | Sequence[int]
+    temperature: float
+    top_p: float
+    top_k: int | None
+    seed: int | None
+    stop: str | Sequence[str] | None
+    stop_ids: Sequence[int] | None
+    pool_blocks: int | None
+
+
+class _Undo(BaseException):
+    """Thrown into a generation whose callback has failed, so that its cache goes back to what it was."""
 
 
 class _Setting(Generic[Value]):
@@ -67,11 +90,12 @@ class Model:
         random_weights: bool,
         stop_ids: Callable[[], Sequence[int]] = list,
         warn_above: float = math.inf,
+        vocabulary: Vocabulary | None = None,
     ) -> None:
-        self.name, self.random_weights = name, random_weights
-        # These three are for nosa-tune's other packages, and are not public.
-        self.engine, self.dispatcher, self.overflows = engine, dispatcher, Overflows()
-        self._strict, self._stop_ids, self._warn_above = strict, stop_ids, warn_above
+        self.name, self.random_weights, self._stop_ids, self._warn_above = name, random_weights, stop_ids, warn_above
+        # These are for nosa-tune's other packages, and are not public.
+        self.engine, self.runner = engine, Runner(engine, dispatcher, strict=strict)
+        self.vocabulary = vocabulary or Vocabulary(Source(name))
 
     method = _Setting(lambda engine: engine.method.name)
     offload = _Setting(lambda engine: engine.offload)
@@ -79,6 +103,11 @@ class Model:
     device = _Setting(lambda engine: engine.device)
     quantization = _Setting(lambda engine: engine.shape.quantization or None)
     dtype = _Setting(lambda engine: engine.dtype)
+
+    @property
+    def tokenizer(self) -> Tokenizer | None:
+        """The checkpoint's `tokenizer.json`. A preset has none."""
+        return self.vocabulary.tokenizer
 
     def prefill(
         self,
@@ -97,9 +126,10 @@ class Model:
         prompts = Prompts.parse(input_ids, attention_mask, self.engine.shape.vocab)
         kept, cache = prompts.kept_positions(logits_to_keep), self._or_new(cache, len(prompts.counts))
         with cache.opened_by(self.engine) as contents:
-            held = np.array(cache.lengths)[:, None]
-            contents.keep(_joined(contents.ids, prompts.sequences))
-            logits, plan = self._read(contents, np.where(kept < 0, -1, held + kept))
+            held = np.array(contents.lengths)[:, None]
+            contents.hold(joined(contents.ids, prompts.sequences))
+            self._warn_if_long(max(contents.lengths))
+            logits, plan = self.runner.read(contents, np.where(kept < 0, -1, held + kept))
         return PrefillOutput(logits, cache, plan, self.random_weights, self.quantization)
 
     def generate(
@@ -107,55 +137,58 @@ class Model:
         input_ids: TokenIds | None = None,
         *,
         attention_mask: Tensor | None = None,
-        max_new_tokens: int = 64,
         cache: Cache | None = None,
-        temperature: float = 0.0,
-        top_p: float = 1.0,
-        seed: int | None = None,
-        stop_ids: Sequence[int] | None = None,
-        pool_blocks: int | None = None,
         on_token: OnToken | None = None,
+        **options: Unpack[Options],
     ) -> list[list[int]]:
-        """Reads the prompts as `prefill` does, and returns each sequence's new tokens, with any stop token last.
+        """Reads the prompts as `prefill` does, and returns each sequence's new tokens, with any stop last.
 
         With `cache` the prompts may be left out. It then holds the new tokens too, or on an error is left as it was.
-
-        Args:
-            temperature: 0 takes the likeliest token. Above that, tokens are drawn from the likeliest `top_p`.
-            stop_ids: by default, the checkpoint's end tokens.
-            pool_blocks: with offload, the blocks on the GPU per layer, sequence and KV head. By default, the budget.
-            on_token: called with a sequence's index and each token, as soon as that is known.
+        `on_token` is called with a sequence's index and each token, as soon as that is known.
         """
-        most, sampling = check_count("max_new_tokens", max_new_tokens), Sampling(temperature, top_p, seed, self.device)
-        stops = parse_stop_ids(self._stop_ids() if stop_ids is None else stop_ids, self.engine.shape.vocab)
-        if pool_blocks is not None and not (self.offload and self.engine.method.selects):
-            raise InputError("pool_blocks is for a sparse method with offload")
-        if pool_blocks is not None:
-            pool_blocks = check_count("pool_blocks", pool_blocks, least=self.budget.total)
-        if input_ids is not None:
-            sequences = Prompts.parse(input_ids, attention_mask, self.engine.shape.vocab).sequences
-        elif isinstance(cache, Cache) and all(cache.lengths):
-            sequences = [np.empty(0, np.int64)] * len(cache.lengths)
-        else:
-            raise InputError("generate needs input_ids, or a cache with at least one token in each sequence")
-
-        with self._or_new(cache, len(sequences)).opened_by(self.engine) as contents:
-            contents.keep(_joined(contents.ids, sequences))
-            storage, read = contents.storage, list(map(len, contents.ids))
-            kernels = self._prepare_to_decode(storage, read, most, pool_blocks)
-            try:
-                logits, _ = self._read(contents, np.array(read)[:, None] - 1)
-                with computing_on(self.device):
-                    decoder = Decoder(self.engine, kernels, storage, most, pool_blocks)
-                    new_ids = generate_tokens(decoder, logits[:, 0], sampling, most, stops, on_token)
-            finally:
-                torch.get_device_module(self.device).synchronize(self.device)  # the last step may still be writing
-            contents.keep(_joined(contents.ids, new_ids))
-            if self.engine.method.steps_equal_prefill:
-                storage.lengths = list(map(len, contents.ids))
-            if max(read) <= self._warn_above:
-                self._warn_if_long(max(map(len, contents.ids)), stacklevel=3)
+        cache, sequences = self._prompts(input_ids, attention_mask, cache)
+        request, new_ids = self._request(len(sequences), **options), [list[int]() for _ in sequences]
+        with closing(self._tokens(cache, request, partial(joined, new=sequences), with_text=False)) as tokens:
+            for token in tokens:
+                new_ids[token.sequence].append(token.id)
+                try:
+                    if on_token:
+                        on_token(token.sequence, token.id)
+                except BaseException:
+                    with suppress(_Undo):
+                        tokens.throw(_Undo)
+                    raise
         return new_ids
+
+    def stream(
+        self,
+        input_ids: TokenIds | None = None,
+        *,
+        attention_mask: Tensor | None = None,
+        cache: Cache | None = None,
+        **options: Unpack[Options],
+    ) -> Generator[Token, None, None]:
+        """As `generate`, token by token. If it is left early, the cache holds the tokens that it has given."""
+        cache, sequences = self._prompts(input_ids, attention_mask, cache)
+        return self._tokens(cache, self._request(len(sequences), **options), partial(joined, new=sequences))
+
+    def chat(self, messages: Messages, cache: Cache | None = None, **options: Unpack[Options]) -> str:
+        """The assistant's answer. With `cache`, only what that does not hold of the conversation is read."""
+        return "".join(token.text for token in self.stream_chat(messages, cache, **options))
+
+    def stream_chat(
+        self, messages: Messages, cache: Cache | None = None, **options: Unpack[Options]
+    ) -> Generator[Token, None, None]:
+        """As `chat`, token by token."""
+        cache, sequences = self._prompts([self.vocabulary.encode_chat(messages)], None, cache)
+        options.setdefault("max_new_tokens", CHAT_TOKENS)
+        return self._tokens(cache, self._request(1, **options), lambda held: sequences)
+
+    def score(self, contexts: TokenIds, continuations: TokenIds) -> list[Tensor]:
+        """For each pair, the log-probability of each token of the continuation, given all before it."""
+        sequences, scored = parse_pairs(contexts, continuations, self.engine.shape.vocab)
+        self._warn_if_long(max(map(len, sequences)))
+        return [logprobs for logprobs, _ in self.runner.score(sequences, scored)]
 
     def plan(self, seqlen: int, *, batch: int = 1, cached: int = 0, phase: str = "prefill") -> Plan:
         """The configs that would run `seqlen` new tokens after `cached` earlier ones, and where each came from.
@@ -163,21 +196,21 @@ class Model:
         With `phase="decode"`, those of the steps that would follow.
         """
         seqlen, cached = check_count("seqlen", seqlen), check_count("cached", cached, least=0)
-        total = check_length(seqlen + cached)
-        common = self.dtype, self.budget, check_count("batch", batch)
         if phase == "prefill":
-            workload = self.engine.shape.workload(*common, seqlen, cached)
-        elif phase == "decode":
-            workload = self.engine.shape.step_workload(*common, total)
-        else:
-            raise InputError(f"the phase must be 'prefill' or 'decode', not {phase!r}")
-        return self.dispatcher.plan(workload, self.engine.method, self.offload, strict=self._strict)
+            return self.runner.prefill_plan(check_count("batch", batch), seqlen, cached)
+        if phase == "decode":
+            return self.runner.decode_plan(check_count("batch", batch), seqlen + cached)
+        raise InputError(f"the phase must be 'prefill' or 'decode', not {phase!r}")
 
     def new_cache(self, *, batch: int = 1, max_len: int) -> Cache:
         """An empty cache with room for `batch` sequences of `max_len` tokens, allocated and pinned once."""
         length, batch = check_length(check_count("max_len", max_len)), check_count("batch", batch)
         check_cache_fits(self.engine.shape, self.dtype, self.device, offload=self.offload, tokens=batch * length)
         return Cache(self.engine.new_storage([length] * batch), self.engine)
+
+    def load_cache(self, path: PathLike) -> Cache:
+        """One that `Cache.save` wrote for the same weights and settings, with or without offload."""
+        return Cache(read_cache(Path(path), self.engine), self.engine)
 
     def _or_new(self, cache: Cache | None, batch: int) -> Cache:
         """The caller's cache, once it is seen to fit the call, or a new one."""
@@ -189,36 +222,50 @@ class Model:
             raise InputError(f"the cache holds {len(cache.lengths)} sequences, but input_ids has {batch}")
         return cache
 
-    def _read(self, contents: Contents, positions: np.ndarray) -> tuple[Tensor, Plan]:
-        """Brings the storage up to the tokens, and returns the logits at `positions` [batch, kept], or 0 at -1."""
-        storage, method, lengths = contents.storage, self.engine.method, list(map(len, contents.ids))
-        # A last token that the storage has already is read again, for its logits.
-        storage.lengths = [
-            method.resume_at(min(n, total - 1)) for n, total in zip(storage.lengths, lengths, strict=True)
-        ]
-        unread = [ids[start:] for ids, start in zip(contents.ids, storage.lengths, strict=True)]
-        counts, kept = list(map(len, unread)), np.maximum(positions - np.array(storage.lengths)[:, None], -1)
-        plan = self.plan(max(counts), batch=len(counts), cached=max(lengths) - max(counts))
-        Need.of_prefill(storage, method.schedule, plan, counts, kept.size).check(self.device)
-        self._warn_if_long(max(lengths), stacklevel=4)
-        logits = self.engine.run(Kernels.on(plan, self.device), storage, unread, kept, self.overflows)
-        if not logits.sum().isfinite():
-            raise self.engine.weights.not_finite()
-        return logits, plan
+    def _prompts(
+        self, input_ids: TokenIds | None, attention_mask: Tensor | None, cache: Cache | None
+    ) -> tuple[Cache, list[np.ndarray]]:
+        if input_ids is not None:
+            sequences = Prompts.parse(input_ids, attention_mask, self.engine.shape.vocab).sequences
+            return self._or_new(cache, len(sequences)), sequences
+        if isinstance(cache, Cache) and all(cache.lengths):
+            return cache, [np.empty(0, np.int64)] * len(cache.lengths)
+        raise InputError("generate needs input_ids, or a cache with at least one token in each sequence")
 
-    def _prepare_to_decode(self, storage: Storage, lengths: list[int], steps: int, pool_blocks: int | None) -> Kernels:
-        """Plans and makes room for the steps that follow a prefill, so that neither can fail after it."""
-        plan, longest = self.plan(max(lengths), batch=len(lengths), phase="decode"), check_length(max(lengths) + steps)
-        slots = self.engine.shape.layers * len(lengths) * pool_slots(self.engine, longest, pool_blocks)
-        self.engine.reserve(storage, [length + steps for length in lengths], slots * storage.block_bytes)
-        return Kernels.on(plan, self.device)
+    def _request(
+        self, batch: int, *, max_new_tokens: int | Sequence[int] = 64, temperature: float = 0.0, top_p: float = 1.0,
+        top_k: int | None = None, seed: int | None = None, stop: str | Sequence[str] | None = None,
+        stop_ids: Sequence[int] | None = None, pool_blocks: int | None = None,
+    ) -> Request:  # fmt: skip
+        limits, sampling = parse_limits(max_new_tokens, batch), Sampling(temperature, top_p, seed, self.device, top_k)
+        ends = parse_stop_ids(self._stop_ids() if stop_ids is None else stop_ids, self.engine.shape.vocab)
+        if (stops := parse_stops(stop)) and self.tokenizer is None:
+            raise InputError(f"stop needs a tokenizer, and {self.name} has no tokenizer.json")
+        if pool_blocks is not None:
+            if not (self.offload and self.engine.method.selects):
+                raise InputError("pool_blocks is for a sparse method with offload")
+            pool_blocks = check_count("pool_blocks", pool_blocks, least=self.budget.total)
+        return Request(limits, sampling, ends, stops, pool_blocks)
 
-    def _warn_if_long(self, length: int, stacklevel: int) -> None:
+    def _tokens(
+        self, cache: Cache, request: Request, prompts: Callable[[list[np.ndarray]], list[np.ndarray]], *,
+        with_text: bool = True,
+    ) -> Generator[Token, None, None]:  # fmt: skip
+        """`prompts` gives each whole prompt, from the tokens that the cache holds."""
+        with cache.opened_by(self.engine) as contents:
+            contents.hold(prompts(contents.ids))
+            self._warn_if_long(longest := max(contents.lengths))
+            streams = [TextStream(self.tokenizer, ids) if with_text or request.stops else None for ids in contents.ids]
+            yield from self.runner.generate(contents, request, streams)
+            if longest <= self._warn_above:
+                self._warn_if_long(max(contents.lengths))
+
+    def _warn_if_long(self, length: int) -> None:
         if length > self._warn_above:
             warnings.warn(
                 f"{self.name}'s config provides for {self._warn_above} tokens, and RoPE is not stretched further. "
                 "rope_theta= changes it (SparDA's benchmark sets 40000 for NOSA-8B).",
-                stacklevel=stacklevel,
+                stacklevel=3,
             )
 
     def __repr__(self) -> str:
@@ -226,7 +273,3 @@ class Model:
         return (
             f"<Model {self.name}: {self.method}, offload={self.offload}, budget {self.budget}, on {self.device}{note}>"
         )
-
-
-def _joined(held: list[np.ndarray], new: Sequence[np.ndarray | list[int]]) -> list[np.ndarray]:
-    return [np.concatenate([ids, np.asarray(more, np.int64)]) for ids, more in zip(held, new, strict=True)]

@@ -69,6 +69,17 @@ class Prompts:
         return np.where((positions >= 0) & (positions < counts), positions, -1)
 
 
+def parse_pairs(contexts: Any, continuations: Any, vocab: int) -> tuple[list[np.ndarray], list[int]]:
+    """Each context with its continuation, and the length of that, which may be 0."""
+    firsts, seconds = Prompts.parse(contexts, None, vocab).sequences, _rows(continuations, "continuations")
+    if len(firsts) != len(seconds):
+        raise InputError(f"there are {len(firsts)} contexts, but {len(seconds)} continuations")
+    whole = [
+        np.concatenate([first, second]) if len(second) else first for first, second in zip(firsts, seconds, strict=True)
+    ]
+    return Prompts.parse(whole, None, vocab).sequences, list(map(len, seconds))
+
+
 def parse_stop_ids(ids: Any, vocab: int) -> frozenset[int]:
     stops = frozenset(check_count("a stop token", token, least=0) for token in listed(ids))
     if outside := [token for token in stops if token >= vocab]:

@@ -12,6 +12,13 @@ from nosa_tune.checkpoint.architecture import Architecture
 from nosa_tune.kernel_templates.layout import BLOCK_TOKENS, WINDOWS_PER_BLOCK, LayerKV, blocks_for
 from nosa_tune.kernel_templates.pinned import host_empty
 
+MOST_ROOM = 1024  # tokens
+
+
+def with_room(length: int) -> int:
+    """For some more tokens, which then come without a copy."""
+    return length + min(length // 8, MOST_ROOM)
+
 
 class Extra(NamedTuple):
     """A tensor that a method keeps on the device, for each layer and each block or sequence."""
@@ -26,10 +33,24 @@ class Storage:
         offload: bool, batch: int, keeps: Sequence[Extra] = (),
     ) -> None:  # fmt: skip
         self.shape, self.dtype, self.device, self.offload, self.keeps = shape, dtype, device, offload, keeps
-        self.lengths = [0] * batch  # whatever lies past a sequence's length is meaningless, so a rollback only sets it
+        self._lengths = self._lowest = [0] * batch
         self.capacities = [0] * batch  # in blocks
         self.layers: list[LayerKV] = []  # with offload, their pages are in pinned host memory
         self.extras: list[Tensor] = []  # for each of `keeps`: [layers, blocks or sequences, *sizes]
+
+    @property
+    def lengths(self) -> list[int]:
+        """Whatever lies past a sequence's length is meaningless, so a rollback only sets these."""
+        return self._lengths
+
+    @lengths.setter
+    def lengths(self, lengths: list[int]) -> None:
+        self._lengths, self._lowest = lengths, list(map(min, self._lowest, lengths))
+
+    def take_lowest(self) -> list[int]:
+        """Each sequence's least length since this was last called. What lies before that is unchanged."""
+        lowest, self._lowest = self._lowest, self._lengths
+        return lowest
 
     @property
     def first_blocks(self) -> list[int]:

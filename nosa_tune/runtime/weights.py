@@ -1,5 +1,6 @@
 """A model's weights, laid out for the kernels, and their names in a checkpoint."""
 
+import hashlib
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
@@ -119,6 +120,15 @@ class Weights:
         return NotFiniteError(
             f"the logits are not finite: {next(faulty, 'an activation')} is NaN or infinite in {dtype}{remedy}"
         )
+
+    def digest(self, *, forecasts: bool) -> str:
+        """From the sums of each matrix's bits by row and by column, which the device finds at its memory's speed."""
+        hasher, named = hashlib.sha256(), self.named()
+        for name in sorted(name for name in named if forecasts or not name.endswith(FORECAST_NAMES)):
+            for tensor in weight if isinstance(weight := named[name], Scaled) else [weight]:
+                bits = torch.atleast_2d(tensor).view(torch.int32)
+                hasher.update(torch.cat([bits.sum(axis, dtype=torch.int32) for axis in (0, 1)]).cpu().numpy().tobytes())
+        return hasher.hexdigest()[:32]
 
     def first_layers(self, count: int) -> "Weights":
         return replace(self, layers=self.layers[:count])

@@ -33,7 +33,7 @@ def byte_level():
 
 def streamed(tokenizer, prompt, new):
     stream = TextStream(tokenizer, prompt)
-    return [*map(stream.step, new), stream.finish()]
+    return [*map(stream.step, new), stream.pending()]
 
 
 @pytest.fixture(scope="module", params=[byte_fallback, byte_level])

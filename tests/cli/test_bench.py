@@ -39,7 +39,7 @@ def test_decode_reports_the_blocks_fetched_and_what_random_weights_do_to_them(ru
     assert run(*common).code == 0
     result = run(*common, "--offload", "--pool-blocks", 99)
     resident, small, large = json.loads((tmp_path / "bench.json").read_text())["decode"]
-    assert [cell["pool_blocks"] for cell in (resident, small, large)] == [0, 6, 18]
+    assert [cell["pool_blocks"] for cell in (resident, small, large)] == [0, 6, 32]
     assert resident["blocks_fetched"] == 0 < large["blocks_fetched"] < 0.2 < 1 < small["blocks_fetched"] < 4
     assert "not comparable" in result.out
 

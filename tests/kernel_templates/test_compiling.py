@@ -82,7 +82,7 @@ def compile_step(method, offload, changes):
     weights, method = random_weights(shape, torch.bfloat16, cpu), METHODS[method]
     engine = Engine(weights=weights, method=method, offload=offload, budget=SMALL).prepared(np.arange(64))
     plan = Dispatcher(Gpu("any", 90)).plan(shape.step_workload(torch.bfloat16, SMALL, 1, 512), method, offload)
-    decoder = Decoder(engine, Kernels(plan, launch=True), engine.new_storage([512]), 512)
+    decoder = Decoder(engine, Kernels(plan, launch=True), engine.new_storage([512]), 8)
     with compile_only(90) as kernels:
         decoder(torch.zeros(1, dtype=torch.int64))
     return {kernel.name for kernel in kernels}

@@ -5,7 +5,7 @@ from pydoc_data.topics import topics
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load, load_file, save_file
 from tokenizers import Tokenizer
 from torch.nn import functional as F
 
@@ -108,7 +108,7 @@ def test_a_checkpoint_from_compressed_tensors_keeps_its_bits(tmp_path):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_a_checkpoint_with_a_scale_for_each_tile(tmp_path, dtype):
     peers.seeded("qwen3", tmp_path)
-    tensors, want = load_file(tmp_path / "model.safetensors"), {}
+    tensors, want = load((tmp_path / "model.safetensors").read_bytes()), {}
     for name in [name for name in tensors if name.endswith("_proj.weight")]:
         rows, columns = tensors[name].shape
         scales = tensors[f"{name}_scale_inv"] = (torch.rand(-(-rows // 128), -(-columns // 128)) + 0.5).to(dtype)

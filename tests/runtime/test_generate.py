@@ -12,7 +12,7 @@ from nosa_tune import InputError
 from nosa_tune.dispatch.kernels import Kernels
 from nosa_tune.kernel_templates.template import relative_error
 from nosa_tune.runtime.decode.attention import SelectingDecode
-from nosa_tune.runtime.decode.decoder import Decoder
+from nosa_tune.runtime.decode.decoder import Decoder, step_blocks
 from nosa_tune.runtime.decode.generation import Sampling
 from nosa_tune.runtime.methods.dense import DenseDecode
 from nosa_tune.runtime.methods.infinigen import InfiniGenDecode
@@ -32,7 +32,7 @@ def decode(model, prompts, starts, steps, *, launch=ON_GPU, pool_blocks=None):
         tensor.fill_(torch.nan)
     model.prefill([ids[:start] for ids, start in zip(prompts, starts, strict=True)], cache=cache)
     kernels = Kernels(model.plan(max(starts), batch=len(prompts), phase="decode"), launch=launch)
-    decoder = Decoder(model.engine, kernels, cache._contents.storage, steps, pool_blocks)
+    decoder = Decoder(model.engine, kernels, cache._contents.storage, step_blocks(max(starts), steps), pool_blocks)
     fed = torch.tensor([ids[start : start + steps] for ids, start in zip(prompts, starts, strict=True)], device=DEVICE)
     return torch.stack([decoder(tokens).clone() for tokens in fed.T], 1), decoder
 
@@ -225,7 +225,7 @@ def test_a_generation_frees_its_cache_without_the_garbage_collector(monkeypatch)
     gc.disable()
     try:
         tiny("sparda", True).generate([prompt(70)], max_new_tokens=3)
-        assert [storage() for storage in storages] == [None, None]
+        assert {storage() for storage in storages} == {None}
     finally:
         gc.enable()
 
@@ -269,7 +269,7 @@ def test_the_checkpoints_end_tokens_stop_a_generation(tmp_path):
     ],
 )
 def test_bad_options_are_refused_before_any_work(monkeypatch, options, cause):
-    monkeypatch.setattr(nosa_tune.Model, "prefill", None)
+    monkeypatch.setattr("nosa_tune.runtime.engine.Engine.read", None)
     with pytest.raises(InputError, match=cause):
         tiny("sparse", True).generate(**{"input_ids": [[1]]} | options)
 

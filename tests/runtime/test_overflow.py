@@ -47,6 +47,6 @@ def test_a_layer_that_keeps_overflowing_turns_to_the_shifted_kernel(tmp_path, db
     model = nosa_tune.load(folder, method="dense")
 
     first = model.prefill(ids, logits_to_keep=0).logits
-    assert (model.overflows.redone_tiles, model.overflows.shifted) == (2, {1})
+    assert (model.runner.overflows.redone_tiles, model.runner.overflows.shifted) == (2, {1})
     assert_same_logits(model.prefill(ids, logits_to_keep=0).logits, first)
-    assert model.overflows.redone_tiles == 2
+    assert model.runner.overflows.redone_tiles == 2

@@ -1,47 +1,72 @@
-"""The steps of one call, and the state that their CUDA graph reads."""
+"""A storage's steps, with the pool and the CUDA graph that they use. It lasts from call to call."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from nosa_tune.dispatch.kernels import Kernels
+from nosa_tune.kernel_templates.batch import upload
 from nosa_tune.kernel_templates.decode.step import RECENT_BLOCKS, Pool, Step
-from nosa_tune.kernel_templates.layout import blocks_for
+from nosa_tune.kernel_templates.layout import BLOCK_TOKENS, blocks_for
+from nosa_tune.kernel_templates.workload import bucket
 from nosa_tune.runtime.decode.attention import Decode, Stepping
 from nosa_tune.runtime.engine import Engine
 from nosa_tune.runtime.forward import forward
 from nosa_tune.runtime.graphs import captured
-from nosa_tune.runtime.storage import Storage
+from nosa_tune.runtime.storage import MOST_ROOM, Storage
 
 
-def pool_slots(engine: Engine, longest: int, pool_blocks: int | None) -> int:
-    """For each layer, sequence and KV head, when the sequences will have at most `longest` tokens."""
-    if not (engine.offload and engine.method.selects):
-        return 0
-    return min(pool_blocks or engine.budget.total, max(blocks_for(longest), RECENT_BLOCKS))
+def step_blocks(longest: int, steps: int) -> int:
+    """What sizes a step's grids and lists. It is the same throughout a bucket, so that kernels compile once."""
+    return blocks_for(bucket(max(longest, longest + steps - MOST_ROOM, 1)) + MOST_ROOM)
+
+
+def pool_slots(engine: Engine, blocks: int, pool_blocks: int | None) -> int:
+    """For each layer, sequence and KV head, when the sequences will have at most so many blocks."""
+    return min(pool_blocks or engine.budget.total, blocks) if engine.offload and engine.method.selects else 0
 
 
 class Decoder:
-    """Appends up to `steps` tokens to each sequence in a storage, whose `lengths` are the caller's to update."""
+    """Appends tokens to each sequence in a storage. Its room and its `lengths` are the caller's to see to."""
 
     def __init__(
-        self, engine: Engine, kernels: Kernels, storage: Storage, steps: int, pool_blocks: int | None = None
+        self, engine: Engine, kernels: Kernels, storage: Storage, blocks: int, pool_blocks: int | None = None
     ) -> None:
-        device, final = engine.device, [length + steps for length in storage.lengths]
-        storage.reserve(final)
-        step = Step.at(storage.lengths, storage.first_blocks[:-1], blocks_for(max(final)), device)
-        slots = pool_slots(engine, max(final), pool_blocks)
+        device, self._layers, self._pool_blocks = engine.device, storage.layers, pool_blocks
+        step, slots = (
+            Step.at(storage.lengths, storage.first_blocks[:-1], blocks, device),
+            pool_slots(engine, blocks, pool_blocks),
+        )
         self.pools = [Pool.empty(kv, step, slots) for kv in storage.layers] if slots else []
-        for pool, kv in zip(self.pools, storage.layers, strict=False):
-            pool.load_recent(kv, storage.first_blocks, storage.lengths)
-
         stepping = Stepping(kernels, engine.budget, storage, step, self.pools)
         self.attention = engine.method.decode(engine.weights, stepping)
         self.logits = torch.empty(len(step), engine.shape.vocab, device=device)  # of the latest step
         self._tokens = torch.zeros(len(step), dtype=torch.int64, device=device)
         self._replay: Callable[[], object] | None = None
+        self._starts, self._steps = storage.lengths, 0
+        self.resume()
+
+    def serves(self, lengths: Sequence[int], pool_blocks: int | None) -> bool:
+        """Whether it can take its storage to these lengths, which it cannot once that has moved."""
+        storage, step = self.attention.storage, self.attention.step
+        in_place = storage.layers is self._layers and storage.capacities_for(lengths) == storage.capacities
+        return in_place and blocks_for(max(lengths)) <= step.blocks and pool_blocks == self._pool_blocks
+
+    def resume(self) -> None:
+        """Goes on from the storage's lengths. The pools keep their blocks, unless one may have been rewritten."""
+        storage, step = self.attention.storage, self.attention.step
+        pooled = (np.array(self._starts) + self._steps) // BLOCK_TOKENS - RECENT_BLOCKS
+        rewritten = (np.array(storage.take_lowest()) // BLOCK_TOKENS <= pooled).any()
+        self._starts, self._steps = storage.lengths, 0
+        step.positions.copy_(upload(np.array(storage.lengths, np.int32), storage.device))
+        for pool, kv in zip(self.pools, storage.layers, strict=False):
+            if rewritten:
+                pool.held.fill_(-1)
+                pool.slot_of.fill_(-1)
+            pool.load_recent(kv, storage.first_blocks, storage.lengths)
 
     def __call__(self, tokens: Tensor, advance: Tensor | bool = True) -> Tensor:
         """Queues a step, and returns its logits [batch, vocab], which the next step overwrites.
@@ -49,6 +74,7 @@ class Decoder:
         A sequence that does not `advance` only writes past its end, where nothing has any meaning.
         """
         self._tokens.copy_(tokens)
+        self._steps += 1
         if self._replay is None:
             self._replay = captured(partial(_step, self.attention, self._tokens, self.logits), tokens.device)
         else:

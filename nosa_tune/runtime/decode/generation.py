@@ -1,27 +1,31 @@
 """Choosing tokens, and the loop that feeds them back."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from nosa_tune.errors import InputError
+from nosa_tune.kernel_templates.batch import upload
 from nosa_tune.runtime.decode.decoder import Decoder
+from nosa_tune.runtime.memory import computing_on
 from nosa_tune.runtime.options import check_count, plain
-
-OnToken = Callable[[int, int], object]  # hears a sequence's index and its new token
 
 
 class Sampling:
-    def __init__(self, temperature: float, top_p: float, seed: int | None, device: torch.device) -> None:
+    def __init__(
+        self, temperature: float, top_p: float, seed: int | None, device: torch.device, top_k: int | None = None
+    ) -> None:
         temperature, top_p = plain(temperature), plain(top_p)
         if not isinstance(temperature, int | float) or not 0 <= temperature < math.inf:
             raise InputError(f"temperature must be 0, for greedy, or a positive number, not {temperature!r}")
         if not isinstance(top_p, int | float) or not 0 < top_p <= 1:
             raise InputError(f"top_p must be above 0 and at most 1, not {top_p!r}")
-        if top_p < 1 and not temperature:
-            raise InputError("top_p is for sampling, which needs a temperature above 0")
+        self.top_k = None if top_k is None else check_count("top_k", top_k)
+        if (top_p < 1 or self.top_k) and not temperature:
+            raise InputError(f"top_{'p' if top_p < 1 else 'k'} is for sampling, which needs a temperature above 0")
         self.temperature, self.top_p, self.generator = temperature, top_p, None
         if seed is not None:
             self.generator = torch.Generator(device).manual_seed(check_count("seed", seed, least=0) % 2**64)
@@ -29,6 +33,9 @@ class Sampling:
     def __call__(self, logits: Tensor) -> Tensor:
         if not self.temperature:
             return logits.argmax(1)
+        logits = logits.nan_to_num(0, 0, 0)  # the caller names those, and a draw from them would end the CUDA context
+        if self.top_k and self.top_k < logits.shape[1]:
+            logits = logits.masked_fill(logits < logits.topk(self.top_k).values[:, -1:], -torch.inf)
         # Shifted first, so that no temperature is so low that they overflow.
         chances = ((logits - logits.amax(1, keepdim=True)).double() / self.temperature).softmax(1)
         if self.top_p < 1:
@@ -37,31 +44,26 @@ class Sampling:
         return chances.multinomial(1, generator=self.generator)[:, 0]
 
 
-def generate_tokens(
-    decoder: Decoder, logits: Tensor, sampling: Sampling, most: int, stop_ids: frozenset[int], on_token: OnToken | None
-) -> list[list[int]]:
-    """Up to `most` tokens for each sequence, from the logits for its first. Each one returned is in the cache too."""
-    device, streams = logits.device, torch.get_device_module(logits.device)
-    stops = torch.tensor(sorted(stop_ids), dtype=torch.int64, device=device)
-    tokens, running = sampling(logits), torch.ones(len(logits), dtype=torch.bool, device=device)
-    finite = torch.ones_like(running)
-    new_ids: list[list[int]] = [[] for _ in logits]
-    unfinished = list(range(len(logits)))
-    for _ in range(most):
-        # The host reads the tokens while the GPU is already at work on their step.
-        on_host, copied = tokens.where(finite, -1).to("cpu", non_blocking=True), streams.Event()
-        copied.record()
-        logits = decoder(tokens, running)
-        running = running & (tokens[:, None] != stops).all(1)
-        finite = logits.sum(1).isfinite() | ~running
-        tokens = torch.where(running, sampling(logits.nan_to_num(0, 0, 0)), tokens)
-        copied.synchronize()
-        if min(latest := on_host.tolist()) < 0:
-            raise decoder.attention.weights.not_finite()
-        for index in unfinished:
-            new_ids[index].append(latest[index])
-            if on_token:
-                on_token(index, latest[index])
-        if not (unfinished := [index for index in unfinished if latest[index] not in stop_ids]):
-            break
-    return new_ids
+def draw_tokens(
+    logits: Tensor, start_decoder: Callable[[], Decoder], sampling: Sampling, limits: Sequence[int]
+) -> Iterator[list[tuple[int, float]]]:
+    """Round by round, each sequence's token and its log-probability, from the logits for its first.
+
+    A sequence's tokens mean nothing past its limit. The last round's are not fed back, and the decoder is started
+    only after the first, which thus comes at once.
+    """
+    device, decoder, rounds = logits.device, None, max(limits)
+    steps = upload(np.array(limits) - 1, device)
+    for nth in range(rounds):
+        with computing_on(device):
+            tokens, copied = sampling(logits), torch.get_device_module(device).Event()
+            logprobs = logits.gather(1, tokens[:, None])[:, 0] - logits.logsumexp(1)
+            on_host = [part.to("cpu", non_blocking=True) for part in (tokens, logprobs)]
+            copied.record()
+            if decoder and nth + 1 < rounds:  # the host then reads the tokens while the GPU is at work on their step
+                logits = decoder(tokens, steps > nth)
+            copied.synchronize()
+        yield list(zip(on_host[0].tolist(), on_host[1].tolist(), strict=True))
+        if not decoder and nth + 1 < rounds:
+            with computing_on(device):
+                logits = (decoder := start_decoder())(tokens, steps > nth)

@@ -20,6 +20,7 @@ from nosa_tune.kernel_templates.batch import Batch, upload
 from nosa_tune.kernel_templates.budget import Budget
 from nosa_tune.kernel_templates.decode.forecasts import StepSpeculation
 from nosa_tune.kernel_templates.decode.step import PartialKeys
+from nosa_tune.kernel_templates.fingerprint import digest
 from nosa_tune.kernel_templates.layout import BLOCK_TOKENS, PARTIAL_CHANNELS, LayerKV, blocks_for
 from nosa_tune.kernel_templates.workload import Gpu
 from nosa_tune.runtime.decode.attention import Decode, LookaheadDecode, Stepping
@@ -124,6 +125,7 @@ def _summed_queries(shape: Architecture, layer: Layer) -> Projection:
 class InfiniGen(Method):
     basis: Tensor | None = None
     guesses: tuple[Projection, ...] = ()  # from each layer's input, to the next one's summed queries
+    calibration_digest: str | None = None
 
     name, rank, usual_offloads = "infinigen", 2, (True,)
     # With Sparse's schedule, it gives the very same logits.
@@ -151,7 +153,9 @@ class InfiniGen(Method):
         calibrating = Calibration(weights, Wave(storage, range(1), [len(ids)], watch))
         forward(calibrating, upload(ids, device))
         guesses = tuple(_summed_queries(shape, layer) for layer in weights.layers[1:])
-        return replace(self, basis=calibrating.basis(), guesses=guesses)
+        return replace(
+            self, basis=calibrating.basis(), guesses=guesses, calibration_digest=digest(map(str, ids.tolist()))
+        )
 
     def prefill(self, weights: Weights, wave: Wave, wanted: np.ndarray) -> Prefill:
         assert self.basis is not None

@@ -1,0 +1,50 @@
+"""What is behind a cache."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from torch import Tensor
+
+from nosa_tune.runtime.decode.decoder import Decoder
+from nosa_tune.runtime.memory import Need, computing_on
+from nosa_tune.runtime.storage import Storage
+
+
+@dataclass
+class Contents:
+    """Each sequence's tokens, and a storage that has read the first `storage.lengths` of them.
+
+    The tokens are what a cache holds. Any that the storage lacks are read at the start of the next call.
+    """
+
+    ids: list[np.ndarray]
+    storage: Storage
+    logits: Tensor | None = None  # [batch, vocab] after the last tokens, if they are known
+    decoder: Decoder | None = None
+
+    @property
+    def lengths(self) -> list[int]:
+        return list(map(len, self.ids))
+
+    def hold(self, ids: list[np.ndarray]) -> None:
+        """Takes these tokens in place of its own. The storage keeps as much as the two have in common."""
+        common = list(map(_common_prefix, self.ids, ids))
+        if not common == self.lengths == list(map(len, ids)):
+            self.logits = None
+        self.ids, self.storage.lengths = ids, list(map(min, self.storage.lengths, common))
+
+    def select(self, sequences: list[int]) -> "Contents":
+        """A copy of each of these."""
+        capacities, device = [self.storage.capacities[index] for index in sequences], self.storage.device
+        on_device, pinned = self.storage.bytes_for(capacities)
+        Need(cache=on_device, pinned=pinned).check(device)
+        with computing_on(device):
+            logits = None if self.logits is None else self.logits[sequences]
+            return Contents(
+                [self.ids[index] for index in sequences], self.storage.select(sequences, capacities), logits
+            )
+
+
+def _common_prefix(ours: np.ndarray, theirs: np.ndarray) -> int:
+    both = min(len(ours), len(theirs))
+    return int(np.append(ours[:both] != theirs[:both], True).argmax())

@@ -1,0 +1,67 @@
+"""What a generation is asked for, checked before any work, and when each of its sequences ends."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from nosa_tune.checkpoint.vocabulary import TextStream
+from nosa_tune.errors import InputError
+from nosa_tune.runtime.decode.generation import Sampling
+from nosa_tune.runtime.options import check_count, listed, plain
+
+
+class Token(NamedTuple):
+    """One new token of one sequence in a batch."""
+
+    sequence: int
+    id: int
+    text: str  # what it adds. That is empty while a later token could still change it, or make it part of a stop.
+    logprob: float  # under the model itself, whatever the temperature
+
+
+@dataclass(frozen=True)
+class Request:
+    limits: list[int]
+    sampling: Sampling
+    stop_ids: frozenset[int]
+    stops: list[str]
+    pool_blocks: int | None
+
+
+def parse_limits(max_new_tokens: int | Sequence[int], batch: int) -> list[int]:
+    limits = list(given) if isinstance(given := plain(max_new_tokens), list | tuple) else [given] * batch
+    if len(limits) != batch:
+        raise InputError(f"max_new_tokens has {len(limits)} lengths, but there are {batch} sequences")
+    return [check_count("max_new_tokens", limit) for limit in limits]
+
+
+def parse_stops(stop: str | Sequence[str] | None) -> list[str]:
+    stops = [] if stop is None else listed(stop)
+    if not all(isinstance(text, str) and text for text in stops):
+        raise InputError(f"stop must be strings, none of them empty, not {stop!r}")
+    return stops
+
+
+class Ending:
+    """Follows one sequence to its limit, a stop token or a stop string. Its text leaves out any stop string."""
+
+    def __init__(self, request: Request, sequence: int, stream: TextStream | None) -> None:
+        self._request, self._left, self._stream = request, request.limits[sequence], stream
+        self._held, self.reached = "", False
+
+    def text_of(self, token: int) -> str:
+        self._left -= 1
+        self.reached = not self._left or token in self._request.stop_ids
+        if self._stream is None:
+            return ""
+        text, stops = self._held + self._stream.step(token), self._request.stops
+        whole = text + self._stream.pending() if stops or self.reached else text
+        if found := [at for stop in stops if (at := whole.find(stop)) >= 0]:
+            self.reached = True
+            return whole[: min(found)]
+        if self.reached:
+            return whole
+        starts = (len(text) - size for stop in stops for size in range(1, len(stop)) if text.endswith(stop[:size]))
+        cut = min(starts, default=len(text))
+        self._held = text[cut:]
+        return text[:cut]

@@ -1,0 +1,70 @@
+"""Compiling a plan's kernels side by side, before its first call would compile them one after another."""
+
+import threading
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from functools import partial
+from typing import Any
+from unittest import mock
+
+import numpy as np
+import torch
+from triton.runtime import JITFunction
+
+from nosa_tune.dispatch.kernels import Kernels
+from nosa_tune.kernel_templates.layout import BLOCK_TOKENS
+from nosa_tune.runtime import host
+from nosa_tune.runtime.decode.decoder import Decoder
+from nosa_tune.runtime.engine import Engine
+from nosa_tune.runtime.forward import forward
+from nosa_tune.runtime.memory import computing_on
+
+_one_at_a_time = threading.Lock()
+
+
+@contextmanager
+def compiling(device: torch.device) -> Iterator[None]:
+    """This thread's launches inside run nothing. They compile on all cores, and the block ends when all have."""
+    thread, seen = threading.get_ident(), set[object]()
+
+    def compile_instead(kernel: JITFunction, *arguments: Any, **options: Any) -> Any:
+        if threading.get_ident() != thread:
+            return run(kernel, *arguments, **options)
+        pairs = zip(kernel.params, arguments, strict=False)
+        kinds = (value if one.is_constexpr else type(value) for one, value in pairs)
+        if (key := (kernel.fn, *kinds, *(item for item in options.items() if item[0] != "grid"))) not in seen:
+            seen.add(key)
+            threads.submit(_compile, partial(run, kernel, *arguments, **options | {"warmup": True}), device)
+        return None
+
+    with _one_at_a_time, ThreadPoolExecutor(host.cores()) as threads:
+        run = JITFunction.run
+        with mock.patch.object(JITFunction, "run", compile_instead), computing_on(device):
+            yield
+
+
+def _compile(compile_kernel: partial[Any], device: torch.device) -> None:
+    with computing_on(device), suppress(Exception):  # the real launch will report it
+        _ = compile_kernel().run  # which builds its launcher and loads it
+
+
+def rehearse_prefill(engine: Engine, kernels: Kernels) -> None:
+    """One block past the budget launches all that any prefill does, and two layers all that any model does."""
+    engine = _two_layers(engine)
+    held = min(kernels.budget.total * BLOCK_TOKENS, max(kernels.plan.workload.keys - BLOCK_TOKENS, 0))
+    storage = engine.new_storage([held + BLOCK_TOKENS])
+    storage.lengths = [held]
+    engine.run(kernels, storage, [np.zeros(BLOCK_TOKENS, np.int64)], np.full((1, 1), BLOCK_TOKENS - 1))
+
+
+def rehearse_step(engine: Engine, kernels: Kernels, batch: int, blocks: int, pool_blocks: int | None) -> None:
+    engine = _two_layers(engine)
+    attention = Decoder(engine, kernels, engine.new_storage([1] * batch), blocks, pool_blocks).attention
+    engine.weights.logits(kernels, forward(attention, torch.zeros(batch, dtype=torch.int64, device=engine.device)))
+
+
+def _two_layers(engine: Engine) -> Engine:
+    weights = engine.weights.first_layers(2)
+    return replace(engine, weights=replace(weights, architecture=replace(engine.shape, layers=len(weights.layers))))
