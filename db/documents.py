@@ -28,7 +28,7 @@ def read_document(path: Path, kind: type[Document], what: str, newest_format: in
         raise InputError(f"cannot read {what} {path}: it is not valid JSON: {error}") from error
     except RecursionError:
         raise InputError(f"cannot read {what} {path}: it is nested too deeply") from None
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, msgspec.ValidationError) as error:
         raise InputError(f"cannot read {what} {path}: {error}") from error
 
 

@@ -89,7 +89,7 @@ class Store:
                 for row in connection.execute(query.filter_by(**equal).order_by(text("rowid"))).mappings():
                     try:
                         records.append(msgspec.convert({str(name): value for name, value in row.items()}, kind))
-                    except ValueError as error:
+                    except (ValueError, msgspec.ValidationError) as error:
                         faults.append(f"{table.name}: {error}")
         if faults:
             warnings.warn(f"left out {len(faults)} damaged rows of {self.path}, the first in {faults[0]}", stacklevel=4)

@@ -17,6 +17,7 @@ from nosa_tune.errors import (
 
 if TYPE_CHECKING:
     from nosa_tune.dispatch.plan import Plan
+    from nosa_tune.integrations.hugging_face import register_transformers
     from nosa_tune.kernel_templates.budget import Budget
     from nosa_tune.kernel_templates.template import Config, Cost, Template
     from nosa_tune.kernel_templates.workload import Gpu, Workload
@@ -51,11 +52,13 @@ __all__ = [
     "TunedKernel",
     "Workload",
     "load",
+    "register_transformers",
     "sparse_attention",
     "tune",
 ]
 _HOMES = {
     "dispatch.plan": ("Plan",),
+    "integrations.hugging_face": ("register_transformers",),
     "kernel_templates.budget": ("Budget",),
     "kernel_templates.template": ("Config", "Cost", "Template"),
     "kernel_templates.workload": ("Gpu", "Workload"),

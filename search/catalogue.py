@@ -88,7 +88,7 @@ def workload_of(key: Json) -> Workload:
             raise ValueError("it has fewer query heads than KV heads")
         fields["dtype"], fields["budget"] = getattr(torch, key["dtype"]), Budget.parse(fields["budget"])
         return Workload(**fields)
-    except ValueError as error:
+    except (ValueError, msgspec.ValidationError) as error:
         raise InputError(f"invalid workload {key}: {error}") from error
 
 

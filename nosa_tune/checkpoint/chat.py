@@ -32,6 +32,17 @@ def _refuse(message: str) -> NoReturn:
     raise jinja2.TemplateError(message)
 
 
+def _settings(source: Source) -> dict[str, Any]:
+    files = filter(None, map(source.file, ("special_tokens_map.json", "tokenizer_config.json")))
+    return {name: value for file in files for name, value in read_json(file).items()}
+
+
+def special_tokens(source: Source) -> dict[str, Any]:
+    """Such as `bos_token`, as text."""
+    tokens = {name: value for name, value in _settings(source).items() if name.endswith("_token") and value}
+    return {name: value.get("content") if isinstance(value, dict) else value for name, value in tokens.items()}
+
+
 class ChatTemplate:
     """It runs in Jinja's sandbox, with the names that transformers gives a template."""
 
@@ -49,18 +60,13 @@ class ChatTemplate:
 
     @classmethod
     def of(cls, source: Source) -> "ChatTemplate | None":
-        names = ("special_tokens_map.json", "tokenizer_config.json")
-        settings = {
-            key: value for name in names if (path := source.file(name)) for key, value in read_json(path).items()
-        }
+        settings = _settings(source)
         text = read_text(path) if (path := source.file("chat_template.jinja")) else settings.get("chat_template")
         if isinstance(text, list):  # several, by name
             text = next(
                 (one.get("template") for one in text if isinstance(one, dict) and one.get("name") == "default"), None
             )
-        tokens = {name: value for name, value in settings.items() if name.endswith("_token") and value}
-        tokens = {name: value.get("content") if isinstance(value, dict) else value for name, value in tokens.items()}
-        return cls(text, tokens) if isinstance(text, str) else None
+        return cls(text, special_tokens(source)) if isinstance(text, str) else None
 
     def render(self, messages: Messages) -> str:
         """Up to where the assistant's answer starts."""

@@ -121,7 +121,9 @@ class Source:
         """Copies the checked tensors in, one at a time, and quantises those whose targets are in FP8."""
         pairs = [(target, self._stored[name]) for name, target in targets.items() if name in self._stored]
         console = Console(stderr=True)
-        for target, stored in track(pairs, "Loading", console=console, transient=True, disable=not console.is_terminal):
+        for target, stored in (
+            track(pairs, "Loading", console=console, transient=True) if console.is_terminal else pairs
+        ):
             stored.copy_to(target)
 
     @cached_property

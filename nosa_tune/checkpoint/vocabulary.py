@@ -8,7 +8,7 @@ from functools import cached_property
 import numpy as np
 from tokenizers import Tokenizer
 
-from nosa_tune.checkpoint.chat import ChatTemplate, Messages
+from nosa_tune.checkpoint.chat import ChatTemplate, Messages, special_tokens
 from nosa_tune.checkpoint.source import Source
 from nosa_tune.errors import InputError
 
@@ -41,6 +41,10 @@ class Vocabulary:
     @cached_property
     def chat_template(self) -> ChatTemplate | None:
         return ChatTemplate.of(self._source)
+
+    def special_id(self, name: str) -> int | None:
+        text = special_tokens(self._source).get(name)
+        return self.tokenizer.token_to_id(text) if self.tokenizer and isinstance(text, str) else None
 
     def decode(self, token: int) -> str | None:
         return self.tokenizer and self.tokenizer.decode([token], skip_special_tokens=False)

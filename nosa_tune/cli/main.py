@@ -18,6 +18,7 @@ from nosa_tune.cli.chat import chat
 from nosa_tune.cli.exchange import export, import_
 from nosa_tune.cli.generate import generate
 from nosa_tune.cli.prefill import prefill
+from nosa_tune.cli.quality import quality
 from nosa_tune.cli.refresh import refresh
 from nosa_tune.cli.regress import regress
 from nosa_tune.cli.report import report
@@ -26,7 +27,7 @@ from nosa_tune.cli.show import show
 from nosa_tune.errors import NosaTuneError, NotFiniteError, SearchError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (search, show, refresh, prefill, generate, chat, bench, regress, report, export, import_):
+for command in (search, show, refresh, prefill, generate, chat, quality, bench, regress, report, export, import_):
     app.command(command.__name__.rstrip("_"))(command)
 
 

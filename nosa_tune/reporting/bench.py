@@ -14,6 +14,7 @@ import triton
 from msgspec import Meta
 
 from nosa_tune.checkpoint.source import Source
+from nosa_tune.checkpoint.vocabulary import Vocabulary
 from nosa_tune.db.records import Amount, Count, Text
 from nosa_tune.dispatch.dispatcher import Dispatcher
 from nosa_tune.dispatch.kernels import Kernels
@@ -122,8 +123,9 @@ class Bench:
         if name not in self._prepared:
             self._prepared[name] = replace(self.engine, method=METHODS[name], budget=budget).prepared().method
         engine = replace(self.engine, method=self._prepared[name], offload=offload, budget=budget)
+        preset, vocabulary = self.source.is_preset, Vocabulary(self.source)
         return Model(
-            self.source.name, engine, self.dispatcher, strict=self.strict, random_weights=self.source.is_preset
+            self.source.name, engine, self.dispatcher, strict=self.strict, random_weights=preset, vocabulary=vocabulary
         )
 
     def cell(self, row: Row, budget: Budget, batch: int, seqlen: int) -> Cell:

@@ -83,3 +83,15 @@ def convergence(curves: Mapping[str, Sequence[float]]) -> bytes:
         axes.yaxis.set_major_formatter(PercentFormatter(1))
         figure.legend(loc="outside right center")
         return _svg(figure)
+
+
+def bars(panels: Mapping[str, Mapping[str, float]]) -> bytes:
+    """A panel for each measure that has values, with the same names in each."""
+    shown = {measure: values for measure, values in panels.items() if values}
+    with _drawing(1.2 + 0.4 * max(map(len, shown.values()))) as figure:
+        grid = figure.subplots(1, len(shown), sharey=True, squeeze=False)[0]
+        for axes, (measure, values) in zip(grid, shown.items(), strict=True):
+            axes.bar_label(axes.barh(list(values), list(values.values())), fmt=" %.3g")
+            axes.set(xlabel=measure, xmargin=0.15)
+        grid[0].invert_yaxis()
+        return _svg(figure)

@@ -1,27 +1,17 @@
 """`nosa_tune.sparse_attention`: the tuned operator alone, as a `torch.library` custom op."""
 
-import itertools
 import math
 from collections.abc import Sequence
-from functools import cache
 
 import torch
 from torch import Tensor
 
 from nosa_tune.checkpoint.architecture import HEAD_DIMS
-from nosa_tune.dispatch.dispatcher import Dispatcher
-from nosa_tune.dispatch.kernels import Kernels
 from nosa_tune.errors import InputError
-from nosa_tune.kernel_templates.attention.softmax import new_tally
-from nosa_tune.kernel_templates.batch import Batch, Piece
 from nosa_tune.kernel_templates.budget import Budget
-from nosa_tune.kernel_templates.compress import Compress
-from nosa_tune.kernel_templates.layout import LayerKV, blocks_for, logit_scale
-from nosa_tune.kernel_templates.workload import Gpu, Workload, bucket
-from nosa_tune.runtime.attention import attend_sparse
 from nosa_tune.runtime.memory import computing_on
-from nosa_tune.runtime.methods import sparse
-from nosa_tune.runtime.options import check_length, parse_device, parse_dtype, plain
+from nosa_tune.runtime.options import plain
+from nosa_tune.runtime.paged import PagedKeys
 
 
 def sparse_attention(
@@ -65,43 +55,17 @@ def _sparse_attention(
     if not q.numel():
         return q.new_empty(q.shape)
     budget = Budget(total=sizes[0], select=sizes[1], local=sizes[2], init=sizes[3])
-    (q_heads, head_dim), kv_heads, device = q.shape[-2:], k.shape[-2], parse_device(q.device)
-    workload = Workload(
-        hidden=q_heads * head_dim,  # only to find the schedule of a similar model
-        mlp=4 * q_heads * head_dim,
-        q_heads=q_heads,
-        kv_heads=kv_heads,
-        head_dim=head_dim,
-        dtype=parse_dtype(q.dtype, device),
-        budget=budget.by_query_only() if cis is None else budget,
-        batch=bucket(len(keys)),
-        queries=bucket(max(queries)),
-        keys=bucket(check_length(max(keys))),
-    )
-    kernels = Kernels.on(_dispatcher(Gpu.of(device)).plan(workload, sparse.METHOD, False), device)
-
-    *first_blocks, blocks = itertools.accumulate(map(blocks_for, keys), initial=0)
-    whole = [Piece(first, 0, length) for first, length in zip(first_blocks, keys, strict=True)]
-    asked = [piece._replace(start=piece.stop - count) for piece, count in zip(whole, queries, strict=True)]
-    all_keys, batch = (Batch(tuple(piece for piece in pieces if piece.tokens), device) for pieces in (whole, asked))
-    with computing_on(device):
-        kv = LayerKV.empty(blocks, kv_heads, head_dim, q.dtype, device)
-        kv.write(all_keys.slots, k.flatten(0, -3), v.flatten(0, -3), None if cis is None else cis.flatten(0, -2))
-        kernels[Compress](kv, all_keys)
-        packed = q.flatten(0, -3)
-        if not packed.is_contiguous() or packed.data_ptr() % 16:
-            packed = packed.clone(memory_format=torch.contiguous_format)
-        return attend_sparse(kernels, packed, kv, batch, logit_scale(head_dim, scale), new_tally(device)).view(q.shape)
+    with computing_on(q.device):
+        paged = PagedKeys(len(keys), k)
+        paged.append(k.flatten(0, -3), v.flatten(0, -3), None if cis is None else cis.flatten(0, -2), keys)
+        return paged.attend(q.flatten(0, -3), queries, budget.by_query_only() if cis is None else budget, scale).view(
+            q.shape
+        )
 
 
 @_sparse_attention.register_fake
 def _shape_of_result(q: Tensor, *others: object) -> Tensor:
     return q.new_empty(q.shape)
-
-
-@cache
-def _dispatcher(gpu: Gpu) -> Dispatcher:
-    return Dispatcher.open(gpu)
 
 
 def _lengths(

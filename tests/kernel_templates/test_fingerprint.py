@@ -127,7 +127,10 @@ def test_the_shipped_winners_after_edits_to_the_package(tmp_path):
         other.unlink()
     lines = [line.rstrip(",") for line in shipped.read_text().splitlines()]
     names = ("compress", "rms_norm", "core")
-    kept = [next(line for line in lines if f'"template": "{name}"' in line) for name in names]
+    kept = [
+        next(line for line in lines if f'"template": "{name}"' in line and '"kernel": "triton"' not in line)
+        for name in names
+    ]
     shipped.write_text(f'{{"format": 1, "plans": [], "winners": [{",".join(kept)}]}}'.replace("NVIDIA H100", "Absent"))
 
     def edit(file, old, new):

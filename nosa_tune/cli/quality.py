@@ -1,0 +1,83 @@
+"""`nosa-tune quality`."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from nosa_tune.cli import common
+from nosa_tune.errors import InputError
+
+
+def quality(
+    text: Annotated[Path, Argument(help="UTF-8 text like that which the model is to read.")],
+    model: common.ModelFlag = None,
+    revision: common.RevisionFlag = None,
+    method: Annotated[str, Option(help="Some of sparse,infinigen,sparda, to compare with dense.")] = "sparse",
+    budget: common.BudgetsFlag = None,
+    quantization: common.QuantizationFlag = None,
+    seqlen: Annotated[str | None, Option(help="The tokens of the text to read. Default: all, up to 32K.")] = None,
+    scored: Annotated[int, Option(help="How many of the last of them are judged.")] = 2048,
+    needles: Annotated[str | None, Option(help="Lengths for needles, or none. Default: half and all.")] = None,
+    out: Annotated[Path | None, Option(help="A folder for quality.json, quality.md and a plot.")] = None,
+    indexer: common.IndexerFlag = None,
+    rope_theta: common.RopeThetaFlag = None,
+    dtype: common.DtypeFlag = None,
+    device: common.DeviceFlag = None,
+    db: common.DbFlag = None,
+    as_json: common.JsonFlag = False,
+) -> None:
+    """Measure what methods, budgets and FP8 cost against dense attention, on your own text."""
+    from dataclasses import asdict
+
+    from nosa_tune.checkpoint.source import Source
+    from nosa_tune.checkpoint.vocabulary import Vocabulary
+    from nosa_tune.cli.prompt_file import read_text
+    from nosa_tune.db.documents import updating, write_document, write_file
+    from nosa_tune.kernel_templates.workload import Gpu
+    from nosa_tune.reporting.bench import Bench
+    from nosa_tune.reporting.document import Plot, to_markdown
+    from nosa_tune.reporting.quality import Examiner, quality_parts
+    from nosa_tune.runtime import options
+    from nosa_tune.runtime.table import table_rows
+
+    where = options.parse_device(device)
+    name, precision = model or options.default_model(where), options.parse_dtype(dtype, where)
+    formats = dict.fromkeys(["", options.parse_quantization(quantization, Gpu.of(where))])
+    rows = table_rows(["dense", *(common.comma_list(method) or ())], False)
+    source = Source(name, indexer, rope_theta, revision)
+    ids = Vocabulary(source).encode(read_text(text))
+    length = min(len(ids), 32768, source.describe(None, open_weights=False)[0].trained_length)
+    length = length if seqlen is None else options.parse_length(seqlen)
+    given = [] if needles == "none" else common.comma_list(needles) or [str(max(length // 2, 1)), str(length)]
+    lengths = list(map(options.parse_length, given))
+    if not 2 <= length <= len(ids) or any(one > length for one in lengths):
+        raise InputError(f"{text} has {len(ids):,} tokens; --seqlen must be 2 to that, and --needles at most --seqlen")
+    examiner, results = Examiner(ids[:length], options.check_count("--scored", scored), lengths), []
+    budgets = [source.describe(options.parse_budget(one), open_weights=True)[1] for one in options.listed(budget)]
+    if out is not None:
+        with updating(out / "quality.json"):  # a folder that cannot be written is refused before any work
+            pass
+
+    for number_format in formats:
+        bench = Bench.load(
+            Source(name, indexer, rope_theta, revision, number_format), rows, budgets[0], precision, where, db
+        )
+        for row, in_force in [(rows[0], budgets[0]), *((row, one) for row in rows[1:] for one in budgets)]:
+            results.append(examiner.examine(bench.model(row, in_force)))
+            print(f"{results[-1].label}: perplexity {results[-1].perplexity:.3f}", file=sys.stderr)
+        del bench  # before the next weights are read
+
+    about = {"model": name, "tokens": length, "scored": examiner.scored, "results": list(map(asdict, results))}
+    title = f"{name} over the last {examiner.scored:,} of {length:,} tokens of {text.name}"
+    if out is not None:
+        parts = list(quality_parts(title, results, with_plots=True))
+        write_document(out / "quality.json", {"format": common.JSON_FORMAT} | about)
+        write_file(out / "quality.md", to_markdown(parts).encode())
+        for plot in (part for part in parts if isinstance(part, Plot)):
+            write_file(out / plot.file, plot.svg)
+    if as_json:
+        common.print_json(about)
+    else:
+        print(to_markdown(list(quality_parts(title, results, with_plots=False))), end="")

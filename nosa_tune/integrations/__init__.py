@@ -1,0 +1,1 @@
+"""nosa-tune inside other libraries. Each module here needs its library installed."""

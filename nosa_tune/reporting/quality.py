@@ -1,0 +1,94 @@
+"""What a method, a budget or FP8 costs against dense attention, on one model and one text."""
+
+import random
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from nosa_tune.reporting.document import Heading, Part, Plot, Table
+from nosa_tune.runtime.model import Model
+from nosa_tune.runtime.options import format_length
+
+DEPTHS = (0.1, 0.5, 0.9)  # how far into the text a needle lies
+NEEDLE = "\n\nThe secret number is {}. Remember it.\n\n"
+QUESTION, ANSWER = "\n\nWhat is the secret number?", "The secret number is"
+
+
+@dataclass(frozen=True)
+class Needle:
+    length: int
+    depth: float
+    found: bool
+
+
+@dataclass(frozen=True)
+class Quality:
+    label: str
+    perplexity: float
+    kl_divergence: float  # from the baseline's distribution, in nats per token
+    top_agreement: float  # the share of positions whose likeliest token is the baseline's
+    needles: list[Needle]
+
+
+def label_of(model: Model) -> str:
+    budget = f", {model.budget.total} blocks ({model.budget.local} local)" * model.engine.method.selects
+    return model.method + budget + f", {model.quantization}" * bool(model.quantization)
+
+
+class Examiner:
+    """The first model that it examines is the baseline for the rest. The text's last `scored` tokens are judged."""
+
+    def __init__(self, ids: list[int], scored: int, needle_lengths: Sequence[int]) -> None:
+        self.ids, self.scored, self.needle_lengths = ids, min(scored, len(ids) - 1), needle_lengths
+        self._baseline: Tensor | None = None
+
+    def examine(self, model: Model) -> Quality:
+        logprobs = model.prefill([self.ids[:-1]], logits_to_keep=self.scored).logits[0].log_softmax(1)
+        baseline = self._baseline = logprobs if self._baseline is None else self._baseline
+        loss = F.nll_loss(logprobs, torch.tensor(self.ids[-self.scored :], device=logprobs.device))
+        return Quality(
+            label=label_of(model),
+            perplexity=round(loss.clamp(max=80).exp().item(), 4),
+            kl_divergence=round(F.kl_div(logprobs, baseline, reduction="batchmean", log_target=True).item(), 6),
+            top_agreement=round((logprobs.argmax(1) == baseline.argmax(1)).float().mean().item(), 4),
+            needles=[self._needle(model, length, depth) for length in self.needle_lengths for depth in DEPTHS],
+        )
+
+    def _needle(self, model: Model, length: int, depth: float) -> Needle:
+        """The answer is generated, so that decode has a say too."""
+        number, vocabulary = str(random.Random(f"{length} {depth}").randrange(10_000, 100_000)), model.vocabulary
+        assert vocabulary.tokenizer is not None
+        hay = self.ids[: max(length - 96, length // 2)]  # the rest is for the needle, the question and the answer
+        before, after = map(vocabulary.tokenizer.decode, (hay[: (cut := int(depth * len(hay)))], hay[cut:]))
+        text = before + NEEDLE.format(number) + after + QUESTION
+        if template := vocabulary.chat_template:
+            ids = vocabulary.encode(
+                template.render([{"role": "user", "content": text}]) + ANSWER, add_special_tokens=False
+            )
+        else:
+            ids = vocabulary.encode(f"{text} {ANSWER}")
+        return Needle(length, depth, number in "".join(token.text for token in model.stream([ids], max_new_tokens=8)))
+
+
+def quality_parts(title: str, results: Sequence[Quality], *, with_plots: bool) -> Iterator[Part]:
+    yield Heading(title, 1)
+    rows = [
+        [one.label, f"{one.perplexity:.3f}", f"{one.kl_divergence:.4f}", f"{one.top_agreement:.1%}"] for one in results
+    ]
+    yield Table(["", "perplexity", "KL divergence", "same top token"], rows)
+    if results[0].needles:
+        yield Heading("Needles found")
+        yield "A number is hidden at some depth in the text, and the model is asked for it at the end."
+        header = ["", *(f"{format_length(needle.length)} at {needle.depth:.0%}" for needle in results[0].needles)]
+        yield Table(header, [[one.label, *("yes" if n.found else "NO" for n in one.needles)] for one in results])
+    if with_plots:
+        from nosa_tune.reporting import plots  # matplotlib is slow to import
+
+        shares = {one.label: sum(n.found for n in one.needles) / len(one.needles) for one in results if one.needles}
+        panels = {"KL divergence from the first": {one.label: one.kl_divergence for one in results}}
+        yield Plot(
+            "quality.svg", "Divergence and needles found", plots.bars(panels | {"share of needles found": shares})
+        )

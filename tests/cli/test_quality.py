@@ -1,0 +1,39 @@
+import json
+import math
+from pydoc_data.topics import topics
+
+import pytest
+
+from tests.support.models import prompt, tiny
+
+
+def test_each_budget_and_format_is_compared_with_dense(run, folder, tmp_path):
+    ids = prompt(450)
+    (tmp_path / "a.txt").write_text(" ".join(f"w{token}" for token in ids))
+    flags = ("--budget=3,1,1,0", "--budget=7,3,1,1", "--quantization=fp8", "--scored=99", "--needles=none")
+    result = run("quality", tmp_path / "a.txt", "--model", folder, *flags, "--out", tmp_path / "out")
+    dense, small, large, *in_fp8 = json.loads((tmp_path / "out/quality.json").read_text())["results"]
+    assert dense["perplexity"] == pytest.approx(
+        math.exp(-tiny("dense").score([ids[:-99]], [ids[-99:]])[0].mean()), rel=1e-3
+    )
+    assert (dense["kl_divergence"], dense["top_agreement"]) == (0, 1)
+    assert 0 < large["kl_divergence"] < small["kl_divergence"]
+    assert [one["label"] for one in in_fp8] == [f"{one['label']}, fp8" for one in (dense, small, large)]
+    assert in_fp8[0]["kl_divergence"] > 0
+    assert "sparse, 3 blocks (1 local)" in result.out
+    assert (tmp_path / "out/quality.svg").exists()
+    assert "has 450 tokens" in run("quality", tmp_path / "a.txt", "--model", folder, "--seqlen=1K").err
+
+
+@pytest.mark.hub
+def test_a_trained_model_finds_needles_only_if_it_can_see_them(run, tmp_path):
+    (tmp_path / "a.txt").write_text(topics["specialnames"])
+    flags = (
+        "--model=HuggingFaceTB/SmolLM2-135M-Instruct",
+        "--seqlen=384",
+        "--needles=384",
+        "--budget=2,1,1,0",
+        "--json",
+    )
+    dense, blind = json.loads(run("quality", tmp_path / "a.txt", *flags).out)["results"]
+    assert [[needle["found"] for needle in one["needles"][:2]] for one in (dense, blind)] == [[True] * 2, [False] * 2]
