@@ -97,6 +97,7 @@ def test_offload_leaves_every_layers_keys_and_values_on_the_host():
 
 def test_a_continued_offloaded_prefill_gathers_what_is_held(monkeypatch):
     cache, used = tiny("sparse", True).prefill([prompt(200)]).cache, []
+    tiny("sparse", True).prefill([[1]], cache=cache)  # a plan's first call also rehearses it
     monkeypatch.setattr(Kernels, "__getitem__", lambda self, one: used.append(one.name) or self.functions[one.name])
     tiny("sparse", True).prefill([[1]], cache=cache)
     assert used.count("gather_pages") == used.count("store_pages") == 2
@@ -127,7 +128,7 @@ def test_infinigen_keeps_the_keys_in_the_channels_that_its_first_queries_use_mos
     model = nosa_tune.load("tiny", method="infinigen", offload=True, calibration=prompt(300, seed=5))
     cache = model.prefill([prompt(150)]).cache
     model.prefill([prompt(100, seed=1)], cache=cache)
-    calibration, _, first_call = queries  # the second call reads all 250 tokens
+    calibration, *_, first_call = queries  # the second call reads all 250 tokens
 
     for head in range(2):
         vectors = torch.linalg.svd(calibration[:, head].mean(1).cpu().double()).Vh.T.float()
@@ -159,6 +160,7 @@ def test_continuing_through_the_tuned_kernels_at_length(golden_folder, method):
 def test_a_pinned_cache_takes_its_own_size_of_host_memory_and_gives_it_back():
     model, process = tiny("sparse", True), psutil.Process()
     model.prefill([[1]])
+    gc.collect()
     before, size = process.memory_info().rss, 3 * 393216 * 2 * 2 * 2 * 64 * 2
     cache = model.new_cache(batch=3, max_len=393216)
     assert size <= process.memory_info().rss - before <= 1.1 * size

@@ -43,7 +43,8 @@ def test_a_file_holds_nothing_of_forgotten_text(tmp_path, monkeypatch, method):
         cache = model.prefill([prompt(137) + prompt(200, seed)]).cache
         cache.truncate(137)
         cache.save(tmp_path / str(seed))
-    torch.testing.assert_close(load_file(tmp_path / "1"), load_file(tmp_path / "2"))
+    first, second = (load_file(tmp_path / name) for name in "12")
+    assert [name for name in first | second if not torch.equal(first[name], second[name])] == []
 
 
 @pytest.mark.parametrize("length", [512, 520, 575])
@@ -58,8 +59,9 @@ def test_a_fork_answers_questions_as_whole_prompts_do(method, length):
 
 
 def test_a_cache_from_other_weights_or_settings_is_refused_by_name(tmp_path):
-    tiny().prefill([prompt(70)]).cache.save(path := tmp_path / "a")
     tensors = checkpoints.tiny_tensors()[0]
+    ours = checkpoints.write(tmp_path / "ours", tensors)
+    nosa_tune.load(ours).prefill([prompt(70)]).cache.save(path := tmp_path / "a")
     assert nosa_tune.load(checkpoints.write(tmp_path / "same", tensors)).load_cache(path).lengths == [70]
     tensors["model.layers.1.self_attn.k_proj.weight"][5, 7] *= 1.5
     others = {"method": {"method": "dense"}, "budget": {"budget": "7,3,1,1"}, "dtype": {"dtype": "fp16"}}
@@ -67,7 +69,7 @@ def test_a_cache_from_other_weights_or_settings_is_refused_by_name(tmp_path):
     others["weights"] = {"model": checkpoints.write(tmp_path / "other", tensors)}
     for cause, options in others.items():
         with pytest.raises(InputError, match=f"differs from this model in its {cause}"):
-            nosa_tune.load(**{"model": "tiny"} | options).load_cache(path)
+            nosa_tune.load(**{"model": ours} | options).load_cache(path)
 
 
 def test_a_file_that_is_not_a_whole_cache_is_refused(tmp_path):
