@@ -133,7 +133,7 @@ def test_a_stream_refuses_bad_options_when_it_is_made(options, cause):
 def test_another_length_or_limit_compiles_nothing_and_memory_stays_flat(golden_folder, monkeypatch, method):
     model = nosa_tune.load(golden_folder, method=method, offload=True, indexer=golden_folder / "indexer/ckpt.pt")
     compiled, memory = [], []
-    model.generate([prompt(7000)], max_new_tokens=2)
+    model.generate([prompt(7000)], max_new_tokens=2, stop_ids=[])
     monkeypatch.setattr(triton.knobs.runtime, "jit_post_compile_hook", lambda **call: compiled.append(call["repr"]))
     for length, count in [(6145, 3), (8192, 130), (7777, 17), (8191, 2)] * 5:
         model.generate([prompt(length)], max_new_tokens=count, stop_ids=[])
