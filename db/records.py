@@ -18,15 +18,21 @@ else:
     Json = dict[Text, bool | int | Annotated[float, Meta(ge=-1e300, le=1e300)] | Text | None]
 
 
+def pairs(values: Json) -> str:
+    return " ".join(f"{name}={value}" for name, value in values.items())
+
+
 class Status(StrEnum):
     OK = "ok"
     COMPILE_ERROR = "compile error"
     SHARED_MEMORY = "too much shared memory"
+    CANNOT_LAUNCH = "cannot launch"
     OUT_OF_MEMORY = "out of memory"
     RUN_ERROR = "run-time error"
     CRASH = "crash"
     TIMEOUT = "timeout"
     WRONG = "wrong result"
+    DISAGREES = "disagrees"  # with the other configs, where there is no reference
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,6 +55,8 @@ class Measurement(Record):
     status: Text
     detail: Text = ""
     times_us: list[Positive] = field(default_factory=list)
+    compiled: Json = field(default_factory=dict)  # its registers, spills and shared memory, and its launches' digest
+    group: Text = ""  # where there is no reference, it is the same for configs whose results agree
 
     @property
     def identity(self) -> tuple[object, ...]:
@@ -68,6 +76,7 @@ class Winner(Record):
     trials: Count
     # The Triton versions on which it has been confirmed, each with a digest of what it launched there, or "".
     confirmed: dict[Text, Text] = field(default_factory=dict)
+    compiled: Json = field(default_factory=dict)  # its registers, spills and shared memory
 
     @property
     def identity(self) -> tuple[object, ...]:

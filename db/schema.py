@@ -1,6 +1,7 @@
 """The tables. Their columns are the fields of the records; a change here needs a migration."""
 
 import re
+from collections.abc import Sequence
 from typing import Any
 
 from sqlalchemy import JSON, Boolean, Column, Float, Integer, MetaData, String, Table
@@ -13,24 +14,30 @@ def is_revision(value: object) -> bool:
     return isinstance(value, str) and re.fullmatch("[0-9]{4}", value) is not None and value != "0000"
 
 
-def _table(name: str, key: dict[str, Any], values: dict[str, Any]) -> Table:
+def _later(name: str, kind: Any, default: str) -> Column[Any]:
+    """A column that the first format lacks."""
+    return Column(name, kind, nullable=False, server_default=default)
+
+
+def _table(name: str, key: dict[str, Any], values: dict[str, Any], later: Sequence[Column[Any]] = ()) -> Table:
     key = {"gpu": String, "workload": JSON} | key
     shared = {"arch": Integer, "triton": String, "torch": String, "fingerprint": String, "created": String}
-    columns = (key | shared | values).items()
-    return Table(name, metadata, *(Column(n, kind, primary_key=n in key, nullable=False) for n, kind in columns))
+    first = (Column(n, kind, primary_key=n in key, nullable=False) for n, kind in (key | shared | values).items())
+    return Table(name, metadata, *first, *later)
 
 
 measurements = _table(
     "measurements",
     key={"template": String, "config": JSON, "fingerprint": String, "triton": String},
     values={"status": String, "detail": String, "times_us": JSON},
+    later=[_later("compiled", JSON, "{}"), _later("group", String, "")],
 )
 winners = _table(
     "winners",
     key={"template": String},
     values={"config": JSON, "time_us": Float, "default_us": Float, "trials": Integer},
+    later=[_later("confirmed", JSON, "{}"), _later("compiled", JSON, "{}")],
 )
-winners.append_column(Column("confirmed", JSON, nullable=False, server_default="{}"))
 plans = _table(
     "plans",
     key={"method": String, "offload": Boolean},

@@ -1,5 +1,6 @@
 """The kernel templates. Adding one takes a file and a line in `TEMPLATES`."""
 
+from nosa_tune.basics.fingerprint import settle_cache_keys
 from nosa_tune.kernel_templates.attention.block_tail import BlockTail
 from nosa_tune.kernel_templates.attention.core import Core
 from nosa_tune.kernel_templates.attention.dense import Dense
@@ -13,7 +14,6 @@ from nosa_tune.kernel_templates.decode.fetch import FetchPages
 from nosa_tune.kernel_templates.decode.forecasts import StepForecast, StepSpeculation
 from nosa_tune.kernel_templates.decode.query_scores import StepScores
 from nosa_tune.kernel_templates.decode.selection import StepSelection
-from nosa_tune.kernel_templates.fingerprint import settle_cache_keys
 from nosa_tune.kernel_templates.fp8.products import Fp8Down, Fp8GateUp, Fp8Output, Fp8Qkv
 from nosa_tune.kernel_templates.fp8.quantise import Fp8Norm, Fp8Quantise
 from nosa_tune.kernel_templates.gate_up import GateUp

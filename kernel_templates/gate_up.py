@@ -10,10 +10,11 @@ from torch import Tensor
 from torch.nn import functional as F
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from nosa_tune.basics.gpu import Gpu
 from nosa_tune.kernel_templates.examples import randn
 from nosa_tune.kernel_templates.layout import LOG2_E
 from nosa_tune.kernel_templates.template import Arguments, Config, Cost, Template
-from nosa_tune.kernel_templates.workload import Gpu, Workload, multiprocessors
+from nosa_tune.kernel_templates.workload import Workload, multiprocessors
 
 MINUS_LOG2_E = tl.constexpr(-LOG2_E)
 

@@ -9,9 +9,10 @@ import triton.language as tl
 from torch import Tensor
 from torch.nn import functional as F
 
+from nosa_tune.basics.gpu import Gpu
 from nosa_tune.kernel_templates.examples import randn
 from nosa_tune.kernel_templates.template import Arguments, Config, Cost, Template
-from nosa_tune.kernel_templates.workload import Gpu, Workload
+from nosa_tune.kernel_templates.workload import Workload
 
 
 @dataclass(frozen=True)

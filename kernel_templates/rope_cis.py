@@ -9,11 +9,12 @@ import triton.language as tl
 from torch import Tensor
 from torch.nn import functional as F
 
+from nosa_tune.basics.gpu import Gpu
 from nosa_tune.kernel_templates.batch import Batch, Piece
 from nosa_tune.kernel_templates.examples import HEAD_SHAPE, query_bytes, randn, random_cache
 from nosa_tune.kernel_templates.layout import BLOCK, LOG2_E, LayerKV
 from nosa_tune.kernel_templates.template import Arguments, Config, Cost, Template
-from nosa_tune.kernel_templates.workload import Gpu, Workload
+from nosa_tune.kernel_templates.workload import Workload
 
 TO_BASE_2 = tl.constexpr(LOG2_E)
 

@@ -14,13 +14,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from nosa_tune.basics.gpu import Gpu
 from nosa_tune.kernel_templates.batch import Batch, load_query_block
 from nosa_tune.kernel_templates.budget import Budget
 from nosa_tune.kernel_templates.examples import positions_seen, random_cache, typical_batch
 from nosa_tune.kernel_templates.layout import BLOCK, BLOCK_TOKENS, LayerKV
 from nosa_tune.kernel_templates.scoring.block_scores import scores_shape
 from nosa_tune.kernel_templates.template import Arguments, Config, Cost, Template
-from nosa_tune.kernel_templates.workload import Gpu, Workload
+from nosa_tune.kernel_templates.workload import Workload
 
 LOWEST, NO_BLOCK = tl.constexpr(-(2**31)), tl.constexpr(2**31 - 1)
 COLUMN_STEP = tl.constexpr(32)

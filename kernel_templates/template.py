@@ -1,7 +1,6 @@
 """What every template declares, and what the search and the dispatcher may ask of it."""
 
 import itertools
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import asdict, dataclass, replace
@@ -11,9 +10,10 @@ from typing import Any, ClassVar, Literal, NamedTuple, Self, get_args, get_type_
 import torch
 from torch import Tensor
 
+from nosa_tune.basics.fingerprint import fingerprint
+from nosa_tune.basics.gpu import Gpu
 from nosa_tune.errors import InputError
-from nosa_tune.kernel_templates.fingerprint import fingerprint
-from nosa_tune.kernel_templates.workload import OPTIONAL, Gpu, Phase, Workload, dtype_name
+from nosa_tune.kernel_templates.workload import OPTIONAL, OWN, Phase, Workload, dtype_name
 
 Value = int | bool | str
 Key = dict[str, int | str]
@@ -75,6 +75,7 @@ class Tunable(ABC):
     name: str
     config: type[Config]
     depends_on: tuple[str, ...]  # the attributes of a workload that its speed depends on
+    own_sizes: Mapping[str, int] = {}  # and any sizes that a model does not have, with their defaults
 
     @property
     @abstractmethod
@@ -102,7 +103,7 @@ class Tunable(ABC):
         for name in self.depends_on:
             if (value := getattr(workload, name)) != OPTIONAL.get(name):
                 key[name] = value if isinstance(value, int) else str(value)
-        return key
+        return key | {OWN + name: workload.sizes.get(name, usual) for name, usual in self.own_sizes.items()}
 
 
 class Template(Tunable):
@@ -143,18 +144,3 @@ class Template(Tunable):
     def comparable(self, result: Any) -> list[Tensor]:
         """A result in a form that every config shares with the reference."""
         return [] if result is None else list(result) if isinstance(result, tuple) else [result]
-
-
-def relative_error(got: Tensor, want: Tensor) -> float:
-    """‖got - want‖ / ‖want‖. NaN in `want` marks an element as unspecified; integers and infinities must be equal."""
-    if got.shape != want.shape:
-        return math.inf
-    if not (want.is_floating_point() or want.is_complex()):
-        return 0.0 if torch.equal(got, want) else math.inf
-    wide = torch.promote_types(want.dtype if want.itemsize > 1 else torch.float16, torch.float32)
-    got, want = got.to(wide), want.to(wide)
-    difference, size = torch.where(want.isnan() | (got == want), 0.0, got - want), want.where(want.isfinite(), 0.0)
-    if not difference.any():
-        return 0.0
-    unit = size.abs().max().clamp(min=1e-30)  # or the squares of large values would overflow
-    return ((difference / unit).norm() / (size / unit).norm()).nan_to_num(math.inf, math.inf).item()

@@ -10,11 +10,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from nosa_tune.basics.gpu import Gpu
 from nosa_tune.kernel_templates.batch import upload
 from nosa_tune.kernel_templates.layout import BLOCK_TOKENS, blocks_for
 from nosa_tune.kernel_templates.pinned import host_empty
 from nosa_tune.kernel_templates.template import Arguments, Config, Cost, Template
-from nosa_tune.kernel_templates.workload import Gpu, Workload
+from nosa_tune.kernel_templates.workload import Workload
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,32 +1,29 @@
 """What a kernel's speed depends on: the work, in buckets, and the GPU."""
 
-from dataclasses import MISSING, dataclass, fields, replace
+from dataclasses import MISSING, dataclass, field, fields, replace
 from typing import Literal
 
 import torch
 
+from nosa_tune.basics.buckets import bucket
 from nosa_tune.kernel_templates.budget import Budget
 from nosa_tune.kernel_templates.layout import BLOCK_TOKENS
 
 Phase = Literal["prefill", "decode"]
+OWN = "sizes."  # in a key, it starts the names of a template's own sizes
 SAMPLE_TOKENS = 8192  # the most tokens in one timed launch: enough to fill any GPU many times over
 INTERPRETED_TOKENS = 8  # the same on the CPU: the interpreter is some million times slower than a GPU
 
 
-def bucket(size: int) -> int:
-    """The smallest of 1, 2, 3, 4, 6, 8, 12, 16, 24, ... that is at least `size`."""
-    power = 1 << (size - 1).bit_length()
-    return power * 3 // 4 if size <= power * 3 // 4 else power
-
-
-def bucket_below(size: int) -> int:
-    """The largest bucket that is at most `size`."""
-    power = 1 << size.bit_length() - 1
-    return power * 3 // 2 if size >= power * 3 // 2 else power
-
-
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
+
+
+class Sizes(dict[str, int]):
+    """A template's own sizes, by name. They are not changed once made."""
+
+    def __hash__(self) -> int:  # type: ignore[override]
+        return hash(frozenset(self.items()))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,6 +43,7 @@ class Workload:
     phase: Phase = "prefill"  # in decode, `queries` is 1 and `keys` is for the cache at the start
     qk_norm: bool = False  # whether each head of q and k is normed
     quantization: str = ""  # "fp8", for the layers' products
+    sizes: Sizes = field(default_factory=Sizes)  # for a template that has its own
 
     @property
     def group(self) -> int:
@@ -76,32 +74,7 @@ class Workload:
 
 
 # A key leaves these out where they have their default, so that adding one loses no stored winner.
-OPTIONAL = {
-    field.name: field.default for field in fields(Workload) if field.default is not MISSING and field.name != "phase"
-}
-
-
-@dataclass(frozen=True)
-class Gpu:
-    """The device that a measurement or a plan belongs to. `CPU` stands for Triton's interpreter."""
-
-    name: str
-    arch: int  # the compute capability, as in sm_90; 0 for the CPU
-
-    @classmethod
-    def of(cls, device: torch.device) -> "Gpu":
-        if device.type != "cuda":
-            return CPU
-        properties = torch.cuda.get_device_properties(device)
-        return cls(properties.name, properties.major * 10 + properties.minor)
-
-    @property
-    def shared_memory(self) -> int:
-        """The bytes that one program may use."""
-        return {0: 1 << 30, 80: 166_912, 87: 166_912, 90: 232_448, 100: 232_448, 103: 232_448}.get(self.arch, 101_376)
-
-
-CPU = Gpu("cpu", 0)
+OPTIONAL = {one.name: one.default for one in fields(Workload) if one.default is not MISSING and one.name != "phase"}
 
 
 def multiprocessors(device: torch.device) -> int:

@@ -16,17 +16,20 @@ from nosa_tune.errors import (
 )
 
 if TYPE_CHECKING:
+    from nosa_tune.basics.gpu import Gpu
     from nosa_tune.dispatch.plan import Plan
     from nosa_tune.integrations.hugging_face import register_transformers
     from nosa_tune.kernel_templates.budget import Budget
     from nosa_tune.kernel_templates.template import Config, Cost, Template
-    from nosa_tune.kernel_templates.workload import Gpu, Workload
+    from nosa_tune.kernel_templates.workload import Workload
     from nosa_tune.runtime.cache import Cache
     from nosa_tune.runtime.decode.request import Token
     from nosa_tune.runtime.loading import load
     from nosa_tune.runtime.model import Model, PrefillOutput
     from nosa_tune.runtime.operator import sparse_attention
     from nosa_tune.runtime.tuned import TunedKernel
+    from nosa_tune.search.autotune.decorator import autotune
+    from nosa_tune.search.autotune.standin import patch_triton
     from nosa_tune.search.tuning import tune
 
 __version__ = "0.1.0"
@@ -51,23 +54,28 @@ __all__ = [
     "Token",
     "TunedKernel",
     "Workload",
+    "autotune",
     "load",
+    "patch_triton",
     "register_transformers",
     "sparse_attention",
     "tune",
 ]
 _HOMES = {
+    "basics.gpu": ("Gpu",),
     "dispatch.plan": ("Plan",),
     "integrations.hugging_face": ("register_transformers",),
     "kernel_templates.budget": ("Budget",),
     "kernel_templates.template": ("Config", "Cost", "Template"),
-    "kernel_templates.workload": ("Gpu", "Workload"),
+    "kernel_templates.workload": ("Workload",),
     "runtime.cache": ("Cache",),
     "runtime.decode.request": ("Token",),
     "runtime.loading": ("load",),
     "runtime.model": ("Model", "PrefillOutput"),
     "runtime.operator": ("sparse_attention",),
     "runtime.tuned": ("TunedKernel",),
+    "search.autotune.decorator": ("autotune",),
+    "search.autotune.standin": ("patch_triton",),
     "search.tuning": ("tune",),
 }
 

@@ -1,5 +1,6 @@
 """Stored plans as the dispatcher would resolve them, and merging results from elsewhere."""
 
+import itertools
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Annotated, Literal
@@ -7,15 +8,18 @@ from typing import Annotated, Literal
 import msgspec
 import torch
 
+from nosa_tune.basics.gpu import Gpu
 from nosa_tune.db.records import Json, Results, TunedPlan, Winner
-from nosa_tune.dispatch.dispatcher import Dispatcher, staleness
-from nosa_tune.dispatch.plan import Origin, Plan
+from nosa_tune.dispatch.dispatcher import Dispatcher
+from nosa_tune.dispatch.plan import Plan
+from nosa_tune.dispatch.winners import Origin, staleness
 from nosa_tune.errors import InputError
 from nosa_tune.kernel_templates import TEMPLATES
 from nosa_tune.kernel_templates.budget import Budget
 from nosa_tune.kernel_templates.template import Template
-from nosa_tune.kernel_templates.workload import OPTIONAL, Gpu, Phase, Workload
+from nosa_tune.kernel_templates.workload import OPTIONAL, OWN, Phase, Sizes, Workload
 from nosa_tune.runtime.methods import parse_method, tunables
+from nosa_tune.search.autotune.naming import is_autotuned
 
 Size = Annotated[int, msgspec.Meta(ge=1, le=2**31)]
 
@@ -81,6 +85,8 @@ def workload_of(key: Json) -> Workload:
     try:
         fields = msgspec.structs.asdict(msgspec.convert(key, _Key))
         fields |= {name: msgspec.convert(key.get(name, usual), type(usual)) for name, usual in OPTIONAL.items()}
+        own = {name.removeprefix(OWN): size for name, size in key.items() if name.startswith(OWN)}
+        fields["sizes"] = Sizes(msgspec.convert(own, dict[str, Annotated[int, msgspec.Meta(ge=1)]]))
         tokens, group = fields.pop("tokens"), fields.pop("group")
         implied = {"q_heads": fields["kv_heads"] * group, "queries": tokens, "keys": tokens}
         fields |= {name: fields[name] or value for name, value in implied.items()}
@@ -95,7 +101,7 @@ def workload_of(key: Json) -> Workload:
 def check_records(incoming: Results, custom: Iterable[Template] = ()) -> None:
     """Raises unless every winner and plan is one that could be dispatched."""
     known = tunables() | {template.name: template for template in custom}
-    for winner in incoming.winners:
+    for winner in itertools.filterfalse(is_autotuned, incoming.winners):  # a kernel checks its own as it launches
         if winner.template not in known:
             raise InputError(f"there is no template named {winner.template!r}; if it is yours, give --template")
         try:
@@ -112,6 +118,12 @@ def worth_importing(incoming: Results, held: Results, custom: Iterable[Template]
     """Of the incoming records, which are valid, those that are new or better than any other with their key."""
     known = tunables() | {template.name: template for template in custom}
 
+    def is_better(record: Winner | TunedPlan, rival: Winner | TunedPlan) -> bool:
+        if is_autotuned(record):  # its code is not at hand, so of two versions the later counts as fresh
+            alike = (record.fingerprint, record.triton) == (rival.fingerprint, rival.triton)
+            return record.time_us < rival.time_us if alike else record.created > rival.created
+        return merit(record) > merit(rival)
+
     def merit(record: Winner | TunedPlan) -> tuple[bool, float]:
         return isinstance(record, Winner) and staleness(record, known[record.template]) is None, -record.time_us
 
@@ -120,7 +132,7 @@ def worth_importing(incoming: Results, held: Results, custom: Iterable[Template]
     records = [*incoming.winners, *incoming.plans]
     for record in records:
         rival = kept = best.get(record.identity)
-        if rival is None or merit(record) > merit(rival):
+        if rival is None or is_better(record, rival):
             kept = record
         if isinstance(record, Winner) and isinstance(rival, Winner) and isinstance(kept, Winner):
             kept = replace(kept, confirmed=kept.confirmed_with(rival) | kept.confirmed_with(record))

@@ -1,4 +1,4 @@
-"""Stations on a Ray cluster. Each is an actor that hosts ordinary workers, so a candidate can never take one down."""
+"""GPUs on a Ray cluster. Each is an actor that hosts ordinary workers, so a candidate can never take one down."""
 
 import socket
 from collections.abc import Callable, Iterator
@@ -11,12 +11,12 @@ import ray
 import torch
 from ray.exceptions import GetTimeoutError, RayActorError, RayError
 
+from nosa_tune.basics.fingerprint import digest
+from nosa_tune.basics.host import cores as usable_cores
 from nosa_tune.errors import InputError, SearchError
-from nosa_tune.kernel_templates.fingerprint import digest
-from nosa_tune.runtime.host import cores as usable_cores
 from nosa_tune.runtime.methods import tunables
-from nosa_tune.search.stations import MOST_COMPILERS, Station, environments, insist, stamp_of
-from nosa_tune.search.workers import START_SECONDS, Failure, Lost, Pool, Result, Stopped, Worker
+from nosa_tune.search.core.gpus import MOST_COMPILERS, GpuWorkers, environments, insist, stamp_of
+from nosa_tune.search.core.workers import START_SECONDS, Failure, Lost, Pool, Result, Stopped, Worker
 
 PLACEMENT_SECONDS = 120  # for Ray to start an actor, or to start it again
 
@@ -66,7 +66,7 @@ class _RemoteWorker(Worker):
 
 
 @dataclass(eq=False)
-class _RemoteStation(Station):
+class _RemoteWorkers(GpuWorkers):
     host: Any = field(kw_only=True)
 
     def evaluate(self, function: Callable[..., Result], *arguments: Any) -> Result:
@@ -87,7 +87,7 @@ class _RemoteStation(Station):
 
 
 @contextmanager
-def cluster_stations(address: str) -> Iterator[list[Station]]:
+def cluster_gpus(address: str) -> Iterator[list[GpuWorkers]]:
     """One for each of the cluster's free GPUs or, if it has no GPU at all, for each free CPU."""
     ours = not ray.is_initialized()
     try:
@@ -98,13 +98,13 @@ def cluster_stations(address: str) -> Iterator[list[Station]]:
     except (OSError, ValueError, RuntimeError) as error:
         raise InputError(f"cannot reach the Ray cluster at {address}: {error}") from error
     try:
-        yield _open_stations()
+        yield _open_gpus()
     finally:
         if ours:
             ray.shutdown()
 
 
-def _open_stations() -> list[Station]:
+def _open_gpus() -> list[GpuWorkers]:
     on_gpu = "GPU" in ray.cluster_resources()
     device, resource = (torch.device("cuda", 0), "GPU") if on_gpu else (torch.device("cpu"), "CPU")
     options = {"num_gpus": int(on_gpu), "num_cpus": int(not on_gpu), "max_concurrency": MOST_COMPILERS + 2}
@@ -118,13 +118,13 @@ def _open_stations() -> list[Station]:
         cause = str(error).strip().rpartition("\n")[2]
         raise SearchError(f"a node could not start; each needs nosa-tune installed: {cause}") from error
 
-    stations: list[Station] = []
-    for host, (stamp, code, workers) in zip(hosts, described, strict=True):
+    gpus: list[GpuWorkers] = []
+    for host, (stamp, code, count) in zip(hosts, described, strict=True):
         if (stamp["triton"], code) != (stamp_of(torch.device("cpu"))["triton"], _code()):
             raise SearchError("every node needs the same nosa-tune and Triton as this machine, but one differs")
         if stamp["gpu"] != described[0][0]["gpu"]:
             raise SearchError(f"a search is for one GPU model, not {stamp['gpu']} and {described[0][0]['gpu']}")
-        measurer, *compilers = (_RemoteWorker(host, index) for index in range(workers))
+        measurer, *compilers = (_RemoteWorker(host, index) for index in range(count))
         pool = Pool(compilers) if compilers else None
-        stations.append(_RemoteStation(device, stamp, Pool([measurer]), pool, host=host))
-    return stations
+        gpus.append(_RemoteWorkers(device, stamp, Pool([measurer]), pool, host=host))
+    return gpus

@@ -5,13 +5,14 @@ import math
 import random
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from statistics import median
 
 from nosa_tune.db.records import Json, Measurement
 from nosa_tune.errors import InputError
 from nosa_tune.kernel_templates.template import Config, Tunable
-from nosa_tune.search.sampler import BATCH, Sampler
+from nosa_tune.search.core.sampler import Sampler
+from nosa_tune.search.core.study import BATCH
 
 
 @dataclass(frozen=True)
@@ -26,14 +27,14 @@ class History:
 
     def importance(self) -> dict[str, float]:
         """Each parameter's share in setting the fastest configs apart."""
-        sampler = Sampler(self.tunable.config, self.times, seed=0)
+        sampler = self._sampler(seed=0)
         for config, time in self.times.items():
             sampler.tell(config, time)
         return sampler.importance()
 
     def optuna_order(self, seed: int, trials: int) -> list[Config]:
         """A search replayed on these times, with none of the starting points or hints that a real one has."""
-        sampler, order = Sampler(self.tunable.config, self.times, seed), list[Config]()
+        sampler, order = self._sampler(seed), list[Config]()
         while batch := sampler.ask(min(BATCH, trials - len(order))):
             for config in batch:
                 sampler.tell(config, self.times[config])
@@ -42,6 +43,9 @@ class History:
 
     def random_order(self, seed: int, trials: int) -> list[Config]:
         return random.Random(seed).sample(list(self.times), trials)
+
+    def _sampler(self, seed: int) -> Sampler:
+        return Sampler({config: asdict(config) for config in self.times}, seed)
 
 
 def histories(tunable: Tunable, measurements: Iterable[Measurement]) -> list[History]:

@@ -1,6 +1,7 @@
-"""What a measuring worker checks and times for a schedule or a plan: real layers."""
+"""A schedule or a plan as a problem for the tuner: it is checked and timed on real layers."""
 
 import itertools
+import math
 from abc import abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -10,45 +11,69 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from nosa_tune.basics.fingerprint import digest
+from nosa_tune.basics.gpu import Gpu
 from nosa_tune.checkpoint.architecture import Architecture
 from nosa_tune.db.exchange import shipped
 from nosa_tune.dispatch.dispatcher import Dispatcher, assemble
 from nosa_tune.dispatch.kernels import Kernels
 from nosa_tune.dispatch.plan import Choice
 from nosa_tune.dispatch.schedule import sequences_that_matter
+from nosa_tune.kernel_templates import TEMPLATES
 from nosa_tune.kernel_templates.batch import upload
 from nosa_tune.kernel_templates.template import Config, Tunable
-from nosa_tune.kernel_templates.workload import Gpu, Workload
 from nosa_tune.runtime.decode.decoder import Decoder, step_blocks
 from nosa_tune.runtime.engine import Engine
 from nosa_tune.runtime.methods import METHODS
 from nosa_tune.runtime.random_weights import random_weights
-from nosa_tune.search.checking import logits_error
-from nosa_tune.search.subjects import Subject, TemplateJob
-from nosa_tune.search.timing import Run
+from nosa_tune.search.core.problem import Testbed
+from nosa_tune.search.core.timing import Run
+from nosa_tune.search.templates import TunableProblem
 
 QUERY_NOISE = (0.185, 1.0)  # half of the KV heads agree on their picks as trained ones do, and half not at all
 CHECKED_POSITIONS = {"cuda": 64, "cpu": 4}  # of each sequence
+# A near-tied pick that rounding flips moves a position's logits several times as far as rounding alone does.
+HIGH_QUANTILE, FLIPPED_PICK = 0.95, 8
+
+
+def logits_error(got: Tensor, want: Tensor) -> float:
+    """The relative error of the worst sequence in [sequences, positions, vocab].
+
+    That is its median position's or, if it is larger, an eighth of its 95th percentile.
+    """
+    errors = (got - want).norm(dim=-1) / want.norm(dim=-1)
+    if not errors.isfinite().all():
+        return math.inf
+    high = errors.quantile(HIGH_QUANTILE, -1, interpolation="higher")
+    return torch.maximum(errors.quantile(0.5, -1), high / FLIPPED_PICK).max().item()
 
 
 @dataclass(frozen=True)
-class LayerJob:
+class LayerProblem(TunableProblem):
     """Its configs are schedules (any will do in decode, which has none), or None for the plan of all defaults."""
 
     shape: Architecture
-    workload: Workload
     method: str
     offload: bool
-    winners: tuple[tuple[str, Config], ...]
-    device: torch.device
-    name = "layer"
+    winners: tuple[tuple[str, Config], ...]  # of its templates, which have each had their rechecks
     finalists, race_seconds = 4, 4.0  # a card at its power limit varies by 3% from one layer to the next
+    compiles_ahead = False
 
-    def build(self) -> Subject:
-        return (_StepSubject if self.workload.phase == "decode" else _PrefillSubject)(self)
+    @property
+    def measured_as(self) -> str:
+        timed = (f"{name} {config}" for name, config in self.winners if TEMPLATES[name].stream == "main")
+        return self.fingerprint + digest(timed)
 
-    def rechecks(self) -> list[TemplateJob]:
-        return []  # its templates have each had theirs
+    @property
+    def title(self) -> str:
+        return "layer"
+
+    @property
+    def patience(self) -> int:
+        return 10  # a whole layer may have a kernel to compile
+
+    def testbed(self) -> Testbed:
+        return (_StepTestbed if self.workload.phase == "decode" else _PrefillTestbed)(self)
 
     @property
     def size(self) -> tuple[int, int]:
@@ -57,22 +82,24 @@ class LayerJob:
         return workload.batch if workload.phase == "decode" else sequences_that_matter(workload), workload.queries
 
 
-class _LayerSubject(Subject):
+class _LayerTestbed(Testbed):
     """Two layers of random weights."""
 
     tolerance = 0.06  # rounding flips near-tied picks
 
-    def __init__(self, job: LayerJob) -> None:
-        self.job, self.rounds = job, 2 if job.device.type == "cuda" else 1
-        shape = replace(job.shape, layers=2, vocab=min(job.shape.vocab, 4096))
-        if METHODS[job.method].selects and job.workload.phase == "prefill":  # a plan must suit any weights
+    def __init__(self, problem: LayerProblem) -> None:
+        self.problem, self.device, self.rounds = problem, problem.device, 2 if problem.device.type == "cuda" else 1
+        shape = replace(problem.shape, layers=2, vocab=min(problem.shape.vocab, 4096))
+        if METHODS[problem.method].selects and problem.workload.phase == "prefill":  # a plan must suit any weights
             shape = replace(shape, qkv_bias=True, query_noise=QUERY_NOISE)
-        weights = random_weights(shape, job.workload.dtype, job.device)
-        engine = Engine(weights=weights, method=METHODS[job.method], offload=job.offload, budget=job.workload.budget)
-        self.engine, self.storage = engine.prepared(), engine.new_storage([job.workload.keys + 1] * job.size[0])
-        self.ids = np.random.default_rng(0).integers(shape.vocab, size=(job.size[0], job.workload.keys))
+        weights = random_weights(shape, problem.workload.dtype, problem.device)
+        engine = Engine(
+            weights=weights, method=METHODS[problem.method], offload=problem.offload, budget=problem.workload.budget
+        )
+        self.engine, self.storage = engine.prepared(), engine.new_storage([problem.workload.keys + 1] * problem.size[0])
+        self.ids = np.random.default_rng(0).integers(shape.vocab, size=(problem.size[0], problem.workload.keys))
         self.fill()
-        self.expected = self.logits(self.kernels(None, launch=job.device.type == "cuda"))
+        self.expected = self.logits(self.kernels(None, launch=problem.device.type == "cuda"))
 
     @abstractmethod
     def fill(self) -> None:
@@ -87,36 +114,36 @@ class _LayerSubject(Subject):
 
     def filling_kernels(self) -> Kernels:
         """Quick ones for a whole prefill. On the CPU those are the references."""
-        job, dispatcher = self.job, Dispatcher(Gpu.of(self.job.device), packaged=shipped().winners)
-        plan = dispatcher.plan(job.workload.as_prefill(), self.engine.method, job.offload)
-        return Kernels(plan, launch=job.device.type == "cuda")
+        problem, dispatcher = self.problem, Dispatcher(Gpu.of(self.device), packaged=shipped().winners)
+        plan = dispatcher.plan(problem.workload.as_prefill(), self.engine.method, problem.offload)
+        return Kernels(plan, launch=problem.device.type == "cuda")
 
     def kernels(self, schedule: Config | None, *, launch: bool = True) -> Kernels:
-        job = self.job
-        chosen = {} if schedule is None else {**dict(job.winners), self.engine.method.schedule.name: schedule}
+        problem = self.problem
+        chosen = {} if schedule is None else {**dict(problem.winners), self.engine.method.schedule.name: schedule}
 
         def choose(tunable: Tunable) -> Choice:
             return Choice(chosen.get(tunable.name, tunable.config()))
 
-        plan = assemble(job.workload, Gpu.of(job.device), self.engine.method, job.offload, choose)
+        plan = assemble(problem.workload, Gpu.of(problem.device), self.engine.method, problem.offload, choose)
         return Kernels(plan, launch=launch)
 
 
-class _PrefillSubject(_LayerSubject):
+class _PrefillTestbed(_LayerTestbed):
     """The last layer, as in any prefill, does little but fill its cache."""
 
     def fill(self) -> None:
-        self.cached = self.job.workload.keys - self.job.size[1]
+        self.cached = self.problem.workload.keys - self.problem.size[1]
         if self.cached:
             first = np.zeros((len(self.ids), 1), np.int64)
             self.engine.run(self.filling_kernels(), self.storage, list(self.ids[:, : self.cached]), first)
 
     def logits(self, kernels: Kernels) -> Tensor:
-        positions = np.linspace(0, self.job.size[1] - 1, CHECKED_POSITIONS[self.job.device.type])
+        positions = np.linspace(0, self.problem.size[1] - 1, CHECKED_POSITIONS[self.device.type])
         return self._prefill(kernels, positions.astype(np.int64))
 
     def run(self, config: Config | None) -> Run:
-        return partial(self._prefill, self.kernels(config), np.array([self.job.size[1] - 1]))
+        return partial(self._prefill, self.kernels(config), np.array([self.problem.size[1] - 1]))
 
     def _prefill(self, kernels: Kernels, kept: np.ndarray) -> Tensor:
         self.storage.lengths = [self.cached] * len(self.ids)
@@ -125,7 +152,7 @@ class _PrefillSubject(_LayerSubject):
         )
 
 
-class _StepSubject(_LayerSubject):
+class _StepTestbed(_LayerTestbed):
     """A step at the end of a prefill. Each run has other tokens, so that the pool misses as it would."""
 
     def fill(self) -> None:
@@ -133,15 +160,12 @@ class _StepSubject(_LayerSubject):
 
     def logits(self, kernels: Kernels) -> Tensor:
         step = self._stepper(kernels)
-        return torch.stack([step() for _ in range(CHECKED_POSITIONS[self.job.device.type] // 2)], 1)
+        return torch.stack([step() for _ in range(CHECKED_POSITIONS[self.device.type] // 2)], 1)
 
     def run(self, config: Config | None) -> Run:
         return self._stepper(self.kernels(config))
 
     def _stepper(self, kernels: Kernels) -> Callable[[], Tensor]:
-        decoder = Decoder(self.engine, kernels, self.storage, step_blocks(self.job.workload.keys, 1))
-        tokens = itertools.cycle(upload(self.ids[:, :64].T.copy(), self.job.device))
+        decoder = Decoder(self.engine, kernels, self.storage, step_blocks(self.problem.workload.keys, 1))
+        tokens = itertools.cycle(upload(self.ids[:, :64].T.copy(), self.device))
         return lambda: decoder(next(tokens), advance=False).clone()
-
-
-Job = TemplateJob | LayerJob

@@ -7,21 +7,21 @@ from statistics import geometric_mean
 
 import triton
 
-from nosa_tune.db.records import Winner
-from nosa_tune.dispatch.dispatcher import Dispatcher, staleness
+from nosa_tune.basics.gpu import Gpu
+from nosa_tune.db.records import Json, Winner
+from nosa_tune.dispatch.dispatcher import Dispatcher
 from nosa_tune.dispatch.schedule import Schedule, ScheduleConfig
+from nosa_tune.dispatch.winners import staleness
 from nosa_tune.errors import InputError
 from nosa_tune.kernel_templates import TEMPLATES
 from nosa_tune.kernel_templates.template import Config, Template, Tunable
-from nosa_tune.kernel_templates.workload import Gpu
 from nosa_tune.runtime.methods import tunables
-from nosa_tune.search import measuring
 from nosa_tune.search.catalogue import workload_of
-from nosa_tune.search.compiling import precompile
-from nosa_tune.search.stations import PATIENCE_SECONDS, Station, compiler_pool
-from nosa_tune.search.subjects import TemplateJob
-from nosa_tune.search.tracing import launch_digest
-from nosa_tune.search.workers import Failure
+from nosa_tune.search.core import measuring
+from nosa_tune.search.core.examining import examine
+from nosa_tune.search.core.gpus import PATIENCE_SECONDS, GpuWorkers, compiler_pool
+from nosa_tune.search.core.workers import Failure
+from nosa_tune.search.templates import TemplateProblem
 
 SLOWER, NOISE_US = 1.15, 3.0  # the most that a winner may lose to its recorded time, and to the default
 RACE_SECONDS = 0.08
@@ -31,11 +31,11 @@ Report = Callable[[Winner, str | None], None]  # hears of each stale winner: as 
 class Refresher:
     """A winner holds if it compiles and launches exactly what it did, which takes no GPU to see.
 
-    Failing that, on the station's own GPU, it holds if its result is right and it is as fast as it was.
+    Failing that, on the workers' own GPU, it holds if its result is right and it is as fast as it was.
     """
 
-    def __init__(self, station: Station, custom: Iterable[Template] = ()) -> None:
-        self.station, self.compilers = station, station.compilers or compiler_pool()
+    def __init__(self, workers: GpuWorkers, custom: Iterable[Template] = ()) -> None:
+        self.workers, self.compilers = workers, workers.compilers or compiler_pool()
         self.known = tunables() | {template.name: template for template in custom}
 
     def run(self, winners: Sequence[Winner], report: Report) -> None:
@@ -45,25 +45,32 @@ class Refresher:
         stale.sort(key=lambda winner: isinstance(self.known[winner.template], Schedule))
         with ThreadPoolExecutor(len(self.compilers)) as threads:
             try:
-                for winner, launches in zip(stale, threads.map(self._launches, stale), strict=True):
-                    doubt = str(launches) if isinstance(launches, Exception) else self._doubt(winner, launches, current)
-                    if doubt is None:
-                        current[winner.identity] = self._restamped(winner, str(launches))
+                for winner, facts in zip(stale, threads.map(self._facts, stale), strict=True):
+                    if isinstance(facts, Exception):
+                        report(winner, str(facts))
+                        continue
+                    launches = facts.pop("launches", "")
+                    if (doubt := self._doubt(winner, launches, current)) is None:
+                        compiled = facts if isinstance(self.known[winner.template], Template) else {}
+                        current[winner.identity] = replace(self._restamped(winner, launches), compiled=compiled)
                     report(current[winner.identity], doubt)
             finally:
                 self.compilers.close()
 
-    def _launches(self, winner: Winner) -> str | Exception:
+    def _problem(self, winner: Winner) -> TemplateProblem:
+        """A schedule's can be traced, though not measured."""
+        return TemplateProblem(self.known[winner.template], workload_of(winner.workload), device=self.workers.device)
+
+    def _facts(self, winner: Winner) -> Json | Exception:
         tunable, gpu = self.known[winner.template], Gpu(winner.gpu, winner.arch)
         try:
-            arguments = tunable.config.parse(winner.config), workload_of(winner.workload)
+            config, problem = tunable.config.parse(winner.config), self._problem(winner)
             if not gpu.arch:
-                return ""
+                return {}
             with self.compilers.borrow() as worker:
-                if isinstance(tunable, Template) and gpu.name == self.station.stamp["gpu"]:
-                    for config in (arguments[0], tunable.config()):
-                        worker.call(PATIENCE_SECONDS, precompile, tunable, config, arguments[1], gpu)
-                return worker.call(PATIENCE_SECONDS, launch_digest, tunable, *arguments, gpu.arch)
+                if isinstance(tunable, Template) and gpu.name == self.workers.stamp["gpu"]:
+                    worker.call(PATIENCE_SECONDS, examine, problem, tunable.config(), gpu)  # it may be raced
+                return worker.call(PATIENCE_SECONDS, examine, problem, config, gpu)[0]
         except (InputError, Failure) as error:
             return error
 
@@ -71,7 +78,7 @@ class Refresher:
         tunable = self.known[winner.template]
         if launches and launches in winner.confirmed.values():
             return None
-        if winner.gpu != self.station.stamp["gpu"]:
+        if winner.gpu != self.workers.stamp["gpu"]:
             recorded = bool(winner.confirmed.get(triton.__version__))
             cause = "it launches something else now" if recorded else "its launches on this Triton are not recorded"
             return f"{cause}, so it must be timed on {winner.gpu}"
@@ -81,14 +88,14 @@ class Refresher:
         return _doubt_of_schedule(winner, tunable, config, current.values())
 
     def _doubt_by_measuring(self, winner: Winner, template: Template, config: Config) -> str | None:
-        job = TemplateJob(template, workload_of(winner.workload), self.station.device)
+        problem = self._problem(winner)
         entrants = list(dict.fromkeys([config, template.config()]))
         try:
-            with self.station.measurer.borrow() as worker:
-                worker.call(PATIENCE_SECONDS, measuring.verify, job, config)
+            with self.workers.measurer.borrow() as worker:
+                worker.call(PATIENCE_SECONDS, measuring.verify, problem, config)
                 if not winner.arch:  # the interpreter's times say nothing
                     return None
-                raced = worker.call(PATIENCE_SECONDS, measuring.race, job, entrants, RACE_SECONDS)
+                raced = worker.call(PATIENCE_SECONDS, measuring.race, problem, entrants, RACE_SECONDS)
         except Failure as failure:
             return str(failure)
         now, default = geometric_mean(raced[0]), geometric_mean(raced[-1])

@@ -4,10 +4,11 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from nosa_tune.basics.gpu import Gpu
 from nosa_tune.checkpoint.architecture import Architecture
 from nosa_tune.dispatch.dispatcher import Dispatcher
 from nosa_tune.errors import CapacityError
-from nosa_tune.kernel_templates.workload import Gpu, Workload
+from nosa_tune.kernel_templates.workload import Workload
 from nosa_tune.runtime.memory import Need, check_cache_fits
 from nosa_tune.runtime.methods import METHODS
 from nosa_tune.runtime.options import format_length

@@ -4,7 +4,7 @@ import itertools
 import os
 import threading
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass
 from importlib.util import find_spec
@@ -14,13 +14,13 @@ import torch
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
+from nosa_tune.basics.gpu import Gpu
 from nosa_tune.checkpoint.source import PathLike, Source
 from nosa_tune.db.records import TunedPlan, Winner
 from nosa_tune.db.store import Store, database_path
 from nosa_tune.errors import CapacityError, InputError
 from nosa_tune.kernel_templates.budget import Budget
-from nosa_tune.kernel_templates.workload import Gpu
-from nosa_tune.runtime.custom import TemplateLike, find_template
+from nosa_tune.runtime.custom import TemplateLike, find_template, sized
 from nosa_tune.runtime.options import (
     check_count,
     check_interpreter,
@@ -33,11 +33,11 @@ from nosa_tune.runtime.options import (
     parse_quantization,
 )
 from nosa_tune.runtime.table import BATCH, default_lengths, table_rows
-from nosa_tune.search.campaign import Campaign
-from nosa_tune.search.lab import Lab
-from nosa_tune.search.stations import Station, local_stations
+from nosa_tune.search.core.gpus import GpuWorkers, local_gpus
+from nosa_tune.search.core.tuner import Tuner
+from nosa_tune.search.core.workers import Stopped
+from nosa_tune.search.plans import PlanSearch
 from nosa_tune.search.targets import Target, misfits
-from nosa_tune.search.workers import Stopped
 
 
 @dataclass(frozen=True)
@@ -72,6 +72,7 @@ def tune(
     ray: str | None = None,
     revision: str | None = None,
     quantization: str | None = None,
+    sizes: Mapping[str, int | str] | Sequence[Mapping[str, int | str]] = (),
 ) -> TuneResult:
     """Searches for plans and stores them. Only the model's config is read.
 
@@ -81,6 +82,7 @@ def tune(
     Args:
         cached: the tokens that the cache holds before those of each of `seqlens`.
         templates: tunes just these, and no plan. Each is a `Template`, `module:name` or a built-in one's name.
+        sizes: for templates with sizes of their own, such as `{"m": 16384}`; or several of those.
         decode: tunes the steps that follow a prefill of each length, and not the prefill.
         offload: by default, each method as the published table has it.
         budget: one, or several to tune together.
@@ -96,17 +98,20 @@ def tune(
     alone = list(map(find_template, listed(templates)))
     if alone and (methods is not None or offload is not None):
         raise InputError("templates are tuned on their own, so methods and offload do not go with them")
+    own = [sizes] if isinstance(sizes, Mapping) else list(sizes) or [{}]
+    if any(own) and not alone:
+        raise InputError("sizes are a template's own, so they need templates")
     if wrong := [one for one in alone if one.phase not in (None, "decode" if decode else "prefill")]:
         raise InputError(f"{wrong[0].name} is for {wrong[0].phase}, so decode must be {'off' if decode else 'on'}")
 
-    with _stations(device, ray) as stations, ExitStack() as cleanup:
-        for station in stations:
-            cleanup.callback(station.close)
-        where = stations[0].device
+    with _gpus(device, ray) as gpus, ExitStack() as cleanup:
+        for workers in gpus:
+            cleanup.callback(workers.close)
+        where = gpus[0].device
         dtype, on_gpu = parse_dtype(dtype, where), where.type == "cuda"
         if not on_gpu:
             check_interpreter(dtype)
-        quantization = parse_quantization(quantization, Gpu(stations[0].stamp["gpu"], stations[0].stamp["arch"]))
+        quantization = parse_quantization(quantization, Gpu(gpus[0].stamp["gpu"], gpus[0].stamp["arch"]))
         name = default_model(where) if model is None else os.fspath(model)
         source = Source(name, indexer, revision=revision, quantization=quantization)
         trials = check_count("trials", (24 if on_gpu else 2) if trials is None else trials)
@@ -119,7 +124,7 @@ def tune(
 
         shape = described[0][0]
         check_length(held + max(lengths))
-        sized = [
+        workloads = [
             (
                 n,
                 shape.step_workload(dtype, one, batch, held + n)
@@ -129,59 +134,61 @@ def tune(
             for _, one in described
             for n in lengths
         ]
-        named = [(template, workload) for template in alone for _, workload in sized]
+        named = [
+            (template, sized(template, workload, one)) for template in alone for _, workload in workloads for one in own
+        ]
         # Dense has no budget, so the name of each of its targets comes up once for each.
-        every = (Target(*row, length, batch, workload, held) for length, workload in sized for row in rows)
+        every = (Target(*row, length, batch, workload, held) for length, workload in workloads for row in rows)
         targets = [] if alone else list({str(target): target for target in every}.values())
         limit = None if max_memory is None else int(min(max_memory, 2**30) * 2**30)
-        skipped = stations[0].evaluate(misfits, targets, shape, where, limit)
+        skipped = gpus[0].evaluate(misfits, targets, shape, where, limit)
         if targets and len(skipped) == len(targets):
             raise CapacityError(f"nothing fits. For {targets[0]}, {skipped[targets[0]]}")
 
-        lab = Lab(stations, Store(database_path(db), writable=True), seed)
-        campaign = Campaign(lab, source.name, shape, trials, [t for t in targets if t not in skipped], named)
-        complete = _run(campaign, time_limit)
+        tuner = Tuner(gpus, Store(database_path(db), writable=True), seed)
+        search = PlanSearch(tuner, source.name, shape, trials, [t for t in targets if t not in skipped], named)
+        complete = _run(search, time_limit)
 
-    keys = [(lab.gpu.name, template.name, template.key(workload)) for template, workload in named]
+    keys = [(tuner.gpu.name, template.name, template.key(workload)) for template, workload in named]
     return TuneResult(
-        db=lab.store.path,
-        plans={target: campaign.finished[target] for target in targets if target in campaign.finished},
-        winners=[one for one in lab.store.results().winners if (one.gpu, one.template, one.workload) in keys],
+        db=tuner.store.path,
+        plans={target: search.finished[target] for target in targets if target in search.finished},
+        winners=[one for one in tuner.store.results().winners if (one.gpu, one.template, one.workload) in keys],
         skipped=skipped,
-        outcomes=dict(Counter(map(str, lab.outcomes))),
+        outcomes=dict(Counter(map(str, tuner.outcomes))),
         complete=complete,
     )
 
 
-def _stations(device: torch.device | str | None, address: str | None) -> AbstractContextManager[list[Station]]:
+def _gpus(device: torch.device | str | None, address: str | None) -> AbstractContextManager[list[GpuWorkers]]:
     if address is None:
-        return nullcontext(local_stations(device))
+        return nullcontext(local_gpus(device))
     if device is not None:
         raise InputError("a Ray cluster has its own devices, so device does not go with ray")
     if find_spec("ray") is None:
         raise InputError("Ray is not installed: pip install 'nosa-tune[ray]'")
-    from nosa_tune.search.cluster import cluster_stations
+    from nosa_tune.search.cluster import cluster_gpus
 
-    return cluster_stations(address)
+    return cluster_gpus(address)
 
 
-def _run(campaign: Campaign, time_limit: float | None) -> bool:
-    console, lab = Console(stderr=True), campaign.lab
-    deadline = threading.Timer(min(time_limit or threading.TIMEOUT_MAX, threading.TIMEOUT_MAX), lab.close)
+def _run(search: PlanSearch, time_limit: float | None) -> bool:
+    console, tuner = Console(stderr=True), search.tuner
+    deadline = threading.Timer(min(time_limit or threading.TIMEOUT_MAX, threading.TIMEOUT_MAX), tuner.close)
     columns = (BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), TextColumn("{task.description}", markup=False))
     with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as progress:
-        task = progress.add_task("starting", total=campaign.steps)
+        task = progress.add_task("starting", total=search.steps)
         steps = itertools.count(1)
 
         def advance(step: str) -> None:
-            progress.update(task, advance=1, description=f"{step}; {len(lab.outcomes)} measurements")
+            progress.update(task, advance=1, description=f"{step}; {len(tuner.outcomes)} measurements")
             if not console.is_terminal:
-                console.out(f"[{next(steps)}/{campaign.steps}, {progress.tasks[0].elapsed:.0f} s] {step}")
+                console.out(f"[{next(steps)}/{search.steps}, {progress.tasks[0].elapsed:.0f} s] {step}")
 
-        campaign.advance = advance
+        search.advance = advance
         deadline.start()
         try:
-            campaign.run()
+            search.run()
         except Stopped:
             return False
         finally:

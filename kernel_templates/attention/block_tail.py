@@ -11,6 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from nosa_tune.basics.gpu import Gpu
 from nosa_tune.kernel_templates.attention.hopper_tail import hopper_tail
 from nosa_tune.kernel_templates.attention.per_token import Tail
 from nosa_tune.kernel_templates.attention.reference import Partials
@@ -23,7 +24,7 @@ from nosa_tune.kernel_templates.layout import BLOCK, BLOCK_TOKENS, LayerKV
 from nosa_tune.kernel_templates.selection import Picks
 from nosa_tune.kernel_templates.template import Config
 from nosa_tune.kernel_templates.tiles import Tile
-from nosa_tune.kernel_templates.workload import Gpu, Workload
+from nosa_tune.kernel_templates.workload import Workload
 
 
 @dataclass(frozen=True)

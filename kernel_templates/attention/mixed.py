@@ -10,6 +10,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from nosa_tune.basics.gpu import Gpu
 from nosa_tune.kernel_templates.attention.block_tail import BlockTailConfig, attend_by_block
 from nosa_tune.kernel_templates.attention.core import attend_core
 from nosa_tune.kernel_templates.attention.per_token import PerToken
@@ -24,7 +25,7 @@ from nosa_tune.kernel_templates.examples import attention_inputs
 from nosa_tune.kernel_templates.layout import LayerKV, logit_scale
 from nosa_tune.kernel_templates.selection import Picks, Selection, random_scores
 from nosa_tune.kernel_templates.template import Arguments, Config, Cost
-from nosa_tune.kernel_templates.workload import Gpu, Workload
+from nosa_tune.kernel_templates.workload import Workload
 
 
 @dataclass(frozen=True)

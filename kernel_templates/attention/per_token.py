@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from nosa_tune.basics.gpu import Gpu
 from nosa_tune.kernel_templates.attention.reference import Partials, attend, block_mask, core_mask
 from nosa_tune.kernel_templates.attention.softmax import attend_blocks, attend_causal, start_softmax
 from nosa_tune.kernel_templates.attention.sparse import SparseAttention, attention_cost
@@ -17,7 +18,7 @@ from nosa_tune.kernel_templates.layout import BLOCK_TOKENS, LayerKV
 from nosa_tune.kernel_templates.selection import Picks
 from nosa_tune.kernel_templates.template import Arguments, Config, Cost
 from nosa_tune.kernel_templates.tiles import MIN_ROWS, load_rows, locate_tile
-from nosa_tune.kernel_templates.workload import Gpu, Workload
+from nosa_tune.kernel_templates.workload import Workload
 
 
 @dataclass(frozen=True)

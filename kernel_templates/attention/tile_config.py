@@ -5,10 +5,11 @@ from typing import Literal
 
 import torch
 
+from nosa_tune.basics.gpu import Gpu
 from nosa_tune.kernel_templates.hopper import HOPPER
 from nosa_tune.kernel_templates.layout import BLOCK_TOKENS
 from nosa_tune.kernel_templates.template import Config
-from nosa_tune.kernel_templates.workload import Gpu, Workload
+from nosa_tune.kernel_templates.workload import Workload
 
 
 @dataclass(frozen=True)

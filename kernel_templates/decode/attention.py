@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from nosa_tune.basics.gpu import Gpu
 from nosa_tune.kernel_templates.attention.softmax import absorb, page_logits, start_softmax
 from nosa_tune.kernel_templates.budget import Budget
 from nosa_tune.kernel_templates.decode.examples import StepTemplate, cached_keys, typical_step
@@ -17,7 +18,7 @@ from nosa_tune.kernel_templates.examples import HEAD_SHAPE, randn
 from nosa_tune.kernel_templates.layout import BLOCK, BLOCK_TOKENS, LOG2_E, LayerKV, logit_scale
 from nosa_tune.kernel_templates.template import Arguments, Config, Cost
 from nosa_tune.kernel_templates.tiles import MIN_ROWS, load_rows
-from nosa_tune.kernel_templates.workload import Gpu, Workload, multiprocessors
+from nosa_tune.kernel_templates.workload import Workload, multiprocessors
 
 MOST_SPLITS = 128
 

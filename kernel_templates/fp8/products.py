@@ -11,12 +11,13 @@ from torch import Tensor
 from torch.nn import functional as F
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from nosa_tune.basics.gpu import Gpu
 from nosa_tune.kernel_templates.examples import HEAD_SHAPE, randn
 from nosa_tune.kernel_templates.fp8.scaled import FIRST_ARCH, Scaled
 from nosa_tune.kernel_templates.gate_up import banded_tile, swiglu, swiglu_of
 from nosa_tune.kernel_templates.hopper import HOPPER
 from nosa_tune.kernel_templates.template import Arguments, Config, Cost, Template
-from nosa_tune.kernel_templates.workload import Gpu, Workload, multiprocessors
+from nosa_tune.kernel_templates.workload import Workload, multiprocessors
 
 Ending = Literal["store", "swiglu", "add"]
 

@@ -6,13 +6,14 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from nosa_tune.basics.gpu import Gpu
 from nosa_tune.kernel_templates.batch import Batch
 from nosa_tune.kernel_templates.budget import Budget
 from nosa_tune.kernel_templates.examples import attention_inputs
 from nosa_tune.kernel_templates.layout import LayerKV
 from nosa_tune.kernel_templates.scoring.block_scores import launch_block_scores, reference_scores, scoring_cost
 from nosa_tune.kernel_templates.template import Arguments, Config, Cost, Template
-from nosa_tune.kernel_templates.workload import Gpu, Workload
+from nosa_tune.kernel_templates.workload import Workload
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from nosa_tune.basics.gpu import Gpu
 from nosa_tune.kernel_templates.batch import Batch
 from nosa_tune.kernel_templates.budget import Budget
 from nosa_tune.kernel_templates.examples import HEAD_SHAPE, attention_inputs
@@ -25,7 +26,7 @@ from nosa_tune.kernel_templates.scoring.hopper_scores import BLOCKS, hopper_scor
 from nosa_tune.kernel_templates.scoring.normaliser import normaliser
 from nosa_tune.kernel_templates.template import Arguments, Config, Cost, Template
 from nosa_tune.kernel_templates.tiles import Tile
-from nosa_tune.kernel_templates.workload import Gpu, Workload
+from nosa_tune.kernel_templates.workload import Workload
 
 
 @dataclass(frozen=True)

@@ -38,8 +38,8 @@ def bench(
     as_json: common.JsonFlag = False,
 ) -> None:
     """Measure the throughput table, beside the published figures and the floor."""
+    from nosa_tune.basics.gpu import Gpu, parse_device
     from nosa_tune.checkpoint.source import Source
-    from nosa_tune.kernel_templates.workload import Gpu
     from nosa_tune.reporting.bench import Bench, Cell
     from nosa_tune.reporting.decode import DecodeCell, decode_cell
     from nosa_tune.reporting.document import to_markdown
@@ -50,7 +50,7 @@ def bench(
     from nosa_tune.runtime.methods import METHODS
     from nosa_tune.runtime.table import BATCH, default_lengths, table_rows
 
-    where = options.parse_device(device)
+    where = parse_device(device)
     number_format, precision = (
         options.parse_quantization(quantization, Gpu.of(where)),
         options.parse_dtype(dtype, where),

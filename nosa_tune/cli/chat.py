@@ -36,6 +36,7 @@ def chat(
     strict: common.StrictFlag = False,
 ) -> None:
     """A conversation in the terminal, or one answer to what comes from stdin."""
+    from nosa_tune.basics.gpu import parse_device
     from nosa_tune.checkpoint.source import Source
     from nosa_tune.checkpoint.vocabulary import Vocabulary
     from nosa_tune.cli.prompt_file import read_text
@@ -43,7 +44,7 @@ def chat(
     from nosa_tune.runtime.conversation import Conversation
     from nosa_tune.runtime.decode.generation import Sampling
     from nosa_tune.runtime.loading import load
-    from nosa_tune.runtime.options import check_count, default_model, parse_device
+    from nosa_tune.runtime.options import check_count, default_model
 
     # These are all checked before the weights are read.
     where = parse_device(device)

@@ -22,6 +22,7 @@ from nosa_tune.cli.quality import quality
 from nosa_tune.cli.refresh import refresh
 from nosa_tune.cli.regress import regress
 from nosa_tune.cli.report import report
+from nosa_tune.cli.run import SETTINGS, run
 from nosa_tune.cli.search import search
 from nosa_tune.cli.show import show
 from nosa_tune.errors import NosaTuneError, NotFiniteError, SearchError
@@ -29,6 +30,7 @@ from nosa_tune.errors import NosaTuneError, NotFiniteError, SearchError
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 for command in (search, show, refresh, prefill, generate, chat, quality, bench, regress, report, export, import_):
     app.command(command.__name__.rstrip("_"))(command)
+app.command(context_settings=SETTINGS)(run)
 
 
 def _print_version(wanted: bool) -> None:

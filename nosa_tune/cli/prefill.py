@@ -29,6 +29,7 @@ def prefill(
     as_json: common.JsonFlag = False,
 ) -> None:
     """Run one prefill, and print the likeliest next tokens, the throughput and the plan's source."""
+    from nosa_tune.basics.gpu import parse_device
     from nosa_tune.checkpoint.source import Source
     from nosa_tune.checkpoint.vocabulary import Vocabulary
     from nosa_tune.cli.prompt_file import read_prompts
@@ -36,14 +37,7 @@ def prefill(
     from nosa_tune.reporting.trial import print_prefill, run_prefill
     from nosa_tune.runtime.loading import load
     from nosa_tune.runtime.memory import check_cache_fits
-    from nosa_tune.runtime.options import (
-        check_count,
-        check_length,
-        default_model,
-        parse_device,
-        parse_dtype,
-        parse_length,
-    )
+    from nosa_tune.runtime.options import check_count, check_length, default_model, parse_dtype, parse_length
     from nosa_tune.runtime.prompts import Prompts
     from nosa_tune.runtime.table import default_lengths
 

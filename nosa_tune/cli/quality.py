@@ -31,18 +31,18 @@ def quality(
     """Measure what methods, budgets and FP8 cost against dense attention, on your own text."""
     from dataclasses import asdict
 
+    from nosa_tune.basics.gpu import Gpu, parse_device
     from nosa_tune.checkpoint.source import Source
     from nosa_tune.checkpoint.vocabulary import Vocabulary
     from nosa_tune.cli.prompt_file import read_text
     from nosa_tune.db.documents import updating, write_document, write_file
-    from nosa_tune.kernel_templates.workload import Gpu
     from nosa_tune.reporting.bench import Bench
     from nosa_tune.reporting.document import Plot, to_markdown
     from nosa_tune.reporting.quality import Examiner, quality_parts
     from nosa_tune.runtime import options
     from nosa_tune.runtime.table import table_rows
 
-    where = options.parse_device(device)
+    where = parse_device(device)
     name, precision = model or options.default_model(where), options.parse_dtype(dtype, where)
     formats = dict.fromkeys(["", options.parse_quantization(quantization, Gpu.of(where))])
     rows = table_rows(["dense", *(common.comma_list(method) or ())], False)

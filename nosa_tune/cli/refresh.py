@@ -22,8 +22,8 @@ def refresh(
     from nosa_tune.db.store import Store, database_path
     from nosa_tune.reporting.listing import name_winner
     from nosa_tune.runtime.custom import find_template
+    from nosa_tune.search.core.gpus import local_gpus
     from nosa_tune.search.refreshing import Refresher
-    from nosa_tune.search.stations import local_stations
 
     custom, doubts = list(map(find_template, template or ())), list[str | None]()
     store = ShippedFiles() if packaged else Store(Store(database_path(db), writable=False).path, writable=True)
@@ -36,8 +36,8 @@ def refresh(
             store.save(winner)
             print(f"{name_winner(winner)} holds", file=sys.stderr)
 
-    with closing(local_stations(device)[0]) as station:
-        Refresher(station, custom).run(store.results().winners, report)
+    with closing(local_gpus(device)[0]) as workers:
+        Refresher(workers, custom).run(store.results().winners, report)
     print(f"Refreshed {doubts.count(None)} of {len(doubts)} stale winners.")
     if any(doubts):
         raise Exit(1)

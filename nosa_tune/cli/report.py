@@ -15,10 +15,10 @@ def report(
     db: common.DbFlag = None,
 ) -> None:
     """Write report.md and report.html, on the benchmarks in a folder and the search in the database."""
+    from nosa_tune.basics.gpu import Gpu
     from nosa_tune.db.documents import updating, write_file
     from nosa_tune.db.store import Store
     from nosa_tune.errors import InputError
-    from nosa_tune.kernel_templates.workload import Gpu
     from nosa_tune.reporting.document import Plot, to_html, to_markdown
     from nosa_tune.reporting.folder import Measured
     from nosa_tune.reporting.searches import Searches

@@ -19,6 +19,9 @@ def search(
     seqlen: common.LengthsFlag = None,
     cached: Annotated[str, Option(help="Tokens that the cache holds before those of --seqlen, such as 128K.")] = "0",
     template: common.TemplatesFlag = None,
+    size: Annotated[
+        list[str] | None, Option(help="A template's own sizes, such as m=16K,n=4096; may be repeated.")
+    ] = None,
     decode: common.DecodeFlag = False,
     offload: common.OffloadsFlag = None,
     budget: common.BudgetsFlag = None,
@@ -40,9 +43,10 @@ def search(
     as_json: common.JsonFlag = False,
 ) -> None:
     """Tune and store plans from a model's config, then run a short prefill on one of them."""
+    from nosa_tune.basics.gpu import parse_device
     from nosa_tune.checkpoint.source import Source
     from nosa_tune.reporting.trial import print_prefill, trial_run
-    from nosa_tune.runtime.options import default_model, parse_device
+    from nosa_tune.runtime.options import default_model
     from nosa_tune.search.tuning import tune
 
     try:
@@ -50,7 +54,7 @@ def search(
             model, methods=common.comma_list(method), seqlens=common.comma_list(seqlen), cached=cached,
             templates=template or (), decode=decode, offload=offload, batch=batch, budget=budget, indexer=indexer,
             device=device, dtype=dtype, db=db, trials=trials, time_limit=time_limit, max_memory=max_memory, seed=seed,
-            ray=ray, revision=revision, quantization=quantization,
+            ray=ray, revision=revision, quantization=quantization, sizes=list(map(_sizes, size or ())),
         )  # fmt: skip
     except KeyboardInterrupt:
         print("Interrupted. Every measurement so far is stored; run the same command to continue.", file=sys.stderr)
@@ -67,6 +71,11 @@ def search(
     elif prefill:
         print()
         print_prefill(prefill)
+
+
+def _sizes(text: str) -> dict[str, str]:
+    named = (item.partition("=") for item in common.comma_list(text) or ())
+    return {name.strip(): size for name, _, size in named}
 
 
 def _summary(result: "TuneResult") -> dict[str, Any]:

@@ -1,22 +1,22 @@
 """The dispatcher reads the stored winners once, and then answers from memory. It never tunes."""
 
-import math
+import itertools
 import os
 import warnings
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
+from functools import partial
 
-import triton
-
+from nosa_tune.basics.gpu import Gpu
 from nosa_tune.db.exchange import shipped
 from nosa_tune.db.records import Json, Results, Winner
 from nosa_tune.db.store import Store
-from nosa_tune.dispatch.plan import Choice, Origin, Plan
+from nosa_tune.dispatch.plan import Choice, Plan
 from nosa_tune.dispatch.schedule import Recipe
+from nosa_tune.dispatch.winners import Winners, distance, staleness
 from nosa_tune.errors import DatabaseError, InputError, NotTunedError
 from nosa_tune.kernel_templates import TEMPLATES
-from nosa_tune.kernel_templates.template import Key, Tunable
-from nosa_tune.kernel_templates.workload import OPTIONAL, Gpu, Workload
+from nosa_tune.kernel_templates.template import Tunable
+from nosa_tune.kernel_templates.workload import OPTIONAL, OWN, Workload
 
 FARTHEST = 12.0  # past this distance a winner says less than the default does
 MUST_MATCH = ("phase", "head_dim", "quantization")
@@ -27,13 +27,7 @@ class Dispatcher:
     def __init__(self, gpu: Gpu, own: Iterable[Winner] = (), packaged: Iterable[Winner] = ()) -> None:
         self.gpu = gpu
         self._plans: dict[tuple[Workload, str, bool], Plan] = {}
-        self._winners: dict[str, list[tuple[Winner, Origin]]] = defaultdict(list)
-        self._exact: dict[tuple[object, ...], list[tuple[Winner, Origin]]] = defaultdict(list)
-        for winners, origin in ((own, Origin.DATABASE), (packaged, Origin.SHIPPED)):
-            for winner in winners:
-                if winner.arch == gpu.arch:
-                    self._winners[winner.template].append((winner, origin))
-                    self._exact[winner.identity].append((winner, origin))
+        self._winners = Winners(gpu, own, packaged)
 
     @classmethod
     def open(cls, gpu: Gpu, db: str | os.PathLike[str] | None = None) -> "Dispatcher":
@@ -65,7 +59,9 @@ class Dispatcher:
 
     def choose(self, tunable: Tunable, workload: Workload) -> Choice:
         """An exact winner, else the nearest on this GPU, else on its architecture, else the default."""
-        for winner, source in self._candidates(tunable, tunable.key(workload)):
+        key = tunable.key(workload)
+        near = self._winners.nearest(tunable, partial(_distance, key), FARTHEST)
+        for winner, source in itertools.chain(self._winners.exact(tunable, key), near):
             try:
                 config = tunable.config.parse(winner.config)
             except InputError:
@@ -73,18 +69,6 @@ class Dispatcher:
             if config.flaw(workload, self.gpu) is None:
                 return Choice(config, source, staleness(winner, tunable))
         return Choice(tunable.config())
-
-    def _candidates(self, tunable: Tunable, key: Key) -> Iterator[tuple[Winner, Origin]]:
-        """The best first. Of two that are equally close, a fresh one is better."""
-        exact = self._exact.get((self.gpu.name, tunable.name, frozenset(key.items())), [])
-        yield from sorted(exact, key=lambda candidate: staleness(candidate[0], tunable) is not None)
-        ranked = [
-            ((winner.gpu != self.gpu.name, gap, staleness(winner, tunable) is not None), winner)
-            for winner, _ in self._winners[tunable.name]
-            if (gap := _distance(key, winner.workload)) <= FARTHEST
-        ]
-        for (foreign, _, _), winner in sorted(ranked, key=lambda candidate: candidate[0]):
-            yield winner, Origin.ARCHITECTURE if foreign else Origin.NEAR
 
 
 def assemble(
@@ -99,21 +83,7 @@ def assemble(
     return plan
 
 
-def staleness(winner: Winner, tunable: Tunable) -> str | None:
-    if winner.fingerprint != tunable.fingerprint:
-        return "the kernel has changed"
-    return None if triton.__version__ in winner.tritons else f"tuned with Triton {', '.join(winner.tritons)}"
-
-
-def _distance(wanted: Key, stored: Json) -> float:
-    """Doublings between two keys' sizes, plus one for each other thing in which they differ."""
-    distance = 0.0
-    for name in wanted.keys() | stored.keys():
-        ours, theirs = wanted.get(name, OPTIONAL.get(name)), stored.get(name, OPTIONAL.get(name))
-        if ours == theirs:
-            continue
-        if name in MUST_MATCH and None not in (ours, theirs):
-            return math.inf
-        sized = name in SIZES and isinstance(ours, int) and isinstance(theirs, int) and theirs > 0
-        distance += abs(math.log2(ours) - math.log2(theirs)) if sized else 1  # type: ignore[arg-type]
-    return distance
+def _distance(wanted: Json, stored: Json) -> float:
+    return distance(
+        OPTIONAL | wanted, OPTIONAL | stored, lambda name: name in SIZES or name.startswith(OWN), MUST_MATCH
+    )

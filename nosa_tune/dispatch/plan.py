@@ -1,21 +1,12 @@
 """A plan: the configs that a call runs, and where each came from."""
 
 from dataclasses import dataclass
-from enum import StrEnum
 
+from nosa_tune.basics.gpu import Gpu
 from nosa_tune.dispatch.schedule import ScheduleConfig
+from nosa_tune.dispatch.winners import Origin
 from nosa_tune.kernel_templates.template import Config
-from nosa_tune.kernel_templates.workload import Gpu, Workload
-
-
-class Origin(StrEnum):
-    """From the most trustworthy to the least."""
-
-    DATABASE = "database"
-    SHIPPED = "shipped"
-    NEAR = "near"  # this GPU, a similar workload
-    ARCHITECTURE = "architecture"  # another GPU of the same architecture
-    DEFAULT = "default"
+from nosa_tune.kernel_templates.workload import Workload
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ import torch
 import triton
 from msgspec import Meta
 
+from nosa_tune.basics.gpu import Gpu
 from nosa_tune.checkpoint.source import Source
 from nosa_tune.checkpoint.vocabulary import Vocabulary
 from nosa_tune.db.records import Amount, Count, Text
@@ -21,7 +22,6 @@ from nosa_tune.dispatch.kernels import Kernels
 from nosa_tune.dispatch.plan import Plan
 from nosa_tune.kernel_templates.budget import Budget
 from nosa_tune.kernel_templates.pinned import pinned_bytes
-from nosa_tune.kernel_templates.workload import Gpu
 from nosa_tune.reporting.agreement import Agreement, agreement_if_arranged
 from nosa_tune.reporting.published import H100_FLOPS, flops_per_token, published
 from nosa_tune.runtime.cache import Cache

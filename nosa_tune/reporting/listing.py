@@ -2,33 +2,47 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from statistics import median
 from typing import Any
 
+from nosa_tune.basics.gpu import Gpu, parse_device
 from nosa_tune.db.exchange import shipped
-from nosa_tune.db.records import Json, Measurement, Status, Winner
+from nosa_tune.db.records import Json, Measurement, Status, Winner, pairs
 from nosa_tune.db.store import Store
-from nosa_tune.dispatch.dispatcher import staleness
-from nosa_tune.dispatch.plan import Origin
+from nosa_tune.dispatch.winners import Origin, staleness
 from nosa_tune.kernel_templates.template import Template
-from nosa_tune.kernel_templates.workload import Gpu
 from nosa_tune.runtime.methods import tunables
-from nosa_tune.runtime.options import format_length, parse_device
+from nosa_tune.runtime.options import format_length
+from nosa_tune.search.autotune.naming import is_autotuned
 from nosa_tune.search.catalogue import Entry, entries
 
 HEADER = ("GPU", "model", "method", "budget", "dtype", "size", "schedule", "gain", "stale")
 
 
-def _pairs(values: Json) -> str:
-    return " ".join(f"{name}={value}" for name, value in values.items())
+def describe_compiled(facts: Json) -> str:
+    """The most that any of a config's kernels takes, if that is known."""
+    units = {"registers": "registers", "spills": "B spilled", "shared": "B shared"}
+    return ", ".join(f"{facts[name]} {unit}" for name, unit in units.items() if name in facts)
 
 
-def name_winner(winner: Winner) -> str:
-    return f"{winner.template} on {winner.gpu}, {_pairs(winner.workload)}"
+def _joined(*parts: str | None) -> str:
+    return "; ".join(filter(None, parts))
+
+
+def name_winner(winner: Winner | Measurement) -> str:
+    return f"{winner.template} on {winner.gpu}, {pairs(winner.workload)}"
 
 
 def describe_winner(winner: Winner) -> str:
     gain = winner.default_us / winner.time_us
-    return f"{name_winner(winner)}: {_pairs(winner.config)}; {winner.time_us:g} µs, {gain:.2f}x the default"
+    speed = f"{winner.time_us:g} µs, {gain:.2f}x the {'first config' if is_autotuned(winner) else 'default'}"
+    return _joined(f"{name_winner(winner)}: {pairs(winner.config)}", speed, describe_compiled(winner.compiled))
+
+
+def _describe_measurement(one: Measurement) -> str:
+    outcome = f"{one.status}: {one.detail}" if one.detail else one.status
+    time = f"{median(one.times_us):.5g} µs" if one.times_us else None
+    return _joined(f"{name_winner(one)}: {pairs(one.config)}", outcome, time, describe_compiled(one.compiled))
 
 
 @dataclass(frozen=True)
@@ -36,28 +50,39 @@ class Listing:
     title: str
     plans: list[Entry]
     winners: list[tuple[Winner, str | None]]  # each with why it is stale
-    failures: list[Measurement]
+    measurements: list[Measurement]
+    compiled: dict[tuple[object, ...], Json]  # the facts of every winner, by its identity
 
     @classmethod
     def of(
         cls, store: Store | None, methods: Sequence[str], lengths: Sequence[int], named: Sequence[Template], *,
-        failures: bool,
+        kernels: Sequence[str], measurements: bool, failures: bool,
     ) -> "Listing":  # fmt: skip
-        """The `named` templates' winners, or else the plans and, unless those are narrowed, the winners in none."""
+        """The plans and, unless those are narrowed, the winners in none of them.
+
+        `named` templates, or `kernels` as parts of their names, list just their winners.
+        """
+
+        def is_named(name: str) -> bool:
+            return any(name == one.name for one in named) or any(part in name for part in kernels)
+
         results, known = store.results() if store else shipped(), tunables() | {one.name: one for one in named}
-        plans = [] if named else entries(results, Origin.DATABASE if store else Origin.SHIPPED)
-        if named:
-            winners = [one for template in named for one in results.winners if one.template == template.name]
+        plans = [] if named or kernels else entries(results, Origin.DATABASE if store else Origin.SHIPPED)
+        if named or kernels:
+            winners = [one for one in results.winners if is_named(one.template)]
         else:
             used = {identity for entry in plans for identity in entry.winners()}
             winners = [] if methods or lengths else [one for one in results.winners if one.identity not in used]
         plans = [entry for entry in plans if not methods or entry.plan.method in methods]
         plans = [entry for entry in plans if not lengths or entry.plan.workload.keys in lengths]
+        measured = store.measurements() if store and (measurements or failures) else []
+        measured = [one for one in measured if is_named(one.template) or not (named or kernels)]
         return cls(
             f"Plans in {store.path}" if store else "Plans that ship with nosa-tune",
             plans,
             [(one, staleness(one, known[one.template]) if one.template in known else None) for one in winners],
-            [one for one in store.measurements() if one.status != Status.OK] if store and failures else [],
+            [one for one in measured if measurements or one.status != Status.OK],
+            {one.identity: one.compiled for one in results.winners},
         )
 
     @property
@@ -67,20 +92,39 @@ class Listing:
     def as_json(self) -> dict[str, Any]:
         def plan(entry: Entry) -> dict[str, Any]:
             configs = {name: vars(choice.config) for name, choice in entry.plan.choices.items()}
-            return vars(entry.record) | {"source": entry.source, "stale": entry.stale, "configs": configs}
+            return vars(entry.record) | {
+                "source": entry.source,
+                "stale": entry.stale,
+                "configs": configs,
+                "compiled": self._facts(entry),
+            }
 
         return {
             "gpu": Gpu.of(parse_device(None)).name,
             "plans": list(map(plan, self.plans)),
             "winners": [vars(winner) | {"stale": stale} for winner, stale in self.winners],
-            "failures": list(map(vars, self.failures)),
+            "failures": [vars(one) for one in self.measurements if one.status != Status.OK],
+            "measurements": list(map(vars, self.measurements)),
         }
+
+    def _facts(self, entry: Entry) -> dict[str, Json]:
+        return {
+            str(identity[1]): self.compiled.get(identity, {})
+            for identity in entry.winners()
+            if identity[1] in entry.plan.choices
+        }
+
+    def _configs(self, entry: Entry) -> Iterator[str]:
+        facts = self._facts(entry)
+        for name, line in zip(entry.plan.choices, str(entry.plan).splitlines(), strict=True):
+            yield _joined(line, describe_compiled(facts.get(name, {})))
 
     def lines(self, *, configs: bool) -> Iterator[str]:
         yield self.title
         rows = list(map(_row, self.plans))
         if configs:
-            yield from (f"\n{' '.join(row[:6])}\n{entry.plan}" for row, entry in zip(rows, self.plans, strict=True))
+            for row, entry in zip(rows, self.plans, strict=True):
+                yield from ("", " ".join(row[:6]), *self._configs(entry))
         elif rows:
             widths = [max(map(len, column)) for column in zip(HEADER, *rows, strict=True)]
             yield from ("  ".join(map(str.ljust, row, widths)).rstrip() for row in (HEADER, *rows))
@@ -95,7 +139,8 @@ class Listing:
         here = Gpu.of(parse_device(None)).name
         if others := {record.gpu for record in records} - {here}:
             yield f"This machine's device is {here}, so those for {', '.join(sorted(others))} are no exact match."
-        yield from (f"{one.template} {one.config}: {one.status}: {one.detail}" for one in self.failures)
+        if self.measurements:
+            yield from ("", "Candidates", *map(_describe_measurement, self.measurements))
 
 
 def _row(entry: Entry) -> tuple[str, ...]:

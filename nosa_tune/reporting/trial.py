@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 
+from nosa_tune.basics.gpu import Gpu
 from nosa_tune.checkpoint.source import RANDOM_NOTE, Source
 from nosa_tune.checkpoint.vocabulary import Vocabulary
 from nosa_tune.dispatch.dispatcher import Dispatcher
 from nosa_tune.dispatch.kernels import Kernels
 from nosa_tune.errors import SearchError
-from nosa_tune.kernel_templates.workload import Gpu
 from nosa_tune.reporting.agreement import Agreement, agreement_if_arranged
 from nosa_tune.reporting.bench import random_ids, timed
 from nosa_tune.runtime.cache import Cache
@@ -21,8 +21,8 @@ from nosa_tune.runtime.methods import METHODS
 from nosa_tune.runtime.model import Model
 from nosa_tune.runtime.prompts import Prompts
 from nosa_tune.runtime.random_weights import random_weights
+from nosa_tune.search.core.workers import Failure, Worker
 from nosa_tune.search.targets import Target
-from nosa_tune.search.workers import Failure, Worker
 
 TOP = 5
 

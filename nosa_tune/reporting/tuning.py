@@ -1,17 +1,21 @@
 """A report's sections on one GPU's search: the winners, and how they were found."""
 
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from statistics import median
 
-from nosa_tune.db.records import Json, Measurement, Results, TunedPlan, Winner
+from nosa_tune.basics.gpu import Gpu
+from nosa_tune.db.records import Json, Measurement, Results, TunedPlan, Winner, pairs
 from nosa_tune.kernel_templates import TEMPLATES
 from nosa_tune.kernel_templates.fp8.products import Product
-from nosa_tune.kernel_templates.workload import Gpu
+from nosa_tune.kernel_templates.workload import OWN
 from nosa_tune.reporting import plots
 from nosa_tune.reporting.document import Heading, Part, Plot, Table
+from nosa_tune.reporting.listing import describe_compiled
 from nosa_tune.reporting.searches import heading
 from nosa_tune.runtime.methods import tunables
 from nosa_tune.runtime.options import format_length
+from nosa_tune.search.autotune.naming import as_label, is_autotuned
 from nosa_tune.search.catalogue import workload_of
 from nosa_tune.search.history import History, histories
 
@@ -26,8 +30,12 @@ def tuning_parts(gpu: Gpu, results: Results, measurements: Sequence[Measurement]
     yield heading(gpu.name)
     if not gpu.arch:
         yield "These times are from Triton's interpreter, and say nothing about a GPU."
+    winners = [winner for winner in results.winners if winner.gpu == gpu.name]
+    yield from _kernels(list(filter(is_autotuned, winners)), measurements)
+    if not (winners := [winner for winner in winners if not is_autotuned(winner)]):
+        return
     yield from _gains([plan for plan in results.plans if plan.gpu == gpu.name])
-    yield from _rooflines(gpu, [winner for winner in results.winners if winner.gpu == gpu.name])
+    yield from _rooflines(gpu, winners)
     studies = [history for tunable in tunables().values() for history in histories(tunable, measurements)]
     if not studies:
         yield "Convergence and parameter importance need the search's own database, which has its measurements."
@@ -37,6 +45,24 @@ def tuning_parts(gpu: Gpu, results: Results, measurements: Sequence[Measurement]
     yield from _sweeps(gpu, studies)
 
 
+def _kernels(winners: Sequence[Winner], measurements: Sequence[Measurement]) -> Iterator[Part]:
+    latest = defaultdict[tuple[str, str], dict[str, str]](dict)
+    for measured in measurements:
+        latest[measured.template, as_label(measured.workload)][as_label(measured.config)] = measured.status
+    rows = []
+    for one in sorted(winners, key=lambda one: one.template):
+        outcomes = Counter(latest[one.template, as_label(one.workload)].values())
+        counts = ", ".join(f"{count} {status}" for status, count in outcomes.items()) or str(one.trials)
+        speed = f"{one.time_us:,.1f}", f"{one.default_us / one.time_us:.2f}×"
+        rows.append(
+            [one.template, pairs(one.workload), pairs(one.config), *speed, describe_compiled(one.compiled), counts]
+        )
+    if rows:
+        yield Heading("Autotuned kernels")
+        yield "Each kernel's winner for each key, with its gain over the first config in the kernel's list."
+        yield Table(["kernel", "key", "winner", "µs", "gain", "compiled", "configs"], rows)
+
+
 def _size(workload: Json) -> tuple[int, ...]:
     sizes = workload_of(workload)
     return sizes.keys, sizes.tokens, sizes.batch, sizes.budget.total
@@ -44,6 +70,7 @@ def _size(workload: Json) -> tuple[int, ...]:
 
 def _describe(workload: Json) -> str:
     sizes = [f"{format_length(workload[name])} {name}" for name in ("tokens", "keys") if workload.get(name)]
+    sizes += [f"{name.removeprefix(OWN)} {size}" for name, size in workload.items() if name.startswith(OWN)]
     return ", ".join(
         [*sizes, *(f"{name} {workload[name]}" for name in ("batch", "budget", "quantization") if name in workload)]
     )

@@ -7,6 +7,8 @@ from typing import Literal, cast
 import torch
 from torch import Tensor
 
+from nosa_tune.basics.fingerprint import fingerprint
+from nosa_tune.basics.gpu import CPU, Gpu
 from nosa_tune.dispatch.kernels import Kernels
 from nosa_tune.dispatch.plan import Choice, Plan
 from nosa_tune.dispatch.schedule import Schedule, ScheduleConfig, Templates
@@ -19,13 +21,12 @@ from nosa_tune.kernel_templates.attention.softmax import new_tally
 from nosa_tune.kernel_templates.batch import Batch
 from nosa_tune.kernel_templates.compress import Compress
 from nosa_tune.kernel_templates.examples import attention_inputs
-from nosa_tune.kernel_templates.fingerprint import fingerprint
 from nosa_tune.kernel_templates.layout import BLOCK_TOKENS, LayerKV, logit_scale
 from nosa_tune.kernel_templates.scoring.forecast import ForecastScores
 from nosa_tune.kernel_templates.scoring.query import QueryScores
 from nosa_tune.kernel_templates.selection import Selection, has_tails
 from nosa_tune.kernel_templates.template import Config, Rehearsal
-from nosa_tune.kernel_templates.workload import CPU, Gpu, Workload
+from nosa_tune.kernel_templates.workload import Workload
 
 SCRATCH_BYTES = 2 << 30  # for one span's scores and partial results; a long context or a large budget shortens it
 TAILS: dict[str, type[Tail]] = {"block_tail": BlockTail, "token_tail": TokenTail}

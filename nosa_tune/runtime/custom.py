@@ -2,13 +2,16 @@
 
 import pkgutil
 import sys
+from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 
 from nosa_tune.errors import InputError
 from nosa_tune.kernel_templates import TEMPLATES
 from nosa_tune.kernel_templates.template import Config, Template
-from nosa_tune.kernel_templates.workload import Workload
+from nosa_tune.kernel_templates.workload import Sizes, Workload
 from nosa_tune.runtime.methods import tunables
+from nosa_tune.runtime.options import check_count, parse_size
 
 TemplateLike = Template | type[Template] | str
 
@@ -33,6 +36,18 @@ def find_template(wanted: TemplateLike) -> Template:
     return template
 
 
+def sized(template: Template, workload: Workload, sizes: Mapping[str, int | str]) -> Workload:
+    """The workload with the template's own sizes: those given, and its defaults for the rest."""
+    if unknown := [name for name in sizes if name not in template.own_sizes]:
+        raise InputError(
+            f"{template.name} has no size {unknown[0]!r}; it has {', '.join(template.own_sizes) or 'none'}"
+        )
+    given = {
+        name: check_count(name, parse_size(size) if isinstance(size, str) else size) for name, size in sizes.items()
+    }
+    return replace(workload, sizes=Sizes({**template.own_sizes, **given}))
+
+
 def _fault(template: Template) -> str | None:
     required = ("name", "config", "depends_on", "launch", "reference")
     if missing := [name for name in required if not hasattr(template, name)]:
@@ -41,9 +56,14 @@ def _fault(template: Template) -> str | None:
         return f"has the name {template.name!r}, which a built-in one has"
     if type(template).__module__ == "__main__":
         return "must be in a module that the search's workers can import, not in the main script"
-    known = {*Workload.__annotations__, "group", "tokens"}
+    known = {*Workload.__annotations__, "group", "tokens"} - {"sizes"}
     if unknown := [name for name in template.depends_on if name not in known]:
         return f"depends on {unknown[0]!r}, which is not one of {', '.join(sorted(known))}"
+    own = template.own_sizes
+    if not isinstance(own, Mapping) or not all(
+        isinstance(n, str) and type(size) is int and size > 0 for n, size in own.items()
+    ):
+        return "needs own_sizes to map each name to a positive integer"
     try:
         if not issubclass(template.config, Config) or not all(template.config.space().values()):
             return "needs a Config whose fields are each a Literal[...] or a bool"

@@ -7,17 +7,17 @@ from functools import cache
 
 import torch
 
+from nosa_tune.basics.gpu import Gpu, parse_device
 from nosa_tune.checkpoint.architecture import Architecture
 from nosa_tune.checkpoint.source import PathLike, Source
 from nosa_tune.checkpoint.vocabulary import Vocabulary
 from nosa_tune.dispatch.dispatcher import Dispatcher
 from nosa_tune.kernel_templates.budget import Budget
-from nosa_tune.kernel_templates.workload import Gpu
 from nosa_tune.runtime.engine import Engine
 from nosa_tune.runtime.memory import Need, computing_on
 from nosa_tune.runtime.methods import parse_method
 from nosa_tune.runtime.model import Model
-from nosa_tune.runtime.options import parse_budget, parse_device, parse_dtype, parse_quantization
+from nosa_tune.runtime.options import parse_budget, parse_dtype, parse_quantization
 from nosa_tune.runtime.prompts import Prompts
 from nosa_tune.runtime.random_weights import random_weights
 from nosa_tune.runtime.weights import Weights

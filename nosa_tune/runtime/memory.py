@@ -6,11 +6,11 @@ from dataclasses import dataclass
 
 import torch
 
+from nosa_tune.basics import host
 from nosa_tune.checkpoint.architecture import Architecture
 from nosa_tune.dispatch.plan import Plan
 from nosa_tune.dispatch.schedule import Schedule
 from nosa_tune.errors import CapacityError
-from nosa_tune.runtime import host
 from nosa_tune.runtime.storage import Storage
 from nosa_tune.runtime.wave import split_into_waves
 

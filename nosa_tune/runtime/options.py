@@ -10,11 +10,12 @@ import numpy as np
 import torch
 import triton
 
+from nosa_tune.basics.gpu import Gpu
 from nosa_tune.dispatch.kernels import launches_kernels
 from nosa_tune.errors import InputError
 from nosa_tune.kernel_templates.budget import Budget
 from nosa_tune.kernel_templates.fp8.scaled import FIRST_ARCH
-from nosa_tune.kernel_templates.workload import Gpu, dtype_name
+from nosa_tune.kernel_templates.workload import dtype_name
 
 MAX_LENGTH = 4 * 1024 * 1024
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
@@ -37,13 +38,17 @@ def check_length(tokens: int) -> int:
     return tokens
 
 
-def parse_length(text: str | int, least: int = 1) -> int:
+def parse_size(text: str | int, least: int = 1, what: str = "a size is a whole number") -> int:
     """Reads 32768, 32K, 32k or 1M. K is 1024."""
     match = re.fullmatch(r"(\d{1,20}(?:\.\d{1,20})?)\s*([km]?)", str(text).strip().lower())
-    tokens = Decimal(match[1]) * {"": 1, "k": 1024, "m": 1024**2}[match[2]] if match else Decimal(-1)
-    if tokens < least or tokens != int(tokens):
-        raise InputError(f"a length is a whole number of tokens such as 4096 or 32K, not {text!r}")
-    return check_length(int(tokens))
+    size = Decimal(match[1]) * {"": 1, "k": 1024, "m": 1024**2}[match[2]] if match else Decimal(-1)
+    if size < least or size != int(size):
+        raise InputError(f"{what} such as 4096 or 32K, not {text!r}")
+    return int(size)
+
+
+def parse_length(text: str | int, least: int = 1) -> int:
+    return check_length(parse_size(text, least, "a length is a whole number of tokens"))
 
 
 def format_length(tokens: int) -> str:
@@ -52,23 +57,6 @@ def format_length(tokens: int) -> str:
 
 def parse_budget(budget: Budget | str | None) -> Budget | None:
     return budget if budget is None or isinstance(budget, Budget) else Budget.parse(str(budget))
-
-
-def parse_device(name: torch.device | str | int | None) -> torch.device:
-    """The current GPU by default, or the CPU if there is none."""
-    try:
-        device = torch.device(("cuda" if torch.cuda.is_available() else "cpu") if name is None else name)
-    except (RuntimeError, TypeError):
-        device = None
-    if device is None or device.type not in ("cpu", "cuda"):
-        raise InputError(f"the device must be cpu, cuda or cuda:N, not {name!r}")
-    if device.type == "cpu":
-        return torch.device("cpu")
-    if (device.index or 0) >= torch.cuda.device_count():
-        raise InputError(f"there is no device {device}: PyTorch sees {torch.cuda.device_count()} GPUs")
-    if torch.cuda.get_device_capability(device) < (8, 0):
-        raise InputError(f"{torch.cuda.get_device_name(device)} is too old: the kernels need sm_80 or later")
-    return torch.device("cuda", torch.cuda.current_device() if device.index is None else device.index)
 
 
 def parse_dtype(name: torch.dtype | str | None, device: torch.device) -> torch.dtype:

@@ -7,6 +7,8 @@ from functools import cache
 import torch
 from torch import Tensor
 
+from nosa_tune.basics.buckets import bucket
+from nosa_tune.basics.gpu import Gpu, parse_device
 from nosa_tune.dispatch.dispatcher import Dispatcher
 from nosa_tune.dispatch.kernels import Kernels
 from nosa_tune.kernel_templates.attention.softmax import new_tally
@@ -14,10 +16,10 @@ from nosa_tune.kernel_templates.batch import Batch, Piece
 from nosa_tune.kernel_templates.budget import Budget
 from nosa_tune.kernel_templates.compress import Compress
 from nosa_tune.kernel_templates.layout import LayerKV, blocks_for, logit_scale
-from nosa_tune.kernel_templates.workload import Gpu, Workload, bucket
+from nosa_tune.kernel_templates.workload import Workload
 from nosa_tune.runtime.attention import attend_sparse
 from nosa_tune.runtime.methods import sparse
-from nosa_tune.runtime.options import check_length, parse_device, parse_dtype
+from nosa_tune.runtime.options import check_length, parse_dtype
 from nosa_tune.runtime.storage import with_room
 
 

@@ -1,19 +1,22 @@
 """`nosa_tune.TunedKernel`: one template, launched with the config that the dispatcher chooses."""
 
 import os
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 
+from nosa_tune.basics.gpu import Gpu, parse_device
 from nosa_tune.checkpoint.source import PathLike, Source
+from nosa_tune.db.records import pairs
 from nosa_tune.dispatch.dispatcher import Dispatcher
 from nosa_tune.dispatch.kernels import launches_kernels
 from nosa_tune.dispatch.plan import Choice
 from nosa_tune.errors import NotTunedError
 from nosa_tune.kernel_templates.budget import Budget
-from nosa_tune.kernel_templates.workload import Gpu, Workload
-from nosa_tune.runtime.custom import TemplateLike, find_template
-from nosa_tune.runtime.options import check_count, default_model, parse_budget, parse_device, parse_dtype
+from nosa_tune.kernel_templates.workload import Workload
+from nosa_tune.runtime.custom import TemplateLike, find_template, sized
+from nosa_tune.runtime.options import check_count, default_model, parse_budget, parse_dtype
 
 
 class TunedKernel:
@@ -37,19 +40,29 @@ class TunedKernel:
         self._shape, self._budget = source.describe(parse_budget(budget), open_weights=False)
         self._dispatcher, self._choices = Dispatcher.open(Gpu.of(self.device), db), dict[Workload, Choice]()
 
-    def choice(self, seqlen: int, *, batch: int = 1) -> Choice:
-        """The config for `batch` sequences of `seqlen` tokens, with its `source` and whether it is `stale`."""
-        sizes = check_count("batch", batch), check_count("seqlen", seqlen)
-        workload = self._shape.workload(self.dtype, self._budget, *sizes)
+    def choice(self, seqlen: int | None = None, *, batch: int = 1, sizes: Mapping[str, int] | None = None) -> Choice:
+        """The config for `batch` sequences of `seqlen` tokens, with its `source` and whether it is `stale`.
+
+        A template with sizes of its own takes them in `sizes`, and needs no `seqlen` unless it depends on that too.
+        """
+        if seqlen is None and not {"tokens", "queries", "keys"} & set(self.template.depends_on):
+            seqlen = 1
+        counts = check_count("batch", batch), check_count("seqlen", seqlen)
+        workload = self._shape.workload(self.dtype, self._budget, *counts)
+        if sizes or self.template.own_sizes:
+            workload = sized(self.template, workload, sizes or {})
         if (choice := self._choices.get(workload)) is None:
             choice = self._choices[workload] = self._dispatcher.choose(self.template, workload)
         if self._strict and not choice.exact:
-            raise NotTunedError(f"{self.template.name} is not tuned for {batch} x {seqlen} tokens on this device")
+            size = pairs(workload.sizes) or f"{batch} x {seqlen} tokens"
+            raise NotTunedError(f"{self.template.name} is not tuned for {size} on this device")
         return choice
 
-    def __call__(self, *arguments: Any, seqlen: int, batch: int = 1) -> Any:
+    def __call__(
+        self, *arguments: Any, seqlen: int | None = None, batch: int = 1, sizes: Mapping[str, int] | None = None
+    ) -> Any:
         """Launches the template or, on the CPU outside Triton's interpreter, computes its reference."""
-        config = self.choice(seqlen, batch=batch).config
+        config = self.choice(seqlen, batch=batch, sizes=sizes).config
         if launches_kernels(self.device):
             return self.template.launch(config, *arguments)
         return self.template.reference(*arguments)

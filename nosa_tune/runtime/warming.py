@@ -13,9 +13,9 @@ import numpy as np
 import torch
 from triton.runtime import JITFunction
 
+from nosa_tune.basics import host
 from nosa_tune.dispatch.kernels import Kernels
 from nosa_tune.kernel_templates.layout import BLOCK_TOKENS
-from nosa_tune.runtime import host
 from nosa_tune.runtime.decode.decoder import Decoder
 from nosa_tune.runtime.engine import Engine
 from nosa_tune.runtime.forward import forward

@@ -12,9 +12,9 @@ import nosa_tune
 from nosa_tune import Budget, CheckpointError
 from nosa_tune.checkpoint.source import Source
 from nosa_tune.dispatch.kernels import Kernels
-from nosa_tune.kernel_templates.template import relative_error
 from nosa_tune.runtime.weights import Weights
-from nosa_tune.search.checking import logits_error
+from nosa_tune.search.core.checking import relative_error
+from nosa_tune.search.layers import logits_error
 from tests.runtime.test_generate import decode
 from tests.support import peers
 from tests.support.kernels import ON_GPU

@@ -8,7 +8,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig, LlamaForCausalLM
 
 from nosa_tune import Budget, load
-from nosa_tune.kernel_templates.template import relative_error
+from nosa_tune.search.core.checking import relative_error
 from tests.support import peers
 from tests.support.models import prompt
 

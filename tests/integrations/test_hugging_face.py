@@ -5,8 +5,8 @@ import torch
 import transformers
 
 import nosa_tune
-from nosa_tune.kernel_templates.template import relative_error
 from nosa_tune.runtime.paged import PagedKeys
+from nosa_tune.search.core.checking import relative_error
 from tests.support import peers
 from tests.support.models import prompt
 

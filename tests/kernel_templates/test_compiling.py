@@ -8,18 +8,18 @@ import pytest
 import torch
 
 from nosa_tune import Budget
+from nosa_tune.basics.gpu import Gpu
 from nosa_tune.checkpoint.source import Source
 from nosa_tune.db.exchange import shipped
 from nosa_tune.dispatch.dispatcher import Dispatcher
 from nosa_tune.dispatch.kernels import Kernels
 from nosa_tune.kernel_templates import TEMPLATES
-from nosa_tune.kernel_templates.workload import Gpu
 from nosa_tune.runtime.decode.decoder import Decoder
 from nosa_tune.runtime.engine import Engine
 from nosa_tune.runtime.methods import METHODS
 from nosa_tune.runtime.random_weights import random_weights
-from nosa_tune.search.compiling import compile_config, compile_only
-from nosa_tune.search.workers import Worker
+from nosa_tune.search.core.compiling import compile_only
+from nosa_tune.search.core.workers import Worker
 from tests.support.kernels import SMALL, workload
 
 NOSA = workload(
@@ -41,7 +41,8 @@ def compiler():
 
 
 def describe(name, config, arch):
-    kernels = compile_config(TEMPLATES[name], config, NOSA, arch)
+    with compile_only(arch) as kernels:
+        TEMPLATES[name].launch(config, *TEMPLATES[name].example(NOSA, torch.device("meta")))
     counted = ("wgmma.mma_async", "mbarrier.init", "mbarrier.inval")
     return [
         {"shared": k.metadata.shared, "key": k.hash} | {op: k.asm["ptx"].count(op) for op in counted} for k in kernels

@@ -11,7 +11,7 @@ import pytest
 import triton
 
 import nosa_tune
-from nosa_tune.kernel_templates.fingerprint import fingerprint
+from nosa_tune.basics.fingerprint import fingerprint
 
 KERNELS = """
 from dataclasses import dataclass

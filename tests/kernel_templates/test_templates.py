@@ -8,7 +8,7 @@ import torch
 
 from nosa_tune.kernel_templates import TEMPLATES
 from nosa_tune.kernel_templates.template import TOLERANCE
-from nosa_tune.search.checking import Check
+from nosa_tune.search import templates
 from tests.support.kernels import DEVICE, GPU, ON_GPU, workload
 
 SHAPES = {
@@ -26,7 +26,7 @@ def test_configs_match_the_reference(name, shape):
     valid = [config for config in template.config.every() if config.flaw(work, GPU) is None]
     configs = [config for config in template.starting_points() if config in valid] + random.Random(0).sample(valid, 1)
     torch.manual_seed(0)
-    check = Check(template, template.example(work, DEVICE))
+    check = templates.TemplateTestbed(template, work, DEVICE)
     assert any(output.isfinite().any() for output in check.expected)
     for config in configs:
         assert check.error(config) <= TOLERANCE[work.dtype], config

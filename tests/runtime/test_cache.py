@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 import nosa_tune
 from nosa_tune.dispatch.kernels import Kernels
 from nosa_tune.kernel_templates.pinned import pinned_bytes
-from nosa_tune.kernel_templates.template import relative_error
 from nosa_tune.runtime.methods.sparse import SparsePrefill
+from nosa_tune.search.core.checking import relative_error
 from tests.support.models import assert_same_logits, prompt, tiny
 
 pytestmark = pytest.mark.usefixtures("references")

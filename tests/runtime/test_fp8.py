@@ -11,12 +11,12 @@ from torch.nn import functional as F
 
 import nosa_tune
 from nosa_tune import Budget, CheckpointError
+from nosa_tune.basics.gpu import Gpu
 from nosa_tune.dispatch.dispatcher import Dispatcher
 from nosa_tune.kernel_templates.fp8.scaled import E4M3, Scaled
-from nosa_tune.kernel_templates.template import relative_error
-from nosa_tune.kernel_templates.workload import Gpu
 from nosa_tune.runtime.methods import METHODS
-from nosa_tune.search.checking import logits_error
+from nosa_tune.search.core.checking import relative_error
+from nosa_tune.search.layers import logits_error
 from tests.runtime.test_generate import decode
 from tests.support import peers
 from tests.support.kernels import GPU, ON_GPU

@@ -10,13 +10,13 @@ import torch
 import nosa_tune
 from nosa_tune import InputError
 from nosa_tune.dispatch.kernels import Kernels
-from nosa_tune.kernel_templates.template import relative_error
 from nosa_tune.runtime.decode.attention import SelectingDecode
 from nosa_tune.runtime.decode.decoder import Decoder, step_blocks
 from nosa_tune.runtime.decode.generation import Sampling
 from nosa_tune.runtime.methods.dense import DenseDecode
 from nosa_tune.runtime.methods.infinigen import InfiniGenDecode
 from nosa_tune.runtime.methods.sparse import SparsePrefill
+from nosa_tune.search.core.checking import relative_error
 from tests.support import checkpoints, oracle
 from tests.support.kernels import DEVICE, ON_GPU
 from tests.support.models import assert_same_logits, prompt, tiny

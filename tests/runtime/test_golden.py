@@ -7,7 +7,7 @@ import nosa_tune
 from nosa_tune.dispatch.dispatcher import assemble
 from nosa_tune.dispatch.kernels import Kernels
 from nosa_tune.runtime.overflow import Overflows
-from nosa_tune.search.checking import logits_error
+from nosa_tune.search.layers import logits_error
 from tests.support.golden import LOGITS
 from tests.support.kernels import GPU, MIXED, chooser
 

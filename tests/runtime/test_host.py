@@ -8,8 +8,8 @@ import torch
 import triton
 
 import nosa_tune
+from nosa_tune.basics import host
 from nosa_tune.kernel_templates import pinned
-from nosa_tune.runtime import host
 from tests.support.kernels import DEVICE
 
 MIB = 2**20

@@ -4,7 +4,8 @@ import pytest
 import torch
 
 from nosa_tune import Budget, InputError, sparse_attention
-from nosa_tune.kernel_templates.template import TOLERANCE, relative_error
+from nosa_tune.kernel_templates.template import TOLERANCE
+from nosa_tune.search.core.checking import relative_error
 from tests.support import oracle
 from tests.support.kernels import DEVICE, DTYPE, SMALL, random_inputs
 

@@ -6,8 +6,9 @@ import torch
 import nosa_tune
 from nosa_tune.db.store import Store
 from nosa_tune.kernel_templates import TEMPLATES
-from nosa_tune.kernel_templates.template import TOLERANCE, relative_error
+from nosa_tune.kernel_templates.template import TOLERANCE
 from nosa_tune.kernel_templates.tiles import Tile
+from nosa_tune.search.core.checking import relative_error
 from tests.support import checkpoints
 from tests.support.kernels import DEVICE, DTYPE, FAST, GPU, ON_GPU, workload
 from tests.support.models import assert_same_logits, prompt

@@ -7,9 +7,9 @@ import torch
 
 from nosa_tune.checkpoint.source import Source
 from nosa_tune.kernel_templates import TEMPLATES
-from nosa_tune.kernel_templates.template import relative_error
 from nosa_tune.runtime.methods import METHODS
-from nosa_tune.search.layers import LayerJob
+from nosa_tune.search.core.checking import relative_error
+from nosa_tune.search.layers import LayerProblem
 from tests.support import models
 from tests.support.kernels import DEVICE, DTYPE, SMALL
 
@@ -38,9 +38,9 @@ def test_the_search_rejects_a_plan_that_is_wrong_for_one_sequence_of_four(monkey
     monkeypatch.setattr(type(work), "timed_on", lambda self, device: self)
     for template in TEMPLATES.values() if DEVICE.type == "cpu" else ():  # the interpreter would take minutes
         monkeypatch.setitem(vars(template), "launch", lambda config, *rest, one=template: one.reference(*rest))
-    subject = LayerJob(shape, work, "sparse", False, (), DEVICE).build()
+    testbed = LayerProblem(METHODS["sparse"].schedule, work, shape, "sparse", False, (), device=DEVICE).testbed()
     schedule, launch = METHODS["sparse"].schedule.config(), TEMPLATES[name].launch
-    assert subject.error(schedule) < subject.tolerance
+    assert testbed.error(schedule) < testbed.tolerance
 
     def faulty(config, *arguments):
         result = launch(config, *arguments)
@@ -49,7 +49,7 @@ def test_the_search_rejects_a_plan_that_is_wrong_for_one_sequence_of_four(monkey
         return result
 
     monkeypatch.setitem(vars(TEMPLATES[name]), "launch", faulty)
-    assert subject.error(schedule) > subject.tolerance
+    assert testbed.error(schedule) > testbed.tolerance
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""Several stations: on a real Ray instance on loopback, and on one machine."""
+"""Several gpus: on a real Ray instance on loopback, and on one machine."""
 
 import socket
 import time
@@ -10,11 +10,11 @@ import ray
 import torch
 
 import nosa_tune
+from nosa_tune.basics.gpu import Gpu
 from nosa_tune.db.store import Store
-from nosa_tune.kernel_templates.workload import Gpu
-from nosa_tune.search import stations
-from nosa_tune.search.lab import Lab
-from nosa_tune.search.workers import Lost
+from nosa_tune.search.core import gpus
+from nosa_tune.search.core.tuner import Tuner
+from nosa_tune.search.core.workers import Lost
 from tests.search.test_search import measurements
 
 
@@ -58,24 +58,24 @@ def test_an_address_where_nothing_listens_is_refused(db):
     assert not db.exists()
 
 
-def test_a_station_that_stays_lost_is_left_out(db, monkeypatch):
-    lost, kept = (stations.local_stations("cpu")[0] for _ in range(2))
+def test_a_gpu_that_stays_lost_is_left_out(db, monkeypatch):
+    lost, kept = (gpus.local_gpus("cpu")[0] for _ in range(2))
     monkeypatch.setattr(lost, "is_alive", lambda: False)
 
-    def task(station):
-        if station is lost:
+    def task(workers):
+        if workers is lost:
             raise Lost
-        return station
+        return workers
 
-    assert Lab([lost, kept], Store(db, writable=True), 0).at_a_station(task) is kept
+    assert Tuner([lost, kept], Store(db, writable=True), 0).on_a_gpu(task) is kept
     with pytest.raises(nosa_tune.SearchError, match="run the same command"):
-        Lab([lost], Store(db, writable=True), 0).at_a_station(task)
+        Tuner([lost], Store(db, writable=True), 0).on_a_gpu(task)
 
 
 def test_every_local_gpu_of_the_same_model_gets_a_worker(monkeypatch):
     names = ["one", "other", "one"]
     monkeypatch.setattr(torch.cuda, "device_count", lambda: len(names))
     monkeypatch.setattr(Gpu, "of", lambda device: Gpu(names[device.index], 90))
-    monkeypatch.setattr(stations, "parse_device", lambda name: torch.device("cuda", torch.device(name).index or 0))
-    assert [station.device.index for station in stations.local_stations("cuda")] == [0, 2]
-    assert [station.device.index for station in stations.local_stations("cuda:2")] == [2]
+    monkeypatch.setattr(gpus, "parse_device", lambda name: torch.device("cuda", torch.device(name).index or 0))
+    assert [workers.device.index for workers in gpus.local_gpus("cuda")] == [0, 2]
+    assert [workers.device.index for workers in gpus.local_gpus("cuda:2")] == [2]

@@ -4,11 +4,12 @@ import json
 import shutil
 import subprocess
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
 import pytest
+import torch
 
 import nosa_tune
 from nosa_tune.db.store import Store
@@ -58,6 +59,7 @@ def planted(**changes):
         (nosa_tune.Template, "abstract"),
         (planted(name="core"), "a built-in one has"),
         (planted(depends_on=("width",)), "depends on 'width'"),
+        (planted(own_sizes={"m": 0.5}), "own_sizes to map"),
         (planted(config=Unbounded), "each a Literal"),
         (planted(config=OutsideItsSpace), "every default in its space"),
         (planted(__module__="__main__"), "not in the main script"),
@@ -72,3 +74,26 @@ def test_a_faulty_template_is_refused_before_any_work(db, template, cause):
 def test_strict_refuses_a_kernel_that_is_not_tuned():
     with pytest.raises(nosa_tune.NotTunedError, match="planted"):
         nosa_tune.TunedKernel(Planted, "tiny", strict=True).choice(512)
+
+
+class Sized(Planted):
+    name, depends_on, own_sizes = "sized", (), {"m": 100}
+
+    def example(self, workload, device):
+        return (torch.randn(workload.sizes["m"], device=device),)
+
+
+def test_a_template_keys_on_sizes_of_its_own_and_needs_no_model(db):
+    result = nosa_tune.tune(templates=Sized, sizes=[{"m": 1001}, {"m": "64K"}], trials=1)
+    assert [winner.workload["sizes.m"] for winner in result.winners] == [1001, 65536]
+    Store(db, writable=True).save(replace(result.winners[1], config={"fault": "wrong when ragged"}))
+
+    kernel = nosa_tune.TunedKernel(Sized)
+    choices = [kernel.choice(sizes=sizes) for sizes in ({"m": 1001}, None, {"m": 16384}, {"m": 65536})]
+    assert [(one.config.fault, one.source) for one in choices] == [
+        ("none", "database"), ("none", "near"), ("wrong when ragged", "near"), ("wrong when ragged", "database"),
+    ]  # fmt: skip
+    assert kernel(torch.ones(3, device=kernel.device), sizes={"m": 3}).tolist() == [2, 2, 2]
+    for sizes, cause in (({"n": 1}, "no size 'n'; it has m"), ({"m": 0}, "at least 1"), ({"m": "big"}, "whole number")):
+        with pytest.raises(nosa_tune.InputError, match=cause):
+            nosa_tune.tune(templates=Sized, sizes=sizes)

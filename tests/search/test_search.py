@@ -12,7 +12,7 @@ import pytest
 
 import nosa_tune
 from nosa_tune.db.store import Store
-from nosa_tune.dispatch.plan import Origin
+from nosa_tune.dispatch.winners import Origin
 from nosa_tune.kernel_templates import TEMPLATES
 from nosa_tune.runtime.methods import tunables
 from nosa_tune.search.catalogue import entries

@@ -12,35 +12,35 @@ import pytest
 from nosa_tune.db.store import Store
 from nosa_tune.kernel_templates import TEMPLATES
 from nosa_tune.kernel_templates.rms_norm import RmsNorm, RmsNormConfig
+from nosa_tune.search.core.gpus import local_gpus
+from nosa_tune.search.core.sampler import Sampler
+from nosa_tune.search.core.study import Study
+from nosa_tune.search.core.timing import beats
+from nosa_tune.search.core.tuner import Tuner
 from nosa_tune.search.history import History
-from nosa_tune.search.lab import Lab
-from nosa_tune.search.sampler import Sampler
-from nosa_tune.search.stations import local_stations
-from nosa_tune.search.study import Study
-from nosa_tune.search.subjects import TemplateJob
-from nosa_tune.search.timing import beats
+from nosa_tune.search.templates import TemplateProblem
 from tests.search.planted import Planted, PlantedConfig
 from tests.support.kernels import DEVICE, GPU, workload
 from tests.support.records import H100
 
 
 @pytest.fixture(scope="module")
-def station():
-    [station] = local_stations(DEVICE)
-    yield station
-    station.close()
+def workers():
+    [workers] = local_gpus(DEVICE)
+    yield workers
+    workers.close()
 
 
-def search(station, db, template, trials, seconds=20):
-    lab = Lab([station], store := Store(db, writable=True), seed=0)
-    lab.measure_seconds = seconds
-    study = Study(lab, station, template, TemplateJob(template, workload(keys=1024), DEVICE))
+def search(workers, db, template, trials, seconds=20):
+    tuner = Tuner([workers], store := Store(db, writable=True), seed=0)
+    tuner.measure_seconds = seconds
+    study = Study(tuner, workers, TemplateProblem(template, workload(keys=1024), device=DEVICE))
     held = (winner for winner in store.results().winners if winner.template == template.name)
-    return study.run(trials, next(held, None)), lab.outcomes, store
+    return template.config(**study.run(trials, next(held, None)).config), tuner.outcomes, store
 
 
-def test_every_planted_fault_is_recorded_and_the_slow_right_candidate_wins(station, db):
-    best, _, store = search(station, db, Planted(), trials=99, seconds=8 if GPU.arch else 0.4)
+def test_every_planted_fault_is_recorded_and_the_slow_right_candidate_wins(workers, db):
+    best, _, store = search(workers, db, Planted(), trials=99, seconds=8 if GPU.arch else 0.4)
     assert best == PlantedConfig("none")
     assert {one.config["fault"]: one.status for one in store.measurements()} == {
         "none": "ok",
@@ -54,12 +54,12 @@ def test_every_planted_fault_is_recorded_and_the_slow_right_candidate_wins(stati
         "out of memory": "out of memory",
         "stray": "run-time error" if GPU.arch else "crash",
     }
-    assert search(station, db, Planted(), trials=99)[:2] == (best, [])
+    assert search(workers, db, Planted(), trials=99)[:2] == (best, [])
 
 
-def test_more_trials_measure_only_what_is_new(station, db):
-    assert len(search(station, db, TEMPLATES["rms_norm"], trials=3)[1]) == 3
-    best, outcomes, store = search(station, db, TEMPLATES["rms_norm"], trials=5)
+def test_more_trials_measure_only_what_is_new(workers, db):
+    assert len(search(workers, db, TEMPLATES["rms_norm"], trials=3)[1]) == 3
+    best, outcomes, store = search(workers, db, TEMPLATES["rms_norm"], trials=5)
     assert len(outcomes) == 2
     assert len(store.measurements()) == 5
     [stored] = store.results().winners
@@ -75,17 +75,17 @@ class Narrow(RmsNorm):
     config = NarrowConfig
 
 
-def test_a_widened_space_measures_only_what_is_new(station, db):
-    assert len(search(station, db, Narrow(), trials=99)[1]) == 4
-    _, outcomes, store = search(station, db, RmsNorm(), trials=99)
+def test_a_widened_space_measures_only_what_is_new(workers, db):
+    assert len(search(workers, db, Narrow(), trials=99)[1]) == 4
+    _, outcomes, store = search(workers, db, RmsNorm(), trials=99)
     assert len(outcomes) == 12
     assert len(store.measurements()) == 16
 
 
-def test_two_searches_and_a_reader_share_a_database(station, db):
+def test_two_searches_and_a_reader_share_a_database(workers, db):
     Store(db, writable=True)
     with ThreadPoolExecutor() as threads:
-        searches = [threads.submit(search, station, db, TEMPLATES[name], 6) for name in ("rms_norm", "compress")]
+        searches = [threads.submit(search, workers, db, TEMPLATES[name], 6) for name in ("rms_norm", "compress")]
         seen = [0]
         while not all(one.done() for one in searches):
             seen.append(len(Store(db, writable=False).measurements()))
@@ -124,7 +124,7 @@ def test_the_sampler_proposes_each_valid_config_once_and_learns():
     valid = [config for config in kind.every() if config.flaw(workload(), H100) is None]
     early_hits = 0
     for seed in range(5):
-        sampler, asked = Sampler(kind, valid, seed), []
+        sampler, asked = Sampler({config: asdict(config) for config in valid}, seed), []
         while batch := sampler.ask(2):
             for config in batch:
                 sampler.tell(config, 1.0 if config.columns == 32 else 9.0)

@@ -6,6 +6,7 @@ from dataclasses import replace
 import torch
 
 from nosa_tune import Budget
+from nosa_tune.basics.gpu import Gpu
 from nosa_tune.dispatch.dispatcher import Dispatcher, assemble
 from nosa_tune.dispatch.kernels import Kernels
 from nosa_tune.dispatch.plan import Choice
@@ -15,10 +16,11 @@ from nosa_tune.kernel_templates.batch import Batch, Piece
 from nosa_tune.kernel_templates.compress import Compress
 from nosa_tune.kernel_templates.layout import LayerKV, blocks_for, logit_scale
 from nosa_tune.kernel_templates.selection import Selection
-from nosa_tune.kernel_templates.template import TOLERANCE, relative_error
-from nosa_tune.kernel_templates.workload import Gpu, Workload
+from nosa_tune.kernel_templates.template import TOLERANCE
+from nosa_tune.kernel_templates.workload import Workload
 from nosa_tune.runtime.attention import attend_sparse
 from nosa_tune.runtime.methods import METHODS
+from nosa_tune.search.core.checking import relative_error
 from tests.support import oracle
 
 ON_GPU = torch.cuda.is_available()

@@ -4,8 +4,8 @@ from dataclasses import asdict
 
 import triton
 
+from nosa_tune.basics.gpu import Gpu
 from nosa_tune.db.records import Winner
-from nosa_tune.kernel_templates.workload import Gpu
 from nosa_tune.runtime.methods import tunables
 
 H100, H200, A100 = Gpu("NVIDIA H100 80GB HBM3", 90), Gpu("NVIDIA H200", 90), Gpu("NVIDIA A100", 80)

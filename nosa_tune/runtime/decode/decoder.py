@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from nosa_tune.basics.buckets import bucket
 from nosa_tune.dispatch.kernels import Kernels
 from nosa_tune.kernel_templates.batch import upload
 from nosa_tune.kernel_templates.decode.step import RECENT_BLOCKS, Pool, Step
 from nosa_tune.kernel_templates.layout import BLOCK_TOKENS, blocks_for
-from nosa_tune.kernel_templates.workload import bucket
 from nosa_tune.runtime.decode.attention import Decode, Stepping
 from nosa_tune.runtime.engine import Engine
 from nosa_tune.runtime.forward import forward

@@ -9,6 +9,9 @@ from typing import Literal, cast
 import torch
 from torch import Tensor
 
+from nosa_tune.basics.buckets import bucket_below
+from nosa_tune.basics.fingerprint import fingerprint
+from nosa_tune.basics.gpu import CPU
 from nosa_tune.dispatch.kernels import Kernels
 from nosa_tune.dispatch.plan import Choice, Plan
 from nosa_tune.dispatch.schedule import Schedule, ScheduleConfig, Templates
@@ -17,10 +20,9 @@ from nosa_tune.kernel_templates.attention.softmax import new_tally
 from nosa_tune.kernel_templates.batch import Batch, Piece
 from nosa_tune.kernel_templates.decode.attention import StepDense
 from nosa_tune.kernel_templates.examples import attention_inputs
-from nosa_tune.kernel_templates.fingerprint import fingerprint
 from nosa_tune.kernel_templates.layout import LayerKV, logit_scale
 from nosa_tune.kernel_templates.template import Config, Rehearsal
-from nosa_tune.kernel_templates.workload import CPU, Workload, bucket_below
+from nosa_tune.kernel_templates.workload import Workload
 from nosa_tune.runtime.decode.attention import Decode
 from nosa_tune.runtime.method import Method
 from nosa_tune.runtime.prefill import Prefill, Rows

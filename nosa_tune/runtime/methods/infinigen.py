@@ -13,6 +13,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from nosa_tune.basics.fingerprint import digest
+from nosa_tune.basics.gpu import Gpu
 from nosa_tune.checkpoint.architecture import Architecture
 from nosa_tune.dispatch.dispatcher import assemble
 from nosa_tune.dispatch.kernels import Kernels
@@ -20,9 +22,7 @@ from nosa_tune.kernel_templates.batch import Batch, upload
 from nosa_tune.kernel_templates.budget import Budget
 from nosa_tune.kernel_templates.decode.forecasts import StepSpeculation
 from nosa_tune.kernel_templates.decode.step import PartialKeys
-from nosa_tune.kernel_templates.fingerprint import digest
 from nosa_tune.kernel_templates.layout import BLOCK_TOKENS, PARTIAL_CHANNELS, LayerKV, blocks_for
-from nosa_tune.kernel_templates.workload import Gpu
 from nosa_tune.runtime.decode.attention import Decode, LookaheadDecode, Stepping
 from nosa_tune.runtime.forward import Projection, forward
 from nosa_tune.runtime.linear import Norm

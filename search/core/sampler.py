@@ -4,39 +4,41 @@ The Optuna study lives in memory and is rebuilt from the stored measurements, so
 half done and a changed space needs no migration.
 """
 
-import operator
 import random
 import warnings
-from collections.abc import Collection
-from dataclasses import asdict, astuple
+from collections.abc import Mapping
 
 import optuna
 from optuna.distributions import BaseDistribution, CategoricalDistribution
 from optuna.trial import TrialState, create_trial
 
-from nosa_tune.kernel_templates.template import Config
-
-BATCH = 8  # configs proposed, and compiled in parallel, before the sampler hears their times
+from nosa_tune.db.records import Json
+from nosa_tune.search.core.problem import Candidate
 
 
 class Sampler:
-    def __init__(self, kind: type[Config], valid: Collection[Config], seed: int) -> None:
+    def __init__(self, space: Mapping[Candidate, Json], seed: int) -> None:
         optuna.logging.set_verbosity(optuna.logging.WARNING)
-        self._kind, self._untried, self._random = kind, dict.fromkeys(valid), random.Random(seed)
-        self._space: dict[str, BaseDistribution] = {
-            name: CategoricalDistribution(choices) for name, choices in kind.space().items()
+        names = dict.fromkeys(name for values in space.values() for name in values)
+        self._points = {config: {name: values.get(name) for name in names} for config, values in space.items()}
+        self._choices: dict[str, BaseDistribution] = {
+            name: CategoricalDistribution(list(dict.fromkeys(point[name] for point in self._points.values())))
+            for name in names
         }
+        self._untried, self._told, self._random = dict.fromkeys(space), set[Candidate](), random.Random(seed)
         self._study = optuna.create_study(sampler=optuna.samplers.TPESampler(seed=seed, n_startup_trials=6))
 
-    def tell(self, config: Config, time_us: float | None) -> None:
+    def tell(self, config: Candidate, time_us: float | None) -> None:
         """None stands for a failure. TPE steers away from pruned trials, but would learn nothing from failed ones."""
-        self._untried.pop(config, None)
-        state = TrialState.PRUNED if time_us is None else TrialState.COMPLETE
-        self._study.add_trial(
-            create_trial(state=state, value=time_us, params=asdict(config), distributions=self._space)
-        )
+        if config not in self._told:
+            self._told.add(config)
+            self._untried.pop(config, None)
+            state = TrialState.PRUNED if time_us is None else TrialState.COMPLETE
+            self._study.add_trial(
+                create_trial(state=state, value=time_us, params=self._points[config], distributions=self._choices)
+            )
 
-    def ask(self, count: int) -> list[Config]:
+    def ask(self, count: int) -> list[Candidate]:
         """Up to `count` valid configs that have not been asked for or told."""
         if len(self._untried) <= count:
             return [self._take(config) for config in list(self._untried)]
@@ -50,18 +52,21 @@ class Sampler:
             evaluator = optuna.importance.PedAnovaImportanceEvaluator(target_quantile=0.3)
         return optuna.importance.get_param_importances(self._study, evaluator=evaluator)
 
-    def _suggestion(self) -> Config:
-        trial = self._study.ask(self._space)
+    def _suggestion(self) -> Json:
+        trial = self._study.ask(self._choices)
         self._study.tell(trial, state=TrialState.FAIL)  # the config that is measured is told in its place
-        return self._kind(**trial.params)
+        return trial.params
 
-    def _nearest_untried(self, suggestion: Config) -> Config:
+    def _nearest_untried(self, suggestion: Json) -> Candidate:
         """On a small constrained space, TPE mostly suggests what is invalid or measured. Its neighbours are not."""
-        wanted = astuple(suggestion)
-        return min(
-            self._untried, key=lambda config: sum(map(operator.ne, astuple(config), wanted)) + self._random.random()
-        )
 
-    def _take(self, config: Config) -> Config:
+        def changes(config: Candidate) -> float:
+            return (
+                sum(value != suggestion[name] for name, value in self._points[config].items()) + self._random.random()
+            )
+
+        return min(self._untried, key=changes)
+
+    def _take(self, config: Candidate) -> Candidate:
         del self._untried[config]
         return config

@@ -1,6 +1,7 @@
 """What is left of one function without its comments, docstring, layout and names."""
 
 import ast
+import copy
 import importlib
 import linecache
 import re
@@ -27,8 +28,11 @@ class Essence:
         self.gaps: list[tuple[Any, str]] = []  # each one's value, and how it was spelt
         self.attributes: set[str] = set()
         self.annotated: list[type] = []
-        self._root, nodes = node, list(ast.walk(node))
-        self._is_kernel = any("jit" in ast.unparse(one) for one in getattr(node, "decorator_list", ()))
+        jit = [one for one in getattr(node, "decorator_list", ()) if "jit" in ast.unparse(getattr(one, "func", one))]
+        if jit:  # an autotuner's configs and a heuristic's rules are taken from the objects that hold them
+            node = copy.copy(node)
+            node.decorator_list = jit  # type: ignore[attr-defined]
+        self._root, nodes, self._is_kernel = node, list(ast.walk(node)), bool(jit)
         self._scope = dict(function.__globals__)
         for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
             with suppress(ValueError):  # it is still empty

@@ -38,14 +38,19 @@ def beside_compute(run: Run, device: torch.device) -> Run:
     return both
 
 
-def time_interleaved(runs: Sequence[Run], rounds: int, device: torch.device) -> list[list[float]]:
-    """Microseconds for each run in each round. Taking turns in a shuffled order lets the clocks affect all alike."""
+def time_interleaved(
+    runs: Sequence[Run], rounds: int, device: torch.device, reset: Run = lambda: None
+) -> list[list[float]]:
+    """Microseconds for each run in each round. Taking turns in a shuffled order lets the clocks affect all alike.
+
+    `reset` comes before each run, and is not timed.
+    """
     shuffle = random.Random(0).sample
     order = [index for _ in range(rounds) for index in shuffle(range(len(runs)), len(runs))]
     if device.type != "cuda":
-        times = [_host_time(runs[index]) for index in order]
+        times = [_host_time(runs[index], reset) for index in order]
     else:
-        events = [_queue(runs[index], device) for index in order]
+        events = [_queue(runs[index], reset, device) for index in order]
         torch.cuda.synchronize()
         times = [1e3 * start.elapsed_time(end) for start, end in events]
     return [[t for t, whose in zip(times, order, strict=True) if whose == index] for index in range(len(runs))]
@@ -58,8 +63,9 @@ def beats(challenger: Sequence[float], incumbent: Sequence[float]) -> bool:
     return fmean(gains) > max(2 * standard_error, LEAST_GAIN)
 
 
-def _queue(run: Run, device: torch.device) -> tuple[torch.cuda.Event, torch.cuda.Event]:
+def _queue(run: Run, reset: Run, device: torch.device) -> tuple[torch.cuda.Event, torch.cuda.Event]:
     start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    reset()
     _ballast(device)()
     start.record()
     run()
@@ -67,7 +73,8 @@ def _queue(run: Run, device: torch.device) -> tuple[torch.cuda.Event, torch.cuda
     return start, end
 
 
-def _host_time(run: Run) -> float:
+def _host_time(run: Run, reset: Run) -> float:
+    reset()
     start = time.perf_counter()
     run()
     return 1e6 * (time.perf_counter() - start)

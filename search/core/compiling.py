@@ -1,21 +1,13 @@
 """Compiling a launch for a GPU without touching one. It fills Triton's disk cache for the process that measures."""
 
-import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache
 from typing import Any, NamedTuple
 from unittest import mock
 
-import torch
 from triton.backends.compiler import GPUTarget
 from triton.compiler import CompiledKernel
 from triton.runtime import Autotuner, JITFunction, driver
-
-from nosa_tune.db.records import Status
-from nosa_tune.kernel_templates.template import Arguments, Config, Template
-from nosa_tune.kernel_templates.workload import Gpu, Workload
-from nosa_tune.search.workers import Failure
 
 
 class _AbsentGpu:
@@ -66,24 +58,3 @@ def compile_only(
         mock.patch.object(driver, "_active", _AbsentGpu(arch)),
     ):
         yield kernels
-
-
-@cache
-def _meta_example(template: Template, workload: Workload) -> Arguments:
-    return template.example(workload, torch.device("meta"))
-
-
-def compile_config(template: Template, config: Config, workload: Workload, arch: int) -> list[CompiledKernel]:
-    """Every kernel that the config launches on the workload's example."""
-    with compile_only(arch) as kernels:
-        template.launch(config, *_meta_example(template, workload))
-    return kernels
-
-
-def precompile(template: Template, config: Config, workload: Workload, gpu: Gpu) -> None:
-    """What a compiling worker does for one candidate."""
-    os.nice(19)  # the worker that measures must never wait for a core
-    for kernel in compile_config(template, config, workload, gpu.arch):
-        if kernel.metadata.shared > gpu.shared_memory:
-            raise Failure(Status.SHARED_MEMORY, f"{kernel.name} needs {kernel.metadata.shared} bytes")
-        driver.active.launcher_cls(kernel.src, kernel.metadata)  # Triton builds a C stub for each signature

@@ -20,7 +20,7 @@ import triton
 import triton.language as tl
 from triton.runtime import KernelInterface
 
-from nosa_tune.kernel_templates.essence import LIBRARIES, essence, package_of
+from nosa_tune.basics.essence import LIBRARIES, essence, package_of
 
 _WRAPPED = ("fn", "__wrapped__", "__func__", "fget", "func")  # by Triton's decorators, and by Python's
 _IMPLICIT = {"launch", "__bool__", "__call__", "__getitem__", "__iter__", "__len__"}  # members used without a mention
@@ -35,7 +35,7 @@ def fingerprint(function: Any, *owners: object) -> str:
 
     An attribute is looked up in the `owners`, and in every class that the code names or has in an annotation.
     """
-    walk = _Walk({package_of(__name__), package_of(function.__module__)})
+    walk = _Walk({package_of(__name__), package_of(getattr(function, "__module__", None))} - LIBRARIES)
     walk.owners += owners
     walk.describe(function)
     return digest(walk.finish())

@@ -23,6 +23,7 @@ from nosa_tune.errors import CapacityError
 
 Result = TypeVar("Result")
 START_SECONDS = 300
+IN_A_WORKER = "NOSA_TUNE_WORKER"  # set in its environment, so that it starts no search of its own
 
 
 class Failure(Exception):
@@ -68,6 +69,10 @@ class Worker:
             self._kill()
         raise Stopped if self._closed else reply
 
+    @property
+    def is_running(self) -> bool:
+        return self._process is not None
+
     def close(self) -> None:
         self._closed = True
         self._kill()
@@ -78,10 +83,11 @@ class Worker:
                 raise Stopped
             self._connection, theirs = Pipe()
             self._log = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as the process)
-            code = f"import sys; sys.path = {sys.path!r}; import {__name__} as me; me.serve(*map(int, sys.argv[1:]))"
+            path = list(map(str, sys.path))
+            code = f"import sys; sys.path = {path!r}; import {__name__} as me; me.serve(*map(int, sys.argv[1:]))"
             self._process = subprocess.Popen(
                 [sys.executable, "-c", code, str(theirs.fileno()), str(os.getpid())],
-                env={**os.environ, **self._environment},
+                env={**os.environ, **self._environment, IN_A_WORKER: "1"},
                 stdin=subprocess.DEVNULL,
                 stdout=self._log,
                 stderr=self._log,

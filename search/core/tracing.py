@@ -1,6 +1,7 @@
 """A digest of what a config really compiles and launches, made without a GPU.
 
-No name is part of it, so it shows that a winner still holds after an edit that changed its code's fingerprint.
+No name is part of it, so it shows that two configs are twins, and that a winner still holds after an edit that
+changed its code's fingerprint.
 """
 
 import dataclasses
@@ -8,28 +9,29 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from triton.compiler import CompiledKernel
 
-from nosa_tune.kernel_templates.fingerprint import digest
-from nosa_tune.kernel_templates.template import Config, Tunable
-from nosa_tune.kernel_templates.workload import Workload
-from nosa_tune.search.compiling import Launch, compile_only
+from nosa_tune.basics.fingerprint import digest
+from nosa_tune.search.core.compiling import Launch, compile_only
+from nosa_tune.search.core.problem import Candidate, Problem
 
 _DEBUG_INFO = re.compile(r"//.*|^\s*\.(loc|file)\s.*|^\$L__(tmp|func_\w+?)\d+:|^\s*\.section\s+\.debug[^}]*}", re.M)
 _OPTIONS = ("num_warps", "num_ctas", "shared", "maxnreg", "launch_pdl", "launch_cooperative_grid")
 
 
-def launch_digest(tunable: Tunable, config: Config, workload: Workload, arch: int) -> str:
-    """It covers each kernel's PTX, grid and arguments, PyTorch's operations, and every table sent from the host."""
-    with _Trace() as trace:
-        function, arguments = tunable.rehearsal(config, workload, torch.device("meta"))
-        trace.begin(arguments)
-        with compile_only(arch, trace.launched):
-            trace.events.append(trace.describe(function(*arguments)))
-    return digest(trace.events)
+def trace(problem: Problem, config: Candidate, arch: int) -> tuple[list[Launch], str]:
+    """The config's launches, and the digest.
+
+    It covers each kernel's PTX, grid and arguments, PyTorch's operations, and every table sent from the host.
+    """
+    with _Trace() as traced:
+        function, arguments = problem.rehearsal(config)
+        traced.begin(arguments)
+        with compile_only(arch, traced.launched):
+            traced.events.append(traced.describe(function(*arguments)))
+    return traced.launches, digest(traced.events)
 
 
 def _machine_code(kernel: CompiledKernel) -> str:
@@ -51,7 +53,7 @@ class _Trace(TorchDispatchMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self.events: list[str] = []
+        self.events, self.launches = list[str](), list[Launch]()
         self._names: dict[Any, str] = {}
         self._started, self._made = False, 0
 
@@ -61,6 +63,7 @@ class _Trace(TorchDispatchMode):
         self._started = True
 
     def launched(self, launch: Launch) -> None:
+        self.launches.append(launch)
         options = [getattr(launch.kernel.metadata, name, None) for name in _OPTIONS]
         self.events += [_machine_code(launch.kernel), self.describe([options, launch.grid, launch.arguments])]
 

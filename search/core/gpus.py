@@ -1,4 +1,4 @@
-"""Where a search runs: a station is one GPU's measuring worker, with the compilers of its machine."""
+"""Where a search runs: each GPU has a worker that measures, and shares its machine's compilers."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -7,11 +7,10 @@ from typing import Any
 import torch
 import triton
 
+from nosa_tune.basics import host
+from nosa_tune.basics.gpu import Gpu, parse_device
 from nosa_tune.errors import SearchError
-from nosa_tune.kernel_templates.workload import Gpu
-from nosa_tune.runtime import host
-from nosa_tune.runtime.options import parse_device
-from nosa_tune.search.workers import Failure, Pool, Result, Worker
+from nosa_tune.search.core.workers import Failure, Pool, Result, Worker
 
 MOST_COMPILERS, COMPILER_BYTES = 16, 1 << 30  # each holds PyTorch in memory
 PATIENCE_SECONDS = 900  # for the steps that try no new candidate
@@ -19,7 +18,7 @@ Environment = dict[str, str]
 
 
 @dataclass(eq=False)
-class Station:
+class GpuWorkers:
     device: torch.device  # as its workers name it
     stamp: dict[str, Any]  # where its records come from
     measurer: Pool
@@ -27,7 +26,7 @@ class Station:
     tasks: int = 0  # that are under way here
 
     def evaluate(self, function: Callable[..., Result], *arguments: Any) -> Result:
-        """Calls a harmless function on the station's machine."""
+        """Calls a harmless function on the GPU's machine."""
         return function(*arguments)
 
     def is_alive(self) -> bool:
@@ -57,15 +56,20 @@ def compiler_pool() -> Pool:
     return Pool(list(map(Worker, environments(torch.device("cuda"), host.cores() + 2)[1:])))
 
 
-def local_stations(name: torch.device | str | None) -> list[Station]:
-    """One for the device if it is named by its index, or else for every GPU of the same model as the current one."""
+def local_gpus(name: torch.device | str | None) -> list[GpuWorkers]:
+    """The device if it is named by its index, or else every GPU of the same model as the current one."""
     devices = [first := parse_device(name)]
     if first.type == "cuda" and (name is None or torch.device(name).index is None):
         visible = (torch.device("cuda", index) for index in range(torch.cuda.device_count()))
         devices = [device for device in visible if Gpu.of(device) == Gpu.of(first)]
-    measuring, *compiling = environments(first, host.cores() + 1 - len(devices))
+    return workers_for(devices)
+
+
+def workers_for(devices: list[torch.device]) -> list[GpuWorkers]:
+    """No process starts until it is first called."""
+    measuring, *compiling = environments(devices[0], host.cores() + 1 - len(devices))
     compilers = Pool(list(map(Worker, compiling))) if compiling else None
-    return [Station(device, stamp_of(device), Pool([Worker(measuring)]), compilers) for device in devices]
+    return [GpuWorkers(device, stamp_of(device), Pool([Worker(measuring)]), compilers) for device in devices]
 
 
 def insist(worker: Worker, step: str, function: Callable[..., Result], *arguments: Any) -> Result:

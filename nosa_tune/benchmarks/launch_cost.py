@@ -1,0 +1,47 @@
+"""The host's time for a tuned launch, beside `triton.autotune`'s: `python -m nosa_tune.benchmarks.launch_cost`.
+
+Without a GPU the launch itself is left out, so the times are those of the two autotuners alone.
+"""
+
+import platform
+import timeit
+from functools import partial
+from statistics import median
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+
+from nosa_tune.search.autotune.decorator import autotune
+from nosa_tune.search.autotune.standin import key_of
+
+ROUNDS, LAUNCHES = 41, 500
+
+
+@triton.jit
+def _add(x: Any, y: Any, out: Any, n: Any, BLOCK: tl.constexpr) -> None:
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(out + at, tl.load(x + at, at < n) + tl.load(y + at, at < n), at < n)
+
+
+def main() -> None:
+    on_gpu, configs = torch.cuda.is_available(), [triton.Config({"BLOCK": block}) for block in (128, 256)]
+    arguments = (*torch.ones(3, 128, device="cuda" if on_gpu else "cpu"), 128)
+    if not on_gpu:
+        _add.run = lambda *arguments, **keywords: None
+    launches = {}
+    for name, decorator in (("triton.autotune", triton.autotune), ("nosa_tune.autotune", autotune)):
+        kernel = decorator(configs, ["n"])(_add)
+        kernel.cache[key_of(kernel, arguments, {})] = configs[0]  # the same config for both
+        launches[name] = partial(kernel[(1,)], *arguments)
+    rounds = [
+        {name: timeit.timeit(launch, number=LAUNCHES) for name, launch in launches.items()} for _ in range(ROUNDS)
+    ]
+    print(torch.cuda.get_device_name() if on_gpu else f"{platform.machine()} CPU, without the launch itself")
+    for name in launches:
+        print(f"{name:<19} {1e6 * median(times[name] for times in rounds) / LAUNCHES:.2f} µs")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,84 @@
+"""Finding the stored winners that suit a key: its own, and then its neighbours'."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator
+from enum import StrEnum
+from typing import Protocol
+
+import triton
+
+from nosa_tune.basics.gpu import Gpu
+from nosa_tune.db.records import Json, Winner
+
+
+class Origin(StrEnum):
+    """From the most trustworthy to the least."""
+
+    DATABASE = "database"
+    SHIPPED = "shipped"
+    NEAR = "near"  # this GPU, a similar workload
+    ARCHITECTURE = "architecture"  # another GPU of the same architecture
+    DEFAULT = "default"
+
+
+class Tuned(Protocol):
+    """Anything that has winners."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def fingerprint(self) -> str: ...
+
+
+def staleness(winner: Winner, tuned: Tuned) -> str | None:
+    if winner.fingerprint != tuned.fingerprint:
+        return "the kernel has changed"
+    return None if triton.__version__ in winner.tritons else f"tuned with Triton {', '.join(winner.tritons)}"
+
+
+def distance(wanted: Json, stored: Json, is_size: Callable[[str], bool], must_match: Collection[str]) -> float:
+    """Doublings between two keys' sizes, plus one for each other thing in which they differ."""
+    total = 0.0
+    for name in wanted.keys() | stored.keys():
+        if (ours := wanted.get(name)) == (theirs := stored.get(name)):
+            continue
+        if name in must_match and None not in (ours, theirs):
+            return math.inf
+        if is_size(name) and isinstance(ours, int) and isinstance(theirs, int) and min(ours, theirs) > 0:
+            total += abs(math.log2(ours) - math.log2(theirs))
+        else:
+            total += 1
+    return total
+
+
+class Winners:
+    """Those of one GPU's architecture, in memory."""
+
+    def __init__(self, gpu: Gpu, own: Iterable[Winner] = (), packaged: Iterable[Winner] = ()) -> None:
+        self.gpu = gpu
+        self._by_name: dict[str, list[Winner]] = defaultdict(list)
+        self._exact: dict[tuple[object, ...], list[tuple[Winner, Origin]]] = defaultdict(list)
+        for winners, origin in ((own, Origin.DATABASE), (packaged, Origin.SHIPPED)):
+            for winner in winners:
+                if winner.arch == gpu.arch:
+                    self._by_name[winner.template].append(winner)
+                    self._exact[winner.identity].append((winner, origin))
+
+    def exact(self, tuned: Tuned, key: Json) -> list[tuple[Winner, Origin]]:
+        """A fresh one comes first."""
+        found = self._exact.get((self.gpu.name, tuned.name, frozenset(key.items())), [])
+        return sorted(found, key=lambda one: staleness(one[0], tuned) is not None)
+
+    def nearest(
+        self, tuned: Tuned, gap_to: Callable[[Json], float], farthest: float
+    ) -> Iterator[tuple[Winner, Origin]]:
+        """This GPU's, and then other GPUs'. Of two that are equally close, a fresh one comes first."""
+        ranked = [
+            ((winner.gpu != self.gpu.name, gap, staleness(winner, tuned) is not None), winner)
+            for winner in self._by_name[tuned.name]
+            if (gap := gap_to(winner.workload)) <= farthest
+        ]
+        for (foreign, _, _), winner in sorted(ranked, key=lambda one: one[0]):
+            yield winner, Origin.ARCHITECTURE if foreign else Origin.NEAR

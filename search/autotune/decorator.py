@@ -1,0 +1,84 @@
+"""`nosa_tune.autotune`."""
+
+import inspect
+import os
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import triton
+
+from nosa_tune.errors import InputError
+from nosa_tune.search.autotune import options, standin
+
+
+class Autotuner(triton.runtime.Autotuner):
+    run = standin.run
+    nosa_options: dict[str, Any]
+
+
+def autotune(
+    configs: Sequence[triton.Config],
+    key: Sequence[str],
+    prune_configs_by: dict[str, Any] | None = None,
+    reset_to_zero: Sequence[str] | None = None,
+    restore_value: Sequence[str] | None = None,
+    pre_hook: Callable[..., Any] | None = None,
+    post_hook: Callable[..., Any] | None = None,
+    warmup: float | None = None,
+    rep: float | None = None,
+    use_cuda_graph: bool = False,
+    do_bench: Callable[..., Any] | None = None,
+    cache_results: bool = False,
+    *,
+    reference: Callable[..., Any] | None = None,
+    tolerance: float | None = None,
+    buckets: bool | Sequence[str] | None = None,
+    widen: bool | None = None,
+    trials: int | None = None,
+    tune: bool | None = None,
+    timeout: float | None = None,
+    db: str | os.PathLike[str] | None = None,
+) -> Callable[[Any], Autotuner]:
+    """`triton.autotune`, with configs compiled in parallel, checked, measured in another process, and stored.
+
+    Args:
+        reference: takes some of the kernel's arguments by name, and writes the right results into the outputs.
+        tolerance: the largest relative error that is still right. By default it follows the narrowest float type.
+        buckets: rounds the integers in `key`, or those named, up to 1, 2, 3, 4, 6, 8, 12, ...
+        widen: also lets Optuna try `trials` (24) configs with warps and stages that are not listed.
+        tune: if False, a new key takes the nearest stored winner, or else the first config.
+        timeout: the seconds (30) after which a config counts as hung.
+    """
+    own = options.given(
+        reference=reference, tolerance=tolerance, buckets=buckets, widen=widen, trials=trials, tune=tune,
+        timeout=timeout, db=db,
+    )  # fmt: skip
+
+    def decorate(kernel: Any) -> Autotuner:
+        if not hasattr(kernel, "arg_names"):
+            raise InputError("nosa_tune.autotune must stand above triton.jit")
+        if reference is not None:
+            inputs_of(reference, kernel.arg_names)
+        if not isinstance(buckets, bool | None) and (unknown := [name for name in buckets if name not in key]):
+            raise InputError(f"buckets names {unknown[0]!r}, which is not in key")
+        tuner = Autotuner(
+            kernel, kernel.arg_names, configs, key, reset_to_zero, restore_value, pre_hook=pre_hook,
+            post_hook=post_hook, prune_configs_by=prune_configs_by, warmup=warmup, rep=rep,
+            use_cuda_graph=use_cuda_graph, do_bench=do_bench, cache_results=cache_results,
+        )  # fmt: skip
+        tuner.nosa_options = own
+        return tuner
+
+    return decorate
+
+
+def inputs_of(reference: Callable[..., Any], arguments: Sequence[str]) -> list[str]:
+    """The kernel's arguments that the reference takes."""
+    if not callable(reference):
+        raise InputError(f"the reference must be a function, not {reference!r}")
+    taken = inspect.signature(reference).parameters
+    for name, one in taken.items():
+        if name not in arguments and one.default is one.empty and one.kind != one.VAR_KEYWORD:
+            raise InputError(f"the reference takes {name!r}, but the kernel's arguments are {', '.join(arguments)}")
+    takes_all = any(one.kind == one.VAR_KEYWORD for one in taken.values())
+    return [name for name in arguments if takes_all or name in taken]

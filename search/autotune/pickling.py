@@ -1,0 +1,61 @@
+"""Sending a kernel to another process by value, so that one from a main script or a notebook can go too."""
+
+import ast
+import inspect
+import linecache
+import pkgutil
+import textwrap
+from types import FunctionType
+from typing import Any
+
+import cloudpickle
+import triton
+from triton.runtime.interpreter import InterpretedFunction
+from triton.runtime.jit import JITCallable, JITFunction
+
+from nosa_tune.basics.essence import package_of
+
+
+class KernelPickler(cloudpickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        if not isinstance(value, JITCallable | InterpretedFunction):
+            return super().reducer_override(value)
+        function = value.fn
+        if package_of(function.__module__) == "triton" and "<locals>" not in function.__qualname__:
+            return pkgutil.resolve_name, (f"{function.__module__}:{function.__qualname__}",)
+        # The same hash gives the same key in Triton's disk cache, where the caller then finds what was compiled.
+        kept = {"hash": getattr(value, "cache_key", None), "pre_run_hooks": getattr(value, "pre_run_hooks", [])}
+        state = function, _scope(function), linecache.getlines(function.__code__.co_filename), _options(value), kept
+        return _blank, (type(value),), state, None, None, _revive
+
+
+def _scope(function: FunctionType) -> dict[str, Any]:
+    """The globals that its source names. Triton reads annotations too, which Python's bytecode leaves out."""
+    [node] = ast.parse(textwrap.dedent(inspect.getsource(function))).body
+    assert isinstance(node, ast.FunctionDef)
+    names = {one.id for part in (node.args, *node.body) for one in ast.walk(part) if isinstance(one, ast.Name)}
+    names -= {*function.__code__.co_varnames, *function.__code__.co_cellvars}
+    return {name: function.__globals__[name] for name in names if name in function.__globals__}
+
+
+def _options(kernel: Any) -> dict[str, Any]:
+    """What `triton.jit` was given."""
+    if isinstance(kernel, InterpretedFunction):
+        return kernel.kwargs
+    held = {name.lstrip("_"): value for name, value in vars(kernel).items()}
+    return {name: held[name] for name in inspect.signature(type(kernel)).parameters if name != "fn" and name in held}
+
+
+def _blank(kind: type) -> Any:
+    if kind in (JITFunction, InterpretedFunction):
+        kind = InterpretedFunction if triton.knobs.runtime.interpret else JITFunction
+    return object.__new__(kind)
+
+
+def _revive(kernel: Any, state: tuple[Any, ...]) -> None:
+    function, scope, lines, options, kept = state
+    function.__globals__.update(scope)
+    file = function.__code__.co_filename
+    linecache.cache[file] = sum(map(len, lines)), None, lines, file  # with no time, it is never read from disk
+    kernel.__init__(function, **options)
+    vars(kernel).update(kept)

@@ -1,0 +1,133 @@
+"""A copy of a call's arguments in a file, which workers read. The caller's own memory is never written."""
+
+import io
+import os
+import pickle
+import tempfile
+import uuid
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from nosa_tune.errors import SearchError
+from nosa_tune.search.autotune.pickling import KernelPickler
+
+MARGIN = 64 << 20  # a kernel gets bare pointers, and may reach this far outside a view into its storage
+GUARD = 4096  # bytes on each side of a region, which show a write out of bounds
+ALIGNMENT, CHUNK = 256, 64 << 20
+
+
+class Region(NamedTuple):
+    """The part of one storage that the call's tensors lie in."""
+
+    in_file: int
+    size: int
+    lead: int  # the bytes before it in a worker: the guard, and what keeps its alignment
+    place: str  # "cuda", "pinned" or "cpu"
+
+
+class View(NamedTuple):
+    region: int
+    offset: int  # in bytes, from the start of the lead
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    path: str
+    token: str  # a path is used again
+    regions: tuple[Region, ...]
+    views: tuple[View, ...]
+    parts: tuple[tuple[int, int], ...]  # where each pickle starts in the file, and its size
+
+    def buffers(self, device: torch.device) -> list[Tensor]:
+        """Each region between its guards. On the `meta` device nothing is read."""
+        buffers = []
+        for region in self.regions:
+            on_host = device.type == "cuda" and region.place != "cuda"
+            where: dict[str, Any] = {"pin_memory": region.place == "pinned"} if on_host else {"device": device}
+            buffers.append(torch.ones(region.lead + region.size + GUARD, dtype=torch.uint8, **where))
+            if device.type != "meta":
+                held = torch.from_file(self.path, shared=False, size=region.in_file + region.size, dtype=torch.uint8)
+                buffers[-1][region.lead : -GUARD] = held[region.in_file :]
+        return buffers
+
+    def tensors(self, buffers: Sequence[Tensor]) -> list[Tensor]:
+        """Tensors that shared memory in the call do so here."""
+        return [
+            buffers[view.region].new_empty(0, dtype=view.dtype).set_(
+                buffers[view.region].untyped_storage(), view.offset // view.dtype.itemsize, view.shape, view.strides
+            )
+            for view in self.views
+        ]  # fmt: skip
+
+    def part(self, index: int, tensors: Sequence[Tensor]) -> Any:
+        with Path(self.path).open("rb") as file:
+            pickled = os.pread(file.fileno(), self.parts[index][1], self.parts[index][0])
+
+        class Unpickler(pickle.Unpickler):
+            def persistent_load(self, index: int) -> Tensor:
+                return tensors[index]
+
+        return Unpickler(io.BytesIO(pickled)).load()
+
+
+@contextmanager
+def snapshot_of(*parts: Any) -> Iterator[Snapshot]:
+    """Each part can be loaded without the others. The file has no name, so that not even `kill -9` leaves it behind."""
+    found: dict[int, Tensor] = {}
+
+    class Pickler(KernelPickler):
+        def persistent_id(self, value: Any) -> int | None:
+            if not isinstance(value, Tensor):
+                return None
+            found.setdefault(id(value), value)
+            return list(found).index(id(value))
+
+    with tempfile.TemporaryFile() as file:
+        try:
+            places = []
+            for part in parts:
+                start = file.tell()
+                Pickler(file).dump(part)
+                places.append((start, file.tell() - start))
+            regions, views = _write(list(found.values()), file)
+            file.flush()
+        except Exception as error:  # pickling runs the user's code, which can raise anything
+            raise SearchError(f"the call cannot be copied to another process: {error}") from error
+        yield Snapshot(f"/proc/{os.getpid()}/fd/{file.fileno()}", uuid.uuid4().hex, regions, views, tuple(places))
+
+
+def _write(tensors: list[Tensor], file: IO[bytes]) -> tuple[tuple[Region, ...], tuple[View, ...]]:
+    sharing: dict[tuple[torch.device, int], list[int]] = {}
+    for index, tensor in enumerate(tensors):
+        sharing.setdefault((tensor.device, tensor.untyped_storage().data_ptr()), []).append(index)
+    regions, views = list[Region](), dict[int, View]()
+    for (device, address), indices in sharing.items():
+        first, spans = tensors[indices[0]], {index: _span(tensors[index]) for index in indices}
+        storage = max((tensors[index].untyped_storage() for index in indices), key=len)
+        start = min(max(min(low for low, _ in spans.values()) - MARGIN, 0), len(storage))
+        stop = min(max(high for _, high in spans.values()) + MARGIN, len(storage))
+        place = "cuda" if first.is_cuda else "pinned" if torch.cuda.is_initialized() and first.is_pinned() else "cpu"
+        region = Region(file.tell(), stop - start, GUARD + (address + start) % ALIGNMENT, place)
+        for chunk in torch.empty(0, dtype=torch.uint8, device=device).set_(storage)[start:stop].split(CHUNK):
+            file.write(chunk.cpu().numpy().data)
+        for index, (low, _) in spans.items():
+            one = tensors[index]
+            views[index] = View(len(regions), region.lead + low - start, one.dtype, tuple(one.shape), one.stride())
+        regions.append(region)
+    return tuple(regions), tuple(views[index] for index in range(len(tensors)))
+
+
+def _span(tensor: Tensor) -> tuple[int, int]:
+    """In bytes of its storage."""
+    first = int(tensor.storage_offset())
+    last = first + sum(max(size - 1, 0) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return first * tensor.itemsize, (last + 1) * tensor.itemsize

@@ -1,0 +1,37 @@
+"""Comparing results, and making sure that a config has to write its own."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+
+def relative_error(got: Tensor, want: Tensor) -> float:
+    """‖got - want‖ / ‖want‖. NaN in `want` marks an element as unspecified; integers and infinities must be equal."""
+    if got.shape != want.shape:
+        return math.inf
+    if not (want.is_floating_point() or want.is_complex()):
+        return 0.0 if torch.equal(got, want) else math.inf
+    wide = torch.promote_types(want.dtype if want.itemsize > 1 else torch.float16, torch.float32)
+    got, want = got.to(wide), want.to(wide)
+    difference, size = torch.where(want.isnan() | (got == want), 0.0, got - want), want.where(want.isfinite(), 0.0)
+    if not difference.any():
+        return 0.0
+    unit = size.abs().max().clamp(min=1e-30)  # or the squares of large values would overflow
+    return ((difference / unit).norm() / (size / unit).norm()).nan_to_num(math.inf, math.inf).item()
+
+
+def poison(tensor: Tensor) -> Tensor:
+    if tensor.dtype == torch.bool or tensor.is_complex():
+        return tensor.fill_(torch.nan)
+    return tensor.fill_(torch.nan if tensor.is_floating_point() else max(torch.iinfo(tensor.dtype).min + 1, -(2**30)))
+
+
+class PoisonedAllocations(TorchFunctionMode):
+    """Fresh memory often still holds the previous candidate's right answer, which would hide an unwritten output."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        return poison(result) if func in (torch.empty, torch.empty_like, Tensor.new_empty) else result

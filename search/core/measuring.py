@@ -1,0 +1,68 @@
+"""The calls that a measuring worker answers."""
+
+import gc
+from collections.abc import Sequence
+
+import torch
+
+from nosa_tune.search.core.problem import Candidate, Problem, Testbed
+from nosa_tune.search.core.timing import BALLAST_SECONDS
+
+FEWEST_ROUNDS, MOST_ROUNDS = 4, 100
+
+# Several studies take turns on the worker, so it keeps the latest testbed of each while there is room.
+_testbeds: dict[str, tuple[Problem, Testbed]] = {}
+
+
+def prepare(problem: Problem) -> None:
+    """Builds the inputs and the reference's answer. A failure here is no candidate's fault."""
+    if problem.title in _testbeds and _testbeds[problem.title][0] == problem:
+        return
+    _testbeds.pop(problem.title, None)
+    if problem.device.type == "cuda":
+        torch.cuda.set_device(problem.device)
+        room = torch.cuda.get_device_properties(problem.device).total_memory // 3
+        while _testbeds and torch.cuda.memory_allocated() > room:
+            del _testbeds[next(iter(_testbeds))]
+    _testbeds[problem.title] = problem, problem.testbed()
+
+
+def release() -> None:
+    """Gives the GPU's memory back, for a program that shares the card."""
+    _testbeds.clear()
+    if torch.cuda.is_initialized():
+        gc.collect()
+        torch.cuda.empty_cache()
+
+
+def _testbed(problem: Problem) -> Testbed:
+    prepare(problem)
+    return _testbeds[problem.title][1]
+
+
+def verify(problem: Problem, config: Candidate) -> None:
+    _testbed(problem).check(config, ())
+
+
+def measure(
+    problem: Problem, config: Candidate, hopeless_us: float, peers: Sequence[Candidate]
+) -> tuple[list[float], Candidate | None]:
+    """The config's times, few if it is that slow, and the peer that it agrees with. The check also warms it up."""
+    testbed = _testbed(problem)
+    peer, run, first_rounds = testbed.check(config, peers), testbed.run(config), min(testbed.rounds, 2)
+    [times] = testbed.time([run], first_rounds)
+    if min(times) < hopeless_us and testbed.rounds > first_rounds:
+        times += testbed.time([run], testbed.rounds - first_rounds)[0]
+    return times, peer
+
+
+def race(problem: Problem, configs: Sequence[Candidate], seconds: float) -> list[list[float]]:
+    """Times verified configs side by side, under a load that lasts about so long. Two rounds warm up."""
+    testbed = _testbed(problem)
+    runs = list(map(testbed.run, configs))
+    first = testbed.time(runs, 1)
+    if testbed.rounds == 1:
+        return first
+    again = testbed.time(runs, 1)  # the first may have captured a graph
+    rounds = round(seconds / sum(1e-6 * times[0] + BALLAST_SECONDS for times in again))
+    return testbed.time(runs, min(max(rounds, FEWEST_ROUNDS), MOST_ROUNDS))

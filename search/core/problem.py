@@ -1,0 +1,114 @@
+"""What a client of the tuner provides: a problem, and the testbed that a worker builds from it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import torch
+
+from nosa_tune.basics.gpu import Gpu
+from nosa_tune.db.records import Json, Status
+from nosa_tune.search.core.timing import Run, time_interleaved
+from nosa_tune.search.core.workers import Failure
+
+Candidate = Any  # a config, as any hashable value that its problem understands
+
+
+class Testbed(ABC):
+    """A problem's inputs, in the worker that checks and times its configs."""
+
+    device: torch.device
+    tolerance: float
+    rounds: int  # timed runs for one measurement. With one, the finalists' race has one too.
+
+    @abstractmethod
+    def run(self, config: Candidate) -> Run:
+        """The launch to time."""
+
+    @abstractmethod
+    def error(self, config: Candidate) -> float:
+        """How far the config's result is from the reference's."""
+
+    def check(self, config: Candidate, peers: Sequence[Candidate]) -> Candidate | None:
+        """Raises if the config is wrong. A testbed with no reference returns the first peer that it agrees with."""
+        if not (error := self.error(config)) <= self.tolerance:
+            raise Failure(Status.WRONG, f"relative error {error:.3g}, above {self.tolerance:g}")
+        return None
+
+    def time(self, runs: Sequence[Run], rounds: int) -> list[list[float]]:
+        return time_interleaved(runs, rounds, self.device)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Problem(ABC):
+    """One kernel on one workload. It is sent with every call to a worker, so it holds no tensor."""
+
+    device: torch.device
+    finalists = 3
+    race_seconds = 0.25
+    has_reference = True  # if not, the configs are checked against each other
+    compiles_ahead = True  # whether the compilers see each config before it is measured
+
+    @property
+    @abstractmethod
+    def name(self) -> str: ...
+
+    @property
+    @abstractmethod
+    def key(self) -> Json:
+        """With the name and the GPU, it says which winner this is."""
+
+    @property
+    @abstractmethod
+    def fingerprint(self) -> str:
+        """A winner is stale once this has changed."""
+
+    @property
+    def measured_as(self) -> str:
+        """Stored measurements count for as long as this stays the same."""
+        return self.fingerprint
+
+    @property
+    def title(self) -> str:
+        """Names its testbed. A worker keeps one for each title."""
+        return self.name
+
+    @property
+    def patience(self) -> int:
+        """Multiplies the time limit of a measurement."""
+        return 1
+
+    @abstractmethod
+    def space(self, gpu: Gpu) -> dict[Candidate, Json]:
+        """The valid configs, with the values by which each is stored."""
+
+    @abstractmethod
+    def parse(self, values: Json) -> Candidate | None:
+        """The config with these stored values, if there still is one."""
+
+    @abstractmethod
+    def starting_points(self) -> list[Candidate]:
+        """The configs to try first, the default leading."""
+
+    def required(self) -> list[Candidate]:
+        """The configs that are measured however few the trials. Without a reference, these vote on what is right."""
+        return []
+
+    @abstractmethod
+    def rehearsal(self, config: Candidate) -> tuple[Callable[..., Any], tuple[Any, ...]]:
+        """A function that launches what the config does, and its arguments on the `meta` device."""
+
+    @abstractmethod
+    def testbed(self) -> Testbed: ...
+
+    def rechecks(self) -> Sequence["Problem"]:
+        """Other inputs on which a finalist must be right too."""
+        return []
+
+    def as_stored(self) -> "Problem":
+        """The problem as it would be rebuilt from its winner alone."""
+        return self
+
+    def on(self, device: torch.device) -> Self:
+        return replace(self, device=device)

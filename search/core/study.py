@@ -1,0 +1,164 @@
+"""The search for one problem's winner."""
+
+import itertools
+import math
+from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import replace
+from functools import cached_property
+from statistics import geometric_mean
+from typing import TYPE_CHECKING, Any
+
+from nosa_tune.db.records import Json, Status, Winner
+from nosa_tune.dispatch.winners import staleness
+from nosa_tune.errors import SearchError
+from nosa_tune.search.core import measuring
+from nosa_tune.search.core.examining import examine
+from nosa_tune.search.core.gpus import PATIENCE_SECONDS, GpuWorkers, insist
+from nosa_tune.search.core.ledger import Ledger
+from nosa_tune.search.core.problem import Candidate, Problem
+from nosa_tune.search.core.timing import beats
+from nosa_tune.search.core.tuner import Tuner
+from nosa_tune.search.core.workers import Failure, Worker
+
+if TYPE_CHECKING:
+    from nosa_tune.search.core.sampler import Sampler
+
+BATCH = 8  # configs that are proposed together, and then measured in one turn on the GPU
+HOPELESS = 1.5  # times the best so far
+
+
+class Study:
+    def __init__(self, tuner: Tuner, workers: GpuWorkers, problem: Problem) -> None:
+        self.tuner, self.workers, self.problem = tuner, workers, problem.on(workers.device)
+        self.ledger = Ledger(tuner, self.problem)
+
+    def run(
+        self, trials: int, stored: Winner | None, packaged: Candidate = None, hints: Iterable[Candidate] = ()
+    ) -> Winner:
+        """Measures until `trials` distinct configs are known, and stores the winner.
+
+        The incumbent is the stored winner, or else the config that a user gets from the package without searching.
+        """
+        space, entries, known = self.ledger.space, self.ledger.entries, len(self.ledger.entries)
+        held = self.problem.parse(stored.config) if stored else None
+        incumbent = held if held in space else packaged
+        self._measure([config for config in self.problem.required() if config not in entries])
+        self.ledger.vote()
+
+        default, *algorithms = self.problem.starting_points()
+        firsts = dict.fromkeys([default, incumbent, *algorithms, *hints])
+        batch = [config for config in firsts if config in space and config not in entries]
+        while (left := min(trials, len(space)) - len(entries)) > 0:
+            self._measure(batch[:left] or self._propose(min(BATCH, left)))
+            self.ledger.vote()
+            batch = []
+        unchanged = stored and stored.trials == known == len(entries) and not staleness(stored, self.problem)
+        return stored if stored and unchanged and self.ledger.time(held) else self._crown(incumbent, stored)
+
+    @cached_property
+    def _sampler(self) -> "Sampler":
+        from nosa_tune.search.core.sampler import Sampler  # a search that measures a whole list needs no Optuna
+
+        return Sampler(self.ledger.space, self.tuner.seed)
+
+    def _propose(self, count: int) -> list[Candidate]:
+        for config in self.ledger.entries:
+            self._sampler.tell(config, self.ledger.time(config))
+        return self._sampler.ask(count)
+
+    def _measure(self, configs: Sequence[Candidate]) -> None:
+        """The GPU measures the first configs while the cores compile the rest."""
+        with ThreadPoolExecutor(len(self.workers.compilers or ()) + 2) as threads:
+            if configs and not self.tuner.outcomes:
+                threads.submit(self._start_measurer)
+            compiled = zip(configs, threads.map(self._compile, configs), strict=True)
+            while turn := list(itertools.islice(compiled, BATCH)):
+                with self.workers.measurer.borrow() as worker:
+                    for config, (facts, flaw) in turn:
+                        if flaw:
+                            self.ledger.record(config, flaw.status, detail=flaw.detail, compiled=facts)
+                        elif not self.ledger.record_as_twin(config, facts):
+                            self._time(worker, config, facts)
+
+    def _start_measurer(self) -> None:
+        """Its imports take seconds, which the first compiles can hide. A failure shows again in the next call."""
+        with self.workers.measurer.borrow() as worker:
+            worker.call(PATIENCE_SECONDS, measuring.prepare, self.problem)
+
+    def _compile(self, config: Candidate) -> tuple[Json, Failure | None]:
+        return self._examine(self.problem, config) if self.problem.compiles_ahead else ({}, None)
+
+    def _examine(self, problem: Problem, config: Candidate) -> tuple[Json, Failure | None]:
+        if self.workers.compilers is None:
+            return {}, None
+        with self.workers.compilers.borrow() as worker:
+            try:
+                return worker.call(self.tuner.compile_seconds, examine, problem, config, self.tuner.gpu)
+            except Failure as failure:
+                return {}, Failure(
+                    Status.COMPILE_ERROR, failure.detail
+                ) if failure.status == Status.RUN_ERROR else failure
+
+    def _time(self, worker: Worker, config: Candidate, facts: Json) -> None:
+        best = min(filter(None, map(self.ledger.time, self.ledger.entries)), default=math.inf)
+        with suppress(Failure):
+            arguments = HOPELESS * best, self.ledger.peers()
+            times, peer = self._attempt(worker, self.problem, config, facts, measuring.measure, *arguments)
+            group = self.ledger.group_of(config, peer)
+            self.ledger.record(config, Status.OK, times_us=times, compiled=facts, group=group)
+
+    def _attempt(self, worker: Worker, problem: Problem, config: Candidate, facts: Json, call: Any, *more: Any) -> Any:
+        """The call's result. A failure is first stored against the config, which can then never win."""
+        insist(worker, f"setting up {problem.title}", measuring.prepare, problem)
+        try:
+            return worker.call(self.tuner.measure_seconds * problem.patience, call, problem, config, *more)
+        except Failure as failure:
+            self.ledger.record(config, failure.status, detail=failure.detail, compiled=facts)
+            raise
+
+    def _crown(self, incumbent: Candidate, stored: Winner | None) -> Winner:
+        """Races the fastest few against the default and the incumbent, which stays unless it is beaten."""
+        default, rechecks = self.problem.starting_points()[0], self.problem.rechecks()
+        with self.workers.measurer.borrow() as worker:
+            entrants = self._finalists(worker, [incumbent, default], rechecks)
+            try:
+                latest = rechecks[-1] if rechecks else self.problem  # the worker has its inputs at hand
+                raced = worker.call(PATIENCE_SECONDS, measuring.race, latest, entrants, latest.race_seconds)
+            except Failure:  # there is no telling whose fault that was, so their own measurements decide
+                raced = [[self.ledger.time(config) or math.inf] for config in entrants]
+        rounds = dict(zip(entrants, raced, strict=True))
+        times = {config: max(round(geometric_mean(rounds[config]), 2), 0.01) for config in entrants}
+        challengers = [config for config in entrants if beats(rounds[config], rounds[entrants[0]])]
+        winner = min(challengers, key=times.__getitem__, default=entrants[0])
+        facts, _ = self._examine(self.problem.as_stored(), winner)
+        crowned = Winner(
+            **self.ledger.identity,
+            fingerprint=self.problem.fingerprint,
+            config=self.ledger.space[winner],
+            time_us=times[winner],
+            default_us=times.get(default, times[winner]),
+            trials=len(self.ledger.entries),
+            confirmed={self.tuner.stamp["triton"]: facts.pop("launches", "")},
+            compiled=facts if self.problem.compiles_ahead else {},
+        )
+        self.tuner.store.save(crowned := replace(crowned, confirmed=crowned.confirmed_with(stored)))
+        return crowned
+
+    def _finalists(self, worker: Worker, holders: list[Candidate], rechecks: Sequence[Problem]) -> list[Candidate]:
+        """The holders and the fastest few, among the configs that pass the rechecks."""
+        ledger, checked = self.ledger, set[Candidate]()
+        while True:
+            fastest = ledger.ranking()[: self.problem.finalists]
+            entrants = ledger.without_twins([*filter(ledger.time, holders), *fastest])
+            if not entrants:
+                last = list(ledger.entries.values())[-1].detail if ledger.entries else "none is valid"
+                raise SearchError(f"no config of {self.problem.name} works here; the last: {last}")
+            if checked.issuperset(entrants):
+                return entrants
+            for problem, config in itertools.product(rechecks, entrants):
+                if config not in checked and ledger.time(config):
+                    with suppress(Failure):
+                        self._attempt(worker, problem, config, ledger.entries[config].compiled, measuring.verify)
+            checked.update(entrants)

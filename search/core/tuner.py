@@ -1,0 +1,67 @@
+"""What the studies of one search share: the store and the GPUs' workers."""
+
+import threading
+from collections.abc import Callable, Iterable
+from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from typing import Any
+
+from nosa_tune.basics.gpu import Gpu
+from nosa_tune.db.records import Measurement
+from nosa_tune.db.store import Store
+from nosa_tune.errors import SearchError
+from nosa_tune.search.core.gpus import GpuWorkers
+from nosa_tune.search.core.workers import Lost, Result
+
+ATTEMPTS = 5  # at one task, whose GPU is lost each time
+
+
+class Tuner:
+    compile_seconds: float = 180
+    measure_seconds: float = 20  # for one config of a kernel, which takes milliseconds
+
+    def __init__(self, gpus: list[GpuWorkers], store: Store, seed: int) -> None:
+        self.gpus, self.store, self.seed = gpus, store, seed
+        self.stamp, self.device = gpus[0].stamp, gpus[0].device
+        self.gpu = Gpu(self.stamp["gpu"], self.stamp["arch"])
+        self.outcomes: list[str] = []  # the status of each new measurement
+        self.on_measurement: Callable[[], None] = lambda: None
+        self._alive, self._lock = list(gpus), threading.Lock()
+
+    def record(self, measurement: Measurement) -> None:
+        self.store.save(measurement)
+        self.outcomes.append(measurement.status)
+        self.on_measurement()
+
+    def on_a_gpu(self, task: Callable[[GpuWorkers], Result]) -> Result:
+        """Runs a whole task on the least busy card, so that its times compare. If that is lost, it starts again."""
+        for _ in range(ATTEMPTS):
+            with self._lock:
+                if not self._alive:
+                    break
+                workers = min(self._alive, key=lambda workers: workers.tasks)
+                workers.tasks += 1
+            try:
+                return task(workers)
+            except Lost:
+                if not workers.is_alive():
+                    self._alive = [other for other in self._alive if other is not workers]
+            finally:
+                with self._lock:
+                    workers.tasks -= 1
+        raise SearchError("the cluster's workers were lost; run the same command to continue")
+
+    def in_threads(self, task: Callable[[Any], Result], items: Iterable[Any], count: int) -> list[Result]:
+        """The task's result for each item. An error in one, or Ctrl-C, closes the workers and so ends the others."""
+        with ThreadPoolExecutor(count) as threads:
+            futures = [threads.submit(task, item) for item in items]
+            try:
+                for future in wait(futures, return_when=FIRST_EXCEPTION).done:
+                    future.result()
+            except BaseException:
+                self.close()
+                raise
+        return [future.result() for future in futures]
+
+    def close(self) -> None:
+        for workers in self.gpus:
+            workers.close()

@@ -1,0 +1,132 @@
+"""A config with another result is never chosen, and the caller's tensors end as after one launch."""
+
+import math
+import threading
+
+import pytest
+import torch
+import triton
+import triton.language as tl
+
+import nosa_tune
+from nosa_tune.search.autotune import snapshot
+from tests.autotune.kernels import (
+    LARGEST_WINS,
+    accumulate,
+    block_of,
+    blocks,
+    call,
+    doubling,
+    faulty,
+    grid,
+    measured,
+    outcomes,
+)
+from tests.support.kernels import DEVICE
+
+
+def twice(x, out):
+    out.copy_(2 * x)
+
+
+@pytest.mark.parametrize("fault", ["scaled", "one element", "nan", "overrun", "idle"])
+@pytest.mark.parametrize("right", [(16,), (16, 32)], ids=["a tie", "a majority"])
+def test_the_first_and_fastest_config_loses_if_it_disagrees(db, fault, right):
+    with pytest.warns(UserWarning, match=f"1 of the {len(right) + 1} configs .* disagree .* FAULT={fault}"):
+        assert block_of(doubling([faulty(fault), *blocks(*right)])) == right[-1]
+    assert outcomes(db) == {fault: "disagrees"} | dict.fromkeys(right, "ok")
+
+
+def test_one_wrong_element_shows_among_many(db):
+    with pytest.warns(UserWarning, match="disagree"):
+        assert block_of(doubling([faulty("one element", 16384), *blocks(8192)]), n=50_000) == 8192
+
+
+def test_rounding_is_no_disagreement_and_the_tolerance_can_be_set(db):
+    assert call(doubling([faulty("rounded"), *blocks(16)])).kwargs["FAULT"] == "rounded"
+    with pytest.warns(UserWarning, match="disagree"):
+        assert block_of(doubling([faulty("rounded"), *blocks(16)], tolerance=0)) == 16
+    unchecked, x = doubling([faulty("nan"), *blocks(16)], tolerance=math.inf), torch.ones(9, device=DEVICE)
+    unchecked[grid(9)](x, x.clone(), 9)
+    assert unchecked.best_config.kwargs["FAULT"] == "nan"
+
+
+def test_an_output_that_holds_the_answer_already_hides_nothing(db):
+    kernel, x = doubling([faulty("idle"), *blocks(16, 32)]), torch.randn(100, device=DEVICE)
+    with pytest.warns(UserWarning, match="disagree"):
+        kernel[grid(100)](x, 2 * x, 100)
+    assert outcomes(db) == {"idle": "disagrees", 16: "ok", 32: "ok"}
+
+
+def test_new_configs_can_overturn_a_vote(db):
+    wrong = [faulty("scaled", 256), faulty("scaled", 128)]
+    kernel, x = doubling([*wrong, *blocks(16)]), torch.ones(100, device=DEVICE)
+    with pytest.warns(UserWarning, match="1 of the 3"):
+        kernel[grid(100)](x, x.clone(), 100)
+    with pytest.warns(UserWarning, match="2 of the 5"):
+        assert block_of(doubling([*wrong, *blocks(16, 32, 64)])) == 64
+    assert outcomes(db) == {"scaled": "disagrees", 16: "ok", 32: "ok", 64: "ok"}
+
+
+def test_a_reference_outranks_a_majority(db):
+    with pytest.warns(UserWarning, match="2 of the 3 configs .* another result than the reference"):
+        assert block_of(doubling([faulty("scaled"), faulty("scaled", 128), *blocks(16)], reference=twice)) == 16
+    assert outcomes(db) == {"scaled": "wrong result", 16: "ok"}
+
+
+@pytest.mark.parametrize(
+    ("reference", "cause"),
+    [(lambda x, out: out.copy_(3 * x), "no config .* relative error"), (lambda x, out: 2 * x, "not return them")],
+)
+def test_nothing_runs_if_no_config_matches_the_reference(reference, cause):
+    x, out = torch.ones(9, device=DEVICE), torch.zeros(9, device=DEVICE)
+    with pytest.raises(nosa_tune.SearchError, match=cause):
+        doubling(blocks(16, 32), reference=reference)[grid(9)](x, out, 9)
+    assert not out.any()
+
+
+@triton.jit
+def _with_scratch(x, out, scratch, noise, BLOCK: tl.constexpr):
+    at = tl.arange(0, BLOCK)
+    tl.store(out + at, tl.load(x + at, at < 8), at < 8)
+    tl.store(scratch, tl.load(noise))
+
+
+def test_what_differs_from_launch_to_launch_is_not_compared(db):
+    kernel = nosa_tune.autotune(blocks(16, 32), [], pre_hook=lambda named: named["noise"].normal_())(_with_scratch)
+    kernel[(1,)](torch.ones(8, device=DEVICE), *(torch.zeros(8, device=DEVICE) for _ in range(3)))
+    assert outcomes(db) == {16: "ok", 32: "ok"}
+
+
+def test_an_in_place_kernel_on_views_of_one_storage_is_launched_once(db):
+    memory = torch.arange(300.0, device=DEVICE)
+    expected = torch.cat([memory[:103], memory[103:203] + memory[1:101], memory[203:]])
+    random_state = torch.get_rng_state()
+
+    def reference(x, total):
+        assert total.data_ptr() - x.data_ptr() == 102 * 4
+        assert x.data_ptr() % 16 == 4
+        total += x
+
+    kernel = nosa_tune.autotune(blocks(16, 32), ["n"], reference=reference, **LARGEST_WINS)(accumulate)
+    kernel[grid(100)](memory[1:101], total=memory[103:203], extra=(memory[:0], None), n=100)
+    assert torch.equal(memory, expected)
+    assert torch.equal(torch.get_rng_state(), random_state)
+    assert outcomes(db) == {16: "ok", 32: "ok"}
+
+
+def test_a_small_view_of_a_large_storage_is_copied_with_a_margin_only(monkeypatch):
+    monkeypatch.setattr(snapshot, "MARGIN", 64)
+    view = torch.arange(100_000, dtype=torch.int32).view(-1, 10)[500:504, 1::3].T
+    with snapshot.snapshot_of({"view": view}) as taken:
+        copy = taken.part(0, taken.tensors(taken.buffers(torch.device("cpu"))))["view"]
+    assert torch.equal(copy, view)
+    assert copy.stride() == view.stride()
+    assert [region.size for region in taken.regions] == [37 * 4 + 2 * 64]
+
+
+def test_a_call_that_cannot_be_copied_runs_its_first_config_with_a_warning(db):
+    lock = threading.Lock()
+    with pytest.warns(UserWarning, match="not tuned, and runs unchecked: .* cannot pickle"):
+        assert block_of(doubling(blocks(16, 32, pre_hook=lambda named: lock.locked()))) == 16
+    assert not measured(db)
