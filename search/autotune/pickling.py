@@ -25,7 +25,8 @@ class KernelPickler(cloudpickle.Pickler):
             return pkgutil.resolve_name, (f"{function.__module__}:{function.__qualname__}",)
         # The same hash gives the same key in Triton's disk cache, where the caller then finds what was compiled.
         kept = {"hash": getattr(value, "cache_key", None), "pre_run_hooks": getattr(value, "pre_run_hooks", [])}
-        state = function, _scope(function), linecache.getlines(function.__code__.co_filename), _options(value), kept
+        file = function.__code__.co_filename
+        state = function, _scope(function), file, linecache.getlines(file), _options(value), kept
         return _blank, (type(value),), state, None, None, _revive
 
 
@@ -53,9 +54,9 @@ def _blank(kind: type) -> Any:
 
 
 def _revive(kernel: Any, state: tuple[Any, ...]) -> None:
-    function, scope, lines, options, kept = state
+    function, scope, file, lines, options, kept = state
     function.__globals__.update(scope)
-    file = function.__code__.co_filename
+    function.__code__ = function.__code__.replace(co_filename=file)  # cloudpickle leaves it out
     linecache.cache[file] = sum(map(len, lines)), None, lines, file  # with no time, it is never read from disk
     kernel.__init__(function, **options)
     vars(kernel).update(kept)

@@ -35,11 +35,12 @@ def tune(call: Call, tuner: Tuner, stored: Winner | None) -> Winner:
         widened = widened | {label_of(held): held}
     goal = trials_for(call) or len(call.listed)
     say(f"tuning {call.name} for {pairs(call.key)}: {goal} configs")
-    stream = torch.cuda.current_stream() if tuner.device.type == "cuda" else None
 
     def search(call: Call) -> tuple[Winner, Ledger]:
-        with torch.cuda.stream(stream), problem_of(call, widened) as problem:
-            if stream:
+        if on_gpu := tuner.device.type == "cuda":
+            torch.cuda.set_device(tuner.device)  # for this thread
+        with problem_of(call, widened) as problem:
+            if on_gpu:
                 _make_room(sum(region.size for region in problem.snapshot.regions))
             study = Study(tuner, tuner.gpus[0], problem)
 

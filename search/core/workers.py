@@ -27,11 +27,11 @@ IN_A_WORKER = "NOSA_TUNE_WORKER"  # set in its environment, so that it starts no
 
 
 class Failure(Exception):
-    """A call that did not return a result."""
+    """A call that did not return a result. Unless it was `harmless`, its worker is not used again."""
 
-    def __init__(self, status: Status, detail: str) -> None:
-        super().__init__(status, detail)
-        self.status, self.detail = status, detail
+    def __init__(self, status: Status, detail: str, harmless: bool = False) -> None:
+        super().__init__(status, detail, harmless)
+        self.status, self.detail, self.harmless = status, detail, harmless
 
     def __str__(self) -> str:
         return f"{self.status}: {self.detail}"
@@ -65,7 +65,7 @@ class Worker:
             reply = Failure(Status.CRASH, last_line or "the worker died")
         if not isinstance(reply, Failure):
             return reply
-        if reply.status not in (Status.COMPILE_ERROR, Status.SHARED_MEMORY):
+        if not reply.harmless:
             self._kill()
         raise Stopped if self._closed else reply
 
@@ -148,7 +148,18 @@ def serve(descriptor: int, parent: int) -> None:
         except Failure as failure:
             connection.send(failure)
         except Exception as error:
-            connection.send(Failure(_status_of(error), f"{type(error).__name__}: {str(error).strip()[-300:]}"))
+            status, detail = _status_of(error), f"{type(error).__name__}: {str(error).strip()[-300:]}"
+            connection.send(Failure(status, detail, harmless=status != Status.OUT_OF_MEMORY and _cuda_works()))
+
+
+def _cuda_works() -> bool:
+    """An illegal access breaks it for the rest of the process."""
+    try:
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+    except RuntimeError:
+        return False
+    return True
 
 
 def _outlive_no_one(parent: int) -> None:

@@ -12,14 +12,14 @@ TWO = tl.constexpr(2.0)
 
 
 @triton.jit
-def _twice(x):
+def twice(x):
     return x * TWO
 
 
 @triton.jit
 def double(x, out, n, BLOCK: tl.constexpr, FAULT: tl.constexpr = ""):
     at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    value = _twice(tl.load(x + at, at < n, 1.0))
+    value = twice(tl.load(x + at, at < n, 1.0))
     if FAULT == "scaled":
         value *= 1.01
     if FAULT == "one element":

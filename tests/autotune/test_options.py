@@ -24,6 +24,7 @@ from tests.autotune.kernels import (
     measured,
     outcomes,
     timed_by,
+    twice,
 )
 from tests.support.kernels import DEVICE
 
@@ -45,7 +46,7 @@ def scaling():
     @nosa_tune.autotune(blocks(16, 32), [], **LARGEST_WINS)
     @triton.jit
     def kernel(x, BLOCK: tl.constexpr):
-        tl.store(x, tl.load(x) * FACTOR)
+        tl.store(x, twice(tl.load(x)) * FACTOR)  # with a helper from another file
 
     return kernel
 
@@ -56,8 +57,9 @@ def test_other_code_is_tuned_again_under_a_name_of_its_own(db, monkeypatch):
     for factor in (2, 3, 2):
         monkeypatch.setitem(globals(), "FACTOR", tl.constexpr(factor))
         scaling()[(1,)](x)
-    assert x.item() == 12
+    assert x.item() == 96
     assert [one.template for one in measured(db)] == [f"{__name__}.scaling.kernel{n}" for n in ("", "", "#2", "#2")]
+    assert outcomes(db) == {16: "ok", 32: "ok"}
 
 
 @pytest.mark.parametrize("buckets", [True, ["n"]])

@@ -1,0 +1,81 @@
+"""flash-linear-attention's first call under each autotuner, from empty caches. It needs a GPU and `fla-core`.
+
+`python -m nosa_tune.benchmarks.first_call gla` starts this module again for each row of its table.
+"""
+
+import argparse
+import importlib
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from typing import Any
+
+import torch
+import triton
+from torch.nn.functional import logsigmoid, normalize
+
+SHAPE = 2, 4096, 16, 128  # batch, tokens, heads, head dim
+CHECKED_TOKENS = 256  # the naive versions step through every token
+# The cache that each row uses, and what comes before `-m` in its command.
+ROWS = {
+    "triton": ("triton", []),
+    "nosa-tune": ("ours", ["-m", "nosa_tune", "run"]),
+    "again": ("ours", ["-m", "nosa_tune", "run"]),
+    "widen": ("ours", ["-m", "nosa_tune", "run", "--widen"]),
+}
+
+
+def inputs_for(operation: str, tokens: int) -> dict[str, torch.Tensor]:
+    torch.manual_seed(0)
+    q, k, v, gate = torch.randn(4, SHAPE[0], tokens, *SHAPE[2:], device="cuda")
+    if operation == "gla":
+        inputs = {"q": q, "k": k, "v": v, "g": logsigmoid(gate) / 16}
+    else:
+        inputs = {"q": normalize(q, dim=-1), "k": normalize(k, dim=-1), "v": v}
+        inputs |= {"g": logsigmoid(gate[..., 0]) / 16, "beta": gate[..., 1].sigmoid()}
+    return {name: value.bfloat16().requires_grad_() for name, value in inputs.items()}
+
+
+def gradients(function: Any, inputs: dict[str, torch.Tensor]) -> tuple[torch.Tensor, ...]:
+    out = function(**inputs)[0]
+    return torch.autograd.grad(out, list(inputs.values()), inputs["v"].detach().to(out.dtype))
+
+
+def measure(operation: str) -> dict[str, float]:
+    chunked = getattr(importlib.import_module(f"fla.ops.{operation}"), f"chunk_{operation}")
+    naive = getattr(importlib.import_module(f"fla.ops.{operation}.naive"), f"naive_recurrent_{operation}")
+    inputs, started = inputs_for(operation, SHAPE[1]), time.perf_counter()
+    gradients(chunked, inputs)
+    torch.cuda.synchronize()
+    first = time.perf_counter() - started
+    later = triton.testing.do_bench(lambda: gradients(chunked, inputs), warmup=500, rep=2000, return_mode="median")
+
+    short = inputs_for(operation, CHECKED_TOKENS)
+    expected = gradients((lambda g, **rest: naive(gk=g, **rest)) if operation == "gla" else naive, short)
+    pairs = zip(gradients(chunked, short), expected, strict=True)
+    error = max(((got.float() - want.float()).norm() / want.float().norm()).item() for got, want in pairs)
+    return {"first call, s": round(first, 1), "later calls, ms": round(later, 3), "gradients' error": round(error, 5)}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("operation", choices=["gla", "gated_delta_rule"])
+    parser.add_argument("--rows", nargs="*", choices=ROWS, default=list(ROWS), help="With none, measure right here.")
+    arguments = parser.parse_args()
+    if not arguments.rows:
+        print(json.dumps(measure(arguments.operation)))
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        for row in arguments.rows:
+            cache, runner = ROWS[row]
+            command = [sys.executable, *runner, "-m", __spec__.name, arguments.operation, "--rows"]
+            caches = {"TRITON_CACHE_DIR": f"{folder}/{cache}", "NOSA_TUNE_DB": f"{folder}/tuned.db"}
+            result = subprocess.run(command, env=os.environ | caches, stdout=subprocess.PIPE, text=True, check=True)
+            print(f"{row:<10} {result.stdout.strip()}", flush=True)
+
+
+if __name__ == "__main__":
+    main()
