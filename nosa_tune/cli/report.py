@@ -22,6 +22,7 @@ def report(
     from nosa_tune.reporting.document import Plot, to_html, to_markdown
     from nosa_tune.reporting.folder import Measured
     from nosa_tune.reporting.searches import Searches
+    from nosa_tune.reporting.summary import summary_parts
     from nosa_tune.reporting.throughput import throughput_parts
     from nosa_tune.reporting.tuning import tuning_parts
 
@@ -32,7 +33,7 @@ def report(
         measured = Measured.read(folder)
         searches = Searches.gather(folder, store, measured.gpus)
         searches.check_covers(folder / "report.md")
-        parts = list(throughput_parts(measured, with_plots=True))
+        parts = [*summary_parts(measured, searches.results), *throughput_parts(measured, with_plots=True)]
         if not measured.cells or not measured.stages:
             parts.append(
                 "nosa-tune bench --out adds the throughput to this folder, and with --stages where the time goes."

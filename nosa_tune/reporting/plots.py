@@ -14,6 +14,8 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from nosa_tune.reporting.bench import Cell
 from nosa_tune.reporting.stages import Stages
+from nosa_tune.reporting.words import budget_in_words
+from nosa_tune.runtime.methods import METHODS
 from nosa_tune.runtime.options import format_length
 
 COLOURS = [*matplotlib.colormaps["tab20"](range(0, 20, 2)), *matplotlib.colormaps["tab20"](range(1, 20, 2))]
@@ -33,28 +35,45 @@ def _svg(figure: Figure) -> bytes:
 
 
 def throughput(cells: Sequence[Cell]) -> bytes:
-    """A panel for each method and budget, since several rows of the table all but coincide."""
-    panels = {key: list(row) for key, row in groupby(cells, lambda cell: (cell.budget, cell.method))}
-    lengths, rows = sorted({cell.seqlen for cell in cells}), -(-len(panels) // 4)
-    styles = {"published": ("published", "C7", ":"), "floor": ("floor", "black", "--")}
-    with _drawing(0.6 + 2.8 * rows) as figure:
-        grid = figure.subplots(rows, min(len(panels), 4), sharey=True, squeeze=False)
+    """A panel for each budget, with dense in every one. A method has one colour, and is hollow with offload."""
+    budgets = list(dict.fromkeys(cell.budget for cell in cells if cell.budget)) or [""]
+    lengths, rows = sorted({cell.seqlen for cell in cells}), -(-len(budgets) // 2)
+    with _drawing(1.2 + 3.4 * rows) as figure:
+        grid = figure.subplots(rows, min(len(budgets), 2), sharey=True, squeeze=False)
         lines: dict[str, Line2D] = {}
-        for axes, ((budget, method), panel) in zip(grid.flat, panels.items(), strict=False):
-            for offload, group in groupby(panel, lambda cell: cell.offload):
-                row, ours = list(group), ("nosa-tune, offload", "C1", "-") if offload else ("nosa-tune", "C0", "-")
-                for field, (label, colour, dashes) in ({"tokens_per_second": ours} | styles).items():
-                    if points := [(lengths.index(c.seqlen), getattr(c, field)) for c in row if getattr(c, field)]:
-                        [lines[label]] = axes.plot(*zip(*points, strict=True), f".{dashes}", color=colour)
-            axes.set_title(f"{method} {budget}", fontsize="medium")
-            axes.set_xticks(range(len(lengths)), map(format_length, lengths), fontsize="x-small")
+        for axes, budget in zip(grid.flat, budgets, strict=False):
+            panel = (cell for cell in cells if cell.budget in ("", budget))
+            for (method, offload), group in groupby(panel, lambda cell: (cell.method, cell.offload)):
+                row, colour = list(group), COLOURS[list(METHODS).index(method) % len(COLOURS)]
+                marker: Any = (
+                    {"marker": "o", "markersize": 7, "fillstyle": "none"} if offload else {"marker": ".", "zorder": 3}
+                )
+                [lines[method + ", offload" * offload]] = axes.plot(
+                    *_points(row, "tokens_per_second", lengths), color=colour, **marker
+                )
+                if any(cell.published for cell in row):
+                    axes.plot(*_points(row, "published", lengths), ".:", color=colour)
+                    lines["published"] = Line2D([], [], color="grey", marker=".", linestyle=":")
+                if (method, offload) == ("sparse", False) and any(cell.floor for cell in row):
+                    [lines["sparse's floor"]] = axes.plot(
+                        *_points(row, "floor", lengths), "--", color="black", linewidth=0.8
+                    )
+            axes.set(xlabel="tokens in a prompt")
+            axes.set_title(budget_in_words(budget), fontsize="medium")
+            axes.set_xticks(range(len(lengths)), map(format_length, lengths))
             axes.grid(axis="y", alpha=0.3)
-        for axes in grid.flat[len(panels) :]:
+        for axes in grid.flat[len(budgets) :]:
             axes.set_visible(False)
         grid[0, 0].set(ylim=(0, None), ylabel="tokens per second")
         grid[0, 0].yaxis.set_major_formatter("{x:,.0f}")
-        figure.legend(lines.values(), lines, loc="outside lower center", ncols=4)
+        order = sorted(lines, key=lambda label: label in ("published", "sparse's floor"))
+        figure.legend([lines[label] for label in order], order, loc="outside lower center", ncols=4)
         return _svg(figure)
+
+
+def _points(row: Sequence[Cell], field: str, lengths: Sequence[int]) -> tuple[list[int], list[float]]:
+    known = [cell for cell in row if getattr(cell, field)]
+    return [lengths.index(cell.seqlen) for cell in known], [getattr(cell, field) for cell in known]
 
 
 def stages(profiles: Sequence[Stages]) -> bytes:

@@ -14,6 +14,7 @@ from nosa_tune.kernel_templates import TEMPLATES
 from nosa_tune.kernel_templates.selection import Picks
 from nosa_tune.reporting.bench import budget_label, random_ids, timed
 from nosa_tune.reporting.published import H100_FLOPS, flops_per_token
+from nosa_tune.reporting.words import budget_in_words
 from nosa_tune.runtime.model import Model
 from nosa_tune.runtime.options import format_length
 
@@ -37,7 +38,9 @@ class Stages:
 
     @property
     def label(self) -> str:
-        return f"{self.method} {format_length(self.seqlen)} {self.budget}".strip()
+        return f"{self.method} at {format_length(self.seqlen)}" + f", {budget_in_words(self.budget)}" * bool(
+            self.budget
+        )
 
 
 def floors(plan: Plan, flops: dict[str, float]) -> dict[str, float]:

@@ -10,6 +10,7 @@ from nosa_tune.reporting.decode import TIMED_STEPS, WARM_STEPS, DecodeCell
 from nosa_tune.reporting.document import Heading, Part, Plot, Table
 from nosa_tune.reporting.folder import Measured
 from nosa_tune.reporting.stages import Stages
+from nosa_tune.reporting.words import budget_in_words
 from nosa_tune.runtime.options import format_length
 
 METHOD = (
@@ -48,7 +49,7 @@ def throughput_parts(measured: Measured, *, with_plots: bool) -> Iterator[Part]:
                 yield from (Heading(title), _grid(shown, describe))
     for index, ((gpu, model), stages) in enumerate(groupby(measured.stages, lambda one: (one.gpu, one.model))):
         profiles = list(stages)
-        yield Heading(f"Where the time goes: {model} on {gpu}")
+        yield Heading(f"Where the time goes: {model} on {gpu}", 1)
         yield "Microseconds per token over all layers, within one sequence's prefill. Floors are in brackets."
         if with_plots:
             yield Plot(f"stages{index or ''}.svg", "Microseconds per token, by stage", plots.stages(profiles))
@@ -71,7 +72,7 @@ def _decode_table(cells: Sequence[DecodeCell]) -> Table:
         [
             f"{cell.batch} x {format_length(cell.seqlen)}",
             cell.method + ", offload" * cell.offload,
-            cell.budget,
+            budget_in_words(cell.budget),
             f"{cell.tokens_per_second:,.0f}",
             _beside(cell, cell.published, "{:,.0f} ({:.2f}×)") or "",
             str(cell.pool_blocks or ""),
@@ -80,7 +81,9 @@ def _decode_table(cells: Sequence[DecodeCell]) -> Table:
         ]
         for cell in cells
     ]
-    return Table(["size", "method", "budget", "tok/s", "published", "pool", "blocks fetched", "agreement"], rows)
+    return Table(
+        ["size", "method", "budget", "tok/s", "published", "pool", "blocks fetched", "agreement"], rows
+    ).without_empty_columns()
 
 
 def _beside(cell: Throughput, other: float | None, form: str) -> str | None:
@@ -113,7 +116,13 @@ def _grid(cells: Sequence[Cell], describe: Callable[[Cell], str | None]) -> Tabl
     lengths, rows = sorted({cell.seqlen for cell in cells}), []
     for (method, offload, budget), row in groupby(cells, lambda cell: (cell.method, cell.offload, cell.budget)):
         by_length = {cell.seqlen: describe(cell) for cell in row}
-        rows.append([method + ", offload" * offload, budget, *(by_length.get(length) or "" for length in lengths)])
+        rows.append(
+            [
+                method + ", offload" * offload,
+                budget_in_words(budget),
+                *(by_length.get(length) or "" for length in lengths),
+            ]
+        )
     return Table(["method", "budget", *map(format_length, lengths)], rows)
 
 

@@ -13,6 +13,7 @@ from nosa_tune.reporting import plots
 from nosa_tune.reporting.document import Heading, Part, Plot, Table
 from nosa_tune.reporting.listing import describe_compiled
 from nosa_tune.reporting.searches import heading
+from nosa_tune.reporting.words import budget_in_words
 from nosa_tune.runtime.methods import tunables
 from nosa_tune.runtime.options import format_length
 from nosa_tune.search.autotune.naming import as_label, is_autotuned
@@ -71,8 +72,9 @@ def _size(workload: Json) -> tuple[int, ...]:
 def _describe(workload: Json) -> str:
     sizes = [f"{format_length(workload[name])} {name}" for name in ("tokens", "keys") if workload.get(name)]
     sizes += [f"{name.removeprefix(OWN)} {size}" for name, size in workload.items() if name.startswith(OWN)]
+    sizes += [f"batch {workload['batch']}"] if "batch" in workload else []
     return ", ".join(
-        [*sizes, *(f"{name} {workload[name]}" for name in ("batch", "budget", "quantization") if name in workload)]
+        filter(None, [*sizes, budget_in_words(str(workload.get("budget", ""))), workload.get("quantization")])
     )
 
 
@@ -88,7 +90,7 @@ def _gains(plans: Sequence[TunedPlan]) -> Iterator[Part]:
             sizes.phase
             + f" of {format_length(sizes.queries)}" * (sizes.phase == "prefill" and sizes.queries < sizes.keys),
             str(sizes.batch),
-            key.get("budget", ""),
+            budget_in_words(str(key.get("budget", ""))),
             plan.method + ", offload" * plan.offload,
         )
         gains.setdefault(row, {})[sizes.keys] = f"{plan.default_us / plan.time_us:.2f}×"

@@ -36,7 +36,8 @@ def _scope(function: FunctionType) -> dict[str, Any]:
     assert isinstance(node, ast.FunctionDef)
     names = {one.id for part in (node.args, *node.body) for one in ast.walk(part) if isinstance(one, ast.Name)}
     names -= {*function.__code__.co_varnames, *function.__code__.co_cellvars}
-    return {name: function.__globals__[name] for name in names if name in function.__globals__}
+    # The interpreter wants to see the language, even in a helper that does not use it.
+    return {name: value for name, value in function.__globals__.items() if name in names or value is triton.language}
 
 
 def _options(kernel: Any) -> dict[str, Any]:

@@ -99,3 +99,25 @@ def test_results_of_the_wrong_type_are_refused_by_name(run, tmp_path):
     result = run("report", tmp_path)
     assert result.code == 2
     assert "got `str` - at `$.cells[0].tokens_per_second`" in result.err
+
+
+def test_it_opens_with_the_length_from_which_sparse_wins_and_names_budgets_in_words(run, tmp_path):
+    run("bench", "--model=tiny", "--method=dense", "--seqlen=64", "--out", tmp_path)
+    [cell] = Measured.read(tmp_path).cells
+    speeds = {"": (50, 40, 30, 20), "96,24,16,1": (51, 39, 31, 30), "32,2,8,1": (49, 39, 31, 19)}
+    Measured.add_to(
+        tmp_path,
+        *(
+            replace(
+                cell, method="sparse" if budget else "dense", budget=budget, seqlen=64 << n, tokens_per_second=speed
+            )
+            for budget, row in speeds.items()
+            for n, speed in enumerate(row)
+        ),
+    )
+    assert run("report", tmp_path).code == 0
+    page = Page((tmp_path / "report.html").read_text())
+    assert page.texts[2] == "Summary"
+    assert page.row("paper (96 blocks)", 6)[1:] == ["51", "39", "31", "30", "from 256"]
+    assert page.row("32 blocks (8 local, 1 by query)", 6)[-1] == "no"
+    assert not any("96,24,16,1" in text for text in page.texts)
