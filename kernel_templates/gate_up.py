@@ -12,37 +12,35 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from nosa_tune.basics.gpu import Gpu
 from nosa_tune.kernel_templates.examples import randn
-from nosa_tune.kernel_templates.layout import LOG2_E
+from nosa_tune.kernel_templates.few_tokens import few_tokens, few_tokens_flaw
+from nosa_tune.kernel_templates.swiglu import swiglu, swiglu_of
 from nosa_tune.kernel_templates.template import Arguments, Config, Cost, Template
 from nosa_tune.kernel_templates.workload import Workload, multiprocessors
-
-MINUS_LOG2_E = tl.constexpr(-LOG2_E)
 
 
 @dataclass(frozen=True)
 class GateUpConfig(Config):
-    product: Literal["cublas", "triton"] = "cublas"  # after cuBLAS, SwiGLU is a kernel of its own
+    product: Literal["cublas", "triton", "few_tokens"] = "cublas"  # after cuBLAS, SwiGLU is a kernel of its own
     tokens: Literal[64, 128, 256] = 128
     columns: Literal[64, 128, 256] = 256
-    depth: Literal[32, 64, 128] = 64
+    depth: Literal[32, 64, 128, 256] = 64
     band: Literal[4, 8, 16, 32] = 16  # token tiles that sweep the weights together, sharing them in L2
     stages: Literal[3, 4, 5, 6] = 3
 
     def flaw(self, workload: Workload, gpu: Gpu) -> str | None:
         if self.product == "cublas":
             return None if self == GateUpConfig() else "cuBLAS chooses its own tiles"
+        if self.product == "few_tokens":
+            if (self.tokens, self.band) != (GateUpConfig.tokens, GateUpConfig.band):
+                return "it has no tiles of tokens"
+            return few_tokens_flaw(self.columns, self.depth * workload.dtype.itemsize, self.stages, workload, gpu)
+        if self.depth > 128:
+            return "so deep a tile leaves too few stages"
         if self.tokens * self.columns > 128 * 256:
             return "the accumulator does not fit the registers"
         if self.stages * (self.tokens + self.columns) * self.depth * workload.dtype.itemsize > gpu.shared_memory:
             return "the tiles do not fit shared memory"
         return None
-
-
-@triton.jit
-def swiglu_of(pairs: tl.tensor) -> tl.tensor:
-    gate, up = tl.split(pairs)
-    root = tl.rsqrt(1.0 + tl.exp2(gate * MINUS_LOG2_E))  # of the sigmoid: one instruction, where a division takes five
-    return (gate * root) * (up * root)
 
 
 @triton.jit
@@ -75,22 +73,6 @@ def _gate_up(
         out.store([row, column // 2], swiglu_of(acc.reshape(TOKENS, COLUMNS // 2, 2)).to(out.dtype))
 
 
-@triton.jit
-def _swiglu(pairs: tl.tensor, out: tl.tensor, size: tl.int64, WIDTH: tl.constexpr) -> None:
-    """One program: WIDTH elements of out [size], from pairs [size, 2]."""
-    first = tl.program_id(0).to(tl.int64) * WIDTH
-    source, target = 2 * first + tl.arange(0, 2 * WIDTH), first + tl.arange(0, WIDTH)
-    values = tl.load(pairs + source, source < 2 * size).to(tl.float32)
-    tl.store(out + target, swiglu_of(values.reshape(WIDTH, 2)), target < size)
-
-
-def swiglu(pairs: Tensor) -> Tensor:
-    """Of [tokens, 2 * mlp], with gate and up in turn."""
-    out, width = pairs.new_empty(len(pairs), pairs.shape[1] // 2), 2048
-    _swiglu[(triton.cdiv(out.numel(), width),)](pairs, out, out.numel(), width)
-    return out
-
-
 class GateUp(Template):
     """`weight` is [2 * mlp, hidden] with gate and up rows alternating, which puts each pair in one thread."""
 
@@ -103,6 +85,8 @@ class GateUp(Template):
             return swiglu(F.linear(x, weight))
         (tokens, hidden), mlp = x.shape, len(weight) // 2
         out = x.new_empty(tokens, mlp)
+        if config.product == "few_tokens":
+            return few_tokens((config.columns, config.depth, config.stages), "swiglu", x, weight, out)
         _gate_up[(multiprocessors(x.device),)](
             TensorDescriptor.from_tensor(x, [config.tokens, config.depth]),
             TensorDescriptor.from_tensor(weight, [config.columns, config.depth]),
@@ -117,8 +101,8 @@ class GateUp(Template):
         return (F.silu(gate) * up).to(x.dtype)
 
     def starting_points(self) -> list[Config]:
-        fused = GateUpConfig(product="triton")
-        return [GateUpConfig(), fused, fused.but(stages=4), fused.but(band=32)]
+        fused, step = GateUpConfig(product="triton"), GateUpConfig("few_tokens", columns=64, depth=128, stages=5)
+        return [GateUpConfig(), fused, fused.but(stages=4), fused.but(band=32), step]
 
     def example(self, workload: Workload, device: torch.device) -> Arguments:
         weight = randn(workload, device, 2 * workload.mlp, workload.hidden).mul_(workload.hidden**-0.5)

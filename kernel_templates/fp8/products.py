@@ -13,23 +13,24 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from nosa_tune.basics.gpu import Gpu
 from nosa_tune.kernel_templates.examples import HEAD_SHAPE, randn
+from nosa_tune.kernel_templates.few_tokens import Ending, few_tokens, few_tokens_flaw
 from nosa_tune.kernel_templates.fp8.scaled import FIRST_ARCH, Scaled
-from nosa_tune.kernel_templates.gate_up import banded_tile, swiglu, swiglu_of
+from nosa_tune.kernel_templates.gate_up import banded_tile
 from nosa_tune.kernel_templates.hopper import HOPPER
+from nosa_tune.kernel_templates.swiglu import swiglu, swiglu_of
 from nosa_tune.kernel_templates.template import Arguments, Config, Cost, Template
 from nosa_tune.kernel_templates.workload import Workload, multiprocessors
-
-Ending = Literal["store", "swiglu", "add"]
 
 
 @dataclass(frozen=True)
 class ProductConfig(Config):
-    product: Literal["triton", "scaled_mm"] = "triton"  # after PyTorch's, the ending is a kernel of its own
+    product: Literal["triton", "few_tokens", "scaled_mm"] = "triton"  # after PyTorch's, the ending is another kernel
     fast: bool = False  # whether the sums stay in the tensor cores throughout, which keep fewer bits
     tokens: Literal[64, 128, 256] = 64
     columns: Literal[64, 128, 256] = 128
     band: Literal[4, 8, 16, 32] = 16  # token tiles that sweep the weights together, sharing them in L2
     stages: Literal[3, 4, 5, 6] = 3
+    depth: Literal[128, 256, 512] = 128
 
     def flaw(self, workload: Workload, gpu: Gpu) -> str | None:
         if self.fast and (workload.dtype != torch.bfloat16 or gpu.arch != HOPPER):
@@ -38,6 +39,12 @@ class ProductConfig(Config):
             if self != ProductConfig(product="scaled_mm", fast=self.fast):
                 return "PyTorch chooses its own tiles"
             return None if workload.dtype == torch.bfloat16 and gpu.arch else "PyTorch's gives bfloat16, on a GPU"
+        if self.product == "few_tokens":
+            if self.fast or (self.tokens, self.band) != (ProductConfig.tokens, ProductConfig.band):
+                return "it has no tiles of tokens, and nothing to gain from fast sums"
+            return few_tokens_flaw(self.columns, self.depth, self.stages, workload, gpu)
+        if self.depth != DEPTH:
+            return "so deep a tile leaves too few stages"
         if self.tokens * self.columns > 128 * (256 if self.fast else 128):
             return "the accumulators do not fit the registers"
         fits = self.stages * (self.tokens + self.columns) * DEPTH + self.tokens * self.columns <= gpu.shared_memory
@@ -86,6 +93,9 @@ def _launch(
     config: ProductConfig, ending: Ending, x: Scaled, weight: Scaled, out: Tensor,
     bias: Tensor | None = None, factor: float = 1.0,
 ) -> Tensor:  # fmt: skip
+    if config.product == "few_tokens":
+        tile = config.columns, config.depth, config.stages
+        return few_tokens(tile, ending, x.values, weight.values, out, (x.scales, weight.scales), bias, factor)
     (tokens, inputs), outputs = x.values.shape, len(weight.values)
     _product[(multiprocessors(out.device),)](
         TensorDescriptor.from_tensor(x.values, [config.tokens, DEPTH]),
@@ -114,7 +124,8 @@ class Product(Template):
 
     def starting_points(self) -> list[Config]:
         library = ProductConfig(product="scaled_mm", fast=True)
-        return [ProductConfig(), LARGE, library, LARGE.but(stages=4), ProductConfig(fast=True, columns=64, stages=6)]
+        step = ProductConfig("few_tokens", columns=64, depth=256, stages=5)
+        return [ProductConfig(), LARGE, library, LARGE.but(stages=4), step, step.but(depth=512)]
 
     def operands(self, workload: Workload, device: torch.device) -> tuple[Scaled, Scaled]:
         outputs, inputs = self.sizes(workload)

@@ -40,9 +40,9 @@ def compiler():
         yield worker
 
 
-def describe(name, config, arch):
+def describe(name, config, arch, work=NOSA):
     with compile_only(arch) as kernels:
-        TEMPLATES[name].launch(config, *TEMPLATES[name].example(NOSA, torch.device("meta")))
+        TEMPLATES[name].launch(config, *TEMPLATES[name].example(work, torch.device("meta")))
     counted = ("wgmma.mma_async", "mbarrier.init", "mbarrier.inval")
     return [
         {"shared": k.metadata.shared, "key": k.hash} | {op: k.asm["ptx"].count(op) for op in counted} for k in kernels
@@ -111,3 +111,13 @@ def test_a_kernel_has_one_cache_key_whatever_was_compiled_before(compiler):
         assert fresh.call(300, describe, "token_tail", config, 90) == compiler.call(
             300, describe, "token_tail", config, 90
         )
+
+
+@pytest.mark.parametrize("name", ["gate_up", "fp8_qkv", "fp8_down"])
+def test_the_product_for_few_tokens_uses_wgmma_and_pipelines_its_loads(compiler, name):
+    step = replace(NOSA, phase="decode", batch=4, queries=1)
+    config = next(one for one in TEMPLATES[name].starting_points() if one.product == "few_tokens")
+    assert config.flaw(step, Gpu("any", 90)) is None
+    [kernel] = compiler.call(300, describe, name, config, 90, step)
+    assert kernel["wgmma.mma_async"]
+    assert kernel["shared"] == config.stages * (64 + 16) * 256

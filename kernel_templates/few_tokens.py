@@ -1,0 +1,78 @@
+"""A product for the few tokens of a decode step, which is bound by reading the weights.
+
+The tensor cores take at least 64 rows but as few as 16 columns. So the weights are the left operand, and the tokens
+are padded to 16 and not to 64.
+"""
+
+from typing import Literal
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from nosa_tune.basics.gpu import Gpu
+from nosa_tune.kernel_templates.swiglu import swiglu_of
+from nosa_tune.kernel_templates.tiles import MIN_ROWS
+from nosa_tune.kernel_templates.workload import Workload
+
+Ending = Literal["store", "swiglu", "add"]
+MOST_TOKENS = 64  # in one program
+EXACT_DEPTH = tl.constexpr(128)  # FP8 sums leave the tensor cores, which keep fewer bits, after so many terms
+
+
+def few_tokens_flaw(columns: int, row_bytes: int, stages: int, workload: Workload, gpu: Gpu) -> str | None:
+    if workload.phase != "decode" or workload.tokens > MOST_TOKENS:
+        return "it is for the few tokens of a step"
+    if columns > 128 or row_bytes < 256:
+        return "it needs many programs, each reading long runs of memory"
+    fits = stages * (columns + _padded(workload.tokens)) * row_bytes <= gpu.shared_memory
+    return None if fits else "the tiles do not fit shared memory"
+
+
+def _padded(tokens: int) -> int:
+    return min(max(triton.next_power_of_2(tokens), MIN_ROWS), MOST_TOKENS)
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _few_tokens(
+    x: tl.tensor, weight: tl.tensor, out: tl.tensor, x_scales: tl.tensor, weight_scales: tl.tensor, bias: tl.tensor,
+    factor: float, tokens: int, x_stride: int, out_stride: int, INPUTS: tl.constexpr, OUTPUTS: tl.constexpr,
+    ENDING: tl.constexpr, TOKENS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
+) -> None:  # fmt: skip
+    """One program: COLUMNS outputs of x [tokens, INPUTS] @ weight.T, for TOKENS tokens. Scales go with FP8."""
+    token = tl.program_id(1) * TOKENS + tl.arange(0, TOKENS)
+    column = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
+    # Padding repeats the last token and the last output, so that only stores need those masks.
+    row, output, depth = tl.minimum(token, tokens - 1), tl.minimum(column, OUTPUTS - 1), tl.arange(0, DEPTH)
+    weight += output[:, None].to(tl.int64) * INPUTS + depth[None, :]
+    x += row[None, :] * x_stride + depth[:, None]
+    sums = tl.zeros([COLUMNS, TOKENS], tl.float32)
+    for start in range(0, INPUTS, DEPTH):
+        inside = (start + depth < INPUTS) | (INPUTS % DEPTH == 0)
+        weights, inputs = tl.load(weight + start, inside[None, :], 0.0), tl.load(x + start, inside[:, None], 0.0)
+        sums = tl.dot(weights, inputs, sums, max_num_imprecise_acc=None if x_scales is None else EXACT_DEPTH)
+
+    result = sums.T * factor
+    if x_scales is not None:
+        result *= tl.load(x_scales + row)[:, None] * tl.load(weight_scales + output)[None, :]
+    if bias is not None:
+        result += tl.load(bias + output)[None, :]
+    if ENDING == "swiglu":
+        result = swiglu_of(result.reshape(TOKENS, COLUMNS // 2, 2))
+        column = tl.program_id(0) * (COLUMNS // 2) + tl.arange(0, COLUMNS // 2)
+    out += token[:, None] * out_stride + column[None, :]
+    real = (token[:, None] < tokens) & (column[None, :] < (OUTPUTS // 2 if ENDING == "swiglu" else OUTPUTS))
+    tl.store(out, result + tl.load(out, real) if ENDING == "add" else result, real)
+
+
+def few_tokens(
+    tile: tuple[int, int, int], ending: Ending, x: Tensor, weight: Tensor, out: Tensor,
+    scales: tuple[Tensor, Tensor] | None = None, bias: Tensor | None = None, factor: float = 1.0,
+) -> Tensor:  # fmt: skip
+    """`tile` is the outputs of one program, the inputs in one stage, and the stages."""
+    (columns, depth, stages), (tokens, inputs), outputs = tile, x.shape, len(weight)
+    _few_tokens[triton.cdiv(outputs, columns), triton.cdiv(tokens, _padded(tokens))](
+        x, weight, out, *(scales or (None, None)), bias, factor, tokens, x.stride(0), out.stride(0),
+        inputs, outputs, ending, _padded(tokens), columns, depth, num_stages=stages,
+    )  # fmt: skip
+    return out
