@@ -48,3 +48,11 @@ def golden_folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("golden")
     golden.write(folder)
     return folder
+
+
+@pytest.fixture(autouse=True)
+def _gpu_memory():
+    """The processes of a parallel run share the card."""
+    yield
+    if torch.cuda.is_initialized():
+        torch.cuda.empty_cache()

@@ -7,7 +7,6 @@ import platform
 import timeit
 from functools import partial
 from statistics import median
-from typing import Any
 
 import torch
 import triton
@@ -20,7 +19,7 @@ ROUNDS, LAUNCHES = 41, 500
 
 
 @triton.jit
-def _add(x: Any, y: Any, out: Any, n: Any, BLOCK: tl.constexpr) -> None:
+def _add(x: tl.tensor, y: tl.tensor, out: tl.tensor, n: int, BLOCK: tl.constexpr) -> None:
     at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     tl.store(out + at, tl.load(x + at, at < n) + tl.load(y + at, at < n), at < n)
 

@@ -14,19 +14,18 @@ from triton.runtime import Autotuner
 from triton.runtime.errors import OutOfResources, PTXASError
 
 from nosa_tune.basics.gpu import Gpu
-from nosa_tune.db.records import Status, Winner
+from nosa_tune.db.records import Winner
 from nosa_tune.db.store import database_path
 from nosa_tune.dispatch.winners import distance, staleness
 from nosa_tune.errors import DatabaseError, NotTunedError, SearchError
 from nosa_tune.search.autotune import session, standin
 from nosa_tune.search.autotune.call import Call
-from nosa_tune.search.autotune.naming import DTYPES, as_label, label_of
+from nosa_tune.search.autotune.naming import DTYPES, label_of
 from nosa_tune.search.autotune.summary import totals
 from nosa_tune.search.autotune.tuning import trials_for, tune
 from nosa_tune.search.core.workers import IN_A_WORKER
 
 UNLAUNCHABLE = OutOfResources, CompileTimeAssertionFailure, PTXASError  # raised before anything runs
-DANGEROUS = Status.WRONG, Status.DISAGREES, Status.CRASH, Status.TIMEOUT, Status.RUN_ERROR
 
 
 def first_launch(tuner: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -46,15 +45,14 @@ def first_launch(tuner: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> A
 
 
 def timings(tuner: Any, config: Config, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """The whole list is tuned when the first config is asked for. Only the winner gets a finite time."""
+    """The whole list is tuned when the first config is asked for. The times say only which one won."""
     call = Call(tuner, args, kwargs)
     if call.device is None or label_of(config) not in call.listed:
         return _tritons("_bench")(tuner, *args, config=config, **kwargs)
     chosen, key = vars(tuner).setdefault("nosa_chosen", {}), standin.key_of(tuner, args, kwargs)
     if key not in chosen:
         chosen[key] = next(label for label in map(label_of, Chooser(call).configs()) if label in call.listed)
-    measured = getattr(tuner, "configs_timings", {}).get(config, [0.0] * 3)
-    return [math.inf] * 3 if label_of(config) != chosen[key] else [0.0] * 3 if math.inf in measured else measured
+    return [0.0 if label_of(config) == chosen[key] else math.inf] * 3
 
 
 def _tritons(method: str) -> Callable[..., Any]:
@@ -116,6 +114,5 @@ class Chooser:
         gap_to = partial(distance, call.key, is_size=lambda name: True, must_match=[DTYPES])
         near = (winner for winner, _ in self.database.winners(self.gpu).nearest(call, gap_to, farthest=1e9))
         configs = [*filter(None, (call.config_with(winner.config) for winner in near)), *call.listed.values()]
-        measured = self.database.measurements(self.gpu, call.name)
-        failed = {as_label(one.config) for one in measured if one.status in DANGEROUS}
+        failed = self.database.failed(self.gpu, call.name)
         return sorted({label_of(one): one for one in configs}.values(), key=lambda one: label_of(one) in failed)

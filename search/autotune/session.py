@@ -6,49 +6,55 @@ import sys
 import tempfile
 import threading
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache, cached_property
 from pathlib import Path
+from typing import TypeVar
 
 import torch
 
 from nosa_tune.basics.gpu import Gpu
 from nosa_tune.db.documents import updating
-from nosa_tune.db.records import Measurement
+from nosa_tune.db.records import Status
 from nosa_tune.db.store import Store
 from nosa_tune.dispatch.winners import Winners
 from nosa_tune.errors import DatabaseError, InputError
+from nosa_tune.search.autotune.naming import as_label
 from nosa_tune.search.core import measuring
 from nosa_tune.search.core.gpus import GpuWorkers, workers_for
 from nosa_tune.search.core.tuner import Tuner
 from nosa_tune.search.core.workers import Failure, Stopped
 
 IDLE_SECONDS = 20  # a measuring worker holds a CUDA context, and each compiler holds PyTorch
+HARMFUL = Status.WRONG, Status.DISAGREES, Status.CRASH, Status.TIMEOUT, Status.RUN_ERROR
+Row = TypeVar("Row")
 
 
 class Database:
     """One that cannot be used costs a warning, never the program."""
 
     def __init__(self, path: Path) -> None:
-        self._paths, self._winners = [path], dict[Gpu, Winners]()
+        self._paths = [path]
+        # Both are as they were when this process last tuned.
+        self.winners, self.failed = cache(self._winners), cache(self._failed)
 
-    def winners(self, gpu: Gpu) -> Winners:
-        """As they were when this process last tuned."""
-        if (winners := self._winners.get(gpu)) is None:
-            stored = [winner for store in self._readers() for winner in store.results().winners]
-            winners = self._winners[gpu] = Winners(gpu, stored)
-        return winners
+    def _winners(self, gpu: Gpu) -> Winners:
+        return Winners(gpu, self._read(lambda store: store.results().winners))
 
-    def measurements(self, gpu: Gpu, kernel: str) -> list[Measurement]:
-        return [one for store in self._readers() for one in store.measurements(gpu=gpu.name, template=kernel)]
+    def _failed(self, gpu: Gpu, kernel: str) -> set[str]:
+        """The labels of the kernel's configs that have done harm, under any key."""
+        measured = self._read(lambda store: store.measurements(gpu=gpu.name, template=kernel))
+        return {as_label(one.config) for one in measured if one.status in HARMFUL}
 
-    def _readers(self) -> Iterator[Store]:
+    def _read(self, query: Callable[[Store], Iterable[Row]]) -> list[Row]:
+        rows = list[Row]()
         for path in filter(os.path.exists, reversed(self._paths)):
             try:
-                yield Store(path, writable=False)
+                rows += query(Store(path, writable=False))
             except DatabaseError as error:
                 warnings.warn(f"{error}. Going on without it.", stacklevel=1)
+        return rows
 
     @cached_property
     def _store(self) -> Store:
@@ -66,11 +72,12 @@ class Database:
     def locked(self) -> Iterator[Store]:
         """Processes take turns, so that none repeats another's work or disturbs its times."""
         with updating(self._store.path):
-            self._winners = {}
+            self.winners.cache_clear()
             try:
                 yield self._store
             finally:
-                self._winners = {}
+                self.winners.cache_clear()
+                self.failed.cache_clear()
 
 
 class Session:
