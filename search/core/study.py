@@ -2,8 +2,8 @@
 
 import itertools
 import math
-from collections.abc import Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
@@ -20,13 +20,23 @@ from nosa_tune.search.core.ledger import Ledger
 from nosa_tune.search.core.problem import Candidate, Problem
 from nosa_tune.search.core.timing import beats
 from nosa_tune.search.core.tuner import Tuner
-from nosa_tune.search.core.workers import Failure, Worker
+from nosa_tune.search.core.workers import Failure, Result, Worker
 
 if TYPE_CHECKING:
     from nosa_tune.search.core.sampler import Sampler
 
 BATCH = 8  # configs that are proposed together, and then measured in one turn on the GPU
 HOPELESS = 1.5  # times the best so far
+
+
+def _as_they_finish(pending: dict[Candidate, Future[Result]]) -> Iterator[list[tuple[Candidate, Result]]]:
+    """A batch at a time, in their own order but for those that are slow to finish."""
+    while pending:
+        running = [future for future in pending.values() if not future.done()]
+        if len(done := [config for config in pending if pending[config].done()]) < min(BATCH, len(pending)):
+            wait(running, return_when=FIRST_COMPLETED)
+        else:
+            yield [(config, pending.pop(config).result()) for config in done[:BATCH]]
 
 
 class Study:
@@ -73,8 +83,7 @@ class Study:
         with ThreadPoolExecutor(len(self.workers.compilers or ()) + 2) as threads:
             if configs and not self.tuner.outcomes:
                 threads.submit(self._start_measurer)
-            compiled = zip(configs, threads.map(self._compile, configs), strict=True)
-            while turn := list(itertools.islice(compiled, BATCH)):
+            for turn in _as_they_finish({config: threads.submit(self._compile, config) for config in configs}):
                 with self.workers.measurer.borrow() as worker:
                     for config, (facts, flaw) in turn:
                         if flaw:
