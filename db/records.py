@@ -56,7 +56,7 @@ class Measurement(Record):
     detail: Text = ""
     times_us: list[Positive] = field(default_factory=list)
     compiled: Json = field(default_factory=dict)  # its registers, spills and shared memory, and its launches' digest
-    group: Text = ""  # where there is no reference, it is the same for configs whose results agree
+    result_group: Text = ""  # where there is no reference, it is the same for configs whose results agree
 
     @property
     def identity(self) -> tuple[object, ...]:

@@ -30,7 +30,7 @@ measurements = _table(
     "measurements",
     key={"template": String, "config": JSON, "fingerprint": String, "triton": String},
     values={"status": String, "detail": String, "times_us": JSON},
-    later=[_later("compiled", JSON, "{}"), _later("group", String, "")],
+    later=[_later("compiled", JSON, "{}"), _later("result_group", String, "")],
 )
 winners = _table(
     "winners",

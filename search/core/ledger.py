@@ -41,7 +41,12 @@ class Ledger:
             if _code(compiled) and _code(one.compiled) == _code(compiled):
                 detail = one.detail or f"the same code as {pairs(one.config)}"
                 self.record(
-                    config, one.status, times_us=one.times_us, group=one.group, compiled=compiled, detail=detail
+                    config,
+                    one.status,
+                    times_us=one.times_us,
+                    result_group=one.result_group,
+                    compiled=compiled,
+                    detail=detail,
                 )
                 return True
         return False
@@ -64,24 +69,24 @@ class Ledger:
 
     def peers(self) -> list[Candidate]:
         """One config of each group."""
-        firsts = {one.group: config for config, one in reversed(self.entries.items()) if one.group}
+        firsts = {one.result_group: config for config, one in reversed(self.entries.items()) if one.result_group}
         return [config for config in self.entries if config in firsts.values()]
 
     def group_of(self, config: Candidate, peer: Candidate | None) -> str:
         """The peer's group, or a new one."""
         if self.problem.has_reference:
             return ""
-        return digest([str(self.space[config])]) if peer is None else self.entries[peer].group
+        return digest([str(self.space[config])]) if peer is None else self.entries[peer].result_group
 
     def vote(self) -> None:
         """Only the largest group may win. Of equals that is the slowest, as wrong code tends to skip work."""
-        timed = {config: one for config, one in self.entries.items() if one.group}
+        timed = {config: one for config, one in self.entries.items() if one.result_group}
         groups = defaultdict[str, list[float]](list)
         for config in self.without_twins(config for config in self.problem.required() if config in timed):
-            groups[timed[config].group].append(median(timed[config].times_us))
+            groups[timed[config].result_group].append(median(timed[config].times_us))
         trusted = max(groups, key=lambda group: (len(groups[group]), min(groups[group])), default="")
         for config, one in timed.items():
-            if (status := Status.OK if one.group == trusted else Status.DISAGREES) != one.status:
+            if (status := Status.OK if one.result_group == trusted else Status.DISAGREES) != one.status:
                 detail = "" if status == Status.OK else "its results differ from those of the group that was trusted"
                 self.entries[config] = replace(one, status=status, detail=detail)
                 self.tuner.store.save(self.entries[config])

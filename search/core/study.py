@@ -116,7 +116,7 @@ class Study:
             arguments = HOPELESS * best, self.ledger.peers()
             times, peer = self._attempt(worker, self.problem, config, facts, measuring.measure, *arguments)
             group = self.ledger.group_of(config, peer)
-            self.ledger.record(config, Status.OK, times_us=times, compiled=facts, group=group)
+            self.ledger.record(config, Status.OK, times_us=times, compiled=facts, result_group=group)
 
     def _attempt(self, worker: Worker, problem: Problem, config: Candidate, facts: Json, call: Any, *more: Any) -> Any:
         """The call's result. A failure is first stored against the config, which can then never win."""

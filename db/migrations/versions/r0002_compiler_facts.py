@@ -11,4 +11,4 @@ def upgrade() -> None:
     op.add_column("winners", Column("confirmed", JSON, nullable=False, server_default="{}"))
     op.add_column("winners", Column("compiled", JSON, nullable=False, server_default="{}"))
     op.add_column("measurements", Column("compiled", JSON, nullable=False, server_default="{}"))
-    op.add_column("measurements", Column("group", String, nullable=False, server_default=""))
+    op.add_column("measurements", Column("result_group", String, nullable=False, server_default=""))
