@@ -18,10 +18,6 @@ else:
     Json = dict[Text, bool | int | Annotated[float, Meta(ge=-1e300, le=1e300)] | Text | None]
 
 
-def pairs(values: Json) -> str:
-    return " ".join(f"{name}={value}" for name, value in values.items())
-
-
 class Status(StrEnum):
     OK = "ok"
     COMPILE_ERROR = "compile error"

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from nosa_tune.basics.fingerprint import fingerprint
 from nosa_tune.basics.gpu import Gpu
+from nosa_tune.basics.text import pairs
 from nosa_tune.errors import InputError
 from nosa_tune.kernel_templates.workload import OPTIONAL, OWN, Phase, Workload, dtype_name
 
@@ -59,7 +60,7 @@ class Config:
         return replace(self, **changes)
 
     def __str__(self) -> str:
-        return " ".join(f"{name}={value}" for name, value in asdict(self).items())
+        return pairs(asdict(self))
 
 
 class Cost(NamedTuple):

@@ -68,7 +68,7 @@ class Refresher:
             if not gpu.arch:
                 return {}
             with self.compilers.borrow() as worker:
-                if isinstance(tunable, Template) and gpu.name == self.workers.stamp["gpu"]:
+                if isinstance(tunable, Template) and gpu.name == self.workers.gpu.name:
                     worker.call(PATIENCE_SECONDS, examine, problem, tunable.config(), gpu)  # it may be raced
                 return worker.call(PATIENCE_SECONDS, examine, problem, config, gpu)[0]
         except (InputError, Failure) as error:
@@ -78,7 +78,7 @@ class Refresher:
         tunable = self.known[winner.template]
         if launches and launches in winner.confirmed.values():
             return None
-        if winner.gpu != self.workers.stamp["gpu"]:
+        if winner.gpu != self.workers.gpu.name:
             recorded = bool(winner.confirmed.get(triton.__version__))
             cause = "it launches something else now" if recorded else "its launches on this Triton are not recorded"
             return f"{cause}, so it must be timed on {winner.gpu}"

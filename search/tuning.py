@@ -14,7 +14,6 @@ import torch
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
-from nosa_tune.basics.gpu import Gpu
 from nosa_tune.checkpoint.source import PathLike, Source
 from nosa_tune.db.records import TunedPlan, Winner
 from nosa_tune.db.store import Store, database_path
@@ -111,7 +110,7 @@ def tune(
         dtype, on_gpu = parse_dtype(dtype, where), where.type == "cuda"
         if not on_gpu:
             check_interpreter(dtype)
-        quantization = parse_quantization(quantization, Gpu(gpus[0].stamp["gpu"], gpus[0].stamp["arch"]))
+        quantization = parse_quantization(quantization, gpus[0].gpu)
         name = default_model(where) if model is None else os.fspath(model)
         source = Source(name, indexer, revision=revision, quantization=quantization)
         trials = check_count("trials", (24 if on_gpu else 2) if trials is None else trials)

@@ -6,8 +6,9 @@ from statistics import median
 from typing import Any
 
 from nosa_tune.basics.gpu import Gpu, parse_device
+from nosa_tune.basics.text import pairs
 from nosa_tune.db.exchange import shipped
-from nosa_tune.db.records import Json, Measurement, Status, Winner, pairs
+from nosa_tune.db.records import Json, Measurement, Status, Winner
 from nosa_tune.db.store import Store
 from nosa_tune.dispatch.winners import Origin, staleness
 from nosa_tune.kernel_templates.template import Template

@@ -14,7 +14,7 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from nosa_tune.reporting.bench import Cell
 from nosa_tune.reporting.stages import Stages
-from nosa_tune.reporting.words import budget_in_words
+from nosa_tune.reporting.words import budget_in_words, method_in_words
 from nosa_tune.runtime.methods import METHODS
 from nosa_tune.runtime.options import format_length
 
@@ -48,7 +48,7 @@ def throughput(cells: Sequence[Cell]) -> bytes:
                 marker: Any = (
                     {"marker": "o", "markersize": 7, "fillstyle": "none"} if offload else {"marker": ".", "zorder": 3}
                 )
-                [lines[method + ", offload" * offload]] = axes.plot(
+                [lines[method_in_words(method, offload)]] = axes.plot(
                     *_points(row, "tokens_per_second", lengths), color=colour, **marker
                 )
                 if any(cell.published for cell in row):

@@ -7,7 +7,7 @@ from nosa_tune.db.records import Results
 from nosa_tune.reporting.bench import Cell
 from nosa_tune.reporting.document import Heading, Part, Table
 from nosa_tune.reporting.folder import Measured
-from nosa_tune.reporting.words import budget_in_words
+from nosa_tune.reporting.words import budget_in_words, method_in_words
 from nosa_tune.runtime.options import format_length
 
 TERMS = (
@@ -48,7 +48,7 @@ def _against_dense(cells: Sequence[Cell]) -> Table:
         speeds = (f"{row[length].tokens_per_second:,.0f}" if length in row else "" for length in shown)
         gains = [cell.tokens_per_second / cell.published for cell in row.values() if cell.published]
         published = " to ".join(dict.fromkeys(f"{gain:.1f}×" for gain in (min(gains), max(gains)))) if gains else ""
-        name = method + ", offload" * all(cell.offload for cell in row.values())
+        name = method_in_words(method, all(cell.offload for cell in row.values()))
         return [name, budget_in_words(budget), *speeds, _overtakes(row, dense) if budget else "", published]
 
     header = ["method", "budget", *map(format_length, shown), "faster than dense", "against published"]

@@ -10,7 +10,7 @@ from nosa_tune.reporting.decode import TIMED_STEPS, WARM_STEPS, DecodeCell
 from nosa_tune.reporting.document import Heading, Part, Plot, Table
 from nosa_tune.reporting.folder import Measured
 from nosa_tune.reporting.stages import Stages
-from nosa_tune.reporting.words import budget_in_words
+from nosa_tune.reporting.words import budget_in_words, method_in_words
 from nosa_tune.runtime.options import format_length
 
 METHOD = (
@@ -71,7 +71,7 @@ def _decode_table(cells: Sequence[DecodeCell]) -> Table:
     rows = [
         [
             f"{cell.batch} x {format_length(cell.seqlen)}",
-            cell.method + ", offload" * cell.offload,
+            method_in_words(cell.method, cell.offload),
             budget_in_words(cell.budget),
             f"{cell.tokens_per_second:,.0f}",
             _beside(cell, cell.published, "{:,.0f} ({:.2f}×)") or "",
@@ -116,13 +116,8 @@ def _grid(cells: Sequence[Cell], describe: Callable[[Cell], str | None]) -> Tabl
     lengths, rows = sorted({cell.seqlen for cell in cells}), []
     for (method, offload, budget), row in groupby(cells, lambda cell: (cell.method, cell.offload, cell.budget)):
         by_length = {cell.seqlen: describe(cell) for cell in row}
-        rows.append(
-            [
-                method + ", offload" * offload,
-                budget_in_words(budget),
-                *(by_length.get(length) or "" for length in lengths),
-            ]
-        )
+        figures = (by_length.get(length) or "" for length in lengths)
+        rows.append([method_in_words(method, offload), budget_in_words(budget), *figures])
     return Table(["method", "budget", *map(format_length, lengths)], rows)
 
 

@@ -1,11 +1,12 @@
 """A report's sections on one GPU's search: the winners, and how they were found."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from statistics import median
 
 from nosa_tune.basics.gpu import Gpu
-from nosa_tune.db.records import Json, Measurement, Results, TunedPlan, Winner, pairs
+from nosa_tune.basics.text import counted, pairs
+from nosa_tune.db.records import Json, Measurement, Results, TunedPlan, Winner
 from nosa_tune.kernel_templates import TEMPLATES
 from nosa_tune.kernel_templates.fp8.products import Product
 from nosa_tune.kernel_templates.workload import OWN
@@ -13,7 +14,7 @@ from nosa_tune.reporting import plots
 from nosa_tune.reporting.document import Heading, Part, Plot, Table
 from nosa_tune.reporting.listing import describe_compiled
 from nosa_tune.reporting.searches import heading
-from nosa_tune.reporting.words import budget_in_words
+from nosa_tune.reporting.words import budget_in_words, method_in_words
 from nosa_tune.runtime.methods import tunables
 from nosa_tune.runtime.options import format_length
 from nosa_tune.search.autotune.naming import as_label, is_autotuned
@@ -52,8 +53,7 @@ def _kernels(winners: Sequence[Winner], measurements: Sequence[Measurement]) -> 
         latest[measured.template, as_label(measured.workload)][as_label(measured.config)] = measured.status
     rows = []
     for one in sorted(winners, key=lambda one: one.template):
-        outcomes = Counter(latest[one.template, as_label(one.workload)].values())
-        counts = ", ".join(f"{count} {status}" for status, count in outcomes.items()) or str(one.trials)
+        counts = counted(latest[one.template, as_label(one.workload)].values()) or str(one.trials)
         speed = f"{one.time_us:,.1f}", f"{one.default_us / one.time_us:.2f}×"
         rows.append(
             [one.template, pairs(one.workload), pairs(one.config), *speed, describe_compiled(one.compiled), counts]
@@ -91,7 +91,7 @@ def _gains(plans: Sequence[TunedPlan]) -> Iterator[Part]:
             + f" of {format_length(sizes.queries)}" * (sizes.phase == "prefill" and sizes.queries < sizes.keys),
             str(sizes.batch),
             budget_in_words(str(key.get("budget", ""))),
-            plan.method + ", offload" * plan.offload,
+            method_in_words(plan.method, plan.offload),
         )
         gains.setdefault(row, {})[sizes.keys] = f"{plan.default_us / plan.time_us:.2f}×"
     if gains:

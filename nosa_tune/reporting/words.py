@@ -4,6 +4,10 @@ from nosa_tune.errors import InputError
 from nosa_tune.kernel_templates.budget import Budget
 
 
+def method_in_words(method: str, offload: bool) -> str:
+    return method + ", offload" * offload
+
+
 def budget_in_words(text: str) -> str:
     """From its four numbers. Anything else, such as dense's empty budget, stays as it is."""
     try:

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from nosa_tune.basics.gpu import Gpu, parse_device
+from nosa_tune.basics.text import pairs
 from nosa_tune.checkpoint.source import PathLike, Source
-from nosa_tune.db.records import pairs
 from nosa_tune.dispatch.dispatcher import Dispatcher
 from nosa_tune.dispatch.kernels import launches_kernels
 from nosa_tune.dispatch.plan import Choice

@@ -3,12 +3,12 @@
 import math
 import time
 import warnings
-from collections import Counter
 
 import torch
 from triton import Config
 
-from nosa_tune.db.records import Status, Winner, pairs
+from nosa_tune.basics.text import counted, pairs
+from nosa_tune.db.records import Status, Winner
 from nosa_tune.search.autotune.call import Call
 from nosa_tune.search.autotune.naming import as_label, label_of
 from nosa_tune.search.autotune.problem import problem_of
@@ -58,9 +58,7 @@ def tune(call: Call, tuner: Tuner, stored: Winner | None) -> Winner:
     call.tuner.bench_time = seconds = time.monotonic() - started
     call.tuner.configs_timings = _timings(call.listed | widened, ledger)
     totals.update(tuned=1, measurements=len(tuner.outcomes), milliseconds=round(1000 * seconds))
-    outcomes = ", ".join(
-        f"{n} {status}" for status, n in Counter(one.status for one in ledger.entries.values()).items()
-    )
+    outcomes = counted(one.status for one in ledger.entries.values())
     say(f"  chose {pairs(winner.config)}: {winner.time_us:g} µs. Configs: {outcomes}; {seconds:.1f} s")
     _warn_of_wrong_results(call, ledger)
     return winner

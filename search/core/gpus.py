@@ -25,6 +25,10 @@ class GpuWorkers:
     compilers: Pool | None  # the interpreter compiles nothing
     tasks: int = 0  # that are under way here
 
+    @property
+    def gpu(self) -> Gpu:
+        return Gpu(self.stamp["gpu"], self.stamp["arch"])
+
     def evaluate(self, function: Callable[..., Result], *arguments: Any) -> Result:
         """Calls a harmless function on the GPU's machine."""
         return function(*arguments)

@@ -7,7 +7,8 @@ from statistics import median
 from typing import Any
 
 from nosa_tune.basics.fingerprint import digest
-from nosa_tune.db.records import Json, Measurement, Status, pairs
+from nosa_tune.basics.text import pairs
+from nosa_tune.db.records import Json, Measurement, Status
 from nosa_tune.search.core.problem import Candidate, Problem
 from nosa_tune.search.core.tuner import Tuner
 

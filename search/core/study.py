@@ -106,9 +106,9 @@ class Study:
             try:
                 return worker.call(self.tuner.compile_seconds, examine, problem, config, self.tuner.gpu)
             except Failure as failure:
-                return {}, Failure(
-                    Status.COMPILE_ERROR, failure.detail
-                ) if failure.status == Status.RUN_ERROR else failure
+                if failure.status == Status.RUN_ERROR:
+                    return {}, Failure(Status.COMPILE_ERROR, failure.detail)
+                return {}, failure
 
     def _time(self, worker: Worker, config: Candidate, facts: Json) -> None:
         best = min(filter(None, map(self.ledger.time, self.ledger.entries)), default=math.inf)

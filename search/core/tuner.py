@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from typing import Any
 
-from nosa_tune.basics.gpu import Gpu
 from nosa_tune.db.records import Measurement
 from nosa_tune.db.store import Store
 from nosa_tune.errors import SearchError
@@ -21,8 +20,7 @@ class Tuner:
 
     def __init__(self, gpus: list[GpuWorkers], store: Store, seed: int) -> None:
         self.gpus, self.store, self.seed = gpus, store, seed
-        self.stamp, self.device = gpus[0].stamp, gpus[0].device
-        self.gpu = Gpu(self.stamp["gpu"], self.stamp["arch"])
+        self.stamp, self.device, self.gpu = gpus[0].stamp, gpus[0].device, gpus[0].gpu
         self.outcomes: list[str] = []  # the status of each new measurement
         self.on_measurement: Callable[[], None] = lambda: None
         self._alive, self._lock = list(gpus), threading.Lock()
