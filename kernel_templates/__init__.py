@@ -12,6 +12,7 @@ from nosa_tune.kernel_templates.decode.append import Append
 from nosa_tune.kernel_templates.decode.attention import StepAttention, StepDense
 from nosa_tune.kernel_templates.decode.fetch import FetchPages
 from nosa_tune.kernel_templates.decode.forecasts import StepForecast, StepSpeculation
+from nosa_tune.kernel_templates.decode.products import StepDown, StepGateUp, StepOutput, StepQkv
 from nosa_tune.kernel_templates.decode.query_scores import StepScores
 from nosa_tune.kernel_templates.decode.selection import StepSelection
 from nosa_tune.kernel_templates.fp8.products import Fp8Down, Fp8GateUp, Fp8Output, Fp8Qkv
@@ -58,6 +59,10 @@ TEMPLATES: dict[str, Template] = {
         FetchPages(),
         StepAttention(),
         StepDense(),
+        StepQkv(),
+        StepOutput(),
+        StepGateUp(),
+        StepDown(),
     )
 }
 settle_cache_keys(__name__)

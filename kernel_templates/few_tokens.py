@@ -4,7 +4,7 @@ The tensor cores take at least 64 rows but as few as 16 columns. So the weights 
 are padded to 16 and not to 64.
 """
 
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import triton
 import triton.language as tl
@@ -20,39 +20,56 @@ MOST_TOKENS = 64  # in one program
 EXACT_DEPTH = tl.constexpr(128)  # FP8 sums leave the tensor cores, which keep fewer bits, after so many terms
 
 
-def few_tokens_flaw(columns: int, row_bytes: int, stages: int, workload: Workload, gpu: Gpu) -> str | None:
+class Tile(NamedTuple):
+    columns: int  # the outputs of one program
+    depth: int  # the inputs in one stage
+    stages: int
+
+
+def few_tokens_flaw(tile: Tile, operand_bytes: int, workload: Workload, gpu: Gpu) -> str | None:
     if workload.phase != "decode" or workload.tokens > MOST_TOKENS:
         return "it is for the few tokens of a step"
-    if columns > 128 or row_bytes < 256:
+    row_bytes = tile.depth * operand_bytes
+    if tile.columns > 128 or row_bytes < 256:
         return "it needs many programs, each reading long runs of memory"
-    fits = stages * (columns + _padded(workload.tokens)) * row_bytes <= gpu.shared_memory
+    fits = tile.stages * (tile.columns + padded(workload.tokens)) * row_bytes <= gpu.shared_memory
     return None if fits else "the tiles do not fit shared memory"
 
 
-def _padded(tokens: int) -> int:
+def padded(tokens: int) -> int:
     return min(max(triton.next_power_of_2(tokens), MIN_ROWS), MOST_TOKENS)
 
 
 @triton.jit(do_not_specialize=["tokens"])
 def _few_tokens(
     x: tl.tensor, weight: tl.tensor, out: tl.tensor, x_scales: tl.tensor, weight_scales: tl.tensor, bias: tl.tensor,
-    factor: float, tokens: int, x_stride: int, out_stride: int, INPUTS: tl.constexpr, OUTPUTS: tl.constexpr,
-    ENDING: tl.constexpr, TOKENS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
+    gain: tl.tensor, eps: float, factor: float, tokens: int, x_stride: int, out_stride: int,
+    INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, ENDING: tl.constexpr,
+    TOKENS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One program: COLUMNS outputs of x [tokens, INPUTS] @ weight.T, for TOKENS tokens. Scales go with FP8."""
+    """One program: COLUMNS outputs of x [tokens, INPUTS] @ weight.T, for TOKENS tokens.
+
+    Scales go with FP8. With a gain, x is normed too: its root mean square is found on the way, and divides the sums.
+    """
     token = tl.program_id(1) * TOKENS + tl.arange(0, TOKENS)
     column = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
     # Padding repeats the last token and the last output, so that only stores need those masks.
     row, output, depth = tl.minimum(token, tokens - 1), tl.minimum(column, OUTPUTS - 1), tl.arange(0, DEPTH)
     weight += output[:, None].to(tl.int64) * INPUTS + depth[None, :]
     x += row[None, :] * x_stride + depth[:, None]
-    sums = tl.zeros([COLUMNS, TOKENS], tl.float32)
+    sums, squares = tl.zeros([COLUMNS, TOKENS], tl.float32), tl.zeros([DEPTH, TOKENS], tl.float32)
     for start in range(0, INPUTS, DEPTH):
         inside = (start + depth < INPUTS) | (INPUTS % DEPTH == 0)
         weights, inputs = tl.load(weight + start, inside[None, :], 0.0), tl.load(x + start, inside[:, None], 0.0)
+        if gain is not None:
+            wide = inputs.to(tl.float32)
+            squares += wide * wide
+            inputs = (wide * tl.load(gain + start + depth[:, None], inside[:, None], 0.0)).to(inputs.dtype)
         sums = tl.dot(weights, inputs, sums, max_num_imprecise_acc=None if x_scales is None else EXACT_DEPTH)
 
     result = sums.T * factor
+    if gain is not None:
+        result *= tl.rsqrt(tl.sum(squares, 0) / INPUTS + eps)[:, None]
     if x_scales is not None:
         result *= tl.load(x_scales + row)[:, None] * tl.load(weight_scales + output)[None, :]
     if bias is not None:
@@ -66,13 +83,12 @@ def _few_tokens(
 
 
 def few_tokens(
-    tile: tuple[int, int, int], ending: Ending, x: Tensor, weight: Tensor, out: Tensor,
-    scales: tuple[Tensor, Tensor] | None = None, bias: Tensor | None = None, factor: float = 1.0,
+    tile: Tile, ending: Ending, x: Tensor, weight: Tensor, out: Tensor, scales: tuple[Tensor, Tensor] | None = None,
+    bias: Tensor | None = None, factor: float = 1.0, norm: tuple[Tensor, float] | None = None,
 ) -> Tensor:  # fmt: skip
-    """`tile` is the outputs of one program, the inputs in one stage, and the stages."""
-    (columns, depth, stages), (tokens, inputs), outputs = tile, x.shape, len(weight)
-    _few_tokens[triton.cdiv(outputs, columns), triton.cdiv(tokens, _padded(tokens))](
-        x, weight, out, *(scales or (None, None)), bias, factor, tokens, x.stride(0), out.stride(0),
-        inputs, outputs, ending, _padded(tokens), columns, depth, num_stages=stages,
+    (tokens, inputs), outputs = x.shape, len(weight)
+    _few_tokens[triton.cdiv(outputs, tile.columns), triton.cdiv(tokens, padded(tokens))](
+        x, weight, out, *(scales or (None, None)), bias, *(norm or (None, 0.0)), factor, tokens, x.stride(0),
+        out.stride(0), inputs, outputs, ending, padded(tokens), tile.columns, tile.depth, num_stages=tile.stages,
     )  # fmt: skip
     return out

@@ -11,31 +11,24 @@ from torch.nn import functional as F
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from nosa_tune.basics.gpu import Gpu
-from nosa_tune.kernel_templates.examples import randn
-from nosa_tune.kernel_templates.few_tokens import few_tokens, few_tokens_flaw
-from nosa_tune.kernel_templates.swiglu import swiglu, swiglu_of
-from nosa_tune.kernel_templates.template import Arguments, Config, Cost, Template
+from nosa_tune.kernel_templates.matrices import GateUpMatrix
+from nosa_tune.kernel_templates.swiglu import swiglu, swiglu_of, swiglu_reference
+from nosa_tune.kernel_templates.template import Arguments, Config
 from nosa_tune.kernel_templates.workload import Workload, multiprocessors
 
 
 @dataclass(frozen=True)
 class GateUpConfig(Config):
-    product: Literal["cublas", "triton", "few_tokens"] = "cublas"  # after cuBLAS, SwiGLU is a kernel of its own
+    product: Literal["cublas", "triton"] = "cublas"  # after cuBLAS, SwiGLU is a kernel of its own
     tokens: Literal[64, 128, 256] = 128
     columns: Literal[64, 128, 256] = 256
-    depth: Literal[32, 64, 128, 256] = 64
+    depth: Literal[32, 64, 128] = 64
     band: Literal[4, 8, 16, 32] = 16  # token tiles that sweep the weights together, sharing them in L2
     stages: Literal[3, 4, 5, 6] = 3
 
     def flaw(self, workload: Workload, gpu: Gpu) -> str | None:
         if self.product == "cublas":
             return None if self == GateUpConfig() else "cuBLAS chooses its own tiles"
-        if self.product == "few_tokens":
-            if (self.tokens, self.band) != (GateUpConfig.tokens, GateUpConfig.band):
-                return "it has no tiles of tokens"
-            return few_tokens_flaw(self.columns, self.depth * workload.dtype.itemsize, self.stages, workload, gpu)
-        if self.depth > 128:
-            return "so deep a tile leaves too few stages"
         if self.tokens * self.columns > 128 * 256:
             return "the accumulator does not fit the registers"
         if self.stages * (self.tokens + self.columns) * self.depth * workload.dtype.itemsize > gpu.shared_memory:
@@ -73,20 +66,15 @@ def _gate_up(
         out.store([row, column // 2], swiglu_of(acc.reshape(TOKENS, COLUMNS // 2, 2)).to(out.dtype))
 
 
-class GateUp(Template):
-    """`weight` is [2 * mlp, hidden] with gate and up rows alternating, which puts each pair in one thread."""
-
+class GateUp(GateUpMatrix):
     name = "gate_up"
     config = GateUpConfig
-    depends_on = ("hidden", "mlp", "tokens")
 
     def launch(self, config: GateUpConfig, x: Tensor, weight: Tensor) -> Tensor:
         if config.product == "cublas":
             return swiglu(F.linear(x, weight))
         (tokens, hidden), mlp = x.shape, len(weight) // 2
         out = x.new_empty(tokens, mlp)
-        if config.product == "few_tokens":
-            return few_tokens((config.columns, config.depth, config.stages), "swiglu", x, weight, out)
         _gate_up[(multiprocessors(x.device),)](
             TensorDescriptor.from_tensor(x, [config.tokens, config.depth]),
             TensorDescriptor.from_tensor(weight, [config.columns, config.depth]),
@@ -97,18 +85,11 @@ class GateUp(Template):
         return out
 
     def reference(self, x: Tensor, weight: Tensor) -> Tensor:
-        gate, up = F.linear(x.float(), weight.float()).unflatten(1, (-1, 2)).unbind(2)
-        return (F.silu(gate) * up).to(x.dtype)
+        return swiglu_reference(F.linear(x.float(), weight.float())).to(x.dtype)
 
     def starting_points(self) -> list[Config]:
-        fused, step = GateUpConfig(product="triton"), GateUpConfig("few_tokens", columns=64, depth=128, stages=5)
-        return [GateUpConfig(), fused, fused.but(stages=4), fused.but(band=32), step]
+        fused = GateUpConfig(product="triton")
+        return [GateUpConfig(), fused, fused.but(stages=4), fused.but(band=32)]
 
     def example(self, workload: Workload, device: torch.device) -> Arguments:
-        weight = randn(workload, device, 2 * workload.mlp, workload.hidden).mul_(workload.hidden**-0.5)
-        return randn(workload, device, workload.tokens, workload.hidden), weight
-
-    def cost(self, workload: Workload) -> Cost:
-        tokens, hidden, mlp = workload.tokens, workload.hidden, workload.mlp
-        elements = tokens * hidden + 2 * mlp * hidden + tokens * mlp
-        return Cost(flops=4 * tokens * hidden * mlp, bytes=elements * workload.dtype.itemsize)
+        return self.operands(workload, device)

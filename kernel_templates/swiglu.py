@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 from torch import Tensor
+from torch.nn import functional as F
 
 from nosa_tune.kernel_templates.layout import LOG2_E
 
@@ -30,3 +31,8 @@ def swiglu(pairs: Tensor) -> Tensor:
     out, width = pairs.new_empty(len(pairs), pairs.shape[1] // 2), 2048
     _swiglu[(triton.cdiv(out.numel(), width),)](pairs, out, out.numel(), width)
     return out
+
+
+def swiglu_reference(pairs: Tensor) -> Tensor:
+    gate, up = pairs.unflatten(1, (-1, 2)).unbind(2)
+    return F.silu(gate) * up

@@ -118,6 +118,7 @@ class Template(Tunable):
     # A background template runs beside other kernels, and is judged by how long both take together.
     stream: ClassVar[Literal["main", "background"]] = "main"
     phase: ClassVar[Phase | None] = None  # if it is of use in only one
+    optional: ClassVar[bool] = False  # whether a model runs without it, until it has a winner
     first_arch: ClassVar[int] = 80  # the oldest GPU that it compiles for
     crosses_pcie: ClassVar[bool] = False  # then the GPU's own memory sets it no roofline
 

@@ -1,6 +1,5 @@
 """A layer's four products in FP8. The scales, and then the bias, SwiGLU or the residual add, end each tile."""
 
-from abc import abstractmethod
 from dataclasses import dataclass
 from typing import Literal
 
@@ -12,13 +11,13 @@ from torch.nn import functional as F
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from nosa_tune.basics.gpu import Gpu
-from nosa_tune.kernel_templates.examples import HEAD_SHAPE, randn
-from nosa_tune.kernel_templates.few_tokens import Ending, few_tokens, few_tokens_flaw
+from nosa_tune.kernel_templates.few_tokens import Ending, Tile, few_tokens, few_tokens_flaw
 from nosa_tune.kernel_templates.fp8.scaled import FIRST_ARCH, Scaled
 from nosa_tune.kernel_templates.gate_up import banded_tile
 from nosa_tune.kernel_templates.hopper import HOPPER
-from nosa_tune.kernel_templates.swiglu import swiglu, swiglu_of
-from nosa_tune.kernel_templates.template import Arguments, Config, Cost, Template
+from nosa_tune.kernel_templates.matrices import AddingMatrix, DownMatrix, GateUpMatrix, Matrix, OutputMatrix, QkvMatrix
+from nosa_tune.kernel_templates.swiglu import swiglu, swiglu_of, swiglu_reference
+from nosa_tune.kernel_templates.template import Arguments, Config
 from nosa_tune.kernel_templates.workload import Workload, multiprocessors
 
 
@@ -42,7 +41,7 @@ class ProductConfig(Config):
         if self.product == "few_tokens":
             if self.fast or (self.tokens, self.band) != (ProductConfig.tokens, ProductConfig.band):
                 return "it has no tiles of tokens, and nothing to gain from fast sums"
-            return few_tokens_flaw(self.columns, self.depth, self.stages, workload, gpu)
+            return few_tokens_flaw(Tile(self.columns, self.depth, self.stages), 1, workload, gpu)
         if self.depth != DEPTH:
             return "so deep a tile leaves too few stages"
         if self.tokens * self.columns > 128 * (256 if self.fast else 128):
@@ -94,7 +93,7 @@ def _launch(
     bias: Tensor | None = None, factor: float = 1.0,
 ) -> Tensor:  # fmt: skip
     if config.product == "few_tokens":
-        tile = config.columns, config.depth, config.stages
+        tile = Tile(config.columns, config.depth, config.stages)
         return few_tokens(tile, ending, x.values, weight.values, out, (x.scales, weight.scales), bias, factor)
     (tokens, inputs), outputs = x.values.shape, len(weight.values)
     _product[(multiprocessors(out.device),)](
@@ -114,35 +113,26 @@ def _scaled_mm(config: ProductConfig, x: Scaled, weight: Scaled, bias: Tensor | 
     )
 
 
-class Product(Template):
+class Product(Matrix):
     config = ProductConfig
     first_arch = FIRST_ARCH
-
-    @abstractmethod
-    def sizes(self, workload: Workload) -> tuple[int, int]:
-        """The weight's outputs and inputs."""
 
     def starting_points(self) -> list[Config]:
         library = ProductConfig(product="scaled_mm", fast=True)
         step = ProductConfig("few_tokens", columns=64, depth=256, stages=5)
         return [ProductConfig(), LARGE, library, LARGE.but(stages=4), step, step.but(depth=512)]
 
-    def operands(self, workload: Workload, device: torch.device) -> tuple[Scaled, Scaled]:
-        outputs, inputs = self.sizes(workload)
-        weight = randn(workload, device, outputs, inputs).mul_(inputs**-0.5)
-        return Scaled.of(randn(workload, device, workload.tokens, inputs)), Scaled.of(weight)
+    def quantised(self, workload: Workload, device: torch.device) -> list[Scaled]:
+        return [Scaled.of(operand) for operand in self.operands(workload, device)]
 
-    def cost(self, workload: Workload) -> Cost:
-        (outputs, inputs), tokens = self.sizes(workload), workload.tokens
-        moved = (tokens + outputs) * inputs + tokens * outputs * workload.dtype.itemsize
-        return Cost(flops=2 * tokens * outputs * inputs, bytes=moved)
+    def operand_bytes(self, workload: Workload) -> int:
+        return 1
 
 
-class Fp8Qkv(Product):
+class Fp8Qkv(Product, QkvMatrix):
     """Returns x @ weight.T + bias."""
 
     name = "fp8_qkv"
-    depends_on = ("hidden", *HEAD_SHAPE, "tokens")
 
     def launch(
         self, config: ProductConfig, x: Scaled, weight: Scaled, bias: Tensor | None, dtype: torch.dtype
@@ -156,18 +146,14 @@ class Fp8Qkv(Product):
     def reference(self, x: Scaled, weight: Scaled, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
         return F.linear(x.float(), weight.float(), None if bias is None else bias.float()).to(dtype)
 
-    def sizes(self, workload: Workload) -> tuple[int, int]:
-        return (workload.q_heads + 2 * workload.kv_heads) * workload.head_dim, workload.hidden
-
     def example(self, workload: Workload, device: torch.device) -> Arguments:
-        return *self.operands(workload, device), randn(workload, device, self.sizes(workload)[0]), workload.dtype
+        return *self.quantised(workload, device), self.bias(workload, device), workload.dtype
 
 
-class Fp8GateUp(Product):
-    """Returns SwiGLU of x @ weight.T, whose columns are gate and up in turn."""
+class Fp8GateUp(Product, GateUpMatrix):
+    """Returns SwiGLU of x @ weight.T."""
 
     name = "fp8_gate_up"
-    depends_on = ("hidden", "mlp", "tokens")
 
     def launch(self, config: ProductConfig, x: Scaled, weight: Scaled, dtype: torch.dtype) -> Tensor:
         if config.product == "scaled_mm":
@@ -177,17 +163,13 @@ class Fp8GateUp(Product):
         )
 
     def reference(self, x: Scaled, weight: Scaled, dtype: torch.dtype) -> Tensor:
-        gate, up = F.linear(x.float(), weight.float()).unflatten(1, (-1, 2)).unbind(2)
-        return (F.silu(gate) * up).to(dtype)
-
-    def sizes(self, workload: Workload) -> tuple[int, int]:
-        return 2 * workload.mlp, workload.hidden
+        return swiglu_reference(F.linear(x.float(), weight.float())).to(dtype)
 
     def example(self, workload: Workload, device: torch.device) -> Arguments:
-        return *self.operands(workload, device), workload.dtype
+        return *self.quantised(workload, device), workload.dtype
 
 
-class AddingProduct(Product):
+class AddingProduct(Product, AddingMatrix):
     """Adds factor * x @ weight.T to `states`."""
 
     def launch(self, config: ProductConfig, x: Scaled, weight: Scaled, factor: float, states: Tensor) -> None:
@@ -200,27 +182,12 @@ class AddingProduct(Product):
         states.copy_(torch.addmm(states.float(), x.float(), weight.float().T, alpha=factor))
 
     def example(self, workload: Workload, device: torch.device) -> Arguments:
-        return *self.operands(workload, device), 0.75, randn(workload, device, workload.tokens, workload.hidden)
-
-    def overwrites(self, arguments: Arguments) -> list[Tensor]:
-        return [arguments[-1]]
-
-    def restore(self, arguments: Arguments) -> None:
-        states: Tensor = arguments[-1]
-        states.normal_(generator=torch.Generator(states.device).manual_seed(0))
+        return *self.quantised(workload, device), *self.residual(workload, device)
 
 
-class Fp8Output(AddingProduct):
+class Fp8Output(AddingProduct, OutputMatrix):
     name = "fp8_output"
-    depends_on = ("hidden", "q_heads", "head_dim", "tokens")
-
-    def sizes(self, workload: Workload) -> tuple[int, int]:
-        return workload.hidden, workload.q_heads * workload.head_dim
 
 
-class Fp8Down(AddingProduct):
+class Fp8Down(AddingProduct, DownMatrix):
     name = "fp8_down"
-    depends_on = ("hidden", "mlp", "tokens")
-
-    def sizes(self, workload: Workload) -> tuple[int, int]:
-        return workload.hidden, workload.mlp

@@ -4,6 +4,7 @@ import itertools
 import os
 import warnings
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from functools import partial
 
 from nosa_tune.basics.gpu import Gpu
@@ -12,7 +13,7 @@ from nosa_tune.db.records import Json, Results, Winner
 from nosa_tune.db.store import Store
 from nosa_tune.dispatch.plan import Choice, Plan
 from nosa_tune.dispatch.schedule import Recipe
-from nosa_tune.dispatch.winners import Winners, distance, staleness
+from nosa_tune.dispatch.winners import Origin, Winners, distance, staleness
 from nosa_tune.errors import DatabaseError, InputError, NotTunedError
 from nosa_tune.kernel_templates import TEMPLATES
 from nosa_tune.kernel_templates.template import Tunable
@@ -43,7 +44,7 @@ class Dispatcher:
     def plan(self, workload: Workload, method: Recipe, offload: bool, *, strict: bool = False) -> Plan:
         if (plan := self._plans.get((workload, method.name, offload))) is None:
             plan = assemble(workload, self.gpu, method, offload, lambda tunable: self.choose(tunable, workload))
-            self._plans[workload, method.name, offload] = plan
+            self._plans[workload, method.name, offload] = plan = _without_untuned_options(plan)
         if strict and not plan.exact:
             untuned = ", ".join(name for name, choice in plan.choices.items() if not choice.exact)
             decode = workload.phase == "decode"
@@ -81,6 +82,20 @@ def assemble(
     for template in method.templates(workload, offload, plan.schedule if choices else None):
         choices[template.name] = choose(TEMPLATES[template.name])
     return plan
+
+
+def _without_untuned_options(plan: Plan) -> Plan:
+    """An optional template needs a winner, and an exact one in a plan that is otherwise exact.
+
+    So a plan that was searched before the template existed stays as it was.
+    """
+    optional = {name for name, template in TEMPLATES.items() if template.optional}
+    exact = all(choice.exact for name, choice in plan.choices.items() if name not in optional)
+
+    def stays(name: str, choice: Choice) -> bool:
+        return name not in optional or (choice.exact if exact else choice.source != Origin.DEFAULT)
+
+    return replace(plan, choices={name: choice for name, choice in plan.choices.items() if stays(name, choice)})
 
 
 def _distance(wanted: Json, stored: Json) -> float:

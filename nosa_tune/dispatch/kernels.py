@@ -11,6 +11,7 @@ from nosa_tune.dispatch.plan import Plan
 from nosa_tune.kernel_templates import TEMPLATES
 from nosa_tune.kernel_templates.budget import Budget
 from nosa_tune.kernel_templates.layout import blocks_for
+from nosa_tune.kernel_templates.template import Template
 
 Inputs = ParamSpec("Inputs")
 Output_co = TypeVar("Output_co", covariant=True)
@@ -46,6 +47,9 @@ class Kernels:
     @classmethod
     def on(cls, plan: Plan, device: torch.device) -> "Kernels":
         return cls(plan, launch=launches_kernels(device))
+
+    def __contains__(self, template: type[Template]) -> bool:
+        return template.name in self.functions
 
     def __getitem__(self, template: type[Launchable[Inputs, Output_co]]) -> Callable[Inputs, Output_co]:
         return self.functions[template.name]

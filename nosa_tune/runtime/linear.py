@@ -9,6 +9,7 @@ from torch.nn import functional as F
 
 from nosa_tune.dispatch.kernels import Kernels
 from nosa_tune.dispatch.schedule import Templates
+from nosa_tune.kernel_templates.decode.products import StepAdding, StepDown, StepGateUp, StepOutput, StepQkv
 from nosa_tune.kernel_templates.fp8.products import AddingProduct, Fp8Down, Fp8GateUp, Fp8Output, Fp8Qkv
 from nosa_tune.kernel_templates.fp8.quantise import Fp8Norm, Fp8Quantise
 from nosa_tune.kernel_templates.fp8.scaled import Scaled, values_of
@@ -22,6 +23,16 @@ class Norm(NamedTuple):
     eps: float
 
 
+class Adding(NamedTuple):
+    """The templates that are tuned for the shape of a product that is added to the residual stream."""
+
+    fp8: type[AddingProduct]
+    step: type[StepAdding]
+
+
+OUTPUT, DOWN = Adding(Fp8Output, StepOutput), Adding(Fp8Down, StepDown)
+
+
 @dataclass(frozen=True)
 class Linear:
     """Computes `scale * (x @ weight.T + bias)`. Only the products that return their result may have a bias."""
@@ -29,19 +40,21 @@ class Linear:
     weight: Tensor | Scaled  # [outputs, inputs]
     bias: Tensor | None = None
     scale: float = 1.0
-    adding: type[AddingProduct] = Fp8Down  # the template that is tuned for this shape, in FP8
+    adding: Adding = DOWN
 
     @staticmethod
     def templates(workload: Workload) -> Templates:
         """Those that a model's products launch. Its head stays in 16 bits."""
         if workload.quantization:
             return RmsNorm, Fp8Norm, Fp8Quantise, Fp8Qkv, Fp8Output, Fp8GateUp, Fp8Down
-        return RmsNorm, GateUp
+        return RmsNorm, GateUp, *(StepQkv, StepOutput, StepGateUp, StepDown) * (workload.phase == "decode")
 
     def __call__(self, kernels: Kernels, x: Tensor, norm: Norm) -> Tensor:
         """The product of the normed x."""
         if isinstance(self.weight, Scaled):
             out = kernels[Fp8Qkv](kernels[Fp8Norm](x, *norm), self.weight, self.bias, x.dtype)
+        elif StepQkv in kernels:
+            out = kernels[StepQkv](x, *norm, self.weight, self.bias)
         else:
             out = F.linear(kernels[RmsNorm](x, *norm), self.weight, self.bias)
         return out if self.scale == 1 else out.mul_(self.scale)
@@ -52,13 +65,17 @@ class Linear:
         assert self.scale == 1
         if isinstance(self.weight, Scaled):
             return kernels[Fp8GateUp](kernels[Fp8Norm](x, *norm), self.weight, x.dtype)
+        if StepGateUp in kernels:
+            return kernels[StepGateUp](x, *norm, self.weight)
         return kernels[GateUp](kernels[RmsNorm](x, *norm), self.weight)
 
     def add_to(self, kernels: Kernels, states: Tensor, x: Tensor) -> None:
         """Adds the product of x to the residual stream."""
         assert self.bias is None
         if isinstance(self.weight, Scaled):
-            kernels[self.adding](kernels[Fp8Quantise](x), self.weight, self.scale, states)
+            kernels[self.adding.fp8](kernels[Fp8Quantise](x), self.weight, self.scale, states)
+        elif self.adding.step in kernels:
+            kernels[self.adding.step](x, self.weight, self.scale, states)
         else:
             states.addmm_(x, self.weight.T, alpha=self.scale)
 

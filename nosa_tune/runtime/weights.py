@@ -12,11 +12,10 @@ from nosa_tune.checkpoint.architecture import Architecture
 from nosa_tune.checkpoint.files import FORECAST_NAMES
 from nosa_tune.dispatch.kernels import Kernels
 from nosa_tune.errors import NotFiniteError
-from nosa_tune.kernel_templates.fp8.products import Fp8Output
 from nosa_tune.kernel_templates.fp8.scaled import Scaled, values_of
 from nosa_tune.kernel_templates.rope_cis import HeadWeights
 from nosa_tune.kernel_templates.workload import dtype_name
-from nosa_tune.runtime.linear import Linear, Norm
+from nosa_tune.runtime.linear import OUTPUT, Linear, Norm
 
 
 @dataclass(frozen=True)
@@ -60,9 +59,7 @@ class Weights:
                 attention_norm=norm(),
                 projections=Linear(matrix(heads * shape.head_dim, shape.hidden), bias),
                 heads=HeadWeights(delta, gain, q_norm, k_norm, shape.eps),
-                output=Linear(
-                    matrix(shape.hidden, shape.q_heads * shape.head_dim), None, shape.residual_scale, Fp8Output
-                ),
+                output=Linear(matrix(shape.hidden, shape.q_heads * shape.head_dim), None, shape.residual_scale, OUTPUT),
                 mlp_norm=norm(),
                 gate_up=Linear(matrix(2 * shape.mlp, shape.hidden)),
                 down=Linear(matrix(shape.hidden, shape.mlp), scale=shape.residual_scale),

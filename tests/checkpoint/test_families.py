@@ -11,14 +11,16 @@ import torch
 import nosa_tune
 from nosa_tune import Budget, CheckpointError
 from nosa_tune.checkpoint.source import Source
+from nosa_tune.db.store import Store
 from nosa_tune.dispatch.kernels import Kernels
 from nosa_tune.runtime.weights import Weights
 from nosa_tune.search.core.checking import relative_error
 from nosa_tune.search.layers import logits_error
 from tests.runtime.test_generate import decode
 from tests.support import peers
-from tests.support.kernels import ON_GPU
+from tests.support.kernels import GPU, ON_GPU
 from tests.support.models import prompt
+from tests.support.records import winner
 
 pytestmark = pytest.mark.usefixtures("references")
 IDS, BUDGET = prompt(640), Budget(total=6, select=4, local=1, init=1)
@@ -50,6 +52,16 @@ def test_prefill_and_decode(family, method, offload):
     assert_close(model.prefill([IDS], logits_to_keep=0).logits[0], want)
     start = 200 if method == "infinigen" else 600  # its steps equal prefill only while the budget covers them
     assert_close(decode(model, [IDS], [start], 20)[0][0], want[start : start + 20])
+
+
+def test_steps_on_the_searched_products(family, db):
+    step = family.load("infinigen").plan(70, phase="decode").workload
+    ours, fused = {"product": "few_tokens"}, {"product": "few_tokens", "fused_norm": True}
+    configs = {"step_qkv": fused, "step_output": ours, "step_gate_up": fused, "step_down": ours}
+    Store(db, writable=True).save(*(winner(name, step, GPU, config) for name, config in configs.items()))
+    logits, decoder = decode(family.load("infinigen"), [IDS], [70], 1, launch=True)
+    assert decoder.attention.kernels.functions.keys() >= configs.keys()
+    assert_close(logits[0], family.want["dense"][70:71])
 
 
 def test_greedy_generation_gives_transformers_tokens(family):

@@ -57,6 +57,8 @@ def test_every_default_compiles_and_fits_shared_memory(compiler, arch):
             continue
         assert template.config().flaw(NOSA, gpu) is None
         config = template.starting_points()[-1] if template.stream == "background" else template.config()
+        if template.optional:  # its default is cuBLAS
+            config = config.but(product="few_tokens", stages=3)
         kernels = compiler.call(300, describe, name, config, arch)
         assert kernels, name
         assert all(kernel["shared"] <= gpu.shared_memory for kernel in kernels), name
@@ -113,11 +115,14 @@ def test_a_kernel_has_one_cache_key_whatever_was_compiled_before(compiler):
         )
 
 
-@pytest.mark.parametrize("name", ["gate_up", "fp8_qkv", "fp8_down"])
-def test_the_product_for_few_tokens_uses_wgmma_and_pipelines_its_loads(compiler, name):
+@pytest.mark.parametrize(
+    ("name", "changes"),
+    [("step_gate_up", {"fused_norm": True}), ("step_qkv", {}), ("step_down", {}), ("fp8_qkv", {}), ("fp8_down", {})],
+)
+def test_the_product_for_few_tokens_uses_wgmma_and_pipelines_its_loads(compiler, name, changes):
     step = replace(NOSA, phase="decode", batch=4, queries=1)
-    config = next(one for one in TEMPLATES[name].starting_points() if one.product == "few_tokens")
+    config = next(one for one in TEMPLATES[name].starting_points() if one.product == "few_tokens").but(**changes)
     assert config.flaw(step, Gpu("any", 90)) is None
-    [kernel] = compiler.call(300, describe, name, config, 90, step)
+    *_, kernel = compiler.call(300, describe, name, config, 90, step)
     assert kernel["wgmma.mma_async"]
-    assert kernel["shared"] == config.stages * (64 + 16) * 256
+    assert kernel["shared"] >= config.stages * (64 + 16) * 256

@@ -42,12 +42,14 @@ def test_the_cost_grows_with_the_work(name):
 
 
 @pytest.mark.parametrize("batch", [1, 24])
-@pytest.mark.parametrize("name", ["gate_up", "fp8_qkv", "fp8_gate_up", "fp8_output", "fp8_down"])
-def test_the_product_for_few_tokens_matches_the_reference_at_sizes_that_fill_no_tile(name, batch):
-    template, work = TEMPLATES[name], workload(hidden=336, mlp=272, phase="decode", batch=batch, queries=1, keys=704)
+@pytest.mark.parametrize("matrix", ["qkv", "gate_up", "output", "down"])
+@pytest.mark.parametrize("kind", ["step", "fp8"])
+def test_the_product_for_few_tokens_matches_the_reference_at_sizes_that_fill_no_tile(kind, matrix, batch):
+    template = TEMPLATES[f"{kind}_{matrix}"]
+    work = workload(hidden=336, mlp=272, phase="decode", batch=batch, queries=1, keys=704)
     if 0 < GPU.arch < template.first_arch:
         pytest.skip("the GPU is too old")
     configs = [one for one in template.config.every() if one.product == "few_tokens" and not one.flaw(work, GPU)]
     check = templates.TemplateTestbed(template, work, DEVICE)
-    for config in (configs[0], configs[-1]):
+    for config in (*configs[:2], configs[-1]):  # the first two differ in whether the norm is fused
         assert check.error(config) <= TOLERANCE[work.dtype], config
