@@ -60,8 +60,9 @@ def _unite(
     place = tl.cumsum(lists.to(tl.int32).reshape(TOKENS * PICKS)).reshape(TOKENS, PICKS)
     size = tl.where(tl.max(place) <= capacity, tl.max(place), 0)
     tl.store(entries, size)
-    tl.store(entries + 2 * place - 1, block, lists & (size > 0))
-    tl.store(entries + 2 * place, mask, lists & (size > 0))
+    sizes = size.broadcast_to(TOKENS, PICKS)  # Triton 3.9's interpreter refuses a mask that has a scalar's test in it
+    tl.store(entries + 2 * place - 1, block, lists & (sizes > 0))
+    tl.store(entries + 2 * place, mask, lists & (sizes > 0))
     tl.store(rest + at, tl.where(size > 0, -1, block), inside)
     if skipped < count and position // BLOCK >= budget_total:
         tl.atomic_add(tally + 2 + (size == 0), 1, sem="relaxed")
