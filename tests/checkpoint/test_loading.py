@@ -1,5 +1,6 @@
 """Checkpoints in every form that they are published in, and damaged ones."""
 
+import pickle
 from functools import partial
 
 import numpy as np
@@ -164,10 +165,16 @@ def test_a_stretched_rope_moves_the_warning(tmp_path, recwarn):
         model.prefill([prompt(513)])
 
 
-def test_a_bin_in_the_old_format(tmp_path):
+def test_a_bin_in_the_old_format_loads_if_pytorch_can_read_it_safely(tmp_path):
     folder = write(tmp_path, form="pytorch_model.bin")
     torch.save(tiny_tensors()[0], folder / "pytorch_model.bin", _use_new_zipfile_serialization=False)
-    assert torch.equal(load(folder).prefill(IDS).logits, tiny().prefill(IDS).logits)
+    try:
+        torch.load(folder / "pytorch_model.bin", weights_only=True)
+    except pickle.UnpicklingError:
+        with pytest.raises(CheckpointError, match=r"format from before PyTorch 1\.6"):
+            load(folder)
+    else:
+        assert torch.equal(load(folder).prefill(IDS).logits, tiny().prefill(IDS).logits)
 
 
 def test_a_tied_checkpoint_may_keep_either_name(tmp_path):
