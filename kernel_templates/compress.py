@@ -76,7 +76,7 @@ class Compress(Template):
     def launch(self, config: CompressConfig, kv: LayerKV, batch: Batch) -> None:
         _compress[(len(batch.table), kv.heads, kv.head_dim // config.channels)](
             kv.pages, kv.bias, kv.windows, kv.importance, batch.table,
-            kv.heads, kv.head_dim, config.channels, num_warps=config.warps,
+            kv.heads, kv.head_dim, config.channels, num_warps=config.warps, enable_fp_fusion=True,
         )  # fmt: skip
 
     def reference(self, kv: LayerKV, batch: Batch) -> None:

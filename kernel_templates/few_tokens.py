@@ -89,6 +89,7 @@ def few_tokens(
     (tokens, inputs), outputs = x.shape, len(weight)
     _few_tokens[triton.cdiv(outputs, tile.columns), triton.cdiv(tokens, padded(tokens))](
         x, weight, out, *(scales or (None, None)), bias, *(norm or (None, 0.0)), factor, tokens, x.stride(0),
-        out.stride(0), inputs, outputs, ending, padded(tokens), tile.columns, tile.depth, num_stages=tile.stages,
+        out.stride(0), inputs, outputs, ending, padded(tokens), tile.columns, tile.depth,
+        num_stages=tile.stages, enable_fp_fusion=True,
     )  # fmt: skip
     return out

@@ -80,7 +80,7 @@ class GateUp(GateUpMatrix):
             TensorDescriptor.from_tensor(weight, [config.columns, config.depth]),
             TensorDescriptor.from_tensor(out, [config.tokens, config.columns // 2]),
             tokens, hidden, mlp, config.tokens, config.columns, config.depth, config.band,
-            num_warps=8, num_stages=config.stages,
+            num_warps=8, num_stages=config.stages, enable_fp_fusion=True,
         )  # fmt: skip
         return out
 

@@ -49,8 +49,9 @@ class RmsNorm(Template):
         tokens, hidden = x.shape
         out = torch.empty_like(x)
         _rms_norm[(triton.cdiv(tokens, config.tokens),)](
-            x, weight, out, tokens, eps, hidden, triton.next_power_of_2(hidden), config.tokens, num_warps=config.warps
-        )
+            x, weight, out, tokens, eps, hidden, triton.next_power_of_2(hidden), config.tokens,
+            num_warps=config.warps, enable_fp_fusion=True,
+        )  # fmt: skip
         return out
 
     def reference(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:

@@ -124,7 +124,7 @@ class RopeCis(Template):
         q, forecasts = projected.new_empty(tokens, q_heads, dim), projected.new_empty(tokens, forecast_heads, dim)
         _rope_cis[(triton.cdiv(tokens, config.tokens),)](
             projected, rotation, batch.slots, *weights, q, forecasts, kv.pages, kv.bias, tokens,
-            q_heads, kv.heads, forecast_heads, dim, config.tokens, num_warps=config.warps,
+            q_heads, kv.heads, forecast_heads, dim, config.tokens, num_warps=config.warps, enable_fp_fusion=True,
         )  # fmt: skip
         return q, forecasts
 

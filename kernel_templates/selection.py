@@ -174,12 +174,13 @@ class Selection(Template):
         tail = batch.table.new_empty(batch.tokens, kv.heads, 0 if scores is None else budget.tail)
         sizes, width = (budget.total, budget.local, budget.init), triton.next_power_of_2(budget.total)
         _rank_shared[(len(batch.table), kv.heads)](
-            kv.importance, shared, batch.table, *sizes, kv.heads, width, config.columns, num_warps=1
-        )
+            kv.importance, shared, batch.table, *sizes, kv.heads, width, config.columns,
+            num_warps=1, enable_fp_fusion=True,
+        )  # fmt: skip
         if scores is not None:
             _pick_tail[(len(batch.table) * BLOCK_TOKENS // config.tokens, kv.heads)](
                 scores, shared, tail, batch.table, scores.shape[2], *sizes, budget.tail,
-                kv.heads, width, config.tokens, config.columns, num_warps=config.warps,
+                kv.heads, width, config.tokens, config.columns, num_warps=config.warps, enable_fp_fusion=True,
             )  # fmt: skip
         return Picks(shared, tail)
 

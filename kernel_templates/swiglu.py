@@ -29,7 +29,7 @@ def _swiglu(pairs: tl.tensor, out: tl.tensor, size: tl.int64, WIDTH: tl.constexp
 def swiglu(pairs: Tensor) -> Tensor:
     """Of [tokens, 2 * mlp], with gate and up in turn."""
     out, width = pairs.new_empty(len(pairs), pairs.shape[1] // 2), 2048
-    _swiglu[(triton.cdiv(out.numel(), width),)](pairs, out, out.numel(), width)
+    _swiglu[(triton.cdiv(out.numel(), width),)](pairs, out, out.numel(), width, enable_fp_fusion=True)
     return out
 
 

@@ -81,7 +81,9 @@ class Transfer(Template):
     def launch(self, config: TransferConfig, source: Tensor, target: Tensor, route: Route) -> None:
         page_size, chunk = source[0].numel(), config.chunk_kib * 1024 // source.itemsize
         if config.mover == "kernel":
-            move_pages[(config.programs,)](source, target, route.table, route.count, page_size, chunk, num_warps=8)
+            move_pages[(config.programs,)](
+                source, target, route.table, route.count, page_size, chunk, num_warps=8, enable_fp_fusion=True
+            )
             return
         for source_page, target_page, count in route.runs:
             sources = source[source_page : source_page + count].split(chunk // page_size)

@@ -85,9 +85,10 @@ def attend_by_block(
     )  # fmt: skip
     if config.kernel == "gluon":
         pages = tiles(kv.pages.view(-1, kv.head_dim), [BLOCK_TOKENS, kv.head_dim])
-        hopper_tail[(len(jobs),)](q, pages, *arguments, config.stages, maxnreg=128)  # for four programs
+        registers = 128  # for four programs to a multiprocessor
+        hopper_tail[(len(jobs),)](q, pages, *arguments, config.stages, maxnreg=registers, enable_fp_fusion=True)
     else:
-        _block_tail[(len(jobs),)](q, kv.page_tiles(), *arguments, num_stages=config.stages)
+        _block_tail[(len(jobs),)](q, kv.page_tiles(), *arguments, num_stages=config.stages, enable_fp_fusion=True)
     return partials
 
 

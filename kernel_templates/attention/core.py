@@ -79,7 +79,7 @@ def attend_core(
         q, kv.page_tiles(), kv.bias, shared, entries, *tail, out, totals, tally, batch.table,
         scale, budget.total, budget.tail, len(tail.out), q.shape[0] * q.shape[1], capacity,
         kv.heads, group, kv.head_dim, *tile, united.tokens, config.shifted, config.q_in_registers,
-        num_warps=min(config.warps, max(tile.rows // 16, 4)), num_stages=config.stages,
+        num_warps=min(config.warps, max(tile.rows // 16, 4)), num_stages=config.stages, enable_fp_fusion=True,
     )  # fmt: skip
 
 

@@ -66,7 +66,7 @@ class Dense(Template):
         _dense[(len(batch.table) * tile.per_block, kv.heads)](
             q, kv.page_tiles(), out, totals, tally, batch.table, scale,
             kv.heads, group, kv.head_dim, *tile, config.shifted, config.q_in_registers,
-            num_warps=config.warps, num_stages=config.stages,
+            num_warps=config.warps, num_stages=config.stages, enable_fp_fusion=True,
         )  # fmt: skip
 
     def reference(self, q: Tensor, kv: LayerKV, batch: Batch, scale: float, out: Tensor, tally: Tensor) -> None:

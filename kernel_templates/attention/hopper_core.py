@@ -318,6 +318,6 @@ def attend_unshifted(
         tiles(kv.bias.view(-1), [BLOCK_TOKENS], swizzle=0), batch.table if shared is None else shared, entries,
         tiles(part_out, half_tile), part_lse, out, totals, batch.table,
         scale, len(batch.table) * tile.per_block, total, tail_size, parts, capacity, len(q),
-        kv.heads, group, tile.heads, shared is not None, unions is not None, stages, num_warps=4,
+        kv.heads, group, tile.heads, shared is not None, unions is not None, stages, num_warps=4, enable_fp_fusion=True,
     )  # fmt: skip
     return totals

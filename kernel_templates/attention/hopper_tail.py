@@ -5,6 +5,8 @@ channels once per job makes those pairs neighbours, so results go from registers
 pass them through, a multiprocessor has room for four programs.
 """
 
+from typing import NamedTuple
+
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
@@ -16,6 +18,14 @@ from nosa_tune.kernel_templates.hopper import load_gathered, load_tile, mma_layo
 from nosa_tune.kernel_templates.layout import BLOCK
 
 ROWS = gl.constexpr(64)
+
+
+class Job(NamedTuple):
+    """The picks of one page, which are in `filed` before `end`, and the page's KV head."""
+
+    filed: gl.tensor
+    end: gl.tensor
+    head: gl.tensor
 
 
 @gluon.constexpr_function
@@ -39,14 +49,13 @@ def _shuffle(tile: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def _picked_rows(
-    job: gl.tuple, index: gl.tensor, SHAPE: gl.constexpr, LAYOUT: gl.constexpr
+    job: Job, index: gl.tensor, KV_HEADS: gl.constexpr, GROUP: gl.constexpr, HEADS: gl.constexpr, LAYOUT: gl.constexpr
 ) -> tuple[gl.tensor, gl.tensor, gl.tensor]:
     """For the tile of picks from `index` on: each row's index in q, which partial result it is, and if it is real."""
-    filed, end, head = job
     lane = gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT))
-    pick = gl.load(filed + gl.minimum(index + lane // SHAPE[2], end - 1))
-    rows = ((pick >> 16) * SHAPE[0] + head) * SHAPE[1] + gl.minimum(lane % SHAPE[2], SHAPE[1] - 1)
-    return rows, pick & 0xFFFF, (index + lane // SHAPE[2] < end) & (lane % SHAPE[2] < SHAPE[1])
+    pick = gl.load(job.filed + gl.minimum(index + lane // HEADS, job.end - 1))
+    rows = ((pick >> 16) * KV_HEADS + job.head) * GROUP + gl.minimum(lane % HEADS, GROUP - 1)
+    return rows, pick & 0xFFFF, (index + lane // HEADS < job.end) & (lane % HEADS < GROUP)
 
 
 @gluon.jit
@@ -66,7 +75,6 @@ def hopper_tail(
     STAGES: gl.constexpr,
 ) -> None:  # fmt: skip
     """One program: one job's page against its picks, TOKENS at a time."""
-    SHAPE: gl.constexpr = (KV_HEADS, GROUP, HEADS)
     LOGITS: gl.constexpr = mma_layout(BLOCK)
     ACC: gl.constexpr = mma_layout(DIM)
     PLAIN: gl.constexpr = row_layout(DIM)
@@ -74,7 +82,7 @@ def hopper_tail(
     page, first, end = load_job(jobs, gl.program_id(0))
     if first == end:
         return
-    job = (filed, end, page % KV_HEADS)
+    job = Job(filed, end, page % KV_HEADS)
 
     keys = gl.allocate_shared_memory(pages.dtype, [BLOCK, DIM], pages.layout)
     values = gl.allocate_shared_memory(pages.dtype, [BLOCK, DIM], pages.layout)
@@ -85,7 +93,8 @@ def hopper_tail(
     load_tile(pages, [(2 * page + 1) * BLOCK, 0], loaded, values)
     for ahead in gl.static_range(STAGES):
         start = first + ahead * TOKENS
-        _gather(q, _picked_rows(job, start, SHAPE, PLAIN)[0], start < end, queries.index(ahead))
+        first_rows = _picked_rows(job, start, KV_HEADS, GROUP, HEADS, PLAIN)[0]
+        _gather(q, first_rows, start < end, queries.index(ahead))
     key_bias = gl.load(bias + page * BLOCK + gl.arange(0, BLOCK, gl.SliceLayout(0, LOGITS)))[None, :]
     mbarrier.wait(loaded, 0)
     mbarrier.invalidate(loaded)
@@ -94,8 +103,8 @@ def hopper_tail(
 
     for index in range(first, end, TOKENS):
         buffer, later = queries.index((index - first) // TOKENS % STAGES), index + STAGES * TOKENS
-        later_rows = _picked_rows(job, later, SHAPE, PLAIN)[0]
-        rows, part, real = _picked_rows(job, index, SHAPE, STORE)
+        later_rows = _picked_rows(job, later, KV_HEADS, GROUP, HEADS, PLAIN)[0]
+        rows, part, real = _picked_rows(job, index, KV_HEADS, GROUP, HEADS, STORE)
         async_copy.wait_group(STAGES - 1)
         logits = gl.zeros([ROWS, BLOCK], gl.float32, LOGITS)
         logits = hopper.warpgroup_mma(buffer, keys.permute((1, 0)), logits, use_acc=False) * scale + key_bias

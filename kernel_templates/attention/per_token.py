@@ -66,7 +66,7 @@ def _launch(
     _per_token[(len(batch.table) * BLOCK_TOKENS, kv.heads)](
         q, kv.page_tiles(), kv.bias, shared, tail, out, lse, batch.table, scale, budget.total, budget.tail,
         kv.heads, group, kv.head_dim, max(triton.next_power_of_2(group), MIN_ROWS),
-        num_warps=config.warps, num_stages=config.stages,
+        num_warps=config.warps, num_stages=config.stages, enable_fp_fusion=True,
     )  # fmt: skip
 
 

@@ -73,7 +73,7 @@ def make_jobs(tail: Tensor, kv: LayerKV, batch: Batch, segment: int, job_size: i
     def run_pass(per_bin: Tensor, *, counting: bool) -> None:
         _sort_picks[(triton.cdiv(size, WIDTH.value), heads)](
             tail, batch.slots, batch.positions, places, per_bin, jobs, filed,
-            size, tail_size, segment, job_size, blocks, bins, heads, counting,
+            size, tail_size, segment, job_size, blocks, bins, heads, counting, enable_fp_fusion=True,
         )  # fmt: skip
 
     run_pass(counts, counting=True)

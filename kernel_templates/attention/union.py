@@ -80,7 +80,7 @@ def unite(tail: Tensor, batch: Batch, group: int, total: int, percent: int, tall
     picks = triton.next_power_of_2(tail_size)
     _unite[tiles, heads](
         tail, rest, tail.new_empty(tiles, heads, width), entries, tally, batch.table, width, tail_size, capacity, total,
-        heads, tile.tokens, picks, num_warps=min(max(tile.tokens * picks // 256, 1), 8),
+        heads, tile.tokens, picks, num_warps=min(max(tile.tokens * picks // 256, 1), 8), enable_fp_fusion=True,
     )  # fmt: skip
     return Unions(entries, capacity), rest
 

@@ -81,7 +81,8 @@ class Admit(StepTemplate):
         (batch, heads, length), admission = listed.shape, _new_admission(listed)
         _admit[(batch * heads,)](
             listed, *pool[1:], *admission, step.positions, step.first_blocks, length, pool.slots, step.blocks,
-            heads, triton.next_power_of_2(length), triton.next_power_of_2(pool.slots), num_warps=config.warps,
+            heads, triton.next_power_of_2(length), triton.next_power_of_2(pool.slots),
+            num_warps=config.warps, enable_fp_fusion=True,
         )  # fmt: skip
         return admission
 

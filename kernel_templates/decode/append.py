@@ -109,7 +109,8 @@ class Append(StepTemplate):
         _append[(batch * kv.heads,)](
             projected, rotation, *weights, q, forecasts, kv.pages, kv.bias, kv.windows, kv.importance,
             pool and pool.pages, *(partial or (None, None)), step.positions, step.first_blocks,
-            pool.slots if pool else 0, kv.heads, q_heads // kv.heads, len(forecasts), dim, num_warps=config.warps,
+            pool.slots if pool else 0, kv.heads, q_heads // kv.heads, len(forecasts), dim,
+            num_warps=config.warps, enable_fp_fusion=True,
         )  # fmt: skip
         return q, forecasts
 

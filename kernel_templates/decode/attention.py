@@ -100,9 +100,11 @@ def _launch(
         q, (pool or kv).pages, None if listed is None else kv.bias, listed, slots, part_out, part_lse,
         step.positions, step.first_blocks, scale, length, pool.slots if pool else 0,
         kv.heads, group, dim, max(triton.next_power_of_2(group), MIN_ROWS),
-        num_warps=config.warps, num_stages=config.stages,
+        num_warps=config.warps, num_stages=config.stages, enable_fp_fusion=True,
     )  # fmt: skip
-    _merge_splits[(batch * q_heads,)](part_out, part_lse, out, splits, dim, triton.next_power_of_2(splits))
+    _merge_splits[(batch * q_heads,)](
+        part_out, part_lse, out, splits, dim, triton.next_power_of_2(splits), enable_fp_fusion=True
+    )
     return out
 
 

@@ -34,7 +34,9 @@ class FetchPages(StepTemplate):
 
     def launch(self, config: FetchConfig, source: Tensor, target: Tensor, route: Tensor, count: Tensor) -> None:
         page_size, chunk = source[0].numel(), config.chunk_kib * 1024 // source.itemsize
-        move_pages[(config.programs,)](source, target, route, count, page_size, chunk, num_warps=config.warps)
+        move_pages[(config.programs,)](
+            source, target, route, count, page_size, chunk, num_warps=config.warps, enable_fp_fusion=True
+        )
 
     def reference(self, source: Tensor, target: Tensor, route: Tensor, count: Tensor) -> None:
         sources, targets = route[: int(count)].unbind(1)

@@ -86,7 +86,7 @@ class StepForecast(StepTemplate):
         scores = step.new_scores(kv.heads)
         _step_forecast[len(step) * kv.heads, triton.cdiv(scores.shape[2], config.windows)](
             forecast, kv.windows, scores, step.positions, step.first_blocks, scores.shape[2],
-            kv.heads, kv.head_dim, config.windows, num_warps=config.warps,
+            kv.heads, kv.head_dim, config.windows, num_warps=config.warps, enable_fp_fusion=True,
         )  # fmt: skip
         return scores
 
@@ -118,7 +118,7 @@ class StepSpeculation(StepTemplate):
         scores = step.new_scores(heads)
         _step_speculation[len(step) * heads, triton.cdiv(scores.shape[2], config.windows)](
             forecast, *partial, scores, step.positions, step.first_blocks, scores.shape[2],
-            heads, dim, config.windows, num_warps=config.warps,
+            heads, dim, config.windows, num_warps=config.warps, enable_fp_fusion=True,
         )  # fmt: skip
         return scores
 

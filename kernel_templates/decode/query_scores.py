@@ -96,11 +96,11 @@ class StepScores(StepTemplate):
         logits, lse = scores.new_empty(*grid, heads, config.windows), scores.new_empty(*grid, heads)
         _logits[grid](
             q, kv.windows, logits, lse, step.positions, step.first_blocks, scale,
-            kv.heads, group, kv.head_dim, heads, config.windows, num_warps=config.warps,
+            kv.heads, group, kv.head_dim, heads, config.windows, num_warps=config.warps, enable_fp_fusion=True,
         )  # fmt: skip
         _sum_softmax[grid](
             logits, lse, scores, step.positions, scores.shape[2], kv.heads, group, heads, config.windows,
-            num_warps=config.warps,
+            num_warps=config.warps, enable_fp_fusion=True,
         )  # fmt: skip
         return scores
 

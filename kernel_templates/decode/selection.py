@@ -97,7 +97,7 @@ class StepSelection(StepTemplate):
             scores, kv.importance, listed, step.positions, step.first_blocks,
             scores.shape[2], listed.shape[2], budget.total, budget.local, budget.init, budget.tail,
             kv.heads, blocks, triton.next_power_of_2(listed.shape[2]),
-            num_warps=min(max(blocks // (32 * config.per_thread), 1), 32),
+            num_warps=min(max(blocks // (32 * config.per_thread), 1), 32), enable_fp_fusion=True,
         )  # fmt: skip
         return listed
 

@@ -103,6 +103,7 @@ def _launch(
         x.scales, weight.scales, bias, factor, tokens,
         inputs, outputs, ending, config.tokens, config.columns, DEPTH, config.band, config.fast, config.fast,
         num_warps=8 if config.tokens * config.columns > 64 * 128 else 4, num_stages=config.stages,
+        enable_fp_fusion=True,
     )  # fmt: skip
     return out
 

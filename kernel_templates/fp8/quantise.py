@@ -56,7 +56,7 @@ def _launch(config: QuantiseConfig, x: Tensor, gain: Tensor | None, eps: float) 
     out = Scaled.empty(tokens, columns, x.device)
     _quantise[(tokens,)](
         x, gain, *out, eps, columns, width, "" if config.keep else "evict_first", x.is_cpu,
-        num_warps=min(max(width // (32 * config.per_thread), 1), 32),
+        num_warps=min(max(width // (32 * config.per_thread), 1), 32), enable_fp_fusion=True,
     )  # fmt: skip
     return out
 

@@ -76,7 +76,7 @@ def launch_block_scores(
     q_tiles = TensorDescriptor.from_tensor(q.flatten(1), [BLOCK_TOKENS, kv.head_dim])
     _block_scores[(triton.cdiv(batch.blocks, blocks - 1), len(batch.table), kv.heads)](
         q_tiles, kv.windows, lse, scores, batch.table, scale, scores.shape[2], budget.total, budget.local,
-        kv.heads, q.shape[1] // kv.heads, kv.head_dim, blocks, **options,
+        kv.heads, q.shape[1] // kv.heads, kv.head_dim, blocks, **options, enable_fp_fusion=True,
     )  # fmt: skip
     return scores
 

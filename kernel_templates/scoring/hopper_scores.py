@@ -4,6 +4,8 @@ In a wgmma result a thread holds four rows and every fourth pair of columns. Row
 a thread's four rows are heads of one token, and the four windows of a block are in one thread.
 """
 
+from typing import NamedTuple
+
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
@@ -15,6 +17,18 @@ from nosa_tune.kernel_templates.layout import BLOCK, PER_BLOCK, STRIDE
 
 ROWS, BLOCKS = gl.constexpr(128), gl.constexpr(16)  # of a tile, whose column is 16 * (window % 4) + block
 COLUMNS = gl.constexpr(BLOCKS.value * PER_BLOCK.value)
+
+
+class Stream(NamedTuple):
+    """One KV head's windows on their way through a ring of buffers, a tile in each step."""
+
+    windows: tma.tensor_descriptor
+    first_block: gl.tensor
+    column: gl.tensor
+    first_pass: gl.tensor  # its steps
+    steps: gl.tensor
+    buffers: gl.shared_memory_descriptor
+    filled: gl.shared_memory_descriptor
 
 
 @gluon.jit
@@ -33,7 +47,7 @@ def _sum_heads(weights: gl.tensor, HEADS: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
-def _request(stream: gl.tuple, step: gl.tensor) -> None:
+def _request(stream: Stream, step: gl.tensor) -> None:
     """Starts loading a step's windows. The steps of the second pass follow those of the first."""
     windows, first_block, column, first_pass, steps, buffers, filled = stream
     stage, tile = step % buffers.shape[0], gl.where(step < first_pass, step, step - first_pass)
@@ -43,8 +57,8 @@ def _request(stream: gl.tuple, step: gl.tensor) -> None:
 
 
 @gluon.jit
-def _products(queries: gl.tensor, stream: gl.tuple, step: gl.tensor) -> gl.tensor:
-    buffers, filled = stream[5], stream[6]
+def _products(queries: gl.tensor, stream: Stream, step: gl.tensor) -> gl.tensor:
+    buffers, filled = stream.buffers, stream.filled
     STAGES: gl.constexpr = buffers.shape[0]
     mbarrier.wait(filled.index(step % STAGES), step // STAGES & 1)
     nothing = gl.zeros([ROWS, COLUMNS], gl.float32, mma_layout(COLUMNS))
@@ -73,7 +87,7 @@ def hopper_scores(
     steps = first_pass + gl.cdiv(candidates_end, BLOCKS)
     filled = new_barriers(STAGES, 1)
     buffers = gl.allocate_shared_memory(windows.dtype, [STAGES, COLUMNS, DIM], gl.NVMMASharedLayout(128, 16, 2))
-    stream = (windows, first_block, head * DIM, first_pass, steps, buffers, filled)
+    stream = Stream(windows, first_block, head * DIM, first_pass, steps, buffers, filled)
     for ahead in range(STAGES):
         _request(stream, ahead)
     q_token, q_member = _token_and_head(HEADS, OPERAND)

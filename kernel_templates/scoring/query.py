@@ -70,14 +70,14 @@ class QueryScores(Template):
             hopper_scores[grid](
                 q, tiles(by_place_in_block, [WINDOWS_PER_BLOCK, BLOCKS.value, kv.head_dim]), scores, batch.table,
                 scale, scores.shape[2], budget.total, budget.local, kv.heads, group, *tile, config.stages,
-                maxnreg=168,  # three programs to a multiprocessor
+                enable_fp_fusion=True, maxnreg=168,  # three programs to a multiprocessor
             )  # fmt: skip
             return scores
         lse = q.new_empty(q.shape[:2], dtype=torch.float32)
         normaliser[grid](
             q, TensorDescriptor.from_tensor(windows, [config.windows, kv.head_dim]), lse, batch.table,
             scale, budget.total, kv.heads, group, kv.head_dim, *tile, config.windows,
-            num_warps=config.rows // 16, num_stages=config.stages,
+            num_warps=config.rows // 16, num_stages=config.stages, enable_fp_fusion=True,
         )  # fmt: skip
         return launch_block_scores(
             q, kv, batch, budget, lse, scale, config.second_blocks, num_stages=config.second_stages

@@ -2,10 +2,12 @@
 
 from contextlib import closing
 from dataclasses import replace
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
+from triton.runtime import JITFunction
 
 from nosa_tune import Budget
 from nosa_tune.basics.gpu import Gpu
@@ -69,6 +71,22 @@ def test_the_fast_algorithms_use_wgmma_and_invalidate_every_barrier(compiler, na
     kernels = compiler.call(300, describe, name, TEMPLATES[name].starting_points()[1], 90)
     assert any(kernel["wgmma.mma_async"] for kernel in kernels)
     assert all(kernel["mbarrier.init"] <= kernel["mbarrier.inval"] for kernel in kernels)
+
+
+def unfused_kernels():
+    """The names of those that would follow Triton's default, among every algorithm of every template."""
+    step = replace(NOSA, phase="decode", batch=4, queries=1)
+    with mock.patch.object(JITFunction, "run", autospec=True) as run:
+        for template in TEMPLATES.values():
+            work = step if template.phase == "decode" else NOSA
+            for config in template.starting_points():
+                template.launch(config, *template.example(work, torch.device("meta")))
+    assert run.call_count > len(TEMPLATES)
+    return {call.args[0].__name__ for call in run.call_args_list if not call.kwargs.get("enable_fp_fusion")}
+
+
+def test_every_launch_asks_for_fused_multiply_adds(compiler):
+    assert compiler.call(300, unfused_kernels) == set()
 
 
 def test_every_shipped_config_compiles_and_fits_shared_memory(compiler):
