@@ -50,7 +50,8 @@ class Sampler:
             return {}
         with warnings.catch_warnings(action="ignore", category=optuna.exceptions.ExperimentalWarning):
             evaluator = optuna.importance.PedAnovaImportanceEvaluator(target_quantile=0.3)
-        return optuna.importance.get_param_importances(self._study, evaluator=evaluator)
+        shares = optuna.importance.get_param_importances(self._study, evaluator=evaluator)
+        return dict(sorted(shares.items(), key=lambda one: (-one[1], one[0])))  # Optuna's ties differ from run to run
 
     def _suggestion(self) -> Json:
         trial = self._study.ask(self._choices)
