@@ -143,4 +143,4 @@ def test_the_product_for_few_tokens_uses_wgmma_and_pipelines_its_loads(compiler,
     assert config.flaw(step, Gpu("any", 90)) is None
     *_, kernel = compiler.call(300, describe, name, config, 90, step)
     assert kernel["wgmma.mma_async"]
-    assert kernel["shared"] >= config.stages * (64 + 16) * 256
+    assert kernel["shared"] == config.stages * (64 + 16) * 256
