@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from nosa_tune.kernel_templates.examples import HEAD_SHAPE, randn
+from nosa_tune.kernel_templates.fp8.scaled import Scaled
 from nosa_tune.kernel_templates.template import Arguments, Cost, Template
 from nosa_tune.kernel_templates.workload import Workload
 
@@ -60,6 +61,9 @@ class GateUpMatrix(Matrix):
 
 class AddingMatrix(Matrix):
     """The last two arguments are a factor for the product, and the residual stream that it is added to."""
+
+    def reference(self, x: Tensor | Scaled, weight: Tensor | Scaled, factor: float, states: Tensor) -> None:
+        states.copy_(torch.addmm(states.float(), x.float(), weight.float().T, alpha=factor))
 
     def residual(self, workload: Workload, device: torch.device) -> tuple[float, Tensor]:
         return 0.75, randn(workload, device, workload.tokens, workload.hidden)

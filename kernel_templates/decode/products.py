@@ -119,9 +119,6 @@ class StepAdding(StepProduct, AddingMatrix):
         else:
             few_tokens(config.tile, "add", x, weight, states, factor=factor)
 
-    def reference(self, x: Tensor, weight: Tensor, factor: float, states: Tensor) -> None:
-        states.copy_(torch.addmm(states.float(), x.float(), weight.float().T, alpha=factor))
-
     def starting_points(self) -> list[Config]:
         ours = StepProductConfig("few_tokens")
         return [StepProductConfig(), ours, ours.but(depth=256), ours.but(columns=32, depth=256, stages=4)]

@@ -179,9 +179,6 @@ class AddingProduct(Product, AddingMatrix):
         else:
             _launch(config, "add", x, weight, states, factor=factor)
 
-    def reference(self, x: Scaled, weight: Scaled, factor: float, states: Tensor) -> None:
-        states.copy_(torch.addmm(states.float(), x.float(), weight.float().T, alpha=factor))
-
     def example(self, workload: Workload, device: torch.device) -> Arguments:
         return *self.quantised(workload, device), *self.residual(workload, device)
 
