@@ -15,7 +15,8 @@ from nosa_tune.basics.fingerprint import digest
 from nosa_tune.basics.host import cores as usable_cores
 from nosa_tune.errors import InputError, SearchError
 from nosa_tune.runtime.methods import tunables
-from nosa_tune.search.core.gpus import MOST_COMPILERS, GpuWorkers, environments, insist, stamp_of
+from nosa_tune.search.core.gpus import MOST_COMPILERS, GpuWorkers, insist, stamp_of, workers_for
+from nosa_tune.search.core.nursery import Nursery
 from nosa_tune.search.core.workers import START_SECONDS, Failure, Lost, Pool, Result, Stopped, Worker
 
 PLACEMENT_SECONDS = 120  # for Ray to start an actor, or to start it again
@@ -30,7 +31,8 @@ class _Host:
 
     def __init__(self, device: torch.device) -> None:
         cores = usable_cores() // max(self._gpus_on_this_node(), 1)
-        self.device, self.workers = device, list(map(Worker, environments(device, cores)))
+        [gpu] = workers_for([device], cores)
+        self.device, self.workers = device, [*gpu.measurer, *(gpu.compilers or ())]
 
     def describe(self) -> tuple[dict[str, Any], str, int]:
         return stamp_of(self.device), _code(), len(self.workers)
@@ -49,7 +51,7 @@ class _Host:
 
 class _RemoteWorker(Worker):
     def __init__(self, host: Any, index: int) -> None:
-        super().__init__({})
+        super().__init__(Nursery({}))  # which it never starts
         self._host, self._index = host, index
 
     def call(self, seconds: float, function: Callable[..., Result], *arguments: Any) -> Result:

@@ -7,6 +7,7 @@ from statistics import geometric_mean
 
 import triton
 
+from nosa_tune.basics import host
 from nosa_tune.basics.gpu import Gpu
 from nosa_tune.db.records import Json, Winner
 from nosa_tune.dispatch.dispatcher import Dispatcher
@@ -35,7 +36,7 @@ class Refresher:
     """
 
     def __init__(self, workers: GpuWorkers, custom: Iterable[Template] = ()) -> None:
-        self.workers, self.compilers = workers, workers.compilers or compiler_pool()
+        self.workers, self.compilers = workers, workers.compilers or compiler_pool(host.cores())
         self.known = tunables() | {template.name: template for template in custom}
 
     def run(self, winners: Sequence[Winner], report: Report) -> None:

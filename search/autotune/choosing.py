@@ -23,7 +23,7 @@ from nosa_tune.search.autotune.call import Call
 from nosa_tune.search.autotune.naming import DTYPES, label_of
 from nosa_tune.search.autotune.summary import totals
 from nosa_tune.search.autotune.tuning import trials_for, tune
-from nosa_tune.search.core.workers import IN_A_WORKER
+from nosa_tune.search.core.nursery import IN_A_WORKER
 
 UNLAUNCHABLE = OutOfResources, CompileTimeAssertionFailure, PTXASError  # raised before anything runs
 

@@ -10,11 +10,11 @@ import triton
 from nosa_tune.basics import host
 from nosa_tune.basics.gpu import Gpu, parse_device
 from nosa_tune.errors import SearchError
+from nosa_tune.search.core.nursery import Nursery
 from nosa_tune.search.core.workers import Failure, Pool, Result, Worker
 
-MOST_COMPILERS, COMPILER_BYTES = 16, 1 << 30  # each holds PyTorch in memory
+MOST_COMPILERS, COMPILER_BYTES = 16, 1 << 30  # the compiler's own memory, for a large kernel
 PATIENCE_SECONDS = 900  # for the steps that try no new candidate
-Environment = dict[str, str]
 
 
 @dataclass(eq=False)
@@ -47,17 +47,10 @@ def stamp_of(device: torch.device) -> dict[str, Any]:
     return {"gpu": gpu.name, "arch": gpu.arch, "triton": triton.__version__, "torch": str(torch.__version__)}
 
 
-def environments(device: torch.device, cores: int) -> list[Environment]:
-    """For the measuring worker, and then for each compiler. Two cores stay free to launch and to steer."""
-    if device.type != "cuda":
-        return [{"TRITON_INTERPRET": "1"}]
-    compilers = max(min(cores - 2, host.free_memory() // COMPILER_BYTES - 2, MOST_COMPILERS), 1)
-    return [{"TRITON_INTERPRET": "0"}, *[{"TRITON_INTERPRET": "0", "OMP_NUM_THREADS": "1"}] * compilers]
-
-
-def compiler_pool() -> Pool:
-    """For a machine that compiles for a GPU which it does not have."""
-    return Pool(list(map(Worker, environments(torch.device("cuda"), host.cores() + 2)[1:])))
+def compiler_pool(cores: int) -> Pool:
+    nursery = Nursery({"TRITON_INTERPRET": "0", "OMP_NUM_THREADS": "1"})
+    count = min(cores, host.free_memory() // COMPILER_BYTES - 2, MOST_COMPILERS)
+    return Pool([Worker(nursery) for _ in range(max(count, 1))])
 
 
 def local_gpus(name: torch.device | str | None) -> list[GpuWorkers]:
@@ -69,11 +62,12 @@ def local_gpus(name: torch.device | str | None) -> list[GpuWorkers]:
     return workers_for(devices)
 
 
-def workers_for(devices: list[torch.device]) -> list[GpuWorkers]:
-    """No process starts until it is first called."""
-    measuring, *compiling = environments(devices[0], host.cores() + 1 - len(devices))
-    compilers = Pool(list(map(Worker, compiling))) if compiling else None
-    return [GpuWorkers(device, stamp_of(device), Pool([Worker(measuring)]), compilers) for device in devices]
+def workers_for(devices: list[torch.device], cores: int | None = None) -> list[GpuWorkers]:
+    """No process starts until it is first called. One core stays free to steer, and one for each GPU to launch."""
+    on_gpu = devices[0].type == "cuda"
+    nursery = Nursery({"TRITON_INTERPRET": str(int(not on_gpu))})
+    compilers = compiler_pool((cores or host.cores()) - 1 - len(devices)) if on_gpu else None
+    return [GpuWorkers(device, stamp_of(device), Pool([Worker(nursery)]), compilers) for device in devices]
 
 
 def insist(worker: Worker, step: str, function: Callable[..., Result], *arguments: Any) -> Result:

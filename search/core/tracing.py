@@ -57,6 +57,11 @@ class _Trace(TorchDispatchMode):
         self._names: dict[Any, str] = {}
         self._started, self._made = False, 0
 
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """Or each compiler would spend seconds importing it."""
+        return False
+
     def begin(self, arguments: Any) -> None:
         for index, tensor in enumerate(_tensors_in(arguments)):
             self._names.setdefault(tensor.untyped_storage(), f"argument {index}")

@@ -4,26 +4,26 @@ import os
 import pickle
 import queue
 import signal
-import subprocess
-import sys
 import tempfile
 import threading
-import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from multiprocessing.connection import Connection, Pipe
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from multiprocessing.connection import Connection
 from typing import Any, TypeVar
 
+import psutil
 import torch
+from triton import knobs
 from triton.compiler import CompilationError
+from triton.runtime.cache import triton_key
 from triton.runtime.errors import OutOfResources, PTXASError
 
 from nosa_tune.db.records import Status
 from nosa_tune.errors import CapacityError
+from nosa_tune.search.core.nursery import Nursery, fork_on_request
 
 Result = TypeVar("Result")
-START_SECONDS = 300
-IN_A_WORKER = "NOSA_TUNE_WORKER"  # set in its environment, so that it starts no search of its own
+START_SECONDS, END_SECONDS = 300, 10
 
 
 class Failure(Exception):
@@ -48,10 +48,11 @@ class Lost(Exception):
 class Worker:
     """One process, started on the first call and again after any that may have left it unsound."""
 
-    def __init__(self, environment: Mapping[str, str]) -> None:
-        self._environment, self._lock = environment, threading.Lock()
-        self._process: subprocess.Popen[bytes] | None = None
+    def __init__(self, nursery: Nursery) -> None:
+        self._nursery, self._lock = nursery, threading.Lock()
+        self._process: psutil.Process | None = None
         self._closed = False
+        nursery.users.add(self)
 
     def call(self, seconds: float, function: Callable[..., Result], *arguments: Any) -> Result:
         try:
@@ -59,7 +60,7 @@ class Worker:
                 self._start()
             self._connection.send((function, arguments))
             reply = self._receive(seconds)
-        except (EOFError, OSError):
+        except (EOFError, OSError, psutil.NoSuchProcess):
             self._log.seek(0)
             last_line = self._log.read().decode(errors="replace").strip().rpartition("\n")[2]
             reply = Failure(Status.CRASH, last_line or "the worker died")
@@ -76,26 +77,16 @@ class Worker:
     def close(self) -> None:
         self._closed = True
         self._kill()
+        self._nursery.leave(self)
 
     def _start(self) -> None:
-        with self._lock:
-            if self._closed:
-                raise Stopped
-            self._connection, theirs = Pipe()
-            self._log = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as the process)
-            path = list(map(str, sys.path))
-            code = f"import sys; sys.path = {path!r}; import {__name__} as me; me.serve(*map(int, sys.argv[1:]))"
-            self._process = subprocess.Popen(
-                [sys.executable, "-c", code, str(theirs.fileno()), str(os.getpid())],
-                env={**os.environ, **self._environment, IN_A_WORKER: "1"},
-                stdin=subprocess.DEVNULL,
-                stdout=self._log,
-                stderr=self._log,
-                pass_fds=[theirs.fileno()],
-                start_new_session=True,  # Ctrl-C goes to the coordinator alone
-            )
-            theirs.close()
-        self._receive(START_SECONDS)
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as the process)
+        self._connection = self._nursery.fork(self._log)
+        if isinstance(pid := self._receive(START_SECONDS), Failure):
+            raise pid
+        self._process = psutil.Process(pid)
+        if self._closed:
+            raise EOFError
 
     def _receive(self, seconds: float) -> Any:
         if self._connection.poll(seconds):
@@ -104,10 +95,11 @@ class Worker:
 
     def _kill(self) -> None:
         with self._lock:
-            if self._process is not None:
-                os.killpg(self._process.pid, signal.SIGKILL)  # with any ptxas that it started
-                self._process.wait()
-                self._process = None
+            process, self._process = self._process, None
+            if process is not None and process.is_running():
+                with suppress(ProcessLookupError, psutil.TimeoutExpired):
+                    os.killpg(process.pid, signal.SIGKILL)  # with any ptxas that it started
+                    process.wait(END_SECONDS)
 
 
 class Pool:
@@ -122,6 +114,9 @@ class Pool:
     def __len__(self) -> int:
         return len(self._workers)
 
+    def __iter__(self) -> Iterator[Worker]:
+        return iter(self._workers)
+
     @contextmanager
     def borrow(self) -> Iterator[Worker]:
         worker = self._idle.get()
@@ -135,11 +130,15 @@ class Pool:
             worker.close()
 
 
-def serve(descriptor: int, parent: int) -> None:
-    """A worker's life."""
-    threading.Thread(target=_outlive_no_one, args=(parent,), daemon=True).start()
-    connection = Connection(descriptor)
-    connection.send("ready")
+def main(descriptor: int, parent: int) -> None:
+    """What a nursery runs."""
+    if not knobs.runtime.interpret:
+        triton_key()  # every compile needs it
+    fork_on_request(descriptor, parent, _serve)
+
+
+def _serve(connection: Connection) -> None:
+    connection.send(os.getpid())
     while True:
         request = connection.recv_bytes()
         try:
@@ -160,12 +159,6 @@ def _cuda_works() -> bool:
     except RuntimeError:
         return False
     return True
-
-
-def _outlive_no_one(parent: int) -> None:
-    while os.getppid() == parent:
-        time.sleep(0.2)
-    os.killpg(0, signal.SIGKILL)
 
 
 def _status_of(error: Exception) -> Status:

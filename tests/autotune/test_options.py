@@ -14,6 +14,7 @@ from nosa_tune.db.store import Store
 from nosa_tune.search.autotune import naming, options
 from tests.autotune.kernels import (
     LARGEST_WINS,
+    accumulate,
     block_of,
     blocks,
     call,
@@ -185,12 +186,12 @@ def test_a_backward_pass_tunes(db):
 
 
 def test_it_runs_under_torch_compile():
-    kernel = nosa_tune.autotune(blocks(16, 32), ["n"])(double)
+    kernel = nosa_tune.autotune(blocks(16, 32), ["n"])(accumulate)  # Inductor takes no kernel with a default argument
 
     @torch.compile(backend="inductor" if DEVICE.type == "cuda" else "eager")
     def doubled(x):
-        kernel[grid(50)](x + 1, out := torch.zeros_like(x), 50)
-        return out - 2
+        kernel[grid(50)](x, total := x + 1, x, 50)
+        return total - 1
 
     x = torch.randn(50, device=DEVICE)
     torch.testing.assert_close(doubled(x), 2 * x)

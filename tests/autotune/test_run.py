@@ -89,7 +89,7 @@ def test_it_resumes_after_kill_9_and_processes_share_the_work(start, db):
     while len(first := measured(db)) < 2:
         assert killed.poll() is None, killed.communicate()
         time.sleep(0.05)
-    workers = psutil.Process(killed.pid).children()
+    workers = psutil.Process(killed.pid).children(recursive=True)
     killed.kill()
     finish(killed, code=-9)
     assert all(worker.status() == psutil.STATUS_ZOMBIE for worker in psutil.wait_procs(workers, timeout=10)[1])

@@ -21,6 +21,7 @@ from nosa_tune.runtime.engine import Engine
 from nosa_tune.runtime.methods import METHODS
 from nosa_tune.runtime.random_weights import random_weights
 from nosa_tune.search.core.compiling import compile_only
+from nosa_tune.search.core.nursery import Nursery
 from nosa_tune.search.core.workers import Worker
 from tests.support.kernels import SMALL, workload
 
@@ -38,7 +39,7 @@ NOSA = workload(
 
 @pytest.fixture(scope="module")
 def compiler():
-    with closing(Worker({"TRITON_INTERPRET": "0"})) as worker:
+    with closing(Worker(Nursery({"TRITON_INTERPRET": "0"}))) as worker:
         yield worker
 
 
@@ -127,7 +128,7 @@ def test_a_step_with_a_pool_compiles(compiler, method, changes, scoring):
 def test_a_kernel_has_one_cache_key_whatever_was_compiled_before(compiler):
     config = TEMPLATES["token_tail"].config()
     compiler.call(300, describe, "core", TEMPLATES["core"].config(), 90)
-    with closing(Worker({"TRITON_INTERPRET": "0"})) as fresh:
+    with closing(Worker(Nursery({"TRITON_INTERPRET": "0"}))) as fresh:
         assert fresh.call(300, describe, "token_tail", config, 90) == compiler.call(
             300, describe, "token_tail", config, 90
         )

@@ -117,6 +117,6 @@ def test_what_does_not_fit_is_skipped_with_a_reason():
 
 def test_strict_names_the_search_for_a_question_on_a_cached_document():
     with pytest.raises(nosa_tune.NotTunedError, match="--batch 1 --seqlen 4 --cached 124`"):
-        nosa_tune.load("tiny", method="dense", device="cpu", strict=True).plan(4, cached=100)
-    nosa_tune.tune("tiny", methods="dense", device="cpu", batch=1, seqlens=4, cached=124, trials=1)
-    assert nosa_tune.load("tiny", method="dense", device="cpu", strict=True).plan(4, cached=100).source == "database"
+        nosa_tune.load("tiny", method="dense", strict=True).plan(4, cached=100)
+    nosa_tune.tune("tiny", methods="dense", batch=1, seqlens=4, cached=124, trials=1)
+    assert nosa_tune.load("tiny", method="dense", strict=True).plan(4, cached=100).source == "database"
