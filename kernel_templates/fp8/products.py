@@ -31,6 +31,10 @@ class ProductConfig(Config):
     stages: Literal[3, 4, 5, 6] = 3
     depth: Literal[128, 256, 512] = 128
 
+    @property
+    def step_tile(self) -> Tile:
+        return Tile(self.columns, self.depth, self.stages)
+
     def flaw(self, workload: Workload, gpu: Gpu) -> str | None:
         if self.fast and (workload.dtype != torch.bfloat16 or gpu.arch != HOPPER):
             return "fast sums are Hopper's, and too rough for float16"
@@ -41,7 +45,7 @@ class ProductConfig(Config):
         if self.product == "few_tokens":
             if self.fast or (self.tokens, self.band) != (ProductConfig.tokens, ProductConfig.band):
                 return "it has no tiles of tokens, and nothing to gain from fast sums"
-            return few_tokens_flaw(Tile(self.columns, self.depth, self.stages), 1, workload, gpu)
+            return few_tokens_flaw(self.step_tile, 1, workload, gpu)
         if self.depth != DEPTH:
             return "so deep a tile leaves too few stages"
         if self.tokens * self.columns > 128 * (256 if self.fast else 128):
@@ -93,8 +97,8 @@ def _launch(
     bias: Tensor | None = None, factor: float = 1.0,
 ) -> Tensor:  # fmt: skip
     if config.product == "few_tokens":
-        tile = Tile(config.columns, config.depth, config.stages)
-        return few_tokens(tile, ending, x.values, weight.values, out, (x.scales, weight.scales), bias, factor)
+        scales = x.scales, weight.scales
+        return few_tokens(config.step_tile, ending, x.values, weight.values, out, scales, bias, factor)
     (tokens, inputs), outputs = x.values.shape, len(weight.values)
     _product[(multiprocessors(out.device),)](
         TensorDescriptor.from_tensor(x.values, [config.tokens, DEPTH]),

@@ -36,6 +36,21 @@ def test_just_the_tiles_that_overflow_are_redone(name, kernel):
     assert tally.tolist()[:2] == [2, 2 * Tile.of(256 if kernel == "gluon" else config.rows, 16).rows]
 
 
+@pytest.mark.parametrize("kernel", ["triton", pytest.param("gluon", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("keys", [2200, 5130])
+def test_scores_are_right_when_an_early_window_outweighs_the_rest_beyond_float32(kernel, keys):
+    if kernel == "gluon" and GPU.arch != 90:
+        pytest.skip("needs Hopper")
+    template, work = TEMPLATES["query_scores"], workload(q_heads=32, head_dim=128, queries=24, keys=keys)
+    torch.manual_seed(0)
+    q, kv, *others = template.example(work, DEVICE)
+    kv.windows[:, :, 0], q[:, :, 0] = 0.0, 0.0
+    kv.windows[9, :, 0], q[3, 5, 0], q[-1, 22, 0] = 16.0, 128.0, 128.0
+    want = template.reference(q, kv, *others)
+    assert want[3, 0, 2] > 1
+    assert relative_error(template.launch(template.config(kernel=kernel), q, kv, *others), want) < 1e-4
+
+
 def test_a_layer_that_keeps_overflowing_turns_to_the_shifted_kernel(tmp_path, db):
     tensors = checkpoints.tiny_tensors()[0]
     for layer, size in enumerate((0.0, 30.0)):  # as Qwen2's can be, in a channel that RoPE hardly turns
