@@ -56,7 +56,8 @@ class LayerProblem(TunableProblem):
     method: str
     offload: bool
     winners: tuple[tuple[str, Config], ...]  # of its templates, which have each had their rechecks
-    finalists, race_seconds = 4, 4.0  # a card at its power limit varies by 3% from one layer to the next
+    # A card at its power limit varies by 3% from one layer to the next, and the best schedules differ by less.
+    finalists, race_seconds, most_races = 4, 4.0, 3
     compiles_ahead = False
 
     @property

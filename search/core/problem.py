@@ -46,7 +46,7 @@ class Problem(ABC):
 
     device: torch.device
     finalists = 3
-    race_seconds = 0.25
+    race_seconds, most_races = 0.25, 1
     has_reference = True  # if not, the configs are checked against each other
     compiles_ahead = True  # whether the compilers see each config before it is measured
 

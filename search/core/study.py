@@ -6,8 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property
-from statistics import geometric_mean
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 from nosa_tune.db.records import Json, Status, Winner
@@ -18,7 +17,7 @@ from nosa_tune.search.core.examining import examine
 from nosa_tune.search.core.gpus import PATIENCE_SECONDS, GpuWorkers, insist
 from nosa_tune.search.core.ledger import Ledger
 from nosa_tune.search.core.problem import Candidate, Problem
-from nosa_tune.search.core.timing import beats
+from nosa_tune.search.core.timing import knock_out
 from nosa_tune.search.core.tuner import Tuner
 from nosa_tune.search.core.workers import Failure, Result, Worker
 
@@ -132,15 +131,9 @@ class Study:
         default, rechecks = self.problem.starting_points()[0], self.problem.rechecks()
         with self.workers.measurer.borrow() as worker:
             entrants = self._finalists(worker, [incumbent, default], rechecks)
-            try:
-                latest = rechecks[-1] if rechecks else self.problem  # the worker has its inputs at hand
-                raced = worker.call(PATIENCE_SECONDS, measuring.race, latest, entrants, latest.race_seconds)
-            except Failure:  # there is no telling whose fault that was, so their own measurements decide
-                raced = [[self.ledger.time(config) or math.inf] for config in entrants]
-        rounds = dict(zip(entrants, raced, strict=True))
-        times = {config: max(round(geometric_mean(rounds[config]), 2), 0.01) for config in entrants}
-        challengers = [config for config in entrants if beats(rounds[config], rounds[entrants[0]])]
-        winner = min(challengers, key=times.__getitem__, default=entrants[0])
+            latest = rechecks[-1] if rechecks else self.problem  # the worker has its inputs at hand
+            winner, raced = knock_out(entrants, partial(self._race, worker, latest), latest.most_races)
+        times = {config: max(round(time, 2), 0.01) for config, time in raced.items()}
         facts, _ = self._examine(self.problem.as_stored(), winner)
         crowned = Winner(
             **self.ledger.identity,
@@ -154,6 +147,12 @@ class Study:
         )
         self.tuner.store.save(crowned := replace(crowned, confirmed=crowned.confirmed_with(stored)))
         return crowned
+
+    def _race(self, worker: Worker, problem: Problem, configs: Sequence[Candidate]) -> list[list[float]]:
+        try:
+            return worker.call(PATIENCE_SECONDS, measuring.race, problem, configs, problem.race_seconds)
+        except Failure:  # there is no telling whose fault that was, so their own measurements decide
+            return [[self.ledger.time(config) or math.inf] for config in configs]
 
     def _finalists(self, worker: Worker, holders: list[Candidate], rechecks: Sequence[Problem]) -> list[Candidate]:
         """The holders and the fastest few, among the configs that pass the rechecks."""

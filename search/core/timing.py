@@ -5,11 +5,13 @@ import random
 import time
 from collections.abc import Callable, Sequence
 from functools import cache
-from statistics import fmean, stdev
+from statistics import fmean, geometric_mean, stdev
+from typing import TypeVar
 
 import torch
 
 Run = Callable[[], object]
+Entrant = TypeVar("Entrant")
 BALLAST_SECONDS = 0.002  # roughly
 LEAST_GAIN = 0.003
 
@@ -61,6 +63,23 @@ def beats(challenger: Sequence[float], incumbent: Sequence[float]) -> bool:
     gains = [math.log(theirs / ours) for ours, theirs in zip(challenger, incumbent, strict=True)]
     standard_error = stdev(gains) / math.sqrt(len(gains)) if len(gains) > 1 else 0.0
     return fmean(gains) > max(2 * standard_error, LEAST_GAIN)
+
+
+def knock_out(
+    entrants: Sequence[Entrant], race: Callable[[Sequence[Entrant]], list[list[float]]], most_races: int
+) -> tuple[Entrant, dict[Entrant, float]]:
+    """The winner, and each entrant's time. The first entrant wins unless it is beaten.
+
+    Those that the leader has not beaten race again, and all their rounds count.
+    """
+    holder, rounds = entrants[0], {one: list[float]() for one in entrants}
+    for _ in range(most_races):
+        for one, times in zip(entrants, race(entrants), strict=True):
+            rounds[one] += times
+        leader = min(entrants, key=lambda one: geometric_mean(rounds[one]))
+        if len(entrants := [one for one in entrants if not beats(rounds[leader], rounds[one])]) == 1:
+            break
+    return holder if holder in entrants else leader, {one: geometric_mean(times) for one, times in rounds.items()}
 
 
 def _queue(run: Run, reset: Run, device: torch.device) -> tuple[torch.cuda.Event, torch.cuda.Event]:

@@ -15,7 +15,7 @@ from nosa_tune.kernel_templates.rms_norm import RmsNorm, RmsNormConfig
 from nosa_tune.search.core.gpus import local_gpus
 from nosa_tune.search.core.sampler import Sampler
 from nosa_tune.search.core.study import Study
-from nosa_tune.search.core.timing import beats
+from nosa_tune.search.core.timing import beats, knock_out
 from nosa_tune.search.core.tuner import Tuner
 from nosa_tune.search.history import History
 from nosa_tune.search.templates import TemplateProblem
@@ -105,6 +105,22 @@ def test_a_gain_inside_the_noise_is_none():
     assert all(wins(0.06, 0.03) for _ in range(200))
     assert not wins(0.002, 0.0)
     assert wins(0.004, 0.0)
+
+
+def test_entrants_race_again_until_a_small_gain_shows():
+    noise, speeds, raced = random.Random(0), {"holder": 1.0, "slow": 1.2, "better": 0.98}, []
+
+    def race(entrants):
+        raced.append(entrants)
+        return [[speeds[one] * noise.lognormvariate(0, 0.03) for _ in range(36 // len(entrants))] for one in entrants]
+
+    once, thrice = (sum(knock_out(list(speeds), race, most)[0] == "better" for _ in range(100)) for most in (1, 3))
+    assert once < 60 < 85 < thrice
+    assert {tuple(entrants) for entrants in raced} == {tuple(speeds), ("holder", "better")}
+    assert knock_out(["holder", "tied"], lambda entrants: [[1.0], [0.999]], 3) == (
+        "holder",
+        {"holder": 1.0, "tied": 0.999},
+    )
 
 
 def test_optuna_finds_the_floor_of_a_bowl_sooner_than_random_search():
