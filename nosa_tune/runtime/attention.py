@@ -24,7 +24,7 @@ from nosa_tune.kernel_templates.examples import attention_inputs
 from nosa_tune.kernel_templates.layout import BLOCK_TOKENS, LayerKV, logit_scale
 from nosa_tune.kernel_templates.scoring.forecast import ForecastScores
 from nosa_tune.kernel_templates.scoring.query import QueryScores
-from nosa_tune.kernel_templates.selection import Selection, has_tails
+from nosa_tune.kernel_templates.selection import Picks, Selection, has_tails
 from nosa_tune.kernel_templates.template import Config, Rehearsal
 from nosa_tune.kernel_templates.workload import Workload
 
@@ -69,20 +69,24 @@ def _attend_span(
     out: Tensor,
 ) -> None:
     algorithm, budget = cast(SparseConfig, kernels.plan.schedule).attention, kernels.budget
-    if not has_tails(span, budget):
-        scores = None
-    elif forecast is None:
-        scores = kernels[QueryScores](q, kv, span, budget, scale)
-    else:
-        scores = kernels[ForecastScores](forecast, kv, span, budget)
-    arguments = (q, kv, span, kernels[Selection](scores, kv, span, budget), budget, scale)
+    arguments = (q, kv, span, _select(kernels, q, kv, span, scale, forecast), budget, scale)
     if algorithm == "per_token":
         kernels[PerToken](*arguments, out)
     elif algorithm == "mixed":
         kernels[Mixed](*arguments, out, tally)
     else:
-        tail = Partials.empty(0, q) if scores is None else kernels[TAILS[algorithm]](*arguments)
+        tail = kernels[TAILS[algorithm]](*arguments) if has_tails(span, budget) else Partials.empty(0, q)
         kernels[Core](*arguments, tail, out, tally)
+
+
+def _select(kernels: Kernels, q: Tensor, kv: LayerKV, span: Batch, scale: float, forecast: Tensor | None) -> Picks:
+    if not has_tails(span, budget := kernels.budget):
+        scores = None
+    elif forecast is None:
+        scores = kernels[QueryScores](q, kv, span, budget, scale)
+    else:
+        scores = kernels[ForecastScores](forecast, kv, span, budget)
+    return kernels[Selection](scores, kv, span, budget)
 
 
 class SparseSchedule(Schedule):

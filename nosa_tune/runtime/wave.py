@@ -51,7 +51,7 @@ class Wave:
 
 
 class OffloadedWave(Wave):
-    """Layers take turns in two buffers on the device.
+    """Layers take turns in two buffers on the device, or in one if there is nothing to fetch.
 
     A second stream fetches the pages that the next layer already has while this one attends, and stores this
     layer's new pages to the host under its MLP.
@@ -65,7 +65,8 @@ class OffloadedWave(Wave):
         self._main, self._side = self._streams.current_stream(), self._streams.Stream()
         self._new = self._route(lambda piece: (piece.start // BLOCK_TOKENS, blocks_for(piece.stop)))
         self._held = self._route(lambda piece: (0, blocks_for(piece.start)))
-        self._buffers = [torch.empty_like(self._host_layer(0).pages, device=device) for _ in range(2)]
+        buffer = torch.empty_like(self._host_layer(0).pages, device=device)
+        self._buffers = [buffer, torch.empty_like(buffer) if len(self._held.sources) else buffer]
         with self._beside_compute():
             self._fetch(0)
         return self

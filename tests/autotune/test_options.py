@@ -186,7 +186,8 @@ def test_a_backward_pass_tunes(db):
 
 
 def test_it_runs_under_torch_compile():
-    kernel = nosa_tune.autotune(blocks(16, 32), ["n"])(accumulate)  # Inductor takes no kernel with a default argument
+    """Inductor takes no kernel with a default argument, and tunes on the real tensors."""
+    kernel = nosa_tune.autotune(blocks(16, 32), ["n"], restore_value=["total"])(accumulate)
 
     @torch.compile(backend="inductor" if DEVICE.type == "cuda" else "eager")
     def doubled(x):

@@ -15,8 +15,13 @@ from nosa_tune.runtime.decode.attention import SelectingDecode
 from nosa_tune.runtime.method import Method
 from nosa_tune.runtime.prefill import Prefill, Rows
 
+MOST_QUERIES = 16384  # at a time, since they and their outputs are held beside a span's partial results
+
 
 class SparsePrefill(Prefill):
+    def chunks(self) -> list[tuple[slice, Batch]]:
+        return self.wave.batch.split(min(self.chunk, MOST_QUERIES))
+
     def observe(self, layer: int, rows: slice, q: Tensor, forecasts: Tensor, kv: LayerKV, chunk: Batch) -> None:
         self.kernels[Compress](kv, chunk)
 
