@@ -79,14 +79,14 @@ class Refresher:
         tunable = self.known[winner.template]
         if launches and launches in winner.confirmed.values():
             return None
+        config = tunable.config.parse(winner.config)
+        if not isinstance(tunable, Template):
+            return _doubt_of_schedule(winner, tunable, config, current.values())
         if winner.gpu != self.workers.gpu.name:
             recorded = bool(winner.confirmed.get(triton.__version__))
             cause = "it launches something else now" if recorded else "its launches on this Triton are not recorded"
             return f"{cause}, so it must be timed on {winner.gpu}"
-        config = tunable.config.parse(winner.config)
-        if isinstance(tunable, Template):
-            return self._doubt_by_measuring(winner, tunable, config)
-        return _doubt_of_schedule(winner, tunable, config, current.values())
+        return self._doubt_by_measuring(winner, tunable, config)
 
     def _doubt_by_measuring(self, winner: Winner, template: Template, config: Config) -> str | None:
         problem = self._problem(winner)
