@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby
 
 from nosa_tune.db.records import Results
-from nosa_tune.reporting.bench import Cell
+from nosa_tune.reporting.bench import Cell, Throughput
 from nosa_tune.reporting.document import Heading, Part, Table
 from nosa_tune.reporting.folder import Measured
 from nosa_tune.reporting.words import budget_in_words, method_in_words
@@ -22,18 +22,29 @@ def summary_parts(measured: Measured, searched: Results) -> Iterator[Part]:
     for (gpu, model, dtype, batch), group in groupby(measured.cells, lambda cell: cell.table):
         cells = list(group)
         weights = ", with random weights" * cells[0].random_weights
-        yield Heading(f"{model} on {gpu}", 3)
-        yield f"Prefill in tokens per second, at batch {batch} in {dtype}{weights}."
+        yield Heading(f"{model} in {dtype} on {gpu}", 3)
+        yield f"Prefill in tokens per second, at batch {batch}{weights}.{_agreement(cells)}"
         yield _against_dense(cells)
     for (gpu, model, dtype), steps in groupby(measured.decode, lambda one: (one.gpu, one.model, one.dtype)):
         best = max(steps, key=lambda one: one.tokens_per_second)
         yield (
             f"Decode of {model} on {gpu} in {dtype} reaches {best.tokens_per_second:,.0f} tokens per second: "
             f"{best.method}{' with offload' * best.offload}, at {best.batch} x {format_length(best.seqlen)}."
+            + _agreement([best])
         )
     for gpu in sorted({winner.gpu for winner in searched.winners}):
         winners, plans = (sum(one.gpu == gpu for one in kind) for kind in (searched.winners, searched.plans))
         yield f"The search on {gpu} has {winners:,} tuned configs, in {plans:,} plans."
+
+
+def _agreement(cells: Sequence[Throughput]) -> str:
+    if not (kept := [cell.agreement.kept for cell in cells if cell.agreement]):
+        return ""
+    return f" The next token keeps {_span(kept, '.0%')} of a token's picks by query score."
+
+
+def _span(values: Sequence[float], style: str, unit: str = "") -> str:
+    return " to ".join(dict.fromkeys(f"{value:{style}}{unit}" for value in (min(values), max(values))))
 
 
 def _against_dense(cells: Sequence[Cell]) -> Table:
@@ -47,7 +58,7 @@ def _against_dense(cells: Sequence[Cell]) -> Table:
     def line(method: str, budget: str, row: dict[int, Cell]) -> list[str]:
         speeds = (f"{row[length].tokens_per_second:,.0f}" if length in row else "" for length in shown)
         gains = [cell.tokens_per_second / cell.published for cell in row.values() if cell.published]
-        published = " to ".join(dict.fromkeys(f"{gain:.1f}×" for gain in (min(gains), max(gains)))) if gains else ""
+        published = _span(gains, ".1f", "×") if gains else ""
         name = method_in_words(method, all(cell.offload for cell in row.values()))
         return [name, budget_in_words(budget), *speeds, _overtakes(row, dense) if budget else "", published]
 

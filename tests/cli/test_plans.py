@@ -4,6 +4,7 @@ import json
 from dataclasses import replace
 
 import pytest
+import torch
 
 from nosa_tune.db.records import TunedPlan
 from nosa_tune.db.store import Store
@@ -37,6 +38,16 @@ def test_show_gives_the_gain_and_fails_its_check_once_a_kernel_changes(run, stor
     assert result.code == 1
     assert "core: the kernel has changed" in result.out
     assert json.loads(run("show", "--json").out)["plans"][0]["stale"] == "core: the kernel has changed"
+
+
+@pytest.mark.parametrize("stale_core", [False, True])
+def test_a_schedule_holds_without_its_gpu_if_its_templates_do(run, db, stale_core):
+    absent, work = replace(H100, name="Absent"), replace(WORK, dtype=torch.bfloat16)
+    core = winner("core", work, absent, **{"triton": "3.1"} if stale_core else {})
+    Store(db, writable=True).save(core, winner("sparse_schedule", work, absent, triton="3.1"))
+    result = run("refresh")
+    assert ("its template core is stale" in result.out) == stale_core
+    assert ("Refreshed 0 of 2" if stale_core else "Refreshed 1 of 1") in result.out
 
 
 def test_an_export_survives_the_round_trip_and_a_windows_editor(run, store, tmp_path):

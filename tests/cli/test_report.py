@@ -8,6 +8,7 @@ import torch
 from nosa_tune.db.records import Measurement, TunedPlan
 from nosa_tune.db.store import Store
 from nosa_tune.kernel_templates import TEMPLATES
+from nosa_tune.reporting.agreement import Agreement
 from nosa_tune.reporting.folder import Measured
 from nosa_tune.reporting.stages import Stages
 from tests.support.kernels import workload
@@ -121,3 +122,11 @@ def test_it_opens_with_the_length_from_which_sparse_wins_and_names_budgets_in_wo
     assert page.row("paper (96 blocks)", 6)[1:] == ["51", "39", "31", "30", "from 256"]
     assert page.row("32 blocks (8 local, 1 by query)", 6)[-1] == "no"
     assert not any("96,24,16,1" in text for text in page.texts)
+
+
+def test_the_summary_of_a_preset_whose_picks_agree_says_how_much(run, tmp_path):
+    assert run("bench", "--model=tiny", "--method=dense", "--seqlen=64,128", "--out", tmp_path).code == 0
+    cells = zip(Measured.read(tmp_path).cells, (0.77, 0.7), strict=True)
+    Measured.add_to(tmp_path, *(replace(cell, agreement=Agreement(kept, 1.8)) for cell, kept in cells))
+    assert run("report", tmp_path).code == 0
+    assert "keeps 70% to 77% of" in (tmp_path / "report.md").read_text().partition("# Prefill of")[0]
