@@ -58,7 +58,8 @@ class NormedProduct(StepProduct):
 
     def starting_points(self) -> list[Config]:
         apart = NormedConfig("few_tokens")
-        return [NormedConfig(), apart, apart.but(fused_norm=True), apart.but(depth=256, fused_norm=True)]
+        deep = apart.but(depth=256, stages=4)
+        return [NormedConfig(), apart, deep, deep.but(fused_norm=True), deep.but(stages=5, fused_norm=True)]
 
     def example(self, workload: Workload, device: torch.device) -> Arguments:
         x, weight = self.operands(workload, device)
@@ -121,7 +122,7 @@ class StepAdding(StepProduct, AddingMatrix):
 
     def starting_points(self) -> list[Config]:
         ours = StepProductConfig("few_tokens")
-        return [StepProductConfig(), ours, ours.but(depth=256), ours.but(columns=32, depth=256, stages=4)]
+        return [StepProductConfig(), ours, ours.but(depth=256, stages=4), ours.but(columns=32, depth=512, stages=4)]
 
     def example(self, workload: Workload, device: torch.device) -> Arguments:
         return *self.operands(workload, device), *self.residual(workload, device)

@@ -7,8 +7,8 @@ import subprocess
 import tempfile
 from contextlib import suppress
 
-import torch
 import triton
+from triton.backends.nvidia import driver
 from triton.compiler import CompiledKernel
 
 from nosa_tune.basics.gpu import Gpu
@@ -35,8 +35,9 @@ def examine(problem: Problem, config: Candidate, gpu: Gpu) -> tuple[Json, Failur
     facts: Json = {name: max(usage[name] for usage in usages.values()) for name in sorted(names)}
     flaws = (_flaw(launch, usages[launch.kernel].get("registers", 0), gpu) for launch in launches)
     flaw = next(filter(None, flaws), None)
-    for kernel in usages if torch.cuda.is_available() and not flaw else ():
-        triton.runtime.driver.active.launcher_cls(kernel.src, kernel.metadata)  # a C stub for each signature
+    if problem.device.type == "cuda" and not flaw and hasattr(driver, "make_launcher"):
+        for kernel in usages:
+            driver.CudaLauncher(kernel.src, kernel.metadata)  # Triton 3.6 compiles a C stub for each signature
     return facts | {"launches": launch_digest}, flaw
 
 
