@@ -24,7 +24,7 @@ class Suite:
         """pytest's exit code. The user's own pytest settings have no say."""
         folder = Path(__file__).parent
         isolated = ["-c", os.devnull, f"--rootdir={folder}", "--noconftest", "-p", "no:cacheprovider"]
-        quiet = ["-q", "--assert=plain", "--disable-warnings", "--tb=short", "-rN"]
+        quiet = ["-q", "--assert=plain", "--disable-warnings", "--tb=short", "-rs"]
         table = ["--benchmark-columns=median,iqr,rounds", "--benchmark-time-unit=us"]
         return pytest.main(
             [str(folder / "test_speed.py"), *isolated, *quiet, *table, *pytest_arguments], plugins=[self]

@@ -19,7 +19,7 @@ def regress(folder, *flags):
     return subprocess.run([*command, "--baselines", folder], env=environment, capture_output=True, text=True)
 
 
-def test_a_slowdown_and_a_missing_baseline_each_fail(tmp_path):
+def test_a_slowdown_and_a_missing_baseline_each_fail_but_a_template_that_is_new_to_a_plan_does_not(tmp_path):
     assert regress(tmp_path, "--save").returncode == 0
     baseline = Baseline.read(tmp_path, GPU.name)
     names = {name.partition(":")[0]: name for name in baseline.microseconds}
@@ -28,13 +28,14 @@ def test_a_slowdown_and_a_missing_baseline_each_fail(tmp_path):
     assert names.keys() >= {"prefill, sparda with offload", "decode step, sparda with offload"}
 
     baseline.path.unlink()
-    for name in set(names.values()) - {names["compress in prefill"]}:
+    for name in set(names.values()) - {names["compress in prefill"], names["decode step, sparda with offload"]}:
         baseline.save(name, 1e12)
     baseline.save(names["core in prefill"], 0.001)
     result = regress(tmp_path)
     assert result.returncode == 1
     assert (result.stdout.count("% slower"), result.stdout.count("no baseline in")) == (1, 1)
-    assert f"2 failed, {len(names) - 1} passed" in result.stdout  # with the lookup's
+    assert f"2 failed, {len(names) - 2} passed, 1 skipped" in result.stdout  # with the lookup's
+    assert f"{names['compress in prefill']} is new to the plan" in result.stdout
 
 
 @pytest.mark.parametrize("contents", ["mine", {"format": 2}, {"format": 1, "microseconds": {"core": "fast"}}])
