@@ -27,21 +27,22 @@ class Case:
     prepare: Callable[[], Run]
     rounds: int
     repeats: int = 1  # within one run
-    part_of: str | None = None  # for a template, the case that times its whole call
+    rivals: tuple[str, ...] = ()  # for a template, the cases of those that only another schedule would launch
 
 
 def cases_for(model: Model, batch: int, seqlen: int) -> Iterator[Case]:
     precision = model.plan(seqlen, batch=batch).workload.precision
     where = f"{model.name}, {precision}, budget {model.budget}, {batch} x {format_length(seqlen)}"
     method, repeats = model.method + " with offload" * model.offload, LAUNCHES if model.device.type == "cuda" else 1
-    calls = {"prefill": f"prefill, {method}: {where}", "decode": f"decode step, {method}: {where}"}
-    for phase, call in calls.items():
+    for phase in ("prefill", "decode"):
         plan = model.plan(seqlen, batch=batch, phase=phase)
+        searched = model.engine.method.templates_to_search(plan.workload, model.offload)
+        rivals = tuple(f"{name} in {phase}: {where}" for name in searched if name not in plan.choices)
         for name in filter(TEMPLATES.__contains__, plan.choices):
             launches = partial(_launches, plan, name, model.device, repeats)
-            yield Case(f"{name} in {phase}: {where}", launches, 15, repeats, call)
-    yield Case(calls["prefill"], partial(_prefill, model, batch, seqlen), 5)
-    yield Case(calls["decode"], partial(_steps, model, batch, seqlen, repeats), 9, repeats)
+            yield Case(f"{name} in {phase}: {where}", launches, 15, repeats, rivals)
+    yield Case(f"prefill, {method}: {where}", partial(_prefill, model, batch, seqlen), 5)
+    yield Case(f"decode step, {method}: {where}", partial(_steps, model, batch, seqlen, repeats), 9, repeats)
 
 
 def _launches(plan: Plan, name: str, device: torch.device, repeats: int) -> Run:

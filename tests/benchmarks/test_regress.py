@@ -13,13 +13,13 @@ from tests.support.kernels import GPU
 
 
 def regress(folder, *flags):
-    command = [sys.executable, "-m", "nosa_tune", "regress", "--model=tiny", "--seqlen=448", "--method=sparda", *flags]
+    command = [sys.executable, "-m", "nosa_tune", "regress", "--model=tiny", "--seqlen=448", "--method=sparda"]
     environment = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")}
     environment["TRITON_INTERPRET"] = "0"
-    return subprocess.run([*command, "--baselines", folder], env=environment, capture_output=True, text=True)
+    return subprocess.run([*command, "--baselines", folder, *flags], env=environment, capture_output=True, text=True)
 
 
-def test_a_slowdown_and_a_missing_baseline_each_fail_but_a_template_that_is_new_to_a_plan_does_not(tmp_path):
+def test_a_slowdown_and_a_missing_baseline_each_fail(tmp_path):
     assert regress(tmp_path, "--save").returncode == 0
     baseline = Baseline.read(tmp_path, GPU.name)
     names = {name.partition(":")[0]: name for name in baseline.microseconds}
@@ -28,14 +28,22 @@ def test_a_slowdown_and_a_missing_baseline_each_fail_but_a_template_that_is_new_
     assert names.keys() >= {"prefill, sparda with offload", "decode step, sparda with offload"}
 
     baseline.path.unlink()
-    for name in set(names.values()) - {names["compress in prefill"], names["decode step, sparda with offload"]}:
+    for name in set(names.values()) - {names["compress in prefill"]}:
         baseline.save(name, 1e12)
     baseline.save(names["core in prefill"], 0.001)
     result = regress(tmp_path)
     assert result.returncode == 1
     assert (result.stdout.count("% slower"), result.stdout.count("no baseline in")) == (1, 1)
-    assert f"2 failed, {len(names) - 2} passed, 1 skipped" in result.stdout  # with the lookup's
-    assert f"{names['compress in prefill']} is new to the plan" in result.stdout
+    assert f"2 failed, {len(names) - 1} passed" in result.stdout  # with the lookup's
+
+
+def test_a_baseline_from_another_schedule_need_not_have_this_ones_templates(tmp_path):
+    assert regress(tmp_path, "--save", "--", "-k", "token_tail").returncode == 0
+    path = Baseline.read(tmp_path, GPU.name).path
+    path.write_text(path.read_text().replace("token_tail", "block_tail"))
+    result = regress(tmp_path, "--", "-k", "token_tail")
+    assert result.returncode == 0
+    assert "which had another schedule" in result.stdout
 
 
 @pytest.mark.parametrize("contents", ["mine", {"format": 2}, {"format": 1, "microseconds": {"core": "fast"}}])
