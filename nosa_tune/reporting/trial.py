@@ -21,8 +21,8 @@ from nosa_tune.runtime.methods import METHODS
 from nosa_tune.runtime.model import Model
 from nosa_tune.runtime.prompts import Prompts
 from nosa_tune.runtime.random_weights import random_weights
-from nosa_tune.search.core.nursery import Nursery
-from nosa_tune.search.core.workers import Failure, Worker
+from nosa_tune.search.core.gpus import workers_for
+from nosa_tune.search.core.workers import Failure
 from nosa_tune.search.targets import Target
 
 TOP = 5
@@ -81,7 +81,7 @@ def print_prefill(result: dict[str, Any]) -> None:
 
 def trial_run(source: Source, target: Target, db: Path, device: torch.device) -> dict[str, Any]:
     """On the model's shape with random weights. It takes a new process to switch Triton's interpreter on."""
-    with closing(Worker(Nursery({"TRITON_INTERPRET": str(int(device.type == "cpu"))}))) as worker:
+    with closing(workers_for([device])[0]) as workers, workers.measurer.borrow() as worker:
         try:
             return worker.call(3600, _prefill, source, target, db, device)
         except Failure as failure:
