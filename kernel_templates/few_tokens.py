@@ -11,6 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from nosa_tune.basics.gpu import Gpu
+from nosa_tune.kernel_templates.overlap import await_previous, can_overlap, release_next
 from nosa_tune.kernel_templates.swiglu import swiglu_of
 from nosa_tune.kernel_templates.tiles import MIN_ROWS
 from nosa_tune.kernel_templates.workload import Workload
@@ -51,6 +52,7 @@ def _few_tokens(
 
     Scales go with FP8. With a gain, x is normed too: its root mean square is found on the way, and divides the sums.
     """
+    await_previous()
     token = tl.program_id(1) * TOKENS + tl.arange(0, TOKENS)
     column = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
     # Padding repeats the last token and the last output, so that only stores need those masks.
@@ -66,6 +68,7 @@ def _few_tokens(
             squares += wide * wide
             inputs = (wide * tl.load(gain + start + depth[:, None], inside[:, None], 0.0)).to(inputs.dtype)
         sums = tl.dot(weights, inputs, sums, max_num_imprecise_acc=None if x_scales is None else EXACT_DEPTH)
+    release_next()
 
     result = sums.T * factor
     if gain is not None:
@@ -90,6 +93,6 @@ def few_tokens(
     _few_tokens[triton.cdiv(outputs, tile.columns), triton.cdiv(tokens, padded(tokens))](
         x, weight, out, *(scales or (None, None)), bias, *(norm or (None, 0.0)), factor, tokens, x.stride(0),
         out.stride(0), inputs, outputs, ending, padded(tokens), tile.columns, tile.depth,
-        num_stages=tile.stages, enable_fp_fusion=True,
+        num_stages=tile.stages, launch_pdl=can_overlap(), enable_fp_fusion=True,
     )  # fmt: skip
     return out

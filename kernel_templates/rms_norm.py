@@ -11,6 +11,7 @@ from torch.nn import functional as F
 
 from nosa_tune.basics.gpu import Gpu
 from nosa_tune.kernel_templates.examples import randn
+from nosa_tune.kernel_templates.overlap import await_previous, can_overlap
 from nosa_tune.kernel_templates.template import Arguments, Config, Cost, Template
 from nosa_tune.kernel_templates.workload import Workload
 
@@ -31,6 +32,7 @@ def _rms_norm(
     HIDDEN: tl.constexpr, WIDTH: tl.constexpr, TOKENS: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program: TOKENS rows of x, out [tokens, HIDDEN]."""
+    await_previous()
     row = tl.program_id(0).to(tl.int64) * TOKENS + tl.arange(0, TOKENS)[:, None]
     column = tl.arange(0, WIDTH)[None, :]
     inside = (row < tokens) & (column < HIDDEN)
@@ -50,7 +52,7 @@ class RmsNorm(Template):
         out = torch.empty_like(x)
         _rms_norm[(triton.cdiv(tokens, config.tokens),)](
             x, weight, out, tokens, eps, hidden, triton.next_power_of_2(hidden), config.tokens,
-            num_warps=config.warps, enable_fp_fusion=True,
+            num_warps=config.warps, launch_pdl=can_overlap(), enable_fp_fusion=True,
         )  # fmt: skip
         return out
 

@@ -12,6 +12,7 @@ from nosa_tune.kernel_templates.decode.examples import StepTemplate, typical_ste
 from nosa_tune.kernel_templates.decode.selection import largest, random_list
 from nosa_tune.kernel_templates.decode.step import RECENT, RECENT_BLOCKS, Pool, Step, locate_head
 from nosa_tune.kernel_templates.layout import BLOCK, BLOCK_TOKENS
+from nosa_tune.kernel_templates.overlap import await_previous, can_overlap
 from nosa_tune.kernel_templates.template import Arguments, Config, Cost
 from nosa_tune.kernel_templates.workload import Workload
 
@@ -34,6 +35,7 @@ def _admit(
     length: int, pool_slots: int, blocks: int, KV_HEADS: tl.constexpr, LENGTH: tl.constexpr, SLOTS: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program: one sequence and KV head. The nth missing block takes the nth of the slots that are given up."""
+    await_previous()
     _, head, position, first_block = locate_head(positions, first_blocks, KV_HEADS)
     program, nth, slot = tl.program_id(0), tl.arange(0, LENGTH), tl.arange(0, SLOTS)
     held, last_used, slot_of = held + program * pool_slots, last_used + program * pool_slots, slot_of + program * blocks
@@ -82,7 +84,7 @@ class Admit(StepTemplate):
         _admit[(batch * heads,)](
             listed, *pool[1:], *admission, step.positions, step.first_blocks, length, pool.slots, step.blocks,
             heads, triton.next_power_of_2(length), triton.next_power_of_2(pool.slots),
-            num_warps=config.warps, enable_fp_fusion=True,
+            num_warps=config.warps, launch_pdl=can_overlap(), enable_fp_fusion=True,
         )  # fmt: skip
         return admission
 

@@ -22,6 +22,7 @@ from nosa_tune.kernel_templates.decode.step import (
 )
 from nosa_tune.kernel_templates.examples import HEAD_SHAPE
 from nosa_tune.kernel_templates.layout import BLOCK, BLOCK_TOKENS, CHANNELS, PER_BLOCK, STRIDE, WINDOW, LayerKV
+from nosa_tune.kernel_templates.overlap import await_previous, can_overlap
 from nosa_tune.kernel_templates.rope_cis import HeadWeights, RopeCis, cis_bias, random_projections, rotate
 from nosa_tune.kernel_templates.template import Arguments, Config, Cost
 from nosa_tune.kernel_templates.workload import Workload
@@ -41,6 +42,7 @@ def _append(
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, FORECASTS: tl.constexpr, DIM: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program: one sequence and KV head. With a `pool`, `pages` is on the host, and is written but never read."""
+    await_previous()
     sequence, head, position, first_block = locate_head(positions, first_blocks, KV_HEADS)
     own, offset, channel = position // BLOCK, position % BLOCK, tl.arange(0, DIM)[None, :]
     angles = rotation + sequence * DIM
@@ -110,7 +112,7 @@ class Append(StepTemplate):
             projected, rotation, *weights, q, forecasts, kv.pages, kv.bias, kv.windows, kv.importance,
             pool and pool.pages, *(partial or (None, None)), step.positions, step.first_blocks,
             pool.slots if pool else 0, kv.heads, q_heads // kv.heads, len(forecasts), dim,
-            num_warps=config.warps, enable_fp_fusion=True,
+            num_warps=config.warps, launch_pdl=can_overlap(), enable_fp_fusion=True,
         )  # fmt: skip
         return q, forecasts
 

@@ -16,6 +16,7 @@ from nosa_tune.kernel_templates.decode.selection import random_list
 from nosa_tune.kernel_templates.decode.step import RECENT, RECENT_BLOCKS, Pool, Step, locate_head, page_start
 from nosa_tune.kernel_templates.examples import HEAD_SHAPE, randn
 from nosa_tune.kernel_templates.layout import BLOCK, BLOCK_TOKENS, LOG2_E, LayerKV, logit_scale
+from nosa_tune.kernel_templates.overlap import await_previous, can_overlap
 from nosa_tune.kernel_templates.template import Arguments, Config, Cost
 from nosa_tune.kernel_templates.tiles import MIN_ROWS, load_rows
 from nosa_tune.kernel_templates.workload import Workload, multiprocessors
@@ -49,6 +50,7 @@ def _attend_split(
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, HEADS: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program: one group against its share of the `listed` blocks, or of all. With `slots`, `pages` is a pool."""
+    await_previous()
     _, head, position, first_block = locate_head(positions, first_blocks, KV_HEADS)
     program, split, splits = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
     own, member = position // BLOCK, tl.arange(0, HEADS)
@@ -80,6 +82,7 @@ def _merge_splits(
     part_out: tl.tensor, part_lse: tl.tensor, out: tl.tensor, splits: int, DIM: tl.constexpr, SPLITS: tl.constexpr
 ) -> None:
     """One program: one query head of one sequence."""
+    await_previous()
     split, channel = tl.arange(0, SPLITS), tl.arange(0, DIM)
     row = tl.program_id(0) * splits + split
     lse = tl.load(part_lse + row, split < splits, -float("inf"))
@@ -100,11 +103,12 @@ def _launch(
         q, (pool or kv).pages, None if listed is None else kv.bias, listed, slots, part_out, part_lse,
         step.positions, step.first_blocks, scale, length, pool.slots if pool else 0,
         kv.heads, group, dim, max(triton.next_power_of_2(group), MIN_ROWS),
-        num_warps=config.warps, num_stages=config.stages, enable_fp_fusion=True,
+        num_warps=config.warps, num_stages=config.stages, launch_pdl=can_overlap(), enable_fp_fusion=True,
     )  # fmt: skip
     _merge_splits[(batch * q_heads,)](
-        part_out, part_lse, out, splits, dim, triton.next_power_of_2(splits), enable_fp_fusion=True
-    )
+        part_out, part_lse, out, splits, dim, triton.next_power_of_2(splits),
+        launch_pdl=can_overlap(), enable_fp_fusion=True,
+    )  # fmt: skip
     return out
 
 

@@ -24,6 +24,7 @@ from nosa_tune.kernel_templates.layout import (
     WINDOWS_PER_BLOCK,
     LayerKV,
 )
+from nosa_tune.kernel_templates.overlap import await_previous, can_overlap
 from nosa_tune.kernel_templates.template import Arguments, Config, Cost
 from nosa_tune.kernel_templates.tiles import load_rows
 from nosa_tune.kernel_templates.workload import Workload
@@ -48,6 +49,7 @@ def _step_forecast(
     width: int, KV_HEADS: tl.constexpr, DIM: tl.constexpr, WINDOWS: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program: one forecast against WINDOWS windows' mean keys."""
+    await_previous()
     _, head, position, first_block = locate_head(positions, first_blocks, KV_HEADS)
     occupied, window = _tile_of_windows(position, WINDOWS)
     if occupied:
@@ -62,6 +64,7 @@ def _step_speculation(
     first_blocks: tl.tensor, width: int, KV_HEADS: tl.constexpr, DIM: tl.constexpr, WINDOWS: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program: one forecast against the partial keys of the first 16 tokens of WINDOWS windows."""
+    await_previous()
     _, head, position, first_block = locate_head(positions, first_blocks, KV_HEADS)
     occupied, window = _tile_of_windows(position, WINDOWS)
     if occupied:
@@ -86,7 +89,8 @@ class StepForecast(StepTemplate):
         scores = step.new_scores(kv.heads)
         _step_forecast[len(step) * kv.heads, triton.cdiv(scores.shape[2], config.windows)](
             forecast, kv.windows, scores, step.positions, step.first_blocks, scores.shape[2],
-            kv.heads, kv.head_dim, config.windows, num_warps=config.warps, enable_fp_fusion=True,
+            kv.heads, kv.head_dim, config.windows,
+            num_warps=config.warps, launch_pdl=can_overlap(), enable_fp_fusion=True,
         )  # fmt: skip
         return scores
 
@@ -118,7 +122,7 @@ class StepSpeculation(StepTemplate):
         scores = step.new_scores(heads)
         _step_speculation[len(step) * heads, triton.cdiv(scores.shape[2], config.windows)](
             forecast, *partial, scores, step.positions, step.first_blocks, scores.shape[2],
-            heads, dim, config.windows, num_warps=config.warps, enable_fp_fusion=True,
+            heads, dim, config.windows, num_warps=config.warps, launch_pdl=can_overlap(), enable_fp_fusion=True,
         )  # fmt: skip
         return scores
 

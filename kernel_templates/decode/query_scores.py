@@ -25,6 +25,7 @@ from nosa_tune.kernel_templates.layout import (
     logit_scale,
     windows_seen,
 )
+from nosa_tune.kernel_templates.overlap import await_previous, can_overlap
 from nosa_tune.kernel_templates.template import Arguments, Config, Cost
 from nosa_tune.kernel_templates.tiles import MIN_ROWS, load_rows
 from nosa_tune.kernel_templates.workload import Workload
@@ -43,6 +44,7 @@ def _logits(
     WINDOWS: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program: a group and WINDOWS windows, into logits [programs, HEADS, WINDOWS] and lse [programs, HEADS]."""
+    await_previous()
     _, head, position, first_block = locate_head(positions, first_blocks, KV_HEADS)
     seen, member = (position + 1) // STRIDE - 1, tl.arange(0, HEADS)
     if tl.program_id(1) * WINDOWS >= seen:
@@ -63,6 +65,7 @@ def _sum_softmax(
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HEADS: tl.constexpr, WINDOWS: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program: the same tile's scores, once it has merged all the tiles' log-sum-exps for itself."""
+    await_previous()
     TILES: tl.constexpr = 64
     tiles = tl.cdiv((tl.load(positions + tl.program_id(0) // KV_HEADS) + 1) // STRIDE - 1, WINDOWS)
     if tl.program_id(1) >= tiles:
@@ -96,11 +99,12 @@ class StepScores(StepTemplate):
         logits, lse = scores.new_empty(*grid, heads, config.windows), scores.new_empty(*grid, heads)
         _logits[grid](
             q, kv.windows, logits, lse, step.positions, step.first_blocks, scale,
-            kv.heads, group, kv.head_dim, heads, config.windows, num_warps=config.warps, enable_fp_fusion=True,
+            kv.heads, group, kv.head_dim, heads, config.windows,
+            num_warps=config.warps, launch_pdl=can_overlap(), enable_fp_fusion=True,
         )  # fmt: skip
         _sum_softmax[grid](
             logits, lse, scores, step.positions, scores.shape[2], kv.heads, group, heads, config.windows,
-            num_warps=config.warps, enable_fp_fusion=True,
+            num_warps=config.warps, launch_pdl=can_overlap(), enable_fp_fusion=True,
         )  # fmt: skip
         return scores
 

@@ -12,6 +12,7 @@ from nosa_tune.kernel_templates.budget import Budget
 from nosa_tune.kernel_templates.decode.examples import StepTemplate, cached_keys, typical_step
 from nosa_tune.kernel_templates.decode.step import Step, locate_head, scored_windows
 from nosa_tune.kernel_templates.layout import BLOCK, BLOCK_TOKENS, PER_BLOCK, STRIDE_TOKENS, LayerKV
+from nosa_tune.kernel_templates.overlap import await_previous, can_overlap
 from nosa_tune.kernel_templates.scoring.pooling import pool
 from nosa_tune.kernel_templates.selection import LOWEST, ordered
 from nosa_tune.kernel_templates.template import Arguments, Config, Cost
@@ -26,29 +27,44 @@ class StepSelectionConfig(Config):
 
 
 @triton.jit
-def _merge_tallies(
-    count: tl.tensor, above: tl.tensor, below: tl.tensor, count_2: tl.tensor, above_2: tl.tensor, below_2: tl.tensor
+def _merge_ranges(
+    count: tl.tensor, low: tl.tensor, high: tl.tensor, count_2: tl.tensor, low_2: tl.tensor, high_2: tl.tensor
 ) -> tuple[tl.tensor, ...]:
-    return count + count_2, tl.minimum(above, above_2), tl.maximum(below, below_2)
+    return count + count_2, tl.minimum(low, low_2), tl.maximum(high, high_2)
+
+
+@triton.jit
+def _count_from(keys: tl.tensor, lower: tl.tensor, upper: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """How many keys are at least `lower`, and at least `upper`. Each count takes half the bits of one sum."""
+    BITS: tl.constexpr = 16 if keys.shape[0] < 2**15 else 32
+    one = tl.full([], 1, tl.int32 if BITS == 16 else tl.int64)
+    both = tl.sum(tl.where(keys >= upper, one << BITS | 1, (keys >= lower).to(one.dtype)))
+    return (both & (one << BITS) - 1).to(tl.int32), (both >> BITS).to(tl.int32)
 
 
 @triton.jit
 def largest(keys: tl.tensor, allowed: tl.tensor, count: tl.tensor) -> tl.tensor:
     """A mask of the `count` largest allowed keys, which are int32 above LOWEST. Ties go to the lower index.
 
-    The cut-off is found by bisection, and a round costs what its one reduction does. That also finds the keys on
-    either side of the middle, and moving the bounds to them leaves about log2(n) rounds, and never over 32.
+    A round costs what its one reduction does, and leaves a third of the range in which the cut-off can lie. The
+    rounds end once exactly `count` keys pass, which takes about log3(n) of them, and never over 21.
     """
+    ranges = allowed.to(tl.int32), tl.where(allowed, keys, HIGHEST), tl.where(allowed, keys, LOWEST)
+    passed, cut_off, high = tl.reduce(ranges, 0, _merge_ranges)
     keys = tl.where(allowed, keys, LOWEST)
-    cut_off, high = tl.full([], LOWEST, tl.int32), tl.full([], HIGHEST, tl.int32)
-    while cut_off < high:
-        passes = keys >= (cut_off | high) - ((cut_off ^ high) >> 1)  # the middle, rounded up, with no overflow
-        tallies = passes.to(tl.int32), tl.where(passes, keys, HIGHEST), tl.where(passes, LOWEST, keys)
-        passed, least_passed, most_failed = tl.reduce(tallies, 0, _merge_tallies)
-        cut_off = tl.where(passed >= count, least_passed, cut_off)
-        high = tl.where(passed <= count, most_failed, high)
-    above, tied = keys > cut_off, allowed & (keys == cut_off)
-    return above | (tied & (tl.cumsum(tied.to(tl.int32)) <= count - tl.sum(above.to(tl.int32))))
+    while (cut_off < high) & (passed > count):
+        third = high // 3 - cut_off // 3  # their difference could overflow
+        lower = cut_off + tl.maximum(third, 1)
+        upper = tl.maximum(high - third, lower)
+        from_lower, from_upper = _count_from(keys, lower, upper)
+        passed = tl.where(from_upper >= count, from_upper, tl.where(from_lower >= count, from_lower, passed))
+        cut_off = tl.where(from_upper >= count, upper, tl.where(from_lower >= count, lower, cut_off))
+        high = tl.where(from_lower < count, lower - 1, tl.where(from_upper < count, upper - 1, high))
+    chosen = keys >= cut_off
+    if passed > count:
+        tied = keys == cut_off
+        chosen &= ~tied | (tl.cumsum(tied.to(tl.int32), reverse=True) > passed - count)
+    return chosen
 
 
 @triton.jit(
@@ -60,6 +76,7 @@ def _step_selection(
     KV_HEADS: tl.constexpr, BLOCKS: tl.constexpr, LENGTH: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program: one sequence and KV head, with all its blocks before the local ones in registers."""
+    await_previous()
     _, head, position, first_block = locate_head(positions, first_blocks, KV_HEADS)
     own, block = position // BLOCK, tl.arange(0, BLOCKS)
     end = tl.maximum(own - local, 0)
@@ -97,7 +114,8 @@ class StepSelection(StepTemplate):
             scores, kv.importance, listed, step.positions, step.first_blocks,
             scores.shape[2], listed.shape[2], budget.total, budget.local, budget.init, budget.tail,
             kv.heads, blocks, triton.next_power_of_2(listed.shape[2]),
-            num_warps=min(max(blocks // (32 * config.per_thread), 1), 32), enable_fp_fusion=True,
+            num_warps=min(max(blocks // (32 * config.per_thread), 1), 32),
+            launch_pdl=can_overlap(), enable_fp_fusion=True,
         )  # fmt: skip
         return listed
 

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from nosa_tune.kernel_templates.examples import randn
 from nosa_tune.kernel_templates.fp8.scaled import E4M3_MAX, FIRST_ARCH, LEAST_PEAK, Scaled
+from nosa_tune.kernel_templates.overlap import await_previous, can_overlap
 from nosa_tune.kernel_templates.template import Arguments, Config, Cost, Template
 from nosa_tune.kernel_templates.workload import Workload
 
@@ -36,6 +37,7 @@ def _quantise(
     COLUMNS: tl.constexpr, WIDTH: tl.constexpr, EVICTION: tl.constexpr, INTERPRETED: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program: one token of x [tokens, COLUMNS], through RMSNorm if there is a `gain`."""
+    await_previous()
     column = tl.arange(0, WIDTH)
     at, inside = tl.program_id(0).to(tl.int64) * COLUMNS + column, column < COLUMNS
     values = tl.load(x + at, inside, 0.0, eviction_policy=EVICTION).to(tl.float32)
@@ -56,7 +58,7 @@ def _launch(config: QuantiseConfig, x: Tensor, gain: Tensor | None, eps: float) 
     out = Scaled.empty(tokens, columns, x.device)
     _quantise[(tokens,)](
         x, gain, *out, eps, columns, width, "" if config.keep else "evict_first", x.is_cpu,
-        num_warps=min(max(width // (32 * config.per_thread), 1), 32), enable_fp_fusion=True,
+        num_warps=min(max(width // (32 * config.per_thread), 1), 32), launch_pdl=can_overlap(), enable_fp_fusion=True,
     )  # fmt: skip
     return out
 

@@ -16,6 +16,8 @@ from nosa_tune.dispatch.kernels import Kernels
 from nosa_tune.runtime.weights import Weights
 from nosa_tune.search.core.checking import relative_error
 from nosa_tune.search.layers import logits_error
+from tests.runtime.test_calls import assert_calls_equal_prefill
+from tests.runtime.test_fp8 import CLOSE as CLOSE_IN_FP8
 from tests.runtime.test_generate import decode
 from tests.support import peers
 from tests.support.kernels import GPU, ON_GPU
@@ -50,8 +52,18 @@ def test_prefill_and_decode(family, method, offload):
     model, want = family.load(method, offload=offload), family.want[method]
     assert method == "dense" or relative_error(want[-64:], family.want["dense"][-64:]) > 0.01
     assert_close(model.prefill([IDS], logits_to_keep=0).logits[0], want)
-    start = 200 if method == "infinigen" else 600  # its steps equal prefill only while the budget covers them
-    assert_close(decode(model, [IDS], [start], 20)[0][0], want[start : start + 20])
+    steps = 200 if ON_GPU else 20
+    start = (220 if method == "infinigen" else 620) - steps  # its steps equal prefill only within the budget
+    assert_close(decode(model, [IDS], [start], steps)[0][0], want[start : start + steps])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("quantization", "error"), [(None, 0.06), ("fp8", CLOSE_IN_FP8)])
+@pytest.mark.parametrize("method", ["dense", "sparse", "sparda"])
+def test_200_steps_in_several_calls_equal_prefill(family, method, quantization, error):
+    """`error` is relative to the logits. Four fifths of normal errors are within 1.3 times their deviation."""
+    model = family.load(method, offload=True, quantization=quantization)
+    assert_calls_equal_prefill(model, model, 1.3 * error * family.want[method].std())
 
 
 def test_steps_on_the_searched_products(family, db):

@@ -1,5 +1,6 @@
 """Configs compile for real GPUs. The compiler needs a process with the interpreter off, but no GPU."""
 
+import re
 from contextlib import closing
 from dataclasses import replace
 from unittest import mock
@@ -48,12 +49,18 @@ def describe(name, config, arch, work=NOSA):
         TEMPLATES[name].launch(config, *TEMPLATES[name].example(work, torch.device("meta")))
     counted = ("wgmma.mma_async", "mbarrier.init", "mbarrier.inval")
     return [
-        {"shared": k.metadata.shared, "key": k.hash} | {op: k.asm["ptx"].count(op) for op in counted} for k in kernels
+        {"shared": k.metadata.shared, "key": k.hash, "overlaps": k.metadata.launch_pdl, "waits": waits_first(k)}
+        | {op: k.asm["ptx"].count(op) for op in counted}
+        for k in kernels
     ]
 
 
+def waits_first(kernel):
+    return re.search(r"griddepcontrol\.wait|(ld|st|atom|cp)\.\S*global", kernel.asm["ptx"])[0].endswith("wait")
+
+
 @pytest.mark.parametrize("arch", [80, 86, 89, 90, 100, 120])
-def test_every_default_compiles_and_fits_shared_memory(compiler, arch):
+def test_every_default_compiles_fits_shared_memory_and_waits_if_it_overlaps(compiler, arch):
     gpu = Gpu("any", arch)
     for name, template in TEMPLATES.items():
         if arch < template.first_arch:
@@ -65,6 +72,9 @@ def test_every_default_compiles_and_fits_shared_memory(compiler, arch):
         kernels = compiler.call(300, describe, name, config, arch)
         assert kernels, name
         assert all(kernel["shared"] <= gpu.shared_memory for kernel in kernels), name
+        assert all(kernel["overlaps"] == kernel["waits"] for kernel in kernels), name
+        if template.phase == "decode" and not template.crosses_pcie:
+            assert all(kernel["overlaps"] == (arch >= 90) for kernel in kernels), name
 
 
 @pytest.mark.parametrize("name", ["core", "dense", "block_tail", "query_scores", "gate_up", "mixed", "fp8_down"])

@@ -6,7 +6,7 @@ import torch
 import triton
 import triton.language as tl
 
-from nosa_tune.kernel_templates.decode.selection import largest
+from nosa_tune.kernel_templates.decode.selection import _count_from, largest
 from tests.support.kernels import DEVICE, ON_GPU
 
 SIZE = 2048 if ON_GPU else 32
@@ -35,3 +35,16 @@ def test_it_takes_what_a_stable_sort_does(kind, share):
     for count in (0, 1, 7, SIZE // 2, SIZE):
         _largest[(1,)](*inputs, out := torch.empty_like(inputs[1]), count, SIZE)
         assert out.nonzero().flatten().tolist() == sorted(ranking[:count])
+
+
+@triton.jit
+def _counts(out, SIZE: tl.constexpr):
+    from_lower, from_upper = _count_from(tl.arange(0, SIZE), 0, 3)
+    tl.store(out, from_lower)
+    tl.store(out + 1, from_upper)
+
+
+@pytest.mark.parametrize("size", [2**14, 2**15, 2**16])
+def test_both_counts_fit_their_sum_in_the_longest_sequences(size):
+    _counts[(1,)](out := torch.empty(2, dtype=torch.int32, device=DEVICE), size, num_warps=32)
+    assert out.tolist() == [size, size - 3]

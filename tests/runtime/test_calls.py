@@ -27,14 +27,18 @@ def logprobs_by_prefill(model, context, continuation):
     return logits.log_softmax(1)[range(len(continuation)), continuation].cpu()
 
 
-def assert_near(got, want):
-    assert (torch.as_tensor(got).cpu() - want).abs().quantile(0.8 if ON_GPU else 1.0) < NEAR
+def assert_near(got, want, near=NEAR):
+    assert (torch.as_tensor(got).cpu() - want).abs().quantile(0.8 if ON_GPU else 1.0) < near
 
 
 @pytest.mark.parametrize("offload", [False, True])
 @pytest.mark.parametrize("method", ["dense", "sparse", "sparda"])
 def test_200_steps_in_several_calls_equal_prefill(method, offload):
-    model, held, logprobs = tiny(method, offload), [prompt(700), prompt(450, seed=1)], [[], []]
+    assert_calls_equal_prefill(tiny(method, offload), tiny(method), NEAR)
+
+
+def assert_calls_equal_prefill(model, reference, near):
+    held, logprobs = [prompt(700), prompt(450, seed=1)], [[], []]
     cache, starts, decoders = model.new_cache(batch=2, max_len=1000), [700, 450], []
     model.prefill(held, cache=cache)
     for seed, counts in enumerate(([1, 1], [140, 150], None, [90, 3], [110, 197])):
@@ -42,14 +46,14 @@ def test_200_steps_in_several_calls_equal_prefill(method, offload):
             cache.truncate(starts := [520, 440])
             held, logprobs = [ids[:start] for ids, start in zip(held, starts, strict=True)], [[], []]
             continue
-        for token in model.stream(cache=cache, max_new_tokens=counts, temperature=1.0, seed=seed):
+        for token in model.stream(cache=cache, max_new_tokens=counts, temperature=1.0, seed=seed, stop_ids=[]):
             held[token.sequence].append(token.id)
             logprobs[token.sequence].append(token.logprob)
         decoders.append(cache._contents.decoder)
     assert cache.lengths == [720, 640]
     assert decoders == [None, *[decoders[1]] * 3]
     for ids, start, got in zip(held, starts, logprobs, strict=True):
-        assert_near(got, logprobs_by_prefill(tiny(method), ids[:start], ids[start:]))
+        assert_near(got, logprobs_by_prefill(reference, ids[:start], ids[start:]), near)
 
 
 @pytest.mark.parametrize("method", ["sparse", "infinigen"])

@@ -59,9 +59,10 @@ def test_each_method_in_prefill_and_decode(tmp_path, family, method):
     model = nosa_tune.load(tmp_path, method=method, offload=True, quantization="fp8", **options)
     budget = Budget.PAPER if method == "dense" else BUDGET
     want = peers.sparse_logits(simulated(theirs), IDS, budget, projections if method == "sparda" else None)
-    got, start = model.prefill([IDS], logits_to_keep=0).logits[0], 200 if method == "infinigen" else 490
+    got, steps = model.prefill([IDS], logits_to_keep=0).logits[0], 200 if ON_GPU else 20
+    start = (220 if method == "infinigen" else 510) - steps
     assert logits_error(got.cpu(), want) < 2 * CLOSE
-    assert logits_error(decode(model, [IDS], [start], 20)[0][0], got[start : start + 20]) < CLOSE
+    assert logits_error(decode(model, [IDS], [start], steps)[0][0], got[start : start + steps]) < CLOSE
     assert "in fp8" in repr(model)
 
 

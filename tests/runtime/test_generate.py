@@ -245,6 +245,12 @@ def test_tokens_are_drawn_with_the_right_chances(temperature, top_p, chances):
     assert drawn.tolist() == pytest.approx(chances, abs=0.012)
 
 
+def test_a_seed_gives_the_tokens_that_multinomial_draws():
+    logits = torch.randn(64, 500, generator=torch.Generator().manual_seed(0)).to(DEVICE)
+    expected = (logits.double() / 0.7).softmax(1).multinomial(1, generator=torch.Generator(DEVICE).manual_seed(5))
+    assert Sampling(0.7, 1, 5, DEVICE)(logits).tolist() == expected[:, 0].tolist()
+
+
 def test_the_checkpoints_end_tokens_stop_a_generation(tmp_path):
     [[first, second]] = tiny().generate([[1, 2]], max_new_tokens=2)
     checkpoints.write(tmp_path, eos_token_id=first)

@@ -33,15 +33,16 @@ class Sampling:
     def __call__(self, logits: Tensor) -> Tensor:
         if not self.temperature:
             return logits.argmax(1)
-        logits = logits.nan_to_num(0, 0, 0)  # the caller names those, and a draw from them would end the CUDA context
         if self.top_k and self.top_k < logits.shape[1]:
             logits = logits.masked_fill(logits < logits.topk(self.top_k).values[:, -1:], -torch.inf)
         # Shifted first, so that no temperature is so low that they overflow.
-        chances = ((logits - logits.amax(1, keepdim=True)).double() / self.temperature).softmax(1)
+        logits = (logits - logits.amax(1, keepdim=True)).double() / self.temperature
         if self.top_p < 1:
-            falling, order = chances.sort(1, descending=True)
-            chances.scatter_(1, order, falling * (falling.cumsum(1) - falling < self.top_p))
-        return chances.multinomial(1, generator=self.generator)[:, 0]
+            falling, order = logits.softmax(1).sort(1, descending=True)
+            surplus = falling.cumsum(1) - falling >= self.top_p
+            logits.masked_fill_(surplus.scatter(1, order, surplus), -torch.inf)
+        # The draw that `multinomial` would make of their softmax, in a third of its time.
+        return (logits - torch.empty_like(logits).exponential_(generator=self.generator).log_()).argmax(1)
 
 
 def draw_tokens(
@@ -57,7 +58,7 @@ def draw_tokens(
     for nth in range(rounds):
         with computing_on(device):
             tokens, copied = sampling(logits), torch.get_device_module(device).Event()
-            logprobs = logits.gather(1, tokens[:, None])[:, 0] - logits.logsumexp(1)
+            logprobs = logits.log_softmax(1).gather(1, tokens[:, None])[:, 0]
             on_host = [part.to("cpu", non_blocking=True) for part in (tokens, logprobs)]
             copied.record()
             if decoder and nth + 1 < rounds:  # the host then reads the tokens while the GPU is at work on their step
