@@ -11,7 +11,7 @@ from unittest import mock
 
 import numpy as np
 import torch
-from triton.runtime import JITFunction
+from triton.runtime import JITFunction, driver
 
 from nosa_tune.basics import host
 from nosa_tune.dispatch.kernels import Kernels
@@ -46,8 +46,13 @@ def compiling(device: torch.device) -> Iterator[None]:
 
 
 def _compile(compile_kernel: partial[Any], device: torch.device) -> None:
+    """It builds the launcher too, but leaves binding it to the first launch.
+
+    Triton 3.6 loads every launcher as a module of one name, so threads that load them at once can get each other's.
+    """
     with computing_on(device), suppress(Exception):  # the real launch will report it
-        _ = compile_kernel().run  # which builds its launcher and loads it
+        kernel = compile_kernel()
+        driver.active.launcher_cls(kernel.src, kernel.metadata)
 
 
 def rehearse_prefill(engine: Engine, kernels: Kernels) -> None:

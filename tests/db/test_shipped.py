@@ -40,6 +40,25 @@ def test_a_new_user_of_an_h100_has_exact_plans(budget, phase, batches, lengths):
         assert plan.source == "shipped", plan
 
 
+@pytest.mark.parametrize(
+    ("quantization", "batch", "length"), [("", 1, 131072), ("", 16, 131072), ("", 64, 16384), ("fp8", 4, 131072)]
+)
+def test_decode_has_exact_plans_with_searched_products(quantization, batch, length):
+    shape, _ = Source("nosa-8b", quantization=quantization).describe(None, open_weights=False)
+    step = shape.step_workload(torch.bfloat16, Budget.PAPER, batch, length)
+    for method, offload in TOKENS_PER_SECOND:
+        plan = Dispatcher.open(H100).plan(step, METHODS[method], offload)
+        assert plan.source == "shipped", plan
+        assert plan.choices["fp8_gate_up" if quantization else "step_gate_up"].config.product == "few_tokens"
+
+
+def test_a_short_question_on_a_long_document_has_exact_plans():
+    shape, _ = Source("nosa-8b").describe(None, open_weights=False)
+    question = shape.workload(torch.bfloat16, Budget.PAPER, 1, 60, 131072)
+    for method, offload in TOKENS_PER_SECOND:
+        assert Dispatcher.open(H100).plan(question, METHODS[method], offload).source == "shipped", method
+
+
 def test_every_shipped_winner_is_for_todays_code():
     assert {
         one.template for one in shipped().winners if one.fingerprint != tunables()[one.template].fingerprint

@@ -1,15 +1,18 @@
 """Generation's controls, scoring, and what a cache keeps from call to call."""
 
+from threading import get_ident
+
 import pytest
 import torch
 import triton
+import triton.language as tl
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import nosa_tune
 from nosa_tune.checkpoint.vocabulary import TextStream
 from nosa_tune.kernel_templates.pinned import pinned_bytes
-from nosa_tune.runtime import engine, wave
+from nosa_tune.runtime import engine, warming, wave
 from nosa_tune.runtime.decode.generation import Sampling
 from nosa_tune.runtime.decode.request import Ending, Request
 from nosa_tune.runtime.engine import Engine
@@ -144,3 +147,21 @@ def test_another_length_or_limit_compiles_nothing_and_memory_stays_flat(golden_f
         memory.append((torch.cuda.memory_allocated(), pinned_bytes()))
     assert not compiled
     assert all(later <= first for first, later in zip(memory[3], memory[-1], strict=True))
+
+
+@triton.jit
+def _mark(out):
+    tl.store(out, 1.0)
+
+
+@pytest.mark.gpu
+def test_kernels_compile_in_threads_but_are_bound_to_their_launchers_in_the_callers(monkeypatch):
+    compiled, bound, out = [], [], torch.zeros(1, device=DEVICE)
+    monkeypatch.setattr(triton.knobs.runtime, "jit_post_compile_hook", lambda **_: compiled.append(get_ident()))
+    monkeypatch.setattr(triton.knobs.runtime, "kernel_load_start_hook", lambda *_: bound.append(get_ident()))
+    with warming.compiling(out.device):
+        _mark[(1,)](out)
+    assert out.item() == 0
+    _mark[(1,)](out)
+    assert (out.item(), bound, len(compiled)) == (1, [get_ident()], 1)
+    assert compiled != bound
