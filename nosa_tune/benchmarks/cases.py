@@ -10,6 +10,7 @@ from nosa_tune.dispatch.kernels import Kernels
 from nosa_tune.dispatch.plan import Plan
 from nosa_tune.kernel_templates import TEMPLATES
 from nosa_tune.kernel_templates.batch import upload
+from nosa_tune.kernel_templates.gate_up import GateUp
 from nosa_tune.reporting.bench import random_ids
 from nosa_tune.runtime.cache import Cache
 from nosa_tune.runtime.decode.decoder import Decoder, step_blocks
@@ -27,7 +28,7 @@ class Case:
     prepare: Callable[[], Run]
     rounds: int
     repeats: int = 1  # within one run
-    rivals: tuple[str, ...] = ()  # for a template, the cases of those that only another schedule would launch
+    rivals: tuple[str, ...] = ()  # for a template, the cases of those that would do its work in another plan
 
 
 def cases_for(model: Model, batch: int, seqlen: int) -> Iterator[Case]:
@@ -37,8 +38,10 @@ def cases_for(model: Model, batch: int, seqlen: int) -> Iterator[Case]:
     for phase in ("prefill", "decode"):
         plan = model.plan(seqlen, batch=batch, phase=phase)
         searched = model.engine.method.templates_to_search(plan.workload, model.offload)
-        rivals = tuple(f"{name} in {phase}: {where}" for name in searched if name not in plan.choices)
+        unused = [name for name in searched if name not in plan.choices]
         for name in filter(TEMPLATES.__contains__, plan.choices):
+            others = [GateUp.name] if TEMPLATES[name].optional else unused  # a step has `gate_up` without them
+            rivals = tuple(f"{other} in {phase}: {where}" for other in others)
             launches = partial(_launches, plan, name, model.device, repeats)
             yield Case(f"{name} in {phase}: {where}", launches, 15, repeats, rivals)
     yield Case(f"prefill, {method}: {where}", partial(_prefill, model, batch, seqlen), 5)

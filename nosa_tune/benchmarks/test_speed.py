@@ -16,7 +16,7 @@ def test_speed(suite: Suite, case: Case, benchmark: BenchmarkFixture) -> None:
     device, before = suite.model.device, suite.baseline.microseconds.get(case.name)
     if before is None and not suite.save:
         if suite.baseline.microseconds.keys() & case.rivals:
-            pytest.skip(f"{case.name} is not in the baseline, which had another schedule; add it with --save")
+            pytest.skip(f"{case.name} is not in the baseline, which had another plan; add it with --save")
         pytest.fail(f"no baseline in {suite.baseline.path}; make one with --save", pytrace=False)
     with computing_on(device):
         run, synchronize = case.prepare(), torch.get_device_module(device).synchronize

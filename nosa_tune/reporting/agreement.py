@@ -32,7 +32,9 @@ class Agreement:
         ids, masks = np.asarray(ids)[: len(ids) // BLOCK_TOKENS * BLOCK_TOKENS], []
         if not model.engine.method.selects or len(ids) <= model.budget.total * BLOCK_TOKENS:
             return None
-        kernels = Kernels.on(model.plan(len(ids)), model.device)
+        engine = model.engine  # any plan will do, even for a strict model
+        workload = engine.shape.workload(engine.dtype, engine.budget, 1, len(ids))
+        kernels = Kernels.on(model.runner.dispatcher.plan(workload, engine.method, engine.offload), model.device)
         select = kernels[Selection]
 
         def watched(scores: Tensor | None, kv: LayerKV, batch: Batch, budget: Budget) -> Picks:
@@ -43,7 +45,7 @@ class Agreement:
             return select(scores, kv, batch, budget)
 
         kernels.functions[Selection.name] = watched
-        model.engine.run(kernels, model.engine.new_storage([len(ids)]), [ids], np.array([[len(ids) - 1]]))
+        engine.run(kernels, engine.new_storage([len(ids)]), [ids], np.array([[len(ids) - 1]]))
         if not masks:
             return None
         picked = torch.cat(masks, 1)

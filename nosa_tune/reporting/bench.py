@@ -18,7 +18,6 @@ from nosa_tune.checkpoint.source import Source
 from nosa_tune.checkpoint.vocabulary import Vocabulary
 from nosa_tune.db.records import Amount, Count, Text
 from nosa_tune.dispatch.dispatcher import Dispatcher
-from nosa_tune.dispatch.kernels import Kernels
 from nosa_tune.dispatch.plan import Plan
 from nosa_tune.kernel_templates.budget import Budget
 from nosa_tune.kernel_templates.pinned import pinned_bytes
@@ -137,7 +136,7 @@ class Bench:
         ids = random_ids(shape.vocab, batch, seqlen)
         if on_gpu:
             torch.cuda.reset_peak_memory_stats(device)
-        model.engine.warm_up(Kernels.on(plan, device), storage, list(ids))
+        model.engine.warm_up(model.runner.prefill_kernels(plan), storage, list(ids))
 
         cache = Cache(storage, model.engine)
         seconds = round(timed(lambda: model.prefill(ids, cache=cache), device), 4)

@@ -11,7 +11,6 @@ from nosa_tune.basics.gpu import Gpu
 from nosa_tune.checkpoint.source import RANDOM_NOTE, Source
 from nosa_tune.checkpoint.vocabulary import Vocabulary
 from nosa_tune.dispatch.dispatcher import Dispatcher
-from nosa_tune.dispatch.kernels import Kernels
 from nosa_tune.errors import SearchError
 from nosa_tune.reporting.agreement import Agreement, agreement_if_arranged
 from nosa_tune.reporting.bench import random_ids, timed
@@ -32,7 +31,7 @@ def run_prefill(model: Model, ids: Any, vocabulary: Vocabulary | None = None) ->
     prompts, outputs = Prompts.parse(ids, None, model.engine.shape.vocab), []
     plan, storage = model.plan(max(prompts.counts), batch=len(ids)), model.engine.new_storage(prompts.counts)
     if model.device.type == "cuda":
-        model.engine.warm_up(Kernels.on(plan, model.device), storage, prompts.sequences)
+        model.engine.warm_up(model.runner.prefill_kernels(plan), storage, prompts.sequences)
     cache = Cache(storage, model.engine)
     seconds = timed(lambda: outputs.append(model.prefill(ids, cache=cache)), model.device)
     likeliest = outputs[0].logits[:, -1].softmax(-1).topk(min(TOP, model.engine.shape.vocab))

@@ -20,6 +20,7 @@ from nosa_tune.runtime.model import Model
 from nosa_tune.runtime.options import parse_budget, parse_dtype, parse_quantization
 from nosa_tune.runtime.prompts import Prompts
 from nosa_tune.runtime.random_weights import random_weights
+from nosa_tune.runtime.warming import start_triton
 from nosa_tune.runtime.weights import Weights
 
 
@@ -80,6 +81,8 @@ def read_weights(
 ) -> Weights:
     outline = Weights.empty(shape, dtype, torch.device("meta"), forecasts=forecasts or source.is_preset)
     source.check(outline.named())
+    if device.type == "cuda":
+        start_triton()
     Need(weights=outline.nbytes).check(device)
     with computing_on(device):
         if source.is_preset:

@@ -43,6 +43,12 @@ class Runner:
         workload = engine.shape.step_workload(engine.dtype, engine.budget, batch, check_length(cached))
         return self.dispatcher.plan(workload, engine.method, engine.offload, strict=self.strict)
 
+    def prefill_kernels(self, plan: Plan, later: Rehearsals | None = None) -> Kernels:
+        """Compiled on first use, side by side with any that will be needed `later`."""
+        kernels = Kernels.on(plan, self.engine.device)
+        self._compile({str(plan): partial(warming.rehearse_prefill, self.engine, kernels)} | (later or {}))
+        return kernels
+
     def read(self, contents: Contents, positions: np.ndarray, later: Rehearsals | None = None) -> tuple[Tensor, Plan]:
         """Brings the storage up to the tokens, and returns the logits at `positions` [batch, kept], or 0 at -1."""
         engine, storage, lengths = self.engine, contents.storage, contents.lengths
@@ -53,9 +59,7 @@ class Runner:
         plan = self.prefill_plan(len(counts), max(counts), max(lengths) - max(counts))
         Need.of_prefill(storage, engine.method.schedule, plan, counts, kept.size).check(engine.device)
         self._make_room(contents, lengths)
-        kernels = Kernels.on(plan, engine.device)
-        self._compile({str(plan): partial(warming.rehearse_prefill, engine, kernels)} | (later or {}))
-        logits = engine.run(kernels, storage, unread, kept, self.overflows)
+        logits = engine.run(self.prefill_kernels(plan, later), storage, unread, kept, self.overflows)
         if not logits.sum().isfinite():
             raise engine.weights.not_finite()
         if (is_last := positions == np.array(lengths)[:, None] - 1).any(1).all():
@@ -118,7 +122,7 @@ class Runner:
             logprobs[rows] = logits.gather(1, wanted[rows, None])[:, 0] - logits.logsumexp(1)
             likeliest[rows] = logits.argmax(1) == wanted[rows]
 
-        engine.read(Kernels.on(plan, engine.device), storage, inputs, kept, note, self.overflows)
+        engine.read(self.prefill_kernels(plan), storage, inputs, kept, note, self.overflows)
         if not logprobs.isfinite().all():
             raise engine.weights.not_finite()
         rows = zip(logprobs.view(kept.shape), likeliest.view(kept.shape), scored, strict=True)

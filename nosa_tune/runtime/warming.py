@@ -2,15 +2,16 @@
 
 import threading
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from typing import Any
 from unittest import mock
 
 import numpy as np
 import torch
+import triton
 from triton.runtime import JITFunction, driver
 
 from nosa_tune.basics import host
@@ -22,6 +23,13 @@ from nosa_tune.runtime.forward import forward
 from nosa_tune.runtime.memory import computing_on
 
 _one_at_a_time = threading.Lock()
+
+
+@cache
+def start_triton() -> list[Future[Any]]:
+    """Before its first kernel, Triton hashes its own files and builds its driver. Those seconds can pass meanwhile."""
+    threads = ThreadPoolExecutor()
+    return [threads.submit(lambda: triton.runtime.cache.triton_key()), threads.submit(lambda: driver.default)]
 
 
 @contextmanager
@@ -39,6 +47,7 @@ def compiling(device: torch.device) -> Iterator[None]:
             threads.submit(_compile, partial(run, kernel, *arguments, **options | {"warmup": True}), device)
         return None
 
+    wait(start_triton())  # or every thread would do that for itself
     with _one_at_a_time, ThreadPoolExecutor(host.cores()) as threads:
         run = JITFunction.run
         with mock.patch.object(JITFunction, "run", compile_instead), computing_on(device):
@@ -51,8 +60,8 @@ def _compile(compile_kernel: partial[Any], device: torch.device) -> None:
     Triton 3.6 loads every launcher as a module of one name, so threads that load them at once can get each other's.
     """
     with computing_on(device), suppress(Exception):  # the real launch will report it
-        kernel = compile_kernel()
-        driver.active.launcher_cls(kernel.src, kernel.metadata)
+        if (kernel := compile_kernel()).module is None:  # else it has been launched before
+            driver.active.launcher_cls(kernel.src, kernel.metadata)
 
 
 def rehearse_prefill(engine: Engine, kernels: Kernels) -> None:

@@ -4,12 +4,22 @@ import json
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
+import torch
 
-from nosa_tune import InputError, load
+from nosa_tune import Budget, InputError, Model, load
 from nosa_tune.benchmarks.baseline import Baseline
+from nosa_tune.benchmarks.cases import cases_for
+from nosa_tune.checkpoint.source import Source
+from nosa_tune.dispatch.dispatcher import Dispatcher
+from nosa_tune.runtime.engine import Engine
+from nosa_tune.runtime.methods import METHODS
+from nosa_tune.runtime.table import table_rows
+from nosa_tune.runtime.weights import Weights
 from tests.support.kernels import GPU
+from tests.support.records import H100
 
 
 def regress(folder, *flags):
@@ -43,7 +53,19 @@ def test_a_baseline_from_another_schedule_need_not_have_this_ones_templates(tmp_
     path.write_text(path.read_text().replace("token_tail", "block_tail"))
     result = regress(tmp_path, "--", "-k", "token_tail")
     assert result.returncode == 0
-    assert "which had another schedule" in result.stdout
+    assert "which had another plan" in result.stdout
+
+
+def test_the_first_releases_baseline_has_or_excuses_every_case_of_the_shipped_plans():
+    saved = Baseline.read(Path(__file__).parents[1] / "support/released", H100.name).microseconds.keys()
+    shape, _ = Source("nosa-8b").describe(None, open_weights=False)
+    weights = Weights.empty(shape, torch.bfloat16, torch.device("meta"), forecasts=True)
+    for method, offload in table_rows(None, None):
+        engine = Engine(weights=weights, method=METHODS[method], offload=offload, budget=Budget.PAPER)
+        model = Model("nosa-8b", engine, Dispatcher.open(H100), strict=True, random_weights=True)
+        cases = list(cases_for(model, 1, 32768))
+        assert any(case.name.startswith("step_down") for case in cases)
+        assert [case.name for case in cases if not saved & {case.name, *case.rivals}] == []
 
 
 @pytest.mark.parametrize("contents", ["mine", {"format": 2}, {"format": 1, "microseconds": {"core": "fast"}}])

@@ -6,9 +6,13 @@ import torch
 from nosa_tune import Budget
 from nosa_tune.checkpoint.source import Source
 from nosa_tune.dispatch.dispatcher import Dispatcher
+from nosa_tune.reporting.bench import Bench
 from nosa_tune.reporting.published import H100_FLOPS, flops_per_token
 from nosa_tune.reporting.stages import REST, floors
 from nosa_tune.runtime.methods import METHODS
+from nosa_tune.runtime.options import parse_dtype
+from nosa_tune.runtime.runner import Runner
+from tests.support.kernels import DEVICE
 from tests.support.records import H100
 
 
@@ -32,6 +36,15 @@ def test_cells_can_be_run_apart_and_end_up_in_one_report(run, tmp_path):
         assert (cell["published"], cell["floor"]) == (None, None)  # they are for NOSA-8B on an H100
     for expected in ("random weights", "commit abc123", f"{cells[1]['tokens_per_second']:,.0f}"):
         assert expected in result.out
+
+
+def test_a_plan_is_compiled_before_the_clock_starts(monkeypatch, references):
+    events, source = [], Source("tiny")
+    bench = Bench.load(source, [("sparse", False)], None, parse_dtype(None, DEVICE), DEVICE, None)
+    monkeypatch.setattr(Runner, "_compile", lambda self, rehearsals: events.extend(rehearsals))
+    monkeypatch.setattr("nosa_tune.reporting.bench.timed", lambda run, _: (events.append("clock"), run(), 1.0)[2])
+    bench.cell(("sparse", False), bench.engine.budget, 1, 64)
+    assert events == [events[-1], "clock", events[-1]]
 
 
 def test_decode_reports_the_blocks_fetched_and_what_random_weights_do_to_them(run, tmp_path):

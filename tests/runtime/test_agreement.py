@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 
+import nosa_tune
 from nosa_tune.checkpoint.source import Source
 from nosa_tune.dispatch.dispatcher import Dispatcher
 from nosa_tune.reporting.agreement import Agreement
@@ -44,3 +45,7 @@ def test_the_presets_agree_as_trained_models_do(name, method, length):
     print(name, method, length, found)
     assert 0.65 <= found.kept <= 0.8
     assert found.union >= 1.6
+
+
+def test_a_strict_model_needs_no_plan_for_the_one_sequence_that_is_measured():
+    assert Agreement.of(nosa_tune.load("tiny", strict=True), prompt(640)).union > 1
