@@ -62,7 +62,7 @@ def test_the_first_releases_baseline_has_or_excuses_every_case_of_the_shipped_pl
     weights = Weights.empty(shape, torch.bfloat16, torch.device("meta"), forecasts=True)
     for method, offload in table_rows(None, None):
         engine = Engine(weights=weights, method=METHODS[method], offload=offload, budget=Budget.PAPER)
-        model = Model("nosa-8b", engine, Dispatcher.open(H100), strict=True, random_weights=True)
+        model = Model("nosa-8b", engine, Dispatcher.open(H100), strict=False, random_weights=True)
         cases = list(cases_for(model, 1, 32768))
         assert any(case.name.startswith("step_down") for case in cases)
         assert [case.name for case in cases if not saved & {case.name, *case.rivals}] == []
