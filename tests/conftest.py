@@ -1,5 +1,6 @@
 """With a GPU the kernels are compiled and run on it. Without one they run in Triton's interpreter."""
 
+import gc
 import os
 
 import pytest
@@ -16,12 +17,17 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 import triton
 from hypothesis import HealthCheck, settings
 
-from tests.support import golden
+from tests.support import golden, interpreter
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+interpreter.patch_once_a_launch()
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each collection would walk through all of PyTorch and transformers
 
 
 def pytest_runtest_setup(item):

@@ -21,6 +21,7 @@ from nosa_tune.runtime.decode.decoder import Decoder
 from nosa_tune.runtime.engine import Engine
 from nosa_tune.runtime.methods import METHODS
 from nosa_tune.runtime.random_weights import random_weights
+from nosa_tune.search.catalogue import workload_of
 from nosa_tune.search.core.compiling import compile_only
 from nosa_tune.search.core.nursery import Nursery
 from nosa_tune.search.core.workers import Worker
@@ -36,11 +37,12 @@ NOSA = workload(
     queries=32768,
     keys=32768,
 )
+COMPILING = {"TRITON_INTERPRET": "0", "TRITON_DISABLE_LINE_INFO": "1"}  # which saves a sixth of the time
 
 
 @pytest.fixture(scope="module")
 def compiler():
-    with closing(Worker(Nursery({"TRITON_INTERPRET": "0"}))) as worker:
+    with closing(Worker(Nursery(COMPILING))) as worker:
         yield worker
 
 
@@ -102,10 +104,12 @@ def test_every_launch_asks_for_fused_multiply_adds(compiler):
 
 def test_every_shipped_config_compiles_and_fits_shared_memory(compiler):
     winners = [winner for winner in shipped().winners if winner.template in TEMPLATES]
-    for name, config, arch in {(w.template, TEMPLATES[w.template].config.parse(w.config), w.arch) for w in winners}:
-        gpu = Gpu("any", arch)
-        assert config.flaw(NOSA, gpu) is None
-        assert all(kernel["shared"] <= gpu.shared_memory for kernel in compiler.call(300, describe, name, config, arch))
+    works = {(w.template, TEMPLATES[w.template].config.parse(w.config), w.arch): w.workload for w in winners}
+    for (name, config, arch), key in works.items():
+        gpu, work = Gpu("any", arch), workload_of(key) if key["phase"] == "decode" else NOSA
+        assert config.flaw(work, gpu) is None
+        kernels = compiler.call(300, describe, name, config, arch, work)
+        assert all(kernel["shared"] <= gpu.shared_memory for kernel in kernels)
 
 
 def compile_step(method, offload, changes):
@@ -138,7 +142,7 @@ def test_a_step_with_a_pool_compiles(compiler, method, changes, scoring):
 def test_a_kernel_has_one_cache_key_whatever_was_compiled_before(compiler):
     config = TEMPLATES["token_tail"].config()
     compiler.call(300, describe, "core", TEMPLATES["core"].config(), 90)
-    with closing(Worker(Nursery({"TRITON_INTERPRET": "0"}))) as fresh:
+    with closing(Worker(Nursery(COMPILING))) as fresh:
         assert fresh.call(300, describe, "token_tail", config, 90) == compiler.call(
             300, describe, "token_tail", config, 90
         )
