@@ -3,6 +3,9 @@
 import gc
 import os
 
+if "PYTEST_XDIST_WORKER" in os.environ:
+    os.environ["OMP_NUM_THREADS"] = "1"  # for numpy and subprocesses too, whose idle threads would spin
+
 import pytest
 import torch
 
@@ -11,12 +14,11 @@ if not torch.cuda.is_available():
 os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # its pool of processes is slow to shut down
 os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # on Linux too, this is what keeps Ray on loopback
 os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
-if "PYTEST_XDIST_WORKER" in os.environ:
-    torch.set_num_threads(1)
 
 import triton
 from hypothesis import HealthCheck, settings
 
+from nosa_tune.search.core.interpreter import skip_overflow_checks
 from tests.support import golden, interpreter
 
 settings.register_profile(
@@ -24,6 +26,7 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 interpreter.patch_once_a_launch()
+skip_overflow_checks()
 
 
 def pytest_collection_finish():

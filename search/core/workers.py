@@ -20,6 +20,7 @@ from triton.runtime.errors import OutOfResources, PTXASError
 
 from nosa_tune.db.records import Status
 from nosa_tune.errors import CapacityError
+from nosa_tune.search.core.interpreter import skip_overflow_checks
 from nosa_tune.search.core.nursery import Nursery, fork_on_request
 
 Result = TypeVar("Result")
@@ -132,7 +133,9 @@ class Pool:
 
 def main(descriptor: int, parent: int) -> None:
     """What a nursery runs."""
-    if not knobs.runtime.interpret:
+    if knobs.runtime.interpret:
+        skip_overflow_checks()
+    else:
         triton_key()  # every compile needs it
     fork_on_request(descriptor, parent, _serve)
 
