@@ -29,6 +29,11 @@ interpreter.patch_once_a_launch()
 skip_overflow_checks()
 
 
+def pytest_collection_modifyitems(items):
+    """The longest tests go first, so that parallel workers end together."""
+    items.sort(key=lambda item: item.path.parent.name != "search")
+
+
 def pytest_collection_finish():
     gc.freeze()  # or each collection would walk through all of PyTorch and transformers
 

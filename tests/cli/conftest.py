@@ -1,12 +1,16 @@
+import functools
 import sys
 import warnings
 from types import SimpleNamespace
 
 import pytest
+import typer.main
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from nosa_tune.cli.main import main
 from tests.support.checkpoints import write
+
+typer.main.get_command = functools.cache(typer.main.get_command)  # or each of many runs builds the parser again
 
 
 @pytest.fixture
