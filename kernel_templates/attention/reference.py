@@ -56,13 +56,13 @@ def attend(q: Tensor, kv: LayerKV, batch: Batch, scale: float, blocks: Tensor | 
             added = torch.where(key_position <= batch.positions[rows, None], 0.0, -torch.inf)[None]
             if blocks is not None:
                 selected = blocks[rows].transpose(0, 1)[..., key_position // BLOCK_TOKENS]
-                added = torch.where(selected, added + bias[:, None, :stop], -torch.inf)
-            grouped = q[rows].float().unflatten(1, (kv.heads, -1)) * scale
+                added = torch.where(selected, added + bias[:, None, :stop] / LOG2_E, -torch.inf)
+            grouped = q[rows].float().unflatten(1, (kv.heads, -1)) * (scale / LOG2_E)
             logits = torch.einsum("tghd,gkd->gthk", grouped, k[:, :stop]).add_(added[:, :, None])
             top = logits.amax(-1, keepdim=True)
-            weights = logits.sub_(top).exp2_()  # on the CPU, `exp` is ten times slower where a key is masked
+            weights = logits.sub_(top).mul_(LOG2_E).exp2_()  # on the CPU, `exp` is ten times slower on masked keys
             total = weights.sum(-1, keepdim=True)
             out = torch.einsum("gthk,gkd->gthd", weights, v[:, :stop]) / total
             result.out[0, rows] = out.transpose(0, 1).flatten(1, 2)
-            result.lse[0, rows] = (top + total.log2()).transpose(0, 1).flatten(1)
+            result.lse[0, rows] = ((top + total.log()) * LOG2_E).transpose(0, 1).flatten(1)
     return result
