@@ -136,7 +136,7 @@ class Bench:
         ids = random_ids(shape.vocab, batch, seqlen)
         if on_gpu:
             torch.cuda.reset_peak_memory_stats(device)
-        model.engine.warm_up(model.runner.prefill_kernels(plan), storage, list(ids))
+        model.runner.warm_up(storage, list(ids))
 
         cache = Cache(storage, model.engine)
         seconds = round(timed(lambda: model.prefill(ids, cache=cache), device), 4)

@@ -78,11 +78,13 @@ def profile(model: Model, seqlen: int, batch: int) -> Stages:
 
         return run
 
-    model.engine.warm_up(kernels, storage, list(ids))
+    last = np.array([[seqlen - 1]])
+    model.engine.shortened().run(kernels, storage, list(ids), last)
+    storage.lengths = [0]
     kernels.functions |= {
         name: watched(name, f) for name, f in kernels.functions.items() if TEMPLATES[name].stream == "main"
     }
-    seconds = timed(lambda: model.engine.run(kernels, storage, list(ids), np.array([[seqlen - 1]])), model.device)
+    seconds = timed(lambda: model.engine.run(kernels, storage, list(ids), last), model.device)
     spent = {
         name: 1e3 * sum(start.elapsed_time(end) for start, end in pairs) / seqlen for name, pairs in events.items()
     }

@@ -31,7 +31,7 @@ def run_prefill(model: Model, ids: Any, vocabulary: Vocabulary | None = None) ->
     prompts, outputs = Prompts.parse(ids, None, model.engine.shape.vocab), []
     plan, storage = model.plan(max(prompts.counts), batch=len(ids)), model.engine.new_storage(prompts.counts)
     if model.device.type == "cuda":
-        model.engine.warm_up(model.runner.prefill_kernels(plan), storage, prompts.sequences)
+        model.runner.warm_up(storage, prompts.sequences)
     cache = Cache(storage, model.engine)
     seconds = timed(lambda: outputs.append(model.prefill(ids, cache=cache)), model.device)
     likeliest = outputs[0].logits[:, -1].softmax(-1).topk(min(TOP, model.engine.shape.vocab))

@@ -54,6 +54,10 @@ class Engine:
         with computing_on(self.device):
             return replace(self, method=self.method.prepared(self.weights, self.budget, calibration))
 
+    def shortened(self) -> "Engine":
+        """For warming up: three layers launch and allocate everything that all of them do."""
+        return replace(self, weights=self.weights.first_layers(3))
+
     def new_storage(self, lengths: Sequence[int]) -> Storage:
         """An empty one, with room for sequences of these lengths."""
         keeps = self.method.extras(self.shape)
@@ -100,12 +104,6 @@ class Engine:
             if self.offload and self.device.type == "cuda":
                 torch.cuda.current_stream().synchronize()  # the host now holds every layer's K and V
         storage.lengths = lengths
-
-    def warm_up(self, kernels: Kernels, storage: Storage, sequences: Sequence[np.ndarray]) -> None:
-        """Runs three layers, which compiles and allocates everything that all of them use. The storage stays empty."""
-        last = np.array([[len(ids) - 1] for ids in sequences])
-        replace(self, weights=self.weights.first_layers(3)).run(kernels, storage, sequences, last)
-        storage.lengths = [0] * len(sequences)
 
     def _read_wave(self, wave: Wave, sequences: Sequence[np.ndarray], kept: np.ndarray, take: Take) -> None:
         part, first_rows = slice(wave.sequences.start, wave.sequences.stop), np.array([r.start for r, _ in wave.batch])

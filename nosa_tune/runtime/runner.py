@@ -22,7 +22,7 @@ from nosa_tune.runtime.engine import LOGIT_ROWS, Engine
 from nosa_tune.runtime.memory import Need, computing_on
 from nosa_tune.runtime.options import check_length
 from nosa_tune.runtime.overflow import Overflows
-from nosa_tune.runtime.storage import with_room
+from nosa_tune.runtime.storage import Storage, with_room
 from nosa_tune.runtime.wave import split_into_waves
 
 Rehearsals = dict[object, Callable[[], None]]  # each under what decides its kernels
@@ -43,11 +43,12 @@ class Runner:
         workload = engine.shape.step_workload(engine.dtype, engine.budget, batch, check_length(cached))
         return self.dispatcher.plan(workload, engine.method, engine.offload, strict=self.strict)
 
-    def prefill_kernels(self, plan: Plan, later: Rehearsals | None = None) -> Kernels:
-        """Compiled on first use, side by side with any that will be needed `later`."""
-        kernels = Kernels.on(plan, self.engine.device)
-        self._compile({str(plan): partial(warming.rehearse_prefill, self.engine, kernels)} | (later or {}))
-        return kernels
+    def warm_up(self, storage: Storage, sequences: Sequence[np.ndarray]) -> None:
+        """Leaves a prefill of these sequences nothing to compile, load or allocate. The storage stays empty."""
+        short = Runner(self.engine.shortened(), self.dispatcher, strict=self.strict)
+        short.read(Contents(list(sequences), storage), np.array([[len(ids) - 1] for ids in sequences]))
+        self._compiled |= short._compiled
+        storage.lengths = [0] * len(sequences)
 
     def read(self, contents: Contents, positions: np.ndarray, later: Rehearsals | None = None) -> tuple[Tensor, Plan]:
         """Brings the storage up to the tokens, and returns the logits at `positions` [batch, kept], or 0 at -1."""
@@ -59,7 +60,7 @@ class Runner:
         plan = self.prefill_plan(len(counts), max(counts), max(lengths) - max(counts))
         Need.of_prefill(storage, engine.method.schedule, plan, counts, kept.size).check(engine.device)
         self._make_room(contents, lengths)
-        logits = engine.run(self.prefill_kernels(plan, later), storage, unread, kept, self.overflows)
+        logits = engine.run(self._prefill_kernels(plan, later), storage, unread, kept, self.overflows)
         if not logits.sum().isfinite():
             raise engine.weights.not_finite()
         if (is_last := positions == np.array(lengths)[:, None] - 1).any(1).all():
@@ -122,7 +123,7 @@ class Runner:
             logprobs[rows] = logits.gather(1, wanted[rows, None])[:, 0] - logits.logsumexp(1)
             likeliest[rows] = logits.argmax(1) == wanted[rows]
 
-        engine.read(self.prefill_kernels(plan), storage, inputs, kept, note, self.overflows)
+        engine.read(self._prefill_kernels(plan), storage, inputs, kept, note, self.overflows)
         if not logprobs.isfinite().all():
             raise engine.weights.not_finite()
         rows = zip(logprobs.view(kept.shape), likeliest.view(kept.shape), scored, strict=True)
@@ -172,6 +173,12 @@ class Runner:
             self.engine.reserve(storage, list(map(with_room, lengths)), more_bytes)
         elif more_bytes:
             Need(cache=more_bytes).check(storage.device)
+
+    def _prefill_kernels(self, plan: Plan, later: Rehearsals | None = None) -> Kernels:
+        """Compiled on first use, side by side with any that will be needed `later`."""
+        kernels = Kernels.on(plan, self.engine.device)
+        self._compile({str(plan): partial(warming.rehearse_prefill, self.engine, kernels)} | (later or {}))
+        return kernels
 
     def _compile(self, rehearsals: Rehearsals) -> None:
         if self.engine.device.type == "cuda" and (new := [key for key in rehearsals if key not in self._compiled]):

@@ -2,6 +2,7 @@ import json
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from nosa_tune import Budget
 from nosa_tune.checkpoint.source import Source
@@ -45,6 +46,22 @@ def test_a_plan_is_compiled_before_the_clock_starts(monkeypatch, references):
     monkeypatch.setattr("nosa_tune.reporting.bench.timed", lambda run, _: (events.append("clock"), run(), 1.0)[2])
     bench.cell(("sparse", False), bench.engine.budget, 1, 64)
     assert events == [events[-1], "clock", events[-1]]
+
+
+def test_the_warm_up_has_run_every_operation_that_is_timed(monkeypatch, references):
+    """CUDA loads each of PyTorch's kernels on its first use, which takes milliseconds."""
+    seen, before = set(), set()
+
+    class Noting(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            seen.add(func)
+            return func(*args, **kwargs or {})
+
+    bench = Bench.load(Source("tiny"), [("sparse", False)], None, parse_dtype(None, DEVICE), DEVICE, None)
+    monkeypatch.setattr("nosa_tune.reporting.bench.timed", lambda run, _: (before.update(seen), run(), 1.0)[2])
+    with Noting():
+        bench.cell(("sparse", False), bench.engine.budget, 2, 448)
+    assert seen == before
 
 
 def test_decode_reports_the_blocks_fetched_and_what_random_weights_do_to_them(run, tmp_path):
