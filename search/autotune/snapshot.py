@@ -1,11 +1,13 @@
 """A copy of a call's arguments in a file, which workers read. The caller's own memory is never written."""
 
+import fcntl
 import io
 import os
 import pickle
 import tempfile
 import uuid
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -49,6 +51,9 @@ class Snapshot:
 
     def buffers(self, device: torch.device) -> list[Tensor]:
         """Each region between its guards. On the `meta` device nothing is read."""
+        if device.type != "meta":
+            with Path(self.path).open("rb") as file:
+                fcntl.flock(file, fcntl.LOCK_SH)  # waits until the regions are written
         buffers = []
         for region in self.regions:
             on_host = device.type == "cuda" and region.place != "cuda"
@@ -81,7 +86,10 @@ class Snapshot:
 
 @contextmanager
 def snapshot_of(*parts: Any) -> Iterator[Snapshot]:
-    """Each part can be loaded without the others. The file has no name, so that not even `kill -9` leaves it behind."""
+    """Each part can be loaded without the others. The file has no name, so that not even `kill -9` leaves it behind.
+
+    Compilers need no tensor's contents, so those are written while they work.
+    """
     found: dict[int, Tensor] = {}
 
     class Pickler(KernelPickler):
@@ -91,39 +99,61 @@ def snapshot_of(*parts: Any) -> Iterator[Snapshot]:
             found.setdefault(id(value), value)
             return list(found).index(id(value))
 
-    with tempfile.TemporaryFile() as file:
-        try:
+    with tempfile.TemporaryFile() as file, ThreadPoolExecutor(1) as thread:
+        with _copying():
             places = []
             for part in parts:
                 start = file.tell()
                 Pickler(file).dump(part)
                 places.append((start, file.tell() - start))
-            regions, views = _write(list(found.values()), file)
+            regions, views, contents = _lay_out(list(found.values()), file.tell())
             file.flush()
-        except Exception as error:  # pickling runs the user's code, which can raise anything
-            raise SearchError(f"the call cannot be copied to another process: {error}") from error
-        yield Snapshot(f"/proc/{os.getpid()}/fd/{file.fileno()}", uuid.uuid4().hex, regions, views, tuple(places))
+            fcntl.flock(file, fcntl.LOCK_EX)
+        writing, path = thread.submit(_write, contents, file), f"/proc/{os.getpid()}/fd/{file.fileno()}"
+        try:
+            yield Snapshot(path, uuid.uuid4().hex, regions, views, tuple(places))
+        finally:
+            with _copying():
+                writing.result()
 
 
-def _write(tensors: list[Tensor], file: IO[bytes]) -> tuple[tuple[Region, ...], tuple[View, ...]]:
+@contextmanager
+def _copying() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # pickling runs the user's code, which can raise anything
+        raise SearchError(f"the call cannot be copied to another process: {error}") from error
+
+
+def _write(contents: list[Tensor], file: IO[bytes]) -> None:
+    try:
+        for chunk in (chunk for region in contents for chunk in region.split(CHUNK)):
+            file.write(chunk.cpu().numpy().data)
+        file.flush()
+    finally:
+        fcntl.flock(file, fcntl.LOCK_UN)
+
+
+def _lay_out(tensors: list[Tensor], in_file: int) -> tuple[tuple[Region, ...], tuple[View, ...], list[Tensor]]:
+    """The regions, each tensor's view of one, and each region's bytes."""
     sharing: dict[tuple[torch.device, int], list[int]] = {}
     for index, tensor in enumerate(tensors):
         sharing.setdefault((tensor.device, tensor.untyped_storage().data_ptr()), []).append(index)
-    regions, views = list[Region](), dict[int, View]()
+    regions, views, contents = list[Region](), dict[int, View](), list[Tensor]()
     for (device, address), indices in sharing.items():
         first, spans = tensors[indices[0]], {index: _span(tensors[index]) for index in indices}
         storage = max((tensors[index].untyped_storage() for index in indices), key=len)
         start = min(max(min(low for low, _ in spans.values()) - MARGIN, 0), len(storage))
         stop = min(max(high for _, high in spans.values()) + MARGIN, len(storage))
         place = "cuda" if first.is_cuda else "pinned" if torch.cuda.is_initialized() and first.is_pinned() else "cpu"
-        region = Region(file.tell(), stop - start, GUARD + (address + start) % ALIGNMENT, place)
-        for chunk in torch.empty(0, dtype=torch.uint8, device=device).set_(storage)[start:stop].split(CHUNK):
-            file.write(chunk.cpu().numpy().data)
+        region = Region(in_file, stop - start, GUARD + (address + start) % ALIGNMENT, place)
+        contents.append(torch.empty(0, dtype=torch.uint8, device=device).set_(storage)[start:stop])
         for index, (low, _) in spans.items():
             one = tensors[index]
             views[index] = View(len(regions), region.lead + low - start, one.dtype, tuple(one.shape), one.stride())
         regions.append(region)
-    return tuple(regions), tuple(views[index] for index in range(len(tensors)))
+        in_file += region.size
+    return tuple(regions), tuple(views[index] for index in range(len(tensors))), contents
 
 
 def _span(tensor: Tensor) -> tuple[int, int]:

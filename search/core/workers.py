@@ -1,5 +1,6 @@
 """Worker processes with a time limit. A compiler abort, an illegal access or a hang costs one process and no more."""
 
+import gc
 import os
 import pickle
 import queue
@@ -137,6 +138,7 @@ def main(descriptor: int, parent: int) -> None:
         skip_overflow_checks()
     else:
         triton_key()  # every compile needs it
+    gc.freeze()  # or each worker's collections would walk, and so copy, all of PyTorch's objects
     fork_on_request(descriptor, parent, _serve)
 
 

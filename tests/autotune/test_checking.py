@@ -2,6 +2,8 @@
 
 import math
 import threading
+import time
+from unittest import mock
 
 import pytest
 import torch
@@ -130,3 +132,17 @@ def test_a_call_that_cannot_be_copied_runs_its_first_config_with_a_warning(db):
     with pytest.warns(UserWarning, match="not tuned, and runs unchecked: .* cannot pickle"):
         assert block_of(doubling(blocks(16, 32, pre_hook=lambda named: lock.locked()))) == 16
     assert not measured(db)
+
+
+def test_a_snapshot_is_read_only_once_it_is_written(monkeypatch):
+    write, x = snapshot._write, torch.arange(99.0, device=DEVICE)
+    monkeypatch.setattr(snapshot, "_write", lambda *arguments: (time.sleep(0.2), write(*arguments)))
+    with snapshot.snapshot_of(x) as taken:
+        assert torch.equal(taken.part(0, taken.tensors(taken.buffers(DEVICE))), x)
+
+
+def test_a_snapshot_that_cannot_be_written_names_the_cause(monkeypatch):
+    write, full = snapshot._write, mock.Mock(**{"split.side_effect": OSError("No space left on device")})
+    monkeypatch.setattr(snapshot, "_write", lambda contents, file: write([full], file))
+    with pytest.raises(nosa_tune.SearchError, match="No space left"), snapshot.snapshot_of(torch.ones(99)) as taken:
+        taken.buffers(DEVICE)
