@@ -11,11 +11,15 @@ import subprocess
 import sys
 import tempfile
 import time
+from functools import partial
+from statistics import median
 from typing import Any
 
 import torch
 import triton
 from torch.nn.functional import logsigmoid, normalize
+
+from nosa_tune.search.core.timing import Run, time_interleaved
 
 SHAPE = 2, 4096, 16, 128  # batch, tokens, heads, head dim
 CHECKED_TOKENS = 256  # the naive versions step through every token
@@ -44,20 +48,29 @@ def gradients(function: Any, inputs: dict[str, torch.Tensor]) -> tuple[torch.Ten
     return torch.autograd.grad(out, list(inputs.values()), inputs["v"].detach().to(out.dtype))
 
 
+def gpu_milliseconds(run: Run) -> float:
+    """Without the host's time, which passes under the matrix products that are queued first."""
+    matrix = torch.randn(8192, 8192, dtype=torch.bfloat16, device="cuda")
+    return median(time_interleaved([run], 100, matrix.device, lambda: matrix @ matrix @ matrix @ matrix)[0]) / 1e3
+
+
 def measure(operation: str) -> dict[str, float]:
     chunked = getattr(importlib.import_module(f"fla.ops.{operation}"), f"chunk_{operation}")
     naive = getattr(importlib.import_module(f"fla.ops.{operation}.naive"), f"naive_recurrent_{operation}")
-    inputs, started = inputs_for(operation, SHAPE[1]), time.perf_counter()
-    gradients(chunked, inputs)
+    call, started = partial(gradients, chunked, inputs_for(operation, SHAPE[1])), time.perf_counter()
+    call()
     torch.cuda.synchronize()
-    first = time.perf_counter() - started
-    later = triton.testing.do_bench(lambda: gradients(chunked, inputs), warmup=500, rep=2000, return_mode="median")
+    figures = {
+        "first call, s": round(time.perf_counter() - started, 1),
+        "later calls, ms": round(triton.testing.do_bench(call, warmup=500, rep=2000, return_mode="median"), 3),
+        "of the GPU alone, ms": round(gpu_milliseconds(call), 3),
+    }
 
     short = inputs_for(operation, CHECKED_TOKENS)
     expected = gradients((lambda g, **rest: naive(gk=g, **rest)) if operation == "gla" else naive, short)
     pairs = zip(gradients(chunked, short), expected, strict=True)
     error = max(((got.float() - want.float()).norm() / want.float().norm()).item() for got, want in pairs)
-    return {"first call, s": round(first, 1), "later calls, ms": round(later, 3), "gradients' error": round(error, 5)}
+    return figures | {"gradients' error": round(error, 5)}
 
 
 def main() -> None:
