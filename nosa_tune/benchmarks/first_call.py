@@ -19,7 +19,7 @@ import torch
 import triton
 from torch.nn.functional import logsigmoid, normalize
 
-from nosa_tune.search.core.timing import Run, time_interleaved
+from nosa_tune.search.core.timing import Run, keep_busy, time_interleaved
 
 SHAPE = 2, 4096, 16, 128  # batch, tokens, heads, head dim
 CHECKED_TOKENS = 256  # the naive versions step through every token
@@ -50,8 +50,8 @@ def gradients(function: Any, inputs: dict[str, torch.Tensor]) -> tuple[torch.Ten
 
 def gpu_milliseconds(run: Run) -> float:
     """Without the host's time, which passes under the matrix products that are queued first."""
-    matrix = torch.randn(8192, 8192, dtype=torch.bfloat16, device="cuda")
-    return median(time_interleaved([run], 100, matrix.device, lambda: matrix @ matrix @ matrix @ matrix)[0]) / 1e3
+    device = torch.device("cuda")
+    return median(time_interleaved([run], 100, device, partial(keep_busy, device, 3))[0]) / 1e3
 
 
 def measure(operation: str) -> dict[str, float]:

@@ -23,6 +23,12 @@ def _ballast(device: torch.device) -> Run:
     return lambda: matrix @ matrix
 
 
+def keep_busy(device: torch.device, products: int) -> None:
+    """Queues so many of the ballast's products on the current stream."""
+    for _ in range(products):
+        _ballast(device)()
+
+
 def beside_compute(run: Run, device: torch.device) -> Run:
     """`run` on a second stream, with products on the first, until both are done."""
     if device.type != "cuda":
@@ -31,8 +37,7 @@ def beside_compute(run: Run, device: torch.device) -> Run:
 
     def both() -> None:
         side.wait_stream(main)
-        for _ in range(4):
-            _ballast(device)()
+        keep_busy(device, 4)
         with torch.cuda.stream(side):
             run()
         main.wait_stream(side)
