@@ -127,8 +127,9 @@ def _copying() -> Iterator[None]:
 
 def _write(contents: list[Tensor], file: IO[bytes]) -> None:
     try:
-        for chunk in (chunk for region in contents for chunk in region.split(CHUNK)):
-            file.write(chunk.cpu().numpy().data)
+        for region in contents:
+            for chunk in region.split(CHUNK):
+                file.write(chunk.cpu().numpy().data)
         file.flush()
     finally:
         fcntl.flock(file, fcntl.LOCK_UN)

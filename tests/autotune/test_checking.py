@@ -134,7 +134,7 @@ def test_a_call_that_cannot_be_copied_runs_its_first_config_with_a_warning(db):
     assert not measured(db)
 
 
-def test_a_snapshot_is_read_only_once_it_is_written(monkeypatch):
+def test_reading_a_snapshot_waits_until_it_is_written(monkeypatch):
     write, x = snapshot._write, torch.arange(99.0, device=DEVICE)
     monkeypatch.setattr(snapshot, "_write", lambda *arguments: (time.sleep(0.2), write(*arguments)))
     with snapshot.snapshot_of(x) as taken:
