@@ -74,11 +74,11 @@ class Winners:
     def nearest(
         self, tuned: Tuned, gap_to: Callable[[Json], float], farthest: float
     ) -> Iterator[tuple[Winner, Origin]]:
-        """This GPU's, and then other GPUs'. Of two that are equally close, a fresh one comes first."""
-        ranked = [
-            ((winner.gpu != self.gpu.name, gap, staleness(winner, tuned) is not None), winner)
-            for winner in self._by_name[tuned.name]
-            if (gap := gap_to(winner.workload)) <= farthest
-        ]
-        for (foreign, _, _), winner in sorted(ranked, key=lambda one: one[0]):
+        """Another GPU adds one to the gap. Among the equally close, this GPU's come first, and then fresh ones."""
+        ranked = []
+        for winner in self._by_name[tuned.name]:
+            if (gap := gap_to(winner.workload)) <= farthest:
+                foreign = winner.gpu != self.gpu.name
+                ranked.append(((gap + foreign, foreign, staleness(winner, tuned) is not None), winner))
+        for (_, foreign, _), winner in sorted(ranked, key=lambda one: one[0]):
             yield winner, Origin.ARCHITECTURE if foreign else Origin.NEAR

@@ -54,6 +54,12 @@ def test_the_order_is_database_shipped_near_architecture_default():
     assert choose(A100, [exact, sibling]) == (2, "default")
 
 
+def test_another_gpus_winner_for_this_workload_outranks_this_gpus_for_a_distant_one():
+    distant = winner("core", workload(**vars(WORK) | {"keys": 131072}), H200, {"stages": 3})
+    assert choose(H200, [distant]) == (3, "near")
+    assert choose(H200, [distant], [winner("core", WORK, H100, {"stages": 4})]) == (4, "architecture")
+
+
 def test_another_gpus_plan_is_never_an_exact_match():
     winners = [winner(name, WORK, H100) for name in Dispatcher(H100).plan(WORK, SPARSE, True).choices]
     assert Dispatcher(H100, winners).plan(WORK, SPARSE, True, strict=True).exact
