@@ -12,7 +12,7 @@ from nosa_tune.dispatch.dispatcher import Dispatcher
 from nosa_tune.reporting.published import TOKENS_PER_SECOND
 from nosa_tune.runtime.methods import METHODS, tunables
 from nosa_tune.runtime.table import LENGTHS
-from tests.support.records import H100
+from tests.support.records import H100, H200
 
 
 def test_every_shipped_config_lies_in_its_space():
@@ -38,6 +38,14 @@ def test_a_new_user_of_an_h100_has_exact_plans(budget, phase, batches, lengths):
     for (method, offload), batch, length in itertools.product(TOKENS_PER_SECOND, batches, lengths):
         plan = Dispatcher.open(H100).plan(workload(torch.bfloat16, budget, batch, length), METHODS[method], offload)
         assert plan.source == "shipped", plan
+
+
+def test_a_new_user_of_an_h200_has_exact_plans_for_the_published_table():
+    shape, _ = Source("nosa-8b").describe(None, open_weights=False)
+    prefills = [shape.workload(torch.bfloat16, Budget.PAPER, batch, length) for batch in (1, 4) for length in LENGTHS]
+    for work in (*prefills, shape.step_workload(torch.bfloat16, Budget.PAPER, 4, 131072)):
+        for method, offload in TOKENS_PER_SECOND:
+            assert Dispatcher.open(H200).plan(work, METHODS[method], offload).source == "shipped", (method, work)
 
 
 @pytest.mark.parametrize(
