@@ -1,5 +1,7 @@
 """The benchmarks. pytest-benchmark times on the host, so each run ends by waiting for the GPU."""
 
+import math
+
 import pytest
 import torch
 from pytest_benchmark.fixture import BenchmarkFixture
@@ -10,21 +12,35 @@ from nosa_tune.reporting.bench import timed
 from nosa_tune.runtime.memory import computing_on
 
 LEAST_SECONDS = {"cuda": 0.3, "cpu": 0.0}  # or a short kernel would run at the clocks that the case before it left
+ROUND_SECONDS = {"cuda": 0.002, "cpu": 0.0}  # at least, since the host adds up to 10 µs to a round, and never the same
+
+
+def microseconds(case: Case, device: torch.device, benchmark: BenchmarkFixture) -> float:
+    """Of one launch, step or prefill, in the median round."""
+    run = case.prepare()
+    run()  # it may compile
+    seconds = timed(run, device)
+    runs = max(math.ceil(ROUND_SECONDS[device.type] / seconds), 1)
+    rounds = max(case.rounds, int(LEAST_SECONDS[device.type] / (runs * seconds)))
+
+    def one_round() -> None:
+        for _ in range(runs):
+            run()
+        torch.get_device_module(device).synchronize(device)
+
+    benchmark.pedantic(one_round, rounds=rounds, warmup_rounds=(rounds - 3) // 3)
+    assert benchmark.stats is not None, "pytest-benchmark is turned off"
+    return 1e6 * benchmark.stats.stats.median / (runs * case.repeats)
 
 
 def test_speed(suite: Suite, case: Case, benchmark: BenchmarkFixture) -> None:
-    device, before = suite.model.device, suite.baseline.microseconds.get(case.name)
+    before = suite.baseline.microseconds.get(case.name)
     if before is None and not suite.save:
         if suite.baseline.microseconds.keys() & case.rivals:
             pytest.skip(f"{case.name} is not in the baseline, which had another plan; add it with --save")
         pytest.fail(f"no baseline in {suite.baseline.path}; make one with --save", pytrace=False)
-    with computing_on(device):
-        run, synchronize = case.prepare(), torch.get_device_module(device).synchronize
-        run()  # it may compile
-        rounds = max(case.rounds, int(LEAST_SECONDS[device.type] / timed(run, device)))
-        benchmark.pedantic(lambda: (run(), synchronize(device)), rounds=rounds, warmup_rounds=(rounds - 3) // 3)
-    assert benchmark.stats is not None, "pytest-benchmark is turned off"
-    now = 1e6 * benchmark.stats.stats.median / case.repeats
+    with computing_on(suite.model.device):
+        now = microseconds(case, suite.model.device, benchmark)
     if suite.save:
         suite.baseline.save(case.name, now)
     elif before is not None and now >= before * (1 + suite.slowdown):

@@ -5,13 +5,15 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from nosa_tune import Budget, InputError, Model, load
+from nosa_tune.benchmarks import test_speed as speed
 from nosa_tune.benchmarks.baseline import Baseline
-from nosa_tune.benchmarks.cases import cases_for
+from nosa_tune.benchmarks.cases import Case, cases_for
 from nosa_tune.checkpoint.source import Source
 from nosa_tune.dispatch.dispatcher import Dispatcher
 from nosa_tune.runtime.engine import Engine
@@ -19,7 +21,7 @@ from nosa_tune.runtime.methods import METHODS
 from nosa_tune.runtime.table import table_rows
 from nosa_tune.runtime.weights import Weights
 from tests.support.kernels import GPU
-from tests.support.records import H100
+from tests.support.records import H100, H200
 
 
 def regress(folder, *flags):
@@ -47,6 +49,26 @@ def test_a_slowdown_and_a_missing_baseline_each_fail(tmp_path):
     assert f"2 failed, {len(names) - 1} passed" in result.stdout  # with the lookup's
 
 
+@pytest.mark.parametrize("launch_us", [1.3, 3.5, 700.0])
+@pytest.mark.parametrize("waiting_us", [4, 12])
+def test_the_hosts_wait_for_the_gpu_hardly_counts_in_a_launchs_time(monkeypatch, launch_us, waiting_us):
+    spent, benchmark = [], SimpleNamespace()
+
+    def timed(run, device=None):
+        spent.clear()
+        run()
+        return sum(spent) / 1e6
+
+    def pedantic(one_round, **_):
+        benchmark.stats = SimpleNamespace(stats=SimpleNamespace(median=timed(one_round)))
+
+    benchmark.pedantic = pedantic
+    monkeypatch.setattr(speed, "timed", timed)
+    monkeypatch.setattr(torch.cuda, "synchronize", lambda device: spent.append(waiting_us))
+    case = Case("a kernel", lambda: lambda: spent.append(20 * launch_us), rounds=15, repeats=20)
+    assert launch_us < speed.microseconds(case, torch.device("cuda"), benchmark) < 1.01 * launch_us
+
+
 def test_a_baseline_from_another_schedule_need_not_have_this_ones_templates(tmp_path):
     assert regress(tmp_path, "--save", "--", "-k", "token_tail").returncode == 0
     path = Baseline.read(tmp_path, GPU.name).path
@@ -56,16 +78,27 @@ def test_a_baseline_from_another_schedule_need_not_have_this_ones_templates(tmp_
     assert "which had another plan" in result.stdout
 
 
-def test_the_first_releases_baseline_has_or_excuses_every_case_of_the_shipped_plans():
-    saved = Baseline.read(Path(__file__).parents[1] / "support/released", H100.name).microseconds.keys()
+def default_cases(gpu):
     shape, _ = Source("nosa-8b").describe(None, open_weights=False)
     weights = Weights.empty(shape, torch.bfloat16, torch.device("meta"), forecasts=True)
     for method, offload in table_rows(None, None):
         engine = Engine(weights=weights, method=METHODS[method], offload=offload, budget=Budget.PAPER)
-        model = Model("nosa-8b", engine, Dispatcher.open(H100), strict=False, random_weights=True)
-        cases = list(cases_for(model, 1, 32768))
-        assert any(case.name.startswith("step_down") for case in cases)
-        assert [case.name for case in cases if not saved & {case.name, *case.rivals}] == []
+        yield from cases_for(
+            Model("nosa-8b", engine, Dispatcher.open(gpu), strict=False, random_weights=True), 1, 32768
+        )
+
+
+def test_the_first_releases_baseline_has_or_excuses_every_case_of_the_shipped_plans():
+    saved = Baseline.read(Path(__file__).parents[1] / "support/released", H100.name).microseconds.keys()
+    cases = list(default_cases(H100))
+    assert any(case.name.startswith("step_down") for case in cases)
+    assert [case.name for case in cases if not saved & {case.name, *case.rivals}] == []
+
+
+@pytest.mark.parametrize("gpu", [H100, H200], ids=["H100", "H200"])
+def test_each_cards_baseline_has_just_the_cases_of_its_shipped_plans(gpu):
+    saved = Baseline.read(Path(__file__).parent / "baselines", gpu.name).microseconds
+    assert saved.keys() == {case.name for case in default_cases(gpu)}
 
 
 @pytest.mark.parametrize("contents", ["mine", {"format": 2}, {"format": 1, "microseconds": {"core": "fast"}}])
