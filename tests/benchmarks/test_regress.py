@@ -78,27 +78,26 @@ def test_a_baseline_from_another_schedule_need_not_have_this_ones_templates(tmp_
     assert "which had another plan" in result.stdout
 
 
-def default_cases(gpu):
+def cases_of_each_row(gpu):
     shape, _ = Source("nosa-8b").describe(None, open_weights=False)
     weights = Weights.empty(shape, torch.bfloat16, torch.device("meta"), forecasts=True)
     for method, offload in table_rows(None, None):
         engine = Engine(weights=weights, method=METHODS[method], offload=offload, budget=Budget.PAPER)
-        yield from cases_for(
-            Model("nosa-8b", engine, Dispatcher.open(gpu), strict=False, random_weights=True), 1, 32768
-        )
+        model = Model("nosa-8b", engine, Dispatcher.open(gpu), strict=False, random_weights=True)
+        yield list(cases_for(model, 1, 32768))
 
 
 def test_the_first_releases_baseline_has_or_excuses_every_case_of_the_shipped_plans():
     saved = Baseline.read(Path(__file__).parents[1] / "support/released", H100.name).microseconds.keys()
-    cases = list(default_cases(H100))
-    assert any(case.name.startswith("step_down") for case in cases)
-    assert [case.name for case in cases if not saved & {case.name, *case.rivals}] == []
+    for cases in cases_of_each_row(H100):
+        assert any(case.name.startswith("step_down") for case in cases)
+        assert [case.name for case in cases if not saved & {case.name, *case.rivals}] == []
 
 
 @pytest.mark.parametrize("gpu", [H100, H200], ids=["H100", "H200"])
 def test_each_cards_baseline_has_just_the_cases_of_its_shipped_plans(gpu):
     saved = Baseline.read(Path(__file__).parent / "baselines", gpu.name).microseconds
-    assert saved.keys() == {case.name for case in default_cases(gpu)}
+    assert saved.keys() == {case.name for cases in cases_of_each_row(gpu) for case in cases}
 
 
 @pytest.mark.parametrize("contents", ["mine", {"format": 2}, {"format": 1, "microseconds": {"core": "fast"}}])
