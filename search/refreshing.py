@@ -71,7 +71,8 @@ class Refresher:
             with self.compilers.borrow() as worker:
                 if isinstance(tunable, Template) and gpu.name == self.workers.gpu.name:
                     worker.call(PATIENCE_SECONDS, examine, problem, tunable.config(), gpu)  # it may be raced
-                return worker.call(PATIENCE_SECONDS, examine, problem, config, gpu)[0]
+                facts, flaw = worker.call(PATIENCE_SECONDS, examine, problem, config, gpu)
+            return flaw or facts
         except (InputError, Failure) as error:
             return error
 

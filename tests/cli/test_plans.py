@@ -50,6 +50,15 @@ def test_a_schedule_holds_without_its_gpu_if_its_templates_do(run, db, stale_cor
     assert ("Refreshed 0 of 2" if stale_core else "Refreshed 1 of 1") in result.out
 
 
+def test_refresh_says_without_its_gpu_that_a_winner_cannot_be_launched(run, db):
+    absent, work = replace(H100, name="Absent"), replace(WORK, dtype=torch.bfloat16, hidden=1024, mlp=1024)
+    too_deep = {"product": "triton", "stages": 6}
+    Store(db, writable=True).save(winner("gate_up", work, absent, too_deep, triton="3.1"))
+    result = run("refresh")
+    assert result.code == 1
+    assert "stays stale: too much shared memory: _gate_up needs" in result.out
+
+
 def test_an_export_survives_the_round_trip_and_a_windows_editor(run, store, tmp_path):
     exported = run("export").out
     (tmp_path / "plans.json").write_bytes(exported.replace("\n", "\r\n").encode("utf-8-sig"))
