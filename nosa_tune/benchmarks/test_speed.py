@@ -40,7 +40,7 @@ def test_speed(suite: Suite, case: Case, benchmark: BenchmarkFixture) -> None:
             pytest.skip(f"{case.name} is not in the baseline, which had another plan; add it with --save")
         pytest.fail(f"no baseline in {suite.baseline.path}; make one with --save", pytrace=False)
     with computing_on(suite.model.device):
-        now = microseconds(case, suite.model.device, benchmark)
+        now = benchmark.extra_info["microseconds"] = microseconds(case, suite.model.device, benchmark)
     if suite.save:
         suite.baseline.save(case.name, now)
     elif before is not None and now >= before * (1 + suite.slowdown):

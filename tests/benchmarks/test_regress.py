@@ -32,8 +32,10 @@ def regress(folder, *flags):
 
 
 def test_a_slowdown_and_a_missing_baseline_each_fail(tmp_path):
-    assert regress(tmp_path, "--save").returncode == 0
+    assert regress(tmp_path, "--save", "--", f"--benchmark-json={tmp_path / 'run.json'}").returncode == 0
     baseline = Baseline.read(tmp_path, GPU.name)
+    judged = [one for one in json.loads((tmp_path / "run.json").read_text())["benchmarks"] if one["param"]]
+    assert {one["param"]: round(one["extra_info"]["microseconds"], 3) for one in judged} == baseline.microseconds
     names = {name.partition(":")[0]: name for name in baseline.microseconds}
     planned = load("tiny", method="sparda", offload=True).plan(448).choices.keys() - {"sparda_schedule"}
     assert names.keys() >= {f"{name} in prefill" for name in planned} | {"fetch_pages in decode"}
