@@ -67,6 +67,11 @@ def test_a_short_question_on_a_long_document_has_exact_plans():
         assert Dispatcher.open(H100).plan(question, METHODS[method], offload).source == "shipped", method
 
 
+def test_no_shipped_winner_lacks_a_triton_that_the_others_are_confirmed_on():
+    versions = {version for one in shipped().winners for version in one.confirmed}
+    assert {(one.gpu, one.template) for one in shipped().winners if one.confirmed.keys() != versions} == set()
+
+
 def test_every_shipped_winner_is_for_todays_code():
     assert {
         one.template for one in shipped().winners if one.fingerprint != tunables()[one.template].fingerprint
