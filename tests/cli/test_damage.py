@@ -156,19 +156,11 @@ def test_a_report_keeps_the_searches_that_it_had(run, store, tmp_path):
     assert "'The search on theirs', that would be lost" in result.err
 
 
-def test_the_first_releases_files_open_whole(run, db, tmp_path):
-    exported = exchange.read(RELEASED / "export.json")
+def test_the_commands_take_the_first_releases_files(run, db, tmp_path):
     with closing(sqlite3.connect(db)) as connection:
         connection.executescript((RELEASED / "tuned.sql").read_text())
-    untouched, measurements = db.read_bytes(), Store(db, writable=False).measurements()
-    assert len(measurements) > len(exported.winners) > len(exported.plans) > 0
-    assert exchange.dumps(Store(db, writable=False).results()) == exchange.dumps(exported)
-    assert db.read_bytes() == untouched
-    migrated = Store(db, writable=True)
-    assert (exchange.dumps(migrated.results()), migrated.measurements()) == (exchange.dumps(exported), measurements)
     assert run("import", RELEASED / "export.json", "--db", tmp_path / "other.db").code == 0
     assert len(Measured.read(RELEASED).cells) == 1
-    assert nosa_tune.load("tiny", method="dense", device="cpu").plan(64).source == "database"
 
     assert run("show", "--check").code == 1  # their fingerprints are of another kind
     assert run("refresh", "--device=cpu").code == run("show", "--check").code == 0

@@ -1,0 +1,42 @@
+"""What a release has written opens whole."""
+
+import json
+import sqlite3
+from contextlib import closing
+
+import pytest
+
+import nosa_tune
+from nosa_tune.db import exchange
+from nosa_tune.db.store import Store
+from tests.support import released
+
+TOKENS = json.loads((released.FOLDER / "caches/tokens.json").read_text())
+pytestmark = pytest.mark.usefixtures("references")
+
+
+@pytest.mark.parametrize("offload", [False, True])
+@pytest.mark.parametrize("method", TOKENS)
+def test_a_saved_cache_continues_with_the_same_tokens(tmp_path, method, offload):
+    model = nosa_tune.load(released.checkpoint(tmp_path), method=method, offload=offload, **released.OPTIONS)
+    want, old = TOKENS[method], released.FOLDER / f"caches/{method}.cache"
+    model.load_cache(old).save(again := tmp_path / "again.cache")
+    for path in (old, again):
+        assert model.load_cache(path).lengths == [379, 9]
+        assert model.generate(cache=model.load_cache(path), max_new_tokens=8) == want["continues"]
+        assert model.generate(want["more"], cache=model.load_cache(path), max_new_tokens=8) == want["then"]
+
+
+@pytest.mark.parametrize(("dump", "export"), [("tuned.sql", "export.json"), ("tuned-0002.sql", "export-0002.json")])
+def test_a_database_is_read_as_it_is_and_migrated_whole(db, dump, export):
+    exported = exchange.read(released.FOLDER / export)
+    with closing(sqlite3.connect(db)) as connection:
+        connection.executescript((released.FOLDER / dump).read_text())
+        [[rows]] = connection.execute("SELECT count(*) FROM measurements")
+    untouched, measurements = db.read_bytes(), Store(db, writable=False).measurements()
+    assert rows == len(measurements) > len(exported.winners) > len(exported.plans) > 0
+    assert exchange.dumps(Store(db, writable=False).results()) == exchange.dumps(exported)
+    assert db.read_bytes() == untouched
+    migrated = Store(db, writable=True)
+    assert (exchange.dumps(migrated.results()), migrated.measurements()) == (exchange.dumps(exported), measurements)
+    assert nosa_tune.load("tiny", method="dense", device="cpu").plan(64).source == "database"
