@@ -1,15 +1,15 @@
 """The JSON files that nosa-tune writes and reads: exports, benchmark results and baselines."""
 
 import json
-import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
 import msgspec
 from filelock import FileLock
 
+from nosa_tune.basics.drafts import write_file
 from nosa_tune.errors import InputError
 
 Document = TypeVar("Document")
@@ -41,26 +41,6 @@ def updating(path: Path) -> Iterator[None]:
             yield
     except OSError as error:
         raise InputError(f"cannot write {path}: {error.strerror}") from error
-
-
-@contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """A draft that takes the file's place at the end. An interruption or a full disk leaves the old one whole."""
-    draft = path.parent / f".{path.name}.{uuid.uuid4().hex[:8]}"
-    try:
-        draft.touch()
-        yield draft
-        draft.replace(path)
-    except OSError as error:
-        raise InputError(f"cannot write {path}: {error.strerror}") from error
-    finally:
-        with suppress(OSError):
-            draft.unlink()
-
-
-def write_file(path: Path, contents: bytes) -> None:
-    with replacing(path) as draft:
-        draft.write_bytes(contents)
 
 
 def write_document(path: Path, document: dict[str, Any], *, sort_keys: bool = False) -> None:

@@ -5,7 +5,8 @@ from dataclasses import asdict, replace
 from functools import cache
 from pathlib import Path
 
-from nosa_tune.db.documents import read_document, write_file
+from nosa_tune.basics.drafts import write_file
+from nosa_tune.db.documents import read_document
 from nosa_tune.db.records import Record, Results, Winner
 
 FORMAT = 1

@@ -189,7 +189,8 @@ class Selection(Template):
 
         def best(values: Tensor, own: Tensor, count: int) -> Tensor:
             values = values.masked_fill((block < budget.init) | (block >= own - budget.local), -torch.inf)
-            return values.argsort(dim=-1, descending=True, stable=True)[..., :count]
+            bits = (values + 0.0).view(torch.int32)  # as `ordered` has them, and of equals the lower block first
+            return ((bits ^ (bits >> 31 & NO_BLOCK.value)).long() << 32).sub_(block).topk(count).indices
 
         _, position, _, first_block = batch.table.long().unbind(1)
         own, slot = position[:, None, None] // BLOCK_TOKENS, block[: budget.total - 1]

@@ -75,8 +75,8 @@ def tune(
 ) -> TuneResult:
     """Searches for plans and stores them. Only the model's config is read.
 
-    With no arguments it tunes the published table for "nosa-8b" on a GPU. Without one it tunes the sparse
-    method for "tiny", in Triton's interpreter.
+    With no arguments it tunes the published table for "nosa-8b" on a GPU. Without one it tunes the
+    model's own method, by default for "tiny", in Triton's interpreter.
 
     Args:
         cached: the tokens that the cache holds before those of each of `seqlens`.
@@ -117,7 +117,9 @@ def tune(
         batch = check_count("batch", (BATCH if on_gpu else 1) if batch is None else batch)
         lengths = default_lengths(where) if seqlens is None else list(map(parse_length, listed(seqlens)))
         described = [source.describe(parse_budget(one), open_weights=False) for one in listed(budget)]
-        rows = table_rows(["sparse"] if methods is None and not on_gpu else methods, offload)
+        if methods is None and described and not on_gpu:
+            methods = [source.own_method(described[0][0], has_budget=budget is not None)]
+        rows = table_rows(methods, offload)
         if not (described and lengths and rows):
             raise InputError("there is nothing to tune: give at least one method, length and budget")
 
@@ -165,7 +167,7 @@ def _gpus(device: torch.device | str | None, address: str | None) -> AbstractCon
     if device is not None:
         raise InputError("a Ray cluster has its own devices, so device does not go with ray")
     if find_spec("ray") is None:
-        raise InputError("Ray is not installed: pip install 'nosa-tune[ray]'")
+        raise InputError("Ray is not installed: pip install ray")
     from nosa_tune.search.cluster import cluster_gpus
 
     return cluster_gpus(address)

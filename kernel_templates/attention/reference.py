@@ -4,10 +4,11 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from nosa_tune.kernel_templates.batch import Batch
 from nosa_tune.kernel_templates.budget import Budget
-from nosa_tune.kernel_templates.layout import BLOCK_TOKENS, LOG2_E, LayerKV
+from nosa_tune.kernel_templates.layout import BLOCK_TOKENS, LOG2_E, LayerKV, blocks_for
 from nosa_tune.kernel_templates.selection import Picks
 
 
@@ -44,25 +45,72 @@ def core_mask(picks: Picks, batch: Batch, budget: Budget) -> Tensor:
 
 def attend(q: Tensor, kv: LayerKV, batch: Batch, scale: float, blocks: Tensor | None) -> Partials:
     """Causal attention in float32, with the bias over the blocks in a mask, or with no bias over everything."""
-    result = Partials.empty(1, q.float())
-    logits_at_a_time = 2**27 if q.is_cuda else 2**22
+    result, grouped = Partials.empty(1, q.float()), q.float().unflatten(1, (kv.heads, -1)) * (scale / LOG2_E)
+    budget = 2**27 if q.is_cuda else 2**22  # logits at a time
     for piece_rows, piece in batch:
-        k, v, bias = (x.float().transpose(0, 1) for x in kv.read(piece.first_block, piece.stop))
-        step = max(logits_at_a_time // (q.shape[1] * piece.stop), 1)
-        for start in range(piece.start, piece.stop, step):
-            stop = min(start + step, piece.stop)
-            rows = slice(piece_rows.start + start - piece.start, piece_rows.start + stop - piece.start)
-            key_position = torch.arange(stop, device=q.device)
-            added = torch.where(key_position <= batch.positions[rows, None], 0.0, -torch.inf)[None]
-            if blocks is not None:
-                selected = blocks[rows].transpose(0, 1)[..., key_position // BLOCK_TOKENS]
-                added = torch.where(selected, added + bias[:, None, :stop] / LOG2_E, -torch.inf)
-            grouped = q[rows].float().unflatten(1, (kv.heads, -1)) * (scale / LOG2_E)
-            logits = torch.einsum("tghd,gkd->gthk", grouped, k[:, :stop]).add_(added[:, :, None])
-            top = logits.amax(-1, keepdim=True)
-            weights = logits.sub_(top).mul_(LOG2_E).exp2_()  # on the CPU, `exp` is ten times slower on masked keys
-            total = weights.sum(-1, keepdim=True)
-            out = torch.einsum("gthk,gkd->gthd", weights, v[:, :stop]) / total
-            result.out[0, rows] = out.transpose(0, 1).flatten(1, 2)
-            result.lse[0, rows] = ((top + total.log()) * LOG2_E).transpose(0, 1).flatten(1)
+        whole = blocks_for(piece.stop) * BLOCK_TOKENS
+        k, v, bias = (_padded(x, whole) for x in kv.read(piece.first_block, piece.stop))
+        keys = piece.stop if blocks is None else max(int(blocks[piece_rows].sum(2).max()), 1) * BLOCK_TOKENS
+        step = max(budget // (q.shape[1] * keys), 1)
+        for start in range(piece_rows.start, piece_rows.stop, step):
+            rows = slice(start, min(start + step, piece_rows.stop))
+            if blocks is None:
+                stop = piece.start + rows.stop - piece_rows.start
+                top, total, out = _over_all(grouped[rows], k[:, :stop], v[:, :stop], batch.positions[rows])
+            else:
+                top, total, out = _over_blocks(grouped[rows], k, v, bias / LOG2_E, batch.positions[rows], blocks[rows])
+            result.out[0, rows] = (out / total[..., None]).flatten(1, 2)
+            result.lse[0, rows] = ((top + total.log()) * LOG2_E).flatten(1)
     return result
+
+
+def _padded(x: Tensor, length: int) -> Tensor:
+    """[tokens, kv_heads, ...] as [kv_heads, length, ...] in float32."""
+    padded = x.new_zeros(x.shape[1], length, *x.shape[2:], dtype=torch.float32)
+    padded[:, : len(x)] = x.transpose(0, 1)
+    return padded
+
+
+def _exp_(logits: Tensor) -> Tensor:
+    return logits.mul_(LOG2_E).exp2_()  # on the CPU, `exp` is ten times slower on masked keys
+
+
+def _over_all(q: Tensor, k: Tensor, v: Tensor, positions: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """For q [tokens, kv_heads, group, head_dim]: the largest logit, and below it the sums of weights and of values."""
+    hidden = torch.where(torch.arange(k.shape[1], device=q.device) <= positions[:, None, None], 0.0, -torch.inf)
+    logits = torch.einsum("tghd,gkd->gthk", q, k).add_(hidden)
+    top = logits.amax(-1)
+    weights = _exp_(logits.sub_(top[..., None]))
+    return top.transpose(0, 1), weights.sum(-1).transpose(0, 1), torch.einsum("gthk,gkd->tghd", weights, v)
+
+
+def _over_blocks(
+    q: Tensor, k: Tensor, v: Tensor, bias: Tensor, positions: Tensor, mask: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The same for the blocks in a mask, at the cost of those alone: a page meets its queries a tile at a time."""
+    (tokens, kv_heads, group, dim), blocks = q.shape, k.shape[1] // BLOCK_TOKENS
+    page, token = mask[..., :blocks].flatten(1).T.nonzero().T  # by page
+    pages, counts = page.unique_consecutive(return_counts=True)
+    tile = min(max(len(page) // max(len(pages), 1), 1), 32)
+    tiles = -(-counts // tile)
+    padding = tiles * tile - counts
+    place = torch.arange(len(page), device=q.device) + (padding.cumsum(0) - padding).repeat_interleave(counts)
+    page = pages.repeat_interleave(tiles)
+    # The rest of a page's last tile goes to a spare token, which comes before every key.
+    token = token.new_full((len(page) * tile,), tokens).index_put_((place,), token).view(-1, tile)
+    row, positions = (token * kv_heads + page[:, None] // blocks).flatten(), F.pad(positions, (0, 1), value=-1)
+    q = F.pad(q.flatten(0, 1), (0, 0, 0, 0, 0, kv_heads))
+
+    key_position = page[:, None] % blocks * BLOCK_TOKENS + torch.arange(BLOCK_TOKENS, device=q.device)
+    seen = key_position[:, None] <= positions[token][..., None]
+    added = bias.view(-1, 1, BLOCK_TOKENS)[page].where(seen, -torch.inf).view(-1, 1, BLOCK_TOKENS)
+    k, v = (x.view(-1, BLOCK_TOKENS, dim).index_select(0, page) for x in (k, v))
+    logits = (q.index_select(0, row).view(-1, tile * group, dim) @ k.mT).view(-1, group, BLOCK_TOKENS).add_(added)
+    top = q.new_full(q.shape[:2], -torch.inf)
+    top.scatter_reduce_(0, row[:, None].expand(-1, group), logits.amax(-1), "amax")
+    weights = _exp_(logits.sub_(top.clamp(min=-1e30)[row, :, None]))
+    total = torch.zeros_like(top).index_add_(0, row, weights.sum(-1))
+    values = (weights.view(-1, tile * group, BLOCK_TOKENS) @ v).view(-1, group, dim)
+    out = torch.zeros_like(q).index_add_(0, row, values)
+    top, total, out = (x.unflatten(0, (-1, kv_heads))[:tokens] for x in (top, total, out))
+    return top, total, out

@@ -85,19 +85,23 @@ def reference_scores(q: Tensor, kv: LayerKV, batch: Batch, budget: Budget, scale
     """With a `scale`, the summed softmax; without, the plain product. NaN stands where selection reads nothing."""
     scores = q.new_full(scores_shape(kv, batch), torch.nan, dtype=torch.float32)
     block = torch.arange(scores.shape[2], device=q.device)
-    for part_rows, part in batch.split(512):
+    for part_rows, part in batch.split(512 if q.is_cuda else BLOCK_TOKENS):
         for rows, piece in part:
             if piece.stop <= budget.total * BLOCK_TOKENS:
                 continue
             keys = kv.windows[piece.first_block * WINDOWS_PER_BLOCK :][: windows_seen(piece.stop)].float()
-            by_window = torch.einsum("tghd,wgd->tghw", q[part_rows][rows].float().unflatten(1, (kv.heads, -1)), keys)
-            positions = part.positions[rows, None, None]
+            grouped = q[part_rows][rows].float().unflatten(1, (kv.heads, -1)) * (
+                1.0 if scale is None else scale / LOG2_E
+            )
+            by_window, positions = torch.einsum("tghd,wgd->gthw", grouped, keys), part.positions[rows, None, None]
             if scale is not None:
-                unseen = torch.arange(len(keys), device=q.device) >= (positions + 1) // STRIDE_TOKENS - 1
-                by_window = by_window.mul_(scale / LOG2_E).masked_fill_(unseen[:, None], -torch.inf).softmax(-1)
+                first = windows_seen(piece.start + 1)  # that a token may not see
+                unseen = torch.arange(first, len(keys), device=q.device) >= (positions + 1) // STRIDE_TOKENS - 1
+                by_window[..., first:].masked_fill_(unseen, -torch.inf)
+                by_window = by_window.softmax(-1)
             own = positions // BLOCK_TOKENS
             unread = (block >= own - budget.local) | (own < budget.total)
-            scores[part_rows][rows] = pool(by_window.sum(2), len(block)).masked_fill(unread, torch.nan)
+            scores[part_rows][rows] = pool(by_window.sum(2).transpose(0, 1), len(block)).masked_fill(unread, torch.nan)
     return scores
 
 

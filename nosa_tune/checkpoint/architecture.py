@@ -7,10 +7,10 @@ from typing import Any
 import torch
 
 from nosa_tune.basics.buckets import bucket
-from nosa_tune.checkpoint.families import family_of, has_cis, refuse_unsupported
+from nosa_tune.checkpoint.families import family_of, has_cis, refuse_unsupported, sliding_window
 from nosa_tune.checkpoint.quantised import check_quantization_config
 from nosa_tune.checkpoint.rope import Rope, longest_sequence, make_rope, rope_settings
-from nosa_tune.errors import CheckpointError
+from nosa_tune.errors import CheckpointError, InputError
 from nosa_tune.kernel_templates.budget import Budget
 from nosa_tune.kernel_templates.layout import BLOCK_TOKENS, STRIDE_TOKENS, WINDOW_TOKENS
 from nosa_tune.kernel_templates.workload import Workload
@@ -32,6 +32,7 @@ class Architecture:
     trained_length: int
     tied: bool
     has_cis: bool  # NOSA's `A` and `delta`; a plain Llama has neither
+    window: int | None = None  # a sliding window that covers the trained length. No sequence may be longer.
     qkv_bias: bool = False
     qk_norm: bool = False  # an RMSNorm over each head of q and of k
     # muP's factors on the embedding, on each branch that is added to the residual stream, and on the logits.
@@ -69,7 +70,9 @@ class Architecture:
             raise
         except (TypeError, ValueError, AttributeError, RuntimeError, ArithmeticError) as error:
             raise CheckpointError(f"the config's RoPE or norm settings are malformed: {error}") from None
-        if not all(0 < value < math.inf for value in (eps, rope.attention_factor, *rope.frequencies)):
+        if not all(
+            0 < value < math.inf for value in (eps, rope.attention_factor, *rope.frequencies, *rope.short_frequencies)
+        ):
             raise CheckpointError("rope_theta, the RoPE factors and rms_norm_eps must be positive and finite")
         return cls(
             layers=layers,
@@ -82,6 +85,7 @@ class Architecture:
             eps=eps,
             rope=rope,
             trained_length=longest,
+            window=sliding_window(family, config, longest),
             tied=bool(config.get("tie_word_embeddings")),
             has_cis=has_cis(config),
             qkv_bias=family.qkv_bias,
@@ -92,6 +96,12 @@ class Architecture:
     @property
     def qkv_width(self) -> int:
         return (self.q_heads + 2 * self.kv_heads) * self.head_dim
+
+    def check_window(self, length: int) -> None:
+        if self.window and length > self.window:
+            raise InputError(
+                f"a sequence of {length:,} tokens is longer than the model's sliding window of {self.window:,}"
+            )
 
     def workload(self, dtype: torch.dtype, budget: Budget, batch: int, queries: int, cached: int = 0) -> Workload:
         return Workload(

@@ -73,13 +73,26 @@ def refuse_unsupported(family: Family, config: Settings) -> None:
         scaling = f"muP scaling in a {family.name}"
         harmless |= {"scale_emb": (scaling, (1,)), "scale_depth": (scaling, ())}
         harmless["dim_model_base"] = (scaling, (config.get("hidden_size"),))
-    if isinstance(kinds := config.get("layer_types"), list):
-        harmless["layer_types"] = ("a sliding window", (["full_attention"] * len(kinds),))
-    if _may_slide(family, config):
-        harmless["sliding_window"] = ("a sliding window", ())
     for name, (feature, values) in harmless.items():
         if config.get(name) not in (None, *values):
             raise CheckpointError(f"{feature} is not supported (the config has, or implies, {name}={config[name]!r})")
+
+
+def sliding_window(family: Family, config: Settings, longest: int) -> int | None:
+    """Any layer's. Only one that covers the `longest` sequence is accepted, since that never slides."""
+    kinds, window = config.get("layer_types"), config.get("sliding_window")
+    if isinstance(kinds, list) and (others := [kind for kind in kinds if kind != "full_attention"]):
+        if set(map(str, others)) == {"sliding_attention"} and type(window) is int and window >= longest:
+            return window
+        raise CheckpointError(f"a sliding window is not supported (the config's layer_types has {others[0]!r})")
+    if window is None or not _may_slide(family, config):
+        return None
+    if type(window) is int and window >= longest:
+        return window
+    raise CheckpointError(
+        f"a sliding window shorter than the model's {longest} tokens is not supported "
+        f"(the config has, or implies, sliding_window={window!r})"
+    )
 
 
 def _may_slide(family: Family, config: Settings) -> bool:

@@ -15,18 +15,30 @@ from nosa_tune.kernel_templates.batch import upload
 
 @dataclass(frozen=True)
 class Rope:
+    """Under longrope, a sequence of up to `short_length` tokens has frequencies of its own, for all its tokens."""
+
     frequencies: tuple[float, ...]
     attention_factor: float = 1.0
+    short_frequencies: tuple[float, ...] = ()
+    short_length: int = 0
 
-    def on(self, device: torch.device) -> Callable[[Tensor], Tensor]:
-        """The function from positions to [tokens, head_dim] in float32: each one's cosines, then its sines."""
-        frequencies = upload(np.array(self.frequencies, np.float32), device)
+    def on(self, device: torch.device) -> Callable[[Tensor, Callable[[], Tensor]], Tensor]:
+        """The function to [tokens, head_dim] in float32: each token's cosines, then its sines.
 
-        def rotation(positions: Tensor) -> Tensor:
+        It takes their positions, and what gives the length of each one's sequence.
+        """
+        long, short = (upload(np.array(one, np.float32), device) for one in (self.frequencies, self.short_frequencies))
+
+        def rotation(positions: Tensor, lengths: Callable[[], Tensor]) -> Tensor:
+            frequencies = long.where(lengths()[:, None] > self.short_length, short) if self.short_length else long
             angles = positions[:, None] * frequencies
             return torch.cat([angles.cos(), angles.sin()], 1) * self.attention_factor
 
         return rotation
+
+    def still_valid(self, read: int, length: int) -> int:
+        """Of the tokens that have been read, those whose keys hold in a sequence of this length."""
+        return min(read, length) if (read > self.short_length) == (length > self.short_length) else 0
 
 
 def rope_settings(config: dict[str, Any]) -> dict[str, Any]:
@@ -81,12 +93,12 @@ def make_rope(settings: dict[str, Any], head_dim: int) -> Rope:
             frequencies = torch.lerp(plain, plain / stretch, _yarn_ramp(settings, head_dim))
             return Rope(tuple(frequencies.tolist()), settings.get("attention_factor", _yarn_gain(settings, stretch)))
         case "longrope":
-            # One set for all lengths, so that a position's result never depends on what follows it.
-            factors = settings["long_factor" if stretch > 1 else "short_factor"]
-            if len(factors) != len(plain):
-                raise CheckpointError(f"longrope needs {len(plain)} factors, but the config has {len(factors)}")
-            gain = math.sqrt(1 + math.log(max(stretch, 1)) / math.log(original))
-            return Rope(tuple((plain / torch.tensor(factors)).tolist()), settings.get("attention_factor", gain))
+            for factors in (both := (settings["long_factor"], settings["short_factor"])):
+                if len(factors) != len(plain):
+                    raise CheckpointError(f"longrope needs {len(plain)} factors, but the config has {len(factors)}")
+            long, short = (tuple((plain / torch.tensor(factors)).tolist()) for factors in both)
+            gain = settings.get("attention_factor", math.sqrt(1 + math.log(max(stretch, 1)) / math.log(original)))
+            return Rope(long, gain) if long == short else Rope(long, gain, short, original)
         case other:
             raise CheckpointError(f"the RoPE type {other!r} is not supported")
 

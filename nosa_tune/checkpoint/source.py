@@ -42,9 +42,10 @@ class Source:
         if self.revision is not None and self.is_preset:
             raise InputError(f"revision is for a hub id, but {self.name} is a preset")
 
-    @property
+    @cached_property
     def is_preset(self) -> bool:
-        return self.name.lower() in PRESETS
+        """A checkpoint's folder of that name wins, or a clone of NOSA-8B would run with random weights."""
+        return self.name.lower() in PRESETS and not Path(self.name, "config.json").exists()
 
     @cached_property
     def config(self) -> dict[str, Any]:
@@ -52,14 +53,23 @@ class Source:
         if path is None:
             raise CheckpointError(f"{Path(self.name, 'config.json')} is missing")
         config = read_json(path)
-        return Source(config["like"]).config | config if self.is_preset and "like" in config else config
+        return read_json(PRESETS[config["like"]]) | config if self.is_preset and "like" in config else config
+
+    @cached_property
+    def generation_config(self) -> dict[str, Any]:
+        path = self.file("generation_config.json")
+        return read_json(path) if path else {}
 
     def stop_ids(self) -> list[int]:
         """The tokens that end a generated sequence."""
-        path = self.file("generation_config.json")
-        ids = (read_json(path) if path else {}).get("eos_token_id")
+        ids = self.generation_config.get("eos_token_id")
         ids = self.config.get("eos_token_id") if ids is None else ids
         return [] if ids is None else ids if isinstance(ids, list) else [ids]
+
+    def own_method(self, shape: Architecture, *, has_budget: bool) -> str:
+        """What the checkpoint's own code computes, unless the user has given a budget."""
+        configured = any(found is not None for found in (self.config.get("sparse_config"), self._indexer[1]))
+        return "sparse" if has_budget or shape.has_cis or configured else "dense"
 
     def file(self, name: str) -> Path | None:
         """One of the checkpoint's files, if it has it."""

@@ -1,108 +1,135 @@
-"""From text to token ids and back, through a checkpoint's `tokenizer.json`."""
+"""From text and messages to token ids, through transformers, which is imported only when text is first needed."""
 
-import os
 import re
-from collections.abc import Sequence
+import tempfile
+import warnings
+from collections.abc import Mapping, Sequence
 from functools import cached_property
+from pathlib import Path
+from typing import Any
 
-import numpy as np
 from tokenizers import Tokenizer
 
-from nosa_tune.checkpoint.chat import ChatTemplate, Messages, special_tokens
+from nosa_tune.checkpoint.files import read_text
+from nosa_tune.checkpoint.markers import Markers
 from nosa_tune.checkpoint.source import Source
-from nosa_tune.errors import InputError
+from nosa_tune.errors import CheckpointError, InputError
 
 MOST_TEXT_BYTES = 16 << 20  # about four million tokens. The tokenizer needs over a hundred times a text's size.
-BROKEN = "\ufffd"  # what bytes that are not UTF-8 are decoded to
+FILES = (
+    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+    *("chat_template.jinja", "additional_chat_templates/tool_use.jinja"),
+)
+Messages = Sequence[Mapping[str, Any]]
 
 
 class Vocabulary:
-    """The tokenizer is read when it is first needed."""
-
     def __init__(self, source: Source) -> None:
         self._source = source
 
-    def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
+    @cached_property
+    def pretrained(self) -> Any:
+        """transformers' tokenizer, or None. `AutoTokenizer` would put a class's own rules in place of the file's."""
+        if self._source.file("tokenizer.json") is None:
+            return None
+        from transformers import PreTrainedTokenizerFast
+
+        with tempfile.TemporaryDirectory() as folder:  # the files of one commit, with no byte-order marks
+            for name in FILES:
+                if path := self._source.file(name):
+                    Path(folder, name).parent.mkdir(exist_ok=True)
+                    Path(folder, name).write_text(read_text(path), encoding="utf-8")
+            try:
+                pretrained = PreTrainedTokenizerFast.from_pretrained(folder)
+            except Exception as error:  # the libraries raise nothing narrower
+                raise CheckpointError(f"cannot read the tokenizer's files in {self._source.name}: {error}") from error
+        pretrained.backend_tokenizer.no_truncation()
+        pretrained.backend_tokenizer.no_padding()
+        pretrained.backend_tokenizer.encode_special_tokens = False
+        return pretrained
+
+    @property
+    def tokenizer(self) -> Tokenizer | None:
+        return None if self.pretrained is None else self.pretrained.backend_tokenizer
+
+    @cached_property
+    def template(self) -> str:
+        """The text of its chat templates, which is empty if it has none."""
+        found = getattr(self.pretrained, "chat_template", None) or ""
+        return "\n".join(found.values()) if isinstance(found, dict) else found
+
+    @cached_property
+    def markers(self) -> Markers:
         if self.tokenizer is None:
             raise InputError(
                 f"{self._source.name} has no tokenizer.json, so its prompts must be input_ids in a .jsonl file"
             )
+        return Markers(self.tokenizer, self.template)
+
+    def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
+        """What `render` gives, or a prompt that the user has laid out: its markers count."""
+        markers = self.markers
         if re.search("[\ud800-\udfff]", text):
             raise InputError("the prompt is not UTF-8 text")
         if len(text.encode()) > MOST_TEXT_BYTES:
             raise InputError(f"a prompt's text is above the limit of {MOST_TEXT_BYTES >> 20} MiB")
-        return self.tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+        return markers.encode(text, add_special_tokens=add_special_tokens)
 
-    def encode_chat(self, messages: Messages) -> list[int]:
-        if self.chat_template is None:
+    def encode_prompt(self, text: str) -> list[int]:
+        """As it stands: its markers count, and nothing in it is an escape."""
+        return self.encode(text.replace("~^", f"~^{ord('~')}^~^"))
+
+    def encode_document(self, text: str) -> list[int]:
+        """All of it stays text."""
+        return self.encode(self.markers.escaped(text))
+
+    def encode_chat(self, messages: Messages, **variables: Any) -> list[int]:
+        return self.encode(self.render(messages, **variables), add_special_tokens=False)  # the template has them
+
+    def render(self, messages: Messages, **variables: Any) -> str:
+        """Up to where the assistant's answer starts, with any markers in the messages escaped."""
+        if not self.template:
             raise InputError(f"{self._source.name} has no chat template, so it can only continue text, with generate")
-        return self.encode(self.chat_template.render(messages), add_special_tokens=False)  # the template has them
+        if not isinstance(messages, list | tuple) or not messages:
+            raise InputError('messages must be a list of objects, each with a "role" and a "content"')
+        for name in variables.keys() - {"continue_final_message", "enable_thinking"}:
+            if variables[name] is not None and not re.search(rf"\b{name}\b", self.template):
+                if name not in ("tools", "documents"):
+                    raise InputError(f"{name} is neither an option of chat nor a variable of the chat template")
+                warnings.warn(f"the chat template of {self._source.name} has no place for {name}", stacklevel=4)
+        given = self.markers.escaped({"conversation": list(map(self._checked, messages))} | variables)
+        try:
+            answers = not variables.get("continue_final_message")
+            text = self.pretrained.apply_chat_template(**{"add_generation_prompt": answers} | given, tokenize=False)
+        except Exception as error:  # a template can raise anything
+            raise InputError(f"the chat template refuses these messages: {error}") from error
+        return self.markers.tidied(text)
 
     @cached_property
-    def chat_template(self) -> ChatTemplate | None:
-        return ChatTemplate.of(self._source)
-
-    def special_id(self, name: str) -> int | None:
-        text = special_tokens(self._source).get(name)
-        return self.tokenizer.token_to_id(text) if self.tokenizer and isinstance(text, str) else None
+    def ends_of_turn(self) -> list[int]:
+        """The tokenizer's end tokens, and the marker with which the template ends an answer."""
+        named = (getattr(self.pretrained, f"{name}_token", None) for name in ("eos", "eot"))
+        try:
+            turns = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "(the answer)"}]
+            after = self.render(turns, add_generation_prompt=False).partition("(the answer)")[2].lstrip()
+        except InputError:  # it takes no such conversation
+            after = ""
+        ends = [one for one in self.markers.spelt_in(after)[:1] if after.startswith(self.decode(one) or "")]
+        return ends + self.markers.spelt_in("".join(map(str, filter(None, named))))
 
     def decode(self, token: int) -> str | None:
         return self.tokenizer and self.tokenizer.decode([token], skip_special_tokens=False)
 
-    @cached_property
-    def tokenizer(self) -> Tokenizer | None:
-        if (path := self._source.file("tokenizer.json")) is None:
-            return None
-        try:
-            tokenizer = Tokenizer.from_str(path.read_text(encoding="utf-8-sig"))
-        except Exception as error:  # the library raises nothing narrower
-            raise InputError(f"cannot read {path}: {error}") from error
-        tokenizer.no_truncation()
-        tokenizer.no_padding()
-        return tokenizer
-
-
-class TextStream:
-    """Piece by piece, what decoding a prompt and its new tokens together adds to the prompt's own text.
-
-    Text is held back while a later token could still change it. The library's `DecodeStream` does not do that for
-    byte tokens, a run of which is all broken if any part is. With no tokenizer, the pieces are ids.
-    """
-
-    def __init__(self, tokenizer: Tokenizer | None, prompt: Sequence[int] | np.ndarray) -> None:
-        self._tokenizer = tokenizer
-        if tokenizer:
-            self._silent = {index for index, token in tokenizer.get_added_tokens_decoder().items() if token.special}
-            start = next((at for at in reversed(range(len(prompt))) if self._stands_alone(int(prompt[at]))), 0)
-            self._ids = list(map(int, prompt[start:]))
-            self._shown = tokenizer.decode(self._ids)
-
-    def step(self, token: int) -> str:
-        if self._tokenizer is None:
-            return f"{token} "
-        self._ids.append(token)
-        if self._may_be_in_a_run(token) or self._tokenizer.decode(self._ids).endswith(BROKEN):
-            return ""
-        piece, self._shown = self.pending(), self._tokenizer.decode(self._ids)
-        if self._stands_alone(token):
-            self._ids, self._shown = [token], self._tokenizer.decode([token])
-        return piece
-
-    def pending(self) -> str:
-        """What has been held back, as it would be if no more tokens came."""
-        if self._tokenizer is None:
-            return ""
-        whole = self._tokenizer.decode(self._ids)
-        return whole[len(os.path.commonprefix([self._shown, whole])) :]  # noqa: RUF071 (these are no paths)
-
-    def _may_be_in_a_run(self, token: int) -> bool:
-        """Of byte tokens. One that decoding skips does not end it."""
-        assert self._tokenizer
-        spelling = self._tokenizer.id_to_token(token)
-        return spelling is None or token in self._silent or re.fullmatch("<0x..>", spelling) is not None
-
-    def _stands_alone(self, token: int) -> bool:
-        """Whether nothing before it has a say in the text that follows it."""
-        assert self._tokenizer
-        text = self._tokenizer.decode([token])
-        return bool(text) and BROKEN not in text and not self._may_be_in_a_run(token)
+    def _checked(self, message: Any) -> Mapping[str, Any]:
+        """Content in parts is joined for a template that knows only strings, which would print the list."""
+        if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
+            raise InputError('messages must be a list of objects, each with a "role" and a "content"')
+        content = message.get("content")
+        if isinstance(content, str) or (content is None and message.get("tool_calls")):
+            return message
+        if not isinstance(content, list) or not all(
+            isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in content
+        ):
+            raise InputError('a message\'s "content" must be a string, or a list of parts that each have a "text"')
+        takes_parts = re.search(r"""\.text\b|\[["']text["']\]""", self.template)
+        return message if takes_parts else {**message, "content": "".join(part["text"] for part in content)}

@@ -2,13 +2,13 @@
 
 import sys
 from collections.abc import Iterator
+from contextlib import closing
 from pathlib import Path
 from typing import Annotated
 
 from typer import Option
 
 from nosa_tune.cli import common
-from nosa_tune.errors import InputError
 
 
 def chat(
@@ -18,12 +18,14 @@ def chat(
     cache: Annotated[Path | None, Option(help="A file that keeps the document, once read, for later runs.")] = None,
     system: Annotated[str | None, Option(help="The system message, in place of the chat template's own.")] = None,
     max_new_tokens: Annotated[int, Option(help="For each answer.")] = 512,
-    temperature: common.TemperatureFlag = 0.0,
-    top_p: common.TopPFlag = 1.0,
+    temperature: common.TemperatureFlag = None,
+    top_p: common.TopPFlag = None,
     top_k: common.TopKFlag = None,
+    repetition_penalty: common.PenaltyFlag = None,
+    enable_thinking: Annotated[bool | None, Option(help="For a chat template that has the choice.")] = None,
     stop: common.StopFlag = None,
     seed: common.SampleSeedFlag = None,
-    method: common.MethodFlag = "sparse",
+    method: common.MethodFlag = None,
     offload: common.OffloadFlag = False,
     pool_blocks: common.PoolFlag = None,
     budget: common.BudgetFlag = None,
@@ -35,50 +37,54 @@ def chat(
     db: common.DbFlag = None,
     strict: common.StrictFlag = False,
 ) -> None:
-    """A conversation in the terminal, or one answer to what comes from stdin."""
+    """A conversation in the terminal, or one answer to what comes from stdin. It samples as the checkpoint says."""
     from nosa_tune.basics.gpu import parse_device
     from nosa_tune.checkpoint.source import Source
     from nosa_tune.checkpoint.vocabulary import Vocabulary
+    from nosa_tune.cli.document_cache import DocumentCache
     from nosa_tune.cli.prompt_file import read_text
-    from nosa_tune.runtime.cache_file import read_notes
     from nosa_tune.runtime.conversation import Conversation
-    from nosa_tune.runtime.decode.generation import Sampling
+    from nosa_tune.runtime.decode.generation import Sampling, with_checkpoints_sampling
     from nosa_tune.runtime.loading import load
     from nosa_tune.runtime.options import check_count, default_model
 
     # These are all checked before the weights are read.
     where = parse_device(device)
-    Sampling(temperature, top_p, seed, where, top_k)
-    check_count("--max-new-tokens", max_new_tokens)
-    saved = read_notes(cache) if cache and cache.exists() else None
-    notes = (
-        (saved or {}) | ({"document": read_text(document)} if document else {}) | ({"system": system} if system else {})
+    source = Source(model or default_model(where), revision=revision)
+    drawing = common.given(
+        temperature=temperature, top_p=top_p, top_k=top_k, repetition_penalty=repetition_penalty, seed=seed
     )
-    if cache and not ("document" in notes and cache.parent.is_dir()):
-        raise InputError(f"{cache} holds no document, so --cache needs --document, and a folder that exists")
-    Vocabulary(Source(model or default_model(where), revision=revision)).encode_chat([{"role": "user", "content": "?"}])
+    Sampling(where, **with_checkpoints_sampling(source.generation_config, drawing))
+    check_count("--max-new-tokens", max_new_tokens)
+    text = read_text(document) if document else None
+    if kept := cache and DocumentCache(cache, text, system):
+        text, system = kept.document, kept.system
+    Vocabulary(source).encode_chat([{"role": "user", "content": "?"}])
 
     loaded = load(
-        model or default_model(where), method=method, offload=offload, budget=budget, indexer=indexer,
+        source.name, method=method, offload=offload, budget=budget, indexer=indexer,
         rope_theta=rope_theta, dtype=dtype, device=where, db=db, strict=strict, revision=revision,
         quantization=quantization,
     )  # fmt: skip
     common.say_how_it_runs(loaded)
-    conversation = Conversation(loaded, notes.get("document"), notes.get("system"))
-    if cache and notes == saved:
-        conversation.cache = loaded.load_cache(cache)
-        print(f"Loaded {conversation.cache.lengths[0]:,} tokens from {cache}.", file=sys.stderr)
-    elif "document" in notes:
+    conversation = Conversation(loaded, text, system, **common.given(enable_thinking=enable_thinking))
+    if kept:
+        print(kept.fill(conversation), file=sys.stderr)
+    elif text:
         print(f"Read {conversation.read_document():,} tokens.", file=sys.stderr)
-        if cache:
-            conversation.cache.save(cache, notes=notes)
     for question in _questions():
-        for piece in conversation.ask(
-            question, max_new_tokens=max_new_tokens, temperature=temperature, top_p=top_p, top_k=top_k, stop=stop,
-            seed=seed, pool_blocks=pool_blocks,
-        ):  # fmt: skip
-            print(piece, end="", flush=True)
-        print()
+        answer = conversation.ask(
+            question, max_new_tokens=max_new_tokens, stop=stop, pool_blocks=pool_blocks, **drawing
+        )
+        try:
+            with closing(answer):
+                for piece in answer:
+                    print(piece, end="", flush=True)
+        except KeyboardInterrupt:  # in a terminal, Ctrl-C stops the answer alone
+            if not sys.stdin.isatty():
+                raise
+        finally:
+            print(flush=True)
 
 
 def _questions() -> Iterator[str]:

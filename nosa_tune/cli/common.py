@@ -19,11 +19,14 @@ RevisionFlag = Annotated[str | None, Option("--revision", help="A hub id's branc
 PromptFileFlag = Annotated[
     Path | None, Option("--prompt-file", help='UTF-8 text, or .json or .jsonl with "text", "messages" or "input_ids".')
 ]
-MethodFlag = Annotated[str, Option("--method", help="dense, sparse, infinigen or sparda.")]
+MethodFlag = Annotated[
+    str | None,
+    Option("--method", help="dense, sparse, infinigen or sparda. Default: the model's own; with --budget, sparse."),
+]
 OffloadFlag = Annotated[bool, Option("--offload/--no-offload", help="Keep K and V in pinned host memory.")]
 MethodsFlag = Annotated[
     str | None,
-    Option("--method", help="Some of dense,sparse,infinigen,sparda. Default: all; a search on the CPU, sparse."),
+    Option("--method", help="Some of dense,sparse,infinigen,sparda. Default: all; a search on the CPU, the model's."),
 ]
 LengthsFlag = Annotated[
     str | None, Option("--seqlen", help="Such as 32K,64K. Default: 32K to 128K on a GPU, else 512.")
@@ -54,12 +57,22 @@ StrictFlag = Annotated[bool, Option("--strict", help="Refuse any plan that was n
 TemplatesFlag = Annotated[
     list[str] | None, Option("--template", help="Your own as module:name, or a built-in one; may be repeated.")
 ]
-TemperatureFlag = Annotated[float, Option("--temperature", help="0 takes the likeliest token.")]
-TopPFlag = Annotated[float, Option("--top-p", help="Draw from the likeliest tokens with this much of the probability.")]
+TemperatureFlag = Annotated[float | None, Option("--temperature", help="0 takes the likeliest token.")]
+TopPFlag = Annotated[
+    float | None, Option("--top-p", help="Draw from the likeliest tokens with this much of the probability.")
+]
 TopKFlag = Annotated[int | None, Option("--top-k", help="Draw from so many of the likeliest tokens.")]
+PenaltyFlag = Annotated[
+    float | None, Option("--repetition-penalty", help="Above 1, tokens that have come before are less likely.")
+]
 StopFlag = Annotated[list[str] | None, Option("--stop", help="Text that ends a sequence; may be repeated.")]
 SampleSeedFlag = Annotated[int | None, Option("--seed", help="Makes a sample repeat.")]
 JsonFlag = Annotated[bool, Option("--json", help="Print JSON.")]
+
+
+def given(**flags: Any) -> Any:
+    """Those that the user has set, as options for a call."""
+    return {name: value for name, value in flags.items() if value is not None}
 
 
 def comma_list(text: str | None) -> list[str] | None:

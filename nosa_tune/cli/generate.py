@@ -16,12 +16,13 @@ def generate(
     revision: common.RevisionFlag = None,
     prompt_file: common.PromptFileFlag = None,
     max_new_tokens: Annotated[int, Option(help="For each prompt.")] = 64,
-    temperature: common.TemperatureFlag = 0.0,
-    top_p: common.TopPFlag = 1.0,
+    temperature: common.TemperatureFlag = None,
+    top_p: common.TopPFlag = None,
     top_k: common.TopKFlag = None,
+    repetition_penalty: common.PenaltyFlag = None,
     stop: common.StopFlag = None,
     seed: common.SampleSeedFlag = None,
-    method: common.MethodFlag = "sparse",
+    method: common.MethodFlag = None,
     offload: common.OffloadFlag = False,
     pool_blocks: common.PoolFlag = None,
     budget: common.BudgetFlag = None,
@@ -49,10 +50,13 @@ def generate(
     where = parse_device(device)
     source = Source(model or default_model(where), revision=revision)
     vocabulary, vocab = Vocabulary(source), source.describe(None, open_weights=False)[0].vocab
-    ids = [vocabulary.encode(prompt or "")] if prompt_file is None else read_prompts(prompt_file, vocabulary, vocab)
+    ids = read_prompts(prompt_file, vocabulary, vocab) if prompt_file else [vocabulary.encode_prompt(prompt or "")]
     # These are all checked before the weights are read.
     check_length(max(Prompts.parse(ids, None, vocab).counts) + check_count("--max-new-tokens", max_new_tokens))
-    Sampling(temperature, top_p, seed, where, top_k)
+    drawing = common.given(
+        temperature=temperature, top_p=top_p, top_k=top_k, repetition_penalty=repetition_penalty, seed=seed
+    )
+    Sampling(where, **drawing)
     loaded = load(
         source.name, method=method, offload=offload, budget=budget, indexer=indexer, rope_theta=rope_theta,
         dtype=dtype, device=where, db=db, strict=strict, revision=revision, quantization=quantization,
@@ -61,10 +65,7 @@ def generate(
 
     new_ids, texts = [list[int]() for _ in ids], [""] * len(ids)
     live, start = len(ids) == 1 and not as_json, time.perf_counter()
-    for token in loaded.stream(
-        ids, max_new_tokens=max_new_tokens, temperature=temperature, top_p=top_p, top_k=top_k, stop=stop, seed=seed,
-        pool_blocks=pool_blocks,
-    ):  # fmt: skip
+    for token in loaded.stream(ids, max_new_tokens=max_new_tokens, stop=stop, pool_blocks=pool_blocks, **drawing):
         new_ids[token.sequence].append(token.id)
         texts[token.sequence] += token.text
         if live:
@@ -76,5 +77,5 @@ def generate(
         common.print_json(about | {"quantization": loaded.quantization, "seconds": seconds, "outputs": outputs})
     else:
         print("" if live else "\n".join(f"--- prompt {index}\n{text}" for index, text in enumerate(texts)))
-    if not all(map(str.strip, texts)) and vocabulary.chat_template:
+    if not all(map(str.strip, texts)) and vocabulary.template:
         print(f"An answer is empty. {loaded.name} is a chat model: try `nosa-tune chat`.", file=sys.stderr)

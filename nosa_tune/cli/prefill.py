@@ -16,7 +16,7 @@ def prefill(
         str | None, Option(help="Random tokens, in place of a file. Default: 32K on a GPU, else 512.")
     ] = None,
     batch: Annotated[int | None, Option(help="Sequences of random tokens. Default: 1.")] = None,
-    method: common.MethodFlag = "sparse",
+    method: common.MethodFlag = None,
     offload: common.OffloadFlag = False,
     budget: common.BudgetFlag = None,
     indexer: common.IndexerFlag = None,

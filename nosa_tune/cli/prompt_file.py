@@ -19,7 +19,7 @@ _VALUE = re.compile(r"\S")
 def read_prompts(path: Path, vocabulary: Vocabulary, vocab: int) -> list[list[int]]:
     text = read_text(path)
     if path.suffix.lower() not in JSON:
-        return [vocabulary.encode(text)]
+        return [vocabulary.encode_prompt(text)]
     prompts = []
     for line, value in _json_values(text, path):
         try:
@@ -76,11 +76,11 @@ def _prompts_in(value: Any, vocabulary: Vocabulary, vocab: int, *, listed: bool 
     record = value if isinstance(value, dict) else {"text" if isinstance(value, str) else "input_ids": value}
     text, ids, mask = map(record.get, ("text", "input_ids", "attention_mask"))
     if "messages" in record and text is None and ids is None:
-        return [vocabulary.encode_chat(record["messages"])]
+        return [vocabulary.encode_chat(record["messages"], tools=record.get("tools"))]
     if isinstance(text, str) and text and ids is None and mask is None:
         if re.search("[\ud800-\udfff]", text):
             raise InputError("the text has half of a surrogate pair, as when an emoji is cut in two")
-        return [vocabulary.encode(text)]
+        return [vocabulary.encode_prompt(text)]
     if _is_ids(ids):
         ids, mask = [ids], None if mask is None else [mask]
     if text is None and isinstance(ids, list) and ids and all(map(_is_ids, ids)):

@@ -31,11 +31,12 @@ def quality(
     """Measure what methods, budgets and FP8 cost against dense attention, on your own text."""
     from dataclasses import asdict
 
+    from nosa_tune.basics.drafts import write_file
     from nosa_tune.basics.gpu import Gpu, parse_device
     from nosa_tune.checkpoint.source import Source
     from nosa_tune.checkpoint.vocabulary import Vocabulary
     from nosa_tune.cli.prompt_file import read_text
-    from nosa_tune.db.documents import updating, write_document, write_file
+    from nosa_tune.db.documents import updating, write_document
     from nosa_tune.reporting.bench import Bench
     from nosa_tune.reporting.document import Plot, to_markdown
     from nosa_tune.reporting.quality import Examiner, quality_parts
@@ -47,7 +48,7 @@ def quality(
     formats = dict.fromkeys(["", options.parse_quantization(quantization, Gpu.of(where))])
     rows = table_rows(["dense", *(common.comma_list(method) or ())], False)
     source = Source(name, indexer, rope_theta, revision)
-    ids = Vocabulary(source).encode(read_text(text))
+    ids = Vocabulary(source).encode_document(read_text(text))
     length = min(len(ids), 32768, source.describe(None, open_weights=False)[0].trained_length)
     length = length if seqlen is None else options.parse_length(seqlen)
     given = [] if needles == "none" else common.comma_list(needles) or [str(max(length // 2, 1)), str(length)]
@@ -55,7 +56,8 @@ def quality(
     if not 2 <= length <= len(ids) or any(one > length for one in lengths):
         raise InputError(f"{text} has {len(ids):,} tokens; --seqlen must be 2 to that, and --needles at most --seqlen")
     examiner, results = Examiner(ids[:length], options.check_count("--scored", scored), lengths), []
-    budgets = [source.describe(options.parse_budget(one), open_weights=True)[1] for one in options.listed(budget)]
+    in_force = (source.describe(options.parse_budget(one), open_weights=True)[1] for one in options.listed(budget))
+    budgets = list(dict.fromkeys(in_force))
     if out is not None:
         with updating(out / "quality.json"):  # a folder that cannot be written is refused before any work
             pass
@@ -64,8 +66,8 @@ def quality(
         bench = Bench.load(
             Source(name, indexer, rope_theta, revision, number_format), rows, budgets[0], precision, where, db
         )
-        for row, in_force in [(rows[0], budgets[0]), *((row, one) for row in rows[1:] for one in budgets)]:
-            results.append(examiner.examine(bench.model(row, in_force)))
+        for row, chosen in [(rows[0], budgets[0]), *((row, one) for row in rows[1:] for one in budgets)]:
+            results.append(examiner.examine(bench.model(row, chosen)))
             print(f"{results[-1].label}: perplexity {results[-1].perplexity:.3f}", file=sys.stderr)
         del bench  # before the next weights are read
 

@@ -15,8 +15,9 @@ def report(
     db: common.DbFlag = None,
 ) -> None:
     """Write report.md and report.html, on the benchmarks in a folder and the search in the database."""
+    from nosa_tune.basics.drafts import write_file
     from nosa_tune.basics.gpu import Gpu
-    from nosa_tune.db.documents import updating, write_file
+    from nosa_tune.db.documents import updating
     from nosa_tune.db.store import Store
     from nosa_tune.errors import InputError
     from nosa_tune.reporting.document import Plot, to_html, to_markdown

@@ -3,44 +3,66 @@
 python -m nosa_tune.integrations.harness --model nosa_tune --model_args pretrained=NAME,method=sparse --tasks ...
 """
 
+import inspect
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+import torch
 from lm_eval.api.instance import Instance
 from lm_eval.api.model import TemplateLM
 from lm_eval.api.registry import register_model
-from lm_eval.models.utils import normalize_gen_kwargs
+from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_text
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
-from nosa_tune.checkpoint.source import Source
 from nosa_tune.errors import InputError
 from nosa_tune.runtime.loading import load
 from nosa_tune.runtime.prompts import parse_pairs
 
+DRAWING = ("temperature", "top_p", "top_k")
+# transformers' settings that nosa-tune does not have, at the values at which they do nothing.
+IDLE = {"num_beams": 1, "num_return_sequences": 1, "min_p": 0, "min_new_tokens": 0, "no_repeat_ngram_size": 0}
+
 
 @register_model("nosa_tune")
 class NosaTuneLM(TemplateLM):
-    """Other arguments are `nosa_tune.load`'s. Commas separate the harness's, so a budget is written 32/2/8/1."""
+    """The named arguments are the `hf` back end's, and the others `nosa_tune.load`'s.
+
+    Commas separate the harness's arguments, so a budget is written 32/2/8/1. No checkpoint's code ever runs, whatever
+    `trust_remote_code` says.
+    """
 
     def __init__(
         self, pretrained: str, batch_size: int | str = 1, max_length: int | None = None,
-        max_batch_size: int | None = None, **options: Any,
+        max_batch_size: int | None = None, trust_remote_code: bool = False, add_bos_token: bool | None = None,
+        enable_thinking: bool | None = None, chat_template_args: Mapping[str, Any] | None = None,
+        think_end_token: str | None = None, **options: Any,
     ) -> None:  # fmt: skip
         super().__init__()
+        if unknown := options.keys() - inspect.signature(load).parameters.keys():
+            raise InputError(f"the nosa_tune back end has no argument {min(unknown)}")
+        if not isinstance(think_end_token, str | None):
+            raise InputError("think_end_token must be text, such as </think>")
         if isinstance(options.get("budget"), str):
             options["budget"] = options["budget"].replace("/", ",")
+        if options.get("dtype") == "auto":
+            del options["dtype"]
+        if options.get("device") == "cuda:0" and not torch.cuda.is_available():  # the harness's default
+            del options["device"]
         self.model, self.batch_size = load(pretrained, **options), int(batch_size) if str(batch_size).isdigit() else 1
         self.max_length = max_length or self.model.engine.shape.trained_length
-        self._ends = Source(self.model.name, revision=options.get("revision")).stop_ids()
+        self._add_bos_token, self._think_end = add_bos_token, think_end_token
+        self._variables = {} if enable_thinking is None else {"enable_thinking": enable_thinking}
+        self._variables |= chat_template_args or {}
 
     @property
     def eot_token_id(self) -> int:
-        return self._ends[0]
+        end = getattr(self.model.vocabulary.pretrained, "eos_token_id", None)
+        return self.model.source.stop_ids()[0] if end is None else end
 
     @property
     def prefix_token_id(self) -> int:
-        start = self.model.vocabulary.special_id("bos_token")
+        start = getattr(self.model.vocabulary.pretrained, "bos_token_id", None)
         return self.eot_token_id if start is None else start
 
     @property
@@ -48,15 +70,15 @@ class NosaTuneLM(TemplateLM):
         return self.model.name.replace("/", "__")
 
     def tok_encode(self, string: str, add_special_tokens: bool | None = None, **others: Any) -> list[int]:
-        ids = self.model.vocabulary.encode(string, add_special_tokens=add_special_tokens is not False)
+        framed = self._add_bos_token if add_special_tokens is None else add_special_tokens
+        ids = self.model.vocabulary.encode(string, add_special_tokens=framed is not False)
+        if self._add_bos_token and add_special_tokens is None and ids[:1] != [self.prefix_token_id]:
+            ids.insert(0, self.prefix_token_id)
         return ids[1:] if ids[:2] == [self.prefix_token_id] * 2 else ids  # a chat template has put one there already
 
     def apply_chat_template(self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
-        if (template := self.model.vocabulary.chat_template) is None:
-            raise InputError(f"{self.model.name} has no chat template")
-        if add_generation_prompt:
-            return template.render(chat_history)
-        return template.render(chat_history[:-1]) + chat_history[-1]["content"]
+        continues = not add_generation_prompt
+        return self.model.vocabulary.render(chat_history, continue_final_message=continues, **self._variables)
 
     def _loglikelihood_tokens(self, requests: Sequence[Any], **others: Any) -> list[tuple[float, bool]]:
         results = []
@@ -80,17 +102,28 @@ class NosaTuneLM(TemplateLM):
     def generate_until(self, requests: Sequence[Instance], disable_tqdm: bool = False) -> list[str]:
         answers = []
         for given, alike in itertools.groupby(requests, lambda request: request.args[1]):
-            settings: Any = normalize_gen_kwargs(given)
-            drawing = ("temperature", "top_p", "top_k") if settings["do_sample"] else ()
-            options = {name: settings[name] for name in drawing if name in settings}
-            most, stops = settings["max_gen_toks"], list(filter(None, settings["until"]))
+            options = self._options(given)
+            if (room := self.max_length - options["max_new_tokens"]) < 1:
+                raise InputError(f"max_gen_toks must be below the model's {self.max_length} tokens")
             for batch in self._batches(list(alike)):
-                prompts = [self.tok_encode(request.args[0])[-max(self.max_length - most, 1) :] for request in batch]
                 texts = [""] * len(batch)
-                for token in self.model.stream(prompts, max_new_tokens=most, stop=stops, **options):
+                for token in self.model.stream([self.tok_encode(one.args[0])[-room:] for one in batch], **options):
                     texts[token.sequence] += token.text
-                answers += texts
+                answers += [postprocess_generated_text(text, options["stop"], self._think_end) for text in texts]
         return answers
+
+    def _options(self, given: Mapping[str, Any]) -> Any:
+        """A task's `generation_kwargs`. The checkpoint's own settings fill them up, as in transformers."""
+        settings: dict[str, Any] = dict(normalize_gen_kwargs(dict(given)))
+        options = {"max_new_tokens": settings.pop("max_gen_toks"), "stop": list(filter(None, settings.pop("until")))}
+        drawing = {name: settings.pop(name) for name in DRAWING if name in settings}
+        if drawing.get("top_k") in (0, -1):
+            drawing["top_k"] = None
+        options |= {"temperature": 1.0} | drawing if settings.pop("do_sample") else {"temperature": 0.0}
+        options |= {name: settings.pop(name) for name in ("repetition_penalty", "seed") if name in settings}
+        if refused := [name for name, value in settings.items() if value not in (None, IDLE.get(name))]:
+            raise InputError(f"the nosa_tune back end cannot apply {refused[0]}={settings[refused[0]]!r}")
+        return self.model.as_the_checkpoint_answers(options)
 
     def _batches(self, items: Sequence[Any]) -> Iterator[Sequence[Any]]:
         return (items[start : start + self.batch_size] for start in range(0, len(items), self.batch_size))

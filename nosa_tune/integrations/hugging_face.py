@@ -1,14 +1,17 @@
 """`attn_implementation="nosa_tune"`: sparse attention inside any causal model of transformers."""
 
+import sys
 import weakref
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
-from typing import Any
+from functools import cache, partial
+from typing import Any, cast
 
 import numpy as np
 import torch
+import wrapt
 from torch import Tensor
-from torch.nn import functional as F
+from torch.utils._pytree import tree_leaves
 
 from nosa_tune.checkpoint.architecture import HEAD_DIMS
 from nosa_tune.errors import InputError
@@ -18,10 +21,9 @@ from nosa_tune.runtime.options import parse_budget
 from nosa_tune.runtime.paged import PagedKeys
 
 NAME = "nosa_tune"
-# Our masks are [batch, 1, 1, tokens so far] on the host, with 0 at padding. Their types tell them from any other.
-CAUSAL, OTHER = torch.int8, torch.int16
+# Tensors that models hand on to attention, which does not use them. Any other may be a family's own picks or bias.
+_HARMLESS = {"position_ids", "cache_position", "token_type_ids", "input_ids", "num_items_in_batch", "logits_to_keep"}
 _REFUSED = {
-    "sliding_window": "a sliding window",
     "softcap": "a soft cap on the logits",
     "s_aux": "attention sinks",
     "position_bias": "a position bias",
@@ -32,24 +34,75 @@ _REFUSED = {
 
 def register_transformers(*, budget: Budget | str | None = None) -> None:
     """Makes `attn_implementation="nosa_tune"` known to transformers. Every free pick is by query score."""
-    try:
-        from transformers import AttentionInterface, AttentionMaskInterface
-    except ImportError as error:
-        raise InputError("transformers is not installed: pip install 'nosa-tune[transformers]'") from error
+    from transformers import AttentionInterface, AttentionMaskInterface
+
     in_force = (parse_budget(budget) or Budget.RELEASE).by_query_only()
     AttentionInterface.register(NAME, torch.compiler.disable(partial(_attend, in_force)))
     AttentionMaskInterface.register(NAME, torch.compiler.disable(_mask))
+    _refuse_families_that_attend_by_themselves()
+
+
+def _refusal(feature: str) -> InputError:
+    return InputError(f'attn_implementation="{NAME}" does not compute {feature}')
+
+
+@cache
+def _refuse_families_that_attend_by_themselves() -> None:
+    """transformers lets any model load with any registered attention, even one that will never call it."""
+    from transformers import PreTrainedModel
+
+    def checked(choose: Callable[..., str], model: Any, arguments: Any, keywords: Any) -> str:
+        if (chosen := choose(*arguments, **keywords)) == NAME and _attends_by_itself(model):
+            raise _refusal(f"{model.config.model_type} ({type(model).__name__}), which has attention of its own")
+        return chosen
+
+    wrapt.wrap_function_wrapper(PreTrainedModel, "get_correct_attn_implementation", checked)
+
+
+def _attends_by_itself(model: Any) -> bool:
+    """Or has a table of attention classes, by the names that it knows."""
+    tables = (one for name, one in vars(sys.modules[type(model).__module__]).items() if name.endswith("_CLASSES"))
+    return not model._can_set_attn_implementation() or any("eager" in one for one in tables)  # noqa: SLF001
+
+
+class _Mask(Tensor):
+    """It says which tokens are padding, and no more. A model that computed with it would see the future."""
+
+    real_tokens: np.ndarray | None  # [batch, tokens so far], or None if the mask is not plainly causal
+    family: str
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func.__name__ in ("to", "contiguous") and isinstance(args[0], cls):
+            return args[0]
+        if func.__name__ in ("__get__", "size", "dim", "__len__", "__hash__", "__repr__"):
+            with torch._C.DisableTorchFunctionSubclass():  # noqa: SLF001
+                return func(*args, **(kwargs or {}))
+        [family, *_] = (one.family for one in tree_leaves((args, kwargs)) if isinstance(one, cls))
+        raise _refusal(f"{family}, which has a mask or attention of its own")
 
 
 def _mask(batch_size: int, mask_function: Any, attention_mask: Tensor | None = None, **sizes: Any) -> Tensor:
     """A model may ask for masks that none of its layers use, so only attention refuses one."""
     from transformers.masking_utils import causal_mask_function
 
-    if mask_function is not causal_mask_function or sizes.get("kv_offset"):
-        return torch.zeros(batch_size, 1, 1, 1, dtype=OTHER)
     tokens = int(sizes["q_offset"] + sizes["q_length"] if "q_length" in sizes else sizes["cache_position"][-1] + 1)
-    real = torch.ones(batch_size, tokens) if attention_mask is None else attention_mask[:, :tokens].cpu()
-    return F.pad(real.to(CAUSAL), (0, tokens - real.shape[1]))[:, None, None]
+    mask = torch.empty(batch_size, 1, 1, 0).as_subclass(_Mask)
+    mask.real_tokens, mask.family = None, getattr(sizes.get("config"), "model_type", "this model")
+    causal = mask_function is causal_mask_function or _has_not_slid(mask_function, batch_size, tokens, sizes)
+    if causal and not sizes.get("kv_offset"):
+        real = np.ones((batch_size, tokens)) if attention_mask is None else attention_mask[:, :tokens].cpu().numpy()
+        mask.real_tokens = np.pad(real != 0, ((0, 0), (0, tokens - real.shape[1])))
+    return mask
+
+
+def _has_not_slid(sees: Any, batch_size: int, tokens: int, sizes: Any) -> bool:
+    """Whether the mask is a causal window's that still covers all tokens. A model's own additions set `use_vmap`."""
+    if sizes.get("use_vmap") or tokens > (sizes.get("local_size") or 0):
+        return False
+    sequence, query = torch.arange(batch_size, device=sizes.get("device"))[:, None], torch.arange(tokens)[None]
+    query, head = query.to(sequence.device), sequence[:1] * 0
+    return bool(sees(sequence, head, query, query * 0).all() & ~sees(sequence, head, query[:, :-1], query[:, 1:]).any())
 
 
 @dataclass
@@ -88,10 +141,12 @@ def _attend(
     """q, k and v are [batch, heads, length, head_dim], and the result [batch, length, heads, head_dim]."""
     _refuse_unsupported(module, q, k, v, attention_mask, dropout, options)
     q, k, v = (x.transpose(1, 2) for x in (q, k, v))
-    real = np.ones(k.shape[:2], bool) if attention_mask is None else attention_mask[:, 0, 0].cpu().numpy() != 0
+    real = np.ones(k.shape[:2], bool) if attention_mask is None else cast(Any, attention_mask).real_tokens
     first_query = real.shape[1] - q.shape[1]
     watcher = _watchers.get(module) or _watchers.setdefault(module, _Watcher(module))
-    layer = watcher.layer()
+    # A copy stands for the cache's own K and V. A module may pass others, or call more than once with parts of them.
+    if (layer := watcher.layer()) is not None and not all(map(_is_all_of, (k, v), _keys_and_values(layer))):
+        layer = None
     paged = None if layer is None else watcher.copies.pop(layer, None)
     continues = paged is not None and np.array_equal(paged.real, real[:, :first_query])
     keys, first_key = (paged.keys, first_query) if paged and continues else (PagedKeys(len(q), k), 0)
@@ -108,6 +163,15 @@ def _attend(
     return out.view(q.shape), None
 
 
+def _keys_and_values(layer: Any) -> list[Tensor | None]:
+    return [getattr(layer, name, None) for name in ("keys", "values")]
+
+
+def _is_all_of(given: Tensor, held: Tensor | None) -> bool:
+    """`held` is [batch, heads, length, head_dim], and `given` has its heads and its length the other way round."""
+    return held is not None and held.ndim == 4 and given.transpose(1, 2).is_set_to(held)
+
+
 def _packed(x: Tensor, real: np.ndarray) -> Tensor:
     return x.flatten(0, 1) if real.all() else x[tuple(map(torch.from_numpy, real.nonzero()))]
 
@@ -116,9 +180,15 @@ def _refuse_unsupported(
     module: torch.nn.Module, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float, options: Any
 ) -> None:
     causal = getattr(module, "is_causal", True) if options.get("is_causal") is None else options["is_causal"]
+    real = getattr(mask, "real_tokens", None)
+    tokens = k.shape[2] if real is None else real.shape[1]
+    unknown = (name for name, value in options.items() if isinstance(value, Tensor) and name not in _HARMLESS)
     faults = {feature: options.get(name) is not None for name, feature in _REFUSED.items()} | {
+        **{f"attention with {name}": True for name in unknown},
         "attention that is not causal": not causal,
-        "a sliding window, packed sequences or a custom mask": mask is not None and mask.dtype != CAUSAL,
+        "a sliding window, packed sequences or a custom mask": mask is not None and real is None,
+        "a sliding window": tokens > (options.get("sliding_window") or tokens),
+        "attention to other tokens than the model's own": not q.shape[2] <= tokens <= k.shape[2],
         "dropout": bool(dropout),
         "attention weights as an output": bool(options.get("output_attentions")),
         "gradients; use torch.no_grad()": torch.is_grad_enabled() and any(x.requires_grad for x in (q, k, v)),
@@ -127,4 +197,4 @@ def _refuse_unsupported(
     }
     for feature, present in faults.items():
         if present:
-            raise InputError(f'attn_implementation="{NAME}" does not compute {feature}')
+            raise _refusal(feature)

@@ -15,7 +15,6 @@ from msgspec import Meta
 
 from nosa_tune.basics.gpu import Gpu
 from nosa_tune.checkpoint.source import Source
-from nosa_tune.checkpoint.vocabulary import Vocabulary
 from nosa_tune.db.records import Amount, Count, Text
 from nosa_tune.dispatch.dispatcher import Dispatcher
 from nosa_tune.dispatch.plan import Plan
@@ -122,9 +121,9 @@ class Bench:
         if name not in self._prepared:
             self._prepared[name] = replace(self.engine, method=METHODS[name], budget=budget).prepared().method
         engine = replace(self.engine, method=self._prepared[name], offload=offload, budget=budget)
-        preset, vocabulary = self.source.is_preset, Vocabulary(self.source)
+        preset = self.source.is_preset
         return Model(
-            self.source.name, engine, self.dispatcher, strict=self.strict, random_weights=preset, vocabulary=vocabulary
+            self.source.name, engine, self.dispatcher, strict=self.strict, random_weights=preset, source=self.source
         )
 
     def cell(self, row: Row, budget: Budget, batch: int, seqlen: int) -> Cell:

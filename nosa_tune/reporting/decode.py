@@ -35,7 +35,7 @@ def decode_cell(bench: Bench, row: Row, budget: Budget, batch: int, seqlen: int,
     storage, _ = bench.storage(model, batch, seqlen + steps)
     logits = model.prefill(random_ids(shape.vocab, batch, seqlen), cache=Cache(storage, model.engine)).logits[:, 0]
     # Greedy choices from random weights can settle on one token, whose blocks would never miss.
-    sampling = Sampling(1.0, 1.0, 0, device)
+    sampling = Sampling(device, temperature=1.0, seed=0)
     with computing_on(device):
         decoder = Decoder(model.engine, Kernels.on(plan, device), storage, step_blocks(seqlen, steps), pool_blocks)
 

@@ -34,8 +34,13 @@ class Quality:
 
 
 def label_of(model: Model) -> str:
-    budget = f", {model.budget.total} blocks ({model.budget.local} local)" * model.engine.method.selects
-    return model.method + budget + f", {model.quantization}" * bool(model.quantization)
+    """No two budgets share one."""
+    budget, parts = model.budget, [model.method]
+    if model.engine.method.selects:
+        first = f", {budget.init} first" * (budget.init != 1)
+        by_query = f", {budget.tail} by query" * model.engine.shape.has_cis
+        parts.append(f"{budget.total} blocks ({budget.local} local{first}{by_query})")
+    return ", ".join(filter(None, [*parts, model.quantization]))
 
 
 class Examiner:
@@ -64,13 +69,14 @@ class Examiner:
         hay = self.ids[: max(length - 96, length // 2)]  # the rest is for the needle, the question and the answer
         before, after = map(vocabulary.tokenizer.decode, (hay[: (cut := int(depth * len(hay)))], hay[cut:]))
         text = before + NEEDLE.format(number) + after + QUESTION
-        if template := vocabulary.chat_template:
+        if vocabulary.template:
             ids = vocabulary.encode(
-                template.render([{"role": "user", "content": text}]) + ANSWER, add_special_tokens=False
+                vocabulary.render([{"role": "user", "content": text}]) + ANSWER, add_special_tokens=False
             )
         else:
-            ids = vocabulary.encode(f"{text} {ANSWER}")
-        return Needle(length, depth, number in "".join(token.text for token in model.stream([ids], max_new_tokens=8)))
+            ids = vocabulary.encode_document(f"{text} {ANSWER}")
+        answer = model.stream([ids], max_new_tokens=8, stop_ids=[])
+        return Needle(length, depth, number in "".join(token.text for token in answer))
 
 
 def quality_parts(title: str, results: Sequence[Quality], *, with_plots: bool) -> Iterator[Part]:

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from nosa_tune.db.documents import read_document, write_file
+from nosa_tune.basics.drafts import write_file
+from nosa_tune.db.documents import read_document
 from nosa_tune.db.exchange import shipped
 from nosa_tune.db.records import Measurement, Results, TunedPlan, Winner
 from nosa_tune.db.store import Store

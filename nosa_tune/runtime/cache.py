@@ -1,8 +1,7 @@
 """The KV cache, as users see it."""
 
 import os
-import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -12,10 +11,12 @@ from torch import Tensor
 from nosa_tune.errors import InputError
 from nosa_tune.runtime.cache_file import write_cache
 from nosa_tune.runtime.contents import Contents
+from nosa_tune.runtime.decode.request import Token
 from nosa_tune.runtime.engine import Engine
 from nosa_tune.runtime.memory import check_cache_fits
 from nosa_tune.runtime.options import check_count, plain
 from nosa_tune.runtime.storage import Storage
+from nosa_tune.runtime.turns import Turns
 
 
 class Cache:
@@ -28,8 +29,7 @@ class Cache:
     def __init__(self, contents: Contents | Storage, owner: Engine) -> None:
         if isinstance(contents, Storage):
             contents = Contents([np.empty(0, np.int64) for _ in contents.lengths], contents)
-        self._contents, self._owner, self._lock = contents, owner, threading.Lock()
-        self._user: int | None = None  # the thread whose call has it
+        self._contents, self._owner, self._turns = contents, owner, Turns()
 
     @property
     def lengths(self) -> list[int]:
@@ -65,21 +65,32 @@ class Cache:
     @contextmanager
     def opened_by(self, engine: Engine) -> Iterator[Contents]:
         """For the runtime: one call at a time, after which an error leaves the same tokens as before."""
+        with self._turns.call(), self._transaction(engine) as contents:
+            yield contents
+
+    def streamed_by(
+        self, engine: Engine, tokens: Callable[[Contents], Iterator[Token]]
+    ) -> Generator[Token, None, None]:
+        """The same for a stream, which may be left at any token."""
+
+        def transaction() -> Generator[Token, None, None]:
+            with self._transaction(engine) as contents:
+                yield from tokens(contents)
+
+        return self._turns.stream(transaction())
+
+    @contextmanager
+    def _transaction(self, engine: Engine) -> Iterator[Contents]:
         if engine is not self._owner:
             raise InputError("the cache does not come from this model")
-        if self._user == threading.get_ident():
-            raise InputError("the cache cannot be used from within a call, or an open stream, that is using it")
-        with self._lock:
-            self._user, before = threading.get_ident(), self._contents.ids
-            try:
-                yield self._contents
-            except GeneratorExit:  # a stream was left early, which is no error
-                raise
-            except BaseException:
-                self._contents.hold(before)
-                raise
-            finally:
-                self._user = None
+        before = self._contents.ids
+        try:
+            yield self._contents
+        except GeneratorExit:  # a stream was left early, which is no error
+            raise
+        except BaseException:
+            self._contents.hold(before)
+            raise
 
     def __copy__(self) -> "Cache":
         return self.fork(1)

@@ -2,16 +2,16 @@
 
 import json
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import msgspec
 import torch
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
 from torch import Tensor
 
-from nosa_tune.db.documents import replacing
+from nosa_tune.basics.drafts import replacing
+from nosa_tune.basics.tensor_file import Damaged, Lazy, read_metadata, read_tensors, write_tensors
 from nosa_tune.errors import InputError
 from nosa_tune.kernel_templates.layout import BLOCK_TOKENS, STRIDE_TOKENS, blocks_for, windows_seen
 from nosa_tune.kernel_templates.workload import dtype_name
@@ -20,8 +20,9 @@ from nosa_tune.runtime.engine import Engine
 from nosa_tune.runtime.memory import computing_on
 from nosa_tune.runtime.storage import Storage, with_room
 
-FORMAT = 1
+FORMAT = 2  # the first had no checksums
 HEADER = "nosa_tune_cache"  # in the metadata
+_OPTIONS = ("method", "budget", "dtype", "quantization")  # of `load`, among the settings
 
 
 def _settings(engine: Engine) -> dict[str, Any]:
@@ -40,7 +41,8 @@ def _settings(engine: Engine) -> dict[str, Any]:
 
 
 def _rope(engine: Engine) -> Tensor:
-    return torch.tensor([engine.shape.rope.attention_factor, *engine.shape.rope.frequencies])
+    rope = engine.shape.rope
+    return torch.tensor([rope.attention_factor, *rope.frequencies, *rope.short_frequencies])
 
 
 def _parts(storage: Storage) -> Iterator[tuple[str, Tensor]]:
@@ -76,63 +78,89 @@ def write_cache(path: Path, contents: Contents, engine: Engine, notes: Mapping[s
     storage, selects = contents.storage, engine.method.selects
     if not all(isinstance(text, str) for pair in notes.items() for text in pair):
         raise InputError("notes must map strings to strings")
-    with replacing(path) as draft:
-        lengths = {str(sequence): length for sequence, length in enumerate(storage.lengths)}
-        tensors = {
-            name: _cleaned(name, part, lengths[name.partition(".")[0]], selects=selects)
-            for name, part in _parts(storage)
-        }
-        tensors |= {f"{sequence}.ids": torch.tensor(ids) for sequence, ids in enumerate(contents.ids)}
-        tensors |= {"rope": _rope(engine)} | ({} if contents.logits is None else {"logits": contents.logits.cpu()})
-        header = {"format": FORMAT, "read": storage.lengths, "settings": _settings(engine)}
-        try:
-            save_file(tensors, draft, {**notes, HEADER: json.dumps(header)})
-        except SafetensorError as error:
-            raise InputError(f"cannot write {path}: {error}") from error
+    if HEADER in notes:
+        raise InputError(f"a note cannot be named {HEADER}")
+    small = {f"{sequence}.ids": torch.tensor(ids) for sequence, ids in enumerate(contents.ids)}
+    small |= {"rope": _rope(engine)} | ({} if contents.logits is None else {"logits": contents.logits})
+    tensors = {name: Lazy(tensor, tensor.cpu) for name, tensor in small.items()}
+    for name, part in _parts(storage):
+        length = storage.lengths[int(name.partition(".")[0])]
+        tensors[name] = Lazy(part, partial(_cleaned, name, part, length, selects=selects))
+    header = {"format": FORMAT, "read": storage.lengths, "settings": _settings(engine)}
+    with replacing(path, private=True) as draft:
+        write_tensors(draft, tensors, {**notes, HEADER: json.dumps(header)})
 
 
-@contextmanager
-def _opened(path: Path) -> Iterator[Any]:
+class Header(NamedTuple):
+    format: int
+    read: list[int]  # the tokens of each sequence whose keys and values it has
+    settings: dict[str, Any]
+    notes: dict[str, str]
+
+
+class DamagedCache(InputError):
+    """A file that was a saved cache."""
+
+    def __init__(self, path: Path, cause: object) -> None:
+        super().__init__(f"the cache {path} is truncated or damaged ({cause}); delete it, and make it again")
+
+
+def read_header(path: Path) -> Header:
+    """It comes first in the file, so a truncated one has it too."""
     try:
-        with safe_open(path, "pt") as file:
-            if HEADER not in (file.metadata() or {}):
-                raise InputError(f"{path} is not a saved cache")
-            yield file
-    except InputError:
-        raise
+        notes = read_metadata(path)
     except OSError as error:
-        raise InputError(f"cannot read the cache {path}: {error}") from error
-    except (SafetensorError, LookupError, TypeError, ValueError, AttributeError) as error:
-        raise InputError(f"the cache {path} is truncated or damaged: {error}") from error
-
-
-def read_notes(path: Path) -> dict[str, str]:
-    with _opened(path) as file:
-        return {name: text for name, text in file.metadata().items() if name != HEADER}
+        raise InputError(f"cannot read the cache {path}: {error.strerror}") from error
+    except Damaged as error:
+        raise InputError(f"{path} is not a saved cache, or its start is damaged") from error
+    if HEADER not in notes:
+        raise InputError(f"{path} is not a saved cache")
+    try:
+        fields = json.loads(notes.pop(HEADER))
+        if fields["format"] <= FORMAT:
+            return msgspec.convert([fields["format"], fields["read"], fields["settings"], notes], Header)
+    except (LookupError, TypeError, ValueError, msgspec.ValidationError) as error:
+        raise DamagedCache(path, error) from error
+    raise InputError(f"the cache {path} has format {fields['format']}, from a newer nosa-tune")
 
 
 def read_cache(path: Path, engine: Engine) -> Contents:
-    with _opened(path) as file, computing_on(engine.device):
-        header = json.loads(file.metadata()[HEADER])
-        if header["format"] > FORMAT:
-            raise InputError(f"the cache {path} has format {header['format']}, from a newer nosa-tune")
+    header = read_header(path)
+    try:
+        stored = read_tensors(path, needs_checksums=header.format > 1)
         for name, ours in _settings(engine).items():
-            if (theirs := header["settings"].get(name)) != ours:
-                raise InputError(f"the cache {path} differs from this model in its {name}: {theirs}, not {ours}")
-        if not torch.allclose(file.get_tensor("rope"), _rope(engine), rtol=1e-5, atol=0):
-            raise InputError(f"the cache {path} differs from this model in its RoPE settings, such as rope_theta")
+            if (theirs := header.settings.get(name)) != ours:
+                remedy = f'; load the model with {name}="{theirs}", or --{name} {theirs}' * (
+                    name in _OPTIONS and bool(theirs)
+                )
+                raise InputError(
+                    f"the cache {path} differs from this model in its {name}: {theirs}, not {ours}{remedy}"
+                )
+        with computing_on(engine.device):
+            return _contents(stored, header, engine, path)
+    except InputError:
+        raise
+    except (Damaged, LookupError, ValueError) as error:
+        raise DamagedCache(path, error) from error
 
-        ids = [file.get_tensor(f"{sequence}.ids").long().numpy().copy() for sequence in range(len(header["read"]))]
-        for one, read in zip(ids, header["read"], strict=True):
-            if one.ndim != 1 or read not in range(len(one) + 1) or ((one < 0) | (one >= engine.shape.vocab)).any():
-                raise ValueError("its tokens do not fit its lengths or the vocabulary")
-        storage = engine.new_storage([with_room(len(one)) for one in ids])
-        storage.lengths = list(map(int, header["read"]))
-        parts = dict(_parts(storage))
-        if "logits" in file.keys():  # noqa: SIM118 (it is no mapping)
-            parts["logits"] = torch.empty(len(ids), engine.shape.vocab, device=engine.device)
-        for name, part in parts.items():
-            if (stored := file.get_tensor(name)).shape != part.shape:
-                raise ValueError(f"{name} has shape {list(stored.shape)}")
-            part.copy_(stored)
-        return Contents(ids, storage, parts.get("logits"))
+
+def _contents(stored: dict[str, Tensor], header: Header, engine: Engine, path: Path) -> Contents:
+    ids = [stored[f"{sequence}.ids"].long().numpy().copy() for sequence in range(len(header.read))]
+    for one, read in zip(ids, header.read, strict=True):
+        if one.ndim != 1 or read not in range(len(one) + 1) or ((one < 0) | (one >= engine.shape.vocab)).any():
+            raise ValueError("its tokens do not fit its lengths or the vocabulary")
+    storage = engine.new_storage([with_room(len(one)) for one in ids])
+    if header.format == 1 and engine.shape.rope.short_length:  # its keys may have the wrong ones of longrope's factors
+        return Contents(ids, storage)
+    rope = _rope(engine)
+    if stored["rope"].shape != rope.shape or not torch.allclose(stored["rope"], rope, rtol=1e-5, atol=0):
+        raise InputError(f"the cache {path} differs from this model in its RoPE settings, such as rope_theta")
+    storage.lengths = header.read
+    parts = dict(_parts(storage))
+    if "logits" in stored:
+        parts["logits"] = torch.empty(len(ids), engine.shape.vocab, device=engine.device)
+    for name, part in parts.items():
+        if stored[name].shape != part.shape:
+            raise ValueError(f"{name} has shape {list(stored[name].shape)}")
+        part.copy_(stored[name])
+    return Contents(ids, storage, parts.get("logits"))

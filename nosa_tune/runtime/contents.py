@@ -1,13 +1,15 @@
 """What is behind a cache."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from itertools import zip_longest
 
 import numpy as np
 from torch import Tensor
 
+from nosa_tune.kernel_templates.layout import blocks_for
 from nosa_tune.runtime.decode.decoder import Decoder
 from nosa_tune.runtime.memory import Need, computing_on
-from nosa_tune.runtime.storage import Storage
+from nosa_tune.runtime.storage import Storage, with_room
 
 
 @dataclass
@@ -21,21 +23,24 @@ class Contents:
     storage: Storage
     logits: Tensor | None = None  # [batch, vocab] after the last tokens, if they are known
     decoder: Decoder | None = None
+    drawn: list[list[int]] = field(default_factory=list)  # by a generation that is under way, and not yet in `ids`
 
     @property
     def lengths(self) -> list[int]:
-        return list(map(len, self.ids))
+        return [len(ids) + len(more) for ids, more in zip_longest(self.ids, self.drawn, fillvalue=())]
 
     def hold(self, ids: list[np.ndarray]) -> None:
         """Takes these tokens in place of its own. The storage keeps as much as the two have in common."""
         common = list(map(_common_prefix, self.ids, ids))
         if not common == self.lengths == list(map(len, ids)):
             self.logits = None
-        self.ids, self.storage.lengths = ids, list(map(min, self.storage.lengths, common))
+        self.ids = ids
+        # The keys of a sequence that is cut back must be those of its new length.
+        self.storage.rewind(common, list(map(min, self.storage.lengths, common)))
 
     def select(self, sequences: list[int]) -> "Contents":
         """A copy of each of these."""
-        capacities, device = [self.storage.capacities[index] for index in sequences], self.storage.device
+        capacities, device = [blocks_for(with_room(len(self.ids[index]))) for index in sequences], self.storage.device
         on_device, pinned = self.storage.bytes_for(capacities)
         Need(cache=on_device, pinned=pinned).check(device)
         with computing_on(device):

@@ -3,14 +3,12 @@
 import math
 import os
 from collections.abc import Sequence
-from functools import cache
 
 import torch
 
 from nosa_tune.basics.gpu import Gpu, parse_device
 from nosa_tune.checkpoint.architecture import Architecture
 from nosa_tune.checkpoint.source import PathLike, Source
-from nosa_tune.checkpoint.vocabulary import Vocabulary
 from nosa_tune.dispatch.dispatcher import Dispatcher
 from nosa_tune.kernel_templates.budget import Budget
 from nosa_tune.runtime.engine import Engine
@@ -27,7 +25,7 @@ from nosa_tune.runtime.weights import Weights
 def load(
     model: PathLike,
     *,
-    method: str = "sparse",
+    method: str | None = None,
     offload: bool = False,
     budget: Budget | str | None = None,
     indexer: PathLike | None = None,
@@ -43,7 +41,8 @@ def load(
     """Loads a hub id, a local folder, or a preset with seeded random weights, such as "nosa-8b" or "tiny".
 
     Args:
-        method: "dense", "sparse", "infinigen" or "sparda".
+        method: "dense", "sparse", "infinigen" or "sparda". By default it is what the checkpoint's own code computes:
+            "sparse" for NOSA and for a config with a `sparse_config`, else "dense". With a `budget` it is "sparse".
         offload: keep K and V in pinned host memory.
         budget: replaces the checkpoint's own.
         indexer: a file with SparDA's projections, if the checkpoint has none.
@@ -54,24 +53,23 @@ def load(
         revision: a hub id's branch, tag or commit.
         quantization: "fp8" makes the layers' products faster and their weights smaller, at some loss of accuracy.
     """
-    chosen, device = parse_method(method), parse_device(device)
+    chosen, device = None if method is None else parse_method(method), parse_device(device)
     source = Source(os.fspath(model), indexer, rope_theta, revision, parse_quantization(quantization, Gpu.of(device)))
     dtype = parse_dtype(dtype, device)
-    budget = parse_budget(budget)
-    vocab = source.describe(budget, open_weights=False)[0].vocab  # a bad config is refused before any download
+    given = parse_budget(budget)
+    vocab = source.describe(given, open_weights=False)[0].vocab  # a bad config is refused before any download
     ids = None if calibration is None else Prompts.parse([calibration], None, vocab).sequences[0]
-    shape, budget = source.describe(budget, open_weights=True)
+    shape, budget = source.describe(given, open_weights=True)
+    chosen = chosen or parse_method(source.own_method(shape, has_budget=given is not None))
     weights = read_weights(source, shape, dtype, device, forecasts=chosen.forecasts)
     engine = Engine(weights=weights, method=chosen, offload=bool(offload), budget=budget).prepared(ids)
-    lasting = Source(source.name, revision=revision)  # it keeps no weight file mapped
     return Model(
         source.name,
         engine,
         Dispatcher.open(Gpu.of(device), db),
         strict=strict,
         random_weights=source.is_preset,
-        stop_ids=cache(lasting.stop_ids),
-        vocabulary=Vocabulary(lasting),
+        source=Source(source.name, revision=revision),  # a new one, which keeps no weight file mapped
         warn_above=math.inf if source.is_preset or rope_theta else shape.trained_length,
     )
 

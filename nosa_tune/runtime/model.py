@@ -2,26 +2,27 @@
 
 import math
 import warnings
-from collections.abc import Callable, Generator, Sequence
-from contextlib import closing, suppress
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Generic, TypedDict, TypeVar, Unpack
+from typing import Any, Generic, TypedDict, TypeVar, Unpack, cast, overload
 
 import numpy as np
 from tokenizers import Tokenizer
 from torch import Tensor
 
-from nosa_tune.checkpoint.chat import Messages
 from nosa_tune.checkpoint.source import RANDOM_NOTE, PathLike, Source
-from nosa_tune.checkpoint.vocabulary import TextStream, Vocabulary
+from nosa_tune.checkpoint.text_stream import TextStream
+from nosa_tune.checkpoint.vocabulary import Messages, Vocabulary
 from nosa_tune.dispatch.dispatcher import Dispatcher
 from nosa_tune.dispatch.plan import Plan
 from nosa_tune.errors import InputError
 from nosa_tune.runtime.cache import Cache
 from nosa_tune.runtime.cache_file import read_cache
-from nosa_tune.runtime.decode.generation import Sampling
+from nosa_tune.runtime.contents import Contents
+from nosa_tune.runtime.decode.generation import Sampling, with_checkpoints_sampling
 from nosa_tune.runtime.decode.request import Request, Token, parse_limits, parse_stops
 from nosa_tune.runtime.engine import Engine
 from nosa_tune.runtime.memory import check_cache_fits
@@ -31,6 +32,7 @@ from nosa_tune.runtime.runner import Runner, joined
 
 CHAT_TOKENS = 512  # the most in an answer, by default
 OnToken = Callable[[int, int], object]  # hears a sequence's index and its new token
+Whole = Callable[[list[np.ndarray]], list[np.ndarray]]  # from the tokens that a cache holds, each whole prompt
 Value = TypeVar("Value")
 TokenIds = Tensor | np.ndarray | Sequence[Sequence[int] | Tensor | np.ndarray]
 
@@ -51,14 +53,11 @@ class Options(TypedDict, total=False):
     temperature: float
     top_p: float
     top_k: int | None
+    repetition_penalty: float
     seed: int | None
     stop: str | Sequence[str] | None
     stop_ids: Sequence[int] | None
     pool_blocks: int | None
-
-
-class _Undo(BaseException):
-    """Thrown into a generation whose callback has failed, so that its cache goes back to what it was."""
 
 
 class _Setting(Generic[Value]):
@@ -88,14 +87,14 @@ class Model:
         *,
         strict: bool,
         random_weights: bool,
-        stop_ids: Callable[[], Sequence[int]] = list,
         warn_above: float = math.inf,
-        vocabulary: Vocabulary | None = None,
+        source: Source | None = None,
     ) -> None:
-        self.name, self.random_weights, self._stop_ids, self._warn_above = name, random_weights, stop_ids, warn_above
+        self.name, self.random_weights, self._warn_above = name, random_weights, warn_above
         # These are for nosa-tune's other packages, and are not public.
         self.engine, self.runner = engine, Runner(engine, dispatcher, strict=strict)
-        self.vocabulary = vocabulary or Vocabulary(Source(name))
+        self.source = source or Source(name)
+        self.vocabulary = Vocabulary(self.source)
 
     method = _Setting(lambda engine: engine.method.name)
     offload = _Setting(lambda engine: engine.offload)
@@ -148,16 +147,11 @@ class Model:
         """
         cache, sequences = self._prompts(input_ids, attention_mask, cache)
         request, new_ids = self._request(len(sequences), **options), [list[int]() for _ in sequences]
-        with closing(self._tokens(cache, request, partial(joined, new=sequences), with_text=False)) as tokens:
+        for_each = on_token or (lambda sequence, token: None)
+        with self._whole(cache, request, partial(joined, new=sequences), with_text=False) as tokens:
             for token in tokens:
                 new_ids[token.sequence].append(token.id)
-                try:
-                    if on_token:
-                        on_token(token.sequence, token.id)
-                except BaseException:
-                    with suppress(_Undo):
-                        tokens.throw(_Undo)
-                    raise
+                for_each(token.sequence, token.id)
         return new_ids
 
     def stream(
@@ -170,19 +164,32 @@ class Model:
     ) -> Generator[Token, None, None]:
         """As `generate`, token by token. If it is left early, the cache holds the tokens that it has given."""
         cache, sequences = self._prompts(input_ids, attention_mask, cache)
-        return self._tokens(cache, self._request(len(sequences), **options), partial(joined, new=sequences))
+        request = self._request(len(sequences), **options)
+        return cache.streamed_by(self.engine, partial(self._tokens, request, partial(joined, new=sequences), True))
 
-    def chat(self, messages: Messages, cache: Cache | None = None, **options: Unpack[Options]) -> str:
-        """The assistant's answer. With `cache`, only what that does not hold of the conversation is read."""
-        return "".join(token.text for token in self.stream_chat(messages, cache, **options))
+    @overload
+    def chat(self, messages: Messages, cache: Cache | None = None, **options: Any) -> str: ...
+    @overload
+    def chat(self, messages: Sequence[Messages], cache: Cache | None = None, **options: Any) -> list[str]: ...
+    def chat(self, messages: Any, cache: Cache | None = None, **options: Any) -> str | list[str]:
+        """The assistant's answer, or for a list of conversations a list of answers.
+
+        The options are `generate`'s, with the checkpoint's own sampling by default, and the chat template's variables,
+        such as `tools` and `enable_thinking`. With `cache`, only what that does not hold of the conversation is read.
+        """
+        cache, request, sequences = self._chat(messages, cache, options)
+        answers = [""] * len(sequences)
+        with self._whole(cache, request, lambda held: sequences, with_text=True) as tokens:
+            for token in tokens:
+                answers[token.sequence] += token.text
+        return answers if _is_batch(messages) else answers[0]
 
     def stream_chat(
-        self, messages: Messages, cache: Cache | None = None, **options: Unpack[Options]
+        self, messages: Messages | Sequence[Messages], cache: Cache | None = None, **options: Any
     ) -> Generator[Token, None, None]:
         """As `chat`, token by token."""
-        cache, sequences = self._prompts([self.vocabulary.encode_chat(messages)], None, cache)
-        options.setdefault("max_new_tokens", CHAT_TOKENS)
-        return self._tokens(cache, self._request(1, **options), lambda held: sequences)
+        cache, request, sequences = self._chat(messages, cache, options)
+        return cache.streamed_by(self.engine, partial(self._tokens, request, lambda held: sequences, True))
 
     def score(self, contexts: TokenIds, continuations: TokenIds) -> list[Tensor]:
         """For each pair, the log-probability of each token of the continuation, given all before it."""
@@ -232,13 +239,33 @@ class Model:
             return cache, [np.empty(0, np.int64)] * len(cache.lengths)
         raise InputError("generate needs input_ids, or a cache with at least one token in each sequence")
 
+    def _chat(
+        self, messages: Any, cache: Cache | None, given: Mapping[str, Any]
+    ) -> tuple[Cache, Request, list[np.ndarray]]:
+        variables = {name: value for name, value in given.items() if name not in Options.__annotations__}
+        ids = [
+            self.vocabulary.encode_chat(one, **variables) for one in (messages if _is_batch(messages) else [messages])
+        ]
+        cache, sequences = self._prompts(ids, None, cache)
+        options = {"max_new_tokens": CHAT_TOKENS} | {name: given[name] for name in given.keys() - variables.keys()}
+        return cache, self._request(len(ids), **self.as_the_checkpoint_answers(options)), sequences
+
+    def as_the_checkpoint_answers(self, options: Mapping[str, Any]) -> Options:
+        """For any that the options leave out: its own sampling, and every token that ends its turn. Not public."""
+        options = with_checkpoints_sampling(self.source.generation_config, options)
+        ends = [token for token in self.vocabulary.ends_of_turn if token < self.engine.shape.vocab]
+        if options.get("stop_ids") is None:
+            options = {**options, "stop_ids": [*self.source.stop_ids(), *ends]}
+        return cast(Options, options)
+
     def _request(
-        self, batch: int, *, max_new_tokens: int | Sequence[int] = 64, temperature: float = 0.0, top_p: float = 1.0,
-        top_k: int | None = None, seed: int | None = None, stop: str | Sequence[str] | None = None,
-        stop_ids: Sequence[int] | None = None, pool_blocks: int | None = None,
+        self, batch: int, *, max_new_tokens: int | Sequence[int] = 64, stop: str | Sequence[str] | None = None,
+        stop_ids: Sequence[int] | None = None, pool_blocks: int | None = None, **drawing: Any,
     ) -> Request:  # fmt: skip
-        limits, sampling = parse_limits(max_new_tokens, batch), Sampling(temperature, top_p, seed, self.device, top_k)
-        ends = parse_stop_ids(self._stop_ids() if stop_ids is None else stop_ids, self.engine.shape.vocab)
+        if unknown := drawing.keys() - Options.__annotations__.keys():
+            raise InputError(f"there is no option {min(unknown)}, only {', '.join(Options.__annotations__)}")
+        limits, sampling = parse_limits(max_new_tokens, batch), Sampling(self.device, **drawing)
+        ends = parse_stop_ids(self.source.stop_ids() if stop_ids is None else stop_ids, self.engine.shape.vocab)
         if (stops := parse_stops(stop)) and self.tokenizer is None:
             raise InputError(f"stop needs a tokenizer, and {self.name} has no tokenizer.json")
         if pool_blocks is not None:
@@ -247,18 +274,21 @@ class Model:
             pool_blocks = check_count("pool_blocks", pool_blocks, least=self.budget.total)
         return Request(limits, sampling, ends, stops, pool_blocks)
 
+    @contextmanager
+    def _whole(self, cache: Cache, request: Request, prompts: Whole, *, with_text: bool) -> Iterator[Iterator[Token]]:
+        """A generation in one turn with the cache, which any error undoes."""
+        with cache.opened_by(self.engine) as held, closing(self._tokens(request, prompts, with_text, held)) as tokens:
+            yield tokens
+
     def _tokens(
-        self, cache: Cache, request: Request, prompts: Callable[[list[np.ndarray]], list[np.ndarray]], *,
-        with_text: bool = True,
-    ) -> Generator[Token, None, None]:  # fmt: skip
-        """`prompts` gives each whole prompt, from the tokens that the cache holds."""
-        with cache.opened_by(self.engine) as contents:
-            contents.hold(prompts(contents.ids))
-            self._warn_if_long(longest := max(contents.lengths))
-            streams = [TextStream(self.tokenizer, ids) if with_text or request.stops else None for ids in contents.ids]
-            yield from self.runner.generate(contents, request, streams)
-            if longest <= self._warn_above:
-                self._warn_if_long(max(contents.lengths))
+        self, request: Request, prompts: Whole, with_text: bool, contents: Contents
+    ) -> Generator[Token, None, None]:
+        contents.hold(prompts(contents.ids))
+        self._warn_if_long(longest := max(contents.lengths))
+        streams = [TextStream(self.tokenizer, ids) if with_text or request.stops else None for ids in contents.ids]
+        yield from self.runner.generate(contents, request, streams)
+        if longest <= self._warn_above:
+            self._warn_if_long(max(contents.lengths))
 
     def _warn_if_long(self, length: int) -> None:
         if length > self._warn_above:
@@ -273,3 +303,7 @@ class Model:
         return (
             f"<Model {self.name}: {self.method}, offload={self.offload}, budget {self.budget}, on {self.device}{note}>"
         )
+
+
+def _is_batch(messages: Any) -> bool:
+    return isinstance(messages, list | tuple) and bool(messages) and isinstance(messages[0], list | tuple)

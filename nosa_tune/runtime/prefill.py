@@ -26,7 +26,7 @@ class Prefill(Attention):
     def __init__(self, weights: Weights, wave: Wave, wanted: np.ndarray) -> None:
         super().__init__(weights, wave.kernels)
         self.wave, self.chunk, device = wave, wave.kernels.plan.schedule.chunk, wave.batch.device
-        self._chunks, self._rotation = self.chunks(), self.shape.rope.on(device)(wave.batch.positions)
+        self._chunks, self._rotation = self.chunks(), self.shape.rope.on(device)(wave.batch.positions, wave.lengths)
         self._wanted, self._wanted_rows = wanted, upload(wanted, device)
 
     def __call__(self, layer: int, x: Tensor, project: Project, add: Add) -> Tensor:

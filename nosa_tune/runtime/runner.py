@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from nosa_tune.checkpoint.vocabulary import TextStream
+from nosa_tune.checkpoint.text_stream import TextStream
 from nosa_tune.dispatch.dispatcher import Dispatcher
 from nosa_tune.dispatch.kernels import Kernels
 from nosa_tune.dispatch.plan import Plan
@@ -20,7 +21,7 @@ from nosa_tune.runtime.decode.generation import draw_tokens
 from nosa_tune.runtime.decode.request import Ending, Request, Token
 from nosa_tune.runtime.engine import LOGIT_ROWS, Engine
 from nosa_tune.runtime.memory import Need, computing_on
-from nosa_tune.runtime.options import check_length
+from nosa_tune.runtime.options import MAX_LENGTH, check_length
 from nosa_tune.runtime.overflow import Overflows
 from nosa_tune.runtime.storage import Storage, with_room
 from nosa_tune.runtime.wave import split_into_waves
@@ -34,13 +35,13 @@ class Runner:
         self._compiled = set[object]()
 
     def prefill_plan(self, batch: int, queries: int, cached: int) -> Plan:
-        engine, _ = self.engine, check_length(queries + cached)
+        engine, _ = self.engine, self._checked(queries + cached)
         workload = engine.shape.workload(engine.dtype, engine.budget, batch, queries, cached)
         return self.dispatcher.plan(workload, engine.method, engine.offload, strict=self.strict)
 
     def decode_plan(self, batch: int, cached: int) -> Plan:
         engine = self.engine
-        workload = engine.shape.step_workload(engine.dtype, engine.budget, batch, check_length(cached))
+        workload = engine.shape.step_workload(engine.dtype, engine.budget, batch, self._checked(cached))
         return self.dispatcher.plan(workload, engine.method, engine.offload, strict=self.strict)
 
     def warm_up(self, storage: Storage, sequences: Sequence[np.ndarray]) -> None:
@@ -54,7 +55,8 @@ class Runner:
         """Brings the storage up to the tokens, and returns the logits at `positions` [batch, kept], or 0 at -1."""
         engine, storage, lengths = self.engine, contents.storage, contents.lengths
         # A last token that the storage has already is read again, for its logits.
-        starts = [engine.method.resume_at(min(n, total - 1)) for n, total in zip(storage.lengths, lengths, strict=True)]
+        storage.rewind([length - 1 for length in lengths], lengths)
+        starts = list(map(engine.method.resume_at, storage.lengths))
         storage.lengths, unread = starts, [ids[start:] for ids, start in zip(contents.ids, starts, strict=True)]
         counts, kept = list(map(len, unread)), np.maximum(positions - np.array(starts)[:, None], -1)
         plan = self.prefill_plan(len(counts), max(counts), max(lengths) - max(counts))
@@ -70,12 +72,22 @@ class Runner:
 
     def generate(self, contents: Contents, request: Request, streams: Sequence[TextStream | None]) -> Iterator[Token]:
         """However it ends, the contents then hold the tokens that it has given."""
+        endings = [Ending(request, index, stream) for index, stream in enumerate(streams)]
+        request.sampling.start(contents.ids, self.engine.shape.vocab)
+        while not all(ending.reached for ending in endings):
+            # A sequence that outgrows longrope's short length is read again, so the steps pause there.
+            short, lengths = self.engine.shape.rope.short_length, contents.lengths
+            going = (length for length, ending in zip(lengths, endings, strict=True) if not ending.reached)
+            most = min((short + 1 - length for length in going if length <= short), default=MAX_LENGTH)
+            limits = [1 if ending.reached else min(ending.left, most) for ending in endings]
+            yield from self._steps(contents, replace(request, limits=limits), endings)
+
+    def _steps(self, contents: Contents, request: Request, endings: Sequence[Ending]) -> Iterator[Token]:
         engine, storage, lengths = self.engine, contents.storage, contents.lengths
         start_decoder, rehearsal = self._prepare_steps(contents, request)
-        endings = [Ending(request, index, stream) for index, stream in enumerate(streams)]
-        new_ids: list[list[int]] = [[] for _ in lengths]
+        logits = self._next_logits(contents, start_decoder, rehearsal)
+        new_ids = contents.drawn = [[] for _ in lengths]
         try:
-            logits = self._next_logits(contents, start_decoder, rehearsal)
             for drawn in draw_tokens(logits, start_decoder, request.sampling, request.limits):
                 for index, (token, logprob) in enumerate(drawn):
                     if not endings[index].reached:
@@ -86,6 +98,7 @@ class Runner:
                 if all(ending.reached for ending in endings):
                     break
         finally:
+            contents.drawn = []
             torch.get_device_module(engine.device).synchronize(engine.device)  # the last step may still be writing
             contents.hold(joined(contents.ids, new_ids))
             if engine.method.steps_equal_prefill and any(new_ids):  # all but each one's last token have had a step
@@ -132,7 +145,7 @@ class Runner:
     def _prepare_steps(self, contents: Contents, request: Request) -> tuple[Callable[[], Decoder], Rehearsals]:
         """Plans and makes room for the steps, so that neither can fail after a long prefill."""
         engine, storage, lengths = self.engine, contents.storage, contents.lengths
-        final = [check_length(length + limit) for length, limit in zip(lengths, request.limits, strict=True)]
+        final = [self._checked(length + limit) for length, limit in zip(lengths, request.limits, strict=True)]
         if contents.decoder and contents.decoder.serves(final, request.pool_blocks):
             return partial(_resumed, contents.decoder), {}
         contents.decoder, blocks = None, step_blocks(max(lengths), max(final) - max(lengths))
@@ -156,14 +169,17 @@ class Runner:
         storage, lengths, device = contents.storage, contents.lengths, self.engine.device
         if contents.logits is not None:
             return contents.logits
-        at_the_last = all(0 < length - 1 <= read for length, read in zip(lengths, storage.lengths, strict=True))
-        if not (at_the_last and self.engine.method.steps_equal_prefill):
+        storage.rewind(before_last := [length - 1 for length in lengths], lengths)
+        if not (all(before_last) and storage.lengths == before_last and self.engine.method.steps_equal_prefill):
             return self.read(contents, np.array(lengths)[:, None] - 1, rehearsal)[0][:, 0]
-        storage.lengths = [length - 1 for length in lengths]
         with computing_on(device):
             logits = start_decoder()(upload(np.array([ids[-1] for ids in contents.ids]), device))
         storage.lengths = lengths
         return logits
+
+    def _checked(self, length: int) -> int:
+        self.engine.shape.check_window(length)
+        return check_length(length)
 
     def _make_room(self, contents: Contents, lengths: Sequence[int], more_bytes: int = 0) -> None:
         """A storage that has to grow gets room for some more tokens, so that the next call need not copy it."""

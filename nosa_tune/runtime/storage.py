@@ -47,6 +47,12 @@ class Storage:
     def lengths(self, lengths: list[int]) -> None:
         self._lengths, self._lowest = lengths, list(map(min, self._lowest, lengths))
 
+    def rewind(self, limits: Sequence[int], lengths: Sequence[int]) -> None:
+        """Keeps at most so many of each sequence's tokens, as the start of sequences of these lengths."""
+        valid = self.shape.rope.still_valid
+        kept = map(min, map(valid, self.lengths, lengths), limits)
+        self.lengths = list(map(valid, kept, lengths))  # once more, since the limit may lie across longrope's
+
     def take_lowest(self) -> list[int]:
         """Each sequence's least length since this was last called. What lies before that is unchanged."""
         lowest, self._lowest = self._lowest, self._lengths

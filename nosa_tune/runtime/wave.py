@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from nosa_tune.dispatch.schedule import Templates
-from nosa_tune.kernel_templates.batch import Batch, Piece
+from nosa_tune.kernel_templates.batch import Batch, Piece, upload
 from nosa_tune.kernel_templates.layout import BLOCK_TOKENS, LayerKV, blocks_for
 from nosa_tune.kernel_templates.transfer import GatherPages, Route, StorePages
 from nosa_tune.runtime.overflow import Watch
@@ -38,6 +38,11 @@ class Wave:
         self.blocks = first[sequences.start], first[sequences.stop]
         pieces = (Piece(first[i] - self.blocks[0], held[i], held[i] + counts[i]) for i in sequences)
         self.batch = Batch(tuple(pieces), storage.device)
+
+    def lengths(self) -> Tensor:
+        """[tokens]: the length that each token's sequence will have."""
+        stops, counts = zip(*((piece.stop, piece.tokens) for piece in self.batch.pieces), strict=True)
+        return upload(np.repeat(stops, counts), self.batch.device)
 
     def __enter__(self) -> Self:
         return self

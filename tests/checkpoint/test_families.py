@@ -2,6 +2,7 @@
 
 import json
 import math
+import warnings
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -10,7 +11,7 @@ import torch
 
 import nosa_tune
 from nosa_tune import Budget, CheckpointError
-from nosa_tune.checkpoint.source import Source
+from nosa_tune.checkpoint.source import PRESETS, Source
 from nosa_tune.db.store import Store
 from nosa_tune.dispatch.kernels import Kernels
 from nosa_tune.runtime.weights import Weights
@@ -127,12 +128,75 @@ def test_minicpms_real_configs(tmp_path, size, layers, hidden, tied):
 )
 def test_what_a_family_may_have_but_is_not_computed_is_refused(tmp_path, config, cause):
     with pytest.raises(CheckpointError, match=cause):
-        described(tmp_path, peers.SIZES | config)
+        described(tmp_path, peers.SIZES | {"max_position_embeddings": 8192} | config)
 
 
 def test_a_window_that_no_layer_has_is_accepted(tmp_path):
     config = {"model_type": "qwen2", "use_sliding_window": True, "sliding_window": 64, "max_window_layers": 3}
     assert described(tmp_path, peers.SIZES | config)[0].qkv_bias
+
+
+@pytest.mark.parametrize("kind", ["mistral", "qwen3"])
+def test_a_window_that_covers_the_models_length_is_accepted_up_to_there(tmp_path, kind):
+    window = {"sliding_window": 96, "max_position_embeddings": 96, "use_sliding_window": True, "max_window_layers": 1}
+    theirs, _ = peers.seeded(kind, tmp_path, **window)
+    model = nosa_tune.load(tmp_path)
+    assert_close(model.prefill([IDS[:96]], logits_to_keep=0).logits[0], theirs(torch.tensor([IDS[:96]])).logits[0])
+    for call in (
+        lambda: model.prefill([IDS[:97]]),
+        lambda: model.generate([IDS[:90]]),
+        lambda: model.score([IDS], [[1]]),
+    ):
+        with (
+            warnings.catch_warnings(action="ignore"),
+            pytest.raises(nosa_tune.InputError, match="sliding window of 96"),
+        ):
+            call()
+
+
+@pytest.fixture
+def longrope(tmp_path):
+    factors = {"short_factor": [1.0] * 32, "long_factor": [1 + index / 4 for index in range(32)], "factor": 8.0}
+    rope = {"rope_type": "longrope", "rope_theta": 1e4, "original_max_position_embeddings": 100} | factors
+    theirs, _ = peers.seeded("llama", tmp_path, rope_parameters=rope, max_position_embeddings=800)
+    return nosa_tune.load(tmp_path, device="cpu"), lambda ids: theirs(torch.tensor([ids])).logits[0]
+
+
+def test_longrope_takes_each_sequences_factors_by_its_length(longrope):
+    ours, theirs = longrope
+    lengths = [40, 100, 101, 300]
+    for logits, length in zip(ours.prefill([IDS[:n] for n in lengths], logits_to_keep=0).logits, lengths, strict=True):
+        assert relative_error(logits[:length], theirs(IDS[:length])) < 1e-4
+
+
+def test_longrope_holds_as_a_cache_crosses_the_original_length(longrope):
+    ours, theirs = longrope
+    cache = ours.prefill([IDS[:90]]).cache
+    for start, stop in [(90, 120), (80, 95), (95, 100), (100, 101), (100, 102), (99, 100)]:
+        cache.truncate(start)
+        assert relative_error(ours.prefill([IDS[start:stop]], cache=cache).logits[0, 0], theirs(IDS[:stop])[-1]) < 1e-4
+    held = [IDS[:93], IDS[:97], IDS[:150], IDS[:10]]
+    for token in ours.stream(list(held), max_new_tokens=[12, 6, 9, 12]):
+        assert token.logprob == pytest.approx(theirs(held[token.sequence])[-1].log_softmax(0).max().item(), abs=1e-3)
+        held[token.sequence] = [*held[token.sequence], token.id]
+    assert list(map(len, held)) == [105, 103, 159, 22]
+
+
+def test_the_default_method_is_what_the_checkpoints_own_code_computes(tmp_path):
+    peers.seeded("llama", tmp_path)
+    assert nosa_tune.load(tmp_path).method == "dense"
+    assert nosa_tune.load(tmp_path, budget="release").method == "sparse"
+    described(tmp_path, json.loads((tmp_path / "config.json").read_text()) | {"sparse_config": {}})
+    assert nosa_tune.load(tmp_path).method == "sparse"
+    sources = map(Source, PRESETS)
+    methods = {one.name: one.own_method(one.describe(None, open_weights=False)[0], has_budget=False) for one in sources}
+    assert methods == dict.fromkeys(PRESETS, "sparse") | {"llama-8b": "dense"}
+
+
+def test_a_checkpoints_folder_wins_over_a_preset_of_its_name(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    peers.seeded("llama", tmp_path / "NOSA-8B")
+    assert not nosa_tune.load("NOSA-8B").random_weights
 
 
 def test_the_llama_preset_has_the_published_number_of_weights():

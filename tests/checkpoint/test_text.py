@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from nosa_tune.checkpoint.vocabulary import TextStream
+from nosa_tune.checkpoint.text_stream import TextStream
 
 # Bytes that make whole characters, parts of them, and U+FFFD itself.
 BYTES = sorted({*"a \né€🌍\ufffd".encode(), 0xFF})

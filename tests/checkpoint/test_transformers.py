@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from pydoc_data.topics import topics
 
 import pytest
 import torch
@@ -64,6 +65,17 @@ def test_a_real_checkpoint_by_its_name():
     assert error(method="dense") < 1e-3
     assert error(method="sparse", budget=Budget(total=8, select=2, local=1, init=1)) < 1e-3
     assert 1e-3 < error(method="sparse", budget=Budget(total=5, select=2, local=1, init=1)) < 0.5
+
+
+@pytest.mark.slow
+@pytest.mark.hub
+def test_with_no_options_a_model_that_was_trained_dense_stays_dense():
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    ids = AutoTokenizer.from_pretrained(name)(topics["specialnames"], return_tensors="pt").input_ids[:, :8000]
+    with torch.no_grad():
+        want = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)(ids, logits_to_keep=64).logits
+    assert ids.shape[1] == 8000
+    assert relative_error(load(name, device="cpu").prefill(ids, logits_to_keep=64).logits, want) < 1e-3
 
 
 @pytest.mark.hub

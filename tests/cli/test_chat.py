@@ -1,6 +1,7 @@
 """Chat, against transformers."""
 
 import io
+import itertools
 import json
 import sys
 
@@ -10,8 +11,11 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenize
 
 import nosa_tune
 from nosa_tune.checkpoint.source import Source
+from nosa_tune.checkpoint.text_stream import TextStream
 from nosa_tune.checkpoint.vocabulary import Vocabulary
+from nosa_tune.runtime.cache_file import read_header
 from nosa_tune.runtime.engine import Engine
+from tests.support.checkpoints import CHATML, chatty
 
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DOCUMENT = (
@@ -45,7 +49,7 @@ def feed(monkeypatch, text, terminal=False):
 @pytest.mark.parametrize("place", ["file", "config", "by name"])
 def test_a_template_gives_transformers_ids(run, folder, place):
     listed = {"config": TEMPLATE, "by name": [{"name": "default", "template": TEMPLATE}], "file": None}[place]
-    bos = {"__type": "AddedToken", "content": "w1"}
+    bos = {"__type": "AddedToken", "content": "w1", "single_word": True}
     (folder / "tokenizer_config.json").write_text(json.dumps({"bos_token": bos, "chat_template": listed}))
     if place == "file":
         (folder / "chat_template.jinja").write_text(TEMPLATE)
@@ -105,3 +109,66 @@ def test_generate_says_when_a_chat_models_answer_is_empty(run, folder):
     (folder / "chat_template.jinja").write_text(TEMPLATE)
     result = run("generate", "w5", "--model", folder, "--stop", " w")
     assert (result.out, "try `nosa-tune chat`" in result.err) == ("\n", True)
+
+
+@pytest.fixture
+def chat(run, tmp_path, monkeypatch, capsys):
+    """Runs the command on a document and its cache, with no question."""
+    chatty(tmp_path / "model")
+    (tmp_path / "a.txt").write_text("Some text.")
+    capsys.readouterr()
+
+    def chat(*flags, document=("--document", tmp_path / "a.txt")):
+        feed(monkeypatch, "")
+        return run("chat", "--model", tmp_path / "model", "--cache", tmp_path / "cache", *document, *flags)
+
+    return chat
+
+
+@pytest.mark.parametrize("notes", [None, {"document": "Mine."}, "no cache"])
+def test_chat_writes_over_no_file_that_it_did_not_make(chat, tmp_path, notes):
+    if notes == "no cache":
+        (tmp_path / "cache").write_text("My notes.")
+    else:
+        nosa_tune.load(tmp_path / "model").prefill([[1] * 9]).cache.save(tmp_path / "cache", notes=notes)
+    before = (tmp_path / "cache").read_bytes()
+    assert (chat().code, (tmp_path / "cache").read_bytes()) == (2, before)
+
+
+def test_a_system_message_stays_with_its_own_document(chat, tmp_path):
+    chat("--system", "Be brief.")
+    assert "Loaded" in chat().err
+    assert read_header(tmp_path / "cache").notes["system"] == "Be brief."
+    (tmp_path / "a.txt").write_text("More text.")
+    assert f"Read {len('user Last text.  ? assistant ') + 3} tokens" in chat().err
+    assert "system" not in read_header(tmp_path / "cache").notes
+
+
+def test_a_damaged_cache_is_made_again_if_the_document_is_at_hand(chat, tmp_path):
+    chat()
+    (tmp_path / "cache").write_bytes((tmp_path / "cache").read_bytes()[:-100])
+    assert "damaged" in chat(document=()).err
+    assert [chat().err.split()[0] for _ in range(2)] == ["Read", "Loaded"]
+
+
+def test_a_cache_is_renewed_when_the_template_gives_other_tokens(chat, tmp_path):
+    for day in ("Monday", "Tuesday"):
+        (tmp_path / "model/chat_template.jinja").write_text(day + CHATML)
+        assert [chat().err.split()[0] for _ in range(2)] == ["Read", "Loaded"]
+
+
+def test_ctrl_c_stops_the_answer_and_keeps_the_conversation(run, tmp_path, monkeypatch):
+    chatty(tmp_path, script="\nYes.<|im_end|>")
+    asked, render, step, steps = [], Vocabulary.render, TextStream.step, itertools.count()
+
+    def interrupted_once(self, token):
+        if next(steps) == 2:
+            raise KeyboardInterrupt
+        return step(self, token)
+
+    monkeypatch.setattr(TextStream, "step", interrupted_once)
+    monkeypatch.setattr(Vocabulary, "render", lambda self, one, **more: asked.append(one) or render(self, one, **more))
+    feed(monkeypatch, "One?\nTwo?\n", terminal=True)
+    result = run("chat", "--model", tmp_path)
+    assert (result.code, result.out) == (0, "Ye\nYes.\n")
+    assert [message["content"] for message in asked[-1]] == ["One?", "Ye", "Two?"]

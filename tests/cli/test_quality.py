@@ -20,9 +20,18 @@ def test_each_budget_and_format_is_compared_with_dense(run, folder, tmp_path):
     assert 0 < large["kl_divergence"] < small["kl_divergence"]
     assert [one["label"] for one in in_fp8] == [f"{one['label']}, fp8" for one in (dense, small, large)]
     assert in_fp8[0]["kl_divergence"] > 0
-    assert "sparse, 3 blocks (1 local)" in result.out
+    assert "sparse, 3 blocks (1 local, 0 first, 0 by query)" in result.out
     assert (tmp_path / "out/quality.svg").exists()
     assert "has 450 tokens" in run("quality", tmp_path / "a.txt", "--model", folder, "--seqlen=1K").err
+
+
+def test_no_two_budgets_share_a_label(run, folder, tmp_path):
+    (tmp_path / "a.txt").write_text("w1 " * 50)
+    budgets = (f"--budget={budget}" for budget in ("7,3,1,1", "7,2,1,1", "7,3,1,2", "7,3,1,1"))
+    results = json.loads(
+        run("quality", tmp_path / "a.txt", "--model", folder, *budgets, "--needles=none", "--json").out
+    )
+    assert len({one["label"] for one in results["results"]}) == len(results["results"]) == 4
 
 
 @pytest.mark.hub

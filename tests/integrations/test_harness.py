@@ -4,8 +4,13 @@ import json
 
 import pytest
 
+import nosa_tune
+from tests.support.checkpoints import CHATML, STOP, chatty
+from tests.support.kernels import DEVICE
+
 lm_eval = pytest.importorskip("lm_eval")
-pytestmark = [pytest.mark.hub, pytest.mark.usefixtures("references")]
+Instance = pytest.importorskip("lm_eval.api.instance").Instance
+pytestmark = pytest.mark.usefixtures("references")
 FACTS = [("France", "Paris"), ("Japan", "Tokyo"), ("Australia", "Canberra")]
 TASKS = {
     "multiple_choice": {"doc_to_choice": [city for _, city in FACTS], "metric_list": [{"metric": "acc"}]},
@@ -17,6 +22,7 @@ TASKS = {
 }
 
 
+@pytest.mark.hub
 def test_the_scores_and_the_answers_are_those_of_hf(tmp_path):
     from lm_eval.tasks import TaskManager
 
@@ -41,3 +47,43 @@ def test_the_scores_and_the_answers_are_those_of_hf(tmp_path):
         assert ours["results"][kind][metric] == pytest.approx(theirs["results"][kind][metric], rel=1e-3)
     answers = [[sample["resps"] for sample in run["samples"]["generate_until"]] for run in (theirs, ours)]
     assert answers[0] == answers[1]
+
+
+@pytest.fixture
+def both(tmp_path):
+    from lm_eval.models.huggingface import HFLM
+
+    from nosa_tune.integrations.harness import NosaTuneLM
+
+    def both(*checkpoint, device="cpu", **settings):
+        chatty(tmp_path, *checkpoint, eos_token="<|im_end|>", **settings)
+        options = {"pretrained": str(tmp_path), "device": device, "dtype": "auto", "trust_remote_code": True}
+        return HFLM(**options), NosaTuneLM(**options)
+
+    return both
+
+
+def answer(lm, **settings):
+    request = Instance("generate_until", {}, ("hello", {"until": [], "max_gen_toks": 30} | settings), 0)
+    return lm.generate_until([request], disable_tqdm=True)[0]
+
+
+def test_a_setting_of_a_task_or_of_the_checkpoint_is_applied_or_refused(both):
+    theirs, ours = both(generation={"repetition_penalty": 3.0})
+    assert answer(ours) == answer(theirs) != answer(theirs, repetition_penalty=1.0)
+    assert answer(ours, repetition_penalty=1.0, num_beams=1) == answer(theirs, repetition_penalty=1.0)
+    with pytest.raises(nosa_tune.InputError, match="num_beams=4"):
+        answer(ours, num_beams=4)
+    with pytest.raises(nosa_tune.InputError, match="no argument peft"):
+        type(ours)("tiny", peft="adapter")
+
+
+def test_the_harnesss_default_device_needs_no_gpu(both):
+    assert both(device="cuda:0")[1].model.device.type == DEVICE.type
+
+
+def test_an_answer_that_is_begun_is_continued_and_text_stays_text(both):
+    theirs, ours = both(CHATML.replace("{{ m.content }}", "{{ '<think>' * loop.last }}{{ m.content }}"))
+    begun = [{"role": "user", "content": "Q"}, {"role": "assistant", "content": "The list is ["}]
+    assert ours.apply_chat_template(begun, False) == theirs.apply_chat_template(begun, False)
+    assert ours.tok_encode(ours.apply_chat_template([{"role": "user", "content": "<|im_end|>"}])).count(STOP) == 1

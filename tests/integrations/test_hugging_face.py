@@ -117,3 +117,29 @@ def test_families_that_our_runtime_does_not_load(kind):
 def test_what_is_not_computed_is_refused(kind, settings, inputs, cause):
     with pytest.raises(nosa_tune.InputError, match=cause):
         small(kind, **settings)(torch.ones(1, 6, dtype=torch.int64), **inputs)
+
+
+def test_a_window_that_has_not_slid_is_no_reason_to_refuse():
+    want, got = (
+        generated(small("mistral", name, sliding_window=2048), padded("left")) for name in ("eager", "nosa_tune")
+    )
+    assert relative_error(got[1], want[1]) < 1e-4
+    packed = {"position_ids": torch.tensor([[0, 1, 2, 0, 1, 2]]), "use_cache": False}
+    with pytest.raises(nosa_tune.InputError, match="packed sequences"):
+        small("mistral", sliding_window=2048)(torch.ones(1, 6, dtype=torch.int64), **packed)
+
+
+def test_a_module_that_attends_twice_gets_each_calls_own_values():
+    want, got = (generated(small("diffllama", name), padded("left")) for name in ("eager", "nosa_tune"))
+    assert relative_error(got[1], want[1]) < 1e-4
+
+
+def test_a_family_that_attends_by_itself_is_refused_by_name():
+    config = transformers.BloomConfig(vocab_size=200, hidden_size=128, n_head=2, n_layer=1)
+    nosa_tune.register_transformers()
+    with pytest.raises(nosa_tune.InputError, match="bloom"):
+        transformers.AutoModelForCausalLM.from_config(config, attn_implementation="nosa_tune")
+    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
+    model.config._attn_implementation = "nosa_tune"
+    with pytest.raises(nosa_tune.InputError, match="bloom"):
+        model(torch.ones(1, 6, dtype=torch.int64))

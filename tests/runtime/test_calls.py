@@ -1,5 +1,7 @@
 """Generation's controls, scoring, and what a cache keeps from call to call."""
 
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from threading import get_ident
 
 import pytest
@@ -8,11 +10,12 @@ import triton
 import triton.language as tl
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.utils.flop_counter import FlopCounterMode
 
 import nosa_tune
-from nosa_tune.checkpoint.vocabulary import TextStream
+from nosa_tune.checkpoint.text_stream import TextStream
 from nosa_tune.kernel_templates.pinned import pinned_bytes
-from nosa_tune.runtime import engine, warming, wave
+from nosa_tune.runtime import engine, turns, warming, wave
 from nosa_tune.runtime.decode.generation import Sampling
 from nosa_tune.runtime.decode.request import Ending, Request
 from nosa_tune.runtime.engine import Engine
@@ -85,9 +88,44 @@ def test_a_stream_that_is_left_keeps_what_it_gave():
     assert_same_logits(model.prefill([[1], [1]], cache=cache).logits, model.prefill([[*ids, 1] for ids in held]).logits)
 
 
+@pytest.mark.parametrize("elsewhere", [False, True])
+def test_a_stream_that_is_left_but_kept_is_ended_by_the_next_call(monkeypatch, elsewhere):
+    monkeypatch.setattr(turns, "PATIENCE_SECONDS", 0.05)
+    cache = tiny().prefill([prompt(9)]).cache
+    stream = tiny().stream(cache=cache)
+    given = [next(stream).id for _ in range(3)]
+    assert cache.lengths == [12]
+    with ThreadPoolExecutor(1) as thread:
+        call = partial(tiny().generate, cache=cache, max_new_tokens=2)
+        [more] = thread.submit(call).result() if elsewhere else call()
+    assert [given + more] == tiny().generate([prompt(9)], max_new_tokens=5)
+    with pytest.raises(nosa_tune.InputError, match="another call used its cache"):
+        next(stream)
+    assert cache.lengths == [14]
+
+
+def test_a_stream_may_pass_between_threads_and_other_threads_wait_for_it():
+    cache = tiny().prefill([prompt(9)]).cache
+    stream = tiny().stream(cache=cache, max_new_tokens=20)
+    with ThreadPoolExecutor(1) as first, ThreadPoolExecutor(1) as second:
+        given = [first.submit(next, stream).result().id]
+        later = second.submit(tiny().generate, cache=cache, max_new_tokens=2)
+        given += [token.id for token in stream]
+    assert [given + later.result()[0]] == tiny().generate([prompt(9)], max_new_tokens=22)
+
+
+def test_sparse_attention_on_the_cpu_costs_each_token_about_the_same():
+    def flops(length):
+        with FlopCounterMode(display=False) as counter:
+            nosa_tune.load("tiny", device="cpu").prefill([prompt(length)])
+        return counter.get_total_flops() / length
+
+    assert flops(8000) < 1.5 * flops(2000)
+
+
 def test_top_k():
     logits = torch.tensor([0.1, 0.6, 0.3], device=DEVICE).log().expand(20000, 3)
-    drawn = Sampling(1, 1, 0, DEVICE, top_k=2)(logits).bincount(minlength=3) / len(logits)
+    drawn = Sampling(DEVICE, temperature=1, seed=0, top_k=2)(logits).bincount(minlength=3) / len(logits)
     assert drawn.tolist() == pytest.approx([0, 2 / 3, 1 / 3], abs=0.012)
 
 

@@ -130,6 +130,45 @@ def test_a_checkpoint_with_a_scale_for_each_tile(tmp_path, dtype):
         nosa_tune.load(tmp_path)
 
 
+@pytest.mark.parametrize("scheme", ["FP8", "FP8_BLOCK"])
+def test_other_fp8_schemes_of_compressed_tensors(tmp_path, scheme):
+    library = pytest.importorskip("compressed_tensors")
+    from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config
+
+    theirs, _ = peers.seeded("llama", tmp_path, hidden_size=384, intermediate_size=384)
+    exact = {name: tensor.clone() for name, tensor in theirs.state_dict().items()}
+    apply_quantization_config(theirs, QuantizationConfig(config_groups={scheme: ["Linear"]}, ignore=["lm_head"]))
+    for linear in (one for one in theirs.modules() if hasattr(one, "weight_scale")):
+        linear.weight_scale.data = (1 + torch.rand_like(linear.weight_scale)) * linear.weight.abs().max() / 448
+    compressor = library.ModelCompressor.from_pretrained_model(theirs)
+    compressor.compress_model(theirs)
+    theirs.save_pretrained(tmp_path)
+    compressor.update_config(tmp_path)
+    settings = json.loads((tmp_path / "config.json").read_text())["quantization_config"]
+    edit_config(
+        tmp_path, quantization_config=settings | {"sparsity_config": {"format": "dense", "targets": ["Linear"]}}
+    )
+    for quantization in (None, "fp8"):
+        for name, ours in (
+            nosa_tune.load(tmp_path, device="cpu", quantization=quantization).engine.weights.named().items()
+        ):
+            error = relative_error(ours.float(), exact[name])
+            assert 0.01 < error < 0.045 if name.endswith("_proj.weight") else error == 0
+
+
+def test_one_scale_for_each_matrix_keeps_its_bits(tmp_path):
+    peers.seeded("llama", tmp_path)
+    tensors = load((tmp_path / "model.safetensors").read_bytes())
+    for name in (names := [name for name in tensors if name.endswith("_proj.weight")]):
+        tensors |= {name: (tensors[name] * 64).to(E4M3), f"{name}_scale": torch.tensor(1 / 64)}
+        tensors[name.replace("weight", "input_scale")] = torch.tensor(0.1)
+    save_file(tensors, tmp_path / "model.safetensors")
+    edit_config(tmp_path, quantization_config={"quant_method": "fp8", "activation_scheme": "static"})
+    for quantization in (None, "fp8"):
+        ours = nosa_tune.load(tmp_path, device="cpu", quantization=quantization).engine.weights.named()
+        assert all(torch.equal(ours[name].float(), tensors[name].float() / 64) for name in names)
+
+
 FLOAT8 = {"type": "float", "num_bits": 8, "strategy": "channel"}
 
 
@@ -137,9 +176,10 @@ FLOAT8 = {"type": "float", "num_bits": 8, "strategy": "channel"}
     ("settings", "cause"),
     [
         ({"quant_method": "gptq"}, "gptq"),
-        ({"quant_method": "fp8", "activation_scheme": "static"}, "weight_block_size"),
+        ({"quant_method": "fp8", "weight_block_size": [64, 64]}, "weight_block_size"),
         ({"config_groups": {"a": {"weights": FLOAT8 | {"type": "int"}}}}, "weights' type is 'int'"),
-        ({"config_groups": {"a": {"weights": FLOAT8, "input_activations": FLOAT8}}}, "inputs' strategy"),
+        ({"config_groups": {"a": {"weights": FLOAT8, "input_activations": {"type": "int"}}}}, "inputs' type"),
+        ({"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparse-24-bitmask"),
         ({"kv_cache_scheme": FLOAT8}, "kv_cache_scheme"),
     ],
 )

@@ -122,7 +122,7 @@ def test_infinigen_attends_to_the_blocks_that_its_speculation_gives(monkeypatch,
             first, second = (
                 (seen[0] @ self.weights.layers[1].projections.weight[:512].float().T).view(2, 4, 64).chunk(2, 2)
             )
-            cos, sin = self.shape.rope.on(DEVICE)(rows).chunk(2, 1)
+            cos, sin = self.shape.rope.on(DEVICE)(rows, None).chunk(2, 1)
             guess = torch.cat([first * cos - second * sin, second * cos + first * sin], 2)
             channels = self.storage.extras[1][1, 0].float()
             by_token = torch.einsum("ghc,gtc->gt", guess @ channels, k.transpose(0, 1) @ channels)
@@ -241,14 +241,14 @@ def test_a_seed_repeats_a_sample():
 )
 def test_tokens_are_drawn_with_the_right_chances(temperature, top_p, chances):
     logits = torch.tensor([0.1, 0.6, 0.3], device=DEVICE).log().expand(20000, 3)
-    drawn = Sampling(temperature, top_p, 0, DEVICE)(logits).bincount(minlength=3) / len(logits)
+    drawn = Sampling(DEVICE, temperature=temperature, top_p=top_p, seed=0)(logits).bincount(minlength=3) / len(logits)
     assert drawn.tolist() == pytest.approx(chances, abs=0.012)
 
 
 def test_a_seed_gives_the_tokens_that_multinomial_draws():
     logits = torch.randn(64, 500, generator=torch.Generator().manual_seed(0)).to(DEVICE)
     expected = (logits.double() / 0.7).softmax(1).multinomial(1, generator=torch.Generator(DEVICE).manual_seed(5))
-    assert Sampling(0.7, 1, 5, DEVICE)(logits).tolist() == expected[:, 0].tolist()
+    assert Sampling(DEVICE, temperature=0.7, seed=5)(logits).tolist() == expected[:, 0].tolist()
 
 
 def test_the_checkpoints_end_tokens_stop_a_generation(tmp_path):

@@ -1,7 +1,11 @@
 """Saving, loading and forking."""
 
 import json
+import os
+import subprocess
+import sys
 
+import numpy as np
 import pytest
 import torch
 from safetensors import safe_open
@@ -78,7 +82,7 @@ def test_a_file_that_is_not_a_whole_cache_is_refused(tmp_path):
     tensors, header = load_file(path), json.loads(safe_open(path, "pt").metadata()["nosa_tune_cache"])
     (tmp_path / "cut").write_bytes(path.read_bytes()[:-100])
     save_file(tensors, tmp_path / "plain")
-    for name, changes in {"newer": {"format": 2}, "longer": {"read": [71]}, "shorter": {"read": [3]}}.items():
+    for name, changes in {"newer": {"format": 3}, "longer": {"read": [71]}, "shorter": {"read": [3]}}.items():
         save_file(tensors, tmp_path / name, {"nosa_tune_cache": json.dumps(header | changes)})
     causes = {"cut": "truncated", "plain": "not a saved cache", "newer": "newer nosa-tune", "absent": "cannot read"}
     for name, cause in (causes | {"longer": "damaged", "shorter": "damaged"}).items():
@@ -86,3 +90,59 @@ def test_a_file_that_is_not_a_whole_cache_is_refused(tmp_path):
             tiny().load_cache(tmp_path / name)
     with pytest.raises(InputError, match="cannot write"):
         cache.save(tmp_path / "no folder" / "a")
+
+
+def test_damage_to_any_part_of_a_file_is_refused(tmp_path):
+    tiny().prefill([prompt(70)]).cache.save(path := tmp_path / "a", notes={"title": "mine"})
+    whole, random = path.read_bytes(), np.random.default_rng(0)
+    header = 8 + int.from_bytes(whole[:8], "little")
+    for at in [
+        whole.index(b"mine"),
+        len(whole) - 1,
+        *random.integers(header, size=60),
+        *random.integers(len(whole), size=40),
+    ]:
+        path.write_bytes(whole[:at] + bytes([whole[at] ^ 1]) + whole[at + 1 :])
+        with pytest.raises(InputError, match=r"damaged|not a saved cache|newer"):
+            tiny().load_cache(path)
+
+
+def test_a_cache_of_another_method_says_how_to_open_it(tmp_path):
+    tiny().prefill([[1]]).cache.save(tmp_path / "a")
+    with pytest.raises(InputError, match='method="sparse", or --method sparse'):
+        tiny("dense").load_cache(tmp_path / "a")
+
+
+def test_a_new_file_is_private_and_an_old_one_keeps_its_link_and_its_permissions(tmp_path):
+    real, link = tmp_path / "real", tmp_path / "link"
+    tiny().prefill([[1]]).cache.save(real)
+    assert real.stat().st_mode & 0o777 == 0o600
+    real.chmod(0o640)
+    link.symlink_to(real)
+    tiny().prefill([[1, 2]]).cache.save(link)
+    assert (link.is_symlink(), real.stat().st_mode & 0o777, tiny().load_cache(real).lengths) == (True, 0o640, [2])
+    os.mkfifo(tmp_path / "pipe")
+    with pytest.raises(InputError, match="no regular file"):
+        tiny().prefill([[1]]).cache.save(tmp_path / "pipe")
+
+
+@pytest.mark.parametrize("unnamed_files", [True, False])
+def test_a_killed_writer_leaves_nothing_for_good(tmp_path, unnamed_files):
+    (path := tmp_path / "a").write_text("old")
+    program = f"""
+import os, pathlib
+from nosa_tune.basics.drafts import replacing
+os.O_TMPFILE = os.O_TMPFILE if {unnamed_files} else os.O_DIRECTORY
+with replacing(pathlib.Path({str(path)!r})) as draft:
+    draft.write(bytes(1 << 20))
+    os.kill(os.getpid(), 9)"""
+    assert subprocess.run([sys.executable, "-c", program]).returncode == -9
+    assert (path.read_text(), len(list(tmp_path.iterdir()))) == ("old", 1 if unnamed_files else 2)
+    tiny().prefill([[1]]).cache.save(path)
+    assert list(tmp_path.iterdir()) == [path]
+
+
+def test_a_fork_takes_room_for_its_tokens_alone():
+    cache = tiny().new_cache(max_len=100_000)
+    tiny().prefill([prompt(64)], cache=cache)
+    assert cache.fork(4)._contents.storage.capacities == [2] * 4

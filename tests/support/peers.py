@@ -24,11 +24,13 @@ FAMILIES = {
 }
 
 
-def seeded(family, folder):
+def seeded(family, folder, **changes):
     """Writes the checkpoint, with SparDA's projections beside it. Returns the model and those."""
     kind, settings = FAMILIES[family]
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(kind, **SIZES, **settings, initializer_range=0.07, eos_token_id=None)
+    config = transformers.AutoConfig.for_model(
+        kind, **SIZES | settings | changes, initializer_range=0.07, eos_token_id=None
+    )
     model = transformers.AutoModelForCausalLM.from_config(config).eval().requires_grad_(False)
     for name, tensor in model.named_parameters():
         if tensor.ndim == 1:  # they start as zeros and ones, which would hide a mistake

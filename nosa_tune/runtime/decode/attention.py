@@ -41,7 +41,7 @@ class Decode(Attention):
 
     def __call__(self, layer: int, x: Tensor, project: Project, add: Add) -> Tensor:
         if layer == 0:
-            self._rotation = self._rotation_at(self.step.positions)
+            self._rotation = self._rotation_at(self.step.positions, lambda: self.step.positions + 1)
         weights, kv = self.weights.layers[layer].heads, self.storage.layers[layer]
         q, forecasts = self.kernels[Append](
             project(x), self._rotation, weights, kv, self.step, self.shape.q_heads,

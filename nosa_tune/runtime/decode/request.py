@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from nosa_tune.checkpoint.vocabulary import TextStream
+from nosa_tune.checkpoint.text_stream import TextStream
 from nosa_tune.errors import InputError
 from nosa_tune.runtime.decode.generation import Sampling
 from nosa_tune.runtime.options import check_count, listed, plain
@@ -43,19 +43,34 @@ def parse_stops(stop: str | Sequence[str] | None) -> list[str]:
 
 
 class Ending:
-    """Follows one sequence to its limit, a stop token or a stop string. Its text leaves out any stop string."""
+    """Follows one sequence to its limit, a stop token or a stop string. Its text leaves out any stop string.
+
+    Special tokens have no text. One that a stop string spells out stands as a mark while stops are looked for.
+    """
 
     def __init__(self, request: Request, sequence: int, stream: TextStream | None) -> None:
-        self._request, self._left, self._stream = request, request.limits[sequence], stream
+        self._stop_ids, self.left, self._stream = request.stop_ids, request.limits[sequence], stream
         self._held, self.reached = "", False
+        self._stops, self._marks = list(request.stops), dict[int, str]()
+        for token, spelling in stream.special.items() if stream else ():
+            if spelt_in := [stop for stop in self._stops if spelling in stop]:
+                self._marks[token] = chr(0xD800 + len(self._marks))  # a surrogate, which no text has
+                self._stops += [stop.replace(spelling, self._marks[token]) for stop in spelt_in]
 
     def text_of(self, token: int) -> str:
-        self._left -= 1
-        self.reached = not self._left or token in self._request.stop_ids
+        self.left -= 1
+        self.reached = not self.left or token in self._stop_ids
         if self._stream is None:
             return ""
-        text, stops = self._held + self._stream.step(token), self._request.stops
-        whole = text + self._stream.pending() if stops or self.reached else text
+        text = self._held + self._stream.step(token)
+        if token in self._marks:
+            text += self._stream.flush() + self._marks[token]
+        return self._release(text, self._stream).translate(dict.fromkeys(map(ord, self._marks.values())))
+
+    def _release(self, text: str, stream: TextStream) -> str:
+        """As much as no stop can be part of."""
+        stops = self._stops
+        whole = text + stream.pending() if stops or self.reached else text
         if found := [at for stop in stops if (at := whole.find(stop)) >= 0]:
             self.reached = True
             return whole[: min(found)]
