@@ -32,12 +32,16 @@ def read_document(path: Path, kind: type[Document], what: str, newest_format: in
         raise InputError(f"cannot read {what} {path}: {error}") from error
 
 
+def lock_for(path: Path) -> FileLock:
+    return FileLock(path.with_name(f".{path.name}.lock"))
+
+
 @contextmanager
 def updating(path: Path) -> Iterator[None]:
     """Around reading a file and writing it again, so that processes take turns. Fails if the folder is read-only."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(path.with_name(f".{path.name}.lock")):
+        with lock_for(path):
             yield
     except OSError as error:
         raise InputError(f"cannot write {path}: {error.strerror}") from error

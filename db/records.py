@@ -52,7 +52,7 @@ class Measurement(Record):
     detail: Text = ""
     times_us: list[Positive] = field(default_factory=list)
     compiled: Json = field(default_factory=dict)  # its registers, spills and shared memory, and its launches' digest
-    result_group: Text = ""  # where there is no reference, it is the same for configs whose results agree
+    evidence: Json = field(default_factory=dict)  # for each tensor that it wrote, a tag that agreeing configs share
 
     @property
     def identity(self) -> tuple[object, ...]:
@@ -73,6 +73,9 @@ class Winner(Record):
     # The Triton versions on which it has been confirmed, each with a digest of what it launched there, or "".
     confirmed: dict[Text, Text] = field(default_factory=dict)
     compiled: Json = field(default_factory=dict)  # its registers, spills and shared memory
+    # For an autotuned kernel: what its search had to go on, and a digest of each function that it reaches.
+    basis: Json = field(default_factory=dict)
+    sources: dict[Text, Text] = field(default_factory=dict)
 
     @property
     def identity(self) -> tuple[object, ...]:

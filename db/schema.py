@@ -1,17 +1,23 @@
 """The tables. Their columns are the fields of the records; a change here needs a migration."""
 
+import math
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from sqlalchemy import JSON, Boolean, Column, Float, Integer, MetaData, String, Table
+from sqlalchemy import JSON, Boolean, Column, Float, Index, Integer, MetaData, String, Table
 
-REVISION = "0002"
+REVISION = "0003"
 metadata = MetaData()
 
 
 def is_revision(value: object) -> bool:
     return isinstance(value, str) and re.fullmatch("[0-9]{4}", value) is not None and value != "0000"
+
+
+def magnitude(workload: Mapping[str, Any]) -> float:
+    """The doublings in all its sizes. Workloads that are close have close magnitudes, so an index finds them."""
+    return sum(math.log2(size) for size in workload.values() if type(size) is int and size > 0)
 
 
 def _later(name: str, kind: Any, default: str) -> Column[Any]:
@@ -30,16 +36,21 @@ measurements = _table(
     "measurements",
     key={"template": String, "config": JSON, "fingerprint": String, "triton": String},
     values={"status": String, "detail": String, "times_us": JSON},
-    later=[_later("compiled", JSON, "{}"), _later("result_group", String, "")],
+    later=[_later("compiled", JSON, "{}"), _later("evidence", JSON, "{}")],
 )
 winners = _table(
     "winners",
     key={"template": String},
     values={"config": JSON, "time_us": Float, "default_us": Float, "trials": Integer},
-    later=[_later("confirmed", JSON, "{}"), _later("compiled", JSON, "{}")],
+    later=[
+        *(_later(name, JSON, "{}") for name in ("confirmed", "compiled", "basis", "sources")),
+        _later("magnitude", Float, "0"),
+    ],
 )
 plans = _table(
     "plans",
     key={"method": String, "offload": Boolean},
     values={"model": String, "time_us": Float, "default_us": Float},
 )
+Index("by_magnitude", winners.c.template, winners.c.magnitude)
+Index("by_status", measurements.c.template, measurements.c.status)

@@ -3,7 +3,7 @@
 import json
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from itertools import groupby
@@ -12,14 +12,15 @@ from typing import Any
 
 import msgspec
 import platformdirs
-from sqlalchemy import URL, Connection, NullPool, create_engine, inspect, select, text
+from sqlalchemy import URL, Connection, NullPool, Select, create_engine, inspect, select, text
 from sqlalchemy.exc import DBAPIError
 
 from nosa_tune.db import schema
-from nosa_tune.db.records import Measurement, Record, Results, TunedPlan, Winner
+from nosa_tune.db.records import Json, Measurement, Record, Results, TunedPlan, Winner
 from nosa_tune.errors import DatabaseError
 
 MIGRATIONS = Path(__file__).parent / "migrations"
+NEIGHBOURS = 32  # on each side of a workload
 _TABLES = {Measurement: schema.measurements, Winner: schema.winners, TunedPlan: schema.plans}
 
 
@@ -29,6 +30,10 @@ def database_path(chosen: str | os.PathLike[str] | None = None) -> Path:
         return path.expanduser().absolute()
     except RuntimeError:
         raise DatabaseError(f"cannot use the database {path}: {path.parts[0]} is nobody's home folder") from None
+
+
+def _as_written(query: Select[Any]) -> list[Select[Any]]:
+    return [query.order_by(text("rowid"))]
 
 
 class Store:
@@ -68,15 +73,44 @@ class Store:
         """Adds the records, in place of any with the same key."""
         with self._transaction(write=True) as connection:
             for kind, alike in groupby(records, type):
-                connection.execute(_TABLES[kind].insert().prefix_with("OR REPLACE"), list(map(vars, alike)))
+                rows = [vars(record) | {"magnitude": schema.magnitude(record.workload)} for record in alike]
+                connection.execute(_TABLES[kind].insert().prefix_with("OR REPLACE"), rows)
 
     def measurements(self, **equal: Any) -> list[Measurement]:
         return self._select([Measurement], equal)[0]
 
+    def winners(self, **equal: Any) -> list[Winner]:
+        return self._select([Winner], equal)[0]
+
+    def winners_near(self, workload: Json, **equal: Any) -> list[Winner]:
+        """A few of about the workload's size, however many there are."""
+        column, size = schema.winners.c.magnitude, schema.magnitude(workload)
+
+        def sides(query: Select[Any]) -> list[Select[Any]]:
+            if column.name not in query.selected_columns:
+                return [query]
+            below, above = (
+                query.where(column < size).order_by(column.desc()),
+                query.where(column >= size).order_by(column),
+            )
+            return [below.limit(NEIGHBOURS), above.limit(NEIGHBOURS)]
+
+        return self._select([Winner], equal, sides)[0]
+
+    def configs_with(self, statuses: Sequence[str], gpu: str, template: str, fingerprint_start: str) -> list[Json]:
+        """The distinct configs that have had one of these outcomes, under any workload."""
+        columns = schema.measurements.c
+        query = select(columns.config).distinct().where(columns.template == template, columns.status.in_(statuses))
+        query = query.where(columns.gpu == gpu, columns.fingerprint.startswith(fingerprint_start))
+        with self._transaction(write=False) as connection:
+            return list(connection.scalars(query)) if inspect(connection).get_table_names() else []
+
     def results(self) -> Results:
         return Results(*map(tuple, self._select([Winner, TunedPlan], {})))
 
-    def _select(self, kinds: list[Any], equal: dict[str, Any]) -> list[list[Any]]:
+    def _select(
+        self, kinds: list[Any], equal: dict[str, Any], parts: Callable[[Select[Any]], list[Select[Any]]] = _as_written
+    ) -> list[list[Any]]:
         """Each kind's records. A column that an older format lacks takes its default, and a damaged row is left out."""
         found, faults = [list[Any]() for _ in kinds], []
         with self._transaction(write=False) as connection:
@@ -86,7 +120,9 @@ class Store:
                 table = _TABLES[kind]
                 present = set(connection.scalars(text(f"SELECT name FROM pragma_table_info('{table.name}')")))
                 query = select(*(column for column in table.c if column.name in present or not column.server_default))
-                for row in connection.execute(query.filter_by(**equal).order_by(text("rowid"))).mappings():
+                for row in (
+                    row for part in parts(query.filter_by(**equal)) for row in connection.execute(part).mappings()
+                ):
                     try:
                         records.append(msgspec.convert({str(name): value for name, value in row.items()}, kind))
                     except (ValueError, msgspec.ValidationError) as error:

@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     from nosa_tune.runtime.operator import sparse_attention
     from nosa_tune.runtime.tuned import TunedKernel
     from nosa_tune.search.autotune.decorator import autotune
-    from nosa_tune.search.autotune.standin import patch_triton
+    from nosa_tune.search.autotune.patch import patch_triton
     from nosa_tune.search.tuning import tune
 
 __version__ = "0.1.0"
@@ -75,7 +75,7 @@ _HOMES = {
     "runtime.operator": ("sparse_attention",),
     "runtime.tuned": ("TunedKernel",),
     "search.autotune.decorator": ("autotune",),
-    "search.autotune.standin": ("patch_triton",),
+    "search.autotune.patch": ("patch_triton",),
     "search.tuning": ("tune",),
 }
 

@@ -15,8 +15,8 @@ from nosa_tune.basics.fingerprint import digest
 from nosa_tune.basics.host import cores as usable_cores
 from nosa_tune.errors import InputError, SearchError
 from nosa_tune.runtime.methods import tunables
+from nosa_tune.search.core.fork_server import ForkServer
 from nosa_tune.search.core.gpus import MOST_COMPILERS, GpuWorkers, insist, stamp_of, workers_for
-from nosa_tune.search.core.nursery import Nursery
 from nosa_tune.search.core.workers import START_SECONDS, Failure, Lost, Pool, Result, Stopped, Worker
 
 PLACEMENT_SECONDS = 120  # for Ray to start an actor, or to start it again
@@ -51,7 +51,7 @@ class _Host:
 
 class _RemoteWorker(Worker):
     def __init__(self, host: Any, index: int) -> None:
-        super().__init__(Nursery({}))  # which it never starts
+        super().__init__(ForkServer({}))  # which it never starts
         self._host, self._index = host, index
 
     def call(self, seconds: float, function: Callable[..., Result], *arguments: Any) -> Result:

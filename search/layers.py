@@ -26,7 +26,7 @@ from nosa_tune.runtime.decode.decoder import Decoder, step_blocks
 from nosa_tune.runtime.engine import Engine
 from nosa_tune.runtime.methods import METHODS
 from nosa_tune.runtime.random_weights import random_weights
-from nosa_tune.search.core.problem import Testbed
+from nosa_tune.search.core.problem import ReferenceTestbed, Testbed
 from nosa_tune.search.core.timing import Run
 from nosa_tune.search.templates import TunableProblem
 
@@ -83,7 +83,7 @@ class LayerProblem(TunableProblem):
         return workload.batch if workload.phase == "decode" else sequences_that_matter(workload), workload.queries
 
 
-class _LayerTestbed(Testbed):
+class _LayerTestbed(ReferenceTestbed):
     """Two layers of random weights."""
 
     tolerance = 0.06  # rounding flips near-tied picks

@@ -11,7 +11,7 @@ from typing import Any
 from nosa_tune.basics.fingerprint import digest
 from nosa_tune.checkpoint.architecture import Architecture
 from nosa_tune.db.exchange import shipped
-from nosa_tune.db.records import TunedPlan
+from nosa_tune.db.records import Results, TunedPlan
 from nosa_tune.dispatch.dispatcher import Dispatcher
 from nosa_tune.kernel_templates import TEMPLATES
 from nosa_tune.kernel_templates.template import Config, Template
@@ -33,11 +33,11 @@ class PlanSearch:
     """Tunes the `targets`' plans, and the templates in `alone` on their workloads."""
 
     def __init__(
-        self, tuner: Tuner, model: str, shape: Architecture, trials: int,
+        self, tuner: Tuner, stored: Results, model: str, shape: Architecture, trials: int,
         targets: Sequence[Target], alone: Iterable[tuple[Template, Workload]] = (),
     ) -> None:  # fmt: skip
         self.tuner, self.model, self.shape, self.trials, self.targets = tuner, model, shape, trials, targets
-        self.stored, self.finished = tuner.store.results(), dict[Target, TunedPlan]()
+        self.stored, self.finished = stored, dict[Target, TunedPlan]()
         self.advance: Callable[[str], None] = lambda step: None
         self._packaged = Dispatcher(tuner.gpu, packaged=shipped().winners)
         self._leaders: dict[str, list[Config]] = defaultdict(list)  # of each tunable's latest study
@@ -107,7 +107,7 @@ class PlanSearch:
         def search(workers: GpuWorkers) -> Config:
             study = Study(self.tuner, workers, problem)
             winner = study.run(trials, stored, self._packaged.choose(tunable, problem.workload).config, leaders)
-            self._leaders[tunable.name] = study.ledger.ranking()[: max(trials // 3, 2)]
+            self._leaders[tunable.name] = study.trials.ranking()[: max(trials // 3, 2)]
             return tunable.config.parse(winner.config)
 
         if (tunable.name, str(key)) not in self._winners:

@@ -17,6 +17,8 @@ from nosa_tune.errors import InputError
 from nosa_tune.kernel_templates import TEMPLATES
 from nosa_tune.kernel_templates.template import Config, Template, Tunable
 from nosa_tune.runtime.methods import tunables
+from nosa_tune.search.autotune.naming import is_autotuned
+from nosa_tune.search.autotune.sources import why_stale
 from nosa_tune.search.catalogue import workload_of
 from nosa_tune.search.core import measuring
 from nosa_tune.search.core.examining import examine
@@ -41,6 +43,9 @@ class Refresher:
 
     def run(self, winners: Sequence[Winner], report: Report) -> None:
         """The schedules come last, since their templates' winners decide for them."""
+        for winner in filter(is_autotuned, winners):
+            if reason := why_stale(winner):
+                report(winner, f"{reason}. Only its program has its arguments, and tunes it again when it next runs")
         current = {winner.identity: winner for winner in winners}
         stale = [one for one in winners if one.template in self.known and staleness(one, self.known[one.template])]
         stale.sort(key=lambda winner: isinstance(self.known[winner.template], Schedule))

@@ -17,7 +17,7 @@ from nosa_tune.kernel_templates.template import TOLERANCE, Config, Rehearsal, Te
 from nosa_tune.kernel_templates.workload import INTERPRETED_TOKENS, Workload
 from nosa_tune.search.catalogue import workload_of
 from nosa_tune.search.core.checking import PoisonedAllocations, poison, relative_error
-from nosa_tune.search.core.problem import Problem, Testbed
+from nosa_tune.search.core.problem import Problem, ReferenceTestbed, Testbed
 from nosa_tune.search.core.timing import Run, beside_compute
 
 
@@ -85,7 +85,7 @@ class TemplateProblem(TunableProblem):
         return [replace(self, workload=awkward, inputs="awkward"), replace(self, inputs="fresh")]
 
 
-class TemplateTestbed(Testbed):
+class TemplateTestbed(ReferenceTestbed):
     def __init__(self, template: Template, workload: Workload, device: torch.device) -> None:
         self.template, self.device, self.arguments = template, device, template.example(workload, device)
         self.tolerance, self.rounds = TOLERANCE[workload.dtype], 5 if device.type == "cuda" else 1

@@ -146,15 +146,16 @@ def tune(
         if targets and len(skipped) == len(targets):
             raise CapacityError(f"nothing fits. For {targets[0]}, {skipped[targets[0]]}")
 
-        tuner = Tuner(gpus, Store(database_path(db), writable=True), seed)
-        search = PlanSearch(tuner, source.name, shape, trials, [t for t in targets if t not in skipped], named)
+        tuner = Tuner(gpus, store := Store(database_path(db), writable=True), seed)
+        fitting = [target for target in targets if target not in skipped]
+        search = PlanSearch(tuner, store.results(), source.name, shape, trials, fitting, named)
         complete = _run(search, time_limit)
 
     keys = [(tuner.gpu.name, template.name, template.key(workload)) for template, workload in named]
     return TuneResult(
         db=tuner.store.path,
         plans={target: search.finished[target] for target in targets if target in search.finished},
-        winners=[one for one in tuner.store.results().winners if (one.gpu, one.template, one.workload) in keys],
+        winners=[one for one in tuner.store.winners() if (one.gpu, one.template, one.workload) in keys],
         skipped=skipped,
         outcomes=dict(Counter(map(str, tuner.outcomes))),
         complete=complete,

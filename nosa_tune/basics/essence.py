@@ -94,9 +94,12 @@ class Essence:
                 self._scope[alias.asname or package_of(alias.name)] = value
 
 
-@cache
 def essence(function: FunctionType) -> Essence | None:
-    """None if it has no source, as a dataclass's `__init__` has not."""
+    """None if it has no source, as a dataclass's `__init__` has not. A closure is not kept: it may hold tensors."""
+    return _read(function) if "<" in function.__qualname__ else _remembered(function)
+
+
+def _read(function: FunctionType) -> Essence | None:
     code = function.__code__
     linecache.checkcache(code.co_filename)
     nodes = list(_defined_at(_parsed("".join(linecache.getlines(code.co_filename))), code.co_firstlineno, code.co_name))
@@ -104,7 +107,7 @@ def essence(function: FunctionType) -> Essence | None:
     return Essence(function, nodes[0] if len(nodes) == 1 else ast.Tuple(nodes)) if nodes else None
 
 
-_parsed = cache(ast.parse)
+_parsed, _remembered = cache(ast.parse), cache(_read)
 
 
 def _defined_at(parent: ast.AST, line: int, name: str) -> Iterator[Any]:

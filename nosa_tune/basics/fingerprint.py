@@ -6,9 +6,9 @@ It errs on the side of changing: `nosa-tune refresh` finds out if what is compil
 
 import dataclasses
 import hashlib
-import itertools
 import re
 import sys
+import textwrap
 from collections.abc import Iterable, Mapping
 from enum import Enum
 from functools import partial
@@ -19,9 +19,13 @@ import torch
 import triton
 import triton.language as tl
 from triton.runtime import KernelInterface
+from triton.runtime.jit import JITCallable
 
 from nosa_tune.basics.essence import LIBRARIES, essence, package_of
 
+# What a fingerprint can be told to ignore: what a hook notes down as it runs, and then every other value too.
+STATE = list, dict, set
+VALUES = *STATE, tuple, int, float, str, type(None), torch.dtype
 _WRAPPED = ("fn", "__wrapped__", "__func__", "fget", "func")  # by Triton's decorators, and by Python's
 _IMPLICIT = {"launch", "__bool__", "__call__", "__getitem__", "__iter__", "__len__"}  # members used without a mention
 
@@ -30,15 +34,22 @@ def digest(parts: Iterable[str]) -> str:
     return hashlib.sha256("\n".join(parts).encode()).hexdigest()[:16]
 
 
-def fingerprint(function: Any, *owners: object) -> str:
+def fingerprint(function: Any, *owners: object, ignoring: tuple[type, ...] = ()) -> str:
     """Covers `function`, and the kernels, helpers and constants that it reaches, other than installed libraries'.
 
     An attribute is looked up in the `owners`, and in every class that the code names or has in an annotation.
     """
-    walk = _Walk({package_of(__name__), package_of(getattr(function, "__module__", None))} - LIBRARIES)
+    walk = _Walk(function, ignoring)
     walk.owners += owners
+    settings = walk.describe(function)  # such as a partial's arguments
+    return digest([*walk.finish(), settings])
+
+
+def functions_reached(function: Any) -> list[FunctionType]:
+    walk = _Walk(function, ())
     walk.describe(function)
-    return digest(walk.finish())
+    walk.finish()
+    return walk.functions
 
 
 def settle_cache_keys(package: str) -> None:
@@ -58,8 +69,9 @@ def settle_cache_keys(package: str) -> None:
 class _Walk:
     """Turns values into text. Functions are numbered as they are met, and spelt out in that order."""
 
-    def __init__(self, packages: set[str]) -> None:
-        self.packages, self.attributes = packages, set(_IMPLICIT)
+    def __init__(self, root: Any, ignored: tuple[type, ...]) -> None:
+        self.packages = {package_of(__name__), package_of(getattr(root, "__module__", None))} - LIBRARIES
+        self.ignored, self.attributes = ignored, set(_IMPLICIT)
         self.functions, self.owners, self.open = list[FunctionType](), list[object](), set[int]()
 
     def finish(self) -> list[str]:
@@ -78,11 +90,14 @@ class _Walk:
             looked_up |= pending.keys()
 
     def _spell(self, function: FunctionType) -> list[str]:
-        if (found := essence(function)) is None:
-            return []
+        if (found := essence(function)) is None:  # typed at a prompt, or made by a library for a class
+            code = function.__code__
+            constants = [one for one in code.co_consts if isinstance(one, int | float | str)]
+            return [str([code.co_code, code.co_names, constants])] if "__" not in function.__name__ else []
         self.attributes |= found.attributes
         self.owners += filter(self.is_ours, found.annotated)
-        return [found.text, *itertools.starmap(self.describe, found.gaps)]
+        gaps = ("" if isinstance(value, self.ignored) else self.describe(value, name) for value, name in found.gaps)
+        return [found.text, *gaps]
 
     def is_ours(self, value: Any) -> bool:
         """Of a module, class or function: whether it can change without an install."""
@@ -120,10 +135,17 @@ class _Walk:
                 settings = [
                     vars(value).get(name) for name in ("configs", "values") if isinstance(value, KernelInterface)
                 ]
+                settings.append(_is_rewritten(value) and value.cache_key)
                 return self.describe(inner, spelling) + "".join(map(self.describe, filter(None, settings)))
         if self.is_ours(type(value)):
-            return self.describe((type(value), getattr(value, "__dict__", None)))
-        return repr(value) if dataclasses.is_dataclass(value) else getattr(value, "__name__", type(value).__name__)
+            held = getattr(value, "__dict__", None)
+            if held and self.ignored:
+                held = {
+                    name: one for name, one in held.items() if self.ignored is STATE and isinstance(one, int | float)
+                }
+            return self.describe((type(value), held))
+        is_setting = dataclasses.is_dataclass(value) and not self.ignored
+        return repr(value) if is_setting else getattr(value, "__name__", type(value).__name__)
 
     def _definition(self, value: Any, spelling: str) -> str:
         if not self.is_ours(value):  # Triton's own names differ from version to version
@@ -148,6 +170,11 @@ class _Walk:
         if owner is not kind and name in vars(owner) and not any(hasattr(one, "__get__") for one in members):
             return [vars(owner)[name]]
         return [one for one in members if not isinstance(one, FunctionType) or essence(one)]
+
+
+def _is_rewritten(kernel: Any) -> bool:
+    """By `_unsafe_update_src`, so that its file no longer says what is compiled."""
+    return isinstance(kernel, JITCallable) and not textwrap.dedent("".join(kernel.raw_src)).endswith(kernel.src)
 
 
 def _fields(kind: type) -> dict[str, Any]:

@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 
 from nosa_tune.search.autotune.decorator import autotune
-from nosa_tune.search.autotune.standin import key_of
+from nosa_tune.search.autotune.patch import key_of
 
 ROUNDS, LAUNCHES = 41, 500
 

@@ -1,6 +1,6 @@
 """Stored plans and winners, as `show` lists them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import median
 from typing import Any
@@ -11,10 +11,11 @@ from nosa_tune.db.exchange import shipped
 from nosa_tune.db.records import Json, Measurement, Status, Winner
 from nosa_tune.db.store import Store
 from nosa_tune.dispatch.winners import Origin, staleness
-from nosa_tune.kernel_templates.template import Template
+from nosa_tune.kernel_templates.template import Template, Tunable
 from nosa_tune.runtime.methods import tunables
 from nosa_tune.runtime.options import format_length
 from nosa_tune.search.autotune.naming import is_autotuned
+from nosa_tune.search.autotune.sources import why_stale
 from nosa_tune.search.catalogue import Entry, entries
 
 HEADER = ("GPU", "model", "method", "budget", "dtype", "size", "schedule", "gain", "stale")
@@ -38,6 +39,12 @@ def describe_winner(winner: Winner) -> str:
     gain = winner.default_us / winner.time_us
     speed = f"{winner.time_us:g} µs, {gain:.2f}x the {'first config' if is_autotuned(winner) else 'default'}"
     return _joined(f"{name_winner(winner)}: {pairs(winner.config)}", speed, describe_compiled(winner.compiled))
+
+
+def _why_stale(winner: Winner, known: Mapping[str, Tunable]) -> str | None:
+    if is_autotuned(winner):
+        return why_stale(winner)
+    return staleness(winner, known[winner.template]) if winner.template in known else None
 
 
 def _describe_measurement(one: Measurement) -> str:
@@ -81,7 +88,7 @@ class Listing:
         return cls(
             f"Plans in {store.path}" if store else "Plans that ship with nosa-tune",
             plans,
-            [(one, staleness(one, known[one.template]) if one.template in known else None) for one in winners],
+            [(one, _why_stale(one, known)) for one in winners],
             [one for one in measured if measurements or one.status != Status.OK],
             {one.identity: one.compiled for one in results.winners},
         )

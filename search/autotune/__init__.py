@@ -1,5 +1,5 @@
-"""The tuner's client for any Triton kernel: a stand-in for `triton.autotune`.
+"""The tuner's client for any Triton kernel, in place of `triton.autotune`.
 
-A launch goes through `standin`. If its key is new, `choosing` finds a config for the `call`: from the database, or by
-having the `session` tune it. Workers get the call as a `snapshot`, and check and time it on a `testbed`.
+A launch goes through `patch`. If its key is new, `choosing` finds a config for the `call`: in the `database`, or by
+`tuning` it in the `session`'s workers, which `replay` the call on a copy of its arguments.
 """

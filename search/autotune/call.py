@@ -3,6 +3,7 @@
 import copy
 import inspect
 import itertools
+from collections.abc import Callable, Iterable
 from functools import cached_property
 from typing import Any
 
@@ -12,20 +13,23 @@ from triton.runtime import Heuristics, JITFunction
 from triton.runtime.interpreter import InterpretedFunction
 
 from nosa_tune.basics.buckets import bucket
-from nosa_tune.basics.fingerprint import digest, fingerprint
+from nosa_tune.basics.fingerprint import STATE, VALUES, digest, fingerprint
 from nosa_tune.db.records import Json
 from nosa_tune.errors import InputError
 from nosa_tune.search.autotune import options
+from nosa_tune.search.autotune.arguments import is_blank, tensors_in
 from nosa_tune.search.autotune.naming import DTYPES, as_label, kernel_name, label_of, plain
+from nosa_tune.search.autotune.patch import state_of
+from nosa_tune.search.autotune.replay.launches import Launches
 
 WARPS, STAGES = (1, 2, 4, 8, 16), (1, 2, 3, 4, 5)  # that `widen` adds
 
 
 class Call:
     def __init__(self, tuner: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self.tuner, self.args, self.kwargs = tuner, args, kwargs
-        self.options = options.in_force(getattr(tuner, "nosa_options", {}))
-        self._positional = dict(zip(tuner.arg_names, args, strict=False))
+        self.tuner, self.args, self.kwargs, self.state = tuner, args, kwargs, state_of(tuner)
+        self.options = options.in_force(self.state.options)
+        self.positional = dict(zip(tuner.arg_names, args, strict=False))
         self.kernel, self._heuristics = tuner.fn, list[tuple[str, Any]]()
         while isinstance(self.kernel, Heuristics):
             self._heuristics += self.kernel.values.items()
@@ -40,59 +44,109 @@ class Call:
             return torch.device("cuda", torch.cuda.current_device())
         return None
 
+    @property
+    def is_captured(self) -> bool:
+        return self.device is not None and self.device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
     @cached_property
     def arguments(self) -> dict[str, Any]:
         """Those that the caller gave, in the kernel's order."""
-        given = self._positional | self.kwargs
+        given = self.positional | self.kwargs
         return {name: given[name] for name in self.tuner.arg_names if name in given}
 
     @cached_property
-    def _code(self) -> str:
-        if "nosa_code" not in vars(self.tuner):
-            self.tuner.nosa_code = fingerprint(self.tuner.fn)
-        return self.tuner.nosa_code
+    def defaults(self) -> dict[str, Any]:
+        parameters = inspect.signature(self.kernel.fn).parameters.values()
+        return {one.name: one.default for one in parameters if one.default is not one.empty}
+
+    @cached_property
+    def blank(self) -> frozenset[str]:
+        return frozenset(name for name, tensor in tensors_in(self.arguments) if is_blank(tensor))
+
+    def fills(self, blank: Iterable[str]) -> bool:
+        """Whether any of these tensors has data now. Nothing can be read while a graph is captured."""
+        tensors = dict(tensors_in(self.arguments))
+        return not self.is_captured and any(name in tensors and not is_blank(tensors[name]) for name in blank)
+
+    @cached_property
+    def code(self) -> str:
+        source = getattr(self.kernel, "src", "")
+        if source not in self.state.codes:
+            self.state.codes[source] = fingerprint(self.tuner.fn)
+        return self.state.codes[source]
 
     @cached_property
     def name(self) -> str:
-        return kernel_name(self.kernel.fn, self._code)
+        return kernel_name(self.kernel.fn, self.code)
 
     @cached_property
-    def key(self) -> Json:
+    def exact_key(self) -> Json:
         key = {name: plain(self.arguments[name]) for name in self.tuner.keys if name in self.arguments}
-        buckets = self.options.buckets
-        for name in key if buckets is True else set(buckets or ()) & key.keys():
-            key[name] = bucket(key[name]) if type(key[name]) is int and key[name] > 0 else key[name]
         dtypes = (str(value.dtype) for value in self.arguments.values() if hasattr(value, "dtype"))
         return key | {DTYPES: ",".join(dtypes).replace("torch.", "")}
 
     @cached_property
+    def key(self) -> Json:
+        key, buckets = dict(self.exact_key), self.options.buckets
+        for name in key if buckets is True else set(buckets or ()) & key.keys():
+            key[name] = bucket(key[name]) if type(key[name]) is int and key[name] > 0 else key[name]
+        return key
+
+    @property
+    def timer(self) -> Callable[..., Any] | None:
+        """The author's. `warmup`, `rep` and `use_cuda_graph` are settings of one that needs a GPU."""
+        tuner = self.tuner
+        needs_a_gpu = tuner.num_warmups is not None or tuner.num_reps is not None or tuner.use_cuda_graph
+        return None if needs_a_gpu and self.device == torch.device("cpu") else tuner._do_bench  # noqa: SLF001
+
+    @cached_property
     def _judged_code(self) -> str:
-        reference, timer = self.options.reference, self.tuner._do_bench  # noqa: SLF001
-        return digest([self._code, str([reference and fingerprint(reference), self.options.tolerance, plain(timer)])])
+        """All the code that decides a config's result or its time."""
+        tuner, reference = self.tuner, self.options.reference
+        hooks = tuner.user_defined_pre_hook and tuner.pre_hook, tuner.user_defined_post_hook and tuner.post_hook
+        helpers = [value for value in (self.defaults | self.arguments).values() if callable(value)]
+        grid = self.kwargs.get("grid")
+        return digest(
+            [
+                self.code,
+                str([reference and fingerprint(reference), self.options.tolerance]),
+                str([tuner.reset_to_zero, tuner.restore_value, *map(fingerprint, helpers)]),
+                *(fingerprint(one, ignoring=STATE) for one in (self.timer, *hooks) if one),
+                fingerprint(grid, ignoring=VALUES) if callable(grid) else "",  # the sizes that it holds are the call's
+            ]
+        )
 
     @cached_property
     def fingerprint(self) -> str:
-        """A winner holds for one list of configs. A measurement outlives it."""
-        return digest([self._judged_code, *sorted(map(label_of, self.tuner.configs))])
+        """A winner holds for one list of configs, pruned in one way. A measurement outlives it."""
+        tuner = self.tuner
+        pruning = (fingerprint(one, ignoring=STATE) for one in (tuner.early_config_prune, tuner.perf_model) if one)
+        return digest([self._judged_code, *sorted(map(label_of, tuner.configs)), *pruning, str(tuner.configs_top_k)])
 
-    @property
+    @cached_property
     def measured_as(self) -> str:
-        """Times compare only between calls with the same shapes and compile-time arguments, which a key may omit."""
+        """Times compare only between calls with the same sizes and compile-time arguments, which a key may omit."""
         parameters = inspect.signature(self.kernel.fn).parameters
         fixed = (
             f"{name}={plain(value)}"
             for name, value in self.arguments.items()
-            if value is None or isinstance(value, torch.Tensor) or "constexpr" in str(parameters[name].annotation)
+            if not isinstance(value, int | float) or "constexpr" in str(parameters[name].annotation)
         )
-        return digest([self._judged_code, *fixed])
+        return f"{self.code}-{digest([self._judged_code, as_label(self.exact_key), *fixed])}"
+
+    def pruner(self) -> Any:
+        """A copy of the autotuner that is in the middle of this call. Another thread may be launching the real one."""
+        pruner = copy.copy(self.tuner)
+        pruner.nargs = self.positional
+        return pruner
 
     @cached_property
     def listed(self) -> dict[str, Config]:
         """The author's configs after pruning, by their labels."""
-        pruner = copy.copy(self.tuner)  # another thread may be launching the real one
-        pruner.nargs = self._positional
-        configs = list(pruner.prune_configs(self.kwargs) or self.tuner.configs)
-        if conflicts := self.kwargs.keys() & {name for config in configs for name in config.kwargs}:
+        configs = self.tuner.configs
+        configs = list((len(configs) > 1 and self.pruner().prune_configs(self.kwargs)) or configs)
+        tuned = {name for config in configs for name in config.all_kwargs()}
+        if conflicts := (self.positional | self.kwargs).keys() & tuned:
             raise InputError(f"Conflicting meta-parameters: {', '.join(sorted(conflicts))} are both given and tuned")
         return {label_of(config): config for config in configs}
 
@@ -105,24 +159,16 @@ class Call:
             variant.num_warps, variant.num_stages = warps, stages
             variants[label_of(variant)] = variant
         if prune := self.tuner.early_config_prune:
-            allowed = set(map(label_of, prune(list(variants.values()), self._positional, **self.kwargs)))
+            allowed = set(map(label_of, prune(list(variants.values()), self.positional, **self.kwargs)))
             variants = {label: variant for label, variant in variants.items() if label in allowed}
         return {label: variant for label, variant in variants.items() if label not in self.listed}
 
-    def config_with(self, values: Json) -> Config | None:
-        """The config with these stored values, if this call may use it."""
-        return self.listed.get(as_label(values)) or self.widened.get(as_label(values))
+    def config_of(self, values: Json, fingerprint: str) -> Config | None:
+        """A winner's config, if this call may use it. One that is not listed may have been struck off the list."""
+        label, may_be_unlisted = as_label(values), self.options.widen or fingerprint == self.fingerprint
+        return self.listed.get(label) or (self.widened.get(label) if may_be_unlisted else None)
 
-    def launch_with(self, config: Config) -> dict[str, Any]:
-        """The keywords that the kernel itself gets. Heuristics and the grid are worked out here, so need not travel."""
-        kwargs = self.kwargs | config.all_kwargs()
-        for name, rule in self._heuristics:
-            kwargs[name] = rule(self._positional | kwargs)
-        grid = kwargs["grid"]
-        grid = grid(self.defaults | self._positional | kwargs) if callable(grid) else grid
-        return kwargs | {"grid": tuple(map(int, grid)), "warmup": False}
-
-    @cached_property
-    def defaults(self) -> dict[str, Any]:
-        parameters = inspect.signature(self.kernel.fn).parameters.values()
-        return {one.name: one.default for one in parameters if one.default is not one.empty}
+    def launches(self, configs: dict[str, Config]) -> Launches:
+        kwargs = {label: self.kwargs | config.all_kwargs() | {"warmup": False} for label, config in configs.items()}
+        hooks = {label: config.pre_hook for label, config in configs.items()}
+        return Launches(self.kernel, self.args, kwargs, hooks, self._heuristics)

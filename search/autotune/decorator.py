@@ -8,12 +8,11 @@ from typing import Any
 import triton
 
 from nosa_tune.errors import InputError
-from nosa_tune.search.autotune import options, standin
+from nosa_tune.search.autotune import options, patch
 
 
 class Autotuner(triton.runtime.Autotuner):
-    run = standin.run
-    nosa_options: dict[str, Any]
+    run = patch.run
 
 
 def autotune(
@@ -66,7 +65,7 @@ def autotune(
             post_hook=post_hook, prune_configs_by=prune_configs_by, warmup=warmup, rep=rep,
             use_cuda_graph=use_cuda_graph, do_bench=do_bench, cache_results=cache_results,
         )  # fmt: skip
-        tuner.nosa_options = own
+        patch.state_of(tuner).options = own
         return tuner
 
     return decorate

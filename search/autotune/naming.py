@@ -4,6 +4,8 @@ import json
 import math
 import re
 import sys
+from enum import Enum
+from numbers import Number
 from pathlib import Path
 from types import FunctionType
 from typing import Any
@@ -12,14 +14,22 @@ import torch
 import triton
 import triton.language as tl
 
+from nosa_tune.basics.fingerprint import STATE, digest, fingerprint
 from nosa_tune.db.records import Json, Record
 
 DTYPES = "(dtypes)"  # in a key. No argument can have this name, and no template's key has it.
+BLANK = "(blank)"  # in evidence, and in a winner's basis: the tensors that had no data for the check
+MEASURED_AS = "(measured as)"  # in a winner's basis: the fingerprint of its search's measurements
+LAUNCH_OPTIONS = "num_warps", "num_stages", "num_ctas", "maxnreg"
 _codes: dict[str, list[str]] = {}
 
 
 def is_autotuned(record: Record) -> bool:
     return DTYPES in record.workload
+
+
+def blank_in(notes: Json) -> frozenset[str]:
+    return frozenset(filter(None, str(notes.get(BLANK, "")).split(",")))
 
 
 def kernel_name(function: FunctionType, code: str) -> str:
@@ -44,12 +54,19 @@ def as_label(values: Json) -> str:
 
 
 def plain(value: Any) -> Any:
-    """A JSON value that is the same in every process."""
+    """A JSON value that is the same in every process, and holds nothing of any tensor's contents."""
     if isinstance(value, tl.constexpr):
         return plain(value.value)
     if value is None or type(value) in (bool, int) or (type(value) is float and math.fabs(value) < 1e300):
         return value
     if isinstance(value, torch.Tensor):
         return f"tensor{list(value.shape)}"
-    text = getattr(value, "__name__", None) or str(value)
-    return re.sub(" at 0x[0-9a-f]+", "", text).encode(errors="backslashreplace").decode()
+    if isinstance(value, tuple | list):
+        return f"({', '.join(str(plain(item)) for item in value)})"
+    if hasattr(value, "base") and isinstance(value.base, torch.Tensor):
+        return f"{type(value).__name__} of {plain(value.base)}"
+    if callable(value) and not isinstance(value, type | tl.dtype):
+        return f"{getattr(value, '__name__', type(value).__name__)}@{fingerprint(value, ignoring=STATE)[:8]}"
+    text = re.sub(" at 0x[0-9a-f]+", "", str(value)).encode(errors="backslashreplace").decode()
+    is_a_name = isinstance(value, str | Number | Enum | type | torch.dtype | tl.dtype)
+    return text if is_a_name else f"{type(value).__name__}@{digest([text])[:8]}"

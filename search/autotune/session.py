@@ -3,81 +3,20 @@
 import atexit
 import os
 import sys
-import tempfile
 import threading
-import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from functools import cache, cached_property
-from pathlib import Path
-from typing import TypeVar
+from functools import cache
 
 import torch
 
-from nosa_tune.basics.gpu import Gpu
-from nosa_tune.db.documents import updating
-from nosa_tune.db.records import Status
-from nosa_tune.db.store import Store
-from nosa_tune.dispatch.winners import Winners
-from nosa_tune.errors import DatabaseError, InputError
-from nosa_tune.search.autotune.naming import as_label
+from nosa_tune.search.autotune.database import Database
 from nosa_tune.search.core import measuring
 from nosa_tune.search.core.gpus import GpuWorkers, workers_for
 from nosa_tune.search.core.tuner import Tuner
 from nosa_tune.search.core.workers import Failure, Stopped
 
 IDLE_SECONDS = 20  # a measuring worker holds a CUDA context, and each compiler holds PyTorch
-HARMFUL = Status.WRONG, Status.DISAGREES, Status.CRASH, Status.TIMEOUT, Status.RUN_ERROR
-Row = TypeVar("Row")
-
-
-class Database:
-    """One that cannot be used costs a warning, never the program."""
-
-    def __init__(self, path: Path) -> None:
-        self._paths = [path]
-        # Both are as they were when this process last tuned.
-        self.winners, self.failed = cache(self._winners), cache(self._failed)
-
-    def _winners(self, gpu: Gpu) -> Winners:
-        return Winners(gpu, self._read(lambda store: store.results().winners))
-
-    def _failed(self, gpu: Gpu, kernel: str) -> set[str]:
-        """The labels of the kernel's configs that have done harm, under any key."""
-        measured = self._read(lambda store: store.measurements(gpu=gpu.name, template=kernel))
-        return {as_label(one.config) for one in measured if one.status in HARMFUL}
-
-    def _read(self, query: Callable[[Store], Iterable[Row]]) -> list[Row]:
-        rows = list[Row]()
-        for path in filter(os.path.exists, reversed(self._paths)):
-            try:
-                rows += query(Store(path, writable=False))
-            except DatabaseError as error:
-                warnings.warn(f"{error}. Going on without it.", stacklevel=1)
-        return rows
-
-    @cached_property
-    def _store(self) -> Store:
-        try:
-            store = Store(self._paths[0], writable=True)
-            with updating(store.path):
-                return store
-        except (DatabaseError, InputError) as error:
-            warnings.warn(f"{error}. What is tuned now will not be kept.", stacklevel=1)
-        self._folder = tempfile.TemporaryDirectory(prefix="nosa-tune-")
-        self._paths.append(Path(self._folder.name) / "tuned.db")
-        return Store(self._paths[-1], writable=True)
-
-    @contextmanager
-    def locked(self) -> Iterator[Store]:
-        """Processes take turns, so that none repeats another's work or disturbs its times."""
-        with updating(self._store.path):
-            self.winners.cache_clear()
-            try:
-                yield self._store
-            finally:
-                self.winners.cache_clear()
-                self.failed.cache_clear()
 
 
 class Session:
@@ -91,9 +30,9 @@ class Session:
         """One thread at a time gets one."""
         if device.type == "cuda":
             torch.cuda.current_stream().synchronize()  # before the locks, as this may wait for another process
-        with self._lock, database.locked() as store:
+        with self._lock, database.turn():
             self._idle.cancel()
-            tuner = Tuner([self._workers_for(device)], store, seed=0)
+            tuner = Tuner([self._workers_for(device)], database, seed=0)
             try:
                 yield tuner
             except BaseException:

@@ -1,25 +1,36 @@
-"""Tuning one call, and telling the user how it goes."""
+"""Tuning or checking one call in the workers, and telling the user how it goes."""
 
-import math
 import time
 import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import torch
 from triton import Config
 
 from nosa_tune.basics.text import counted, pairs
-from nosa_tune.db.records import Status, Winner
+from nosa_tune.db.records import Json, Status, Winner
+from nosa_tune.errors import SearchError
+from nosa_tune.search.autotune.arguments import holds_addresses
+from nosa_tune.search.autotune.as_triton import timings_of
 from nosa_tune.search.autotune.call import Call
-from nosa_tune.search.autotune.naming import as_label, label_of
-from nosa_tune.search.autotune.problem import problem_of
+from nosa_tune.search.autotune.database import HARMFUL
+from nosa_tune.search.autotune.naming import BLANK, MEASURED_AS, as_label, blank_in, label_of
+from nosa_tune.search.autotune.replay.problem import problem_of
+from nosa_tune.search.autotune.sources import sources_of
 from nosa_tune.search.autotune.summary import say, totals
-from nosa_tune.search.core.ledger import Ledger
 from nosa_tune.search.core.study import Study
+from nosa_tune.search.core.trials import TIME_LIMIT, Trials
 from nosa_tune.search.core.tuner import Tuner
+from nosa_tune.search.core.workers import Result
 
 PROGRESS_SECONDS = 5
 SPARE_BYTES = 2 << 30  # for the measuring worker's CUDA context and its ballast
 COPIES = 8  # of the arguments, that it may hold while it compares results
+
+
+class Unreplayable(Exception):
+    """No worker can launch the call, which says nothing against any config."""
 
 
 def trials_for(call: Call) -> int:
@@ -28,40 +39,74 @@ def trials_for(call: Call) -> int:
 
 
 def tune(call: Call, tuner: Tuner, stored: Winner | None) -> Winner:
-    started = spoke = time.monotonic()
-    held = call.config_with(stored.config) if stored else None
-    widened = call.widened if call.options.widen else {}
-    if held and label_of(held) not in call.listed:
-        widened = widened | {label_of(held): held}
+    started = time.monotonic()
+    held = stored and call.config_of(stored.config, stored.fingerprint)
+    unlisted = (call.widened if call.options.widen else {}) | _unlisted(call, [held] if held else [])
     goal = trials_for(call) or len(call.listed)
     say(f"tuning {call.name} for {pairs(call.key)}: {goal} configs")
 
-    def search(call: Call) -> tuple[Winner, Ledger]:
+    def search(study: Study) -> Winner:
+        winner = study.best(trials_for(call), stored)
+        basis: Json = {MEASURED_AS: call.measured_as}
+        if any(one.status == Status.TIMEOUT for one in study.trials.entries.values()):
+            basis[TIME_LIMIT] = call.options.timeout
+        if blank := study.trials.entries[as_label(winner.config)].evidence.get(BLANK):
+            basis[BLANK] = blank
+        tuner.store.save(winner := replace(winner, basis=basis, sources=sources_of(call.tuner.fn)))
+        return winner
+
+    winner, trials = _with_study(call, tuner, unlisted, goal, search)
+    call.tuner.bench_time = seconds = time.monotonic() - started
+    call.tuner.configs_timings = timings_of(call.listed | unlisted, trials.entries.values())
+    totals.update(tuned=1, measurements=len(tuner.outcomes), milliseconds=round(1000 * seconds))
+    outcomes = counted(one.status for one in trials.entries.values())
+    say(f"  chose {pairs(winner.config)}: {winner.time_us:g} µs. Configs: {outcomes}; {seconds:.1f} s")
+    return winner
+
+
+def first_right(call: Call, configs: Sequence[Config], tuner: Tuner) -> tuple[Config, frozenset[str]]:
+    """The first of these that passes the checks, and the tensors that had no data for them."""
+    say(f"checking {call.name} for {pairs(call.exact_key)}")
+    labels = {label_of(config): config for config in configs}
+    label, trials = _with_study(call, tuner, _unlisted(call, configs), len(labels), lambda one: one.first_right(labels))
+    return labels[label], blank_in(trials.entries[label].evidence)
+
+
+def _unlisted(call: Call, configs: Sequence[Config]) -> dict[str, Config]:
+    return {label: config for config in configs if (label := label_of(config)) not in call.listed}
+
+
+def _with_study(
+    call: Call, tuner: Tuner, unlisted: dict[str, Config], goal: int, task: Callable[[Study], Result]
+) -> tuple[Result, Trials]:
+    if holds_addresses(call.arguments):
+        raise Unreplayable("its arguments hold addresses, which mean nothing to another process")
+    spoke, studies = time.monotonic(), list[Study]()
+
+    def progress() -> None:
+        nonlocal spoke
+        if time.monotonic() > spoke + PROGRESS_SECONDS:
+            spoke = time.monotonic()
+            say(f"  {len(studies[0].trials.entries)} of {goal}")
+
+    def run(call: Call) -> Result:
         if on_gpu := tuner.device.type == "cuda":
             torch.cuda.set_device(tuner.device)  # for this thread
-        with problem_of(call, widened) as problem:
+        with problem_of(call, unlisted) as problem:
             if on_gpu:
                 _make_room(sum(region.size for region in problem.snapshot.regions))
-            study = Study(tuner, tuner.gpus[0], problem)
+            studies.append(Study(tuner, tuner.gpus[0], problem))
+            return task(studies[0])
 
-            def progress() -> None:
-                nonlocal spoke
-                if time.monotonic() > spoke + PROGRESS_SECONDS:
-                    spoke = time.monotonic()
-                    say(f"  {len(study.ledger.entries)} of {goal}")
-
-            tuner.on_measurement, tuner.measure_seconds = progress, call.options.timeout
-            return study.run(trials_for(call), stored), study.ledger
-
-    # In a thread, the caller's modes of PyTorch see nothing of the search, and Ctrl-C ends it at once.
-    [(winner, ledger)] = tuner.in_threads(search, [call], 1)
-    call.tuner.bench_time = seconds = time.monotonic() - started
-    call.tuner.configs_timings = _timings(call.listed | widened, ledger)
-    totals.update(tuned=1, measurements=len(tuner.outcomes), milliseconds=round(1000 * seconds))
-    outcomes = counted(one.status for one in ledger.entries.values())
-    say(f"  chose {pairs(winner.config)}: {winner.time_us:g} µs. Configs: {outcomes}; {seconds:.1f} s")
-    _warn_of_wrong_results(call, ledger)
-    return winner
+    tuner.on_measurement, tuner.measure_seconds = progress, call.options.timeout
+    try:  # In a thread, the caller's modes of PyTorch see nothing of the search, and Ctrl-C ends it at once.
+        [result] = tuner.in_threads(run, [call], 1)
+    except SearchError as error:
+        if studies and any(one.status in HARMFUL for one in studies[0].trials.entries.values()):
+            raise
+        raise Unreplayable(error) from error
+    _warn(call, studies[0].trials)
+    return result, studies[0].trials
 
 
 def _make_room(argument_bytes: int) -> None:
@@ -69,17 +114,19 @@ def _make_room(argument_bytes: int) -> None:
         torch.cuda.empty_cache()
 
 
-def _timings(configs: dict[str, Config], ledger: Ledger) -> dict[Config, list[float]]:
-    """As Triton keeps them: three quantiles in milliseconds, which are infinite for a config that cannot win."""
-    return {configs[label]: [(ledger.time(label) or math.inf) / 1000] * 3 for label in ledger.entries}
-
-
-def _warn_of_wrong_results(call: Call, ledger: Ledger) -> None:
+def _warn(call: Call, trials: Trials) -> None:
     faults = Status.WRONG, Status.DISAGREES
-    if bad := [one for one in ledger.entries.values() if one.status in faults and as_label(one.config) in call.listed]:
+    if bad := [one for one in trials.entries.values() if one.status in faults and as_label(one.config) in call.listed]:
         how = "give another result than the reference" if call.options.reference else "disagree with the others"
         warnings.warn(
             f"{len(bad)} of the {len(call.listed)} configs of {call.name} {how}, and were not chosen. "
-            f"The first is {pairs(bad[0].config)}; `nosa-tune show --failures` lists them all.",
+            f"The first is {pairs(bad[0].config)}: {bad[0].detail}. `nosa-tune show --failures` lists them all.",
+            stacklevel=1,
+        )
+    if unchecked := [name for name in trials.unchecked if name not in call.state.unchecked]:
+        call.state.unchecked.update(unchecked)
+        warnings.warn(
+            f"{', '.join(unchecked)} of {call.name} went unchecked: no one result is that of most configs, as with "
+            "partial sums and scratch space. The fastest config was taken. A reference would settle it.",
             stacklevel=1,
         )

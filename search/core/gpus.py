@@ -10,7 +10,7 @@ import triton
 from nosa_tune.basics import host
 from nosa_tune.basics.gpu import Gpu, parse_device
 from nosa_tune.errors import SearchError
-from nosa_tune.search.core.nursery import Nursery
+from nosa_tune.search.core.fork_server import ForkServer
 from nosa_tune.search.core.workers import Failure, Pool, Result, Worker
 
 MOST_COMPILERS, COMPILER_BYTES = 16, 1 << 30  # the compiler's own memory, for a large kernel
@@ -48,9 +48,9 @@ def stamp_of(device: torch.device) -> dict[str, Any]:
 
 
 def compiler_pool(cores: int) -> Pool:
-    nursery = Nursery({"TRITON_INTERPRET": "0", "OMP_NUM_THREADS": "1"})
+    server = ForkServer({"TRITON_INTERPRET": "0", "OMP_NUM_THREADS": "1"})
     count = min(cores, host.free_memory() // COMPILER_BYTES - 2, MOST_COMPILERS)
-    return Pool([Worker(nursery) for _ in range(max(count, 1))])
+    return Pool([Worker(server) for _ in range(max(count, 1))])
 
 
 def local_gpus(name: torch.device | str | None) -> list[GpuWorkers]:
@@ -65,9 +65,9 @@ def local_gpus(name: torch.device | str | None) -> list[GpuWorkers]:
 def workers_for(devices: list[torch.device], cores: int | None = None) -> list[GpuWorkers]:
     """No process starts until it is first called. One core stays free to steer, and one for each GPU to launch."""
     on_gpu = devices[0].type == "cuda"
-    nursery = Nursery({"TRITON_INTERPRET": str(int(not on_gpu))})
+    server = ForkServer({"TRITON_INTERPRET": str(int(not on_gpu))})
     compilers = compiler_pool((cores or host.cores()) - 1 - len(devices)) if on_gpu else None
-    return [GpuWorkers(device, stamp_of(device), Pool([Worker(nursery)]), compilers) for device in devices]
+    return [GpuWorkers(device, stamp_of(device), Pool([Worker(server)]), compilers) for device in devices]
 
 
 def insist(worker: Worker, step: str, function: Callable[..., Result], *arguments: Any) -> Result:

@@ -1,10 +1,11 @@
 """The calls that a measuring worker answers."""
 
 import gc
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 
+from nosa_tune.db.records import Json
 from nosa_tune.search.core.problem import Candidate, Problem, Testbed
 from nosa_tune.search.core.timing import BALLAST_SECONDS
 
@@ -41,19 +42,19 @@ def _testbed(problem: Problem) -> Testbed:
 
 
 def verify(problem: Problem, config: Candidate) -> None:
-    _testbed(problem).check(config, ())
+    _testbed(problem).check(config, {})
 
 
 def measure(
-    problem: Problem, config: Candidate, hopeless_us: float, peers: Sequence[Candidate]
-) -> tuple[list[float], Candidate | None]:
-    """The config's times, few if it is that slow, and the peer that it agrees with. The check also warms it up."""
+    problem: Problem, config: Candidate, hopeless_us: float, peers: Mapping[Candidate, Json]
+) -> tuple[list[float], Json]:
+    """The config's times, few if it is that slow, and its evidence. The check also warms it up."""
     testbed = _testbed(problem)
-    peer, run, first_rounds = testbed.check(config, peers), testbed.run(config), min(testbed.rounds, 2)
+    evidence, run, first_rounds = testbed.check(config, peers), testbed.run(config), min(testbed.rounds, 2)
     [times] = testbed.time([run], first_rounds)
     if min(times) < hopeless_us and testbed.rounds > first_rounds:
         times += testbed.time([run], testbed.rounds - first_rounds)[0]
-    return times, peer
+    return times, evidence
 
 
 def race(problem: Problem, configs: Sequence[Candidate], seconds: float) -> list[list[float]]:

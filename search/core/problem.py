@@ -1,7 +1,7 @@
 """What a client of the tuner provides: a problem, and the testbed that a worker builds from it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -27,17 +27,25 @@ class Testbed(ABC):
         """The launch to time."""
 
     @abstractmethod
-    def error(self, config: Candidate) -> float:
-        """How far the config's result is from the reference's."""
+    def check(self, config: Candidate, peers: Mapping[Candidate, Json]) -> Json:
+        """Raises if the reference shows it to be wrong. Gives its evidence, in the terms of its peers' evidence."""
 
-    def check(self, config: Candidate, peers: Sequence[Candidate]) -> Candidate | None:
-        """Raises if the config is wrong. A testbed with no reference returns the first peer that it agrees with."""
-        if not (error := self.error(config)) <= self.tolerance:
+    def insist_on(self, error: float) -> None:
+        if not error <= self.tolerance:
             raise Failure(Status.WRONG, f"relative error {error:.3g}, above {self.tolerance:g}")
-        return None
 
     def time(self, runs: Sequence[Run], rounds: int) -> list[list[float]]:
         return time_interleaved(runs, rounds, self.device)
+
+
+class ReferenceTestbed(Testbed):
+    @abstractmethod
+    def error(self, config: Candidate) -> float:
+        """How far the config's result is from the reference's."""
+
+    def check(self, config: Candidate, peers: Mapping[Candidate, Json]) -> Json:
+        self.insist_on(self.error(config))
+        return {}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,6 +56,7 @@ class Problem(ABC):
     finalists = 3
     race_seconds, most_races = 0.25, 1
     has_reference = True  # if not, the configs are checked against each other
+    rehearses_exactly = True  # if not, a rehearsal that raises says nothing against its config
     compiles_ahead = True  # whether the compilers see each config before it is measured
 
     @property
@@ -92,8 +101,20 @@ class Problem(ABC):
         """The configs to try first, the default leading."""
 
     def required(self) -> list[Candidate]:
-        """The configs that are measured however few the trials. Without a reference, these vote on what is right."""
+        """The configs that are measured however few the trials."""
         return []
+
+    def voters(self, configs: Sequence[Candidate]) -> Sequence[Candidate]:
+        """Which of these have a say in what is right."""
+        return configs
+
+    def family(self, config: Candidate) -> Hashable:
+        """The same for configs that differ only in how they are compiled, and so share a vote."""
+        return None
+
+    def still_shows(self, evidence: Json) -> bool:
+        """Whether a stored check proves as much as a new one would."""
+        return True
 
     @abstractmethod
     def rehearsal(self, config: Candidate) -> tuple[Callable[..., Any], tuple[Any, ...]]:

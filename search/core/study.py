@@ -15,9 +15,9 @@ from nosa_tune.errors import SearchError
 from nosa_tune.search.core import measuring
 from nosa_tune.search.core.examining import examine
 from nosa_tune.search.core.gpus import PATIENCE_SECONDS, GpuWorkers, insist
-from nosa_tune.search.core.ledger import Ledger
 from nosa_tune.search.core.problem import Candidate, Problem
 from nosa_tune.search.core.timing import knock_out
+from nosa_tune.search.core.trials import Trials
 from nosa_tune.search.core.tuner import Tuner
 from nosa_tune.search.core.workers import Failure, Result, Worker
 
@@ -41,40 +41,62 @@ def _as_they_finish(pending: dict[Candidate, Future[Result]]) -> Iterator[list[t
 class Study:
     def __init__(self, tuner: Tuner, workers: GpuWorkers, problem: Problem) -> None:
         self.tuner, self.workers, self.problem = tuner, workers, problem.on(workers.device)
-        self.ledger = Ledger(tuner, self.problem)
+        self.trials = Trials(tuner, self.problem)
 
     def run(
-        self, trials: int, stored: Winner | None, packaged: Candidate = None, hints: Iterable[Candidate] = ()
+        self, budget: int, stored: Winner | None, packaged: Candidate = None, hints: Iterable[Candidate] = ()
     ) -> Winner:
-        """Measures until `trials` distinct configs are known, and stores the winner.
+        """Finds the winner, and stores it."""
+        if (winner := self.best(budget, stored, packaged, hints)) is not stored:
+            self.tuner.store.save(winner)
+        return winner
+
+    def best(
+        self, budget: int, stored: Winner | None, packaged: Candidate = None, hints: Iterable[Candidate] = ()
+    ) -> Winner:
+        """Measures until `budget` distinct configs are known.
 
         The incumbent is the stored winner, or else the config that a user gets from the package without searching.
         """
-        space, entries, known = self.ledger.space, self.ledger.entries, len(self.ledger.entries)
+        space, entries, known = self.trials.space, self.trials.entries, len(self.trials.entries)
         held = self.problem.parse(stored.config) if stored else None
         incumbent = held if held in space else packaged
         self._measure([config for config in self.problem.required() if config not in entries])
-        self.ledger.vote()
+        self.trials.judge()
 
         default, *algorithms = self.problem.starting_points()
         firsts = dict.fromkeys([default, incumbent, *algorithms, *hints])
         batch = [config for config in firsts if config in space and config not in entries]
-        while (left := min(trials, len(space)) - len(entries)) > 0:
+        while (left := min(budget, len(space)) - len(entries)) > 0:
             self._measure(batch[:left] or self._propose(min(BATCH, left)))
-            self.ledger.vote()
+            self.trials.judge()
             batch = []
         unchanged = stored and stored.trials == known == len(entries) and not staleness(stored, self.problem)
-        return stored if stored and unchanged and self.ledger.time(held) else self._crown(incumbent, stored)
+        return stored if stored and unchanged and self.trials.time(held) else self._crown(incumbent, stored)
+
+    def first_right(self, configs: Iterable[Candidate]) -> Candidate:
+        """Measures no more than it takes to know."""
+        for config in configs:
+            needed = dict.fromkeys([config] if self.problem.has_reference else [*self.problem.required(), config])
+            self._measure([one for one in needed if one not in self.trials.entries])
+            self.trials.judge()
+            if self.trials.time(config):
+                return config
+        raise self._nothing_works()
+
+    def _nothing_works(self) -> SearchError:
+        last = list(self.trials.entries.values())[-1].detail if self.trials.entries else "none is valid"
+        return SearchError(f"no config of {self.problem.name} works here; the last: {last}")
 
     @cached_property
     def _sampler(self) -> "Sampler":
         from nosa_tune.search.core.sampler import Sampler  # a search that measures a whole list needs no Optuna
 
-        return Sampler(self.ledger.space, self.tuner.seed)
+        return Sampler(self.trials.space, self.tuner.seed)
 
     def _propose(self, count: int) -> list[Candidate]:
-        for config in self.ledger.entries:
-            self._sampler.tell(config, self.ledger.time(config))
+        for config in self.trials.entries:
+            self._sampler.tell(config, self.trials.time(config))
         return self._sampler.ask(count)
 
     def _measure(self, configs: Sequence[Candidate]) -> None:
@@ -86,8 +108,8 @@ class Study:
                 with self.workers.measurer.borrow() as worker:
                     for config, (facts, flaw) in turn:
                         if flaw:
-                            self.ledger.record(config, flaw.status, detail=flaw.detail, compiled=facts)
-                        elif not self.ledger.record_as_twin(config, facts):
+                            self.trials.record(config, flaw.status, detail=flaw.detail, compiled=facts)
+                        elif not self.trials.record_as_twin(config, facts):
                             self._time(worker, config, facts)
 
     def _start_measurer(self) -> None:
@@ -105,17 +127,16 @@ class Study:
             try:
                 return worker.call(self.tuner.compile_seconds, examine, problem, config, self.tuner.gpu)
             except Failure as failure:
-                if failure.status == Status.RUN_ERROR:
-                    return {}, Failure(Status.COMPILE_ERROR, failure.detail)
-                return {}, failure
+                if failure.status != Status.RUN_ERROR:
+                    return {}, failure
+                return {}, Failure(Status.COMPILE_ERROR, failure.detail) if problem.rehearses_exactly else None
 
     def _time(self, worker: Worker, config: Candidate, facts: Json) -> None:
-        best = min(filter(None, map(self.ledger.time, self.ledger.entries)), default=math.inf)
+        best = min(filter(None, map(self.trials.time, self.trials.entries)), default=math.inf)
         with suppress(Failure):
-            arguments = HOPELESS * best, self.ledger.peers()
-            times, peer = self._attempt(worker, self.problem, config, facts, measuring.measure, *arguments)
-            group = self.ledger.group_of(config, peer)
-            self.ledger.record(config, Status.OK, times_us=times, compiled=facts, result_group=group)
+            arguments = HOPELESS * best, self.trials.peers()
+            times, evidence = self._attempt(worker, self.problem, config, facts, measuring.measure, *arguments)
+            self.trials.record(config, Status.OK, times_us=times, compiled=facts, evidence=evidence)
 
     def _attempt(self, worker: Worker, problem: Problem, config: Candidate, facts: Json, call: Any, *more: Any) -> Any:
         """The call's result. A failure is first stored against the config, which can then never win."""
@@ -123,7 +144,7 @@ class Study:
         try:
             return worker.call(self.tuner.measure_seconds * problem.patience, call, problem, config, *more)
         except Failure as failure:
-            self.ledger.record(config, failure.status, detail=failure.detail, compiled=facts)
+            self.trials.record(config, failure.status, detail=failure.detail, compiled=facts)
             raise
 
     def _crown(self, incumbent: Candidate, stored: Winner | None) -> Winner:
@@ -136,37 +157,35 @@ class Study:
         times = {config: max(round(time, 2), 0.01) for config, time in raced.items()}
         facts, _ = self._examine(self.problem.as_stored(), winner)
         crowned = Winner(
-            **self.ledger.identity,
+            **self.trials.identity,
             fingerprint=self.problem.fingerprint,
-            config=self.ledger.space[winner],
+            config=self.trials.space[winner],
             time_us=times[winner],
             default_us=times.get(default, times[winner]),
-            trials=len(self.ledger.entries),
+            trials=len(self.trials.entries),
             confirmed={self.tuner.stamp["triton"]: facts.pop("launches", "")},
             compiled=facts if self.problem.compiles_ahead else {},
         )
-        self.tuner.store.save(crowned := replace(crowned, confirmed=crowned.confirmed_with(stored)))
-        return crowned
+        return replace(crowned, confirmed=crowned.confirmed_with(stored))
 
     def _race(self, worker: Worker, problem: Problem, configs: Sequence[Candidate]) -> list[list[float]]:
         try:
             return worker.call(PATIENCE_SECONDS, measuring.race, problem, configs, problem.race_seconds)
         except Failure:  # there is no telling whose fault that was, so their own measurements decide
-            return [[self.ledger.time(config) or math.inf] for config in configs]
+            return [[self.trials.time(config) or math.inf] for config in configs]
 
     def _finalists(self, worker: Worker, holders: list[Candidate], rechecks: Sequence[Problem]) -> list[Candidate]:
         """The holders and the fastest few, among the configs that pass the rechecks."""
-        ledger, checked = self.ledger, set[Candidate]()
+        trials, checked = self.trials, set[Candidate]()
         while True:
-            fastest = ledger.ranking()[: self.problem.finalists]
-            entrants = ledger.without_twins([*filter(ledger.time, holders), *fastest])
+            fastest = trials.ranking()[: self.problem.finalists]
+            entrants = trials.without_twins([*filter(trials.time, holders), *fastest])
             if not entrants:
-                last = list(ledger.entries.values())[-1].detail if ledger.entries else "none is valid"
-                raise SearchError(f"no config of {self.problem.name} works here; the last: {last}")
+                raise self._nothing_works()
             if checked.issuperset(entrants):
                 return entrants
             for problem, config in itertools.product(rechecks, entrants):
-                if config not in checked and ledger.time(config):
+                if config not in checked and trials.time(config):
                     with suppress(Failure):
-                        self._attempt(worker, problem, config, ledger.entries[config].compiled, measuring.verify)
+                        self._attempt(worker, problem, config, trials.entries[config].compiled, measuring.verify)
             checked.update(entrants)

@@ -6,8 +6,9 @@ import time
 from collections.abc import Callable, Sequence
 from functools import cache
 from statistics import fmean, geometric_mean, stdev
-from typing import TypeVar
+from typing import Any, TypeVar
 
+import numpy as np
 import torch
 
 Run = Callable[[], object]
@@ -61,6 +62,15 @@ def time_interleaved(
         torch.cuda.synchronize()
         times = [1e3 * start.elapsed_time(end) for start, end in events]
     return [[t for t, whose in zip(times, order, strict=True) if whose == index] for index in range(len(runs))]
+
+
+def quantiles_of(
+    run: Run, quantiles: Sequence[float] = (0.5, 0.2, 0.8), *, device: torch.device, **_: Any
+) -> list[float]:
+    """In milliseconds, as Triton's `do_bench` gives them."""
+    return (
+        np.quantile(time_interleaved([run], 9 if device.type == "cuda" else 1, device)[0], quantiles) / 1e3
+    ).tolist()
 
 
 def beats(challenger: Sequence[float], incumbent: Sequence[float]) -> bool:

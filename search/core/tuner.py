@@ -3,10 +3,10 @@
 import threading
 from collections.abc import Callable, Iterable
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
-from typing import Any
+from pathlib import Path
+from typing import Any, Protocol
 
-from nosa_tune.db.records import Measurement
-from nosa_tune.db.store import Store
+from nosa_tune.db.records import Measurement, Record, Winner
 from nosa_tune.errors import SearchError
 from nosa_tune.search.core.gpus import GpuWorkers
 from nosa_tune.search.core.workers import Lost, Result
@@ -14,11 +14,23 @@ from nosa_tune.search.core.workers import Lost, Result
 ATTEMPTS = 5  # at one task, whose GPU is lost each time
 
 
+class Records(Protocol):
+    """As much of a store as a search needs."""
+
+    path: Path
+
+    def winners(self, **equal: Any) -> list[Winner]: ...
+
+    def measurements(self, **equal: Any) -> list[Measurement]: ...
+
+    def save(self, *records: Record) -> None: ...
+
+
 class Tuner:
     compile_seconds: float = 180
     measure_seconds: float = 20  # for one config of a kernel, which takes milliseconds
 
-    def __init__(self, gpus: list[GpuWorkers], store: Store, seed: int) -> None:
+    def __init__(self, gpus: list[GpuWorkers], store: Records, seed: int) -> None:
         self.gpus, self.store, self.seed = gpus, store, seed
         self.stamp, self.device, self.gpu = gpus[0].stamp, gpus[0].device, gpus[0].gpu
         self.outcomes: list[str] = []  # the status of each new measurement

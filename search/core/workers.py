@@ -21,8 +21,8 @@ from triton.runtime.errors import OutOfResources, PTXASError
 
 from nosa_tune.db.records import Status
 from nosa_tune.errors import CapacityError
+from nosa_tune.search.core.fork_server import ForkServer, fork_on_request
 from nosa_tune.search.core.interpreter import skip_overflow_checks
-from nosa_tune.search.core.nursery import Nursery, fork_on_request
 
 Result = TypeVar("Result")
 START_SECONDS, END_SECONDS = 300, 10
@@ -50,11 +50,11 @@ class Lost(Exception):
 class Worker:
     """One process, started on the first call and again after any that may have left it unsound."""
 
-    def __init__(self, nursery: Nursery) -> None:
-        self._nursery, self._lock = nursery, threading.Lock()
+    def __init__(self, server: ForkServer) -> None:
+        self._server, self._lock = server, threading.Lock()
         self._process: psutil.Process | None = None
         self._closed = False
-        nursery.users.add(self)
+        server.users.add(self)
 
     def call(self, seconds: float, function: Callable[..., Result], *arguments: Any) -> Result:
         try:
@@ -79,11 +79,11 @@ class Worker:
     def close(self) -> None:
         self._closed = True
         self._kill()
-        self._nursery.leave(self)
+        self._server.leave(self)
 
     def _start(self) -> None:
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as the process)
-        self._connection = self._nursery.fork(self._log)
+        self._connection = self._server.fork(self._log)
         if isinstance(pid := self._receive(START_SECONDS), Failure):
             raise pid
         self._process = psutil.Process(pid)
@@ -133,7 +133,7 @@ class Pool:
 
 
 def main(descriptor: int, parent: int) -> None:
-    """What a nursery runs."""
+    """What a fork server runs."""
     if knobs.runtime.interpret:
         skip_overflow_checks()
     else:
@@ -152,8 +152,9 @@ def _serve(connection: Connection) -> None:
         except Failure as failure:
             connection.send(failure)
         except Exception as error:
-            status, detail = _status_of(error), f"{type(error).__name__}: {str(error).strip()[-300:]}"
-            connection.send(Failure(status, detail, harmless=status != Status.OUT_OF_MEMORY and _cuda_works()))
+            status = _status_of(error) if _cuda_works() else Status.CRASH
+            detail = f"{type(error).__name__}: {str(error).strip()[-300:]}"
+            connection.send(Failure(status, detail, harmless=status not in (Status.OUT_OF_MEMORY, Status.CRASH)))
 
 
 def _cuda_works() -> bool:

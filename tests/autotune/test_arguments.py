@@ -13,7 +13,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 import nosa_tune
 from nosa_tune.search.autotune.call import Call
-from nosa_tune.search.autotune.problem import _judging
+from nosa_tune.search.autotune.replay.problem import _judging
 from tests.autotune.kernels import (
     LARGEST_WINS,
     accumulate,

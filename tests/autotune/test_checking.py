@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 
 import nosa_tune
-from nosa_tune.search.autotune import snapshot
+from nosa_tune.search.autotune.replay import snapshot
 from tests.autotune.kernels import (
     LARGEST_WINS,
     accumulate,

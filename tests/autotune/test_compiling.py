@@ -15,8 +15,8 @@ from nosa_tune.kernel_templates import TEMPLATES
 from nosa_tune.search.autotune.call import Call
 from nosa_tune.search.autotune.tuning import tune
 from nosa_tune.search.core.compiling import compile_only
+from nosa_tune.search.core.fork_server import ForkServer
 from nosa_tune.search.core.gpus import GpuWorkers, stamp_of
-from nosa_tune.search.core.nursery import Nursery
 from nosa_tune.search.core.study import Study
 from nosa_tune.search.core.tuner import Tuner
 from nosa_tune.search.core.workers import Pool, Worker
@@ -47,7 +47,7 @@ CONFIGS = {
 
 
 def tuner_for(db, arch=90):
-    measurer, compiler = (Pool([Worker(Nursery({"TRITON_INTERPRET": mode}))]) for mode in "10")
+    measurer, compiler = (Pool([Worker(ForkServer({"TRITON_INTERPRET": mode}))]) for mode in "10")
     stamp = stamp_of(CPU) | {"gpu": "an H100", "arch": arch}
     return closing(Tuner([GpuWorkers(CPU, stamp, measurer, compiler)], Store(db, writable=True), seed=0))
 
@@ -70,7 +70,7 @@ def tune_and_compile_again(db):
 @pytest.fixture(scope="module")
 def searched(tmp_path_factory):
     folder = tmp_path_factory.mktemp("compiling")
-    with closing(Worker(Nursery({"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(folder / "cache")}))) as caller:
+    with closing(Worker(ForkServer({"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(folder / "cache")}))) as caller:
         added = caller.call(300, tune_and_compile_again, folder / "tuned.db")
     store = Store(folder / "tuned.db", writable=False)
     return dict(zip(CONFIGS, store.measurements(), strict=True)), store.results().winners, added

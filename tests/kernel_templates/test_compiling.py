@@ -23,7 +23,7 @@ from nosa_tune.runtime.methods import METHODS
 from nosa_tune.runtime.random_weights import random_weights
 from nosa_tune.search.catalogue import workload_of
 from nosa_tune.search.core.compiling import compile_only
-from nosa_tune.search.core.nursery import Nursery
+from nosa_tune.search.core.fork_server import ForkServer
 from nosa_tune.search.core.workers import Worker
 from tests.support.kernels import SMALL, workload
 
@@ -42,7 +42,7 @@ COMPILING = {"TRITON_INTERPRET": "0", "TRITON_DISABLE_LINE_INFO": "1"}  # which 
 
 @pytest.fixture(scope="module")
 def compiler():
-    with closing(Worker(Nursery(COMPILING))) as worker:
+    with closing(Worker(ForkServer(COMPILING))) as worker:
         yield worker
 
 
@@ -142,7 +142,7 @@ def test_a_step_with_a_pool_compiles(compiler, method, changes, scoring):
 def test_a_kernel_has_one_cache_key_whatever_was_compiled_before(compiler):
     config = TEMPLATES["token_tail"].config()
     compiler.call(300, describe, "core", TEMPLATES["core"].config(), 90)
-    with closing(Worker(Nursery(COMPILING))) as fresh:
+    with closing(Worker(ForkServer(COMPILING))) as fresh:
         assert fresh.call(300, describe, "token_tail", config, 90) == compiler.call(
             300, describe, "token_tail", config, 90
         )

@@ -8,9 +8,9 @@ from pathlib import Path
 if __name__ == "sitecustomize":
     sys.path[:] = [folder for folder in sys.path if folder != str(Path(__file__).parent)]
     if find_spec("nosa_tune"):  # the program may start another environment's Python
-        from nosa_tune.search.autotune import standin, summary
+        from nosa_tune.search.autotune import patch, summary
 
-        standin.patch_triton()
+        patch.patch_triton()
         summary.print_at_exit()
     if (hidden := PathFinder.find_spec(__name__)) and hidden.loader:  # the system's own, which this one hides
         sys.modules[__name__] = module_from_spec(hidden)

@@ -1,8 +1,8 @@
 """A call as a problem for the tuner."""
 
 import json
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
@@ -12,11 +12,13 @@ from triton import Config
 
 from nosa_tune.basics.gpu import Gpu
 from nosa_tune.db.records import Json
+from nosa_tune.errors import SearchError
 from nosa_tune.search.autotune.call import Call
 from nosa_tune.search.autotune.decorator import inputs_of
-from nosa_tune.search.autotune.naming import as_label
-from nosa_tune.search.autotune.snapshot import Snapshot, snapshot_of
-from nosa_tune.search.autotune.testbed import Judging, KernelTestbed, Launches
+from nosa_tune.search.autotune.naming import LAUNCH_OPTIONS, as_label, blank_in
+from nosa_tune.search.autotune.replay.launches import Launches
+from nosa_tune.search.autotune.replay.snapshot import MARGIN, Snapshot, snapshot_of
+from nosa_tune.search.autotune.replay.testbed import Judging, KernelTestbed
 from nosa_tune.search.core.problem import Problem
 
 
@@ -30,7 +32,9 @@ class KernelProblem(Problem):
     snapshot: Snapshot
     tolerance: float | None
     has_reference: bool
+    blank: frozenset[str]
     race_seconds = 0.1
+    rehearses_exactly = False  # a hook may need the tensors' contents
 
     name = property(lambda self: self.identity[0])
     key = property(lambda self: self.identity[1])
@@ -49,12 +53,21 @@ class KernelProblem(Problem):
     def required(self) -> list[str]:
         return list(self.listed)
 
+    def voters(self, configs: Sequence[str]) -> Sequence[str]:
+        return configs if self.has_reference else self.listed
+
+    def family(self, config: str) -> Hashable:
+        return as_label({name: value for name, value in json.loads(config).items() if name not in LAUNCH_OPTIONS})
+
+    def still_shows(self, evidence: Json) -> bool:
+        return blank_in(evidence) <= self.blank
+
     def rehearsal(self, config: str) -> tuple[Callable[..., Any], tuple[Any, ...]]:
         launches, tensors = _on_meta(self.snapshot)
 
         def launch(*tensors: torch.Tensor) -> None:
             launches.prepare(config)
-            launches.launch(config)
+            launches.launch(launches.kwargs[config])
 
         return launch, tensors
 
@@ -70,16 +83,21 @@ def _on_meta(snapshot: Snapshot) -> tuple[Launches, tuple[torch.Tensor, ...]]:
 
 @contextmanager
 def problem_of(call: Call, widened: dict[str, Config]) -> Iterator[KernelProblem]:
+    """Compilers get the heuristics and the grid worked out, and so need not import the package that they come from."""
     assert call.device
-    configs = call.listed | widened
-    launches = Launches(
-        call.kernel,
-        call.args,
-        kwargs={label: call.launch_with(config) for label, config in configs.items()},
-        hooks={label: config.pre_hook for label, config in configs.items()},
-    )
-    # The measuring worker loads both from one pickle, so that hooks which share a global still do.
-    with snapshot_of(launches, (launches, _judging(call))) as snapshot:
+    live, resolved = call.launches(call.listed | widened), {}
+    for label in live.kwargs:
+        with suppress(Exception):  # the measuring worker will say why, if it still fails after the config's hook
+            resolved[label] = live.resolved(label, call.defaults)
+    fixed, judging = live._replace(kwargs=resolved, heuristics=()), _judging(call, live, resolved)
+    with ExitStack() as stack:
+        # The measuring worker loads both from one pickle, so that hooks which share a global still do.
+        try:
+            snapshot = stack.enter_context(snapshot_of(fixed, (live, judging), most_added=_most_added(call)))
+        except SearchError:  # a grid often holds a whole module, only to read a size from it
+            if resolved.keys() != live.kwargs.keys() or any(live.hooks.values()):
+                raise
+            snapshot = stack.enter_context(snapshot_of(fixed, (fixed, judging)))
         yield KernelProblem(
             device=call.device,
             identity=(call.name, call.key, call.fingerprint, call.measured_as),
@@ -88,22 +106,25 @@ def problem_of(call: Call, widened: dict[str, Config]) -> Iterator[KernelProblem
             snapshot=snapshot,
             tolerance=call.options.tolerance,
             has_reference=call.options.reference is not None,
+            blank=call.blank,
         )
 
 
-def _judging(call: Call) -> Judging:
-    tuner, reference = call.tuner, call.options.reference
-    values = call.defaults | call.arguments | call.launch_with(next(iter(call.listed.values())))
+def _most_added(call: Call) -> float:
+    return float("inf") if any(config.pre_hook for config in call.listed.values()) else MARGIN
+
+
+def _judging(call: Call, launches: Launches, resolved: dict[str, dict[str, Any]]) -> Judging:
+    tuner, reference, first = call.tuner, call.options.reference, next(iter(call.listed))
+    values = call.defaults | launches.named(first) | resolved.get(first, {})
     inputs = inputs_of(reference, tuner.arg_names) if reference else []
-    # `warmup`, `rep` and `use_cuda_graph` are settings of a timer that needs a GPU.
-    needs_a_gpu = tuner.num_warmups is not None or tuner.num_reps is not None or tuner.use_cuda_graph
-    on_gpu = call.device is not None and call.device.type == "cuda"
     return Judging(
         reset_to_zero=[name for name in tuner.reset_to_zero if values.get(name) is not None],
         restore_value=[name for name in tuner.restore_value if values.get(name) is not None],
         pre_hook=tuner.pre_hook if tuner.user_defined_pre_hook else None,
         post_hook=tuner.post_hook if tuner.user_defined_post_hook else None,
-        do_bench=tuner._do_bench if on_gpu or not needs_a_gpu else None,  # noqa: SLF001
+        do_bench=call.timer,
         reference=reference,
         reference_inputs={name: values[name] for name in inputs if name in values},
+        defaults=call.defaults,
     )

@@ -25,14 +25,16 @@ class KernelPickler(cloudpickle.Pickler):
             return pkgutil.resolve_name, (f"{function.__module__}:{function.__qualname__}",)
         # The same hash gives the same key in Triton's disk cache, where the caller then finds what was compiled.
         kept = {"hash": getattr(value, "cache_key", None), "pre_run_hooks": getattr(value, "pre_run_hooks", [])}
+        source = getattr(value, "src", None) or textwrap.dedent(inspect.getsource(function))
+        kept |= {"_src": source} if isinstance(value, JITCallable) else {}  # `_unsafe_update_src` may have changed it
         file = function.__code__.co_filename
-        state = function, _scope(function), file, linecache.getlines(file), _options(value), kept
+        state = function, _scope(function, source), file, linecache.getlines(file), _options(value), kept
         return _blank, (type(value),), state, None, None, _revive
 
 
-def _scope(function: FunctionType) -> dict[str, Any]:
+def _scope(function: FunctionType, source: str) -> dict[str, Any]:
     """The globals that its source names. Triton reads annotations too, which Python's bytecode leaves out."""
-    [node] = ast.parse(textwrap.dedent(inspect.getsource(function))).body
+    [node] = ast.parse(source).body
     assert isinstance(node, ast.FunctionDef)
     names = {one.id for part in (node.args, *node.body) for one in ast.walk(part) if isinstance(one, ast.Name)}
     names -= {*function.__code__.co_varnames, *function.__code__.co_cellvars}

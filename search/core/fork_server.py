@@ -14,7 +14,7 @@ from typing import IO
 IN_A_WORKER = "NOSA_TUNE_WORKER"  # set in its environment, so that it starts no search of its own
 
 
-class Nursery:
+class ForkServer:
     """It starts with its first worker. It never touches CUDA, which would not survive a fork."""
 
     def __init__(self, environment: Mapping[str, str]) -> None:
@@ -58,10 +58,10 @@ class Nursery:
 
 
 def fork_on_request(descriptor: int, parent: int, serve: Callable[[Connection], None]) -> None:
-    """A nursery's life, and then each of its workers'."""
+    """A server's life, and then each of its workers'."""
     _end_with(parent)
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # which leaves no zombies
-    requests, nursery = socket.socket(fileno=descriptor), os.getpid()
+    requests, server = socket.socket(fileno=descriptor), os.getpid()
     while descriptors := socket.recv_fds(requests, 1, 2)[1]:
         connection, log = descriptors
         if os.fork() == 0:
@@ -70,7 +70,7 @@ def fork_on_request(descriptor: int, parent: int, serve: Callable[[Connection], 
             os.setsid()
             os.dup2(log, 1)
             os.dup2(log, 2)
-            _end_with(nursery)
+            _end_with(server)
             serve(Connection(connection))
         os.close(connection)
         os.close(log)

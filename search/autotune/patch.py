@@ -6,6 +6,8 @@ It imports neither PyTorch nor Triton, so that patching costs a program nothing 
 import os
 import sys
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
 from types import ModuleType
 from typing import Any
 
@@ -14,6 +16,45 @@ import wrapt
 from nosa_tune.search.autotune import options
 
 replaced: dict[str, Callable[..., Any]] = {}  # Triton's own methods
+EAGER_LOOKS = 32
+Key = tuple[Any, ...]
+
+
+@dataclass
+class Watch:
+    """A key whose check had no data in these tensors. Looking at them waits for the GPU, so it is done ever less."""
+
+    blank: frozenset[str]
+    launches: int = 0
+
+    def is_due(self) -> bool:
+        self.launches += 1
+        return self.launches < EAGER_LOOKS or self.launches.bit_count() == 1
+
+
+@dataclass
+class State:
+    """What is kept on each autotuner."""
+
+    options: dict[str, Any] = field(default_factory=dict)  # the decorator's
+    codes: dict[str, str] = field(default_factory=dict)  # the kernel's fingerprint, by its source
+    chosen: dict[Key, str] = field(default_factory=dict)  # for a subclass that asks about one config at a time
+    watched: dict[Key, Watch] = field(default_factory=dict)
+    unchecked: set[str] = field(default_factory=set)  # the tensors that the user has been told of
+
+    @cached_property
+    def examines_a_lone_config(self) -> bool:
+        chosen = options.in_force(self.options)
+        return chosen.widen or chosen.reference is not None
+
+    def watch(self, key: Key, blank: frozenset[str]) -> None:
+        earlier = self.watched.pop(key, Watch(blank))
+        if blank:
+            self.watched[key] = Watch(blank, earlier.launches)
+
+
+def state_of(tuner: Any) -> State:
+    return vars(tuner).get("nosa_tune") or vars(tuner).setdefault("nosa_tune", State())
 
 
 def patch_triton(
@@ -44,9 +85,11 @@ def _patch(module: ModuleType) -> None:
 
 
 def run(tuner: Any, *args: Any, **kwargs: Any) -> Any:
-    if len(tuner.configs) == 1:
+    state = state_of(tuner)
+    if len(tuner.configs) == 1 and not state.examines_a_lone_config:
         return launch(tuner, tuner.configs[0], args, kwargs)
-    if (config := tuner.cache.get(key_of(tuner, args, kwargs))) is None:
+    config = tuner.cache.get(key := key_of(tuner, args, kwargs))
+    if config is None or (state.watched and key in state.watched and state.watched[key].is_due()):
         return _slow_path("first_launch")(tuner, args, kwargs)
     return launch(tuner, config, args, kwargs)
 
@@ -56,7 +99,7 @@ def bench(tuner: Any, *args: Any, config: Any, **kwargs: Any) -> Any:
     return _slow_path("timings")(tuner, config, args, kwargs)
 
 
-def key_of(tuner: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+def key_of(tuner: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Key:
     """The same as Triton's, since libraries read and fill `cache`."""
     named = dict(zip(tuner.arg_names, args, strict=False), **kwargs)
     dtypes = [str(value.dtype) for value in named.values() if hasattr(value, "dtype")]

@@ -2,6 +2,7 @@
 
 import fcntl
 import io
+import math
 import os
 import pickle
 import tempfile
@@ -17,7 +18,7 @@ import torch
 from torch import Tensor
 
 from nosa_tune.errors import SearchError
-from nosa_tune.search.autotune.pickling import KernelPickler
+from nosa_tune.search.autotune.replay.pickling import KernelPickler
 
 MARGIN = 64 << 20  # a kernel gets bare pointers, and may reach this far outside a view into its storage
 GUARD = 4096  # bytes on each side of a region, which show a write out of bounds
@@ -54,11 +55,12 @@ class Snapshot:
         if device.type != "meta":
             with Path(self.path).open("rb") as file:
                 fcntl.flock(file, fcntl.LOCK_SH)  # waits until the regions are written
-        buffers = []
+        buffers = list[Tensor]()
         for region in self.regions:
             on_host = device.type == "cuda" and region.place != "cuda"
             where: dict[str, Any] = {"pin_memory": region.place == "pinned"} if on_host else {"device": device}
-            buffers.append(torch.ones(region.lead + region.size + GUARD, dtype=torch.uint8, **where))
+            guard = 1 + len(buffers) % 56  # a small float. Were all alike, copying one over another would not show.
+            buffers.append(torch.full([region.lead + region.size + GUARD], guard, dtype=torch.uint8, **where))
             if device.type != "meta":
                 held = torch.from_file(self.path, shared=False, size=region.in_file + region.size, dtype=torch.uint8)
                 buffers[-1][region.lead : -GUARD] = held[region.in_file :]
@@ -85,10 +87,11 @@ class Snapshot:
 
 
 @contextmanager
-def snapshot_of(*parts: Any) -> Iterator[Snapshot]:
+def snapshot_of(*parts: Any, most_added: float = math.inf) -> Iterator[Snapshot]:
     """Each part can be loaded without the others. The file has no name, so that not even `kill -9` leaves it behind.
 
-    Compilers need no tensor's contents, so those are written while they work.
+    Compilers need no tensor's contents, so those are written while they work. The later parts may add `most_added`
+    bytes of storage to the first's.
     """
     found: dict[int, Tensor] = {}
 
@@ -101,11 +104,20 @@ def snapshot_of(*parts: Any) -> Iterator[Snapshot]:
 
     with tempfile.TemporaryFile() as file, ThreadPoolExecutor(1) as thread:
         with _copying():
-            places = []
+            places, sizes = [], []
             for part in parts:
                 start = file.tell()
                 Pickler(file).dump(part)
                 places.append((start, file.tell() - start))
+                sizes.append(
+                    sum(
+                        {
+                            one.untyped_storage().data_ptr(): len(one.untyped_storage()) for one in found.values()
+                        }.values()
+                    )
+                )
+            if sizes[-1] - sizes[0] > most_added:
+                raise ValueError("its functions hold large tensors")
             regions, views, contents = _lay_out(list(found.values()), file.tell())
             file.flush()
             fcntl.flock(file, fcntl.LOCK_EX)

@@ -1,0 +1,65 @@
+"""Whether an autotuned kernel has been edited since it was tuned, found without running the program that it is in."""
+
+import ast
+import linecache
+import sys
+from collections import defaultdict
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import triton
+
+from nosa_tune.basics.fingerprint import digest, functions_reached
+from nosa_tune.db.records import Winner
+
+
+def sources_of(kernel: Any) -> dict[str, str]:
+    """A digest for each `file:name` that the kernel reaches. A module's file is named as it lies on `sys.path`."""
+    sources = {}
+    for function in functions_reached(kernel):
+        file, name = function.__code__.co_filename, function.__qualname__.partition(".")[0]
+        if name.isidentifier() and Path(file).is_file():
+            path, depth = Path(file).absolute(), str(function.__module__).count(".") + 1
+            if depth > 1:
+                path = Path(*path.parts[-depth - (path.stem == "__init__") :])
+            sources[f"{path}:{name}"] = _digest("".join(linecache.getlines(file)), name)
+    return sources
+
+
+def why_stale(winner: Winner) -> str | None:
+    """A file that is not on this machine says nothing."""
+    if not winner.basis:
+        return "it was tuned before configs were checked as they are now"
+    for source, expected in winner.sources.items():
+        file, _, name = source.rpartition(":")
+        if path := next(filter(Path.is_file, (Path(folder, file) for folder in sys.path)), None):
+            linecache.checkcache(str(path))
+            if _digest("".join(linecache.getlines(str(path))), name) != expected:
+                return f"{name} has changed in {file}"
+    return None if triton.__version__ in winner.tritons else f"tuned with Triton {', '.join(winner.tritons)}"
+
+
+@cache
+def _digest(source: str, name: str) -> str:
+    """Of the top-level statement that defines the name, and of those that define what it mentions, and so on."""
+    definitions = defaultdict[str, list[ast.stmt]](list)
+    with suppress(SyntaxError):
+        for statement in ast.parse(source).body:
+            if isinstance(statement, ast.FunctionDef | ast.ClassDef):
+                statement.body = statement.body[ast.get_docstring(statement) is not None :]
+                definitions[statement.name].append(statement)
+            elif isinstance(statement, ast.Assign | ast.AnnAssign):
+                for bound in _names(statement, ast.Store):
+                    definitions[bound].append(statement)
+    reached = [name]
+    for one in reached:
+        for statement in definitions[one]:
+            own = _names(statement, ast.Store) | {arg.arg for arg in ast.walk(statement) if isinstance(arg, ast.arg)}
+            reached += sorted(_names(statement, ast.Load) - own - set(reached))
+    return digest(ast.unparse(statement) for one in reached for statement in definitions[one])
+
+
+def _names(node: ast.AST, context: type) -> set[str]:
+    return {one.id for one in ast.walk(node) if isinstance(one, ast.Name) and isinstance(one.ctx, context)}
