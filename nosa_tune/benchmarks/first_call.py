@@ -1,4 +1,4 @@
-"""flash-linear-attention's first call under each autotuner, from empty caches. It needs a GPU and `fla-core`.
+"""A library's first call under each autotuner, from empty caches. It needs a GPU, and `fla-core` or `liger-kernel`.
 
 `python -m nosa_tune.benchmarks.first_call gla` starts this module again for each row of its table.
 """
@@ -28,8 +28,9 @@ ROWS = {
     "triton": ("triton", []),
     "nosa-tune": ("ours", ["-m", "nosa_tune", "run"]),
     "again": ("ours", ["-m", "nosa_tune", "run"]),
-    "widen": ("ours", ["-m", "nosa_tune", "run", "--widen"]),
 }
+Inputs = dict[str, torch.Tensor]
+Case = tuple[Any, Any, Inputs, Inputs]  # the library's function and a plain one, with inputs to time and to check
 
 
 def inputs_for(operation: str, tokens: int) -> dict[str, torch.Tensor]:
@@ -54,28 +55,42 @@ def gpu_milliseconds(run: Run) -> float:
     return median(time_interleaved([run], 100, device, partial(keep_busy, device, 3))[0]) / 1e3
 
 
-def measure(operation: str) -> dict[str, float]:
+def fla(operation: str) -> Case:
     chunked = getattr(importlib.import_module(f"fla.ops.{operation}"), f"chunk_{operation}")
     naive = getattr(importlib.import_module(f"fla.ops.{operation}.naive"), f"naive_recurrent_{operation}")
-    call, started = partial(gradients, chunked, inputs_for(operation, SHAPE[1])), time.perf_counter()
+    plain = (lambda g, **rest: naive(gk=g, **rest)) if operation == "gla" else naive
+    return chunked, plain, inputs_for(operation, SHAPE[1]), inputs_for(operation, CHECKED_TOKENS)
+
+
+def dyt() -> Case:
+    fused = importlib.import_module("liger_kernel.ops.dyt").LigerDyTFunction.apply
+    shapes = {"v": (16384, 4096), "alpha": (1,), "gamma": (4096,), "beta": (4096,)}
+    inputs = {name: torch.randn(shape, device="cuda").bfloat16().requires_grad_() for name, shape in shapes.items()}
+
+    def plain(v: torch.Tensor, alpha: torch.Tensor, gamma: torch.Tensor, beta: torch.Tensor) -> list[torch.Tensor]:
+        return [gamma.float() * torch.tanh(alpha.float() * v.float()) + beta.float()]
+
+    return lambda **named: [fused(*named.values())], plain, inputs, inputs
+
+
+def measure(operation: str) -> dict[str, float]:
+    function, plain, inputs, checked = dyt() if operation == "dyt" else fla(operation)
+    call, started = partial(gradients, function, inputs), time.perf_counter()
     call()
     torch.cuda.synchronize()
     figures = {
         "first call, s": round(time.perf_counter() - started, 1),
-        "later calls, ms": round(triton.testing.do_bench(call, warmup=500, rep=2000, return_mode="median"), 3),
-        "of the GPU alone, ms": round(gpu_milliseconds(call), 3),
+        "later calls, ms": round(triton.testing.do_bench(call, warmup=200, rep=500, return_mode="median"), 3),
+        "of the GPU alone, ms": round(gpu_milliseconds(call), 4),
     }
-
-    short = inputs_for(operation, CHECKED_TOKENS)
-    expected = gradients((lambda g, **rest: naive(gk=g, **rest)) if operation == "gla" else naive, short)
-    pairs = zip(gradients(chunked, short), expected, strict=True)
+    pairs = zip(gradients(function, checked), gradients(plain, checked), strict=True)
     error = max(((got.float() - want.float()).norm() / want.float().norm()).item() for got, want in pairs)
     return figures | {"gradients' error": round(error, 5)}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("operation", choices=["gla", "gated_delta_rule"])
+    parser.add_argument("operation", choices=["gla", "gated_delta_rule", "dyt"])
     parser.add_argument("--rows", nargs="*", choices=ROWS, default=list(ROWS), help="With none, measure right here.")
     arguments = parser.parse_args()
     if not arguments.rows:

@@ -19,7 +19,7 @@ ROUNDS, LAUNCHES = 41, 500
 
 
 @triton.jit
-def _add(x: tl.tensor, y: tl.tensor, out: tl.tensor, n: int, BLOCK: tl.constexpr) -> None:
+def add(x: tl.tensor, y: tl.tensor, out: tl.tensor, n: int, BLOCK: tl.constexpr) -> None:
     at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     tl.store(out + at, tl.load(x + at, at < n) + tl.load(y + at, at < n), at < n)
 
@@ -28,10 +28,10 @@ def main() -> None:
     on_gpu, configs = torch.cuda.is_available(), [triton.Config({"BLOCK": block}) for block in (128, 256)]
     arguments = (*torch.ones(3, 128, device="cuda" if on_gpu else "cpu"), 128)
     if not on_gpu:
-        _add.run = lambda *arguments, **keywords: None
+        add.run = lambda *arguments, **keywords: None
     launches = {}
     for name, decorator in (("triton.autotune", triton.autotune), ("nosa_tune.autotune", autotune)):
-        kernel = decorator(configs, ["n"])(_add)
+        kernel = decorator(configs, ["n"])(add)
         kernel.cache[key_of(kernel, arguments, {})] = configs[0]  # the same config for both
         launches[name] = partial(kernel[(1,)], *arguments)
     rounds = [

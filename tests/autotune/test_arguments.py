@@ -13,7 +13,6 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 import nosa_tune
 from nosa_tune.search.autotune.call import Call
-from nosa_tune.search.autotune.replay.problem import _judging
 from tests.autotune.kernels import (
     LARGEST_WINS,
     accumulate,
@@ -104,8 +103,8 @@ def test_reset_to_zero_and_restore_value_act_around_each_timed_launch_and_may_na
     named = {option: ["total", "extra"]} if option else {}
     nosa_tune.autotune(blocks(16, 32), ["n"], do_bench=thrice, **named)(jitted)[grid(40)](x, total, None, 40)
     *while_tuning, real = (value for (value,) in logged())
-    assert (set(while_tuning), real) == (seen, 6)
-    assert total.tolist() == [6.0] * 40
+    assert (set(while_tuning), real) == (seen, 1 if option == "reset_to_zero" else 6)
+    assert total.tolist() == [real] * 40
 
 
 def test_pre_hook_and_post_hook_surround_each_trial_launch(tmp_path):
@@ -116,7 +115,8 @@ def test_pre_hook_and_post_hook_surround_each_trial_launch(tmp_path):
     }
     x, total = torch.ones(40, device=DEVICE), torch.full([40], 5.0, device=DEVICE)
     nosa_tune.autotune(blocks(16, 32), ["n"], **hooks)(accumulate)[grid(40)](x, total, None, 40)
-    assert set(zip(logged()[::2], logged()[1::2], strict=True)) == {
+    assert logged()[-1][0] == "pre"  # with reset_only, before the real launch
+    assert set(zip(logged()[:-1:2], logged()[1::2], strict=True)) == {
         (("pre", block, 5), ("post", block, 6, None)) for block in (16, 32)
     }
     assert total.tolist() == [6.0] * 40
@@ -174,7 +174,7 @@ def test_warmup_rep_and_use_cuda_graph_set_tritons_timer_on_a_gpu(db, monkeypatc
     monkeypatch.setattr(triton.testing, timer, lambda launch, quantiles, **given: given)
     on_gpu = Call(tuner(), (None, None, 1), {"grid": (1,)})
     on_gpu.device = SimpleNamespace(type="cuda")
-    assert _judging(on_gpu).do_bench(None, quantiles=None) == settings
+    assert on_gpu.timer(None, quantiles=None) == settings
 
 
 @pytest.mark.parametrize("cache_results", [False, True])

@@ -23,6 +23,7 @@ from tests.autotune.kernels import (
     grid,
     measured,
     outcomes,
+    timed_by,
 )
 from tests.support.kernels import DEVICE
 
@@ -32,22 +33,78 @@ def twice(x, out):
 
 
 @pytest.mark.parametrize("fault", ["scaled", "one element", "nan", "overrun", "idle"])
-@pytest.mark.parametrize("right", [(16,), (16, 32)], ids=["a tie", "a majority"])
-def test_the_first_and_fastest_config_loses_if_it_disagrees(db, fault, right):
-    with pytest.warns(UserWarning, match=f"1 of the {len(right) + 1} configs .* disagree .* FAULT={fault}"):
-        assert block_of(doubling([faulty(fault), *blocks(*right)])) == right[-1]
-    assert outcomes(db) == {fault: "disagrees"} | dict.fromkeys(right, "ok")
+def test_the_first_and_fastest_config_loses_if_most_disagree_with_it(db, fault):
+    with pytest.warns(UserWarning, match=f"1 of the 3 configs .* disagree .* FAULT={fault}"):
+        assert block_of(doubling([faulty(fault), *blocks(16, 32)])) == 32
+    assert outcomes(db) == {fault: "disagrees", 16: "ok", 32: "ok"}
+
+
+def test_with_no_majority_the_fastest_is_taken_and_that_is_said_once(db):
+    kernel = doubling([faulty("scaled"), *blocks(16)])
+    with pytest.warns(UserWarning, match="out of .*double went unchecked") as said:
+        [kernel[grid(n)](torch.ones(n, device=DEVICE), torch.zeros(n, device=DEVICE), n) for n in (50, 60)]
+    assert (len(said), kernel.best_config.kwargs["BLOCK"]) == (1, 256)
+    assert outcomes(db) == {"scaled": "ok", 16: "ok"}
+
+
+def test_more_warps_are_no_more_votes(db):
+    wrong = [triton.Config({"BLOCK": 256, "FAULT": "scaled"}, num_warps=warps) for warps in (1, 2, 4, 8)]
+    with pytest.warns(UserWarning, match="4 of the 6"):
+        assert block_of(doubling([*wrong, *blocks(16, 32)])) == 32
+
+
+@triton.jit
+def _squares(x, partial, WIDTH: tl.constexpr):
+    value = tl.load(x + tl.program_id(0) * WIDTH + tl.arange(0, WIDTH))
+    tl.store(partial + tl.program_id(0), tl.sum(value * value))
+
+
+@pytest.mark.filterwarnings("ignore:.*went unchecked")
+def test_partial_sums_that_lie_differently_accuse_no_config(db):
+    configs = [triton.Config({"WIDTH": width}, num_warps=warps) for width in (32, 64, 128) for warps in (4, 8)]
+    kernel = nosa_tune.autotune(configs, [], **timed_by(lambda named: 1 / named["WIDTH"]))(_squares)
+    x, partial = torch.randn(256, device=DEVICE), torch.zeros(8, device=DEVICE)
+    kernel[lambda meta: (256 // meta["WIDTH"],)](x, partial)
+    assert kernel.best_config.kwargs["WIDTH"] == 128
+    torch.testing.assert_close(partial.sum(), x @ x)
+    assert {one.status for one in measured(db)} == {"ok"}
+
+
+@triton.jit
+def _total(x, out, BLOCK: tl.constexpr):
+    total = tl.zeros([BLOCK], tl.float32)
+    for start in tl.static_range(0, 512, BLOCK):
+        total += tl.load(x + start + tl.arange(0, BLOCK))
+    tl.store(out, tl.sum(total))
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_sum_that_cancels_is_no_disagreement(db):
+    x = torch.randn(512, generator=torch.Generator().manual_seed(0)).to(DEVICE)
+    nosa_tune.autotune(blocks(16, 64, 512), [], **LARGEST_WINS)(_total)[(1,)](x - x.mean(), x.new_ones(1))
+    assert set(outcomes(db).values()) == {"ok"}
+
+
+@pytest.mark.parametrize("reference", [None, twice])
+def test_writing_past_a_view_loses_whatever_the_vote(db, reference):
+    both = torch.randn(2, 101, device=DEVICE)
+    x, out, expected = both[0, :100], both[1, :100], both.clone()
+    expected[1, :100] = 2 * x
+    kernel = doubling([faulty("overrun"), faulty("overrun", 128), *blocks(16)], reference=reference)
+    with pytest.warns(UserWarning, match="2 of the 3 .* (writes outside|relative error)"):
+        kernel[grid(100)](x, out, 100)
+    assert torch.equal(both, expected)
 
 
 def test_one_wrong_element_shows_among_many(db):
     with pytest.warns(UserWarning, match="disagree"):
-        assert block_of(doubling([faulty("one element", 16384), *blocks(8192)]), n=50_000) == 8192
+        assert block_of(doubling([faulty("one element", 16384), *blocks(4096, 8192)]), n=50_000) == 8192
 
 
 def test_rounding_is_no_disagreement_and_the_tolerance_can_be_set(db):
     assert call(doubling([faulty("rounded"), *blocks(16)])).kwargs["FAULT"] == "rounded"
     with pytest.warns(UserWarning, match="disagree"):
-        assert block_of(doubling([faulty("rounded"), *blocks(16)], tolerance=0)) == 16
+        assert block_of(doubling([faulty("rounded"), *blocks(16, 32)], tolerance=0)) == 32
     unchecked, x = doubling([faulty("nan"), *blocks(16)], tolerance=math.inf), torch.ones(9, device=DEVICE)
     unchecked[grid(9)](x, x.clone(), 9)
     assert unchecked.best_config.kwargs["FAULT"] == "nan"
@@ -95,8 +152,12 @@ def _with_scratch(x, out, scratch, noise, BLOCK: tl.constexpr):
 
 
 def test_what_differs_from_launch_to_launch_is_not_compared(db):
-    kernel = nosa_tune.autotune(blocks(16, 32), [], pre_hook=lambda named: named["noise"].normal_())(_with_scratch)
-    kernel[(1,)](torch.ones(8, device=DEVICE), *(torch.zeros(8, device=DEVICE) for _ in range(3)))
+    def stir(named, reset_only=False):
+        named["noise"].normal_()
+
+    kernel = nosa_tune.autotune(blocks(16, 32), [], pre_hook=stir)(_with_scratch)
+    with pytest.warns(UserWarning, match="scratch of .* went unchecked"):
+        kernel[(1,)](torch.ones(8, device=DEVICE), *(torch.zeros(8, device=DEVICE) for _ in range(3)))
     assert outcomes(db) == {16: "ok", 32: "ok"}
 
 
@@ -127,10 +188,10 @@ def test_a_small_view_of_a_large_storage_is_copied_with_a_margin_only(monkeypatc
     assert [region.size for region in taken.regions] == [37 * 4 + 2 * 64]
 
 
-def test_a_call_that_cannot_be_copied_runs_its_first_config_with_a_warning(db):
+def test_a_call_that_cannot_be_copied_is_timed_in_the_program_as_triton_would(db):
     lock = threading.Lock()
-    with pytest.warns(UserWarning, match="not tuned, and runs unchecked: .* cannot pickle"):
-        assert block_of(doubling(blocks(16, 32, pre_hook=lambda named: lock.locked()))) == 16
+    with pytest.warns(UserWarning, match="timed in this process, unchecked: .* cannot pickle"):
+        assert block_of(doubling(blocks(16, 32, pre_hook=lambda named: lock.locked()))) == 32
     assert not measured(db)
 
 

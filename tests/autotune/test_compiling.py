@@ -59,7 +59,7 @@ def tune_and_compile_again(db):
     call = Call(kernel, (x, torch.zeros(256)), {"grid": lambda meta: (1, meta["LANES"]), "warmup": False})
     call.device = CPU
     with tuner_for(db) as tuner:
-        config = call.config_with(tune(call, tuner, None).config)
+        config = call.config_of(tune(call, tuner, None).config, call.fingerprint)
     cached = set(Path(os.environ["TRITON_CACHE_DIR"]).iterdir())
     with compile_only(90) as kernels:
         _square[(1,)](*call.args, **config.all_kwargs())
