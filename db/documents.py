@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 import msgspec
 from filelock import FileLock
 
-from nosa_tune.basics.drafts import write_file
 from nosa_tune.errors import InputError
+from nosa_tune.utils.drafts import write_file
 
 Document = TypeVar("Document")
 

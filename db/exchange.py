@@ -5,9 +5,9 @@ from dataclasses import asdict, replace
 from functools import cache
 from pathlib import Path
 
-from nosa_tune.basics.drafts import write_file
 from nosa_tune.db.documents import read_document
 from nosa_tune.db.records import Record, Results, Winner
+from nosa_tune.utils.drafts import write_file
 
 FORMAT = 1
 SHIPPED = Path(__file__).parent / "shipped"

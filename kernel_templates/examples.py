@@ -3,8 +3,9 @@
 import torch
 from torch import Tensor
 
-from nosa_tune.kernel_templates.batch import Batch, Piece
-from nosa_tune.kernel_templates.layout import LayerKV, blocks_for
+from nosa_tune.kernel_templates.cache.batch import Batch, Piece
+from nosa_tune.kernel_templates.cache.layout import BLOCK_TOKENS, blocks_for
+from nosa_tune.kernel_templates.cache.view import KVView
 from nosa_tune.kernel_templates.workload import Workload
 
 HEAD_SHAPE = ("q_heads", "kv_heads", "head_dim")
@@ -31,17 +32,20 @@ def positions_seen(workload: Workload) -> int:
     return sum(piece.tokens * (piece.start + piece.stop + 1) // 2 for piece in pieces)
 
 
-def random_cache(workload: Workload, batch: Batch) -> LayerKV:
-    blocks = max(piece.first_block + blocks_for(piece.stop) for piece in batch.pieces)
-    kv = LayerKV.empty(blocks, workload.kv_heads, workload.head_dim, workload.dtype, batch.device)
-    kv.pages.normal_()
+def random_cache(workload: Workload, batch: Batch) -> KVView:
+    """Its homes are in the opposite order to their blocks."""
+    blocks = max(piece.first_entry + blocks_for(piece.stop) for piece in batch.pieces)
+    pages = randn(workload, batch.device, blocks, workload.kv_heads, 2, BLOCK_TOKENS, workload.head_dim)
+    kv = KVView.around(
+        pages[:, :, 0], pages[:, :, 1], torch.arange(blocks, dtype=torch.int32, device=batch.device).flip(0)
+    )
     kv.bias.normal_()
     kv.windows.normal_(std=0.5)
     kv.importance.normal_()
     return kv
 
 
-def attention_inputs(workload: Workload, device: torch.device) -> tuple[Tensor, LayerKV, Batch]:
+def attention_inputs(workload: Workload, device: torch.device) -> tuple[Tensor, KVView, Batch]:
     batch = typical_batch(workload, device)
     q = randn(workload, device, batch.tokens, workload.q_heads, workload.head_dim)
     return q, random_cache(workload, batch), batch

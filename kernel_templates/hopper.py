@@ -7,7 +7,9 @@ from triton.experimental.gluon.language.nvidia.ampere import async_copy
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-HOPPER = 90
+from nosa_tune.kernel_templates.cache.layout import BLOCK_TOKENS
+from nosa_tune.kernel_templates.cache.view import KVView
+from nosa_tune.utils.fingerprint import settle_cache_keys
 
 # Asynchronous copies into shared memory: of a descriptor's tile, and through pointers. Triton 3.9 has only the first
 # name, and 3.6 only the second.
@@ -64,5 +66,26 @@ def tile_rows(
     return ((first_row + token) * KV_HEADS + head) * GROUP + member, position + token, real
 
 
+@gluon.constexpr_function
+def page_layout() -> gl.NVMMASharedLayout:
+    return gl.NVMMASharedLayout(128, 16, 2)
+
+
+@gluon.jit
+def load_part(
+    part: tma.tensor_descriptor, home: gl.tensor, head: gl.tensor, filled: gl.shared_memory_descriptor,
+    buffer: gl.shared_memory_descriptor,
+) -> None:  # fmt: skip
+    """Starts loading one page's keys or values."""
+    load_tile(part, [home, head, 0, 0], filled, buffer.reshape(part.block_shape))
+
+
+def page_tiles(kv: KVView) -> list[TensorDescriptor]:
+    return [tiles(one, [1, 1, BLOCK_TOKENS, kv.head_dim]) for one in (kv.k, kv.v)]
+
+
 def tiles(tensor: Tensor, shape: list[int], swizzle: int = 128) -> TensorDescriptor:
     return TensorDescriptor.from_tensor(tensor, shape, gl.NVMMASharedLayout(swizzle, 8 * tensor.itemsize, len(shape)))
+
+
+settle_cache_keys(__name__)

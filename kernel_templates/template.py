@@ -10,19 +10,16 @@ from typing import Any, ClassVar, Literal, NamedTuple, Self, get_args, get_type_
 import torch
 from torch import Tensor
 
-from nosa_tune.basics.fingerprint import fingerprint
-from nosa_tune.basics.gpu import Gpu
-from nosa_tune.basics.text import pairs
 from nosa_tune.errors import InputError
 from nosa_tune.kernel_templates.workload import OPTIONAL, OWN, Phase, Workload, dtype_name
+from nosa_tune.utils.fingerprint import fingerprint
+from nosa_tune.utils.gpu import Gpu
+from nosa_tune.utils.text import pairs
 
 Value = int | bool | str
 Key = dict[str, int | str]
 Arguments = tuple[Any, ...]
 Rehearsal = tuple[Callable[..., Any], Arguments]
-
-# The largest relative error against the float32 reference that rounding to each type explains.
-TOLERANCE = {torch.bfloat16: 5e-3, torch.float16: 1e-3, torch.float32: 1e-4}
 
 
 @dataclass(frozen=True)
@@ -118,7 +115,6 @@ class Template(Tunable):
     # A background template runs beside other kernels, and is judged by how long both take together.
     stream: ClassVar[Literal["main", "background"]] = "main"
     phase: ClassVar[Phase | None] = None  # if it is of use in only one
-    optional: ClassVar[bool] = False  # whether a model runs without it, until it has a winner
     first_arch: ClassVar[int] = 80  # the oldest GPU that it compiles for
     crosses_pcie: ClassVar[bool] = False  # then the GPU's own memory sets it no roofline
 
@@ -146,3 +142,9 @@ class Template(Tunable):
     def comparable(self, result: Any) -> list[Tensor]:
         """A result in a form that every config shares with the reference."""
         return [] if result is None else list(result) if isinstance(result, tuple) else [result]
+
+
+@cache
+def template_of(kind: type[Template]) -> Template:
+    """One of each, so that its fingerprint is taken once."""
+    return kind()

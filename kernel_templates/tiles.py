@@ -1,12 +1,15 @@
 """Tiles of queries. A tile's rows are some tokens of one query block times the query heads of one KV head."""
 
+import importlib
+from functools import cache
 from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
-from nosa_tune.kernel_templates.batch import load_query_block
-from nosa_tune.kernel_templates.layout import BLOCK, BLOCK_TOKENS
+from nosa_tune.kernel_templates.cache.batch import load_query_block
+from nosa_tune.kernel_templates.cache.layout import BLOCK, BLOCK_TOKENS
+from nosa_tune.utils.gpu import HOPPER, Gpu
 
 MIN_ROWS = 16  # the smallest matrix that the tensor cores take
 
@@ -39,19 +42,19 @@ def locate_tile(
 ) -> tuple[tl.tensor, ...]:
     """This program's tile, in a grid of (query blocks * tiles per block, KV heads).
 
-    Returns the query block, its own block, its sequence's first block and whether the tile has any token; then for
+    Returns the query block, its own block, its sequence's first entry and whether the tile has any token; then for
     each row its index in q [tokens * q_heads, head_dim], its position, and whether it is real. Padding repeats a
     real row, so only stores need a mask.
     """
     tile = tl.num_programs(0) - 1 - tl.program_id(0)  # late tiles have the most work, so they start first
     query_block, skipped = tile // (BLOCK // TOKENS), tile % (BLOCK // TOKENS) * TOKENS
-    first_row, position, count, first_block = load_query_block(table, query_block)
+    first_row, position, count, first_entry = load_query_block(table, query_block)
     lane = tl.arange(0, TOKENS * HEADS)
     token, member = skipped + lane // HEADS, lane % HEADS
     real = (token < count) & (member < GROUP)
     token, member = tl.minimum(token, count - 1), tl.minimum(member, GROUP - 1)
     rows = ((first_row + token).to(tl.int64) * KV_HEADS + tl.program_id(1)) * GROUP + member
-    return query_block, position // BLOCK, first_block, skipped < count, rows, position + token, real
+    return query_block, position // BLOCK, first_entry, skipped < count, rows, position + token, real
 
 
 @triton.jit
@@ -74,3 +77,16 @@ def out_of_range(total: tl.tensor) -> tl.tensor:
 def already_done(totals: tl.tensor, rows: tl.tensor) -> tl.tensor:
     """Whether an unshifted kernel has run first, leaving `totals`, and got these rows right."""
     return False if totals is None else not out_of_range(tl.load(totals + rows))
+
+
+@cache
+def gluon_flaw(gpu: Gpu) -> str | None:
+    """Gluon is experimental, so only the configs that use it import it, and they give way if it has changed."""
+    if gpu.arch != HOPPER:
+        return "the Gluon kernels are for Hopper"
+    try:
+        for name in ("attention.hopper_core", "attention.hopper_tail", "selection.hopper_scores"):
+            importlib.import_module(f"{__package__}.{name}")
+    except Exception as error:
+        return f"Gluon is not as these kernels expect in Triton {triton.__version__}: {error}"
+    return None

@@ -5,9 +5,9 @@ from typing import Literal
 
 import torch
 
-from nosa_tune.basics.buckets import bucket
-from nosa_tune.kernel_templates.budget import Budget
-from nosa_tune.kernel_templates.layout import BLOCK_TOKENS
+from nosa_tune.kernel_templates.cache.layout import BLOCK_TOKENS
+from nosa_tune.kernel_templates.selection.budget import Budget
+from nosa_tune.utils.buckets import bucket
 
 Phase = Literal["prefill", "decode"]
 OWN = "sizes."  # in a key, it starts the names of a template's own sizes
@@ -30,8 +30,8 @@ class Sizes(dict[str, int]):
 class Workload:
     """One layer's shape and a call's size. `batch`, `queries` and `keys` are buckets, of the longest sequence."""
 
-    hidden: int
-    mlp: int
+    hidden: int = 0  # none, for attention on its own
+    mlp: int = 0
     q_heads: int
     kv_heads: int
     head_dim: int

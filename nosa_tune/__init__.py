@@ -16,21 +16,22 @@ from nosa_tune.errors import (
 )
 
 if TYPE_CHECKING:
-    from nosa_tune.basics.gpu import Gpu
+    from nosa_tune.api.cache import Cache
+    from nosa_tune.api.loading import load
+    from nosa_tune.api.model import Model, PrefillOutput
+    from nosa_tune.api.operator import sparse_attention
+    from nosa_tune.api.tuned import TunedKernel
+    from nosa_tune.attention.rule import Rule
     from nosa_tune.dispatch.plan import Plan
+    from nosa_tune.engine.request import Token
     from nosa_tune.integrations.hugging_face import register_transformers
-    from nosa_tune.kernel_templates.budget import Budget
+    from nosa_tune.kernel_templates.selection.budget import Budget
     from nosa_tune.kernel_templates.template import Config, Cost, Template
     from nosa_tune.kernel_templates.workload import Workload
-    from nosa_tune.runtime.cache import Cache
-    from nosa_tune.runtime.decode.request import Token
-    from nosa_tune.runtime.loading import load
-    from nosa_tune.runtime.model import Model, PrefillOutput
-    from nosa_tune.runtime.operator import sparse_attention
-    from nosa_tune.runtime.tuned import TunedKernel
     from nosa_tune.search.autotune.decorator import autotune
     from nosa_tune.search.autotune.patch import patch_triton
-    from nosa_tune.search.tuning import tune
+    from nosa_tune.search.plans.tune import tune
+    from nosa_tune.utils.gpu import Gpu
 
 __version__ = "0.1.0"
 __all__ = [
@@ -49,6 +50,7 @@ __all__ = [
     "NotTunedError",
     "Plan",
     "PrefillOutput",
+    "Rule",
     "SearchError",
     "Template",
     "Token",
@@ -62,21 +64,22 @@ __all__ = [
     "tune",
 ]
 _HOMES = {
-    "basics.gpu": ("Gpu",),
+    "api.cache": ("Cache",),
+    "api.loading": ("load",),
+    "api.model": ("Model", "PrefillOutput"),
+    "api.operator": ("sparse_attention",),
+    "api.tuned": ("TunedKernel",),
+    "attention.rule": ("Rule",),
     "dispatch.plan": ("Plan",),
+    "engine.request": ("Token",),
     "integrations.hugging_face": ("register_transformers",),
-    "kernel_templates.budget": ("Budget",),
+    "kernel_templates.selection.budget": ("Budget",),
     "kernel_templates.template": ("Config", "Cost", "Template"),
     "kernel_templates.workload": ("Workload",),
-    "runtime.cache": ("Cache",),
-    "runtime.decode.request": ("Token",),
-    "runtime.loading": ("load",),
-    "runtime.model": ("Model", "PrefillOutput"),
-    "runtime.operator": ("sparse_attention",),
-    "runtime.tuned": ("TunedKernel",),
     "search.autotune.decorator": ("autotune",),
     "search.autotune.patch": ("patch_triton",),
-    "search.tuning": ("tune",),
+    "search.plans.tune": ("tune",),
+    "utils.gpu": ("Gpu",),
 }
 
 

@@ -18,7 +18,7 @@ os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
 import triton
 from hypothesis import HealthCheck, settings
 
-from nosa_tune.search.core.interpreter import skip_overflow_checks
+from nosa_tune.search.core.workers.interpreter import skip_overflow_checks
 from tests.support import golden, interpreter
 
 settings.register_profile(

@@ -11,20 +11,19 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from nosa_tune.basics.gpu import Gpu
-from nosa_tune.kernel_templates.attention.hopper_tail import hopper_tail
 from nosa_tune.kernel_templates.attention.per_token import Tail
 from nosa_tune.kernel_templates.attention.reference import Partials
 from nosa_tune.kernel_templates.attention.softmax import load_page
 from nosa_tune.kernel_templates.attention.tail_jobs import load_job, make_jobs
-from nosa_tune.kernel_templates.batch import Batch
-from nosa_tune.kernel_templates.budget import Budget
-from nosa_tune.kernel_templates.hopper import HOPPER, tiles
-from nosa_tune.kernel_templates.layout import BLOCK, BLOCK_TOKENS, LayerKV
-from nosa_tune.kernel_templates.selection import Picks
+from nosa_tune.kernel_templates.cache.batch import Batch
+from nosa_tune.kernel_templates.cache.layout import BLOCK, BLOCK_TOKENS
+from nosa_tune.kernel_templates.cache.view import KVView, Strided, locate, strided
+from nosa_tune.kernel_templates.selection.budget import Budget
+from nosa_tune.kernel_templates.selection.picks import Picks
 from nosa_tune.kernel_templates.template import Config
-from nosa_tune.kernel_templates.tiles import Tile
+from nosa_tune.kernel_templates.tiles import Tile, gluon_flaw
 from nosa_tune.kernel_templates.workload import Workload
+from nosa_tune.utils.gpu import Gpu
 
 
 @dataclass(frozen=True)
@@ -36,17 +35,17 @@ class BlockTailConfig(Config):
     stages: Literal[1, 2, 3, 4] = 3
 
     def flaw(self, workload: Workload, gpu: Gpu) -> str | None:
-        if self.kernel == "gluon" and (gpu.arch != HOPPER or self.rows != 64 or workload.group > 64):
-            return "the Gluon kernel is for Hopper, and has 64 rows"
+        if self.kernel == "gluon" and (self.rows != 64 or workload.group > 64):
+            return "the Gluon kernel has 64 rows"
         rows = 2 * BLOCK_TOKENS + self.stages * self.rows
         if rows * workload.head_dim * workload.dtype.itemsize > gpu.shared_memory:
             return "the tiles do not fit shared memory"
-        return None
+        return gluon_flaw(gpu) if self.kernel == "gluon" else None
 
 
 @triton.jit(do_not_specialize=["part_rows"])
 def _block_tail(
-    q: tl.tensor, pages: tl.tensor_descriptor, bias: tl.tensor, jobs: tl.tensor, filed: tl.tensor,
+    q: tl.tensor, k: tl.tensor_descriptor, v: tl.tensor_descriptor, bias: Strided, jobs: tl.tensor, filed: tl.tensor,
     part_out: tl.tensor, part_lse: tl.tensor, scale: float, part_rows: tl.int64,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, TOKENS: tl.constexpr, HEADS: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -54,11 +53,12 @@ def _block_tail(
     page, first, end = load_job(jobs, tl.program_id(0))
     if first == end:
         return
-    keys, values = load_page(pages, page)
-    key_bias = tl.load(bias + page * BLOCK + tl.arange(0, BLOCK))[None, :]
+    home, head = page // KV_HEADS, page % KV_HEADS
+    keys, values = load_page(k, home, head), load_page(v, home, head)
+    key_bias = tl.load(locate(bias, home, head, tl.arange(0, BLOCK)))[None, :]
 
     lane, channel = tl.arange(0, TOKENS * HEADS), tl.arange(0, DIM)[None, :]
-    query_head = page % KV_HEADS * GROUP + tl.minimum(lane % HEADS, GROUP - 1)
+    query_head = head * GROUP + tl.minimum(lane % HEADS, GROUP - 1)
     for index in range(first, end, TOKENS):
         real = (index + lane // HEADS < end) & (lane % HEADS < GROUP)
         pick = tl.load(filed + tl.minimum(index + lane // HEADS, end - 1))
@@ -75,20 +75,24 @@ def _block_tail(
 
 
 def attend_by_block(
-    config: BlockTailConfig, q: Tensor, kv: LayerKV, batch: Batch, tail: Tensor, scale: float
+    config: BlockTailConfig, q: Tensor, kv: KVView, batch: Batch, tail: Tensor, scale: float
 ) -> Partials:
     jobs, filed = make_jobs(tail, kv, batch, config.segment, config.job_size)
     group, partials = q.shape[1] // kv.heads, Partials.empty(tail.shape[2], q)
     arguments = (
-        kv.bias, jobs, filed, *partials, scale, q.shape[0] * q.shape[1],
+        strided(kv.bias), jobs, filed, *partials, scale, q.shape[0] * q.shape[1],
         kv.heads, group, kv.head_dim, *Tile.of(config.rows, group),
     )  # fmt: skip
     if config.kernel == "gluon":
-        pages = tiles(kv.pages.view(-1, kv.head_dim), [BLOCK_TOKENS, kv.head_dim])
+        from nosa_tune.kernel_templates.attention.hopper_tail import hopper_tail
+        from nosa_tune.kernel_templates.hopper import page_tiles
+
         registers = 128  # for four programs to a multiprocessor
-        hopper_tail[(len(jobs),)](q, pages, *arguments, config.stages, maxnreg=registers, enable_fp_fusion=True)
+        hopper_tail[(len(jobs),)](
+            q, *page_tiles(kv), *arguments, config.stages, maxnreg=registers, enable_fp_fusion=True
+        )
     else:
-        _block_tail[(len(jobs),)](q, kv.page_tiles(), *arguments, num_stages=config.stages, enable_fp_fusion=True)
+        _block_tail[(len(jobs),)](q, *kv.page_tiles(), *arguments, num_stages=config.stages, enable_fp_fusion=True)
     return partials
 
 
@@ -99,7 +103,7 @@ class BlockTail(Tail):
     config = BlockTailConfig
 
     def launch(
-        self, config: BlockTailConfig, q: Tensor, kv: LayerKV, batch: Batch, picks: Picks, budget: Budget, scale: float
+        self, config: BlockTailConfig, q: Tensor, kv: KVView, batch: Batch, picks: Picks, budget: Budget, scale: float
     ) -> Partials:
         return attend_by_block(config, q, kv, batch, picks.tail, scale)
 

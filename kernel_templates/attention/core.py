@@ -5,16 +5,16 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from nosa_tune.kernel_templates.attention.hopper_core import attend_unshifted
 from nosa_tune.kernel_templates.attention.reference import Partials, attend, core_mask
-from nosa_tune.kernel_templates.attention.softmax import attend_optimistically, count_redone, new_tally
+from nosa_tune.kernel_templates.attention.softmax import Pages, attend_optimistically, count_redone, new_tally
 from nosa_tune.kernel_templates.attention.sparse import SparseAttention, attention_cost
 from nosa_tune.kernel_templates.attention.tile_config import REDO, STARTING_POINTS, TileConfig
 from nosa_tune.kernel_templates.attention.union import Unions, union_tile
-from nosa_tune.kernel_templates.batch import Batch, load_query_block
-from nosa_tune.kernel_templates.budget import Budget
-from nosa_tune.kernel_templates.layout import BLOCK, BLOCK_TOKENS, LayerKV
-from nosa_tune.kernel_templates.selection import Picks
+from nosa_tune.kernel_templates.cache.batch import Batch, load_query_block
+from nosa_tune.kernel_templates.cache.layout import BLOCK, BLOCK_TOKENS
+from nosa_tune.kernel_templates.cache.view import KVView, Strided, strided
+from nosa_tune.kernel_templates.selection.budget import Budget
+from nosa_tune.kernel_templates.selection.picks import Picks
 from nosa_tune.kernel_templates.template import Arguments, Config, Cost
 from nosa_tune.kernel_templates.tiles import Tile, already_done, load_rows, locate_tile
 from nosa_tune.kernel_templates.workload import Workload
@@ -22,8 +22,9 @@ from nosa_tune.kernel_templates.workload import Workload
 
 @triton.jit(do_not_specialize=["budget_total", "tail_size", "parts", "part_rows", "capacity"])
 def _core(
-    q: tl.tensor, pages: tl.tensor_descriptor, bias: tl.tensor, shared: tl.tensor, unions: tl.tensor,
-    part_out: tl.tensor, part_lse: tl.tensor, out: tl.tensor, totals: tl.tensor, tally: tl.tensor, table: tl.tensor,
+    q: tl.tensor, k: tl.tensor_descriptor, v: tl.tensor_descriptor, bias: Strided, block_table: tl.tensor,
+    shared: tl.tensor, unions: tl.tensor, part_out: tl.tensor, part_lse: tl.tensor,
+    out: tl.tensor, totals: tl.tensor, tally: tl.tensor, table: tl.tensor,
     scale: float, budget_total: int, tail_size: int, parts: int, part_rows: tl.int64, capacity: int,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, TOKENS: tl.constexpr, HEADS: tl.constexpr,
     UNITED: tl.constexpr, SHIFTED: tl.constexpr, Q_IN_REGISTERS: tl.constexpr,
@@ -32,7 +33,7 @@ def _core(
 
     A union is for UNITED tokens, which is a multiple of TOKENS.
     """
-    query_block, own, first_block, occupied, rows, positions, real = locate_tile(table, KV_HEADS, GROUP, TOKENS, HEADS)
+    query_block, own, first_entry, occupied, rows, positions, real = locate_tile(table, KV_HEADS, GROUP, TOKENS, HEADS)
     if not occupied or already_done(totals, rows):
         return
     if totals is not None:
@@ -45,8 +46,8 @@ def _core(
         unions += ((query_block * (BLOCK // UNITED) + tl.min(token) // UNITED) * KV_HEADS + head) * (1 + 2 * capacity)
         parts = tl.where(tl.load(unions) > 0, 0, parts)
     top, total, acc = attend_optimistically(
-        load_rows(q, rows, DIM, Q_IN_REGISTERS), positions, pages, bias, first_block * KV_HEADS + head, own,
-        listed, count, unions, token % UNITED, scale, tally, real, KV_HEADS, SHIFTED,
+        load_rows(q, rows, DIM, Q_IN_REGISTERS), positions, Pages(k, v, bias, block_table + first_entry, head), own,
+        listed, count, unions, token % UNITED, scale, tally, real, SHIFTED,
     )  # fmt: skip
 
     core_lse = top + tl.log2(total)
@@ -65,18 +66,20 @@ def _core(
 
 
 def attend_core(
-    config: TileConfig, q: Tensor, kv: LayerKV, batch: Batch, shared: Tensor, budget: Budget, scale: float,
+    config: TileConfig, q: Tensor, kv: KVView, batch: Batch, shared: Tensor, budget: Budget, scale: float,
     tail: Partials, unions: Unions | None, out: Tensor, tally: Tensor,
 ) -> None:  # fmt: skip
     totals, group = None, q.shape[1] // kv.heads
     if config.kernel == "gluon":
+        from nosa_tune.kernel_templates.attention.hopper_core import attend_unshifted
+
         totals = attend_unshifted(config.stages, q, kv, batch, scale, out, shared, budget, tail, unions)
         config = REDO
     united = union_tile(group)
     tile = Tile.of(min(config.rows, united.rows) if unions else config.rows, group)
     entries, capacity = unions or (None, 0)
     _core[(len(batch.table) * tile.per_block, kv.heads)](
-        q, kv.page_tiles(), kv.bias, shared, entries, *tail, out, totals, tally, batch.table,
+        q, *kv.page_tiles(), strided(kv.bias), kv.block_table, shared, entries, *tail, out, totals, tally, batch.table,
         scale, budget.total, budget.tail, len(tail.out), q.shape[0] * q.shape[1], capacity,
         kv.heads, group, kv.head_dim, *tile, united.tokens, config.shifted, config.q_in_registers,
         num_warps=min(config.warps, max(tile.rows // 16, 4)), num_stages=config.stages, enable_fp_fusion=True,
@@ -94,14 +97,14 @@ class Core(SparseAttention):
 
     def launch(
         self, config: TileConfig,
-        q: Tensor, kv: LayerKV, batch: Batch, picks: Picks, budget: Budget, scale: float, tail: Partials, out: Tensor,
+        q: Tensor, kv: KVView, batch: Batch, picks: Picks, budget: Budget, scale: float, tail: Partials, out: Tensor,
         tally: Tensor,
     ) -> None:  # fmt: skip
         attend_core(config, q, kv, batch, picks.shared, budget, scale, tail, None, out, tally)
 
     def reference(
         self,
-        q: Tensor, kv: LayerKV, batch: Batch, picks: Picks, budget: Budget, scale: float, tail: Partials, out: Tensor,
+        q: Tensor, kv: KVView, batch: Batch, picks: Picks, budget: Budget, scale: float, tail: Partials, out: Tensor,
         tally: Tensor,
     ) -> None:  # fmt: skip
         core = attend(q, kv, batch, scale, core_mask(picks, batch, budget))

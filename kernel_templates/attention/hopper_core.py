@@ -16,12 +16,25 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from nosa_tune.kernel_templates.attention.reference import Partials
 from nosa_tune.kernel_templates.attention.union import Unions, picked
-from nosa_tune.kernel_templates.batch import Batch, load_query_block
-from nosa_tune.kernel_templates.budget import Budget
-from nosa_tune.kernel_templates.hopper import load_tile, mma_layout, new_barriers, retire, row_layout, tile_rows, tiles
-from nosa_tune.kernel_templates.layout import BLOCK, BLOCK_TOKENS, LayerKV
+from nosa_tune.kernel_templates.cache.batch import Batch, load_query_block
+from nosa_tune.kernel_templates.cache.layout import BLOCK, BLOCK_TOKENS
+from nosa_tune.kernel_templates.cache.view import KVView
+from nosa_tune.kernel_templates.hopper import (
+    load_part,
+    load_tile,
+    mma_layout,
+    new_barriers,
+    page_layout,
+    page_tiles,
+    retire,
+    row_layout,
+    tile_rows,
+    tiles,
+)
+from nosa_tune.kernel_templates.selection.budget import Budget
 from nosa_tune.kernel_templates.tiles import Tile
 from nosa_tune.kernel_templates.workload import multiprocessors
+from nosa_tune.utils.fingerprint import settle_cache_keys
 
 ROWS = gl.constexpr(64)  # per warpgroup. Its queries are as large as a page's keys, so they share their buffers.
 
@@ -53,13 +66,13 @@ class Ring(NamedTuple):
 def _locate(work: Work, tile: gl.tensor, KV_HEADS: gl.constexpr, HEADS: gl.constexpr, UNITE: gl.constexpr) -> gl.tuple:
     """Tiles run KV head by KV head, so that its pages stay in L2, and from the last query block, the longest.
 
-    Returns the head, the tokens as `tile_rows` takes them, the sequence's first page, the earlier blocks of the core
+    Returns the head, the tokens as `tile_rows` takes them, the sequence's first entry, the earlier blocks of the core
     and their number, the union's entry and its size, and the number of partial results.
     """
     TOKENS: gl.constexpr = 2 * ROWS // HEADS
     head, nth = tile // work.tiles_per_head, work.tiles_per_head - 1 - tile % work.tiles_per_head
     query_block, skipped = nth // (BLOCK // TOKENS), nth % (BLOCK // TOKENS) * TOKENS
-    first_row, position, count, first_block = load_query_block(work.table, query_block)
+    first_row, position, count, first_entry = load_query_block(work.table, query_block)
     selects = position // BLOCK >= work.budget_total
     earlier = gl.where(selects, work.budget_total - 1 - work.tail_size, position // BLOCK)
     listed = (query_block * KV_HEADS + head) * (work.budget_total - 1)
@@ -67,7 +80,7 @@ def _locate(work: Work, tile: gl.tensor, KV_HEADS: gl.constexpr, HEADS: gl.const
     if UNITE:
         united = gl.load(entry)
     tokens, parts = (first_row, position, count, skipped), gl.where(selects & (united == 0), work.parts, 0)
-    return head, tokens, first_block * KV_HEADS + head, listed, earlier, entry, united, parts
+    return head, tokens, first_entry, listed, earlier, entry, united, parts
 
 
 @gluon.jit
@@ -95,43 +108,60 @@ def _await(ring: Ring, step: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def _load_page(
-    ring: Ring, step: gl.tensor, page: gl.tensor, pages: tma.tensor_descriptor, bias: tma.tensor_descriptor,
-    SPARSE: gl.constexpr,
-) -> None:  # fmt: skip
-    keys, values, biases, filled = _claim(ring, step, 2 * pages.block_type.nbytes + SPARSE * bias.block_type.nbytes)
-    load_tile(pages, [2 * page * BLOCK, 0], filled, keys)
-    load_tile(pages, [(2 * page + 1) * BLOCK, 0], filled, values)
+    ring: Ring, step: gl.tensor, cache: gl.tuple, home: gl.tensor, head: gl.tensor, SPARSE: gl.constexpr
+) -> None:
+    k, v, bias = cache
+    BYTES: gl.constexpr = k.block_type.nbytes + v.block_type.nbytes + SPARSE * bias.block_type.nbytes
+    keys, values, biases, filled = _claim(ring, step, BYTES)
+    load_part(k, home, head, filled, keys)
+    load_part(v, home, head, filled, values)
     if SPARSE:
-        load_tile(bias, [page * BLOCK], filled, biases)
+        load_tile(bias, [home, head, 0], filled, biases.reshape(bias.block_shape))
+
+
+@gluon.jit
+def _nth(listed: gl.tensor, index: gl.tensor, count: gl.tensor, STRIDE: gl.constexpr) -> gl.tensor:
+    """Of a list or, with none, of the sequence's blocks. Past the end it is the first block."""
+    return gl.where(index < count, index, 0) if listed is None else gl.load(listed + STRIDE * index, index < count, 0)
+
+
+@gluon.jit
+def _load_list(
+    ring: Ring, step: gl.tensor, cache: gl.tuple, homes: gl.tensor, head: gl.tensor, listed: gl.tensor,
+    count: gl.tensor, STRIDE: gl.constexpr, SPARSE: gl.constexpr,
+) -> gl.tensor:  # fmt: skip
+    """The list is read two steps ahead and the block table one, so that no page waits for either."""
+    home, block = gl.load(homes + _nth(listed, 0, count, STRIDE)), _nth(listed, 1, count, STRIDE)
+    for index in range(count):
+        next_home, block = gl.load(homes + block), _nth(listed, index + 2, count, STRIDE)
+        _load_page(ring, step + index, cache, home, head, SPARSE)
+        home = next_home
+    return step + count
 
 
 @gluon.jit
 def _load(
-    work: Work, ring: Ring, q: tma.tensor_descriptor, pages: tma.tensor_descriptor, bias: tma.tensor_descriptor,
+    work: Work, ring: Ring, q: tma.tensor_descriptor, cache: gl.tuple, block_table: gl.tensor,
     KV_HEADS: gl.constexpr, GROUP: gl.constexpr, HEADS: gl.constexpr, SPARSE: gl.constexpr, UNITE: gl.constexpr,
 ) -> None:  # fmt: skip
     """The loading warp. For each tile it puts into the ring its queries, its own page, its core and its union."""
     step = 0
     for tile in range(gl.program_id(0), work.tiles_per_head * KV_HEADS, gl.num_programs(0)):
-        head, tokens, first_page, listed, earlier, entry, united, _parts = _locate(work, tile, KV_HEADS, HEADS, UNITE)
+        head, tokens, first_entry, listed, earlier, entry, united, _parts = _locate(work, tile, KV_HEADS, HEADS, UNITE)
         first_row, position, count, skipped = tokens
         if skipped < count:
-            first, second, _unused, done = _claim(ring, step, 2 * pages.block_type.nbytes)
-            row, column = first_row + skipped, head * GROUP
+            homes, row, column = block_table + first_entry, first_row + skipped, head * GROUP
+            own_home = gl.load(homes + position // BLOCK)
+            first, second, _unused, done = _claim(ring, step, 2 * q.block_type.nbytes)
             load_tile(q, [row, column, 0], done, first.reshape(q.block_shape))
             load_tile(q, [row + ROWS // HEADS, column, 0], done, second.reshape(q.block_shape))
-            step += 1
-            for index in range(-1, earlier):
-                if SPARSE:
-                    block = gl.load(work.shared + listed + index, index >= 0, position // BLOCK)
-                else:
-                    block = gl.where(index >= 0, index, position // BLOCK)
-                _load_page(ring, step, first_page + block * KV_HEADS, pages, bias, SPARSE)
-                step += 1
+            _load_page(ring, step + 1, cache, own_home, head, SPARSE)
+            if SPARSE:
+                step = _load_list(ring, step + 2, cache, homes, head, work.shared + listed, earlier, 1, SPARSE)
+            else:
+                step = _load_list(ring, step + 2, cache, homes, head, None, earlier, 1, SPARSE)
             if UNITE:
-                for index in range(united):
-                    _load_page(ring, step, first_page + gl.load(entry + 2 * index + 1) * KV_HEADS, pages, bias, SPARSE)
-                    step += 1
+                step = _load_list(ring, step, cache, homes, head, entry + 1, united, 2, SPARSE)
 
 
 @gluon.jit
@@ -214,7 +244,7 @@ def _compute(
     ACC: gl.constexpr = mma_layout(DIM)
     step, merged = 0, 0
     for tile in range(gl.program_id(0), work.tiles_per_head * KV_HEADS, gl.num_programs(0)):
-        head, tokens, _first_page, _listed, earlier, entry, united, parts = _locate(work, tile, KV_HEADS, HEADS, UNITE)
+        head, tokens, _first_entry, _listed, earlier, entry, united, parts = _locate(work, tile, KV_HEADS, HEADS, UNITE)
         first_row, position, count, skipped = tokens
         if skipped < count:
             skipped += NTH * ROWS // HEADS
@@ -267,19 +297,20 @@ def _compute(
 
 @gluon.jit(do_not_specialize=["tiles_per_head", "budget_total", "tail_size", "parts", "capacity", "all_tokens"])
 def _attend(
-    q: tma.tensor_descriptor, pages: tma.tensor_descriptor, bias: tma.tensor_descriptor, shared: gl.tensor,
-    unions: gl.tensor, part_out: tma.tensor_descriptor, part_lse: gl.tensor, out: gl.tensor, totals: gl.tensor,
+    q: tma.tensor_descriptor, k: tma.tensor_descriptor, v: tma.tensor_descriptor, bias: tma.tensor_descriptor,
+    block_table: gl.tensor, shared: gl.tensor, unions: gl.tensor,
+    part_out: tma.tensor_descriptor, part_lse: gl.tensor, out: gl.tensor, totals: gl.tensor,
     table: gl.tensor, scale: float, tiles_per_head: int, budget_total: int, tail_size: int, parts: int, capacity: int,
     all_tokens: int, KV_HEADS: gl.constexpr, GROUP: gl.constexpr, HEADS: gl.constexpr,
     SPARSE: gl.constexpr, UNITE: gl.constexpr, STAGES: gl.constexpr,
 ) -> None:  # fmt: skip
     """One program per multiprocessor, each taking tiles of 128 rows of one KV head in turn."""
-    DIM: gl.constexpr = pages.block_shape[1]
+    DIM: gl.constexpr = k.block_shape[3]
     filled, freed, parts_filled = new_barriers(STAGES, 1), new_barriers(STAGES, 2), new_barriers(2, 1)
-    keys = gl.allocate_shared_memory(pages.dtype, [STAGES, BLOCK, DIM], pages.layout)
-    values = gl.allocate_shared_memory(pages.dtype, [STAGES, BLOCK, DIM], pages.layout)
-    biases = gl.allocate_shared_memory(gl.float32, [STAGES, BLOCK], bias.layout)
-    part_buffers = gl.allocate_shared_memory(pages.dtype, [2, ROWS, DIM], pages.layout)
+    keys = gl.allocate_shared_memory(k.dtype, [STAGES, BLOCK, DIM], page_layout())
+    values = gl.allocate_shared_memory(v.dtype, [STAGES, BLOCK, DIM], page_layout())
+    biases = gl.allocate_shared_memory(gl.float32, [STAGES, BLOCK], gl.NVMMASharedLayout(0, 32, 1))
+    part_buffers = gl.allocate_shared_memory(v.dtype, [2, ROWS, DIM], page_layout())
 
     work = Work(table, tiles_per_head, shared, budget_total, tail_size, parts, unions, capacity)
     ring = Ring(keys, values, biases, filled, freed)
@@ -288,7 +319,7 @@ def _attend(
         [
             (_compute, (common, 0, KV_HEADS, GROUP, HEADS, SPARSE, UNITE)),
             (_compute, (common, 1, KV_HEADS, GROUP, HEADS, SPARSE, UNITE)),
-            (_load, (work, ring, q, pages, bias, KV_HEADS, GROUP, HEADS, SPARSE, UNITE)),
+            (_load, (work, ring, q, (k, v, bias), block_table, KV_HEADS, GROUP, HEADS, SPARSE, UNITE)),
         ],
         worker_num_warps=[4, 1],
         worker_num_regs=[232, 40],
@@ -299,7 +330,7 @@ def _attend(
 
 
 def attend_unshifted(
-    stages: int, q: Tensor, kv: LayerKV, batch: Batch, scale: float, out: Tensor,
+    stages: int, q: Tensor, kv: KVView, batch: Batch, scale: float, out: Tensor,
     shared: Tensor | None = None, budget: Budget | None = None, tail: Partials | None = None,
     unions: Unions | None = None,
 ) -> Tensor:  # fmt: skip
@@ -314,10 +345,12 @@ def attend_unshifted(
     total, tail_size = (budget.total, budget.tail) if budget else (batch.blocks, 0)
     entries, capacity = unions or (batch.table, 0)
     _attend[(multiprocessors(q.device),)](
-        tiles(q, half_tile), tiles(kv.pages.view(-1, kv.head_dim), [BLOCK_TOKENS, kv.head_dim]),
-        tiles(kv.bias.view(-1), [BLOCK_TOKENS], swizzle=0), batch.table if shared is None else shared, entries,
-        tiles(part_out, half_tile), part_lse, out, totals, batch.table,
-        scale, len(batch.table) * tile.per_block, total, tail_size, parts, capacity, len(q),
+        tiles(q, half_tile), *page_tiles(kv), tiles(kv.bias, [1, 1, BLOCK_TOKENS], swizzle=0), kv.block_table,
+        batch.table if shared is None else shared, entries, tiles(part_out, half_tile), part_lse, out, totals,
+        batch.table, scale, len(batch.table) * tile.per_block, total, tail_size, parts, capacity, len(q),
         kv.heads, group, tile.heads, shared is not None, unions is not None, stages, num_warps=4, enable_fp_fusion=True,
     )  # fmt: skip
     return totals
+
+
+settle_cache_keys(__name__)

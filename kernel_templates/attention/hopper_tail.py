@@ -14,8 +14,17 @@ from triton.experimental.gluon.language.nvidia.ampere import async_copy
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from nosa_tune.kernel_templates.attention.tail_jobs import load_job
-from nosa_tune.kernel_templates.hopper import load_gathered, load_tile, mma_layout, new_barriers, row_layout
-from nosa_tune.kernel_templates.layout import BLOCK
+from nosa_tune.kernel_templates.cache.layout import BLOCK
+from nosa_tune.kernel_templates.cache.view import Strided, locate
+from nosa_tune.kernel_templates.hopper import (
+    load_gathered,
+    load_part,
+    mma_layout,
+    new_barriers,
+    page_layout,
+    row_layout,
+)
+from nosa_tune.utils.fingerprint import settle_cache_keys
 
 ROWS = gl.constexpr(64)
 
@@ -69,7 +78,7 @@ def _gather(q: gl.tensor, rows: gl.tensor, wanted: gl.tensor, buffer: gl.shared_
 
 @gluon.jit(do_not_specialize=["part_rows"])
 def hopper_tail(
-    q: gl.tensor, pages: tma.tensor_descriptor, bias: gl.tensor, jobs: gl.tensor, filed: gl.tensor,
+    q: gl.tensor, k: tma.tensor_descriptor, v: tma.tensor_descriptor, bias: Strided, jobs: gl.tensor, filed: gl.tensor,
     part_out: gl.tensor, part_lse: gl.tensor, scale: float, part_rows: int,
     KV_HEADS: gl.constexpr, GROUP: gl.constexpr, DIM: gl.constexpr, TOKENS: gl.constexpr, HEADS: gl.constexpr,
     STAGES: gl.constexpr,
@@ -82,20 +91,20 @@ def hopper_tail(
     page, first, end = load_job(jobs, gl.program_id(0))
     if first == end:
         return
-    job = Job(filed, end, page % KV_HEADS)
+    job, home = Job(filed, end, page % KV_HEADS), page // KV_HEADS
 
-    keys = gl.allocate_shared_memory(pages.dtype, [BLOCK, DIM], pages.layout)
-    values = gl.allocate_shared_memory(pages.dtype, [BLOCK, DIM], pages.layout)
-    queries = gl.allocate_shared_memory(pages.dtype, [STAGES, ROWS, DIM], pages.layout)
+    keys = gl.allocate_shared_memory(k.dtype, [BLOCK, DIM], page_layout())
+    values = gl.allocate_shared_memory(v.dtype, [BLOCK, DIM], page_layout())
+    queries = gl.allocate_shared_memory(k.dtype, [STAGES, ROWS, DIM], page_layout())
     loaded = new_barriers(1, 1).index(0)
-    mbarrier.expect(loaded, 2 * pages.block_type.nbytes)
-    load_tile(pages, [2 * page * BLOCK, 0], loaded, keys)
-    load_tile(pages, [(2 * page + 1) * BLOCK, 0], loaded, values)
+    mbarrier.expect(loaded, k.block_type.nbytes + v.block_type.nbytes)
+    load_part(k, home, job.head, loaded, keys)
+    load_part(v, home, job.head, loaded, values)
     for ahead in gl.static_range(STAGES):
         start = first + ahead * TOKENS
         first_rows = _picked_rows(job, start, KV_HEADS, GROUP, HEADS, PLAIN)[0]
         _gather(q, first_rows, start < end, queries.index(ahead))
-    key_bias = gl.load(bias + page * BLOCK + gl.arange(0, BLOCK, gl.SliceLayout(0, LOGITS)))[None, :]
+    key_bias = gl.load(locate(bias, home, job.head) + gl.arange(0, BLOCK, gl.SliceLayout(0, LOGITS)))[None, :]
     mbarrier.wait(loaded, 0)
     mbarrier.invalidate(loaded)
     values.store(_shuffle(values.load(STORE)))
@@ -121,3 +130,6 @@ def hopper_tail(
         target = part_out + at.to(gl.int64)[:, None] * DIM + gl.arange(0, DIM, gl.SliceLayout(0, STORE))[None, :]
         out = gl.convert_layout(_shuffle(out), STORE, assert_trivial=True)
         gl.store(target, out, real[:, None], cache_modifier=".cs")
+
+
+settle_cache_keys(__name__)

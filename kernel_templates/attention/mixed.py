@@ -10,7 +10,6 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from nosa_tune.basics.gpu import Gpu
 from nosa_tune.kernel_templates.attention.block_tail import BlockTailConfig, attend_by_block
 from nosa_tune.kernel_templates.attention.core import attend_core
 from nosa_tune.kernel_templates.attention.per_token import PerToken
@@ -19,13 +18,15 @@ from nosa_tune.kernel_templates.attention.softmax import new_tally
 from nosa_tune.kernel_templates.attention.sparse import SparseAttention, attention_cost
 from nosa_tune.kernel_templates.attention.tile_config import GLUON, TileConfig
 from nosa_tune.kernel_templates.attention.union import unite
-from nosa_tune.kernel_templates.batch import Batch
-from nosa_tune.kernel_templates.budget import Budget
+from nosa_tune.kernel_templates.cache.batch import Batch
+from nosa_tune.kernel_templates.cache.layout import logit_scale
+from nosa_tune.kernel_templates.cache.view import KVView
 from nosa_tune.kernel_templates.examples import attention_inputs
-from nosa_tune.kernel_templates.layout import LayerKV, logit_scale
-from nosa_tune.kernel_templates.selection import Picks, Selection, random_scores
+from nosa_tune.kernel_templates.selection.budget import Budget
+from nosa_tune.kernel_templates.selection.picks import Picks, Selection, random_scores
 from nosa_tune.kernel_templates.template import Arguments, Config, Cost
 from nosa_tune.kernel_templates.workload import Workload
+from nosa_tune.utils.gpu import Gpu
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,7 @@ class Mixed(SparseAttention):
 
     def launch(
         self, config: MixedConfig,
-        q: Tensor, kv: LayerKV, batch: Batch, picks: Picks, budget: Budget, scale: float, out: Tensor, tally: Tensor,
+        q: Tensor, kv: KVView, batch: Batch, picks: Picks, budget: Budget, scale: float, out: Tensor, tally: Tensor,
     ) -> None:  # fmt: skip
         unions, tail = None, Partials.empty(0, q)
         if picks.tail.shape[2]:
@@ -69,7 +70,7 @@ class Mixed(SparseAttention):
     def reference(
         self,
         q: Tensor,
-        kv: LayerKV,
+        kv: KVView,
         batch: Batch,
         picks: Picks,
         budget: Budget,
@@ -86,20 +87,12 @@ class Mixed(SparseAttention):
     def example(self, workload: Workload, device: torch.device) -> Arguments:
         """Its query blocks go from full agreement to none, so that the best threshold is where both ways break even."""
         q, kv, batch = attention_inputs(workload, device)
-        if (scores := random_scores(kv, batch, workload.budget)) is not None:
+        if (scores := random_scores(kv.heads, batch, workload.budget)) is not None:
             common = torch.rand(len(batch.table), *scores.shape[1:], device=device)[batch.query_blocks]
             scores = common + scores * 2.0 ** (batch.query_blocks[:, None, None] * 7 % 16 * 0.625 - 7)
-        picks = Selection().reference(scores, kv, batch, workload.budget)
-        return (
-            q,
-            kv,
-            batch,
-            picks,
-            workload.budget,
-            logit_scale(workload.head_dim),
-            torch.empty_like(q),
-            new_tally(device),
-        )
+        picks = Selection().reference(scores, kv.block_importance(), batch, workload.budget)
+        scale = logit_scale(workload.head_dim)
+        return q, kv, batch, picks, workload.budget, scale, torch.empty_like(q), new_tally(device)
 
     def overwrites(self, arguments: Arguments) -> list[Tensor]:
         return [arguments[-2]]

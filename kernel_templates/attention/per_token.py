@@ -8,17 +8,18 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from nosa_tune.basics.gpu import Gpu
 from nosa_tune.kernel_templates.attention.reference import Partials, attend, block_mask, core_mask
-from nosa_tune.kernel_templates.attention.softmax import attend_blocks, attend_causal, start_softmax
+from nosa_tune.kernel_templates.attention.softmax import Pages, attend_blocks, attend_causal, start_softmax
 from nosa_tune.kernel_templates.attention.sparse import SparseAttention, attention_cost
-from nosa_tune.kernel_templates.batch import Batch
-from nosa_tune.kernel_templates.budget import Budget
-from nosa_tune.kernel_templates.layout import BLOCK_TOKENS, LayerKV
-from nosa_tune.kernel_templates.selection import Picks
+from nosa_tune.kernel_templates.cache.batch import Batch
+from nosa_tune.kernel_templates.cache.layout import BLOCK_TOKENS
+from nosa_tune.kernel_templates.cache.view import KVView, Strided, strided
+from nosa_tune.kernel_templates.selection.budget import Budget
+from nosa_tune.kernel_templates.selection.picks import Picks
 from nosa_tune.kernel_templates.template import Arguments, Config, Cost
 from nosa_tune.kernel_templates.tiles import MIN_ROWS, load_rows, locate_tile
 from nosa_tune.kernel_templates.workload import Workload
+from nosa_tune.utils.gpu import Gpu
 
 
 @dataclass(frozen=True)
@@ -33,16 +34,17 @@ class PerTokenConfig(Config):
 
 @triton.jit(do_not_specialize=["budget_total", "tail_size"])
 def _per_token(
-    q: tl.tensor, pages: tl.tensor_descriptor, bias: tl.tensor, shared: tl.tensor, tail: tl.tensor,
-    out: tl.tensor, lse: tl.tensor, table: tl.tensor, scale: float, budget_total: int, tail_size: int,
+    q: tl.tensor, k: tl.tensor_descriptor, v: tl.tensor_descriptor, bias: Strided, block_table: tl.tensor,
+    shared: tl.tensor, tail: tl.tensor, out: tl.tensor, lse: tl.tensor, table: tl.tensor,
+    scale: float, budget_total: int, tail_size: int,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, HEADS: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program: one token and KV head, against its tail and, if `shared` is given, its core."""
-    query_block, own, first_block, occupied, rows, positions, real = locate_tile(table, KV_HEADS, GROUP, 1, HEADS)
+    query_block, own, first_entry, occupied, rows, positions, real = locate_tile(table, KV_HEADS, GROUP, 1, HEADS)
     head, selects = tl.program_id(1), own >= budget_total
     if not occupied:
         return
-    queries, first_page = load_rows(q, rows, DIM, False), first_block * KV_HEADS + head
+    queries, pages = load_rows(q, rows, DIM, False), Pages(k, v, bias, block_table + first_entry, head)
     if shared is None:
         if not selects:
             return
@@ -50,22 +52,22 @@ def _per_token(
     else:
         core = shared + (query_block * KV_HEADS + head) * (budget_total - 1)
         count = tl.where(selects, budget_total - 1 - tail_size, own)
-        state = attend_causal(queries, positions, pages, bias, first_page, own, core, count, scale, KV_HEADS, True)
+        state = attend_causal(queries, positions, pages, own, core, count, scale, True)
     listed, picks = tail + tl.min(rows) // GROUP * tail_size, tl.where(selects, tail_size, 0)
-    top, total, acc = attend_blocks(state, queries, pages, bias, first_page, listed, picks, scale, KV_HEADS, True)
+    top, total, acc = attend_blocks(state, queries, pages, listed, picks, scale, True)
     tl.store(out + rows[:, None] * DIM + tl.arange(0, DIM)[None, :], acc / total[:, None], real[:, None])
     if lse is not None:
         tl.store(lse + rows, top + tl.log2(total), real)
 
 
 def _launch(
-    config: PerTokenConfig, q: Tensor, kv: LayerKV, batch: Batch, shared: Tensor | None, tail: Tensor,
+    config: PerTokenConfig, q: Tensor, kv: KVView, batch: Batch, shared: Tensor | None, tail: Tensor,
     budget: Budget, scale: float, out: Tensor, lse: Tensor | None,
 ) -> None:  # fmt: skip
     group = q.shape[1] // kv.heads
     _per_token[(len(batch.table) * BLOCK_TOKENS, kv.heads)](
-        q, kv.page_tiles(), kv.bias, shared, tail, out, lse, batch.table, scale, budget.total, budget.tail,
-        kv.heads, group, kv.head_dim, max(triton.next_power_of_2(group), MIN_ROWS),
+        q, *kv.page_tiles(), strided(kv.bias), kv.block_table, shared, tail, out, lse, batch.table,
+        scale, budget.total, budget.tail, kv.heads, group, kv.head_dim, max(triton.next_power_of_2(group), MIN_ROWS),
         num_warps=config.warps, num_stages=config.stages, enable_fp_fusion=True,
     )  # fmt: skip
 
@@ -73,7 +75,7 @@ def _launch(
 class Tail(SparseAttention):
     """Attention over each token's tail, as any number of partial results for `Core` to merge."""
 
-    def reference(self, q: Tensor, kv: LayerKV, batch: Batch, picks: Picks, budget: Budget, scale: float) -> Partials:
+    def reference(self, q: Tensor, kv: KVView, batch: Batch, picks: Picks, budget: Budget, scale: float) -> Partials:
         return attend(q, kv, batch, scale, block_mask(picks.tail, batch))
 
     def comparable(self, result: Partials) -> list[Tensor]:
@@ -88,7 +90,7 @@ class TokenTail(Tail):
     config = PerTokenConfig
 
     def launch(
-        self, config: PerTokenConfig, q: Tensor, kv: LayerKV, batch: Batch, picks: Picks, budget: Budget, scale: float
+        self, config: PerTokenConfig, q: Tensor, kv: KVView, batch: Batch, picks: Picks, budget: Budget, scale: float
     ) -> Partials:
         partials = Partials.empty(1, q)
         _launch(config, q, kv, batch, None, picks.tail, budget, scale, *partials)
@@ -103,12 +105,12 @@ class PerToken(SparseAttention):
 
     def launch(
         self, config: PerTokenConfig,
-        q: Tensor, kv: LayerKV, batch: Batch, picks: Picks, budget: Budget, scale: float, out: Tensor,
+        q: Tensor, kv: KVView, batch: Batch, picks: Picks, budget: Budget, scale: float, out: Tensor,
     ) -> None:  # fmt: skip
         _launch(config, q, kv, batch, *picks, budget, scale, out, None)
 
     def reference(
-        self, q: Tensor, kv: LayerKV, batch: Batch, picks: Picks, budget: Budget, scale: float, out: Tensor
+        self, q: Tensor, kv: KVView, batch: Batch, picks: Picks, budget: Budget, scale: float, out: Tensor
     ) -> None:
         out.copy_(attend(q, kv, batch, scale, core_mask(picks, batch, budget) | block_mask(picks.tail, batch)).out[0])
 

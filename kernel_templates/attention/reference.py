@@ -6,10 +6,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from nosa_tune.kernel_templates.batch import Batch
-from nosa_tune.kernel_templates.budget import Budget
-from nosa_tune.kernel_templates.layout import BLOCK_TOKENS, LOG2_E, LayerKV, blocks_for
-from nosa_tune.kernel_templates.selection import Picks
+from nosa_tune.kernel_templates.cache.batch import Batch
+from nosa_tune.kernel_templates.cache.layout import BLOCK_TOKENS, LOG2_E, blocks_for
+from nosa_tune.kernel_templates.cache.view import KVView
+from nosa_tune.kernel_templates.selection.budget import Budget
+from nosa_tune.kernel_templates.selection.picks import Picks
 
 
 class Partials(NamedTuple):
@@ -43,13 +44,13 @@ def core_mask(picks: Picks, batch: Batch, budget: Budget) -> Tensor:
     return core | (own < budget.total) | (torch.arange(batch.blocks, device=batch.device) == own)
 
 
-def attend(q: Tensor, kv: LayerKV, batch: Batch, scale: float, blocks: Tensor | None) -> Partials:
+def attend(q: Tensor, kv: KVView, batch: Batch, scale: float, blocks: Tensor | None) -> Partials:
     """Causal attention in float32, with the bias over the blocks in a mask, or with no bias over everything."""
     result, grouped = Partials.empty(1, q.float()), q.float().unflatten(1, (kv.heads, -1)) * (scale / LOG2_E)
     budget = 2**27 if q.is_cuda else 2**22  # logits at a time
     for piece_rows, piece in batch:
         whole = blocks_for(piece.stop) * BLOCK_TOKENS
-        k, v, bias = (_padded(x, whole) for x in kv.read(piece.first_block, piece.stop))
+        k, v, bias = (_padded(kv.read(part, piece.first_entry, piece.stop), whole) for part in (kv.k, kv.v, kv.bias))
         keys = piece.stop if blocks is None else max(int(blocks[piece_rows].sum(2).max()), 1) * BLOCK_TOKENS
         step = max(budget // (q.shape[1] * keys), 1)
         for start in range(piece_rows.start, piece_rows.stop, step):

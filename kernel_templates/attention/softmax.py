@@ -5,13 +5,16 @@ values to acc * 2 ** top. A *shifted* loop keeps `top` at the running maximum, a
 *unshifted* one leaves it at 0, which saves a maximum, a subtraction and a rescaling per tile.
 """
 
+from typing import NamedTuple
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from nosa_tune.kernel_templates.attention.union import picked
-from nosa_tune.kernel_templates.layout import BLOCK
+from nosa_tune.kernel_templates.cache.layout import BLOCK
+from nosa_tune.kernel_templates.cache.view import Strided, locate
 from nosa_tune.kernel_templates.tiles import out_of_range
 
 
@@ -26,17 +29,37 @@ def count_redone(tally: tl.tensor, real: tl.tensor) -> None:
     tl.atomic_add(tally + 1, tl.sum(real.to(tl.int32)), sem="relaxed")
 
 
-@triton.jit
-def load_page(pages: tl.tensor_descriptor, page: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    return pages.load([2 * page * BLOCK, 0]), pages.load([(2 * page + 1) * BLOCK, 0])
+class Pages(NamedTuple):
+    """One sequence's cache, for one KV head."""
+
+    keys: tl.tensor_descriptor
+    values: tl.tensor_descriptor
+    bias: Strided | None
+    homes: tl.tensor  # its part of the block table
+    head: tl.tensor
 
 
 @triton.jit
-def page_logits(queries: tl.tensor, keys: tl.tensor, bias: tl.tensor, page: tl.tensor, scale: float) -> tl.tensor:
+def load_page(part: tl.tensor_descriptor, home: tl.tensor, head: tl.tensor) -> tl.tensor:
+    return part.load([home, head, 0, 0]).reshape(BLOCK, part.block_shape[3])
+
+
+@triton.jit
+def page_logits(
+    queries: tl.tensor, keys: tl.tensor, bias: Strided, home: tl.tensor, head: tl.tensor, scale: float
+) -> tl.tensor:
     logits = tl.dot(queries, keys.T) * scale
     if bias is not None:
-        logits += tl.load(bias + page * BLOCK + tl.arange(0, BLOCK))[None, :]
+        logits += tl.load(locate(bias, home, head, tl.arange(0, BLOCK)))[None, :]
     return logits
+
+
+@triton.jit
+def meet_block(queries: tl.tensor, pages: Pages, block: tl.tensor, scale: float) -> tuple[tl.tensor, tl.tensor]:
+    """The logits for the sequence's nth block, and its values."""
+    home = tl.load(pages.homes + block)
+    keys, values = load_page(pages.keys, home, pages.head), load_page(pages.values, home, pages.head)
+    return page_logits(queries, keys, pages.bias, home, pages.head, scale), values
 
 
 @triton.jit
@@ -59,65 +82,57 @@ def absorb(state: tl.tuple, logits: tl.tensor, values: tl.tensor, SHIFTED: tl.co
 
 @triton.jit
 def attend_blocks(
-    state: tl.tuple, queries: tl.tensor, pages: tl.tensor_descriptor, bias: tl.tensor, first_page: tl.tensor,
-    listed: tl.tensor, count: tl.tensor, scale: float, KV_HEADS: tl.constexpr, SHIFTED: tl.constexpr,
+    state: tl.tuple, queries: tl.tensor, pages: Pages, listed: tl.tensor, count: tl.tensor, scale: float,
+    SHIFTED: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
     """Adds `count` whole blocks: those that `listed` points to or, if it is None, the sequence's first."""
     top, total, acc = state
     for index in range(count):
-        block = index if listed is None else tl.load(listed + index)
-        page = first_page + block * KV_HEADS
-        keys, values = load_page(pages, page)
-        top, total, acc = absorb((top, total, acc), page_logits(queries, keys, bias, page, scale), values, SHIFTED)
+        logits, values = meet_block(queries, pages, index if listed is None else tl.load(listed + index), scale)
+        top, total, acc = absorb((top, total, acc), logits, values, SHIFTED)
     return top, total, acc
 
 
 @triton.jit
 def attend_union(
-    state: tl.tuple, queries: tl.tensor, pages: tl.tensor_descriptor, bias: tl.tensor, first_page: tl.tensor,
-    entry: tl.tensor, token: tl.tensor, scale: float, KV_HEADS: tl.constexpr, SHIFTED: tl.constexpr,
+    state: tl.tuple, queries: tl.tensor, pages: Pages, entry: tl.tensor, token: tl.tensor, scale: float,
+    SHIFTED: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
     """Adds the blocks of any entry in `Unions`, each for the rows whose `token` of the tile picked it."""
     top, total, acc = state
     if entry is not None:
         for index in range(tl.load(entry)):
-            page = first_page + tl.load(entry + 2 * index + 1) * KV_HEADS
-            keys, values = load_page(pages, page)
+            logits, values = meet_block(queries, pages, tl.load(entry + 2 * index + 1), scale)
             wanted = picked(tl.load(entry + 2 * index + 2), token)[:, None]
-            logits = tl.where(wanted, page_logits(queries, keys, bias, page, scale), -float("inf"))
-            top, total, acc = absorb((top, total, acc), logits, values, SHIFTED)
+            top, total, acc = absorb((top, total, acc), tl.where(wanted, logits, -float("inf")), values, SHIFTED)
     return top, total, acc
 
 
 @triton.jit
 def attend_causal(
-    queries: tl.tensor, positions: tl.tensor, pages: tl.tensor_descriptor, bias: tl.tensor, first_page: tl.tensor,
-    own: tl.tensor, listed: tl.tensor, count: tl.tensor, scale: float, KV_HEADS: tl.constexpr, SHIFTED: tl.constexpr,
+    queries: tl.tensor, positions: tl.tensor, pages: Pages, own: tl.tensor, listed: tl.tensor, count: tl.tensor,
+    scale: float, SHIFTED: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
     """The queries' own block up to each one's position, then `count` earlier blocks as in `attend_blocks`."""
-    page, key_position = first_page + own * KV_HEADS, own * BLOCK + tl.arange(0, BLOCK)
-    keys, values = load_page(pages, page)
-    logits = page_logits(queries, keys, bias, page, scale)
+    key_position = own * BLOCK + tl.arange(0, BLOCK)
+    logits, values = meet_block(queries, pages, own, scale)
     logits = tl.where(key_position[None, :] <= positions[:, None], logits, -float("inf"))
     values = tl.where(key_position[:, None] <= tl.max(positions), values, 0.0)  # an unwritten slot may hold NaN
     state = absorb(start_softmax(queries, SHIFTED), logits, values, SHIFTED)
-    return attend_blocks(state, queries, pages, bias, first_page, listed, count, scale, KV_HEADS, SHIFTED)
+    return attend_blocks(state, queries, pages, listed, count, scale, SHIFTED)
 
 
 @triton.jit
 def attend_optimistically(
-    queries: tl.tensor, positions: tl.tensor, pages: tl.tensor_descriptor, bias: tl.tensor, first_page: tl.tensor,
-    own: tl.tensor, listed: tl.tensor, count: tl.tensor, entry: tl.tensor, token: tl.tensor, scale: float,
-    tally: tl.tensor, real: tl.tensor, KV_HEADS: tl.constexpr, SHIFTED: tl.constexpr,
+    queries: tl.tensor, positions: tl.tensor, pages: Pages, own: tl.tensor, listed: tl.tensor, count: tl.tensor,
+    entry: tl.tensor, token: tl.tensor, scale: float, tally: tl.tensor, real: tl.tensor, SHIFTED: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
     """`attend_causal` and any `attend_union`. An unshifted pass that leaves the safe range is redone shifted."""
-    state = attend_causal(queries, positions, pages, bias, first_page, own, listed, count, scale, KV_HEADS, SHIFTED)
-    top, total, acc = attend_union(state, queries, pages, bias, first_page, entry, token, scale, KV_HEADS, SHIFTED)
+    state = attend_causal(queries, positions, pages, own, listed, count, scale, SHIFTED)
+    top, total, acc = attend_union(state, queries, pages, entry, token, scale, SHIFTED)
     if not SHIFTED:  # noqa: SIM102 (this one is decided at compile time)
         if out_of_range(total):
             count_redone(tally, real)
-            state = attend_causal(
-                queries, positions, pages, bias, first_page, own, listed, count, scale, KV_HEADS, True
-            )
-            top, total, acc = attend_union(state, queries, pages, bias, first_page, entry, token, scale, KV_HEADS, True)
+            state = attend_causal(queries, positions, pages, own, listed, count, scale, True)
+            top, total, acc = attend_union(state, queries, pages, entry, token, scale, True)
     return top, total, acc

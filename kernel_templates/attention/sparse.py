@@ -2,9 +2,9 @@
 
 import torch
 
+from nosa_tune.kernel_templates.cache.layout import BLOCK_TOKENS, logit_scale
 from nosa_tune.kernel_templates.examples import HEAD_SHAPE, attention_inputs, positions_seen, query_bytes
-from nosa_tune.kernel_templates.layout import BLOCK_TOKENS, logit_scale
-from nosa_tune.kernel_templates.selection import Selection, random_scores
+from nosa_tune.kernel_templates.selection.picks import Selection, random_scores
 from nosa_tune.kernel_templates.template import Arguments, Cost, Template
 from nosa_tune.kernel_templates.workload import Workload
 
@@ -16,7 +16,9 @@ class SparseAttention(Template):
 
     def example(self, workload: Workload, device: torch.device) -> Arguments:
         q, kv, batch = attention_inputs(workload, device)
-        picks = Selection().reference(random_scores(kv, batch, workload.budget), kv, batch, workload.budget)
+        picks = Selection().reference(
+            random_scores(kv.heads, batch, workload.budget), kv.block_importance(), batch, workload.budget
+        )
         return q, kv, batch, picks, workload.budget, logit_scale(workload.head_dim)
 
 

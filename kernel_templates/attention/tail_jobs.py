@@ -12,8 +12,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from nosa_tune.kernel_templates.batch import Batch
-from nosa_tune.kernel_templates.layout import BLOCK, LayerKV, blocks_for
+from nosa_tune.kernel_templates.cache.batch import Batch
+from nosa_tune.kernel_templates.cache.layout import BLOCK, blocks_for
+from nosa_tune.kernel_templates.cache.view import KVView
 
 WIDTH = tl.constexpr(512)  # picks per program
 SIZES = ["size", "tail_size", "segment", "job_size", "blocks", "bins"]
@@ -21,14 +22,14 @@ SIZES = ["size", "tail_size", "segment", "job_size", "blocks", "bins"]
 
 @triton.jit
 def load_job(jobs: tl.tensor, index: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Its page, and where its picks start and end in `filed`. A spare job has none."""
+    """Its page, as home * KV heads + head, and where its picks start and end in `filed`. A spare job has none."""
     return tl.load(jobs + 3 * index), tl.load(jobs + 3 * index + 1), tl.load(jobs + 3 * index + 2)
 
 
 @triton.jit(do_not_specialize=SIZES)
 def _sort_picks(
-    tail: tl.tensor, slots: tl.tensor, positions: tl.tensor, places: tl.tensor, per_bin: tl.tensor,
-    jobs: tl.tensor, filed: tl.tensor,
+    tail: tl.tensor, slots: tl.tensor, positions: tl.tensor, block_table: tl.tensor, places: tl.tensor,
+    per_bin: tl.tensor, jobs: tl.tensor, filed: tl.tensor,
     size: int, tail_size: int, segment: int, job_size: int, blocks: int, bins: int,
     KV_HEADS: tl.constexpr, COUNTING: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -55,14 +56,14 @@ def _sort_picks(
         index, opens = tl.load(of_picks, real) + place, real & (place % job_size == 0)
         tl.store(filed + index, token << 16 | part, real)
         job = jobs + 3 * (tl.load(of_jobs, opens) - tl.load(per_bin + bins) + place // job_size)
-        tl.store(job, block * KV_HEADS + head, opens)
+        tl.store(job, tl.load(block_table + block, opens) * KV_HEADS + head, opens)
         tl.store(job + 1, index, opens)
         tl.store(job + 2, tl.minimum(index + job_size, tl.load(of_picks + 1, opens)), opens)
 
 
-def make_jobs(tail: Tensor, kv: LayerKV, batch: Batch, segment: int, job_size: int) -> tuple[Tensor, Tensor]:
+def make_jobs(tail: Tensor, kv: KVView, batch: Batch, segment: int, job_size: int) -> tuple[Tensor, Tensor]:
     """`jobs` for `load_job`, and `filed`: each pick as its token << 16 | its place in that token's tail."""
-    (tokens, heads, tail_size), blocks = tail.shape, len(kv.pages)
+    (tokens, heads, tail_size), blocks = tail.shape, len(kv.block_table)
     size, bins = tokens * tail_size, heads * triton.cdiv(tokens, segment) * blocks
     reachable_bins = heads * sum(
         (triton.cdiv(rows.stop, segment) - rows.start // segment) * blocks_for(piece.stop) for rows, piece in batch
@@ -72,7 +73,7 @@ def make_jobs(tail: Tensor, kv: LayerKV, batch: Batch, segment: int, job_size: i
 
     def run_pass(per_bin: Tensor, *, counting: bool) -> None:
         _sort_picks[(triton.cdiv(size, WIDTH.value), heads)](
-            tail, batch.slots, batch.positions, places, per_bin, jobs, filed,
+            tail, batch.slots, batch.positions, kv.block_table, places, per_bin, jobs, filed,
             size, tail_size, segment, job_size, blocks, bins, heads, counting, enable_fp_fusion=True,
         )  # fmt: skip
 

@@ -5,11 +5,11 @@ from typing import Literal
 
 import torch
 
-from nosa_tune.basics.gpu import Gpu
-from nosa_tune.kernel_templates.hopper import HOPPER
-from nosa_tune.kernel_templates.layout import BLOCK_TOKENS
+from nosa_tune.kernel_templates.cache.layout import BLOCK_TOKENS
 from nosa_tune.kernel_templates.template import Config
+from nosa_tune.kernel_templates.tiles import gluon_flaw
 from nosa_tune.kernel_templates.workload import Workload
+from nosa_tune.utils.gpu import Gpu
 
 
 @dataclass(frozen=True)
@@ -29,8 +29,8 @@ class TileConfig(Config):
         if self.q_in_registers and self.rows > 16 * min(self.warps, 8) and workload.head_dim > 64:
             return "q and the accumulator do not both fit the registers"
         if self.kernel == "gluon":
-            if gpu.arch != HOPPER or self != GLUON.but(stages=self.stages) or self.stages < 3:
-                return "the Gluon kernel is for Hopper, and has one shape"
+            if self != GLUON.but(stages=self.stages) or self.stages < 3:
+                return "the Gluon kernel has one shape"
             if not 2 <= workload.group <= 64:
                 return "the group size does not fill both warpgroups"
         elif self.stages > 4:
@@ -38,7 +38,7 @@ class TileConfig(Config):
         rows = self.stages * 2 * BLOCK_TOKENS + self.rows * (self.kernel == "gluon" or not self.q_in_registers)
         if rows * workload.head_dim * workload.dtype.itemsize > gpu.shared_memory:
             return "the tiles do not fit shared memory"
-        return None
+        return gluon_flaw(gpu) if self.kernel == "gluon" else None
 
 
 GLUON = TileConfig(kernel="gluon", rows=128, shifted=False, warps=8, stages=5)

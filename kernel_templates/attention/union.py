@@ -12,8 +12,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from nosa_tune.kernel_templates.batch import Batch, load_query_block
-from nosa_tune.kernel_templates.layout import BLOCK
+from nosa_tune.kernel_templates.cache.batch import Batch, load_query_block
+from nosa_tune.kernel_templates.cache.layout import BLOCK
 from nosa_tune.kernel_templates.tiles import Tile
 
 

@@ -8,10 +8,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from nosa_tune.kernel_templates.cache.layout import BLOCK, BLOCK_TOKENS
 from nosa_tune.kernel_templates.decode.examples import StepTemplate, typical_step
 from nosa_tune.kernel_templates.decode.selection import largest, random_list
-from nosa_tune.kernel_templates.decode.step import RECENT, RECENT_BLOCKS, Pool, Step, locate_head
-from nosa_tune.kernel_templates.layout import BLOCK, BLOCK_TOKENS
+from nosa_tune.kernel_templates.decode.step import RECENT, RECENT_BLOCKS, Listed, Pool, Step
 from nosa_tune.kernel_templates.overlap import await_previous, can_overlap
 from nosa_tune.kernel_templates.template import Arguments, Config, Cost
 from nosa_tune.kernel_templates.workload import Workload
@@ -30,17 +30,17 @@ class AdmitConfig(Config):
 
 @triton.jit(do_not_specialize=["length", "pool_slots", "blocks"])
 def _admit(
-    listed: tl.tensor, held: tl.tensor, last_used: tl.tensor, slot_of: tl.tensor, fetched: tl.tensor,
-    slots: tl.tensor, route: tl.tensor, count: tl.tensor, positions: tl.tensor, first_blocks: tl.tensor,
+    listed: tl.tensor, homes: tl.tensor, held: tl.tensor, last_used: tl.tensor, slot_of: tl.tensor, fetched: tl.tensor,
+    slots: tl.tensor, route: tl.tensor, count: tl.tensor, positions: tl.tensor,
     length: int, pool_slots: int, blocks: int, KV_HEADS: tl.constexpr, LENGTH: tl.constexpr, SLOTS: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program: one sequence and KV head. The nth missing block takes the nth of the slots that are given up."""
     await_previous()
-    _, head, position, first_block = locate_head(positions, first_blocks, KV_HEADS)
     program, nth, slot = tl.program_id(0), tl.arange(0, LENGTH), tl.arange(0, SLOTS)
     held, last_used, slot_of = held + program * pool_slots, last_used + program * pool_slots, slot_of + program * blocks
     block = tl.load(listed + program * length + nth, nth < length, -1)
-    pooled = (block >= 0) & (block <= position // BLOCK - RECENT)
+    pooled = (block >= 0) & (block <= tl.load(positions + program // KV_HEADS) // BLOCK - RECENT)
+    page = tl.load(homes + program * length + nth, pooled, 0).to(tl.int64) * KV_HEADS + program % KV_HEADS
     place = tl.load(slot_of + block, pooled, -1)
     now = tl.max(tl.load(last_used + slot, slot < pool_slots, 0)) + 1
     tl.debug_barrier()
@@ -57,7 +57,7 @@ def _admit(
     tl.debug_barrier()
 
     entry = route + 2 * (tl.cumsum(missing.to(tl.int32)) - 1)
-    tl.store(entry, (first_block + block) * KV_HEADS + head, missing)
+    tl.store(entry, page, missing)
     place = tl.where(missing, tl.load(entry + 1, missing, 0).to(tl.int32) - program * pool_slots, place)
     tl.store(held + place, block, missing)
     tl.store(last_used + place, now, missing)
@@ -79,19 +79,19 @@ class Admit(StepTemplate):
     config = AdmitConfig
     depends_on = ("kv_heads", "budget", "batch")
 
-    def launch(self, config: AdmitConfig, listed: Tensor, pool: Pool, step: Step) -> Admission:
-        (batch, heads, length), admission = listed.shape, _new_admission(listed)
+    def launch(self, config: AdmitConfig, listed: Listed, pool: Pool, step: Step) -> Admission:
+        (batch, heads, length), admission = listed.blocks.shape, _new_admission(listed.blocks)
         _admit[(batch * heads,)](
-            listed, *pool[1:], *admission, step.positions, step.first_blocks, length, pool.slots, step.blocks,
+            *listed, *pool[1:], *admission, step.positions, length, pool.slots, step.blocks,
             heads, triton.next_power_of_2(length), triton.next_power_of_2(pool.slots),
             num_warps=config.warps, launch_pdl=can_overlap(), enable_fp_fusion=True,
         )  # fmt: skip
         return admission
 
-    def reference(self, listed: Tensor, pool: Pool, step: Step) -> Admission:
-        heads, (slots, route, count) = listed.shape[1], _new_admission(listed)
-        for index, (first, position) in enumerate(step):
-            for head, blocks in enumerate(listed[index].long()):
+    def reference(self, listed: Listed, pool: Pool, step: Step) -> Admission:
+        heads, (slots, route, count) = pool.held.shape[1], _new_admission(listed.blocks)
+        for index, (_, position) in enumerate(step):
+            for head, blocks in enumerate(listed.blocks[index].long()):
                 held, last_used, slot_of, fetched = (table[index, head] for table in pool[1:])
                 pooled = (blocks >= 0) & (blocks <= position // BLOCK_TOKENS - RECENT_BLOCKS)
                 wanted, now = blocks[pooled], last_used.max() + 1
@@ -101,7 +101,8 @@ class Admit(StepTemplate):
                 slot_of[held[given_up][held[given_up] >= 0]] = -1
                 held[given_up], last_used[given_up], slot_of[missing] = missing.int(), now, given_up.int()
                 slots[index, head] = torch.where(pooled, slot_of[blocks], blocks.fmod(RECENT_BLOCKS))
-                pages = (first + missing) * heads + head, (index * heads + head) * pool.slots + given_up
+                homes = listed.homes[index, head][torch.isin(blocks, missing)].long()
+                pages = homes * heads + head, (index * heads + head) * pool.slots + given_up
                 route[int(count) :][: len(missing)] = torch.stack(pages, 1)
                 count += len(missing)
                 fetched += len(missing)

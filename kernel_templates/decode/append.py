@@ -1,4 +1,4 @@
-"""Everything that one new token adds to a layer: RoPE, cis, its K and V, and any window or block that it completes."""
+"""Everything that one new token adds to a layer: RoPE, cis, its K and V, and any window that it completes."""
 
 from dataclasses import dataclass, replace
 from typing import Literal
@@ -8,22 +8,15 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from nosa_tune.kernel_templates.batch import Batch, Piece
-from nosa_tune.kernel_templates.compress import Compress, block_importance
-from nosa_tune.kernel_templates.decode.examples import StepTemplate, random_partial_keys, typical_step
-from nosa_tune.kernel_templates.decode.step import (
-    RECENT,
-    RECENT_BLOCKS,
-    PartialKeys,
-    Pool,
-    Step,
-    locate_head,
-    page_start,
-)
+from nosa_tune.kernel_templates.cache.batch import Batch, Piece
+from nosa_tune.kernel_templates.cache.compress import Compress, mean_bias, window_tokens
+from nosa_tune.kernel_templates.cache.layout import BLOCK, BLOCK_TOKENS, CHANNELS, STRIDE, WINDOW
+from nosa_tune.kernel_templates.cache.rope_cis import Heads, HeadWeights, RopeCis, cis_bias, random_projections, rotate
+from nosa_tune.kernel_templates.cache.view import KVView, Strided, locate, strided
+from nosa_tune.kernel_templates.decode.examples import StepTemplate, typical_step, with_partial_keys
+from nosa_tune.kernel_templates.decode.step import RECENT, RECENT_BLOCKS, Pool, Step, locate_head
 from nosa_tune.kernel_templates.examples import HEAD_SHAPE
-from nosa_tune.kernel_templates.layout import BLOCK, BLOCK_TOKENS, CHANNELS, PER_BLOCK, STRIDE, WINDOW, LayerKV
 from nosa_tune.kernel_templates.overlap import await_previous, can_overlap
-from nosa_tune.kernel_templates.rope_cis import HeadWeights, RopeCis, cis_bias, random_projections, rotate
 from nosa_tune.kernel_templates.template import Arguments, Config, Cost
 from nosa_tune.kernel_templates.workload import Workload
 
@@ -33,120 +26,116 @@ class AppendConfig(Config):
     warps: Literal[1, 2, 4, 8] = 4
 
 
-@triton.jit(do_not_specialize=["slots"], do_not_specialize_on_alignment=["importance"])
+@triton.jit
 def _append(
-    projected: tl.tensor, rotation: tl.tensor, delta: tl.tensor, gain: tl.tensor,
-    q_norm: tl.tensor, k_norm: tl.tensor, eps: float, q: tl.tensor, forecasts: tl.tensor,
-    pages: tl.tensor, bias: tl.tensor, windows: tl.tensor, importance: tl.tensor, pool: tl.tensor,
-    partial_keys: tl.tensor, channels: tl.tensor, positions: tl.tensor, first_blocks: tl.tensor, slots: int,
-    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, FORECASTS: tl.constexpr, DIM: tl.constexpr,
+    q_in: Strided, k_in: Strided, v_in: Strided, forecasts_in: Strided, all_v: Strided, rotation: tl.tensor,
+    delta: tl.tensor, gain: tl.tensor, q_norm: tl.tensor, k_norm: tl.tensor, eps: float,
+    q: tl.tensor, forecasts: tl.tensor, k: Strided, v: Strided, bias: Strided, windows: Strided, importance: Strided,
+    pool_k: Strided, pool_v: Strided, partial_keys: Strided, channels: tl.tensor, step: tl.tuple,
+    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, FORECASTS: tl.constexpr, ALL_HEADS: tl.constexpr, DIM: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One program: one sequence and KV head. With a `pool`, `pages` is on the host, and is written but never read."""
+    """One program: one sequence and KV head. With a pool, K and V are on the host, and are written but never read."""
     await_previous()
-    sequence, head, position, first_block = locate_head(positions, first_blocks, KV_HEADS)
-    own, offset, channel = position // BLOCK, position % BLOCK, tl.arange(0, DIM)[None, :]
-    angles = rotation + sequence * DIM
-    q_in = projected + sequence * (GROUP + 2 + FORECASTS) * KV_HEADS * DIM
-    k_in = q_in + GROUP * KV_HEADS * DIM
-    v_in = k_in + KV_HEADS * DIM
+    row, head, position, homes = locate_head(step, KV_HEADS)
+    program, own, place, channel = tl.program_id(0), position // BLOCK, position % BLOCK, tl.arange(0, DIM)[None, :]
+    home = tl.load(homes + own)
 
-    member = tl.arange(0, triton.next_power_of_2(GROUP))[:, None]
-    q_out = q + (tl.program_id(0) * GROUP + member) * DIM
-    rotate(q_in + (head * GROUP + member) * DIM, q_out, member < GROUP, angles, q_norm, eps, DIM)
+    if GROUP > 0:
+        member = tl.arange(0, triton.next_power_of_2(GROUP))[:, None]
+        q_out = q + (program * GROUP + member) * DIM
+        rotate(locate(q_in, row, head * GROUP + member), q_out, member < GROUP, rotation, row, q_norm, eps, DIM)
     for nth in tl.static_range(FORECASTS):
-        out = forecasts + (nth * tl.num_programs(0) + tl.program_id(0)) * DIM
-        rotate(v_in + ((nth + 1) * KV_HEADS + head) * DIM, out, None, angles, None, eps, DIM)
+        out = forecasts + (nth * tl.num_programs(0) + program) * DIM
+        rotate(locate(forecasts_in, row, nth * KV_HEADS + head), out, None, rotation, row, None, eps, DIM)
 
-    page = (first_block + own) * KV_HEADS + head
-    first, second = rotate(
-        k_in + head * DIM, pages + page_start(page, DIM) + offset * DIM, None, angles, k_norm, eps, DIM
-    )
-    k, v = tl.join(first, second).T.reshape(1, DIM).to(pages.dtype.element_ty), tl.load(v_in + head * DIM + channel)
-    tl.store(pages + page_start(page, DIM) + (offset + BLOCK) * DIM + channel, v)
-    if pool is not None:
-        recent = pool + page_start(tl.program_id(0) * slots + own % RECENT, DIM)
-        tl.store(recent + offset * DIM + channel, k)
-        tl.store(recent + (offset + BLOCK) * DIM + channel, v)
+    first, second = rotate(locate(k_in, row, head), locate(k, home, head, place), None, rotation, row, k_norm, eps, DIM)
+    key = tl.join(first, second).T.reshape(1, DIM).to(k.data.dtype.element_ty)
+    value = tl.load(locate(v_in, row, head) + channel)
+    tl.store(locate(v, home, head, place) + channel, value)
+    if pool_k is not None:
+        tl.store(locate(pool_k, own % RECENT, program, place) + channel, key)
+        tl.store(locate(pool_v, own % RECENT, program, place) + channel, value)
     if delta is None:
-        tl.store(bias + page * BLOCK + offset, 0.0)
+        tl.store(locate(bias, home, head, place), 0.0)
     else:
-        column = tl.arange(0, triton.next_power_of_2(KV_HEADS) * DIM)
-        every_v = tl.load(v_in + column, column < KV_HEADS * DIM, 0.0).to(tl.float32)
-        logit = tl.sum(every_v * tl.load(delta + head * KV_HEADS * DIM + column, column < KV_HEADS * DIM, 0.0))
-        tl.store(bias + page * BLOCK + offset, cis_bias(logit, tl.load(gain + head)))
+        source = tl.arange(0, triton.next_power_of_2(ALL_HEADS))[:, None]
+        values = tl.load(locate(all_v, row, source) + channel, source < ALL_HEADS, 0.0).to(tl.float32)
+        logit = tl.sum(values * tl.load(delta + (head * ALL_HEADS + source) * DIM + channel, source < ALL_HEADS, 0.0))
+        tl.store(locate(bias, home, head, place), cis_bias(logit, tl.load(gain + head)))
     if channels is not None:
         kept = tl.arange(0, CHANNELS)
-        basis = tl.load(channels + (tl.program_id(0) * DIM + channel) * CHANNELS + kept[:, None]).to(tl.float32)
-        tl.store(partial_keys + (page * BLOCK + offset) * CHANNELS + kept, tl.sum(basis * k.to(tl.float32), 1))
+        basis = tl.load(channels + (program * DIM + channel) * CHANNELS + kept[:, None]).to(tl.float32)
+        tl.store(locate(partial_keys, home, head, place) + kept, tl.sum(basis * key.to(tl.float32), 1))
 
-    if (position % STRIDE == STRIDE - 1) & (position >= WINDOW - 1):
+    if position % STRIDE == STRIDE - 1:
         tl.debug_barrier()  # other threads stored the newest key and bias
-        token = position - tl.arange(0, WINDOW)[:, None]
-        if pool is None:
-            rows = pages + page_start((first_block + token // BLOCK) * KV_HEADS + head, DIM)
+        window = place // STRIDE + tl.zeros([1, 1], tl.int32)
+        token_home, token_place, exists = window_tokens(homes, own, window)
+        if pool_k is None:
+            keys = locate(k, token_home, head, token_place)
         else:
-            rows = pool + page_start(tl.program_id(0) * slots + token // BLOCK % RECENT, DIM)
-        mean = tl.sum(tl.load(rows + token % BLOCK * DIM + channel).to(tl.float32), 0, keep_dims=True) / WINDOW
-        window = first_block * PER_BLOCK + position // STRIDE - 1
-        tl.store(windows + (window * KV_HEADS + head) * DIM + channel, mean)
-        if offset == STRIDE - 1:
-            finished = block_importance(bias, first_block, own - 1, head, KV_HEADS)
-            tl.store(importance + (first_block + own - 1) * KV_HEADS + head, finished)
+            keys = locate(pool_k, (own + (token_place > place)) % RECENT, program, token_place)
+        total = tl.sum(tl.load(keys[:, :, None] + channel[None, :, :], exists[:, :, None], 0.0).to(tl.float32), 1)
+        tl.store(locate(windows, home, head, window) + channel, total / WINDOW)
+        tl.store(locate(importance, home, head, window), mean_bias(locate(bias, token_home, head, token_place), exists))
 
 
 class Append(StepTemplate):
-    """Takes what `RopeCis` does, and returns q and the forecasts, which are [0 to 2, batch, kv_heads, head_dim]."""
+    """Takes what `RopeCis` does, and returns q and the forecasts, which are [0 to 2, batch, kv_heads, head_dim].
+
+    With InfiniGen's `channels`, it also adds the key along those to the view's summaries.
+    """
 
     name = "append"
     config = AppendConfig
     depends_on = (*HEAD_SHAPE, "qk_norm", "batch")
 
     def launch(
-        self, config: AppendConfig, projected: Tensor, rotation: Tensor, weights: HeadWeights,
-        kv: LayerKV, step: Step, q_heads: int, pool: Pool | None, partial: PartialKeys | None,
+        self, config: AppendConfig, heads: Heads, rotation: Tensor | None, weights: HeadWeights,
+        kv: KVView, step: Step, pool: Pool | None = None, channels: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:  # fmt: skip
-        batch, heads, dim = projected.shape
-        q = projected.new_empty(batch, q_heads, dim)
-        forecasts = projected.new_empty((heads - q_heads) // kv.heads - 2, batch, kv.heads, dim)
-        _append[(batch * kv.heads,)](
-            projected, rotation, *weights, q, forecasts, kv.pages, kv.bias, kv.windows, kv.importance,
-            pool and pool.pages, *(partial or (None, None)), step.positions, step.first_blocks,
-            pool.slots if pool else 0, kv.heads, q_heads // kv.heads, len(forecasts), dim,
-            num_warps=config.warps, launch_pdl=can_overlap(), enable_fp_fusion=True,
+        q = heads.q.new_empty(heads.q.shape)
+        forecasts = q.new_empty(heads.forecasts.shape[1] // kv.heads, len(q), kv.heads, kv.head_dim)
+        _append[(len(q) * kv.heads,)](
+            *map(strided, heads), rotation, *weights, q, forecasts,
+            *map(strided, (kv.k, kv.v, kv.bias, kv.windows, kv.importance)),
+            *map(strided, pool.parts()) if pool else (None, None), None if channels is None else strided(kv.kept()),
+            channels, step.over(kv), kv.heads, q.shape[1] // kv.heads, len(forecasts), heads.all_v.shape[1],
+            kv.head_dim, num_warps=config.warps, launch_pdl=can_overlap(), enable_fp_fusion=True,
         )  # fmt: skip
         return q, forecasts
 
     def reference(
-        self, projected: Tensor, rotation: Tensor, weights: HeadWeights,
-        kv: LayerKV, step: Step, q_heads: int, pool: Pool | None, partial: PartialKeys | None,
+        self, heads: Heads, rotation: Tensor | None, weights: HeadWeights,
+        kv: KVView, step: Step, pool: Pool | None = None, channels: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:  # fmt: skip
-        batch = Batch(tuple(Piece(first, position, position + 1) for first, position in step), projected.device)
-        q, forecasts = RopeCis().reference(projected, rotation, weights, kv, batch, q_heads)
+        batch = Batch(tuple(Piece(first, position, position + 1) for first, position in step), heads.k.device)
+        q, forecasts = RopeCis().reference(heads, rotation, weights, kv, batch)
         Compress().reference(kv, batch)
         for index, (first, position) in enumerate(step):
-            own, offset = divmod(position, BLOCK_TOKENS)
-            new = kv.pages[first + own, :, :, offset]
+            own, place = divmod(position, BLOCK_TOKENS)
+            new = int(kv.block_table[first + own]), slice(None), place
             if pool:
-                pool.pages[index, :, own % RECENT_BLOCKS, :, offset] = new
-            if partial:
-                kept = torch.einsum("gd,gdc->gc", new[:, 0].float(), partial.channels[index].float())
-                partial.keys[first + own, :, offset] = kept
+                pool.pages[index, :, own % RECENT_BLOCKS, :, place] = torch.stack([kv.k[new], kv.v[new]], 1)
+            if channels is not None:
+                kv.kept()[new] = torch.einsum("gd,gdc->gc", kv.k[new].float(), channels[index].float())
         return q, forecasts.unflatten(1, (-1, kv.heads)).transpose(0, 1).contiguous()
 
     def example(self, workload: Workload, device: torch.device) -> Arguments:
         kv, step = typical_step(replace(workload, keys=512), device)
+        kv, channels = with_partial_keys(workload, kv)
         inputs = random_projections(workload, device, len(step), forecast_heads=workload.kv_heads)
-        return *inputs, kv, step, workload.q_heads, None, random_partial_keys(workload, kv)
+        return *inputs, kv, step, None, channels
 
     def overwrites(self, arguments: Arguments) -> list[Tensor]:
-        kv, partial = arguments[3], arguments[-1]
-        return [kv.pages, kv.bias, kv.windows, kv.importance, partial.keys]
+        kv: KVView = arguments[3]
+        return [kv.k, kv.v, kv.bias, kv.windows, kv.importance, kv.kept()]
 
     def restore(self, arguments: Arguments) -> None:
         """The windows need the earlier keys. Small ones leave the new token most of the say in the error."""
-        kv: LayerKV = arguments[3]
-        for tensor in (kv.pages, kv.bias):
-            tensor.copy_(torch.arange(tensor.numel(), device=tensor.device).view_as(tensor) % 251 / 2**14)
+        kv: KVView = arguments[3]
+        for tensor in (kv.k, kv.bias):
+            tensor.copy_(torch.arange(tensor.numel(), device=tensor.device).view(tensor.shape) % 251 / 2**14)
 
     def cost(self, workload: Workload) -> Cost:
         elements = workload.batch * (workload.q_heads + 3 * workload.kv_heads) * workload.head_dim

@@ -8,18 +8,19 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from nosa_tune.basics.gpu import Gpu
 from nosa_tune.kernel_templates.attention.softmax import absorb, page_logits, start_softmax
-from nosa_tune.kernel_templates.budget import Budget
+from nosa_tune.kernel_templates.cache.layout import BLOCK, BLOCK_TOKENS, LOG2_E, logit_scale
+from nosa_tune.kernel_templates.cache.view import KVView, Strided, locate, strided
 from nosa_tune.kernel_templates.decode.examples import StepTemplate, cached_keys, typical_step
 from nosa_tune.kernel_templates.decode.selection import random_list
-from nosa_tune.kernel_templates.decode.step import RECENT, RECENT_BLOCKS, Pool, Step, locate_head, page_start
+from nosa_tune.kernel_templates.decode.step import RECENT, RECENT_BLOCKS, Pool, Step, locate_head
 from nosa_tune.kernel_templates.examples import HEAD_SHAPE, randn
-from nosa_tune.kernel_templates.layout import BLOCK, BLOCK_TOKENS, LOG2_E, LayerKV, logit_scale
 from nosa_tune.kernel_templates.overlap import await_previous, can_overlap
+from nosa_tune.kernel_templates.selection.budget import Budget
 from nosa_tune.kernel_templates.template import Arguments, Config, Cost
 from nosa_tune.kernel_templates.tiles import MIN_ROWS, load_rows
 from nosa_tune.kernel_templates.workload import Workload, multiprocessors
+from nosa_tune.utils.gpu import Gpu
 
 MOST_SPLITS = 128
 
@@ -36,39 +37,34 @@ class SplitConfig(Config):
 
 
 @triton.jit
-def _load_page(pages: tl.tensor, page: tl.tensor, DIM: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+def _load_page(part: Strided, home: tl.tensor, head: tl.tensor, DIM: tl.constexpr) -> tl.tensor:
     """By pointer, since dense attention with offload reads the host's memory."""
-    start, row = pages + page_start(page, DIM), tl.arange(0, BLOCK)
-    return load_rows(start, row, DIM, False), load_rows(start, row + BLOCK, DIM, False)
+    return tl.load(locate(part, home, head) + (tl.arange(0, BLOCK)[:, None] * part.row + tl.arange(0, DIM)[None, :]))
 
 
-@triton.jit(do_not_specialize=["length", "pool_slots"])
+@triton.jit(do_not_specialize=["length"])
 def _attend_split(
-    q: tl.tensor, pages: tl.tensor, bias: tl.tensor, listed: tl.tensor, slots: tl.tensor,
-    part_out: tl.tensor, part_lse: tl.tensor, positions: tl.tensor, first_blocks: tl.tensor,
-    scale: float, length: int, pool_slots: int,
+    q: tl.tensor, k: Strided, v: Strided, bias: Strided, listed: tl.tensor, slots: tl.tensor,
+    part_out: tl.tensor, part_lse: tl.tensor, step: tl.tuple, scale: float, length: int,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, HEADS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One program: one group against its share of the `listed` blocks, or of all. With `slots`, `pages` is a pool."""
+    """One program: one group against its share of the `listed` homes, or of all. With `slots`, K and V are a pool's."""
     await_previous()
-    _, head, position, first_block = locate_head(positions, first_blocks, KV_HEADS)
+    _, head, position, homes = locate_head(step, KV_HEADS)
     program, split, splits = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
-    own, member = position // BLOCK, tl.arange(0, HEADS)
+    own, member, column = position // BLOCK, tl.arange(0, HEADS), head if slots is None else program
     queries = load_rows(q, program * GROUP + tl.minimum(member, GROUP - 1), DIM, False)
-    count = tl.minimum(own, length)
+    count, own_home = tl.minimum(own, length), tl.load(homes + own)
     top, total, acc = start_softmax(queries, True)
     for index in range(split * count // splits, (split + 1) * count // splits):
-        block = index if listed is None else tl.load(listed + program * length + index)
-        home = (first_block + block) * KV_HEADS + head
-        page = home if slots is None else program * pool_slots + tl.load(slots + program * length + index)
-        keys, values = _load_page(pages, page, DIM)
-        top, total, acc = absorb((top, total, acc), page_logits(queries, keys, bias, home, scale), values, True)
+        home = tl.load(homes + index if listed is None else listed + program * length + index)
+        at = home if slots is None else tl.load(slots + program * length + index)
+        keys, values = _load_page(k, at, column, DIM), _load_page(v, at, column, DIM)
+        top, total, acc = absorb((top, total, acc), page_logits(queries, keys, bias, home, head, scale), values, True)
     if split == 0:  # whose share is rounded down
-        own_home, written = (first_block + own) * KV_HEADS + head, tl.arange(0, BLOCK) <= position % BLOCK
-        own_keys, own_values = _load_page(
-            pages, own_home if slots is None else program * pool_slots + own % RECENT, DIM
-        )
-        logits = tl.where(written[None, :], page_logits(queries, own_keys, bias, own_home, scale), -float("inf"))
+        own_at, written = own_home if slots is None else own % RECENT, tl.arange(0, BLOCK) <= position % BLOCK
+        own_keys, own_values = _load_page(k, own_at, column, DIM), _load_page(v, own_at, column, DIM)
+        logits = tl.where(written[None, :], page_logits(queries, own_keys, bias, own_home, head, scale), -float("inf"))
         top, total, acc = absorb((top, total, acc), logits, tl.where(written[:, None], own_values, 0.0), True)
 
     row, real = (program * GROUP + member) * splits + split, member < GROUP
@@ -92,16 +88,16 @@ def _merge_splits(
 
 
 def _launch(
-    config: SplitConfig, q: Tensor, kv: LayerKV, step: Step, scale: float,
+    config: SplitConfig, q: Tensor, kv: KVView, step: Step, scale: float, out: Tensor,
     listed: Tensor | None = None, pool: Pool | None = None, slots: Tensor | None = None,
-) -> Tensor:  # fmt: skip
+) -> None:  # fmt: skip
     (batch, q_heads, dim), length = q.shape, step.blocks if listed is None else listed.shape[2]
     splits = max(min(config.programs * multiprocessors(q.device) // (batch * kv.heads), length, MOST_SPLITS), 1)
     part_out = q.new_empty(batch, q_heads, splits, dim, dtype=torch.float32)
-    part_lse, out, group = part_out.new_empty(batch, q_heads, splits), torch.empty_like(q), q_heads // kv.heads
+    part_lse, group = part_out.new_empty(batch, q_heads, splits), q_heads // kv.heads
     _attend_split[batch * kv.heads, splits](
-        q, (pool or kv).pages, None if listed is None else kv.bias, listed, slots, part_out, part_lse,
-        step.positions, step.first_blocks, scale, length, pool.slots if pool else 0,
+        q, *map(strided, pool.parts() if pool else (kv.k, kv.v)), None if listed is None else strided(kv.bias),
+        listed, slots, part_out, part_lse, step.over(kv), scale, length,
         kv.heads, group, dim, max(triton.next_power_of_2(group), MIN_ROWS),
         num_warps=config.warps, num_stages=config.stages, launch_pdl=can_overlap(), enable_fp_fusion=True,
     )  # fmt: skip
@@ -109,15 +105,25 @@ def _launch(
         part_out, part_lse, out, splits, dim, triton.next_power_of_2(splits),
         launch_pdl=can_overlap(), enable_fp_fusion=True,
     )  # fmt: skip
-    return out
 
 
-def _attend(q: Tensor, pages: Tensor, bias: Tensor | float, position: int, scale: float) -> Tensor:
-    """One group against pages [n, 2, 64, head_dim], of which the last is the token's own."""
-    seen = (len(pages) - 1) * BLOCK_TOKENS + position % BLOCK_TOKENS + 1
-    keys, values = pages.float().transpose(0, 1).flatten(1, 2)[:, :seen]
-    logits = q.float() @ keys.T * scale + (bias.flatten()[:seen] if isinstance(bias, Tensor) else bias)
-    return (logits / LOG2_E).softmax(1) @ values
+def _reference(
+    q: Tensor, kv: KVView, step: Step, scale: float, out: Tensor,
+    listed: Tensor | None = None, pool: Pool | None = None, slots: Tensor | None = None,
+) -> None:  # fmt: skip
+    for index, (first, position) in enumerate(step):
+        own, homes = position // BLOCK_TOKENS, kv.homes(first, position + 1).tolist()
+        for head, (group, target) in enumerate(zip(q[index].chunk(kv.heads), out[index].chunk(kv.heads), strict=True)):
+            chosen = homes if listed is None else [*listed[index, head, :own].tolist(), homes[-1]]
+            parts = [kv.k[chosen, head], kv.v[chosen, head]]
+            if pool and slots is not None:
+                parts = [*pool.pages[index, head, [*slots[index, head, :own].tolist(), own % RECENT_BLOCKS]].unbind(1)]
+            seen = (len(chosen) - 1) * BLOCK_TOKENS + position % BLOCK_TOKENS + 1
+            keys, values = (part.flatten(0, 1)[:seen].to(q.device, torch.float32) for part in parts)
+            logits = group.float() @ keys.T * scale + (
+                0.0 if listed is None else kv.bias[chosen, head].flatten()[:seen]
+            )
+            target.copy_((logits / LOG2_E).softmax(1) @ values)
 
 
 class SplitAttention(StepTemplate):
@@ -126,27 +132,25 @@ class SplitAttention(StepTemplate):
     def starting_points(self) -> list[Config]:
         return [SplitConfig(), SplitConfig(stages=3), SplitConfig(stages=5), SplitConfig(programs=1, stages=7)]
 
+    def overwrites(self, arguments: Arguments) -> list[Tensor]:
+        return [arguments[4]]
+
 
 class StepDense(SplitAttention):
-    """q [batch, q_heads, head_dim] -> the same, over every key and with no bias."""
+    """From q [batch, q_heads, head_dim] to `out`, over every key and with no bias."""
 
     name = "step_dense"
     depends_on = (*HEAD_SHAPE, "batch", "keys")
 
-    def launch(self, config: SplitConfig, q: Tensor, kv: LayerKV, step: Step, scale: float) -> Tensor:
-        return _launch(config, q, kv, step, scale)
+    def launch(self, config: SplitConfig, q: Tensor, kv: KVView, step: Step, scale: float, out: Tensor) -> None:
+        _launch(config, q, kv, step, scale, out)
 
-    def reference(self, q: Tensor, kv: LayerKV, step: Step, scale: float) -> Tensor:
-        out = [
-            _attend(group, kv.pages[first : first + position // BLOCK_TOKENS + 1, head], 0.0, position, scale)
-            for queries, (first, position) in zip(q, step, strict=True)
-            for head, group in enumerate(queries.chunk(kv.heads))
-        ]
-        return torch.stack(out).view_as(q).to(q.dtype)
+    def reference(self, q: Tensor, kv: KVView, step: Step, scale: float, out: Tensor) -> None:
+        _reference(q, kv, step, scale, out)
 
     def example(self, workload: Workload, device: torch.device) -> Arguments:
         q = randn(workload, device, workload.batch, workload.q_heads, workload.head_dim)
-        return q, *typical_step(workload, device), logit_scale(workload.head_dim)
+        return q, *typical_step(workload, device), logit_scale(workload.head_dim), torch.empty_like(q)
 
     def cost(self, workload: Workload) -> Cost:
         return _cost(workload, None)
@@ -159,29 +163,20 @@ class StepAttention(SplitAttention):
     depends_on = (*HEAD_SHAPE, "budget", "batch", "keys")
 
     def launch(
-        self, config: SplitConfig,
-        q: Tensor, kv: LayerKV, step: Step, scale: float, listed: Tensor, pool: Pool | None, slots: Tensor | None,
-    ) -> Tensor:  # fmt: skip
-        return _launch(config, q, kv, step, scale, listed, pool, slots)
+        self, config: SplitConfig, q: Tensor, kv: KVView, step: Step, scale: float, out: Tensor,
+        homes: Tensor, pool: Pool | None, slots: Tensor | None,
+    ) -> None:  # fmt: skip
+        _launch(config, q, kv, step, scale, out, homes, pool, slots)
 
     def reference(
-        self, q: Tensor, kv: LayerKV, step: Step, scale: float, listed: Tensor, pool: Pool | None, slots: Tensor | None
-    ) -> Tensor:
-        out = []
-        for index, (first, position) in enumerate(step):
-            own = position // BLOCK_TOKENS
-            for head, group in enumerate(q[index].chunk(kv.heads)):
-                blocks = [first + block for block in (*listed[index, head, :own].tolist(), own)]
-                if pool and slots is not None:
-                    pages = pool.pages[index, head, [*slots[index, head, :own].tolist(), own % RECENT_BLOCKS]]
-                else:
-                    pages = kv.pages[blocks, head]
-                out.append(_attend(group, pages, kv.bias[blocks, head], position, scale))
-        return torch.stack(out).view_as(q).to(q.dtype)
+        self, q: Tensor, kv: KVView, step: Step, scale: float, out: Tensor,
+        homes: Tensor, pool: Pool | None, slots: Tensor | None,
+    ) -> None:  # fmt: skip
+        _reference(q, kv, step, scale, out, homes, pool, slots)
 
     def example(self, workload: Workload, device: torch.device) -> Arguments:
-        q, kv, step, scale = StepDense().example(workload, device)
-        return q, kv, step, scale, random_list(workload, kv, step), None, None
+        q, kv, step, scale, out = StepDense().example(workload, device)
+        return q, kv, step, scale, out, random_list(workload, kv, step).homes, None, None
 
     def cost(self, workload: Workload) -> Cost:
         return _cost(workload, workload.budget)

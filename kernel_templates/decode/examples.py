@@ -1,11 +1,15 @@
 """Realistic inputs that several decode templates share."""
 
-import torch
+from dataclasses import replace
 
-from nosa_tune.kernel_templates.batch import Batch, Piece
-from nosa_tune.kernel_templates.decode.step import PartialKeys, Step
+import torch
+from torch import Tensor
+
+from nosa_tune.kernel_templates.cache.batch import Batch, Piece
+from nosa_tune.kernel_templates.cache.layout import BLOCK_TOKENS, PARTIAL_CHANNELS, blocks_for
+from nosa_tune.kernel_templates.cache.view import KVView
+from nosa_tune.kernel_templates.decode.step import Step
 from nosa_tune.kernel_templates.examples import randn, random_cache
-from nosa_tune.kernel_templates.layout import BLOCK_TOKENS, PARTIAL_CHANNELS, LayerKV, blocks_for
 from nosa_tune.kernel_templates.template import Template
 from nosa_tune.kernel_templates.workload import Workload
 
@@ -19,18 +23,19 @@ def typical_positions(workload: Workload) -> list[int]:
     return [max(workload.keys - 1 - 48 * (index % 8), 0) for index in range(workload.batch)]
 
 
-def typical_step(workload: Workload, device: torch.device) -> tuple[LayerKV, Step]:
+def typical_step(workload: Workload, device: torch.device) -> tuple[KVView, Step]:
     blocks = blocks_for(workload.keys)
-    first_blocks = [index * blocks for index in range(workload.batch)]
-    kv = random_cache(workload, Batch((Piece(first_blocks[-1], 0, workload.keys),), device))
-    return kv, Step.at(typical_positions(workload), first_blocks, blocks, device)
+    first_entries = [index * blocks for index in range(workload.batch)]
+    kv = random_cache(workload, Batch((Piece(first_entries[-1], 0, workload.keys),), device))
+    return kv, Step.at(typical_positions(workload), first_entries, blocks, device)
 
 
-def random_partial_keys(workload: Workload, kv: LayerKV) -> PartialKeys:
+def with_partial_keys(workload: Workload, kv: KVView) -> tuple[KVView, Tensor]:
+    """InfiniGen's summaries in the view, and each sequence's channels [batch, kv_heads, head_dim, 32]."""
     device, heads = kv.bias.device, workload.kv_heads
     channels = randn(workload, device, workload.batch, heads, workload.head_dim, PARTIAL_CHANNELS)
-    keys = randn(workload, device, len(kv.pages), heads, BLOCK_TOKENS, PARTIAL_CHANNELS)
-    return PartialKeys(keys, channels * workload.head_dim**-0.5)
+    keys = randn(workload, device, len(kv.k), heads, BLOCK_TOKENS, PARTIAL_CHANNELS)
+    return replace(kv, summaries=keys), channels * workload.head_dim**-0.5
 
 
 def cached_keys(workload: Workload) -> int:

@@ -7,13 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nosa_tune.kernel_templates.batch import upload
+from nosa_tune.kernel_templates.cache.batch import upload
+from nosa_tune.kernel_templates.cache.layout import BLOCK_TOKENS
+from nosa_tune.kernel_templates.cache.pinned import host_empty
+from nosa_tune.kernel_templates.cache.transfer import move_pages
 from nosa_tune.kernel_templates.decode.examples import StepTemplate
 from nosa_tune.kernel_templates.examples import randn
-from nosa_tune.kernel_templates.layout import BLOCK_TOKENS
-from nosa_tune.kernel_templates.pinned import host_empty
 from nosa_tune.kernel_templates.template import Arguments, Config, Cost
-from nosa_tune.kernel_templates.transfer import move_pages
 from nosa_tune.kernel_templates.workload import Workload
 
 

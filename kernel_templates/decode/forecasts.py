@@ -1,4 +1,4 @@
-"""A step's window scores from a forecast: one vector per KV head, made a layer early.
+"""A step's block scores from a forecast: one vector per KV head, made a layer early.
 
 They read nothing that the step's own token adds, so they can run before their layer does.
 """
@@ -11,20 +11,22 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from nosa_tune.kernel_templates.decode.examples import StepTemplate, cached_keys, random_partial_keys, typical_step
-from nosa_tune.kernel_templates.decode.step import PartialKeys, Step, locate_head, scored_windows
-from nosa_tune.kernel_templates.examples import randn
-from nosa_tune.kernel_templates.layout import (
+from nosa_tune.kernel_templates.cache.layout import (
     BLOCK,
+    BLOCK_TOKENS,
     CHANNELS,
     PARTIAL_CHANNELS,
     PER_BLOCK,
     STRIDE,
     STRIDE_TOKENS,
     WINDOWS_PER_BLOCK,
-    LayerKV,
 )
+from nosa_tune.kernel_templates.cache.view import KVView, Strided, locate, strided
+from nosa_tune.kernel_templates.decode.examples import StepTemplate, cached_keys, typical_step, with_partial_keys
+from nosa_tune.kernel_templates.decode.step import RECENT, Step, locate_head, scored_blocks
+from nosa_tune.kernel_templates.examples import randn
 from nosa_tune.kernel_templates.overlap import await_previous, can_overlap
+from nosa_tune.kernel_templates.selection.pooling import pool
 from nosa_tune.kernel_templates.template import Arguments, Config, Cost
 from nosa_tune.kernel_templates.tiles import load_rows
 from nosa_tune.kernel_templates.workload import Workload
@@ -37,45 +39,53 @@ class ForecastConfig(Config):
 
 
 @triton.jit
-def _tile_of_windows(position: tl.tensor, WINDOWS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """Whether this program has any windows, and which. Padding repeats the last, which spares every mask."""
-    first, end = tl.program_id(1) * WINDOWS, (position // BLOCK - 1) * PER_BLOCK
-    return first < end, tl.minimum(first + tl.arange(0, WINDOWS), end - 1)
+def _tile_of_blocks(position: tl.tensor, BLOCKS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Whether this program has any blocks, and which. Padding repeats the last, which spares every mask."""
+    first, end = tl.program_id(1) * BLOCKS, position // BLOCK + 1 - RECENT
+    return first < end, tl.minimum(first + tl.arange(0, BLOCKS), end - 1)
+
+
+@triton.jit
+def _products(rows: tl.tensor, vector: tl.tensor) -> tl.tensor:
+    """Of a vector with the rows that a matrix of pointers leads to."""
+    return tl.sum(tl.load(rows[:, :, None] + tl.arange(0, vector.shape[0])[None, None, :]) * vector[None, None, :], 2)
 
 
 @triton.jit(do_not_specialize=["width"])
 def _step_forecast(
-    forecast: tl.tensor, windows: tl.tensor, scores: tl.tensor, positions: tl.tensor, first_blocks: tl.tensor,
-    width: int, KV_HEADS: tl.constexpr, DIM: tl.constexpr, WINDOWS: tl.constexpr,
+    forecast: tl.tensor, windows: Strided, scores: tl.tensor, step: tl.tuple, width: int,
+    KV_HEADS: tl.constexpr, DIM: tl.constexpr, BLOCKS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One program: one forecast against WINDOWS windows' mean keys."""
+    """One program: one forecast against the five windows that touch each of BLOCKS blocks."""
     await_previous()
-    _, head, position, first_block = locate_head(positions, first_blocks, KV_HEADS)
-    occupied, window = _tile_of_windows(position, WINDOWS)
+    _, head, position, homes = locate_head(step, KV_HEADS)
+    occupied, block = _tile_of_blocks(position, BLOCKS)
     if occupied:
         vector = tl.load(forecast + tl.program_id(0) * DIM + tl.arange(0, DIM)).to(tl.float32)
-        keys = load_rows(windows, (first_block * PER_BLOCK + window) * KV_HEADS + head, DIM, False)
-        tl.store(scores + tl.program_id(0).to(tl.int64) * width + window, tl.sum(keys * vector[None, :], 1))
+        nth = tl.maximum(tl.arange(0, PER_BLOCK)[None, :], (block == 0)[:, None].to(tl.int32))
+        inner = _products(locate(windows, tl.load(homes + block)[:, None], head, nth), vector)
+        last = _products(locate(windows, tl.load(homes + block + 1)[:, None], head), vector)
+        tl.store(scores + tl.program_id(0).to(tl.int64) * width + block, tl.max(tl.maximum(inner, last), 1))
 
 
 @triton.jit(do_not_specialize=["width"])
 def _step_speculation(
-    forecast: tl.tensor, partial_keys: tl.tensor, channels: tl.tensor, scores: tl.tensor, positions: tl.tensor,
-    first_blocks: tl.tensor, width: int, KV_HEADS: tl.constexpr, DIM: tl.constexpr, WINDOWS: tl.constexpr,
+    forecast: tl.tensor, partial_keys: Strided, channels: tl.tensor, scores: tl.tensor, step: tl.tuple, width: int,
+    KV_HEADS: tl.constexpr, DIM: tl.constexpr, BLOCKS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One program: one forecast against the partial keys of the first 16 tokens of WINDOWS windows."""
+    """One program: one forecast against the partial keys of BLOCKS blocks, and of the 16 tokens before each."""
     await_previous()
-    _, head, position, first_block = locate_head(positions, first_blocks, KV_HEADS)
-    occupied, window = _tile_of_windows(position, WINDOWS)
+    _, head, position, homes = locate_head(step, KV_HEADS)
+    occupied, block = _tile_of_blocks(position, BLOCKS)
     if occupied:
         channel = tl.program_id(0) * DIM + tl.arange(0, DIM)
         basis = load_rows(channels, channel, CHANNELS, False)
         vector = tl.sum(basis * tl.load(forecast + channel).to(tl.float32)[:, None], 0)
-        token = window[:, None] * STRIDE + tl.arange(0, STRIDE)[None, :]
-        row = ((first_block + token // BLOCK) * KV_HEADS + head) * BLOCK + token % BLOCK
-        keys = tl.load(partial_keys + row[:, :, None] * CHANNELS + tl.arange(0, CHANNELS)[None, None, :])
-        best = tl.max(tl.sum(keys * vector[None, None, :], 2), 1)
-        tl.store(scores + tl.program_id(0).to(tl.int64) * width + window, best)
+        own = locate(partial_keys, tl.load(homes + block)[:, None], head, tl.arange(0, BLOCK)[None, :])
+        earlier = tl.load(homes + tl.maximum(block - 1, 0))[:, None]
+        before = locate(partial_keys, earlier, head, tl.arange(BLOCK - STRIDE, BLOCK)[None, :])
+        best = tl.maximum(tl.max(_products(own, vector), 1), tl.max(_products(before, vector), 1))
+        tl.store(scores + tl.program_id(0).to(tl.int64) * width + block, best)
 
 
 class StepForecast(StepTemplate):
@@ -85,20 +95,20 @@ class StepForecast(StepTemplate):
     config = ForecastConfig
     depends_on = ("kv_heads", "head_dim", "batch", "keys")
 
-    def launch(self, config: ForecastConfig, forecast: Tensor, kv: LayerKV, step: Step) -> Tensor:
-        scores = step.new_scores(kv.heads)
-        _step_forecast[len(step) * kv.heads, triton.cdiv(scores.shape[2], config.windows)](
-            forecast, kv.windows, scores, step.positions, step.first_blocks, scores.shape[2],
-            kv.heads, kv.head_dim, config.windows,
+    def launch(self, config: ForecastConfig, forecast: Tensor, kv: KVView, step: Step) -> Tensor:
+        scores, blocks = step.new_scores(kv.heads), config.windows // WINDOWS_PER_BLOCK
+        _step_forecast[len(step) * kv.heads, triton.cdiv(step.blocks, blocks)](
+            forecast, strided(kv.windows), scores, step.over(kv), step.blocks, kv.heads, kv.head_dim, blocks,
             num_warps=config.warps, launch_pdl=can_overlap(), enable_fp_fusion=True,
         )  # fmt: skip
         return scores
 
-    def reference(self, forecast: Tensor, kv: LayerKV, step: Step) -> Tensor:
+    def reference(self, forecast: Tensor, kv: KVView, step: Step) -> Tensor:
         scores = step.new_scores(kv.heads).fill_(torch.nan)
         for index, (first, position) in enumerate(step):
-            keys = kv.windows[first * WINDOWS_PER_BLOCK :][: scored_windows(position)]
-            scores[index, :, : len(keys)] = torch.einsum("gd,wgd->gw", forecast[index].float(), keys.float())
+            if blocks := scored_blocks(position):
+                keys = kv.read(kv.windows, first, position + 1)[1:].float()
+                scores[index, :, :blocks] = pool(torch.einsum("gd,wgd->gw", forecast[index].float(), keys), blocks)
         return scores
 
     def example(self, workload: Workload, device: torch.device) -> Arguments:
@@ -117,27 +127,27 @@ class StepSpeculation(StepTemplate):
     config = ForecastConfig
     depends_on = StepForecast.depends_on
 
-    def launch(self, config: ForecastConfig, forecast: Tensor, partial: PartialKeys, step: Step) -> Tensor:
-        _, heads, dim = forecast.shape
-        scores = step.new_scores(heads)
-        _step_speculation[len(step) * heads, triton.cdiv(scores.shape[2], config.windows)](
-            forecast, *partial, scores, step.positions, step.first_blocks, scores.shape[2],
-            heads, dim, config.windows, num_warps=config.warps, launch_pdl=can_overlap(), enable_fp_fusion=True,
+    def launch(self, config: ForecastConfig, forecast: Tensor, kv: KVView, channels: Tensor, step: Step) -> Tensor:
+        scores, blocks = step.new_scores(kv.heads), config.windows // WINDOWS_PER_BLOCK
+        _step_speculation[len(step) * kv.heads, triton.cdiv(step.blocks, blocks)](
+            forecast, strided(kv.kept()), channels, scores, step.over(kv), step.blocks, kv.heads, kv.head_dim, blocks,
+            num_warps=config.warps, launch_pdl=can_overlap(), enable_fp_fusion=True,
         )  # fmt: skip
         return scores
 
-    def reference(self, forecast: Tensor, partial: PartialKeys, step: Step) -> Tensor:
-        scores = step.new_scores(forecast.shape[1]).fill_(torch.nan)
-        vectors = torch.einsum("sgd,sgdc->sgc", forecast.float(), partial.channels.float())
+    def reference(self, forecast: Tensor, kv: KVView, channels: Tensor, step: Step) -> Tensor:
+        scores = step.new_scores(kv.heads).fill_(torch.nan)
+        vectors = torch.einsum("sgd,sgdc->sgc", forecast.float(), channels.float())
         for index, (first, position) in enumerate(step):
-            keys = partial.keys[first:][: scored_windows(position) // WINDOWS_PER_BLOCK].float()
-            by_token = torch.einsum("gc,bgtc->gbt", vectors[index], keys).unflatten(2, (-1, STRIDE_TOKENS))
-            scores[index, :, : scored_windows(position)] = by_token.amax(3).flatten(1)
+            if blocks := scored_blocks(position):
+                keys = kv.read(kv.kept(), first, blocks * BLOCK_TOKENS).float()
+                by_token = torch.einsum("gc,tgc->gt", vectors[index], keys).unflatten(1, (-1, STRIDE_TOKENS))
+                scores[index, :, :blocks] = pool(by_token.amax(2), blocks)
         return scores
 
     def example(self, workload: Workload, device: torch.device) -> Arguments:
         forecast, kv, step = StepForecast().example(workload, device)
-        return forecast, random_partial_keys(workload, kv), step
+        return forecast, *with_partial_keys(workload, kv), step
 
     def cost(self, workload: Workload) -> Cost:
         elements = cached_keys(workload) * PARTIAL_CHANNELS

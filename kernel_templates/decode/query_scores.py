@@ -1,4 +1,4 @@
-"""A step's window scores for Sparse: each head's softmax over the windows, summed over the group.
+"""A step's block scores for Sparse: each head's softmax over the windows, summed over the group and pooled.
 
 One token has too few rows to fill a GPU, so the windows are shared out. They are read once: the logits are a quarter
 of their size or less, and wait in L2 for the normalisers.
@@ -12,20 +12,22 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from nosa_tune.kernel_templates.decode.examples import StepTemplate, cached_keys, typical_step
-from nosa_tune.kernel_templates.decode.step import Step, locate_head, scored_windows
-from nosa_tune.kernel_templates.examples import HEAD_SHAPE, randn
-from nosa_tune.kernel_templates.layout import (
+from nosa_tune.kernel_templates.cache.layout import (
+    BLOCK,
+    BLOCK_TOKENS,
     LOG2_E,
     PER_BLOCK,
     STRIDE,
     STRIDE_TOKENS,
     WINDOWS_PER_BLOCK,
-    LayerKV,
     logit_scale,
-    windows_seen,
 )
+from nosa_tune.kernel_templates.cache.view import KVView, Strided, locate, strided
+from nosa_tune.kernel_templates.decode.examples import StepTemplate, cached_keys, typical_step
+from nosa_tune.kernel_templates.decode.step import RECENT, Step, locate_head, scored_blocks
+from nosa_tune.kernel_templates.examples import HEAD_SHAPE, randn
 from nosa_tune.kernel_templates.overlap import await_previous, can_overlap
+from nosa_tune.kernel_templates.selection.pooling import pool
 from nosa_tune.kernel_templates.template import Arguments, Config, Cost
 from nosa_tune.kernel_templates.tiles import MIN_ROWS, load_rows
 from nosa_tune.kernel_templates.workload import Workload
@@ -37,89 +39,99 @@ class StepScoresConfig(Config):
     warps: Literal[2, 4, 8] = 4
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["least"])
 def _logits(
-    q: tl.tensor, windows: tl.tensor, logits: tl.tensor, lse: tl.tensor, positions: tl.tensor, first_blocks: tl.tensor,
-    scale: float, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, HEADS: tl.constexpr,
-    WINDOWS: tl.constexpr,
+    q: tl.tensor, windows: Strided, logits: tl.tensor, lse: tl.tensor, step: tl.tuple, scale: float, least: int,
+    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, HEADS: tl.constexpr, WINDOWS: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program: a group and WINDOWS windows, into logits [programs, HEADS, WINDOWS] and lse [programs, HEADS]."""
     await_previous()
-    _, head, position, first_block = locate_head(positions, first_blocks, KV_HEADS)
-    seen, member = (position + 1) // STRIDE - 1, tl.arange(0, HEADS)
-    if tl.program_id(1) * WINDOWS >= seen:
+    _, head, position, homes = locate_head(step, KV_HEADS)
+    seen, member = (position + 1) // STRIDE, tl.arange(0, HEADS)
+    if tl.program_id(1) * WINDOWS >= seen or position // BLOCK < least:
         return
     window = tl.program_id(1) * WINDOWS + tl.arange(0, WINDOWS)
-    keys = load_rows(windows, (first_block * PER_BLOCK + tl.minimum(window, seen - 1)) * KV_HEADS + head, DIM, False)
+    at = tl.minimum(window, seen - 1)
+    rows = locate(windows, tl.load(homes + at // PER_BLOCK), head, at % PER_BLOCK)
+    keys = tl.load(rows[:, None] + tl.arange(0, DIM)[None, :])
     queries = load_rows(q, tl.program_id(0) * GROUP + tl.minimum(member, GROUP - 1), DIM, False)
-    products = tl.where(window[None, :] < seen, tl.dot(queries, keys.T) * scale, -float("inf"))
+    products = tl.where(((window > 0) & (window < seen))[None, :], tl.dot(queries, keys.T) * scale, -float("inf"))
     top = tl.max(products, 1)
     row = (tl.program_id(0) * tl.num_programs(1) + tl.program_id(1)).to(tl.int64) * HEADS + member
     tl.store(logits + row[:, None] * WINDOWS + tl.arange(0, WINDOWS)[None, :], products)
     tl.store(lse + row, top + tl.log2(tl.sum(tl.exp2(products - top[:, None]), 1)))
 
 
-@triton.jit(do_not_specialize=["width"])
+@triton.jit(do_not_specialize=["width", "least"])
 def _sum_softmax(
-    logits: tl.tensor, lse: tl.tensor, scores: tl.tensor, positions: tl.tensor, width: int,
+    logits: tl.tensor, lse: tl.tensor, scores: tl.tensor, positions: tl.tensor, width: int, least: int,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HEADS: tl.constexpr, WINDOWS: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program: the same tile's scores, once it has merged all the tiles' log-sum-exps for itself."""
     await_previous()
     TILES: tl.constexpr = 64
-    tiles = tl.cdiv((tl.load(positions + tl.program_id(0) // KV_HEADS) + 1) // STRIDE - 1, WINDOWS)
-    if tl.program_id(1) >= tiles:
+    BLOCKS: tl.constexpr = WINDOWS // PER_BLOCK
+    position = tl.load(positions + tl.program_id(0) // KV_HEADS)
+    tiles, end = tl.cdiv((position + 1) // STRIDE, WINDOWS), position // BLOCK + 1 - RECENT
+    if tl.program_id(1) * BLOCKS >= end or position // BLOCK < least:
         return
     first_tile, member = (tl.program_id(0) * tl.num_programs(1)).to(tl.int64), tl.arange(0, HEADS)
+    block, row = tl.program_id(1) * BLOCKS + tl.arange(0, BLOCKS), (first_tile + tl.program_id(1)) * HEADS + member
+    inner = tl.load(logits + row[:, None] * WINDOWS + tl.arange(0, WINDOWS)[None, :])
+    after = (block + 1)[None, :]  # whose first window touches the block too, and may be in the next tile
+    at = ((first_tile + after // BLOCKS) * HEADS + member[:, None]) * WINDOWS + after % BLOCKS * PER_BLOCK
+    last = tl.load(logits + at, after <= end, 0.0)
+
     top, total = tl.full([HEADS], -float("inf"), tl.float32), tl.zeros([HEADS], tl.float32)
     for start in range(0, tiles, TILES):
         tile = start + tl.arange(0, TILES)[:, None]
         parts = tl.load(lse + (first_tile + tile) * HEADS + member[None, :], tile < tiles, -float("inf"))
         new_top = tl.maximum(top, tl.max(parts, 0))
         top, total = new_top, total * tl.exp2(top - new_top) + tl.sum(tl.exp2(parts - new_top[None, :]), 0)
-
-    row, column = (first_tile + tl.program_id(1)) * HEADS + member[:, None], tl.arange(0, WINDOWS)
-    weights = tl.exp2(tl.load(logits + row * WINDOWS + column[None, :]) - (top + tl.log2(total))[:, None])
-    window = tl.program_id(1) * WINDOWS + column
-    summed = tl.sum(tl.where(member[:, None] < GROUP, weights, 0.0), 0)
-    tl.store(scores + tl.program_id(0).to(tl.int64) * width + window, summed, window < width)
+    shift = tl.where(member < GROUP, top + tl.log2(total), float("inf"))[:, None]
+    pooled = tl.max(tl.sum(tl.exp2(inner - shift), 0).reshape(BLOCKS, PER_BLOCK), 1)
+    pooled = tl.maximum(pooled, tl.sum(tl.exp2(last - shift), 0))
+    tl.store(scores + tl.program_id(0).to(tl.int64) * width + block, pooled, block < end)
 
 
 class StepScores(StepTemplate):
-    """Takes q [batch, q_heads, head_dim] once its token is in the cache, and returns `Step.new_scores`."""
+    """Takes q [batch, q_heads, head_dim] once its token is in the cache, and returns `Step.new_scores`.
+
+    Tokens with fewer than `least` blocks before their own are skipped.
+    """
 
     name = "step_scores"
     config = StepScoresConfig
     depends_on = (*HEAD_SHAPE, "batch", "keys")
 
-    def launch(self, config: StepScoresConfig, q: Tensor, kv: LayerKV, step: Step, scale: float) -> Tensor:
+    def launch(self, config: StepScoresConfig, q: Tensor, kv: KVView, step: Step, scale: float, least: int) -> Tensor:
         scores, group = step.new_scores(kv.heads), q.shape[1] // kv.heads
-        grid = len(step) * kv.heads, triton.cdiv(scores.shape[2], config.windows)
+        grid = len(step) * kv.heads, triton.cdiv(step.blocks * WINDOWS_PER_BLOCK, config.windows)
         heads = max(triton.next_power_of_2(group), MIN_ROWS)
         logits, lse = scores.new_empty(*grid, heads, config.windows), scores.new_empty(*grid, heads)
         _logits[grid](
-            q, kv.windows, logits, lse, step.positions, step.first_blocks, scale,
+            q, strided(kv.windows), logits, lse, step.over(kv), scale, least,
             kv.heads, group, kv.head_dim, heads, config.windows,
             num_warps=config.warps, launch_pdl=can_overlap(), enable_fp_fusion=True,
         )  # fmt: skip
         _sum_softmax[grid](
-            logits, lse, scores, step.positions, scores.shape[2], kv.heads, group, heads, config.windows,
+            logits, lse, scores, step.positions, step.blocks, least, kv.heads, group, heads, config.windows,
             num_warps=config.warps, launch_pdl=can_overlap(), enable_fp_fusion=True,
         )  # fmt: skip
         return scores
 
-    def reference(self, q: Tensor, kv: LayerKV, step: Step, scale: float) -> Tensor:
+    def reference(self, q: Tensor, kv: KVView, step: Step, scale: float, least: int) -> Tensor:
         scores = step.new_scores(kv.heads).fill_(torch.nan)
         for index, (first, position) in enumerate(step):
-            keys = kv.windows[first * WINDOWS_PER_BLOCK :][: windows_seen(position + 1)].float()
-            logits = torch.einsum("ghd,wgd->ghw", q[index].float().unflatten(0, (kv.heads, -1)), keys)
-            read = slice(scored_windows(position))
-            scores[index, :, read] = (logits * (scale / LOG2_E)).softmax(-1).sum(1)[:, read]
+            if (blocks := scored_blocks(position)) and position // BLOCK_TOKENS >= least:
+                keys = kv.read(kv.windows, first, position + 1)[1:].float()
+                logits = torch.einsum("ghd,wgd->ghw", q[index].float().unflatten(0, (kv.heads, -1)), keys)
+                scores[index, :, :blocks] = pool((logits * (scale / LOG2_E)).softmax(-1).sum(1), blocks)
         return scores
 
     def example(self, workload: Workload, device: torch.device) -> Arguments:
         q = randn(workload, device, workload.batch, workload.q_heads, workload.head_dim)
-        return q, *typical_step(workload, device), logit_scale(workload.head_dim)
+        return q, *typical_step(workload, device), logit_scale(workload.head_dim), 0
 
     def cost(self, workload: Workload) -> Cost:
         elements = cached_keys(workload) / STRIDE_TOKENS * workload.head_dim

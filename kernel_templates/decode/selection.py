@@ -8,13 +8,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from nosa_tune.kernel_templates.budget import Budget
+from nosa_tune.kernel_templates.cache.layout import BLOCK, BLOCK_TOKENS, PER_BLOCK, WINDOWS_PER_BLOCK
+from nosa_tune.kernel_templates.cache.view import KVView, Strided, locate, strided
 from nosa_tune.kernel_templates.decode.examples import StepTemplate, cached_keys, typical_step
-from nosa_tune.kernel_templates.decode.step import Step, locate_head, scored_windows
-from nosa_tune.kernel_templates.layout import BLOCK, BLOCK_TOKENS, PER_BLOCK, STRIDE_TOKENS, LayerKV
+from nosa_tune.kernel_templates.decode.step import Listed, Step, locate_head
 from nosa_tune.kernel_templates.overlap import await_previous, can_overlap
-from nosa_tune.kernel_templates.scoring.pooling import pool
-from nosa_tune.kernel_templates.selection import LOWEST, ordered
+from nosa_tune.kernel_templates.selection.budget import Budget
+from nosa_tune.kernel_templates.selection.picks import LOWEST, ordered
 from nosa_tune.kernel_templates.template import Arguments, Config, Cost
 from nosa_tune.kernel_templates.workload import Workload
 
@@ -67,72 +67,76 @@ def largest(keys: tl.tensor, allowed: tl.tensor, count: tl.tensor) -> tl.tensor:
     return chosen
 
 
-@triton.jit(
-    do_not_specialize=["length", "total", "local", "init", "tail_size"], do_not_specialize_on_alignment=["importance"]
-)
+@triton.jit(do_not_specialize=["width", "length", "total", "local", "init", "tail_size"])
 def _step_selection(
-    scores: tl.tensor, importance: tl.tensor, listed: tl.tensor, positions: tl.tensor, first_blocks: tl.tensor,
+    scores: tl.tensor, importance: Strided, listed: tl.tensor, listed_homes: tl.tensor, step: tl.tuple,
     width: int, length: int, total: int, local: int, init: int, tail_size: int,
     KV_HEADS: tl.constexpr, BLOCKS: tl.constexpr, LENGTH: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program: one sequence and KV head, with all its blocks before the local ones in registers."""
     await_previous()
-    _, head, position, first_block = locate_head(positions, first_blocks, KV_HEADS)
-    own, block = position // BLOCK, tl.arange(0, BLOCKS)
-    end = tl.maximum(own - local, 0)
-    candidate = (block >= init) & (block < end)
-
-    scores += tl.program_id(0).to(tl.int64) * width + block * PER_BLOCK
-    inner = tl.max(tl.load(scores[:, None] + tl.arange(0, PER_BLOCK)[None, :], candidate[:, None], 0.0), 1)
-    pooled = tl.maximum(inner, tl.load(scores - 1, candidate & (block > 0), -float("inf")))
-    weight = tl.load(importance + (first_block + block) * KV_HEADS + head, candidate, 0.0)
-    by_query = largest(ordered(pooled), candidate, tail_size)
-    by_importance = largest(ordered(weight), candidate & ~by_query, total - 1 - init - local - tail_size)
-
-    picked = (by_query | by_importance | (block < tl.minimum(init, end))).to(tl.int32)
-    listed += tl.program_id(0) * length
-    tl.store(listed + tl.cumsum(picked) - 1, block, picked != 0)
+    _, head, position, homes = locate_head(step, KV_HEADS)
+    listed, listed_homes = listed + tl.program_id(0) * length, listed_homes + tl.program_id(0) * length
+    own, block, end, held = position // BLOCK, tl.arange(0, BLOCKS), 0, 0
+    if own >= total:
+        end, weighed = own - local, total - 1 - init - local - tail_size
+        candidate, home = (block >= init) & (block < end), tl.load(homes + block, block < end, 0)
+        by_score = ordered(tl.load(scores + tl.program_id(0).to(tl.int64) * width + block, candidate, 0.0))
+        wanted = candidate & (weighed > 0)
+        inner = tl.load(
+            locate(importance, home, head)[:, None] + tl.arange(0, PER_BLOCK)[None, :], wanted[:, None], 0.0
+        )
+        last = tl.load(locate(importance, tl.load(homes + block + 1, wanted, 0), head), wanted, 0.0)
+        chosen = largest(by_score, candidate, tail_size)
+        if weighed > 0:
+            chosen |= largest(ordered(tl.maximum(tl.max(inner, 1), last)), candidate & ~chosen, weighed)
+        chosen |= block < init
+        place, held = tl.cumsum(chosen.to(tl.int32)) - 1, total - 1 - local
+        tl.store(listed + place, block, chosen)
+        tl.store(listed_homes + place, home, chosen)
     slot = tl.arange(0, LENGTH)
-    nearby = end + slot - tl.sum(picked)
-    tl.store(listed + slot, tl.where(nearby < own, nearby, -1), (nearby >= end) & (slot < length))
+    nearby, free = end + slot - held, (slot >= held) & (slot < length)
+    tl.store(listed + slot, tl.where(nearby < own, nearby, -1), free)
+    tl.store(listed_homes + slot, tl.load(homes + nearby, free & (nearby < own), -1), free)
 
 
-def new_list(kv: LayerKV, step: Step, budget: Budget) -> Tensor:
-    return step.positions.new_empty(len(step), kv.heads, max(min(budget.total, step.blocks) - 1, 1))
+def new_list(kv: KVView, step: Step, budget: Budget) -> Listed:
+    sizes = len(step), kv.heads, max(min(budget.total, step.blocks) - 1, 1)
+    return Listed(step.positions.new_empty(sizes), step.positions.new_empty(sizes))
 
 
 class StepSelection(StepTemplate):
-    """Returns [batch, kv_heads, n] int32: the selected blocks before the token's own, in order, and then -1."""
+    """Takes `Step.new_scores`, which it reads only for tokens that have more blocks than the budget."""
 
     name = "step_selection"
     config = StepSelectionConfig
     depends_on = ("kv_heads", "budget", "batch", "keys")
 
-    def launch(self, config: StepSelectionConfig, scores: Tensor, kv: LayerKV, step: Step, budget: Budget) -> Tensor:
+    def launch(self, config: StepSelectionConfig, scores: Tensor, kv: KVView, step: Step, budget: Budget) -> Listed:
         listed, blocks = new_list(kv, step, budget), triton.next_power_of_2(max(step.blocks - budget.local, 32))
         _step_selection[(len(step) * kv.heads,)](
-            scores, kv.importance, listed, step.positions, step.first_blocks,
-            scores.shape[2], listed.shape[2], budget.total, budget.local, budget.init, budget.tail,
-            kv.heads, blocks, triton.next_power_of_2(listed.shape[2]),
+            scores, strided(kv.importance), *listed, step.over(kv),
+            scores.shape[2], listed.blocks.shape[2], budget.total, budget.local, budget.init, budget.tail,
+            kv.heads, blocks, triton.next_power_of_2(listed.blocks.shape[2]),
             num_warps=min(max(blocks // (32 * config.per_thread), 1), 32),
             launch_pdl=can_overlap(), enable_fp_fusion=True,
         )  # fmt: skip
         return listed
 
-    def reference(self, scores: Tensor, kv: LayerKV, step: Step, budget: Budget) -> Tensor:
+    def reference(self, scores: Tensor, kv: KVView, step: Step, budget: Budget) -> Listed:
         def best(values: Tensor, held: Tensor, count: int) -> Tensor:
             order = values.masked_fill(held, torch.inf).argsort(dim=1, descending=True, stable=True)
             return held.scatter(1, order[:, :count], True)
 
-        listed = new_list(kv, step, budget).fill_(-1)
+        listed, importance = Listed(*(one.fill_(-1) for one in new_list(kv, step, budget))), kv.block_importance()
         for index, (first, position) in enumerate(step):
             own = position // BLOCK_TOKENS
-            block = torch.arange(own, device=listed.device).expand(kv.heads, -1)
+            block = torch.arange(own, device=scores.device).expand(kv.heads, -1)
             held = (block < budget.init) | (block >= own - budget.local)
-            by_query = pool(scores[index, :, : scored_windows(position)], own)
-            held = best(by_query, held, budget.init + budget.local + budget.tail)
-            held = best(kv.importance[first : first + own].T, held, budget.total - 1)
-            listed[index, :, : min(own, budget.total - 1)] = block[held].view(kv.heads, -1)
+            held = best(scores[index, :, :own], held, budget.init + budget.local + budget.tail)
+            chosen = block[best(importance[first : first + own].T, held, budget.total - 1)].view(kv.heads, -1)
+            listed.blocks[index, :, : chosen.shape[1]] = chosen
+            listed.homes[index, :, : chosen.shape[1]] = kv.block_table[first + chosen]
         return listed
 
     def example(self, workload: Workload, device: torch.device) -> Arguments:
@@ -140,11 +144,11 @@ class StepSelection(StepTemplate):
         return step.new_scores(kv.heads).normal_(), kv, step, workload.budget
 
     def cost(self, workload: Workload) -> Cost:
-        scores = cached_keys(workload) / STRIDE_TOKENS
-        return Cost(flops=scores, bytes=4 * scores)
+        scores = cached_keys(workload) / BLOCK_TOKENS
+        return Cost(flops=scores, bytes=4 * (2 + WINDOWS_PER_BLOCK) * scores)
 
 
-def random_list(workload: Workload, kv: LayerKV, step: Step) -> Tensor:
+def random_list(workload: Workload, kv: KVView, step: Step) -> Listed:
     """A selection by random scores."""
     if step.positions.is_meta:
         return new_list(kv, step, workload.budget)

@@ -10,8 +10,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from nosa_tune.kernel_templates.batch import upload
-from nosa_tune.kernel_templates.layout import BLOCK, BLOCK_TOKENS, WINDOWS_PER_BLOCK, LayerKV
+from nosa_tune.kernel_templates.cache.batch import upload
+from nosa_tune.kernel_templates.cache.layout import BLOCK_TOKENS
+from nosa_tune.kernel_templates.cache.view import KVView
 
 RECENT_BLOCKS = 2  # a token's own and the one before: between them they hold every unfinished window
 RECENT = tl.constexpr(RECENT_BLOCKS)
@@ -22,25 +23,36 @@ class Step:
     """One new token for each sequence."""
 
     positions: Tensor  # [batch] int32, advanced in place
-    first_blocks: Tensor  # [batch] int32
+    first_entries: Tensor  # [batch] int32, in the block table
     blocks: int  # the most that any sequence will have, which sizes every grid and list
 
     @classmethod
-    def at(cls, positions: list[int], first_blocks: list[int], blocks: int, device: torch.device) -> "Step":
+    def at(cls, positions: list[int], first_entries: list[int], blocks: int, device: torch.device) -> "Step":
         return cls(
-            upload(np.array(positions, np.int32), device), upload(np.array(first_blocks, np.int32), device), blocks
+            upload(np.array(positions, np.int32), device), upload(np.array(first_entries, np.int32), device), blocks
         )
 
     def __len__(self) -> int:
         return len(self.positions)
 
     def __iter__(self) -> Iterator[tuple[int, int]]:
-        """Each sequence's first block and position. This waits for the GPU, so it is for the references."""
-        return zip(self.first_blocks.tolist(), self.positions.tolist(), strict=True)
+        """Each sequence's first entry and position. This waits for the GPU, so it is for the references."""
+        return zip(self.first_entries.tolist(), self.positions.tolist(), strict=True)
+
+    def over(self, kv: KVView) -> tuple[Tensor, Tensor, Tensor]:
+        """For `locate_head`."""
+        return self.positions, self.first_entries, kv.block_table
 
     def new_scores(self, kv_heads: int) -> Tensor:
-        """[batch, kv_heads, windows] float32. Only windows that start before the recent blocks are ever read."""
-        return self.positions.new_empty(len(self), kv_heads, self.blocks * WINDOWS_PER_BLOCK, dtype=torch.float32)
+        """[batch, kv_heads, blocks] float32. Only the blocks before the recent ones are ever read."""
+        return self.positions.new_empty(len(self), kv_heads, self.blocks, dtype=torch.float32)
+
+
+class Listed(NamedTuple):
+    """The selected blocks before each token's own, in order, and then -1: [batch, kv_heads, n] int32."""
+
+    blocks: Tensor
+    homes: Tensor
 
 
 class Pool(NamedTuple):
@@ -53,45 +65,31 @@ class Pool(NamedTuple):
     fetched: Tensor  # [batch, kv_heads] int32: the pages that have missed so far
 
     @classmethod
-    def empty(cls, kv: LayerKV, step: Step, slots: int) -> "Pool":
+    def empty(cls, kv: KVView, step: Step, slots: int) -> "Pool":
         def filled(value: int, *sizes: int) -> Tensor:
             return step.positions.new_full((len(step), kv.heads, *sizes), value)
 
-        pages = kv.windows.new_empty(len(step), kv.heads, slots, *kv.pages.shape[2:])
+        pages = kv.windows.new_empty(len(step), kv.heads, slots, 2, *kv.k.shape[2:])
         return cls(pages, filled(-1, slots), filled(0, slots), filled(-1, step.blocks), filled(0))
 
     @property
     def slots(self) -> int:
         return self.held.shape[2]
 
-    def load_recent(self, kv: LayerKV, first_blocks: list[int], positions: list[int]) -> None:
-        for pages, first, position in zip(self.pages, first_blocks, positions, strict=False):
-            own = position // BLOCK_TOKENS
-            for block in range(max(own + 1 - RECENT_BLOCKS, 0), own + 1):
-                pages[:, block % RECENT_BLOCKS].copy_(kv.pages[first + block], non_blocking=True)
+    def parts(self) -> tuple[Tensor, ...]:
+        """K and V as a view has them, with a slot for a home, and each sequence's heads one after another."""
+        return self.pages.flatten(0, 1).transpose(0, 1).unbind(2)
 
 
-class PartialKeys(NamedTuple):
-    """One layer's share of InfiniGen's state."""
-
-    keys: Tensor  # [blocks, kv_heads, 64, 32]
-    channels: Tensor  # [batch, kv_heads, head_dim, 32]
-
-
-def scored_windows(position: int) -> int:
-    """The windows that a token's selection can read."""
-    return max(position // BLOCK_TOKENS - 1, 0) * WINDOWS_PER_BLOCK
+def scored_blocks(position: int) -> int:
+    """Those that a token's selection can read."""
+    return max(position // BLOCK_TOKENS + 1 - RECENT_BLOCKS, 0)
 
 
 @triton.jit
-def locate_head(positions: tl.tensor, first_blocks: tl.tensor, KV_HEADS: tl.constexpr) -> tuple[tl.tensor, ...]:
-    """For a grid whose first axis is batch * KV_HEADS: the sequence, the head, its position and its first block."""
+def locate_head(step: tl.tuple, KV_HEADS: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """For a grid whose first axis is batch * KV_HEADS: the sequence, the head, its position and its homes."""
+    positions, first_entries, block_table = step
     sequence = tl.program_id(0) // KV_HEADS
-    first_block = tl.load(first_blocks + sequence).to(tl.int64)
-    return sequence, tl.program_id(0) % KV_HEADS, tl.load(positions + sequence), first_block
-
-
-@triton.jit
-def page_start(page: tl.tensor, DIM: tl.constexpr) -> tl.tensor:
-    """Where its keys begin. Its values follow them."""
-    return page.to(tl.int64) * (2 * BLOCK * DIM)
+    homes = block_table + tl.load(first_entries + sequence)
+    return sequence, tl.program_id(0) % KV_HEADS, tl.load(positions + sequence), homes

@@ -1,1 +1,1 @@
-"""The pytest-benchmark suite behind `nosa-tune regress`."""
+"""Programs that measure one thing each. Run them with `python -m`."""

@@ -14,13 +14,14 @@ import numpy as np
 import torch
 
 import nosa_tune
-from nosa_tune.basics.gpu import Gpu, parse_device
-from nosa_tune.basics.text import pairs
+from nosa_tune.api.options import default_model, parse_dtype
+from nosa_tune.api.table import BATCH
+from nosa_tune.bench.prefill import random_ids, timed
 from nosa_tune.checkpoint.source import RANDOM_NOTE, Source
-from nosa_tune.kernel_templates.pinned import pinned_bytes
-from nosa_tune.reporting.bench import random_ids, timed
-from nosa_tune.runtime.options import default_model, parse_dtype, parse_length
-from nosa_tune.runtime.table import BATCH
+from nosa_tune.kernel_templates.cache.pinned import pinned_bytes
+from nosa_tune.utils.arguments import parse_length
+from nosa_tune.utils.gpu import Gpu, parse_device
+from nosa_tune.utils.text import pairs
 
 Figures = dict[str, float]
 QUESTION_TOKENS, ANSWER_TOKENS, TRANSFORMERS_LAYERS = 64, 256, 4

@@ -6,14 +6,14 @@ from typing import Any
 
 import torch
 
-from nosa_tune.basics.buckets import bucket
 from nosa_tune.checkpoint.families import family_of, has_cis, refuse_unsupported, sliding_window
 from nosa_tune.checkpoint.quantised import check_quantization_config
 from nosa_tune.checkpoint.rope import Rope, longest_sequence, make_rope, rope_settings
 from nosa_tune.errors import CheckpointError, InputError
-from nosa_tune.kernel_templates.budget import Budget
-from nosa_tune.kernel_templates.layout import BLOCK_TOKENS, STRIDE_TOKENS, WINDOW_TOKENS
+from nosa_tune.kernel_templates.cache.layout import BLOCK_TOKENS, STRIDE_TOKENS, WINDOW_TOKENS
+from nosa_tune.kernel_templates.selection.budget import Budget
 from nosa_tune.kernel_templates.workload import Workload
+from nosa_tune.utils.buckets import bucket
 
 HEAD_DIMS = (64, 128)
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from nosa_tune.errors import CheckpointError
-from nosa_tune.kernel_templates.budget import Budget
+from nosa_tune.kernel_templates.selection.budget import Budget
 
 Settings = dict[str, Any]
 

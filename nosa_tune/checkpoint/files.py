@@ -31,9 +31,8 @@ def _reading(path: Path) -> Iterator[None]:
     except json.JSONDecodeError as error:
         raise CheckpointError(f"{path} is not valid JSON: {error}") from error
     except pickle.UnpicklingError as error:
-        old = f"has the format from before PyTorch 1.6, which PyTorch {torch.__version__} cannot read safely"
-        cause = old if "zipfile format" in str(error) else "holds more than weights"
-        raise CheckpointError(f"{path} is damaged or {cause}, so it is not loaded") from error
+        cause = "is damaged, holds more than weights, or has the format from before PyTorch 1.6"
+        raise CheckpointError(f"{path} {cause}, so it is not loaded") from error
     except OSError as error:
         raise CheckpointError(f"{path} is truncated or cannot be read: {error}") from error
     except Exception as error:  # an unpickler can raise anything

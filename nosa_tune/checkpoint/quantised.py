@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from nosa_tune.errors import CheckpointError
-from nosa_tune.kernel_templates.fp8.scaled import E4M3, Scaled
+from nosa_tune.kernel_templates.linear.scaled import E4M3, Scaled
 
 SCALES = ("weight_scale", "weight_scale_inv")  # beside a weight. Either one multiplies.
 # Inputs are scaled at run time, which is no less exact than by a stored scale. Zero points are 0 where it is symmetric.

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from nosa_tune.errors import CheckpointError
-from nosa_tune.kernel_templates.batch import upload
+from nosa_tune.kernel_templates.cache.batch import upload
 
 
 @dataclass(frozen=True)
@@ -35,10 +35,6 @@ class Rope:
             return torch.cat([angles.cos(), angles.sin()], 1) * self.attention_factor
 
         return rotation
-
-    def still_valid(self, read: int, length: int) -> int:
-        """Of the tokens that have been read, those whose keys hold in a sequence of this length."""
-        return min(read, length) if (read > self.short_length) == (length > self.short_length) else 0
 
 
 def rope_settings(config: dict[str, Any]) -> dict[str, Any]:

@@ -19,8 +19,8 @@ from nosa_tune.checkpoint.files import FORECAST_NAMES, read_indexer, read_json, 
 from nosa_tune.checkpoint.hub import HubRepo
 from nosa_tune.checkpoint.quantised import Stored, with_scales
 from nosa_tune.errors import CheckpointError, InputError
-from nosa_tune.kernel_templates.budget import Budget
-from nosa_tune.kernel_templates.fp8.scaled import Scaled, values_of
+from nosa_tune.kernel_templates.linear.scaled import Scaled, values_of
+from nosa_tune.kernel_templates.selection.budget import Budget
 
 PRESETS = {path.stem: path for path in sorted((Path(__file__).parent / "presets").glob("*.json"))}
 RANDOM_NOTE = "random weights: the logits mean nothing"

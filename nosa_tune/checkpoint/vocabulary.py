@@ -25,24 +25,24 @@ Messages = Sequence[Mapping[str, Any]]
 
 class Vocabulary:
     def __init__(self, source: Source) -> None:
-        self._source = source
+        self.source = source
 
     @cached_property
     def pretrained(self) -> Any:
         """transformers' tokenizer, or None. `AutoTokenizer` would put a class's own rules in place of the file's."""
-        if self._source.file("tokenizer.json") is None:
+        if self.source.file("tokenizer.json") is None:
             return None
         from transformers import PreTrainedTokenizerFast
 
         with tempfile.TemporaryDirectory() as folder:  # the files of one commit, with no byte-order marks
             for name in FILES:
-                if path := self._source.file(name):
+                if path := self.source.file(name):
                     Path(folder, name).parent.mkdir(exist_ok=True)
                     Path(folder, name).write_text(read_text(path), encoding="utf-8")
             try:
                 pretrained = PreTrainedTokenizerFast.from_pretrained(folder)
             except Exception as error:  # the libraries raise nothing narrower
-                raise CheckpointError(f"cannot read the tokenizer's files in {self._source.name}: {error}") from error
+                raise CheckpointError(f"cannot read the tokenizer's files in {self.source.name}: {error}") from error
         pretrained.backend_tokenizer.no_truncation()
         pretrained.backend_tokenizer.no_padding()
         pretrained.backend_tokenizer.encode_special_tokens = False
@@ -62,7 +62,7 @@ class Vocabulary:
     def markers(self) -> Markers:
         if self.tokenizer is None:
             raise InputError(
-                f"{self._source.name} has no tokenizer.json, so its prompts must be input_ids in a .jsonl file"
+                f"{self.source.name} has no tokenizer.json, so its prompts must be input_ids in a .jsonl file"
             )
         return Markers(self.tokenizer, self.template)
 
@@ -89,14 +89,14 @@ class Vocabulary:
     def render(self, messages: Messages, **variables: Any) -> str:
         """Up to where the assistant's answer starts, with any markers in the messages escaped."""
         if not self.template:
-            raise InputError(f"{self._source.name} has no chat template, so it can only continue text, with generate")
+            raise InputError(f"{self.source.name} has no chat template, so it can only continue text, with generate")
         if not isinstance(messages, list | tuple) or not messages:
             raise InputError('messages must be a list of objects, each with a "role" and a "content"')
         for name in variables.keys() - {"continue_final_message", "enable_thinking"}:
             if variables[name] is not None and not re.search(rf"\b{name}\b", self.template):
                 if name not in ("tools", "documents"):
                     raise InputError(f"{name} is neither an option of chat nor a variable of the chat template")
-                warnings.warn(f"the chat template of {self._source.name} has no place for {name}", stacklevel=4)
+                warnings.warn(f"the chat template of {self.source.name} has no place for {name}", stacklevel=4)
         given = self.markers.escaped({"conversation": list(map(self._checked, messages))} | variables)
         try:
             answers = not variables.get("continue_final_message")

@@ -9,6 +9,7 @@ from typer import Option
 
 from nosa_tune import __version__
 from nosa_tune.cli import common
+from nosa_tune.engine.methods import parse_method
 from nosa_tune.errors import CapacityError, InputError
 
 
@@ -38,17 +39,17 @@ def bench(
     as_json: common.JsonFlag = False,
 ) -> None:
     """Measure the throughput table, beside the published figures and the floor."""
-    from nosa_tune.basics.gpu import Gpu, parse_device
+    from nosa_tune.api import options
+    from nosa_tune.api.table import BATCH, default_lengths, table_rows
+    from nosa_tune.bench.decode import DecodeCell, decode_cell
+    from nosa_tune.bench.prefill import Bench, Cell
+    from nosa_tune.bench.results import Measured
+    from nosa_tune.bench.stages import Stages, profile
     from nosa_tune.checkpoint.source import Source
-    from nosa_tune.reporting.bench import Bench, Cell
-    from nosa_tune.reporting.decode import DecodeCell, decode_cell
-    from nosa_tune.reporting.document import to_markdown
-    from nosa_tune.reporting.folder import Measured
-    from nosa_tune.reporting.stages import Stages, profile
-    from nosa_tune.reporting.throughput import throughput_parts
-    from nosa_tune.runtime import options
-    from nosa_tune.runtime.methods import METHODS
-    from nosa_tune.runtime.table import BATCH, default_lengths, table_rows
+    from nosa_tune.report.document import to_markdown
+    from nosa_tune.report.throughput import throughput_parts
+    from nosa_tune.utils import arguments
+    from nosa_tune.utils.gpu import Gpu, parse_device
 
     where = parse_device(device)
     number_format, precision = (
@@ -57,9 +58,9 @@ def bench(
     )
     source = Source(model or options.default_model(where), indexer, rope_theta, revision, number_format)
     rows = table_rows(common.comma_list(method), offload)
-    lengths = list(map(options.parse_length, common.comma_list(seqlen) or default_lengths(where)))
-    batch = options.check_count("--batch", (BATCH if where.type == "cuda" else 1) if batch is None else batch)
-    options.check_count("--repeats", repeats)
+    lengths = list(map(arguments.parse_length, common.comma_list(seqlen) or default_lengths(where)))
+    batch = arguments.check_count("--batch", (BATCH if where.type == "cuda" else 1) if batch is None else batch)
+    arguments.check_count("--repeats", repeats)
     if not rows:
         raise InputError("--method must name a method")
     if stages and (decode or where.type != "cuda"):
@@ -67,15 +68,15 @@ def bench(
     if (pool_blocks is not None and not decode) or (repeats > 1 and (decode or stages)):
         raise InputError("--pool-blocks is for --decode, and --repeats for whole prefills")
     measured = Measured() if out is None else Measured.add_to(out)
-    budgets = [source.describe(options.parse_budget(one), open_weights=True)[1] for one in options.listed(budget)]
+    budgets = [source.describe(options.parse_budget(one), open_weights=True)[1] for one in arguments.listed(budget)]
     if pool_blocks is not None:
-        options.check_count("--pool-blocks", pool_blocks, least=max(one.total for one in budgets))
+        arguments.check_count("--pool-blocks", pool_blocks, least=max(one.total for one in budgets))
     runner = Bench.load(source, rows, budgets[0], precision, where, db, strict=strict, commit=commit)
     cells: dict[str, Cell] = {}
     for length, _, row, in_force in itertools.product(lengths, range(repeats), rows, budgets):
-        if not METHODS[row[0]].selects and in_force != budgets[0]:
+        if not parse_method(row[0]).selects and in_force != budgets[0]:
             continue
-        label = f"{row[0]}{' with offload' * row[1]}, {options.format_length(length)}, budget {in_force}"
+        label = f"{row[0]}{' with offload' * row[1]}, {arguments.format_length(length)}, budget {in_force}"
         label += f", {number_format}" * bool(number_format)
         result: Cell | Stages | DecodeCell
         try:

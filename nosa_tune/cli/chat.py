@@ -38,15 +38,17 @@ def chat(
     strict: common.StrictFlag = False,
 ) -> None:
     """A conversation in the terminal, or one answer to what comes from stdin. It samples as the checkpoint says."""
-    from nosa_tune.basics.gpu import parse_device
+    from nosa_tune.api.conversation import Conversation
+    from nosa_tune.api.generating import with_checkpoints_sampling
+    from nosa_tune.api.loading import load
+    from nosa_tune.api.options import default_model
     from nosa_tune.checkpoint.source import Source
     from nosa_tune.checkpoint.vocabulary import Vocabulary
     from nosa_tune.cli.document_cache import DocumentCache
     from nosa_tune.cli.prompt_file import read_text
-    from nosa_tune.runtime.conversation import Conversation
-    from nosa_tune.runtime.decode.generation import Sampling, with_checkpoints_sampling
-    from nosa_tune.runtime.loading import load
-    from nosa_tune.runtime.options import check_count, default_model
+    from nosa_tune.engine.sampling import Sampling
+    from nosa_tune.utils.arguments import check_count
+    from nosa_tune.utils.gpu import parse_device
 
     # These are all checked before the weights are read.
     where = parse_device(device)

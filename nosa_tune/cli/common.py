@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Option
 
 if TYPE_CHECKING:
-    from nosa_tune.runtime.model import Model
+    from nosa_tune.api.model import Model
 
 JSON_FORMAT = 1
 
@@ -21,12 +21,12 @@ PromptFileFlag = Annotated[
 ]
 MethodFlag = Annotated[
     str | None,
-    Option("--method", help="dense, sparse, infinigen or sparda. Default: the model's own; with --budget, sparse."),
+    Option("--method", help="dense, sparse, infinigen, sparda or module:Rule. Default: the model's own."),
 ]
 OffloadFlag = Annotated[bool, Option("--offload/--no-offload", help="Keep K and V in pinned host memory.")]
 MethodsFlag = Annotated[
     str | None,
-    Option("--method", help="Some of dense,sparse,infinigen,sparda. Default: all; a search on the CPU, the model's."),
+    Option("--method", help="Some of dense,sparse,infinigen,sparda,module:Rule. Default: the four."),
 ]
 LengthsFlag = Annotated[
     str | None, Option("--seqlen", help="Such as 32K,64K. Default: 32K to 128K on a GPU, else 512.")

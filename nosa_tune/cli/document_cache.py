@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
+from nosa_tune.api.conversation import Conversation
 from nosa_tune.errors import InputError
-from nosa_tune.runtime.cache_file import DamagedCache, Header, read_header
-from nosa_tune.runtime.conversation import Conversation
+from nosa_tune.kv_cache.file import DamagedCache, Header, read_header
 
 SIGNATURE = {"made_by": "nosa-tune chat"}
 

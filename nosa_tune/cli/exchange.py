@@ -22,10 +22,10 @@ def import_(
     db: common.DbFlag = None,
 ) -> None:
     """Merge an export into the database. A held result stays unless the new one is fresher or faster."""
+    from nosa_tune.api.custom import find_template
     from nosa_tune.db import exchange
     from nosa_tune.db.store import Store, database_path
-    from nosa_tune.runtime.custom import find_template
-    from nosa_tune.search.catalogue import check_records, worth_importing
+    from nosa_tune.search.plans.catalogue import check_records, worth_importing
 
     incoming, custom = exchange.read(file), list(map(find_template, template or ()))
     check_records(incoming, custom)  # an invalid file creates no database

@@ -36,14 +36,15 @@ def generate(
     as_json: common.JsonFlag = False,
 ) -> None:
     """Continue a prompt, printing the text as it comes. A batch is printed at the end."""
-    from nosa_tune.basics.gpu import parse_device
+    from nosa_tune.api.loading import load
+    from nosa_tune.api.options import default_model
+    from nosa_tune.api.prompts import Prompts
     from nosa_tune.checkpoint.source import Source
     from nosa_tune.checkpoint.vocabulary import Vocabulary
     from nosa_tune.cli.prompt_file import read_prompts
-    from nosa_tune.runtime.decode.generation import Sampling
-    from nosa_tune.runtime.loading import load
-    from nosa_tune.runtime.options import check_count, check_length, default_model
-    from nosa_tune.runtime.prompts import Prompts
+    from nosa_tune.engine.sampling import Sampling
+    from nosa_tune.utils.arguments import check_count, check_length
+    from nosa_tune.utils.gpu import parse_device
 
     if (prompt is None) == (prompt_file is None):
         raise InputError("give either a prompt or --prompt-file")

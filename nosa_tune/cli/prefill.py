@@ -29,17 +29,21 @@ def prefill(
     as_json: common.JsonFlag = False,
 ) -> None:
     """Run one prefill, and print the likeliest next tokens, the throughput and the plan's source."""
-    from nosa_tune.basics.gpu import parse_device
+    from nosa_tune.api.loading import load
+    from nosa_tune.api.options import default_model, parse_dtype
+    from nosa_tune.api.prompts import Prompts
+    from nosa_tune.api.table import default_lengths
+    from nosa_tune.bench.prefill import random_ids
+    from nosa_tune.bench.trial import run_prefill
     from nosa_tune.checkpoint.source import Source
     from nosa_tune.checkpoint.vocabulary import Vocabulary
     from nosa_tune.cli.prompt_file import read_prompts
-    from nosa_tune.reporting.bench import random_ids
-    from nosa_tune.reporting.trial import print_prefill, run_prefill
-    from nosa_tune.runtime.loading import load
-    from nosa_tune.runtime.memory import check_cache_fits
-    from nosa_tune.runtime.options import check_count, check_length, default_model, parse_dtype, parse_length
-    from nosa_tune.runtime.prompts import Prompts
-    from nosa_tune.runtime.table import default_lengths
+    from nosa_tune.engine.memory import check_cache_fits
+    from nosa_tune.kernel_templates.cache.layout import blocks_for
+    from nosa_tune.kv_cache.storage import Layout
+    from nosa_tune.report.prefill import print_prefill
+    from nosa_tune.utils.arguments import check_count, check_length, parse_length
+    from nosa_tune.utils.gpu import parse_device
 
     where = parse_device(device)
     source = Source(model or default_model(where), revision=revision)
@@ -48,7 +52,8 @@ def prefill(
     if prompt_file is None:
         length = default_lengths(where)[0] if seqlen is None else parse_length(seqlen)
         batch = check_count("--batch", 1 if batch is None else batch)
-        check_cache_fits(shape, precision, where, offload=offload, tokens=batch * length)
+        layout = Layout(shape.layers, shape.kv_heads, shape.head_dim, precision, where, offload)
+        check_cache_fits(layout, [batch * blocks_for(length)])
         ids: Any = random_ids(vocab, batch, length)
     elif seqlen is None and batch is None:
         ids = read_prompts(prompt_file, vocabulary, vocab)

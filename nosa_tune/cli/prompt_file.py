@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from nosa_tune.api.prompts import Prompts
 from nosa_tune.checkpoint.vocabulary import Vocabulary
 from nosa_tune.errors import InputError
-from nosa_tune.runtime.prompts import Prompts
 
 JSON = (".jsonl", ".ndjson", ".json")
 MOST_BYTES = 64 << 20

@@ -14,7 +14,7 @@ def quality(
     text: Annotated[Path, Argument(help="UTF-8 text like that which the model is to read.")],
     model: common.ModelFlag = None,
     revision: common.RevisionFlag = None,
-    method: Annotated[str, Option(help="Some of sparse,infinigen,sparda, to compare with dense.")] = "sparse",
+    method: Annotated[str, Option(help="Some of sparse,infinigen,sparda,module:Rule.")] = "sparse",
     budget: common.BudgetsFlag = None,
     quantization: common.QuantizationFlag = None,
     seqlen: Annotated[str | None, Option(help="The tokens of the text to read. Default: all, up to 32K.")] = None,
@@ -31,17 +31,19 @@ def quality(
     """Measure what methods, budgets and FP8 cost against dense attention, on your own text."""
     from dataclasses import asdict
 
-    from nosa_tune.basics.drafts import write_file
-    from nosa_tune.basics.gpu import Gpu, parse_device
+    from nosa_tune.api import options
+    from nosa_tune.api.table import table_rows
+    from nosa_tune.bench.prefill import Bench
+    from nosa_tune.bench.quality import Examiner
     from nosa_tune.checkpoint.source import Source
     from nosa_tune.checkpoint.vocabulary import Vocabulary
     from nosa_tune.cli.prompt_file import read_text
     from nosa_tune.db.documents import updating, write_document
-    from nosa_tune.reporting.bench import Bench
-    from nosa_tune.reporting.document import Plot, to_markdown
-    from nosa_tune.reporting.quality import Examiner, quality_parts
-    from nosa_tune.runtime import options
-    from nosa_tune.runtime.table import table_rows
+    from nosa_tune.report.document import Plot, to_markdown
+    from nosa_tune.report.quality import quality_parts
+    from nosa_tune.utils import arguments
+    from nosa_tune.utils.drafts import write_file
+    from nosa_tune.utils.gpu import Gpu, parse_device
 
     where = parse_device(device)
     name, precision = model or options.default_model(where), options.parse_dtype(dtype, where)
@@ -50,13 +52,13 @@ def quality(
     source = Source(name, indexer, rope_theta, revision)
     ids = Vocabulary(source).encode_document(read_text(text))
     length = min(len(ids), 32768, source.describe(None, open_weights=False)[0].trained_length)
-    length = length if seqlen is None else options.parse_length(seqlen)
+    length = length if seqlen is None else arguments.parse_length(seqlen)
     given = [] if needles == "none" else common.comma_list(needles) or [str(max(length // 2, 1)), str(length)]
-    lengths = list(map(options.parse_length, given))
+    lengths = list(map(arguments.parse_length, given))
     if not 2 <= length <= len(ids) or any(one > length for one in lengths):
         raise InputError(f"{text} has {len(ids):,} tokens; --seqlen must be 2 to that, and --needles at most --seqlen")
-    examiner, results = Examiner(ids[:length], options.check_count("--scored", scored), lengths), []
-    in_force = (source.describe(options.parse_budget(one), open_weights=True)[1] for one in options.listed(budget))
+    examiner, results = Examiner(ids[:length], arguments.check_count("--scored", scored), lengths), []
+    in_force = (source.describe(options.parse_budget(one), open_weights=True)[1] for one in arguments.listed(budget))
     budgets = list(dict.fromkeys(in_force))
     if out is not None:
         with updating(out / "quality.json"):  # a folder that cannot be written is refused before any work

@@ -17,13 +17,13 @@ def refresh(
     """Make stale winners fresh where they still hold, without a search. Exit 1 if any stays stale."""
     from contextlib import closing
 
+    from nosa_tune.api.custom import find_template
     from nosa_tune.db.exchange import ShippedFiles
     from nosa_tune.db.records import Winner
     from nosa_tune.db.store import Store, database_path
-    from nosa_tune.reporting.listing import name_winner
-    from nosa_tune.runtime.custom import find_template
-    from nosa_tune.search.core.gpus import local_gpus
-    from nosa_tune.search.refreshing import Refresher
+    from nosa_tune.report.listing import name_winner
+    from nosa_tune.search.core.workers.gpus import local_gpus
+    from nosa_tune.search.plans.refreshing import Refresher
 
     custom, doubts = list(map(find_template, template or ())), list[str | None]()
     store = ShippedFiles() if packaged else Store(Store(database_path(db), writable=False).path, writable=True)

@@ -28,19 +28,20 @@ def regress(
     db: common.DbFlag = None,
 ) -> None:
     """Time each template, a prefill and a decode step. Exit 1 if one is slower than its baseline, or has none."""
-    from nosa_tune.basics.gpu import Gpu, parse_device
-    from nosa_tune.benchmarks.baseline import Baseline
-    from nosa_tune.benchmarks.cases import cases_for
-    from nosa_tune.benchmarks.suite import Suite
+    from nosa_tune.api import options
+    from nosa_tune.api.table import default_lengths, table_rows
+    from nosa_tune.bench.prefill import Bench
+    from nosa_tune.bench.regress.baseline import Baseline
+    from nosa_tune.bench.regress.cases import cases_for
+    from nosa_tune.bench.regress.suite import Suite
     from nosa_tune.checkpoint.source import Source
     from nosa_tune.db.documents import updating
-    from nosa_tune.reporting.bench import Bench
-    from nosa_tune.runtime import options
-    from nosa_tune.runtime.table import default_lengths, table_rows
+    from nosa_tune.utils import arguments
+    from nosa_tune.utils.gpu import Gpu, parse_device
 
     where, rows = parse_device(device), table_rows(common.comma_list(method), offload)
-    lengths = list(map(options.parse_length, common.comma_list(seqlen) or default_lengths(where)[:1]))
-    options.check_count("--batch", batch)
+    lengths = list(map(arguments.parse_length, common.comma_list(seqlen) or default_lengths(where)[:1]))
+    arguments.check_count("--batch", batch)
     if not slowdown > 0 or not rows:
         raise InputError("--slowdown must be positive, and --method must name a method")
     baseline = Baseline.read(baselines, Gpu.of(where).name)

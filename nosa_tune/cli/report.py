@@ -15,17 +15,17 @@ def report(
     db: common.DbFlag = None,
 ) -> None:
     """Write report.md and report.html, on the benchmarks in a folder and the search in the database."""
-    from nosa_tune.basics.drafts import write_file
-    from nosa_tune.basics.gpu import Gpu
+    from nosa_tune.bench.results import Measured
     from nosa_tune.db.documents import updating
     from nosa_tune.db.store import Store
     from nosa_tune.errors import InputError
-    from nosa_tune.reporting.document import Plot, to_html, to_markdown
-    from nosa_tune.reporting.folder import Measured
-    from nosa_tune.reporting.searches import Searches
-    from nosa_tune.reporting.summary import summary_parts
-    from nosa_tune.reporting.throughput import throughput_parts
-    from nosa_tune.reporting.tuning import tuning_parts
+    from nosa_tune.report.document import Plot, to_html, to_markdown
+    from nosa_tune.report.searches import Searches
+    from nosa_tune.report.summary import summary_parts
+    from nosa_tune.report.throughput import throughput_parts
+    from nosa_tune.report.winners import tuning_parts
+    from nosa_tune.utils.drafts import write_file
+    from nosa_tune.utils.gpu import Gpu
 
     if folder is not None and db is None and not folder.exists():
         raise InputError(f"there is no folder {folder}; `nosa-tune bench --out {folder}` makes one")
@@ -33,7 +33,6 @@ def report(
     with updating(folder / "report.md"):
         measured = Measured.read(folder)
         searches = Searches.gather(folder, store, measured.gpus)
-        searches.check_covers(folder / "report.md")
         parts = [*summary_parts(measured, searches.results), *throughput_parts(measured, with_plots=True)]
         if not measured.cells or not measured.stages:
             parts.append(

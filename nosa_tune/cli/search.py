@@ -9,7 +9,7 @@ from typer import Exit, Option
 from nosa_tune.cli import common
 
 if TYPE_CHECKING:
-    from nosa_tune.search.tuning import TuneResult
+    from nosa_tune.search.plans.tune import TuneResult
 
 
 def search(
@@ -43,11 +43,12 @@ def search(
     as_json: common.JsonFlag = False,
 ) -> None:
     """Tune and store plans from a model's config, then run a short prefill on one of them."""
-    from nosa_tune.basics.gpu import parse_device
+    from nosa_tune.api.options import default_model
+    from nosa_tune.bench.trial import trial_run
     from nosa_tune.checkpoint.source import Source
-    from nosa_tune.reporting.trial import print_prefill, trial_run
-    from nosa_tune.runtime.options import default_model
-    from nosa_tune.search.tuning import tune
+    from nosa_tune.report.prefill import print_prefill
+    from nosa_tune.search.plans.tune import tune
+    from nosa_tune.utils.gpu import parse_device
 
     try:
         result = tune(
@@ -90,7 +91,7 @@ def _summary(result: "TuneResult") -> dict[str, Any]:
 
 
 def _print_summary(result: "TuneResult") -> None:
-    from nosa_tune.reporting.listing import describe_winner
+    from nosa_tune.report.listing import describe_winner
 
     for target, reason in result.skipped.items():
         print(f"skipped {target}: {reason}")

@@ -27,12 +27,12 @@ def show(
     as_json: common.JsonFlag = False,
 ) -> None:
     """List stored plans and winners, their gain over the default configs, and what is stale."""
-    from nosa_tune.basics.buckets import bucket
+    from nosa_tune.api.custom import find_template
     from nosa_tune.db.store import Store
-    from nosa_tune.reporting.listing import Listing
-    from nosa_tune.runtime.custom import find_template
-    from nosa_tune.runtime.methods import parse_method
-    from nosa_tune.runtime.options import parse_length
+    from nosa_tune.engine.methods import parse_method
+    from nosa_tune.report.listing import Listing
+    from nosa_tune.utils.arguments import parse_length
+    from nosa_tune.utils.buckets import bucket
 
     methods = [parse_method(name).name for name in common.comma_list(method) or ()]
     lengths = [bucket(parse_length(length)) for length in common.comma_list(seqlen) or ()]

@@ -4,20 +4,18 @@ import itertools
 import os
 import warnings
 from collections.abc import Callable, Iterable
-from dataclasses import replace
 from functools import partial
 
-from nosa_tune.basics.gpu import Gpu
 from nosa_tune.db.exchange import shipped
 from nosa_tune.db.records import Json, Results, Winner
 from nosa_tune.db.store import Store
 from nosa_tune.dispatch.plan import Choice, Plan
 from nosa_tune.dispatch.schedule import Recipe
-from nosa_tune.dispatch.winners import Origin, Winners, distance, staleness
+from nosa_tune.dispatch.winners import Winners, distance, staleness
 from nosa_tune.errors import DatabaseError, InputError, NotTunedError
-from nosa_tune.kernel_templates import TEMPLATES
-from nosa_tune.kernel_templates.template import Tunable
+from nosa_tune.kernel_templates.template import Tunable, template_of
 from nosa_tune.kernel_templates.workload import OPTIONAL, OWN, Workload
+from nosa_tune.utils.gpu import Gpu
 
 FARTHEST = 12.0  # past this distance a winner says less than the default does
 MUST_MATCH = ("phase", "head_dim", "quantization")
@@ -44,7 +42,7 @@ class Dispatcher:
     def plan(self, workload: Workload, method: Recipe, offload: bool, *, strict: bool = False) -> Plan:
         if (plan := self._plans.get((workload, method.name, offload))) is None:
             plan = assemble(workload, self.gpu, method, offload, lambda tunable: self.choose(tunable, workload))
-            self._plans[workload, method.name, offload] = plan = _without_untuned_options(plan)
+            self._plans[workload, method.name, offload] = plan
         if strict and not plan.exact:
             untuned = ", ".join(name for name, choice in plan.choices.items() if not choice.exact)
             decode = workload.phase == "decode"
@@ -79,23 +77,9 @@ def assemble(
     """The plan of the chosen schedule, with a choice for each template that it launches. By default, the defaults."""
     choices = {method.schedule.name: choose(method.schedule)} if workload.phase == "prefill" else {}
     plan = Plan(workload, gpu, method.name, offload, choices)
-    for template in method.templates(workload, offload, plan.schedule if choices else None):
-        choices[template.name] = choose(TEMPLATES[template.name])
+    for template in map(template_of, method.templates(workload, offload, plan.schedule if choices else None)):
+        choices[template.name], plan.templates[template.name] = choose(template), template
     return plan
-
-
-def _without_untuned_options(plan: Plan) -> Plan:
-    """An optional template needs a winner, and an exact one in a plan that is otherwise exact.
-
-    So a plan that was searched before the template existed stays as it was.
-    """
-    optional = {name for name, template in TEMPLATES.items() if template.optional}
-    exact = all(choice.exact for name, choice in plan.choices.items() if name not in optional)
-
-    def stays(name: str, choice: Choice) -> bool:
-        return name not in optional or (choice.exact if exact else choice.source != Origin.DEFAULT)
-
-    return replace(plan, choices={name: choice for name, choice in plan.choices.items() if stays(name, choice)})
 
 
 def _distance(wanted: Json, stored: Json) -> float:

@@ -8,10 +8,8 @@ import torch
 import triton
 
 from nosa_tune.dispatch.plan import Plan
-from nosa_tune.kernel_templates import TEMPLATES
-from nosa_tune.kernel_templates.budget import Budget
-from nosa_tune.kernel_templates.layout import blocks_for
-from nosa_tune.kernel_templates.template import Template
+from nosa_tune.kernel_templates.cache.layout import blocks_for
+from nosa_tune.kernel_templates.selection.budget import Budget
 
 Inputs = ParamSpec("Inputs")
 Output_co = TypeVar("Output_co", covariant=True)
@@ -37,19 +35,15 @@ class Kernels:
         self.plan, self.budget, blocks = plan, plan.workload.budget, blocks_for(plan.workload.keys)
         if self.budget.total > max(blocks, 1024):  # it only says "everything", and would size the lists of picks
             self.budget = Budget(total=max(blocks, 2), select=1, local=1, init=0)
-        self.launches = launch
+        self.launches, self.steps = launch, plan.workload.phase == "decode"
         self.functions: dict[str, Callable[..., Any]] = {
-            name: partial(TEMPLATES[name].launch, choice.config) if launch else TEMPLATES[name].reference
-            for name, choice in plan.choices.items()
-            if name in TEMPLATES
+            name: partial(template.launch, plan.choices[name].config) if launch else template.reference
+            for name, template in plan.templates.items()
         }
 
     @classmethod
     def on(cls, plan: Plan, device: torch.device) -> "Kernels":
         return cls(plan, launch=launches_kernels(device))
-
-    def __contains__(self, template: type[Template]) -> bool:
-        return template.name in self.functions
 
     def __getitem__(self, template: type[Launchable[Inputs, Output_co]]) -> Callable[Inputs, Output_co]:
         return self.functions[template.name]

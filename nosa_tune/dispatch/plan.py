@@ -1,12 +1,12 @@
 """A plan: the configs that a call runs, and where each came from."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from nosa_tune.basics.gpu import Gpu
 from nosa_tune.dispatch.schedule import ScheduleConfig
 from nosa_tune.dispatch.winners import Origin
-from nosa_tune.kernel_templates.template import Config
+from nosa_tune.kernel_templates.template import Config, Template
 from nosa_tune.kernel_templates.workload import Workload
+from nosa_tune.utils.gpu import Gpu
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,7 @@ class Plan:
     method: str
     offload: bool
     choices: dict[str, Choice]
+    templates: dict[str, Template] = field(default_factory=dict, repr=False)
 
     @property
     def schedule(self) -> ScheduleConfig:

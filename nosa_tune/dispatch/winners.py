@@ -8,8 +8,8 @@ from typing import Protocol
 
 import triton
 
-from nosa_tune.basics.gpu import Gpu
 from nosa_tune.db.records import Json, Winner
+from nosa_tune.utils.gpu import Gpu
 
 
 class Origin(StrEnum):

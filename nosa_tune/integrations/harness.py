@@ -15,9 +15,9 @@ from lm_eval.api.registry import register_model
 from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_text
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
+from nosa_tune.api.loading import load
+from nosa_tune.api.prompts import parse_pairs
 from nosa_tune.errors import InputError
-from nosa_tune.runtime.loading import load
-from nosa_tune.runtime.prompts import parse_pairs
 
 DRAWING = ("temperature", "top_p", "top_k")
 # transformers' settings that nosa-tune does not have, at the values at which they do nothing.

@@ -13,12 +13,12 @@ import wrapt
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
+from nosa_tune.api.options import parse_budget
+from nosa_tune.api.paged import PagedKeys
 from nosa_tune.checkpoint.architecture import HEAD_DIMS
 from nosa_tune.errors import InputError
-from nosa_tune.kernel_templates.budget import Budget
-from nosa_tune.runtime.memory import computing_on
-from nosa_tune.runtime.options import parse_budget
-from nosa_tune.runtime.paged import PagedKeys
+from nosa_tune.kernel_templates.selection.budget import Budget
+from nosa_tune.utils.gpu import computing_on
 
 NAME = "nosa_tune"
 # Tensors that models hand on to attention, which does not use them. Any other may be a family's own picks or bias.

@@ -1,25 +1,17 @@
 """The tensors among a call's arguments, and what their contents say before any config runs."""
 
 import bisect
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from nosa_tune.search.core.tensors import tensors_in
+
 LOWEST_ADDRESS = 1 << 40  # sizes and offsets lie below it
 LARGEST_TABLE = 1 << 20  # of addresses
-
-
-def tensors_in(arguments: Mapping[str, Any]) -> Iterator[tuple[str, Tensor]]:
-    for name, value in arguments.items():
-        if isinstance(value, Tensor):
-            yield name, value
-        elif isinstance(value, tuple | list):
-            yield from tensors_in({f"{name}[{index}]": item for index, item in enumerate(value)})
-        elif hasattr(value, "base"):  # a tensor descriptor, or a tensor under another type
-            yield from tensors_in({name: value.base})
 
 
 def writable(tensor: Tensor) -> Tensor:

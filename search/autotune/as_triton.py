@@ -13,10 +13,11 @@ from triton.runtime import Autotuner
 
 from nosa_tune.db.records import Measurement, Status, Winner
 from nosa_tune.search.autotune import patch
-from nosa_tune.search.autotune.arguments import tensors_in, writable
+from nosa_tune.search.autotune.arguments import writable
 from nosa_tune.search.autotune.call import Call
 from nosa_tune.search.autotune.database import Database
 from nosa_tune.search.autotune.naming import MEASURED_AS, as_label
+from nosa_tune.search.core.tensors import tensors_in
 from nosa_tune.search.core.timing import quantiles_of
 
 

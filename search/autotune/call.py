@@ -12,15 +12,16 @@ from triton import Config
 from triton.runtime import Heuristics, JITFunction
 from triton.runtime.interpreter import InterpretedFunction
 
-from nosa_tune.basics.buckets import bucket
-from nosa_tune.basics.fingerprint import STATE, VALUES, digest, fingerprint
 from nosa_tune.db.records import Json
 from nosa_tune.errors import InputError
 from nosa_tune.search.autotune import options
-from nosa_tune.search.autotune.arguments import is_blank, tensors_in
+from nosa_tune.search.autotune.arguments import is_blank
 from nosa_tune.search.autotune.naming import DTYPES, as_label, kernel_name, label_of, plain
 from nosa_tune.search.autotune.patch import state_of
 from nosa_tune.search.autotune.replay.launches import Launches
+from nosa_tune.search.core.tensors import tensors_in
+from nosa_tune.utils.buckets import bucket
+from nosa_tune.utils.fingerprint import STATE, VALUES, digest, fingerprint
 
 WARPS, STAGES = (1, 2, 4, 8, 16), (1, 2, 3, 4, 5)  # that `widen` adds
 

@@ -12,7 +12,6 @@ from triton import Config
 from triton.compiler.errors import CompileTimeAssertionFailure
 from triton.runtime.errors import OutOfResources, PTXASError
 
-from nosa_tune.basics.gpu import Gpu
 from nosa_tune.db.records import Status, Winner
 from nosa_tune.db.store import database_path
 from nosa_tune.dispatch.winners import Winners, distance, staleness
@@ -21,9 +20,10 @@ from nosa_tune.search.autotune import as_triton, patch, session, tuning
 from nosa_tune.search.autotune.call import Call
 from nosa_tune.search.autotune.naming import DTYPES, MEASURED_AS, as_label, blank_in, label_of
 from nosa_tune.search.autotune.summary import totals
-from nosa_tune.search.core.fork_server import IN_A_WORKER
 from nosa_tune.search.core.trials import TIME_LIMIT
 from nosa_tune.search.core.tuner import Tuner
+from nosa_tune.search.core.workers.fork_server import IN_A_WORKER
+from nosa_tune.utils.gpu import Gpu
 
 UNLAUNCHABLE = OutOfResources, CompileTimeAssertionFailure, PTXASError  # raised before anything runs
 

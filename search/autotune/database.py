@@ -8,13 +8,13 @@ from typing import Any, TypeVar
 
 from filelock import Timeout
 
-from nosa_tune.basics.gpu import Gpu
 from nosa_tune.db.documents import lock_for
 from nosa_tune.db.records import Json, Measurement, Record, Status, Winner
 from nosa_tune.db.store import Store
 from nosa_tune.errors import DatabaseError
 from nosa_tune.search.autotune.naming import as_label
 from nosa_tune.search.autotune.summary import say
+from nosa_tune.utils.gpu import Gpu
 
 HARMFUL = Status.WRONG, Status.DISAGREES, Status.CRASH, Status.TIMEOUT
 QUIET_SECONDS = 2  # of waiting for another process

@@ -14,8 +14,8 @@ import torch
 import triton
 import triton.language as tl
 
-from nosa_tune.basics.fingerprint import STATE, digest, fingerprint
 from nosa_tune.db.records import Json, Record
+from nosa_tune.utils.fingerprint import STATE, digest, fingerprint
 
 DTYPES = "(dtypes)"  # in a key. No argument can have this name, and no template's key has it.
 BLANK = "(blank)"  # in evidence, and in a winner's basis: the tensors that had no data for the check

@@ -7,6 +7,7 @@ from typing import Annotated, Any
 import msgspec
 
 from nosa_tune.errors import InputError
+from nosa_tune.utils.arguments import checked
 
 VARIABLE = "NOSA_TUNE_AUTOTUNE"  # a JSON object
 for_all_kernels: dict[str, Any] = {}
@@ -27,10 +28,7 @@ def given(**options: Any) -> dict[str, Any]:
     """Those that are not None, checked."""
     chosen = {name: value for name, value in options.items() if value is not None}
     chosen |= {name: os.fspath(value) for name, value in chosen.items() if isinstance(value, os.PathLike)}
-    try:
-        msgspec.convert(chosen, Options)
-    except msgspec.ValidationError as error:
-        raise InputError(f"invalid option for autotune: {error}") from None
+    checked(Options, chosen)
     return chosen
 
 

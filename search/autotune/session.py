@@ -12,9 +12,9 @@ import torch
 
 from nosa_tune.search.autotune.database import Database
 from nosa_tune.search.core import measuring
-from nosa_tune.search.core.gpus import GpuWorkers, workers_for
 from nosa_tune.search.core.tuner import Tuner
-from nosa_tune.search.core.workers import Failure, Stopped
+from nosa_tune.search.core.workers.gpus import GpuWorkers, workers_for
+from nosa_tune.search.core.workers.worker import Failure, Stopped
 
 IDLE_SECONDS = 20  # a measuring worker holds a CUDA context, and each compiler holds PyTorch
 

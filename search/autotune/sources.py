@@ -11,8 +11,8 @@ from typing import Any
 
 import triton
 
-from nosa_tune.basics.fingerprint import digest, functions_reached
 from nosa_tune.db.records import Winner
+from nosa_tune.utils.fingerprint import digest, functions_reached
 
 
 def sources_of(kernel: Any) -> dict[str, str]:

@@ -8,7 +8,6 @@ from dataclasses import replace
 import torch
 from triton import Config
 
-from nosa_tune.basics.text import counted, pairs
 from nosa_tune.db.records import Json, Status, Winner
 from nosa_tune.errors import SearchError
 from nosa_tune.search.autotune.arguments import holds_addresses
@@ -22,7 +21,8 @@ from nosa_tune.search.autotune.summary import say, totals
 from nosa_tune.search.core.study import Study
 from nosa_tune.search.core.trials import TIME_LIMIT, Trials
 from nosa_tune.search.core.tuner import Tuner
-from nosa_tune.search.core.workers import Result
+from nosa_tune.search.core.workers.worker import Result
+from nosa_tune.utils.text import counted, pairs
 
 PROGRESS_SECONDS = 5
 SPARE_BYTES = 2 << 30  # for the measuring worker's CUDA context and its ballast

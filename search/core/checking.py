@@ -1,11 +1,27 @@
 """Comparing results, and making sure that a config has to write its own."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
+
+
+class Tolerance(NamedTuple):
+    """The largest relative error that rounding to a type explains."""
+
+    of_template: float  # against its reference in float32
+    of_kernel: float  # of anyone's kernel, whose configs and reference may each round partial results
+
+
+TOLERANCES = {
+    torch.float64: Tolerance(1e-4, 2e-3),
+    torch.float32: Tolerance(1e-4, 2e-3),
+    torch.float16: Tolerance(1e-3, 5e-3),
+    torch.bfloat16: Tolerance(5e-3, 2e-2),
+}
+EIGHT_BITS = Tolerance(6e-2, 6e-2)
 
 
 def relative_error(got: Tensor, want: Tensor) -> float:

@@ -7,10 +7,10 @@ from typing import Any, Self
 
 import torch
 
-from nosa_tune.basics.gpu import Gpu
 from nosa_tune.db.records import Json, Status
 from nosa_tune.search.core.timing import Run, time_interleaved
-from nosa_tune.search.core.workers import Failure
+from nosa_tune.search.core.workers.worker import Failure
+from nosa_tune.utils.gpu import Gpu
 
 Candidate = Any  # a config, as any hashable value that its problem understands
 

@@ -13,13 +13,13 @@ from nosa_tune.db.records import Json, Status, Winner
 from nosa_tune.dispatch.winners import staleness
 from nosa_tune.errors import SearchError
 from nosa_tune.search.core import measuring
-from nosa_tune.search.core.examining import examine
-from nosa_tune.search.core.gpus import PATIENCE_SECONDS, GpuWorkers, insist
+from nosa_tune.search.core.compiler.examining import examine
 from nosa_tune.search.core.problem import Candidate, Problem
 from nosa_tune.search.core.timing import knock_out
 from nosa_tune.search.core.trials import Trials
 from nosa_tune.search.core.tuner import Tuner
-from nosa_tune.search.core.workers import Failure, Result, Worker
+from nosa_tune.search.core.workers.gpus import PATIENCE_SECONDS, GpuWorkers, insist
+from nosa_tune.search.core.workers.worker import Failure, Result, Worker
 
 if TYPE_CHECKING:
     from nosa_tune.search.core.sampler import Sampler

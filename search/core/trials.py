@@ -5,11 +5,11 @@ from dataclasses import replace
 from statistics import median
 from typing import Any
 
-from nosa_tune.basics.text import pairs
 from nosa_tune.db.records import Json, Measurement, Status
 from nosa_tune.search.core.problem import Candidate, Problem
 from nosa_tune.search.core.tuner import Tuner
 from nosa_tune.search.core.verdict import Witness, judge
+from nosa_tune.utils.text import pairs
 
 TIME_LIMIT = "(seconds)"  # in the evidence of a config that ran out of time
 

@@ -8,8 +8,8 @@ from typing import Any, Protocol
 
 from nosa_tune.db.records import Measurement, Record, Winner
 from nosa_tune.errors import SearchError
-from nosa_tune.search.core.gpus import GpuWorkers
-from nosa_tune.search.core.workers import Lost, Result
+from nosa_tune.search.core.workers.gpus import GpuWorkers
+from nosa_tune.search.core.workers.worker import Lost, Result
 
 ATTEMPTS = 5  # at one task, whose GPU is lost each time
 

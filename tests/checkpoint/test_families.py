@@ -14,12 +14,12 @@ from nosa_tune import Budget, CheckpointError
 from nosa_tune.checkpoint.source import PRESETS, Source
 from nosa_tune.db.store import Store
 from nosa_tune.dispatch.kernels import Kernels
-from nosa_tune.runtime.weights import Weights
+from nosa_tune.models.weights import Weights
 from nosa_tune.search.core.checking import relative_error
-from nosa_tune.search.layers import logits_error
-from tests.runtime.test_calls import assert_calls_equal_prefill
-from tests.runtime.test_fp8 import CLOSE as CLOSE_IN_FP8
-from tests.runtime.test_generate import decode
+from nosa_tune.search.plans.layers import logits_error
+from tests.api.test_calls import assert_calls_equal_prefill
+from tests.engine.test_generate import decode
+from tests.models.test_fp8 import CLOSE as CLOSE_IN_FP8
 from tests.support import peers
 from tests.support.kernels import GPU, ON_GPU
 from tests.support.models import prompt

@@ -16,7 +16,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import nosa_tune
 from nosa_tune.dispatch.dispatcher import assemble
 from nosa_tune.dispatch.kernels import Kernels
-from nosa_tune.runtime.overflow import Overflows
+from nosa_tune.engine.overflow import Overflows
 from tests.support import peers
 from tests.support.kernels import DEVICE, FAST, GPU, MIXED, chooser
 
@@ -81,12 +81,12 @@ def worst_errors(ids, folder, method, layers, dtype):
 
 
 @pytest.mark.parametrize("method", ["dense", "sparse"])
-@pytest.mark.parametrize(
-    ("layers", "dtype"), [(6, "bf16"), (LAYERS, "fp16"), pytest.param(LAYERS, "bf16", marks=ROUNDING)]
-)
-def test_every_position_is_close_to_transformers(ids, tmp_path, method, layers, dtype):
+@pytest.mark.parametrize(("layers", "dtype"), [(6, "bf16"), (LAYERS, "fp16"), (LAYERS, "bf16")])
+def test_every_position_is_close_to_transformers(ids, tmp_path, method, layers, dtype, request):
     median, high = worst_errors(ids, tmp_path, method, layers, dtype)
     assert median < 0.01
+    if (layers, dtype) == (LAYERS, "bf16"):
+        request.applymarker(ROUNDING)
     assert high < 0.03
 
 

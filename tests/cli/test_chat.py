@@ -13,8 +13,8 @@ import nosa_tune
 from nosa_tune.checkpoint.source import Source
 from nosa_tune.checkpoint.text_stream import TextStream
 from nosa_tune.checkpoint.vocabulary import Vocabulary
-from nosa_tune.runtime.cache_file import read_header
-from nosa_tune.runtime.engine import Engine
+from nosa_tune.engine.engine import Engine
+from nosa_tune.kv_cache.file import read_header
 from tests.support.checkpoints import CHATML, chatty
 
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -16,11 +16,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import nosa_tune
+from nosa_tune.bench.results import Measured
 from nosa_tune.db import exchange, schema
 from nosa_tune.db.records import Measurement, TunedPlan
 from nosa_tune.db.store import Store
-from nosa_tune.reporting import plots
-from nosa_tune.reporting.folder import Measured
+from nosa_tune.report import plots
 from tests.support.kernels import GPU
 from tests.support.models import tiny
 from tests.support.records import H100, winner
@@ -180,7 +180,7 @@ def test_the_commands_take_the_first_releases_files(run, db, tmp_path):
     ],
 )
 def test_a_mistake_gets_one_line_before_any_weights_are_read(run, monkeypatch, command, cause):
-    monkeypatch.setattr("nosa_tune.runtime.loading.random_weights", None)
+    monkeypatch.setattr("nosa_tune.api.loading.random_weights", None)
     result = run(*command.split())
     assert (result.code, result.err.count("\n")) == (2, 1)
     assert cause in result.err

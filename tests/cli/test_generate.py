@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from nosa_tune.runtime.decode.decoder import Decoder
+from nosa_tune.engine.decoder import Decoder
 from tests.support.models import tiny
 
 

@@ -6,10 +6,10 @@ from dataclasses import replace
 import pytest
 
 from nosa_tune.db.store import Store
-from tests.autotune.kernels import block_of, blocks, call, doubling, faulty, measured
+from tests.search.autotune.kernels import block_of, blocks, call, doubling, faulty, measured
 
 CONFIGS = [faulty("scaled"), *blocks(16, 32)]
-NAME = "tests.autotune.kernels.double"
+NAME = "tests.search.autotune.kernels.double"
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ import torch
 from nosa_tune.db.records import TunedPlan
 from nosa_tune.db.store import Store
 from nosa_tune.dispatch.dispatcher import Dispatcher
-from nosa_tune.runtime.methods import METHODS
+from nosa_tune.engine.methods import METHODS
 from tests.support.kernels import GPU, workload
 from tests.support.records import H100, winner
 

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from nosa_tune.runtime.options import parse_length
+from nosa_tune.utils.arguments import parse_length
 from tests.support.models import tiny
 
 

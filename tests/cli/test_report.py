@@ -5,12 +5,12 @@ from xml.etree import ElementTree
 
 import torch
 
+from nosa_tune.bench.agreement import Agreement
+from nosa_tune.bench.results import Measured
+from nosa_tune.bench.stages import Stages
 from nosa_tune.db.records import Measurement, TunedPlan
 from nosa_tune.db.store import Store
 from nosa_tune.kernel_templates import TEMPLATES
-from nosa_tune.reporting.agreement import Agreement
-from nosa_tune.reporting.folder import Measured
-from nosa_tune.reporting.stages import Stages
 from tests.support.kernels import workload
 from tests.support.records import H100, winner
 

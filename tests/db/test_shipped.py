@@ -6,12 +6,12 @@ import pytest
 import torch
 
 from nosa_tune import Budget
+from nosa_tune.api.table import LENGTHS
+from nosa_tune.bench.published import TOKENS_PER_SECOND
 from nosa_tune.checkpoint.source import Source
 from nosa_tune.db.exchange import SHIPPED, dumps, read, shipped
 from nosa_tune.dispatch.dispatcher import Dispatcher
-from nosa_tune.reporting.published import TOKENS_PER_SECOND
-from nosa_tune.runtime.methods import METHODS, tunables
-from nosa_tune.runtime.table import LENGTHS
+from nosa_tune.engine.methods import METHODS, tunables
 from tests.support.records import H100, H200
 
 

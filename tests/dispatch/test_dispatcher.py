@@ -11,11 +11,11 @@ import torch
 import triton
 
 import nosa_tune
-from nosa_tune.basics.buckets import bucket, bucket_below
 from nosa_tune.db.store import Store
 from nosa_tune.dispatch.dispatcher import Dispatcher
+from nosa_tune.engine.methods import METHODS
 from nosa_tune.kernel_templates import TEMPLATES
-from nosa_tune.runtime.methods import METHODS
+from nosa_tune.utils.buckets import bucket, bucket_below
 from tests.support.kernels import GPU, workload
 from tests.support.records import A100, H100, H200, winner
 

@@ -5,7 +5,7 @@ import torch
 import transformers
 
 import nosa_tune
-from nosa_tune.runtime.paged import PagedKeys
+from nosa_tune.api.paged import PagedKeys
 from nosa_tune.search.core.checking import relative_error
 from tests.support import peers
 from tests.support.models import prompt

@@ -1,6 +1,7 @@
 """Configs compile for real GPUs. The compiler needs a process with the interpreter off, but no GPU."""
 
 import re
+import sys
 from contextlib import closing
 from dataclasses import replace
 from unittest import mock
@@ -11,22 +12,25 @@ import torch
 from triton.runtime import JITFunction
 
 from nosa_tune import Budget
-from nosa_tune.basics.gpu import Gpu
 from nosa_tune.checkpoint.source import Source
 from nosa_tune.db.exchange import shipped
 from nosa_tune.dispatch.dispatcher import Dispatcher
 from nosa_tune.dispatch.kernels import Kernels
+from nosa_tune.engine.decoder import Decoder
+from nosa_tune.engine.engine import Engine
+from nosa_tune.engine.methods import METHODS
 from nosa_tune.kernel_templates import TEMPLATES
-from nosa_tune.runtime.decode.decoder import Decoder
-from nosa_tune.runtime.engine import Engine
-from nosa_tune.runtime.methods import METHODS
-from nosa_tune.runtime.random_weights import random_weights
-from nosa_tune.search.catalogue import workload_of
-from nosa_tune.search.core.compiling import compile_only
-from nosa_tune.search.core.fork_server import ForkServer
-from nosa_tune.search.core.workers import Worker
+from nosa_tune.kernel_templates.linear.step_products import StepProduct
+from nosa_tune.models.random_weights import random_weights
+from nosa_tune.search.core.compiler.compiling import compile_only
+from nosa_tune.search.core.workers.fork_server import ForkServer
+from nosa_tune.search.core.workers.worker import Worker
+from nosa_tune.search.plans.catalogue import workload_of
+from nosa_tune.utils.gpu import Gpu
 from tests.support.kernels import SMALL, workload
+from tests.support.records import H100
 
+pytestmark = pytest.mark.slow
 NOSA = workload(
     hidden=4096,
     mlp=16384,
@@ -69,7 +73,7 @@ def test_every_default_compiles_fits_shared_memory_and_waits_if_it_overlaps(comp
             continue
         assert template.config().flaw(NOSA, gpu) is None
         config = template.starting_points()[-1] if template.stream == "background" else template.config()
-        if template.optional:  # its default is cuBLAS
+        if isinstance(template, StepProduct):  # its default is cuBLAS
             config = config.but(product="few_tokens", stages=3)
         kernels = compiler.call(300, describe, name, config, arch)
         assert kernels, name
@@ -109,6 +113,8 @@ def test_every_shipped_config_compiles_and_fits_shared_memory(compiler):
         gpu, work = Gpu("any", arch), workload_of(key) if key["phase"] == "decode" else NOSA
         assert config.flaw(work, gpu) is None
         kernels = compiler.call(300, describe, name, config, arch, work)
+        by_a_library = {"cublas", "copy_engine"} & set(vars(config).values())
+        assert kernels or by_a_library, (name, config)
         assert all(kernel["shared"] <= gpu.shared_memory for kernel in kernels)
 
 
@@ -159,3 +165,17 @@ def test_the_product_for_few_tokens_uses_wgmma_and_pipelines_its_loads(compiler,
     *_, kernel = compiler.call(300, describe, name, config, 90, step)
     assert kernel["wgmma.mma_async"]
     assert kernel["shared"] == config.stages * (64 + 16) * 256
+
+
+def plan_with_gluon_broken():
+    """An H100's configs, when Triton's experimental package no longer imports."""
+    assert not [name for name in sys.modules if name.endswith("hopper_core")]
+    with mock.patch.dict(sys.modules, {"triton.experimental.gluon.language.nvidia.hopper": None}):
+        plan = Dispatcher(H100, packaged=shipped().winners).plan(NOSA, METHODS["sparse"], False)
+        return [str(choice.config) for choice in plan.choices.values()]
+
+
+def test_a_change_in_gluon_costs_only_the_configs_that_use_it():
+    assert "gluon" in str(Dispatcher(H100, packaged=shipped().winners).plan(NOSA, METHODS["sparse"], False))
+    with closing(Worker(ForkServer(COMPILING))) as fresh:
+        assert "gluon" not in str(fresh.call(300, plan_with_gluon_broken))

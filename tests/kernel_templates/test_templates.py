@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from nosa_tune.kernel_templates import TEMPLATES
-from nosa_tune.kernel_templates.template import TOLERANCE
-from nosa_tune.search import templates
+from nosa_tune.search.core.checking import TOLERANCES
+from nosa_tune.search.plans import templates
 from tests.support.kernels import DEVICE, GPU, ON_GPU, workload
 
 SHAPES = {
@@ -29,7 +29,7 @@ def test_configs_match_the_reference(name, shape):
     check = templates.TemplateTestbed(template, work, DEVICE)
     assert any(output.isfinite().any() for output in check.expected)
     for config in configs:
-        assert check.error(config) <= TOLERANCE[work.dtype], config
+        assert check.error(config) <= TOLERANCES[work.dtype].of_template, config
 
 
 @pytest.mark.parametrize("name", TEMPLATES)
@@ -38,7 +38,7 @@ def test_the_cost_grows_with_the_work(name):
         TEMPLATES[name].cost(workload(batch=size // 1024, queries=size, keys=size)) for size in (1024, 4096)
     )
     assert 0 < small.bytes < large.bytes
-    assert small.flops <= large.flops
+    assert 0 < small.flops < large.flops or TEMPLATES[name].crosses_pcie
 
 
 @pytest.mark.parametrize("batch", [1, 24])
@@ -52,4 +52,4 @@ def test_the_product_for_few_tokens_matches_the_reference_at_sizes_that_fill_no_
     configs = [one for one in template.config.every() if one.product == "few_tokens" and not one.flaw(work, GPU)]
     check = templates.TemplateTestbed(template, work, DEVICE)
     for config in (*configs[:2], configs[-1]):  # the first two differ in whether the norm is fused
-        assert check.error(config) <= TOLERANCE[work.dtype], config
+        assert check.error(config) <= TOLERANCES[work.dtype].of_template, config

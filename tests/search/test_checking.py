@@ -6,10 +6,10 @@ import pytest
 import torch
 
 from nosa_tune.checkpoint.source import Source
+from nosa_tune.engine.methods import METHODS
 from nosa_tune.kernel_templates import TEMPLATES
-from nosa_tune.runtime.methods import METHODS
 from nosa_tune.search.core.checking import relative_error
-from nosa_tune.search.layers import LayerProblem
+from nosa_tune.search.plans.layers import LayerProblem
 from tests.support import models
 from tests.support.kernels import DEVICE, DTYPE, SMALL
 

@@ -10,11 +10,11 @@ import ray
 import torch
 
 import nosa_tune
-from nosa_tune.basics.gpu import Gpu
 from nosa_tune.db.store import Store
-from nosa_tune.search.core import gpus
 from nosa_tune.search.core.tuner import Tuner
-from nosa_tune.search.core.workers import Lost
+from nosa_tune.search.core.workers import gpus
+from nosa_tune.search.core.workers.worker import Lost
+from nosa_tune.utils.gpu import Gpu
 from tests.search.test_search import measurements
 
 

@@ -13,9 +13,9 @@ import pytest
 import nosa_tune
 from nosa_tune.db.store import Store
 from nosa_tune.dispatch.winners import Origin
+from nosa_tune.engine.methods import tunables
 from nosa_tune.kernel_templates import TEMPLATES
-from nosa_tune.runtime.methods import tunables
-from nosa_tune.search.catalogue import entries
+from nosa_tune.search.plans.catalogue import entries
 from tests.support.models import assert_same_logits, prompt
 
 SEARCH = [sys.executable, "-m", "nosa_tune", "search", "--model=tiny", "--method=sparse", "--offload", "--seqlen=192"]

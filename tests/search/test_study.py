@@ -11,14 +11,14 @@ import pytest
 
 from nosa_tune.db.store import Store
 from nosa_tune.kernel_templates import TEMPLATES
-from nosa_tune.kernel_templates.rms_norm import RmsNorm, RmsNormConfig
-from nosa_tune.search.core.gpus import local_gpus
+from nosa_tune.kernel_templates.linear.rms_norm import RmsNorm, RmsNormConfig
 from nosa_tune.search.core.sampler import Sampler
 from nosa_tune.search.core.study import Study
 from nosa_tune.search.core.timing import beats, knock_out
 from nosa_tune.search.core.tuner import Tuner
-from nosa_tune.search.history import History
-from nosa_tune.search.templates import TemplateProblem
+from nosa_tune.search.core.workers.gpus import local_gpus
+from nosa_tune.search.plans.history import History
+from nosa_tune.search.plans.templates import TemplateProblem
 from tests.search.planted import Planted, PlantedConfig
 from tests.support.kernels import DEVICE, GPU, workload
 from tests.support.records import H100

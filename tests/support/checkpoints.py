@@ -10,7 +10,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from nosa_tune.checkpoint.architecture import Architecture
 from nosa_tune.checkpoint.files import FORECAST_NAMES
 from nosa_tune.checkpoint.source import PRESETS
-from nosa_tune.runtime.random_weights import random_weights
+from nosa_tune.models.random_weights import random_weights
 from tests.support.kernels import DEVICE, DTYPE
 
 CONFIG = json.loads(PRESETS["tiny"].read_text())

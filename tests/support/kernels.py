@@ -6,21 +6,20 @@ from dataclasses import replace
 import torch
 
 from nosa_tune import Budget
-from nosa_tune.basics.gpu import Gpu
+from nosa_tune.attention.backend import Context
 from nosa_tune.dispatch.dispatcher import Dispatcher, assemble
 from nosa_tune.dispatch.kernels import Kernels
 from nosa_tune.dispatch.plan import Choice
+from nosa_tune.engine.methods import METHODS
 from nosa_tune.kernel_templates.attention.reference import block_mask, core_mask
 from nosa_tune.kernel_templates.attention.softmax import new_tally
-from nosa_tune.kernel_templates.batch import Batch, Piece
-from nosa_tune.kernel_templates.compress import Compress
-from nosa_tune.kernel_templates.layout import LayerKV, blocks_for, logit_scale
-from nosa_tune.kernel_templates.selection import Selection
-from nosa_tune.kernel_templates.template import TOLERANCE
+from nosa_tune.kernel_templates.cache.batch import Batch, Piece
+from nosa_tune.kernel_templates.cache.layout import blocks_for, logit_scale
+from nosa_tune.kernel_templates.cache.view import KVView
+from nosa_tune.kernel_templates.selection.picks import Selection
 from nosa_tune.kernel_templates.workload import Workload
-from nosa_tune.runtime.attention import attend_sparse
-from nosa_tune.runtime.methods import METHODS
-from nosa_tune.search.core.checking import relative_error
+from nosa_tune.search.core.checking import TOLERANCES, relative_error
+from nosa_tune.utils.gpu import Gpu
 from tests.support import oracle
 
 ON_GPU = torch.cuda.is_available()
@@ -76,7 +75,28 @@ def random_inputs(length, q_heads=8, kv_heads=2, head_dim=64, dtype=DTYPE, seed=
     return q, (k + topics) * 0.7, v, randn(length, kv_heads).float()
 
 
-def check_against_oracle(sequences, budget=SMALL, configs=FAST, starts=None, forecast=False, sample=None, tally=None):
+def scattered_cache(sequences, layout="ours", shared_blocks=0):
+    """A view full of NaN with shuffled homes, and each sequence's first entry. They all share their first blocks."""
+    _, k, _, _ = sequences[0]
+    firsts = [sum(blocks_for(len(s[0])) for s in sequences[:index]) for index in range(len(sequences) + 1)]
+    homes, (heads, dim) = firsts[-1] + 3, k.shape[1:]
+    table = torch.randperm(homes, generator=torch.Generator().manual_seed(0))[: firsts[-1]].int().to(DEVICE)
+    for first in firsts[1:-1]:
+        table[first : first + shared_blocks] = table[:shared_blocks]
+    if layout == "ours":
+        parts = k.new_empty(homes, heads, 2, 64, dim).unbind(2)
+    else:
+        parts = k.new_empty(homes, 64, heads, 2 * dim).transpose(1, 2).chunk(2, 3)
+    kv = KVView.around(*parts, table)
+    for tensor in (kv.k, kv.v, kv.bias, kv.windows, kv.importance):
+        tensor.fill_(torch.nan)
+    return kv, firsts
+
+
+def check_against_oracle(
+    sequences, budget=SMALL, configs=FAST, starts=None, forecast=False, sample=None, tally=None, layout="ours",
+    shared_blocks=0,
+):  # fmt: skip
     """Packs the sequences' queries from `starts` on into one call, and checks picks and output apart.
 
     With `configs` None, the dispatcher chooses. `sample` lists the positions to check, if not all.
@@ -94,41 +114,36 @@ def check_against_oracle(sequences, budget=SMALL, configs=FAST, starts=None, for
         plan = assemble(work, GPU, method, False, chooser(work, configs))
     kernels = Kernels(plan, launch=True)
 
-    firsts = [sum(blocks_for(len(s[0])) for s in sequences[:index]) for index in range(len(sequences) + 1)]
-    kv = LayerKV.empty(firsts[-1], kv_heads, head_dim, q.dtype, DEVICE)
-    for tensor in vars(kv).values():
-        tensor.fill_(torch.nan)
+    kv, firsts = scattered_cache(sequences, layout, shared_blocks)
     whole = Batch(tuple(Piece(first, 0, len(s[0])) for first, s in zip(firsts, sequences, strict=False)), DEVICE)
+    context = Context(kernels, kv, logit_scale(head_dim), tally)
     kv.write(whole.slots, *(torch.cat([s[part] for s in sequences]) for part in (1, 2, 3)))
-    kernels[Compress](kv, whole)
+    method.backend.summarise(context, whole)
 
     batch = Batch(tuple(p._replace(start=start) for p, start in zip(whole.pieces, starts, strict=True)), DEVICE)
     packed = torch.cat([s[0][start:] for s, start in zip(sequences, starts, strict=True)])
     masks, select = [], kernels[Selection]
 
-    def recording(scores, kv, span, budget):
-        picks = select(scores, kv, span, budget)
+    def recording(scores, importance, span, budget):
+        picks = select(scores, importance, span, budget)
         mask = core_mask(picks, span, budget) | block_mask(picks.tail, span)
         masks.append(torch.nn.functional.pad(mask, (0, batch.blocks - span.blocks)))
         return picks
 
     kernels.functions["selection"] = recording
     guesses = packed[:, :kv_heads].contiguous() if forecast else None
-    out, masks = (
-        attend_sparse(kernels, packed, kv, batch, logit_scale(head_dim), tally, guesses),
-        torch.cat(masks),
-    )
+    out, masks = method.backend.prefill(context, packed, batch, torch.empty_like(packed), guesses), torch.cat(masks)
 
     assert out.isfinite().all()
     for (rows, piece), sequence in zip(batch, sequences, strict=True):
         positions = torch.arange(piece.start, piece.stop, device=DEVICE) if sample is None else sample.to(DEVICE)
         for part in positions.split(128):
             at = rows.start + part - piece.start
-            _check_rows(sequence, budget, forecast, part, masks[at].transpose(0, 1), out[at])
+            check_rows(sequence, budget, forecast, part, masks[at].transpose(0, 1), out[at])
     return out
 
 
-def _check_rows(sequence, budget, forecast, positions, picked, out):
+def check_rows(sequence, budget, forecast, positions, picked, out):
     q, k, v, cis = sequence[0][positions].float(), *(x.float() for x in sequence[1:])
     picked = picked[..., : blocks_for(len(k))]
     picked = picked & (torch.arange(picked.shape[2], device=DEVICE) <= positions[:, None] // 64)
@@ -141,7 +156,7 @@ def _check_rows(sequence, budget, forecast, positions, picked, out):
         _check_near_tie(
             scores[head, row], cis[:, head, None], positions[row, None], budget, forecast, picked[head, row]
         )
-    assert relative_error(out, oracle.attend(q, k, v, cis, picked, positions)) < TOLERANCE[out.dtype]
+    assert relative_error(out, oracle.attend(q, k, v, cis, picked, positions)) < TOLERANCES[out.dtype].of_template
 
 
 def _check_near_tie(scores, cis, position, budget, forecast, picked):

@@ -5,7 +5,7 @@ from functools import cache
 import numpy as np
 
 import nosa_tune
-from nosa_tune.search.layers import logits_error
+from nosa_tune.search.plans.layers import logits_error
 from tests.support.kernels import ON_GPU
 
 

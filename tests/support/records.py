@@ -4,9 +4,9 @@ from dataclasses import asdict
 
 import triton
 
-from nosa_tune.basics.gpu import Gpu
 from nosa_tune.db.records import Winner
-from nosa_tune.runtime.methods import tunables
+from nosa_tune.engine.methods import tunables
+from nosa_tune.utils.gpu import Gpu
 
 H100, H200, A100 = Gpu("NVIDIA H100 80GB HBM3", 90), Gpu("NVIDIA H200", 90), Gpu("NVIDIA A100", 80)
 

@@ -7,17 +7,16 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from nosa_tune.search.core.checking import relative_error
+from nosa_tune.search.core.checking import EIGHT_BITS, TOLERANCES, relative_error
 
-# For the narrowest float type of a call. Configs round partial results at different points.
-TOLERANCES = {torch.float64: 2e-3, torch.float32: 2e-3, torch.float16: 5e-3, torch.bfloat16: 2e-2}
-FP8_TOLERANCE = 6e-2
 ONE_ELEMENT = 8  # a single element may be this many tolerances off, as a share of the largest
 _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def usual_tolerance(tensors: Iterable[Tensor]) -> float:
-    return max((TOLERANCES.get(one.dtype, FP8_TOLERANCE) for one in tensors if one.is_floating_point()), default=0.0)
+    """That of the narrowest float type."""
+    floats = (one.dtype for one in tensors if one.is_floating_point())
+    return max((TOLERANCES.get(dtype, EIGHT_BITS).of_kernel for dtype in floats), default=0.0)
 
 
 def bits(tensor: Tensor) -> Tensor:

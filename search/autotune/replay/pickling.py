@@ -13,7 +13,7 @@ import triton
 from triton.runtime.interpreter import InterpretedFunction
 from triton.runtime.jit import JITCallable, JITFunction
 
-from nosa_tune.basics.essence import package_of
+from nosa_tune.utils.syntax import package_of
 
 
 class KernelPickler(cloudpickle.Pickler):

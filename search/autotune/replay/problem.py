@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from triton import Config
 
-from nosa_tune.basics.gpu import Gpu
 from nosa_tune.db.records import Json
 from nosa_tune.errors import SearchError
 from nosa_tune.search.autotune.call import Call
@@ -20,6 +19,7 @@ from nosa_tune.search.autotune.replay.launches import Launches
 from nosa_tune.search.autotune.replay.snapshot import MARGIN, Snapshot, snapshot_of
 from nosa_tune.search.autotune.replay.testbed import Judging, KernelTestbed
 from nosa_tune.search.core.problem import Problem
+from nosa_tune.utils.gpu import Gpu
 
 
 @dataclass(frozen=True, kw_only=True)

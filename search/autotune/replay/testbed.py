@@ -10,18 +10,19 @@ import torch
 import triton
 from torch import Tensor
 
-from nosa_tune.basics.fingerprint import digest
 from nosa_tune.db.records import Json
 from nosa_tune.errors import InputError
-from nosa_tune.search.autotune.arguments import is_blank, tensors_in
+from nosa_tune.search.autotune.arguments import is_blank
 from nosa_tune.search.autotune.naming import BLANK
 from nosa_tune.search.autotune.replay.comparing import Comparison, bits, usual_tolerance
 from nosa_tune.search.autotune.replay.launches import Hook, Launches
 from nosa_tune.search.autotune.replay.memory import Memory, Outcome
 from nosa_tune.search.autotune.replay.snapshot import Snapshot
 from nosa_tune.search.core.problem import Testbed
+from nosa_tune.search.core.tensors import tensors_in
 from nosa_tune.search.core.timing import Run, quantiles_of, time_interleaved
 from nosa_tune.search.core.verdict import AROUND, REARRANGED, VARIES
+from nosa_tune.utils.fingerprint import digest
 
 QUANTILES = (0.5, 0.2, 0.8)  # that Triton asks of `do_bench`
 KEPT_PEERS = 2  # whose results stay in memory; any others are launched again

@@ -1,0 +1,139 @@
+"""Which queries a launch covers: packed pieces of sequences, each at any offset into its cache."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from nosa_tune.kernel_templates.cache.layout import BLOCK_TOKENS, blocks_for
+
+
+class Piece(NamedTuple):
+    """Positions `start` to `stop - 1` of the sequence whose homes begin at `first_entry` of the block table."""
+
+    first_entry: int
+    start: int
+    stop: int
+
+    @property
+    def tokens(self) -> int:
+        return self.stop - self.start
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Pieces whose tokens are packed, in order, into the rows of q.
+
+    Kernels see it as a table of *query blocks*: the tokens of one piece that lie in one 64-token block. Every
+    program works inside one query block, so ragged batches and query offsets need no code of their own.
+    """
+
+    pieces: tuple[Piece, ...]
+    device: torch.device
+    _parts: dict[int, list[tuple[slice, "Batch"]]] = field(default_factory=dict, compare=False, repr=False)
+
+    @cached_property
+    def tokens(self) -> int:
+        return sum(piece.tokens for piece in self.pieces)
+
+    @cached_property
+    def blocks(self) -> int:
+        """The most blocks that any token can see, its own included."""
+        return blocks_for(max(piece.stop for piece in self.pieces))
+
+    def __iter__(self) -> Iterator[tuple[slice, Piece]]:
+        """Each piece with its rows."""
+        row = 0
+        for piece in self.pieces:
+            yield slice(row, row + piece.tokens), piece
+            row += piece.tokens
+
+    @cached_property
+    def table(self) -> Tensor:
+        """[query blocks, 4] int32, read by `load_query_block`."""
+        entries = []
+        for rows, piece in self:
+            edges = np.arange(piece.start // BLOCK_TOKENS, blocks_for(piece.stop) + 1) * BLOCK_TOKENS
+            edges = edges.clip(piece.start, piece.stop)
+            starts = edges[:-1]
+            columns = (starts - piece.start + rows.start, starts, np.diff(edges), piece.first_entry)
+            entries.append(np.stack(np.broadcast_arrays(*columns), 1))
+        return upload(np.concatenate(entries).astype(np.int32), self.device)
+
+    @cached_property
+    def positions(self) -> Tensor:
+        """[tokens]: each token's position in its sequence."""
+        return upload(np.concatenate([np.arange(piece.start, piece.stop) for piece in self.pieces]), self.device)
+
+    @cached_property
+    def slots(self) -> Tensor:
+        """[tokens]: each token's entry in the block table times 64, plus its place in its block."""
+        slots = [np.arange(piece.start, piece.stop) + piece.first_entry * BLOCK_TOKENS for piece in self.pieces]
+        return upload(np.concatenate(slots), self.device)
+
+    @cached_property
+    def query_blocks(self) -> Tensor:
+        """[tokens]: each token's entry in `table`."""
+        return torch.repeat_interleave(self.table[:, 2].long(), output_size=self.tokens)
+
+    @cached_property
+    def filled_entries(self) -> Tensor:
+        """Those of the blocks whose last token is in the batch."""
+        filled = (first + np.arange(start // BLOCK_TOKENS, stop // BLOCK_TOKENS) for first, start, stop in self.pieces)
+        return upload(np.concatenate(list(filled)), self.device)
+
+    def split(self, size: int) -> list[tuple[slice, "Batch"]]:
+        """Consecutive parts of at most `size` tokens (64 or more), with their rows. No query block is cut.
+
+        The parts are remembered, so that all layers share their tables.
+        """
+        if self.tokens <= size:
+            return [(slice(0, self.tokens), self)]
+        if size not in self._parts:
+            self._parts[size] = list(self._cut(size))
+        return self._parts[size]
+
+    def subset(self, rows: np.ndarray) -> "Batch":
+        """The batch of just these rows, which are distinct and in order."""
+        pieces = []
+        for piece_rows, piece in self:
+            first, last = rows.searchsorted([piece_rows.start, piece_rows.stop])
+            positions = rows[first:last] - piece_rows.start + piece.start
+            runs = np.split(positions, np.flatnonzero(np.diff(positions) > 1) + 1)
+            pieces += [Piece(piece.first_entry, int(run[0]), int(run[-1]) + 1) for run in runs if len(run)]
+        return Batch(tuple(pieces), self.device)
+
+    def _cut(self, size: int) -> Iterator[tuple[slice, "Batch"]]:
+        held: list[Piece] = []
+        row, room = 0, size
+        for piece in self.pieces:
+            while piece.tokens > room:
+                cut = (piece.start + room) // BLOCK_TOKENS * BLOCK_TOKENS
+                if cut > piece.start:
+                    held.append(piece._replace(stop=cut))
+                    piece = piece._replace(start=cut)
+                part = Batch(tuple(held), self.device)
+                yield slice(row, row + part.tokens), part
+                held, row, room = [], row + part.tokens, size
+            held.append(piece)
+            room -= piece.tokens
+        yield slice(row, self.tokens), Batch(tuple(held), self.device)
+
+
+def upload(array: np.ndarray, device: torch.device) -> Tensor:
+    """Queues the copy. From pageable memory the host would wait for the GPU to catch up, and leave it idle."""
+    tensor = torch.from_numpy(array)
+    return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
+
+
+@triton.jit
+def load_query_block(table: tl.tensor, index: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """Its first row in q, that row's position, its number of tokens, and its sequence's first entry."""
+    entry = table + 4 * index
+    return tl.load(entry), tl.load(entry + 1), tl.load(entry + 2), tl.load(entry + 3)

@@ -1,1 +1,0 @@
-"""Block scores for selection, by query or by SparDA's forecast."""

@@ -1,0 +1,1 @@
+"""Scoring blocks and picking them, in prefill."""

@@ -1,0 +1,118 @@
+"""Block scores. Heads are summed and windows pooled in registers, so no token x window matrix reaches memory."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from nosa_tune.kernel_templates.cache.batch import Batch, load_query_block
+from nosa_tune.kernel_templates.cache.layout import (
+    BLOCK,
+    BLOCK_TOKENS,
+    LOG2_E,
+    PER_BLOCK,
+    STRIDE_TOKENS,
+    WINDOWS_PER_BLOCK,
+    windows_seen,
+)
+from nosa_tune.kernel_templates.examples import positions_seen, query_bytes
+from nosa_tune.kernel_templates.selection.budget import Budget
+from nosa_tune.kernel_templates.selection.pooling import pool
+from nosa_tune.kernel_templates.template import Cost
+from nosa_tune.kernel_templates.tiles import load_rows
+from nosa_tune.kernel_templates.workload import Workload
+
+
+@triton.jit(do_not_specialize=["budget_total", "budget_local"])
+def _block_scores(
+    q: tl.tensor_descriptor, windows: tl.tensor, lse: tl.tensor, scores: tl.tensor, table: tl.tensor,
+    scale: float, width: int, budget_total: int, budget_local: int,
+    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, BLOCKS: tl.constexpr,
+) -> None:  # fmt: skip
+    """One program: one query block and KV head against BLOCKS - 1 key blocks, into scores [tokens, KV_HEADS, width].
+
+    A block's score includes the last window of the block before it, so neighbouring programs overlap by a block.
+    With `lse` the score is the group's summed softmax, and without it the plain product.
+    """
+    first_row, position, count, first_entry = load_query_block(table, tl.program_id(1))
+    head, lead = tl.program_id(2), tl.program_id(0) * (BLOCKS - 1) - 1
+    candidates_end = position // BLOCK - budget_local
+    if position // BLOCK < budget_total or lead + 1 >= candidates_end:
+        return
+
+    # Block 0 has no window before it. Repeating its first one leaves its maximum as it is.
+    window = tl.minimum(tl.maximum(lead * PER_BLOCK + tl.arange(0, BLOCKS * PER_BLOCK), 0), candidates_end * PER_BLOCK)
+    keys = load_rows(windows, (first_entry * PER_BLOCK + window).to(tl.int64) * KV_HEADS + head, DIM, False)
+    token = tl.arange(0, BLOCK)
+    row = (first_row + tl.minimum(token, count - 1)).to(tl.int64) * KV_HEADS + head
+
+    summed = tl.zeros([BLOCK, BLOCKS * PER_BLOCK], tl.float32)
+    for member in range(GROUP):
+        products = tl.dot(q.load([first_row, (head * GROUP + member) * DIM]), keys.T)
+        if lse is not None:
+            products = tl.exp2(products * scale - tl.load(lse + row * GROUP + member)[:, None])
+        summed += products
+
+    even, odd = tl.split(summed.reshape(BLOCK, BLOCKS, 2, 2))
+    last = tl.split(odd)[1]
+    nth = tl.arange(0, BLOCKS)[None, :]
+    before = tl.gather(last, tl.broadcast_to(tl.maximum(nth - 1, 0), BLOCK, BLOCKS), 1)
+    pooled = tl.maximum(tl.max(tl.maximum(even, odd), 2), before)
+    wanted = (token < count)[:, None] & (nth > 0) & (lead + nth < candidates_end)
+    tl.store(scores + row[:, None] * width + lead + nth, pooled, wanted)
+
+
+def scores_shape(kv_heads: int, batch: Batch) -> tuple[int, int, int]:
+    """[tokens, kv_heads, blocks], with rows that start on a cache line."""
+    return batch.tokens, kv_heads, triton.cdiv(batch.blocks, 32) * 32
+
+
+def launch_block_scores(
+    q: Tensor,
+    windows: Tensor,
+    batch: Batch,
+    budget: Budget,
+    lse: Tensor | None,
+    scale: float,
+    blocks: int,
+    **options: int,
+) -> Tensor:
+    scores = q.new_empty(scores_shape(windows.shape[1], batch), dtype=torch.float32)
+    q_tiles = TensorDescriptor.from_tensor(q.flatten(1), [BLOCK_TOKENS, q.shape[2]])
+    _block_scores[(triton.cdiv(batch.blocks, blocks - 1), len(batch.table), windows.shape[1])](
+        q_tiles, windows, lse, scores, batch.table, scale, scores.shape[2], budget.total, budget.local,
+        windows.shape[1], q.shape[1] // windows.shape[1], q.shape[2], blocks, **options, enable_fp_fusion=True,
+    )  # fmt: skip
+    return scores
+
+
+def reference_scores(q: Tensor, windows: Tensor, batch: Batch, budget: Budget, scale: float | None) -> Tensor:
+    """With a `scale`, the summed softmax; without, the plain product. NaN stands where selection reads nothing."""
+    scores = q.new_full(scores_shape(windows.shape[1], batch), torch.nan, dtype=torch.float32)
+    block = torch.arange(scores.shape[2], device=q.device)
+    for part_rows, part in batch.split(512 if q.is_cuda else BLOCK_TOKENS):
+        for rows, piece in part:
+            if piece.stop <= budget.total * BLOCK_TOKENS:
+                continue
+            keys = windows[piece.first_entry * WINDOWS_PER_BLOCK :][: windows_seen(piece.stop)].float()
+            grouped = q[part_rows][rows].float().unflatten(1, (windows.shape[1], -1)) * (
+                1.0 if scale is None else scale / LOG2_E
+            )
+            by_window, positions = torch.einsum("tghd,wgd->gthw", grouped, keys), part.positions[rows, None, None]
+            if scale is not None:
+                first = windows_seen(piece.start + 1)  # that a token may not see
+                unseen = torch.arange(first, len(keys), device=q.device) >= (positions + 1) // STRIDE_TOKENS - 1
+                by_window[..., first:].masked_fill_(unseen, -torch.inf)
+                by_window = by_window.softmax(-1)
+            own = positions // BLOCK_TOKENS
+            unread = (block >= own - budget.local) | (own < budget.total)
+            scores[part_rows][rows] = pool(by_window.sum(2).transpose(0, 1), len(block)).masked_fill(unread, torch.nan)
+    return scores
+
+
+def scoring_cost(workload: Workload, heads: int) -> Cost:
+    """One pass over the windows by so many heads."""
+    keys = positions_seen(workload)
+    moved = query_bytes(workload) * heads / workload.q_heads + 4 * workload.kv_heads * keys / BLOCK_TOKENS
+    return Cost(flops=2 * keys / STRIDE_TOKENS * heads * workload.head_dim, bytes=moved)

@@ -1,0 +1,1 @@
+"""What users call: a model, its caches, the operator, and the checks on their arguments."""

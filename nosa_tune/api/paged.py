@@ -1,0 +1,67 @@
+"""One layer's sparse attention on its own, for keys and values that come from outside the runtime."""
+
+from collections.abc import Sequence
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from nosa_tune.api.options import parse_dtype
+from nosa_tune.attention import SPARSE
+from nosa_tune.attention.backend import Context, aligned
+from nosa_tune.dispatch.dispatcher import Dispatcher
+from nosa_tune.dispatch.kernels import Kernels
+from nosa_tune.kernel_templates.attention.softmax import new_tally
+from nosa_tune.kernel_templates.cache.batch import Batch, Piece
+from nosa_tune.kernel_templates.cache.layout import logit_scale
+from nosa_tune.kernel_templates.selection.budget import Budget
+from nosa_tune.kernel_templates.workload import Workload
+from nosa_tune.kv_cache.storage import Layout, Storage
+from nosa_tune.utils.arguments import check_length
+from nosa_tune.utils.buckets import bucket
+from nosa_tune.utils.gpu import Gpu, parse_device
+
+
+class PagedKeys:
+    """Sequences that can be added to. `like` is any tensor of keys [..., kv_heads, head_dim]."""
+
+    def __init__(self, batch: int, like: Tensor) -> None:
+        device = parse_device(like.device)
+        self._storage = Storage(
+            Layout(1, like.shape[-2], like.shape[-1], parse_dtype(like.dtype, device), device), batch
+        )
+        self._summarised = [0] * batch
+
+    def append(self, k: Tensor, v: Tensor, cis: Tensor | None, counts: Sequence[int]) -> None:
+        """Takes packed tokens: so many for each sequence."""
+        storage, held = self._storage, self._storage.lengths
+        lengths = [check_length(length + count) for length, count in zip(held, counts, strict=True)]
+        storage.reserve(lengths)
+        storage.lengths = lengths
+        if len(k):
+            storage.view(0).write(self._batch_from(held).slots, k, v, cis)
+
+    def attend(self, q: Tensor, counts: Sequence[int], budget: Budget, scale: float | None) -> Tensor:
+        """For the packed queries of each sequence's last so many tokens."""
+        if not len(q):
+            return torch.empty_like(q)
+        layout, lengths, device = self._storage.layout, self._storage.lengths, self._storage.device
+        workload = Workload(
+            q_heads=q.shape[1], kv_heads=layout.kv_heads, head_dim=layout.head_dim, dtype=layout.dtype, budget=budget,
+            batch=bucket(len(counts)), queries=bucket(max(counts)), keys=bucket(max(lengths)),
+        )  # fmt: skip
+        kernels = Kernels.on(_dispatcher(Gpu.of(device)).plan(workload, SPARSE, False), device)
+        context = Context(kernels, self._storage.view(0), logit_scale(layout.head_dim, scale), new_tally(device))
+        SPARSE.summarise(context, self._batch_from(self._summarised))
+        self._summarised = lengths
+        batch = self._batch_from([length - count for length, count in zip(lengths, counts, strict=True)])
+        return SPARSE.prefill(context, aligned(q), batch, q.new_empty(q.shape))
+
+    def _batch_from(self, starts: Sequence[int]) -> Batch:
+        pieces = map(Piece, self._storage.first_entries, starts, self._storage.lengths)
+        return Batch(tuple(piece for piece in pieces if piece.tokens), self._storage.device)
+
+
+@cache
+def _dispatcher(gpu: Gpu) -> Dispatcher:
+    return Dispatcher.open(gpu)

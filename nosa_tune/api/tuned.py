@@ -1,0 +1,69 @@
+"""`nosa_tune.TunedKernel`: one template, launched with the config that the dispatcher chooses."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from nosa_tune.api.custom import TemplateLike, find_template, sized
+from nosa_tune.api.options import default_model, parse_budget, parse_dtype
+from nosa_tune.checkpoint.source import PathLike, Source
+from nosa_tune.dispatch.dispatcher import Dispatcher
+from nosa_tune.dispatch.kernels import launches_kernels
+from nosa_tune.dispatch.plan import Choice
+from nosa_tune.errors import NotTunedError
+from nosa_tune.kernel_templates.selection.budget import Budget
+from nosa_tune.kernel_templates.workload import Workload
+from nosa_tune.utils.arguments import check_count
+from nosa_tune.utils.gpu import Gpu, parse_device
+from nosa_tune.utils.text import pairs
+
+
+class TunedKernel:
+    """The options are `load`'s. Only the model's config is read, for its shape, and the database is read once."""
+
+    def __init__(
+        self,
+        template: TemplateLike,
+        model: PathLike | None = None,
+        *,
+        budget: Budget | str | None = None,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | str | None = None,
+        db: PathLike | None = None,
+        strict: bool = False,
+        revision: str | None = None,
+    ) -> None:
+        self.template, self.device = find_template(template), parse_device(device)
+        self.dtype, self._strict = parse_dtype(dtype, self.device), strict
+        source = Source(default_model(self.device) if model is None else os.fspath(model), revision=revision)
+        self._shape, self._budget = source.describe(parse_budget(budget), open_weights=False)
+        self._dispatcher, self._choices = Dispatcher.open(Gpu.of(self.device), db), dict[Workload, Choice]()
+
+    def choice(self, seqlen: int | None = None, *, batch: int = 1, sizes: Mapping[str, int] | None = None) -> Choice:
+        """The config for `batch` sequences of `seqlen` tokens, with its `source` and whether it is `stale`.
+
+        A template with sizes of its own takes them in `sizes`, and needs no `seqlen` unless it depends on that too.
+        """
+        if seqlen is None and not {"tokens", "queries", "keys"} & set(self.template.depends_on):
+            seqlen = 1
+        counts = check_count("batch", batch), check_count("seqlen", seqlen)
+        workload = self._shape.workload(self.dtype, self._budget, *counts)
+        if sizes or self.template.own_sizes:
+            workload = sized(self.template, workload, sizes or {})
+        if (choice := self._choices.get(workload)) is None:
+            choice = self._choices[workload] = self._dispatcher.choose(self.template, workload)
+        if self._strict and not choice.exact:
+            size = pairs(workload.sizes) or f"{batch} x {seqlen} tokens"
+            raise NotTunedError(f"{self.template.name} is not tuned for {size} on this device")
+        return choice
+
+    def __call__(
+        self, *arguments: Any, seqlen: int | None = None, batch: int = 1, sizes: Mapping[str, int] | None = None
+    ) -> Any:
+        """Launches the template or, on the CPU outside Triton's interpreter, computes its reference."""
+        config = self.choice(seqlen, batch=batch, sizes=sizes).config
+        if launches_kernels(self.device):
+            return self.template.launch(config, *arguments)
+        return self.template.reference(*arguments)

@@ -1,0 +1,93 @@
+"""Dense: plain causal attention, with no cis."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate, groupby
+from typing import Literal, cast
+
+import torch
+from torch import Tensor
+
+from nosa_tune.attention.backend import Backend, Context
+from nosa_tune.dispatch.kernels import Kernels
+from nosa_tune.dispatch.schedule import Schedule, ScheduleConfig, Templates
+from nosa_tune.kernel_templates.attention.dense import Dense, cudnn_attention
+from nosa_tune.kernel_templates.cache.batch import Batch, Piece
+from nosa_tune.kernel_templates.decode.attention import StepDense
+from nosa_tune.kernel_templates.decode.step import Step
+from nosa_tune.kernel_templates.template import Config, Rehearsal
+from nosa_tune.kernel_templates.workload import Workload
+from nosa_tune.utils.buckets import bucket_below
+from nosa_tune.utils.fingerprint import fingerprint
+
+CUDNN_FROM = {"cuda": 4096}  # tokens; shorter sequences do better packed together
+CUDNN_MOST = 128 * 1024
+
+
+@dataclass(frozen=True)
+class DenseConfig(ScheduleConfig):
+    attention: Literal["cudnn", "kernel"] = "cudnn"
+
+
+def _cudnn_tokens(kernels: Kernels, piece: Piece, device: torch.device) -> int:
+    """A bucket's worth, since cuDNN builds a kernel for each length that it meets."""
+    chosen = cast(DenseConfig, kernels.plan.schedule).attention == "cudnn"
+    if not chosen or piece.start or piece.stop < CUDNN_FROM.get(device.type, math.inf):
+        return 0
+    return min(bucket_below(piece.stop), CUDNN_MOST)
+
+
+class DenseSchedule(Schedule):
+    name = "dense_schedule"
+    config = DenseConfig
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return fingerprint(DenseBackend.prefill)
+
+    def starting_points(self) -> list[Config]:
+        return [DenseConfig(), DenseConfig(attention="kernel")]
+
+    def templates(self, config: ScheduleConfig, workload: Workload) -> Templates:
+        return (Dense,)  # cuDNN leaves it short sequences, continued ones and the ends of odd lengths
+
+    def attention_bytes(self, config: ScheduleConfig, workload: Workload, tokens: int) -> int:
+        width = workload.hidden + 3 * workload.q_heads * workload.head_dim
+        return min(tokens, CUDNN_MOST) * width * workload.dtype.itemsize
+
+    def rehearsal(self, config: Config, workload: Workload, device: torch.device) -> Rehearsal:
+        return DenseBackend().rehearsal(config, workload, device)
+
+
+class DenseBackend(Backend):
+    name, schedule, selects = "dense", DenseSchedule(), False
+
+    def templates(self, workload: Workload, offload: bool, schedule: ScheduleConfig | None) -> Templates:
+        return (StepDense,) if schedule is None else self.schedule.templates(schedule, workload)
+
+    def chunks(self, kernels: Kernels, batch: Batch) -> list[tuple[slice, Batch]]:
+        """The start of each long sequence is a chunk of its own for cuDNN, which takes no query offset."""
+        pieces, device = list[Piece](), batch.device
+        for piece in batch.pieces:
+            cut = piece.start + _cudnn_tokens(kernels, piece, device)
+            pieces += [part for part in (piece._replace(stop=cut), piece._replace(start=cut)) if part.tokens]
+        chunks: list[Batch] = []
+        for for_cudnn, group in groupby(pieces, lambda piece: _cudnn_tokens(kernels, piece, device) > 0):
+            if for_cudnn:
+                chunks += [Batch((piece,), device) for piece in group]
+            else:
+                chunks += [chunk for _, chunk in Batch(tuple(group), device).split(kernels.plan.schedule.chunk)]
+        ends = accumulate(chunk.tokens for chunk in chunks)
+        return [(slice(end - chunk.tokens, end), chunk) for end, chunk in zip(ends, chunks, strict=True)]
+
+    def prefill(self, context: Context, q: Tensor, batch: Batch, out: Tensor) -> Tensor:
+        kernels, kv, scale, tally = context
+        if _cudnn_tokens(kernels, batch.pieces[0], batch.device) == batch.tokens:
+            return cudnn_attention(q, kv, batch.pieces[0].first_entry, scale)
+        kernels[Dense](q, kv, batch, scale, out, tally)
+        return out
+
+    def step(self, context: Context, q: Tensor, step: Step, out: Tensor) -> None:
+        """With offload it reads the whole cache across PCIe."""
+        context.kernels[StepDense](q, context.kv, step, context.scale, out)

@@ -1,0 +1,68 @@
+"""The ways to score blocks. Selection takes any of them."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from nosa_tune.attention.backend import Context
+from nosa_tune.dispatch.schedule import Templates
+from nosa_tune.kernel_templates.cache.batch import Batch
+from nosa_tune.kernel_templates.cache.view import KVView
+from nosa_tune.kernel_templates.decode.forecasts import StepForecast
+from nosa_tune.kernel_templates.decode.query_scores import StepScores
+from nosa_tune.kernel_templates.decode.step import Step
+from nosa_tune.kernel_templates.selection.forecast import ForecastScores
+from nosa_tune.kernel_templates.selection.query import QueryScores
+from nosa_tune.kernel_templates.workload import Phase
+
+Score = Callable[[Tensor, Batch], Tensor]  # a span's queries -> [tokens, kv_heads, blocks] in float32
+
+
+class Scorer(ABC):
+    @abstractmethod
+    def templates(self, phase: Phase) -> Templates: ...
+
+    @abstractmethod
+    def for_prefill(self, context: Context) -> Score:
+        """Gathers what it needs from the cache once, for all spans."""
+
+    @abstractmethod
+    def step(self, context: Context, q: Tensor, step: Step) -> Tensor:
+        """As `Step.new_scores`."""
+
+    def summary(self, head_dim: int, dtype: torch.dtype) -> Tensor | None:
+        return None
+
+    def summarise(self, kv: KVView, keys: Callable[[], tuple[Tensor, Tensor]]) -> None:
+        """`keys` gives the homes of the blocks that may just have been filled, and their keys."""
+        return
+
+
+class QueryScorer(Scorer):
+    """NOSA's and InfLLM-V2's: each head's softmax over the windows."""
+
+    def templates(self, phase: Phase) -> Templates:
+        return (StepScores,) if phase == "decode" else (QueryScores,)
+
+    def for_prefill(self, context: Context) -> Score:
+        kernels, windows = context.kernels, context.kv.gathered_windows()
+        return lambda q, span: kernels[QueryScores](q, windows, span, kernels.budget, context.scale)
+
+    def step(self, context: Context, q: Tensor, step: Step) -> Tensor:
+        return context.kernels[StepScores](q, context.kv, step, context.scale, context.kernels.budget.total)
+
+
+class ForecastScorer(Scorer):
+    """SparDA's: it takes a forecast, with one head for each KV head, in place of q."""
+
+    def templates(self, phase: Phase) -> Templates:
+        return (StepForecast,) if phase == "decode" else (ForecastScores,)
+
+    def for_prefill(self, context: Context) -> Score:
+        kernels, windows = context.kernels, context.kv.gathered_windows()
+        return lambda forecast, span: kernels[ForecastScores](forecast, windows, span, kernels.budget)
+
+    def step(self, context: Context, q: Tensor, step: Step) -> Tensor:
+        return context.kernels[StepForecast](q, context.kv, step)

@@ -1,0 +1,58 @@
+"""How much neighbouring tokens agree on their picks by query score, which decides how fast attention can be."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from nosa_tune.api.model import Model
+from nosa_tune.db.records import Amount
+from nosa_tune.dispatch.kernels import Kernels
+from nosa_tune.kernel_templates.cache.batch import Batch
+from nosa_tune.kernel_templates.cache.layout import BLOCK_TOKENS
+from nosa_tune.kernel_templates.selection.budget import Budget
+from nosa_tune.kernel_templates.selection.picks import Picks, Selection
+
+NEIGHBOURS = 8
+
+
+@dataclass(frozen=True)
+class Agreement:
+    kept: Amount  # the share of a token's picks that the next token makes too
+    union: Amount  # the blocks that eight neighbours pick between them, over one token's
+
+    def __str__(self) -> str:
+        return f"{self.kept:.0%} kept, union {self.union:.2f}×"
+
+    @classmethod
+    def of(cls, model: Model, ids: Sequence[int] | np.ndarray) -> "Agreement | None":
+        """Over all layers but the last, in the last whole block of one sequence. None if no token there picks."""
+        ids, masks = np.asarray(ids)[: len(ids) // BLOCK_TOKENS * BLOCK_TOKENS], []
+        if not model.engine.method.selects or len(ids) <= model.budget.total * BLOCK_TOKENS:
+            return None
+        engine = model.engine  # any plan will do, even for a strict model
+        workload = engine.shape.workload(engine.dtype, engine.budget, 1, len(ids))
+        kernels = Kernels.on(model.runner.dispatcher.plan(workload, engine.method, engine.offload), model.device)
+        select = kernels[Selection]
+
+        def watched(scores: Tensor | None, importance: Tensor, batch: Batch, budget: Budget) -> Picks:
+            if scores is not None and batch.pieces[-1].stop == len(ids) and batch.tokens >= BLOCK_TOKENS:
+                candidates = scores[-BLOCK_TOKENS:, :, budget.init : batch.blocks - 1 - budget.local]
+                picks = candidates.argsort(dim=2, descending=True, stable=True)[..., : budget.tail]
+                masks.append(torch.zeros_like(candidates).scatter_(2, picks, 1.0))
+            return select(scores, importance, batch, budget)
+
+        kernels.functions[Selection.name] = watched
+        engine.run(kernels, engine.new_storage([len(ids)]), [ids], np.array([[len(ids) - 1]]))
+        if not masks:
+            return None
+        picked = torch.cat(masks, 1)
+        kept, union = picked[1:] * picked[:-1], picked.unflatten(0, (-1, NEIGHBOURS)).amax(1)
+        return cls(*(round((part.mean() / picked.mean()).item(), 3) for part in (kept, union)))
+
+
+def agreement_if_arranged(model: Model, ids: Sequence[int] | np.ndarray) -> Agreement | None:
+    """Results from a preset that was made to agree mean nothing without it."""
+    return Agreement.of(model, ids) if model.engine.shape.query_noise else None

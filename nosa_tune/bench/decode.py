@@ -1,0 +1,56 @@
+"""Timing decode: whole steps with their sampling, after a real prefill."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from nosa_tune.api.cache import Cache
+from nosa_tune.api.table import BATCH, LENGTHS, Row
+from nosa_tune.bench.prefill import Bench, Throughput, random_ids, timed
+from nosa_tune.bench.published import DECODE_TOKENS_PER_SECOND
+from nosa_tune.dispatch.kernels import Kernels
+from nosa_tune.engine.decoder import Decoder, step_blocks
+from nosa_tune.engine.sampling import Sampling, draw_tokens
+from nosa_tune.kernel_templates.cache.layout import blocks_for
+from nosa_tune.kernel_templates.selection.budget import Budget
+from nosa_tune.utils.gpu import computing_on
+
+WARM_STEPS, TIMED_STEPS = 8, 64  # the first fill the pool
+
+
+@dataclass(frozen=True, kw_only=True)
+class DecodeCell(Throughput):
+    pool_blocks: int
+    blocks_fetched: float  # per step, layer, sequence and KV head
+
+    @property
+    def key(self) -> tuple[object, ...]:
+        setting = self.gpu, self.model, self.dtype, self.batch, self.seqlen
+        return *setting, self.budget, self.method, self.offload, self.pool_blocks
+
+
+def decode_cell(bench: Bench, row: Row, budget: Budget, batch: int, seqlen: int, pool_blocks: int | None) -> DecodeCell:
+    model, steps = bench.model(row, budget), WARM_STEPS + TIMED_STEPS
+    shape, device, plan = model.engine.shape, model.device, model.plan(seqlen, batch=batch, phase="decode")
+    storage, _ = bench.storage(model, batch, seqlen + steps)
+    logits = model.prefill(random_ids(shape.vocab, batch, seqlen), cache=Cache(storage, model.engine)).logits[:, 0]
+    # Greedy choices from random weights can settle on one token, whose blocks would never miss.
+    sampling = Sampling(device, temperature=1.0, seed=0)
+    with computing_on(device):
+        decoder = Decoder(model.engine, Kernels.on(plan, device), storage, step_blocks(seqlen, steps), pool_blocks)
+
+    def take(count: int, logits: Tensor) -> None:
+        list(draw_tokens(logits, lambda: decoder, sampling, [count + 1] * batch))
+
+    take(WARM_STEPS, logits)
+    before, seconds = decoder.pages_fetched(), timed(lambda: take(TIMED_STEPS, decoder.logits), device)
+
+    fetched = (decoder.pages_fetched() - before) / (TIMED_STEPS * shape.layers * batch * shape.kv_heads)
+    as_published = bench.is_as_published(row, budget) and (batch, seqlen) == (BATCH, LENGTHS[-1])
+    return DecodeCell(
+        **bench.describe(model, plan, batch, seqlen),
+        pool_blocks=decoder.pools[0].slots if decoder.pools else 0,
+        tokens_per_second=round(batch * TIMED_STEPS / seconds, 1),
+        blocks_fetched=blocks_for(seqlen) if model.offload and not decoder.pools else round(fetched, 2),
+        published=DECODE_TOKENS_PER_SECOND.get(row) if as_published else None,
+    )

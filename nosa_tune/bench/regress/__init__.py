@@ -1,0 +1,1 @@
+"""The pytest-benchmark suite behind `nosa-tune regress`."""

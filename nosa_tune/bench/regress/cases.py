@@ -1,0 +1,72 @@
+"""What the suite times: every launch and call that a model makes, each as the dispatcher plans it."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+
+from nosa_tune.api.cache import Cache
+from nosa_tune.api.model import Model
+from nosa_tune.bench.prefill import random_ids
+from nosa_tune.dispatch.kernels import Kernels
+from nosa_tune.dispatch.plan import Plan
+from nosa_tune.engine.decoder import stepping_in_place
+from nosa_tune.engine.graphs import captured
+from nosa_tune.utils.arguments import format_length
+
+Run = Callable[[], object]
+LAUNCHES = 20  # of a template in one graph, so that the host's time does not count
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str  # in the baseline. It holds no config, so that a new winner is compared with the old one.
+    prepare: Callable[[], Run]
+    rounds: int
+    repeats: int = 1  # within one run
+
+
+def cases_for(model: Model, batch: int, seqlen: int) -> Iterator[Case]:
+    precision = model.plan(seqlen, batch=batch).workload.precision
+    where = f"{model.name}, {precision}, budget {model.budget}, {batch} x {format_length(seqlen)}"
+    method, repeats = model.method + " with offload" * model.offload, LAUNCHES if model.device.type == "cuda" else 1
+    for phase in ("prefill", "decode"):
+        plan = model.plan(seqlen, batch=batch, phase=phase)
+        for name in plan.templates:
+            yield Case(
+                f"{name} in {phase}: {where}", partial(_launches, plan, name, model.device, repeats), 15, repeats
+            )
+    yield Case(f"prefill, {method}: {where}", partial(_prefill, model, batch, seqlen), 5)
+    yield Case(f"decode step, {method}: {where}", partial(_steps, model, batch, seqlen, repeats), 9, repeats)
+
+
+def _launches(plan: Plan, name: str, device: torch.device, repeats: int) -> Run:
+    torch.manual_seed(0)
+    arguments = plan.templates[name].example(plan.workload.timed_on(device), device)
+    launch = Kernels.on(plan, device).functions[name]
+
+    def run() -> None:
+        for _ in range(repeats):
+            launch(*arguments)
+
+    return captured(run, device)
+
+
+def _prefill(model: Model, batch: int, seqlen: int) -> Run:
+    cache, ids = model.new_cache(batch=batch, max_len=seqlen), random_ids(model.engine.shape.vocab, batch, seqlen)
+
+    def run() -> None:
+        cache.reset()
+        model.prefill(ids, cache=cache)
+
+    return run
+
+
+def _steps(model: Model, batch: int, seqlen: int, repeats: int) -> Run:
+    """Steps at one position, on the same random tokens in every run, so that the pool misses alike."""
+    storage = model.engine.new_storage([seqlen + 1] * batch)
+    model.prefill(random_ids(model.engine.shape.vocab, batch, seqlen), cache=Cache(storage, model.engine))
+    kernels = Kernels.on(model.plan(seqlen, batch=batch, phase="decode"), model.device)
+    step = stepping_in_place(model.engine, kernels, storage, random_ids(model.engine.shape.vocab, repeats, batch).T)
+    return lambda: [step() for _ in range(repeats)]

@@ -1,0 +1,91 @@
+"""Where a prefill's time goes on a GPU."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from nosa_tune.api.model import Model
+from nosa_tune.bench.agreement import Agreement
+from nosa_tune.bench.prefill import budget_label, random_ids, timed
+from nosa_tune.bench.published import H100_FLOPS, flops_per_token
+from nosa_tune.dispatch.kernels import Kernels
+from nosa_tune.dispatch.plan import Plan
+
+REST = "cuBLAS, cuDNN and the rest"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Stages:
+    gpu: str
+    model: str
+    budget: str
+    method: str
+    seqlen: int
+    microseconds_per_token: dict[str, float]
+    floors: dict[str, float]  # of the stages that have matrix products, on an H100
+    tail_overlap: float | None  # as `Agreement.kept`
+
+    @property
+    def key(self) -> tuple[object, ...]:
+        return self.gpu, self.model, self.budget, self.method, self.seqlen
+
+
+def floors(plan: Plan, flops: dict[str, float]) -> dict[str, float]:
+    """Microseconds per token at `H100_FLOPS`, under the names of whatever does that work in the plan."""
+    by_cudnn = getattr(plan.schedule, "attention", None) == "cudnn"
+    doers = {
+        "gate_up": ["gate_up"],
+        "core": [] if by_cudnn else ["core", "per_token", "mixed", "dense"],
+        "tail": ["block_tail", "token_tail", "per_token", "mixed"],
+        "scoring": ["query_scores", "forecast_scores"],
+    }
+    least: dict[str, float] = defaultdict(float)
+    for stage, count in flops.items():
+        least[next((name for name in doers.get(stage, ()) if name in plan.choices), REST)] += 1e6 * count / H100_FLOPS
+    return {name: round(time, 3) for name, time in least.items()}
+
+
+def profile(model: Model, seqlen: int, batch: int) -> Stages:
+    """One sequence through all layers under the plan for `batch`, with events around every template's launch."""
+    plan, ids = model.plan(seqlen, batch=batch), random_ids(model.engine.shape.vocab, 1, seqlen)
+    kernels, storage = Kernels(plan, launch=True), model.engine.new_storage([seqlen])
+    events: dict[str, list[tuple[torch.cuda.Event, torch.cuda.Event]]] = defaultdict(list)
+
+    def watched(name: str, launch: Callable[..., Any]) -> Callable[..., Any]:
+        def run(*arguments: Any) -> Any:
+            start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+            start.record()
+            result = launch(*arguments)
+            end.record()
+            events[name].append((start, end))
+            return result
+
+        return run
+
+    last = np.array([[seqlen - 1]])
+    model.engine.shortened().run(kernels, storage, list(ids), last)
+    storage.lengths = [0]
+    kernels.functions |= {
+        name: watched(name, f) for name, f in kernels.functions.items() if plan.templates[name].stream == "main"
+    }
+    seconds = timed(lambda: model.engine.run(kernels, storage, list(ids), last), model.device)
+    spent = {
+        name: 1e3 * sum(start.elapsed_time(end) for start, end in pairs) / seqlen for name, pairs in events.items()
+    }
+    spent[REST] = 1e6 * seconds / seqlen - sum(spent.values())
+    agreement = Agreement.of(model, ids[0])
+    flops = flops_per_token(model.engine.shape, model.engine.method, model.budget, seqlen)
+    return Stages(
+        gpu=plan.gpu.name,
+        model=model.name + f" in {model.quantization}" * bool(model.quantization),
+        budget=budget_label(model),
+        method=model.method,
+        seqlen=seqlen,
+        microseconds_per_token={name: round(time, 3) for name, time in spent.items()},
+        floors=floors(plan, flops) if "H100" in plan.gpu.name and not model.quantization else {},
+        tail_overlap=agreement.kept if agreement else None,
+    )

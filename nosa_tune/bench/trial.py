@@ -1,0 +1,79 @@
+"""One timed prefill, as `prefill` runs it, and as `search` ends with."""
+
+from contextlib import closing
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from nosa_tune.api.cache import Cache
+from nosa_tune.api.model import Model
+from nosa_tune.api.prompts import Prompts
+from nosa_tune.bench.agreement import agreement_if_arranged
+from nosa_tune.bench.prefill import random_ids, timed
+from nosa_tune.checkpoint.source import Source
+from nosa_tune.checkpoint.vocabulary import Vocabulary
+from nosa_tune.dispatch.dispatcher import Dispatcher
+from nosa_tune.engine.engine import Engine
+from nosa_tune.engine.methods import parse_method
+from nosa_tune.errors import SearchError
+from nosa_tune.models.random_weights import random_weights
+from nosa_tune.search.core.workers.gpus import workers_for
+from nosa_tune.search.core.workers.worker import Failure
+from nosa_tune.search.plans.targets import Target
+from nosa_tune.utils.gpu import Gpu
+
+TOP = 5
+
+
+def run_prefill(model: Model, ids: Any, vocabulary: Vocabulary | None = None) -> dict[str, Any]:
+    prompts, outputs = Prompts.parse(ids, None, model.engine.shape.vocab), []
+    plan, storage = model.plan(max(prompts.counts), batch=len(ids)), model.engine.new_storage(prompts.counts)
+    if model.device.type == "cuda":
+        model.runner.warm_up(storage, prompts.sequences)
+    cache = Cache(storage, model.engine)
+    seconds = timed(lambda: outputs.append(model.prefill(ids, cache=cache)), model.device)
+    likeliest = outputs[0].logits[:, -1].softmax(-1).topk(min(TOP, model.engine.shape.vocab))
+    agreement = agreement_if_arranged(model, prompts.sequences[0])
+    return {
+        "model": model.name,
+        "random_weights": model.random_weights,
+        "method": model.method,
+        "offload": model.offload,
+        "budget": str(model.budget),
+        "quantization": model.quantization,
+        "agreement": agreement and asdict(agreement),
+        "gpu": plan.gpu.name,
+        "tokens": prompts.counts,
+        "seconds": round(seconds, 4),
+        "tokens_per_second": round(sum(prompts.counts) / seconds, 1),
+        "plan_source": plan.source,
+        "plan": {name: asdict(choice) for name, choice in plan.choices.items()},
+        "next_tokens": [
+            [
+                {"id": token, "text": vocabulary and vocabulary.decode(token), "probability": round(probability, 5)}
+                for token, probability in zip(*row, strict=True)
+            ]
+            for row in zip(likeliest.indices.tolist(), likeliest.values.tolist(), strict=True)
+        ],
+    }
+
+
+def trial_run(source: Source, target: Target, db: Path, device: torch.device) -> dict[str, Any]:
+    """On the model's shape with random weights. It takes a new process to switch Triton's interpreter on."""
+    with closing(workers_for([device])[0]) as workers, workers.measurer.borrow() as worker:
+        try:
+            return worker.call(3600, _prefill, source, target, db, device)
+        except Failure as failure:
+            raise SearchError(f"the plans are stored, but a prefill on one failed: {failure.detail}") from None
+
+
+def _prefill(source: Source, target: Target, db: Path, device: torch.device) -> dict[str, Any]:
+    shape, budget = source.describe(target.workload.budget, open_weights=False)
+    weights = random_weights(shape, target.workload.dtype, device)
+    engine = Engine(
+        weights=weights, method=parse_method(target.method), offload=target.offload, budget=budget
+    ).prepared()
+    model = Model(source.name, engine, Dispatcher.open(Gpu.of(device), db), strict=True, random_weights=True)
+    return run_prefill(model, random_ids(shape.vocab, target.batch, target.seqlen))

@@ -1,0 +1,109 @@
+"""The layers' attention in decode. One instance serves every step of a call."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from nosa_tune.attention.backend import Backend, Context
+from nosa_tune.attention.sparse import SparseBackend
+from nosa_tune.dispatch.kernels import Kernels
+from nosa_tune.kernel_templates.attention.softmax import new_tally
+from nosa_tune.kernel_templates.decode.admit import Admit
+from nosa_tune.kernel_templates.decode.append import Append
+from nosa_tune.kernel_templates.decode.fetch import FetchPages
+from nosa_tune.kernel_templates.decode.step import Listed, Pool, Step
+from nosa_tune.kv_cache.storage import Storage
+from nosa_tune.models.forward import Add, Attention, Project
+from nosa_tune.models.weights import Weights
+
+
+class Stepping(NamedTuple):
+    """What a call's steps work on."""
+
+    kernels: Kernels
+    storage: Storage
+    step: Step
+    pools: list[Pool]  # one for each layer, or none
+
+
+class Decode(Attention):
+    def __init__(self, backend: Backend, weights: Weights, stepping: Stepping) -> None:
+        super().__init__(weights, stepping.kernels)
+        self.backend, (_, self.storage, self.step, self.pools) = backend, stepping
+        self.chunk, self._rotation_at = len(self.step), self.shape.rope.on(self.storage.device)
+        tally, views = new_tally(self.storage.device), map(self.storage.view, range(len(weights.layers)))
+        self.contexts = [Context(self.kernels, kv, self.scale, tally) for kv in views]
+
+    def __call__(self, layer: int, x: Tensor, project: Project, add: Add) -> Tensor:
+        if layer == 0:
+            self._rotation = self._rotation_at(self.step.positions, lambda: self.step.positions + 1)
+        context, pool, channels = self.contexts[layer], self.pool(layer), self.storage.tensors.get("channels")
+        q, forecasts = self.kernels[Append](
+            project(x), self._rotation, self.weights.layers[layer].heads, context.kv, self.step,
+            pool, None if channels is None else channels[layer],
+        )  # fmt: skip
+        self.backend.summarise_step(context, self.step, pool)
+        self.attend(layer, q, forecasts, out := torch.empty_like(q))
+        add(x, out.flatten(1))
+        return x
+
+    def pool(self, layer: int) -> Pool | None:
+        return self.pools[layer] if self.pools else None
+
+    def attend(self, layer: int, q: Tensor, forecasts: Tensor, out: Tensor) -> None:
+        self.backend.step(self.contexts[layer], q, self.step, out)
+
+
+Selected = tuple[Listed, Pool | None, Tensor | None]  # with offload, also where in its pool each block now is
+
+
+class SelectingDecode(Decode):
+    """With offload, the selected blocks are fetched before they are attended."""
+
+    backend: SparseBackend
+
+    def attend(self, layer: int, q: Tensor, forecasts: Tensor, out: Tensor) -> None:
+        self.backend.attend(self.contexts[layer], q, self.step, out, *self.selected(layer, q, forecasts))
+
+    def scores(self, layer: int, q: Tensor) -> Tensor:
+        return self.backend.scorer.step(self.contexts[layer], q, self.step)
+
+    def selected(self, layer: int, q: Tensor, forecasts: Tensor) -> Selected:
+        return self.select(layer, self.scores(layer, q))
+
+    def select(self, layer: int, scores: Tensor) -> Selected:
+        listed, pool = self.backend.select(self.contexts[layer], scores, self.step), self.pool(layer)
+        if pool is None:
+            return listed, None, None
+        slots, route, misses = self.kernels[Admit](listed, pool, self.step)
+        on_host = self.storage.tensors["pages"][layer].flatten(0, 1)
+        self.kernels[FetchPages](on_host, pool.pages.flatten(0, 2), route, misses)
+        return listed, pool, slots
+
+
+class LookaheadDecode(SelectingDecode):
+    """A second stream scores, selects and fetches the next layer's blocks while this layer runs."""
+
+    def __init__(self, backend: Backend, weights: Weights, stepping: Stepping) -> None:
+        super().__init__(backend, weights, stepping)
+        self._streams = torch.get_device_module(self.storage.device)
+        self._side = self._streams.Stream(priority=-1)  # its small kernels must not queue behind a matrix product
+
+    def foresee(self, layer: int, forecast: Tensor) -> Tensor:
+        """A layer's scores, from the forecast of the one before."""
+        return self.scores(layer, forecast)
+
+    def selected(self, layer: int, q: Tensor, forecasts: Tensor) -> Selected:
+        main = self._streams.current_stream()
+        if layer == 0:  # which forecasts for itself too, or else goes by its queries
+            selected = super().selected(0, forecasts[1] if len(forecasts) > 1 else q, forecasts)
+        else:
+            main.wait_stream(self._side)
+            selected = self._ahead
+        if layer + 1 < len(self.weights.layers):
+            self._side.wait_stream(main)
+            self._in_use = forecasts  # or the main stream would reuse their memory meanwhile
+            with self._streams.stream(self._side):
+                self._ahead: Selected = self.select(layer + 1, self.foresee(layer + 1, forecasts[0]))
+        return selected

@@ -1,0 +1,42 @@
+"""The methods, by name."""
+
+from nosa_tune.attention import DENSE, SPARDA, SPARSE
+from nosa_tune.attention.rule import Rule, RuleScorer
+from nosa_tune.attention.sparse import SparseBackend
+from nosa_tune.engine.methods.infinigen import InfiniGen
+from nosa_tune.engine.methods.method import Method
+from nosa_tune.engine.methods.sparda import Sparda
+from nosa_tune.errors import InputError
+from nosa_tune.kernel_templates import TEMPLATES
+from nosa_tune.kernel_templates.template import Tunable
+from nosa_tune.utils.fingerprint import fingerprint
+
+METHODS: dict[str, Method] = {
+    method.name: method
+    for method in (
+        Method(DENSE),
+        Method(SPARSE, (False, True)),
+        InfiniGen(SparseBackend("infinigen", SPARSE.scorer), (True,)),  # Sparse's schedule gives the very same logits
+        Sparda(SPARDA, (True,)),
+    )
+}
+
+
+def parse_method(name: str) -> Method:
+    """A built-in one, or a rule as `module:Class`."""
+    if ":" in (text := str(name).strip()):
+        scorer = RuleScorer.named(text)
+        return Method(SparseBackend(text, scorer), rule_digest=fingerprint(type(scorer.rule).summarise, scorer.rule))
+    if method := METHODS.get(text.lower()):
+        return method
+    raise InputError(f"the method must be one of {', '.join(METHODS)}, or a rule as module:Class, not {name!r}")
+
+
+def stored_method(name: str) -> Method:
+    """One that a file names. A rule is not imported, since reading results must run nobody's code."""
+    return Method(SparseBackend(name, RuleScorer(Rule()))) if ":" in name else parse_method(name)
+
+
+def tunables() -> dict[str, Tunable]:
+    """Every template and schedule, by the name that its results are stored under."""
+    return {**TEMPLATES, **{method.schedule.name: method.schedule for method in METHODS.values()}}

@@ -1,0 +1,163 @@
+"""InfiniGen: Sparse's prefill, and a decode that speculates each layer's queries from the input of the one before.
+
+It scores them against *partial keys*: the keys along 32 *channels*, which each sequence chooses from the model's
+*basis* by their weight in its first queries.
+"""
+
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Self
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from nosa_tune.attention import SPARSE
+from nosa_tune.checkpoint.architecture import Architecture
+from nosa_tune.dispatch.dispatcher import assemble
+from nosa_tune.dispatch.kernels import Kernels
+from nosa_tune.dispatch.schedule import ScheduleConfig, Templates
+from nosa_tune.engine.decode import Decode, LookaheadDecode, Stepping
+from nosa_tune.engine.methods.method import Method
+from nosa_tune.engine.overflow import Watch
+from nosa_tune.engine.prefill import Prefill
+from nosa_tune.engine.wave import Wave
+from nosa_tune.kernel_templates.cache.batch import Batch, upload
+from nosa_tune.kernel_templates.cache.layout import BLOCK_TOKENS, PARTIAL_CHANNELS, blocks_for
+from nosa_tune.kernel_templates.cache.view import KVView
+from nosa_tune.kernel_templates.decode.forecasts import StepSpeculation
+from nosa_tune.kernel_templates.selection.budget import Budget
+from nosa_tune.kernel_templates.workload import Workload
+from nosa_tune.kv_cache.storage import Layout, Part, Storage
+from nosa_tune.models.forward import Projection, forward
+from nosa_tune.models.linear import Norm
+from nosa_tune.models.weights import Layer, Weights
+from nosa_tune.utils.fingerprint import digest
+from nosa_tune.utils.gpu import Gpu
+
+CALIBRATION_TOKENS = 2048
+
+
+class Calibration(Prefill):
+    """Finds each layer's right singular vectors of the group-mean queries."""
+
+    def __init__(self, weights: Weights, wave: Wave) -> None:
+        super().__init__(SPARSE, weights, wave, np.zeros(1, np.int64))
+        dim = self.shape.head_dim
+        self._gram = torch.zeros(self.shape.layers, self.shape.kv_heads, dim, dim, device=wave.batch.device)
+
+    def observe(self, layer: int, rows: slice, q: Tensor, forecasts: Tensor, chunk: Batch) -> None:
+        means = q.float().unflatten(1, (self.shape.kv_heads, -1)).mean(2)
+        self._gram[layer] += torch.einsum("tgi,tgj->gij", means, means)
+
+    def basis(self) -> Tensor:
+        """[layers, kv_heads, head_dim, head_dim], with the vectors as columns, the strongest first."""
+        gram = self._gram.cpu().double().nan_to_num(0, 0, 0)  # the first prefill names what is not finite
+        return torch.linalg.eigh(gram).eigenvectors.flip(-1).to(self.weights.embedding)
+
+
+class InfiniGenPrefill(Prefill):
+    def __init__(self, basis: Tensor, weights: Weights, wave: Wave, wanted: np.ndarray) -> None:
+        super().__init__(SPARSE, weights, wave, wanted)
+        self.basis = basis
+        self._weight = {
+            piece.first_entry: torch.zeros(self.shape.kv_heads, self.shape.head_dim, device=wave.batch.device)
+            for piece in wave.batch.pieces
+            if piece.start == 0
+        }
+
+    def observe(self, layer: int, rows: slice, q: Tensor, forecasts: Tensor, chunk: Batch) -> None:
+        for piece_rows, piece in chunk:
+            if piece.first_entry in self._weight and piece.start < CALIBRATION_TOKENS:
+                early = q[piece_rows][: CALIBRATION_TOKENS - piece.start].unflatten(1, (self.shape.kv_heads, -1))
+                projected = torch.einsum("tghd,gdc->gthc", early, self.basis[layer])
+                self._weight[piece.first_entry] += projected.abs_().flatten(1, 2).sum(1, dtype=torch.float32)
+
+    def finish(self, layer: int, kv: KVView) -> None:
+        channels = self.wave.storage.tensors["channels"][layer]
+        for sequence, piece in zip(self.wave.sequences, self.wave.batch.pieces, strict=True):
+            if (weight := self._weight.get(piece.first_entry)) is not None:
+                strongest = weight.topk(PARTIAL_CHANNELS).indices
+                channels[sequence] = self.basis[layer].take_along_dim(strongest[:, None], 2)
+                weight.zero_()
+            new = slice(piece.first_entry + piece.start // BLOCK_TOKENS, piece.first_entry + blocks_for(piece.stop))
+            torch.matmul(kv.k[new], channels[sequence], out=kv.kept()[new])
+
+
+class InfiniGenDecode(LookaheadDecode):
+    def __init__(self, guesses: tuple[Projection, ...], weights: Weights, stepping: Stepping) -> None:
+        super().__init__(SPARSE, weights, stepping)
+        self.guesses = guesses
+
+    def projection(self, layer: int) -> Projection:
+        qkv = super().projection(layer)
+        return partial(_side_by_side, qkv, self.guesses[layer]) if layer + 1 < len(self.weights.layers) else qkv
+
+    def foresee(self, layer: int, forecast: Tensor) -> Tensor:
+        channels = self.storage.tensors["channels"][layer]
+        return self.kernels[StepSpeculation](forecast, self.contexts[layer].kv, channels, self.step)
+
+
+def _side_by_side(first: Projection, second: Projection, kernels: Kernels, x: Tensor, norm: Norm) -> Tensor:
+    return torch.cat([first(kernels, x, norm), second(kernels, x, norm)], 1)
+
+
+def _summed_queries(shape: Architecture, layer: Layer) -> Projection:
+    """To the sum of each group's queries, before RoPE. Their scores are only added, and RoPE is linear."""
+    by_group = (shape.kv_heads, shape.q_heads // shape.kv_heads, shape.head_dim)
+    queries, gain = layer.projections[: shape.q_heads * shape.head_dim], layer.heads.q_norm
+    if gain is None:
+        return queries.summed(*by_group)
+
+    def normed_and_summed(kernels: Kernels, x: Tensor, norm: Norm) -> Tensor:
+        """A norm is not linear, so each head's query is needed."""
+        heads = queries(kernels, x, norm).unflatten(1, by_group).float()
+        return F.rms_norm(heads, gain.shape, gain.float(), shape.eps).sum(2).flatten(1).to(x.dtype)
+
+    return normed_and_summed
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class InfiniGen(Method):
+    basis: Tensor | None = None
+    guesses: tuple[Projection, ...] = ()  # from each layer's input, to the next one's summed queries
+
+    steps_equal_prefill = False
+
+    def templates(self, workload: Workload, offload: bool, schedule: ScheduleConfig | None) -> Templates:
+        return *super().templates(workload, offload, schedule), *[StepSpeculation] * (schedule is None)
+
+    def extras(self, shape: Architecture, dtype: torch.dtype) -> dict[str, Part]:
+        return {
+            "summaries": Part("block", (shape.kv_heads, BLOCK_TOKENS, PARTIAL_CHANNELS), dtype, token_axis=1),
+            "channels": Part("sequence", (shape.kv_heads, shape.head_dim, PARTIAL_CHANNELS), dtype),
+        }
+
+    def resume_at(self, length: int) -> int:
+        """The first tokens choose the channels together, so however they arrive, they are read together."""
+        return length if length >= CALIBRATION_TOKENS else 0
+
+    def prepared(self, weights: Weights, budget: Budget, calibration: np.ndarray | None) -> Self:
+        """The references compute the basis, so that no plan has a say in it."""
+        shape, dtype, device = weights.architecture, weights.embedding.dtype, weights.embedding.device
+        if calibration is None:  # this stream is fixed across numpy's versions
+            calibration = np.random.RandomState(0).randint(shape.vocab, size=CALIBRATION_TOKENS)
+        ids = calibration[:CALIBRATION_TOKENS]
+        plan = assemble(shape.workload(dtype, budget, 1, len(ids)), Gpu.of(device), Method(SPARSE), False)
+        storage = Storage(Layout(shape.layers, shape.kv_heads, shape.head_dim, dtype, device), 1)
+        storage.reserve([len(ids)])
+        watch = Watch(Kernels(plan, launch=False), shape.layers, device)
+        calibrating = Calibration(weights, Wave(storage, range(1), [len(ids)], watch))
+        forward(calibrating, upload(ids, device))
+        guesses = tuple(_summed_queries(shape, layer) for layer in weights.layers[1:])
+        return replace(
+            self, basis=calibrating.basis(), guesses=guesses, calibration_digest=digest(map(str, ids.tolist()))
+        )
+
+    def prefill(self, weights: Weights, wave: Wave, wanted: np.ndarray) -> Prefill:
+        assert self.basis is not None
+        return InfiniGenPrefill(self.basis, weights, wave, wanted)
+
+    def decode(self, weights: Weights, stepping: Stepping) -> Decode:
+        return InfiniGenDecode(self.guesses, weights, stepping)

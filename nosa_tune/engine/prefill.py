@@ -1,0 +1,59 @@
+"""The layers' attention in prefill. One instance serves one wave."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from nosa_tune.attention.backend import Backend, Context
+from nosa_tune.engine.wave import Wave
+from nosa_tune.kernel_templates.cache.batch import Batch, upload
+from nosa_tune.kernel_templates.cache.rope_cis import RopeCis
+from nosa_tune.kernel_templates.cache.view import KVView
+from nosa_tune.models.forward import Add, Attention, Project
+from nosa_tune.models.weights import Weights
+
+Rows = slice | Tensor  # of the wave's tokens
+
+
+class Prefill(Attention):
+    """The cache needs every row's K and V, but in the last layer only the `wanted` rows go any further."""
+
+    def __init__(self, backend: Backend, weights: Weights, wave: Wave, wanted: np.ndarray) -> None:
+        super().__init__(weights, wave.kernels)
+        self.backend, self.wave, self.chunk, device = backend, wave, wave.kernels.plan.schedule.chunk, wave.batch.device
+        self._chunks = backend.chunks(self.kernels, wave.batch)
+        self._rotation = self.shape.rope.on(device)(wave.batch.positions, wave.lengths)
+        self._wanted, self._wanted_rows = wanted, upload(wanted, device)
+
+    def __call__(self, layer: int, x: Tensor, project: Project, add: Add) -> Tensor:
+        with self.wave.layer(layer) as kv:
+            kernels, tally = self.wave.watch.layer(layer)
+            context, weights = Context(kernels, kv, self.scale, tally), self.weights.layers[layer].heads
+
+            def queries(rows: slice, chunk: Batch) -> Tensor:
+                q, forecasts = kernels[RopeCis](project(x[rows]), self._rotation[rows], weights, kv, chunk)
+                self.backend.summarise(context, chunk)
+                self.observe(layer, rows, q, forecasts, chunk)
+                return q
+
+            if layer < len(self.weights.layers) - 1:
+                for rows, chunk in self._chunks:
+                    add(x[rows], self.attend(layer, context, rows, queries(rows, chunk), chunk).flatten(1))
+            else:
+                q = torch.cat([queries(rows, chunk)[self._wanted_in(rows)] for rows, chunk in self._chunks])
+                x, batch = x[self._wanted_rows], self.wave.batch.subset(self._wanted)
+                add(x, self.attend(layer, context, self._wanted_rows, q, batch).flatten(1))
+            self.finish(layer, kv)
+        return x
+
+    def observe(self, layer: int, rows: slice, q: Tensor, forecasts: Tensor, chunk: Batch) -> None:
+        """Sees every chunk, even those that the last layer does not attend."""
+
+    def attend(self, layer: int, context: Context, rows: Rows, q: Tensor, batch: Batch) -> Tensor:
+        return self.backend.prefill(context, q, batch, torch.empty_like(q))
+
+    def finish(self, layer: int, kv: KVView) -> None:
+        """Runs after a layer's last chunk."""
+
+    def _wanted_in(self, rows: slice) -> Tensor:
+        return self._wanted_rows[slice(*self._wanted.searchsorted([rows.start, rows.stop]))] - rows.start

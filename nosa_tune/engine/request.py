@@ -1,0 +1,65 @@
+"""What a generation is asked for, checked before any work, and when each of its sequences ends."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from nosa_tune.checkpoint.text_stream import TextStream
+from nosa_tune.engine.sampling import Sampling
+
+
+class Token(NamedTuple):
+    """One new token of one sequence in a batch."""
+
+    sequence: int
+    id: int
+    text: str  # what it adds. That is empty while a later token could still change it, or make it part of a stop.
+    logprob: float  # under the model itself, whatever the temperature
+
+
+@dataclass(frozen=True)
+class Request:
+    limits: list[int]
+    sampling: Sampling
+    stop_ids: frozenset[int]
+    stops: list[str]
+    pool_blocks: int | None
+
+
+class Ending:
+    """Follows one sequence to its limit, a stop token or a stop string. Its text leaves out any stop string.
+
+    Special tokens have no text. One that a stop string spells out stands as a mark while stops are looked for.
+    """
+
+    def __init__(self, request: Request, sequence: int, stream: TextStream | None) -> None:
+        self._stop_ids, self.left, self._stream = request.stop_ids, request.limits[sequence], stream
+        self._held, self.reached = "", False
+        self._stops, self._marks = list(request.stops), dict[int, str]()
+        for token, spelling in stream.special.items() if stream else ():
+            if spelt_in := [stop for stop in self._stops if spelling in stop]:
+                self._marks[token] = chr(0xD800 + len(self._marks))  # a surrogate, which no text has
+                self._stops += [stop.replace(spelling, self._marks[token]) for stop in spelt_in]
+
+    def text_of(self, token: int) -> str:
+        self.left -= 1
+        self.reached = not self.left or token in self._stop_ids
+        if self._stream is None:
+            return ""
+        text = self._held + self._stream.step(token)
+        if token in self._marks:
+            text += self._stream.flush() + self._marks[token]
+        return self._release(text, self._stream).translate(dict.fromkeys(map(ord, self._marks.values())))
+
+    def _release(self, text: str, stream: TextStream) -> str:
+        """As much as no stop can be part of."""
+        stops = self._stops
+        whole = text + stream.pending() if stops or self.reached else text
+        if found := [at for stop in stops if (at := whole.find(stop)) >= 0]:
+            self.reached = True
+            return whole[: min(found)]
+        if self.reached:
+            return whole
+        starts = (len(text) - size for stop in stops for size in range(1, len(stop)) if text.endswith(stop[:size]))
+        cut = min(starts, default=len(text))
+        self._held = text[cut:]
+        return text[:cut]

@@ -1,0 +1,87 @@
+"""Compiling a plan's kernels side by side, before its first call would compile them one after another."""
+
+import threading
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from functools import cache, partial
+from typing import Any
+
+import numpy as np
+import torch
+import triton
+from triton.runtime import JITFunction, driver
+
+from nosa_tune.dispatch.kernels import Kernels
+from nosa_tune.engine.decoder import Decoder
+from nosa_tune.engine.engine import Engine
+from nosa_tune.kernel_templates.cache.layout import BLOCK_TOKENS
+from nosa_tune.kernel_templates.cache.view import Strided
+from nosa_tune.models.forward import forward
+from nosa_tune.utils import host
+from nosa_tune.utils.gpu import computing_on
+from nosa_tune.utils.launches import intercepting
+
+_one_at_a_time = threading.Lock()
+
+
+@cache
+def start_triton() -> list[Future[Any]]:
+    """Before its first kernel, Triton hashes its own files and builds its driver. Those seconds can pass meanwhile."""
+    threads = ThreadPoolExecutor()
+    return [threads.submit(lambda: triton.runtime.cache.triton_key()), threads.submit(lambda: driver.default)]
+
+
+@contextmanager
+def compiling(device: torch.device) -> Iterator[None]:
+    """This thread's launches inside run nothing. They compile on all cores, and the block ends when all have."""
+    seen = set[object]()
+
+    def compile_instead(compile_kernel: partial[Any], kernel: JITFunction, *arguments: Any, **options: Any) -> None:
+        pairs = zip(kernel.params, arguments, strict=False)
+        kinds = (
+            value if one.is_constexpr else value[1:] if type(value) is Strided else type(value) for one, value in pairs
+        )
+        if (key := (kernel.fn, *kinds, *(item for item in options.items() if item[0] != "grid"))) not in seen:
+            seen.add(key)
+            threads.submit(_compile, compile_kernel, device)
+
+    wait(start_triton())  # or every thread would do that for itself
+    with (
+        _one_at_a_time,
+        ThreadPoolExecutor(host.cores()) as threads,
+        intercepting(compile_instead),
+        computing_on(device),
+    ):
+        yield
+
+
+def _compile(compile_kernel: partial[Any], device: torch.device) -> None:
+    """It builds the launcher too, but leaves binding it to the first launch.
+
+    Triton 3.6 loads every launcher as a module of one name, so threads that load them at once can get each other's.
+    """
+    with computing_on(device), suppress(Exception):  # the real launch will report it
+        if (kernel := compile_kernel()).module is None:  # else it has been launched before
+            driver.active.launcher_cls(kernel.src, kernel.metadata)
+
+
+def rehearse_prefill(engine: Engine, kernels: Kernels) -> None:
+    """One block past the budget launches all that any prefill does, and two layers all that any model does."""
+    engine = _two_layers(engine)
+    held = min(kernels.budget.total * BLOCK_TOKENS, max(kernels.plan.workload.keys - BLOCK_TOKENS, 0))
+    storage = engine.new_storage([held + BLOCK_TOKENS])
+    storage.lengths = [held]
+    engine.run(kernels, storage, [np.zeros(BLOCK_TOKENS, np.int64)], np.full((1, 1), BLOCK_TOKENS - 1))
+
+
+def rehearse_step(engine: Engine, kernels: Kernels, batch: int, blocks: int, pool_blocks: int | None) -> None:
+    engine = _two_layers(engine)
+    attention = Decoder(engine, kernels, engine.new_storage([1] * batch), blocks, pool_blocks).attention
+    engine.weights.logits(kernels, forward(attention, torch.zeros(batch, dtype=torch.int64, device=engine.device)))
+
+
+def _two_layers(engine: Engine) -> Engine:
+    weights = engine.weights.first_layers(2)
+    return replace(engine, weights=replace(weights, architecture=replace(engine.shape, layers=len(weights.layers))))

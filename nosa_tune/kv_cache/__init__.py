@@ -1,0 +1,1 @@
+"""What a cache holds, in memory and in a file. Nothing here computes."""

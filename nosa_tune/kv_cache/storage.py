@@ -1,0 +1,160 @@
+"""The memory behind a cache: a run of 64-token blocks for each sequence, in every layer."""
+
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from nosa_tune.kernel_templates.cache.layout import BLOCK_TOKENS, WINDOWS_PER_BLOCK, blocks_for
+from nosa_tune.kernel_templates.cache.pinned import host_empty
+from nosa_tune.kernel_templates.cache.view import KVView
+
+MOST_ROOM = 1024  # tokens
+
+
+def with_room(length: int) -> int:
+    """For some more tokens, which then come without a copy."""
+    return length + min(length // 8, MOST_ROOM)
+
+
+class Part(NamedTuple):
+    """One of a cache's tensors, which is [layers, blocks or sequences, *sizes]."""
+
+    per: Literal["block", "sequence"]
+    sizes: tuple[int, ...]
+    dtype: torch.dtype
+    token_axis: int | None = None  # among the sizes, if it has one
+
+
+@dataclass(frozen=True)
+class Layout:
+    """What a cache keeps, and where."""
+
+    layers: int
+    kv_heads: int
+    head_dim: int
+    dtype: torch.dtype
+    device: torch.device
+    offload: bool = False  # then the pages are in pinned host memory
+    extras: Mapping[str, Part] = field(default_factory=dict)  # a method's own. A view shows those named "summaries".
+    short_length: int = 0  # with longrope, the keys of a longer sequence are not those of a shorter one
+
+    @property
+    def parts(self) -> dict[str, Part]:
+        heads, dim = self.kv_heads, self.head_dim
+        return {
+            "pages": Part("block", (heads, 2, BLOCK_TOKENS, dim), self.dtype, token_axis=2),
+            "bias": Part("block", (heads, BLOCK_TOKENS), torch.float32, token_axis=1),
+            "windows": Part("block", (heads, WINDOWS_PER_BLOCK, dim), self.dtype, token_axis=1),
+            "importance": Part("block", (heads, WINDOWS_PER_BLOCK), torch.float32, token_axis=1),
+            **self.extras,
+        }
+
+    @property
+    def block_bytes(self) -> int:
+        """K and V of one block in one layer."""
+        return math.prod(self.parts["pages"].sizes) * self.dtype.itemsize
+
+    def bytes_for(self, capacities: Sequence[int]) -> tuple[int, int]:
+        """The size of a storage with so many blocks for each sequence: on the device, and in pinned host memory."""
+        total = sum(math.prod(self._sizes(part, capacities)) * part.dtype.itemsize for part in self.parts.values())
+        pinned = self.offload * self.layers * sum(capacities) * self.block_bytes
+        return total - pinned, pinned
+
+    def allocate(self, name: str, capacities: Sequence[int]) -> Tensor:
+        part = self.parts[name]
+        if self.offload and name == "pages":
+            return host_empty(self._sizes(part, capacities), part.dtype, self.device)
+        return torch.empty(self._sizes(part, capacities), dtype=part.dtype, device=self.device)
+
+    def _sizes(self, part: Part, capacities: Sequence[int]) -> tuple[int, ...]:
+        return self.layers, sum(capacities) if part.per == "block" else len(capacities), *part.sizes
+
+
+class Storage:
+    def __init__(self, layout: Layout, batch: int) -> None:
+        self.layout, self.device, self.tensors = layout, layout.device, dict[str, Tensor]()
+        self._lengths = self._lowest = [0] * batch
+        self.capacities, self.block_table = [0] * batch, torch.empty(0)  # in blocks
+
+    @property
+    def lengths(self) -> list[int]:
+        """Whatever lies past a sequence's length is meaningless, so a rollback only sets these."""
+        return self._lengths
+
+    @lengths.setter
+    def lengths(self, lengths: list[int]) -> None:
+        self._lengths, self._lowest = lengths, list(map(min, self._lowest, lengths))
+
+    def rewind(self, limits: Sequence[int], lengths: Sequence[int]) -> None:
+        """Keeps at most so many of each sequence's tokens, as the start of sequences of these lengths."""
+        short = self.layout.short_length
+
+        def valid(read: int, length: int) -> int:
+            return min(read, length) if (read > short) == (length > short) else 0
+
+        kept = map(min, map(valid, self.lengths, lengths), limits)
+        self.lengths = list(map(valid, kept, lengths))  # once more, since the limit may lie across longrope's
+
+    def take_lowest(self) -> list[int]:
+        """Each sequence's least length since this was last called. What lies before that is unchanged."""
+        lowest, self._lowest = self._lowest, self._lengths
+        return lowest
+
+    @property
+    def first_entries(self) -> list[int]:
+        """Where each sequence begins, and then where the last one ends."""
+        return [0, *itertools.accumulate(self.capacities)]
+
+    def view(self, layer: int, start: int = 0, stop: int | None = None, pages: Tensor | None = None) -> KVView:
+        """Of some of a layer's blocks, which are then numbered from 0. Their `pages` may be a copy on the device."""
+        held = {name: self.tensors[name][layer, start:stop] for name in self.tensors if name != "channels"}
+        k, v = (held["pages"] if pages is None else pages).unbind(2)
+        table = self.block_table[: len(k)]
+        return KVView(k, v, held["bias"], held["windows"], held["importance"], table, held.get("summaries"))
+
+    def held_by(self, sequence: int) -> dict[str, Tensor]:
+        """Views of all that a sequence has read."""
+        first = self.first_entries[sequence]
+        spans: dict[str, Any] = {
+            "block": slice(first, first + blocks_for(self.lengths[sequence])),
+            "sequence": sequence,
+        }
+        return {name: self.tensors[name][:, spans[part.per]] for name, part in self.layout.parts.items()}
+
+    def capacities_for(self, lengths: Sequence[int]) -> list[int]:
+        """Growing copies the cache, so a sequence that outgrows its blocks gets at least an eighth more."""
+        pairs = zip(map(blocks_for, lengths), self.capacities, strict=True)
+        return [held if needed <= held else max(needed, held + held // 8) for needed, held in pairs]
+
+    def bytes_to_reserve(self, lengths: Sequence[int]) -> tuple[int, int]:
+        """What `reserve` would allocate, as `bytes_for` gives it."""
+        capacities = self.capacities_for(lengths)
+        return (0, 0) if capacities == self.capacities else self.layout.bytes_for(capacities)
+
+    def reserve(self, lengths: Sequence[int]) -> None:
+        """Makes room for sequences of these lengths. If that fails, nothing has changed."""
+        if (capacities := self.capacities_for(lengths)) != self.capacities:
+            grown = self.select(range(len(capacities)), capacities)
+            self.tensors, self.block_table, self.capacities = grown.tensors, grown.block_table, capacities
+
+    def select(self, sequences: Sequence[int], capacities: list[int]) -> "Storage":
+        """A new storage, with a copy of each of these sequences in so many blocks."""
+        new = Storage(self.layout, len(sequences))
+        new.lengths, new.capacities = [self.lengths[index] for index in sequences], capacities
+        new.tensors = {name: self.layout.allocate(name, capacities) for name in self.layout.parts}
+        new.block_table = torch.arange(sum(capacities), dtype=torch.int32, device=self.device)
+        for target, source in enumerate(sequences):
+            if self.lengths[source]:
+                for copy, tensor in zip(new.held_by(target).values(), self.held_by(source).values(), strict=True):
+                    copy.copy_(tensor)
+        return new
+
+    def recycle(self, layout: Layout) -> None:
+        """Empties it for another method, which saves pinning its pages again."""
+        self.lengths, self.layout, self.tensors = [0] * len(self.lengths), layout, {"pages": self.tensors["pages"]}
+        self.tensors |= {name: layout.allocate(name, self.capacities) for name in layout.parts if name != "pages"}

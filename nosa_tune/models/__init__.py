@@ -1,0 +1,1 @@
+"""The weights, and the forward pass."""

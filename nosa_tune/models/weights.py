@@ -1,0 +1,135 @@
+"""A model's weights, laid out for the kernels, and their names in a checkpoint."""
+
+import hashlib
+from dataclasses import dataclass, replace
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from nosa_tune.checkpoint.architecture import Architecture
+from nosa_tune.checkpoint.files import FORECAST_NAMES
+from nosa_tune.dispatch.kernels import Kernels
+from nosa_tune.errors import NotFiniteError
+from nosa_tune.kernel_templates.cache.rope_cis import HeadWeights
+from nosa_tune.kernel_templates.linear.scaled import Scaled, values_of
+from nosa_tune.kernel_templates.workload import dtype_name
+from nosa_tune.models.linear import OUTPUT, Linear, Norm
+
+
+@dataclass(frozen=True)
+class Layer:
+    attention_norm: Norm
+    projections: Linear  # to q, k, v, then SparDA's forecast for the next layer and for this
+    heads: HeadWeights
+    output: Linear
+    mlp_norm: Norm
+    gate_up: Linear  # to gate and up in turn
+    down: Linear
+
+
+@dataclass(frozen=True)
+class Weights:
+    architecture: Architecture
+    embedding: Tensor
+    layers: tuple[Layer, ...]
+    norm: Norm
+    lm_head: Linear
+
+    @classmethod
+    def empty(cls, shape: Architecture, dtype: torch.dtype, device: torch.device, *, forecasts: bool) -> "Weights":
+        def new(*sizes: int, dtype: torch.dtype = dtype) -> Tensor:
+            return torch.empty(sizes, dtype=dtype, device=device)
+
+        def matrix(rows: int, columns: int) -> Tensor | Scaled:
+            return Scaled.empty(rows, columns, device) if shape.quantization else new(rows, columns)
+
+        def norm() -> Norm:
+            return Norm(new(shape.hidden), shape.eps)
+
+        def layer(index: int) -> Layer:
+            heads = shape.q_heads + shape.kv_heads * (2 + forecasts * (2 if index == 0 else 1))
+            # The forecasts have no bias, so theirs stays 0.
+            bias = new(heads * shape.head_dim).zero_() if shape.qkv_bias else None
+            cis_sizes = (shape.kv_heads, shape.kv_heads * shape.head_dim), (shape.kv_heads,)
+            delta, gain = (new(*sizes, dtype=torch.float32) if shape.has_cis else None for sizes in cis_sizes)
+            q_norm, k_norm = (new(shape.head_dim) if shape.qk_norm else None for _ in "qk")
+            return Layer(
+                attention_norm=norm(),
+                projections=Linear(matrix(heads * shape.head_dim, shape.hidden), bias),
+                heads=HeadWeights(delta, gain, q_norm, k_norm, shape.eps),
+                output=Linear(matrix(shape.hidden, shape.q_heads * shape.head_dim), None, shape.residual_scale, OUTPUT),
+                mlp_norm=norm(),
+                gate_up=Linear(matrix(2 * shape.mlp, shape.hidden)),
+                down=Linear(matrix(shape.hidden, shape.mlp), scale=shape.residual_scale),
+            )
+
+        embedding = new(shape.vocab, shape.hidden)
+        lm_head = Linear(embedding if shape.tied else torch.empty_like(embedding), scale=shape.logit_scale)
+        return cls(shape, embedding, tuple(map(layer, range(shape.layers))), norm(), lm_head)
+
+    def embed(self, ids: Tensor) -> Tensor:
+        x, scale = F.embedding(ids, self.embedding), self.architecture.embedding_scale
+        return x if scale == 1 else x.mul_(scale)
+
+    def logits(self, kernels: Kernels, states: Tensor) -> Tensor:
+        return self.lm_head(kernels, states, self.norm)
+
+    def named(self) -> dict[str, Tensor | Scaled]:
+        """Views of the weights under their names in a checkpoint."""
+        shape = self.architecture
+        kv_width = shape.kv_heads * shape.head_dim
+        named: dict[str, Tensor | Scaled] = {
+            "model.embed_tokens.weight": self.embedding,
+            "model.norm.weight": self.norm.weight,
+        }
+        if not shape.tied:
+            named["lm_head.weight"] = self.lm_head.weight
+        for index, layer in enumerate(self.layers):
+            starts = [0, *range(shape.q_heads * shape.head_dim, len(layer.projections) + 1, kv_width)]
+            parts = (layer.projections[start:stop] for start, stop in pairwise(starts))
+            attention = dict(
+                zip(("q_proj.weight", "k_proj.weight", "v_proj.weight", *FORECAST_NAMES), parts, strict=False)
+            )
+            tensors = {
+                "input_layernorm.weight": layer.attention_norm.weight,
+                **{f"self_attn.{name}": part.weight for name, part in attention.items()},
+                **{f"self_attn.{name}_proj.bias": attention[f"{name}_proj.weight"].bias for name in "qkv"},
+                "self_attn.delta.weight": layer.heads.delta,
+                "self_attn.A": layer.heads.gain,
+                "self_attn.q_norm.weight": layer.heads.q_norm,
+                "self_attn.k_norm.weight": layer.heads.k_norm,
+                "self_attn.o_proj.weight": layer.output.weight,
+                "post_attention_layernorm.weight": layer.mlp_norm.weight,
+                "mlp.gate_proj.weight": layer.gate_up[0::2].weight,
+                "mlp.up_proj.weight": layer.gate_up[1::2].weight,
+                "mlp.down_proj.weight": layer.down.weight,
+            }
+            named |= {f"model.layers.{index}.{name}": tensor for name, tensor in tensors.items() if tensor is not None}
+        return named
+
+    def not_finite(self) -> NotFiniteError:
+        """The error for logits that are not finite, with its cause."""
+        dtype = dtype_name(self.embedding.dtype)
+        remedy = "; try dtype=bfloat16, which has more range" * (self.embedding.dtype == torch.float16)
+        faulty = (f"the weight {name}" for name, tensor in self.named().items() if not tensor.float().isfinite().all())
+        return NotFiniteError(
+            f"the logits are not finite: {next(faulty, 'an activation')} is NaN or infinite in {dtype}{remedy}"
+        )
+
+    def digest(self, *, forecasts: bool) -> str:
+        """From the sums of each matrix's bits by row and by column, which the device finds at its memory's speed."""
+        hasher, named = hashlib.sha256(), self.named()
+        for name in sorted(name for name in named if forecasts or not name.endswith(FORECAST_NAMES)):
+            for tensor in weight if isinstance(weight := named[name], Scaled) else [weight]:
+                bits = torch.atleast_2d(tensor).view(torch.int32)
+                hasher.update(torch.cat([bits.sum(axis, dtype=torch.int32) for axis in (0, 1)]).cpu().numpy().tobytes())
+        return hasher.hexdigest()[:32]
+
+    def first_layers(self, count: int) -> "Weights":
+        return replace(self, layers=self.layers[:count])
+
+    @property
+    def nbytes(self) -> int:
+        return sum(values_of(tensor).nbytes for tensor in self.named().values())

@@ -1,0 +1,167 @@
+"""Stored plans and winners, as `show` lists them."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from statistics import median
+from typing import Any
+
+from nosa_tune.db.exchange import shipped
+from nosa_tune.db.records import Json, Measurement, Status, Winner
+from nosa_tune.db.store import Store
+from nosa_tune.dispatch.winners import Origin, staleness
+from nosa_tune.engine.methods import tunables
+from nosa_tune.kernel_templates.template import Template, Tunable
+from nosa_tune.search.autotune.naming import is_autotuned
+from nosa_tune.search.autotune.sources import why_stale
+from nosa_tune.search.plans.catalogue import Entry, entries
+from nosa_tune.utils.arguments import format_length
+from nosa_tune.utils.gpu import Gpu, parse_device
+from nosa_tune.utils.text import pairs
+
+HEADER = ("GPU", "model", "method", "budget", "dtype", "size", "schedule", "gain", "stale")
+
+
+def describe_compiled(facts: Json) -> str:
+    """The most that any of a config's kernels takes, if that is known."""
+    units = {"registers": "registers", "spills": "B spilled", "shared": "B shared"}
+    return ", ".join(f"{facts[name]} {unit}" for name, unit in units.items() if name in facts)
+
+
+def _joined(*parts: str | None) -> str:
+    return "; ".join(filter(None, parts))
+
+
+def name_winner(winner: Winner | Measurement) -> str:
+    return f"{winner.template} on {winner.gpu}, {pairs(winner.workload)}"
+
+
+def describe_winner(winner: Winner) -> str:
+    gain = winner.default_us / winner.time_us
+    speed = f"{winner.time_us:g} µs, {gain:.2f}x the {'first config' if is_autotuned(winner) else 'default'}"
+    return _joined(f"{name_winner(winner)}: {pairs(winner.config)}", speed, describe_compiled(winner.compiled))
+
+
+def _why_stale(winner: Winner, known: Mapping[str, Tunable]) -> str | None:
+    if is_autotuned(winner):
+        return why_stale(winner)
+    return staleness(winner, known[winner.template]) if winner.template in known else None
+
+
+def _describe_measurement(one: Measurement) -> str:
+    outcome = f"{one.status}: {one.detail}" if one.detail else one.status
+    time = f"{median(one.times_us):.5g} µs" if one.times_us else None
+    return _joined(f"{name_winner(one)}: {pairs(one.config)}", outcome, time, describe_compiled(one.compiled))
+
+
+@dataclass(frozen=True)
+class Listing:
+    title: str
+    plans: list[Entry]
+    winners: list[tuple[Winner, str | None]]  # each with why it is stale
+    measurements: list[Measurement]
+    compiled: dict[tuple[object, ...], Json]  # the facts of every winner, by its identity
+
+    @classmethod
+    def of(
+        cls, store: Store | None, methods: Sequence[str], lengths: Sequence[int], named: Sequence[Template], *,
+        kernels: Sequence[str], measurements: bool, failures: bool,
+    ) -> "Listing":  # fmt: skip
+        """The plans and, unless those are narrowed, the winners in none of them.
+
+        `named` templates, or `kernels` as parts of their names, list just their winners.
+        """
+
+        def is_named(name: str) -> bool:
+            return any(name == one.name for one in named) or any(part in name for part in kernels)
+
+        results, known = store.results() if store else shipped(), tunables() | {one.name: one for one in named}
+        plans = [] if named or kernels else entries(results, Origin.DATABASE if store else Origin.SHIPPED)
+        if named or kernels:
+            winners = [one for one in results.winners if is_named(one.template)]
+        else:
+            used = {identity for entry in plans for identity in entry.winners()}
+            winners = [] if methods or lengths else [one for one in results.winners if one.identity not in used]
+        plans = [entry for entry in plans if not methods or entry.plan.method in methods]
+        plans = [entry for entry in plans if not lengths or entry.plan.workload.keys in lengths]
+        measured = store.measurements() if store and (measurements or failures) else []
+        measured = [one for one in measured if is_named(one.template) or not (named or kernels)]
+        return cls(
+            f"Plans in {store.path}" if store else "Plans that ship with nosa-tune",
+            plans,
+            [(one, _why_stale(one, known)) for one in winners],
+            [one for one in measured if measurements or one.status != Status.OK],
+            {one.identity: one.compiled for one in results.winners},
+        )
+
+    @property
+    def has_stale(self) -> bool:
+        return any(entry.stale for entry in self.plans) or any(stale for _, stale in self.winners)
+
+    def as_json(self) -> dict[str, Any]:
+        def plan(entry: Entry) -> dict[str, Any]:
+            configs = {name: vars(choice.config) for name, choice in entry.plan.choices.items()}
+            return vars(entry.record) | {
+                "source": entry.source,
+                "stale": entry.stale,
+                "configs": configs,
+                "compiled": self._facts(entry),
+            }
+
+        return {
+            "gpu": Gpu.of(parse_device(None)).name,
+            "plans": list(map(plan, self.plans)),
+            "winners": [vars(winner) | {"stale": stale} for winner, stale in self.winners],
+            "failures": [vars(one) for one in self.measurements if one.status != Status.OK],
+            "measurements": list(map(vars, self.measurements)),
+        }
+
+    def _facts(self, entry: Entry) -> dict[str, Json]:
+        return {
+            str(identity[1]): self.compiled.get(identity, {})
+            for identity in entry.winners()
+            if identity[1] in entry.plan.choices
+        }
+
+    def _configs(self, entry: Entry) -> Iterator[str]:
+        facts = self._facts(entry)
+        for name, line in zip(entry.plan.choices, str(entry.plan).splitlines(), strict=True):
+            yield _joined(line, describe_compiled(facts.get(name, {})))
+
+    def lines(self, *, configs: bool) -> Iterator[str]:
+        yield self.title
+        rows = list(map(_row, self.plans))
+        if configs:
+            for row, entry in zip(rows, self.plans, strict=True):
+                yield from ("", " ".join(row[:6]), *self._configs(entry))
+        elif rows:
+            widths = [max(map(len, column)) for column in zip(HEADER, *rows, strict=True)]
+            yield from ("  ".join(map(str.ljust, row, widths)).rstrip() for row in (HEADER, *rows))
+        yield from (describe_winner(winner) + f"; stale: {stale}" * bool(stale) for winner, stale in self.winners)
+        records = [*(entry.record for entry in self.plans), *(winner for winner, _ in self.winners)]
+        if not records:
+            yield "None. `nosa-tune search` finds some."
+        if self.has_stale:
+            yield "`nosa-tune refresh` makes stale winners fresh where they still hold."
+        if any(not record.arch for record in records):
+            yield "Times on the device cpu are from Triton's interpreter, and say nothing about a GPU."
+        here = Gpu.of(parse_device(None)).name
+        if others := {record.gpu for record in records} - {here}:
+            yield f"This machine's device is {here}, so those for {', '.join(sorted(others))} are no exact match."
+        if self.measurements:
+            yield from ("", "Candidates", *map(_describe_measurement, self.measurements))
+
+
+def _row(entry: Entry) -> tuple[str, ...]:
+    record, workload = entry.record, entry.plan.workload
+    continued = workload.phase == "prefill" and workload.queries != workload.keys
+    return (
+        record.gpu,
+        record.model,
+        record.method + "+offload" * record.offload,
+        record.workload.get("budget", ""),
+        workload.precision,
+        f"{workload.batch}x{f'{format_length(workload.queries)} of ' * continued}{format_length(workload.keys)}",
+        "decode" if workload.phase == "decode" else str(entry.plan.schedule),
+        f"{record.default_us / record.time_us:.2f}x",
+        entry.stale or "",
+    )

@@ -1,0 +1,24 @@
+"""One timed prefill, for the terminal."""
+
+from typing import Any
+
+from nosa_tune.bench.agreement import Agreement
+from nosa_tune.checkpoint.source import RANDOM_NOTE
+
+
+def print_prefill(result: dict[str, Any]) -> None:
+    print(f"{result['model']}: {result['method']}{' with offload' * result['offload']} on {result['gpu']}", end="")
+    print(f", in {result['quantization']}" * bool(result["quantization"]), end="")
+    print(f" ({RANDOM_NOTE})" * result["random_weights"])
+    for index, (count, tokens) in enumerate(zip(result["tokens"], result["next_tokens"], strict=True)):
+        shown = (
+            f"{token['id'] if token['text'] is None else token['text']!r} {token['probability']:.1%}"
+            for token in tokens
+        )
+        print(f"prompt {index}, {count:,} tokens, next: {', '.join(shown)}")
+    if result["agreement"]:
+        print(f"picks: {Agreement(**result['agreement'])}")
+    stale = ", stale" * any(choice["stale"] for choice in result["plan"].values())
+    print(
+        f"{result['tokens_per_second']:,.0f} tok/s in {result['seconds']:.2f} s; plan: {result['plan_source']}{stale}"
+    )

@@ -1,0 +1,28 @@
+"""What `quality` found."""
+
+from collections.abc import Iterator, Sequence
+
+from nosa_tune.bench.quality import Quality
+from nosa_tune.report.document import Heading, Part, Plot, Table
+from nosa_tune.utils.arguments import format_length
+
+
+def quality_parts(title: str, results: Sequence[Quality], *, with_plots: bool) -> Iterator[Part]:
+    yield Heading(title, 1)
+    rows = [
+        [one.label, f"{one.perplexity:.3f}", f"{one.kl_divergence:.4f}", f"{one.top_agreement:.1%}"] for one in results
+    ]
+    yield Table(["", "perplexity", "KL divergence", "same top token"], rows)
+    if results[0].needles:
+        yield Heading("Needles found")
+        yield "A number is hidden at some depth in the text, and the model is asked for it at the end."
+        header = ["", *(f"{format_length(needle.length)} at {needle.depth:.0%}" for needle in results[0].needles)]
+        yield Table(header, [[one.label, *("yes" if n.found else "NO" for n in one.needles)] for one in results])
+    if with_plots:
+        from nosa_tune.report import plots  # matplotlib is slow to import
+
+        shares = {one.label: sum(n.found for n in one.needles) / len(one.needles) for one in results if one.needles}
+        panels = {"KL divergence from the first": {one.label: one.kl_divergence for one in results}}
+        yield Plot(
+            "quality.svg", "Divergence and needles found", plots.bars(panels | {"share of needles found": shares})
+        )

@@ -1,0 +1,50 @@
+"""The searches that a report is about, kept in its folder as `search.json` so that no later report loses one."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from nosa_tune.db.documents import read_document
+from nosa_tune.db.exchange import shipped
+from nosa_tune.db.records import Measurement, Results, TunedPlan, Winner
+from nosa_tune.db.store import Store
+from nosa_tune.utils.drafts import write_file
+
+FORMAT = 1
+FILE = "search.json"
+
+
+@dataclass(frozen=True)
+class Searches:
+    winners: tuple[Winner, ...]
+    plans: tuple[TunedPlan, ...]
+    measurements: tuple[Measurement, ...]
+
+    @classmethod
+    def gather(cls, folder: Path, store: Store | None, benchmarked: set[str]) -> "Searches":
+        """The database's over the folder's, over the package's: those of the `benchmarked` GPUs, or failing any."""
+        layers = [read_document(folder / FILE, cls, "the searches", FORMAT)] if (folder / FILE).exists() else []
+        if store:
+            layers.append(cls(**vars(store.results()), measurements=tuple(store.measurements())))
+        known = {winner.gpu for layer in layers for winner in layer.winners}
+        wanted = benchmarked - known if known else {winner.gpu for winner in shipped().winners}
+        winners, plans = (tuple(one for one in kind if one.gpu in wanted) for kind in vars(shipped()).values())
+        layers.insert(0, cls(winners, plans, ()))
+
+        def merged(kind: str) -> tuple[Any, ...]:
+            return tuple({one.identity: one for layer in layers for one in getattr(layer, kind)}.values())
+
+        return cls(merged("winners"), merged("plans"), merged("measurements"))
+
+    @property
+    def results(self) -> Results:
+        return Results(self.winners, self.plans)
+
+    def write(self, folder: Path) -> None:
+        """One record a line."""
+        lists = (
+            f'"{name}": [\n' + ",\n".join(json.dumps(vars(one), separators=(",", ":")) for one in records) + "\n]"
+            for name, records in vars(self).items()
+        )
+        write_file(folder / FILE, (f'{{"format": {FORMAT},\n' + ",\n".join(lists) + "}\n").encode())

@@ -1,0 +1,169 @@
+"""A report's sections on one GPU's search: the winners, and how they were found."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from statistics import median
+
+from nosa_tune.db.records import Json, Measurement, Results, TunedPlan, Winner
+from nosa_tune.engine.methods import tunables
+from nosa_tune.kernel_templates import TEMPLATES
+from nosa_tune.kernel_templates.linear.fp8_products import Product
+from nosa_tune.kernel_templates.workload import OWN
+from nosa_tune.report import plots
+from nosa_tune.report.document import Heading, Part, Plot, Table
+from nosa_tune.report.listing import describe_compiled
+from nosa_tune.report.words import budget_in_words, method_in_words
+from nosa_tune.search.autotune.naming import as_label, is_autotuned
+from nosa_tune.search.plans.catalogue import workload_of
+from nosa_tune.search.plans.history import History, histories
+from nosa_tune.utils.arguments import format_length
+from nosa_tune.utils.gpu import Gpu
+from nosa_tune.utils.text import counted, pairs
+
+# The data sheets' dense 16-bit FLOP/s and memory bytes/s, by what the card's name holds.
+PEAKS = {"H100 80GB HBM3": (989e12, 3.35e12), "H200": (989e12, 4.8e12), "A100-SXM4-80GB": (312e12, 2.039e12)}
+SEEDS = 5
+SWEEP_FROM = 40  # valid configs; below that a quarter of them is hardly a search
+
+
+def tuning_parts(gpu: Gpu, results: Results, measurements: Sequence[Measurement], prefix: str) -> Iterator[Part]:
+    """`prefix` starts the names of the plots' files."""
+    yield Heading(f"The search on {gpu.name}", 1)
+    if not gpu.arch:
+        yield "These times are from Triton's interpreter, and say nothing about a GPU."
+    winners = [winner for winner in results.winners if winner.gpu == gpu.name]
+    yield from _kernels(list(filter(is_autotuned, winners)), measurements)
+    if not (winners := [winner for winner in winners if not is_autotuned(winner)]):
+        return
+    yield from _gains([plan for plan in results.plans if plan.gpu == gpu.name])
+    yield from _rooflines(gpu, winners)
+    studies = [history for tunable in tunables().values() for history in histories(tunable, measurements)]
+    if not studies:
+        yield "Convergence and parameter importance need the search's own database, which has its measurements."
+        return
+    fullest = {one.tunable.name: one for one in sorted(studies, key=lambda one: (len(one.times), _size(one.workload)))}
+    yield from _convergence(dict(sorted(fullest.items())), prefix)
+    yield from _sweeps(gpu, studies)
+
+
+def _kernels(winners: Sequence[Winner], measurements: Sequence[Measurement]) -> Iterator[Part]:
+    latest = defaultdict[tuple[str, str], dict[str, str]](dict)
+    for measured in measurements:
+        latest[measured.template, as_label(measured.workload)][as_label(measured.config)] = measured.status
+    rows = []
+    for one in sorted(winners, key=lambda one: one.template):
+        counts = counted(latest[one.template, as_label(one.workload)].values()) or str(one.trials)
+        speed = f"{one.time_us:,.1f}", f"{one.default_us / one.time_us:.2f}×"
+        rows.append(
+            [one.template, pairs(one.workload), pairs(one.config), *speed, describe_compiled(one.compiled), counts]
+        )
+    if rows:
+        yield Heading("Autotuned kernels")
+        yield "Each kernel's winner for each key, with its gain over the first config in the kernel's list."
+        yield Table(["kernel", "key", "winner", "µs", "gain", "compiled", "configs"], rows)
+
+
+def _size(workload: Json) -> tuple[int, ...]:
+    sizes = workload_of(workload)
+    return sizes.keys, sizes.tokens, sizes.batch, sizes.budget.total
+
+
+def _describe(workload: Json) -> str:
+    sizes = [f"{format_length(workload[name])} {name}" for name in ("tokens", "keys") if workload.get(name)]
+    sizes += [f"{name.removeprefix(OWN)} {size}" for name, size in workload.items() if name.startswith(OWN)]
+    sizes += [f"batch {workload['batch']}"] if "batch" in workload else []
+    return ", ".join(
+        filter(None, [*sizes, budget_in_words(str(workload.get("budget", ""))), workload.get("quantization")])
+    )
+
+
+def _gains(plans: Sequence[TunedPlan]) -> Iterator[Part]:
+    lengths, gains = (
+        sorted({workload_of(plan.workload).keys for plan in plans}),
+        dict[tuple[str, ...], dict[int, str]](),
+    )
+    for plan in plans:
+        key, sizes = plan.workload, workload_of(plan.workload)
+        row = (
+            plan.model + f" in {sizes.quantization}" * bool(sizes.quantization),
+            sizes.phase
+            + f" of {format_length(sizes.queries)}" * (sizes.phase == "prefill" and sizes.queries < sizes.keys),
+            str(sizes.batch),
+            budget_in_words(str(key.get("budget", ""))),
+            method_in_words(plan.method, plan.offload),
+        )
+        gains.setdefault(row, {})[sizes.keys] = f"{plan.default_us / plan.time_us:.2f}×"
+    if gains:
+        yield Heading("Tuned against default")
+        yield "Each plan's speed over the plan of all defaults, on one real layer, timed in turns."
+        rows = [[*row, *(gains[row].get(length, "") for length in lengths)] for row in sorted(gains)]
+        yield Table(["model", "phase", "batch", "budget", "method", *map(format_length, lengths)], rows)
+
+
+def _rooflines(gpu: Gpu, winners: Sequence[Winner]) -> Iterator[Part]:
+    peaks, rows = next((peaks for name, peaks in PEAKS.items() if name in gpu.name), None), []
+    largest = {
+        (one.workload["phase"], one.template): one for one in sorted(winners, key=lambda one: _size(one.workload))
+    }
+    for (phase, name), winner in sorted(largest.items()):
+        rates = ["", "", ""]
+        if name in TEMPLATES and TEMPLATES[name].stream == "main":
+            flops, moved = (
+                amount / winner.time_us * 1e6 for amount in TEMPLATES[name].cost(workload_of(winner.workload))
+            )
+            has_roofline = not TEMPLATES[name].crosses_pcie
+            doubled = 2 if isinstance(TEMPLATES[name], Product) else 1
+            share = f"{max(flops / (doubled * peaks[0]), moved / peaks[1]):.0%}" if peaks and has_roofline else ""
+            rates = [f"{flops / 1e12:,.0f}", f"{moved / 1e9:,.0f}", share]
+        gain = f"{winner.default_us / winner.time_us:.2f}×"
+        rows.append([phase, name, _describe(winner.workload), f"{winner.time_us:,.1f}", gain, *rates])
+    yield Heading("Templates and their rooflines")
+    yield (
+        "Each winner on its largest workload, with its gain over the default config. The rates count only the work "
+        "that the result needs. Transfers are bound by PCIe, and those of prefill are timed with the products that "
+        "they run beside. "
+    ) + (
+        f"The roofline is the data sheet's {peaks[0] / 1e12:,.0f} TFLOP/s or {peaks[1] / 1e9:,.0f} GB/s. "
+        "FP8 has twice the FLOP/s."
+        if peaks
+        else "This device's peak rates are not known, so no share of them is given."
+    )
+    yield Table(["phase", "template", "workload", "µs", "gain", "TFLOP/s", "GB/s", "of roofline"], rows)
+
+
+def _convergence(studies: dict[str, History], prefix: str) -> Iterator[Part]:
+    firsts = {name: next(filter(None, one.times.values())) for name, one in studies.items()}
+    curves = {name: [best / firsts[name] for best in one.best_so_far()] for name, one in studies.items()}
+    yield Heading("Convergence")
+    yield "Each template's longest study. It starts from the default, and from one config of each algorithm."
+    yield Plot(f"{prefix}convergence.svg", "The best time so far, by configs measured", plots.convergence(curves))
+    yield Heading("Parameter importance")
+    yield "Optuna's PED-ANOVA on the same studies: each parameter's share in setting the fastest configs apart."
+    rows = [
+        [name, str(len(one.times)), ", ".join(f"{key} {share:.0%}" for key, share in one.importance().items())]
+        for name, one in studies.items()
+    ]
+    yield Table(["template", "configs", "importance"], rows)
+
+
+def _sweeps(gpu: Gpu, studies: list[History]) -> Iterator[Part]:
+    rows = []
+    for one in studies:
+        workload = workload_of(one.workload)
+        valid = {config for config in one.tunable.config.every() if config.flaw(workload, gpu) is None}
+        if len(valid) >= SWEEP_FROM and valid == one.times.keys():
+            best, quarter = one.best_so_far()[-1], len(valid) // 4
+            found = (
+                median(one.best_so_far(order(seed, quarter))[-1] for seed in range(SEEDS))
+                for order in (one.optuna_order, one.random_order)
+            )
+            sizes = (one.tunable.name, _describe(one.workload), str(len(valid)), f"{best:,.1f}", str(quarter))
+            rows.append([*sizes, *(f"{time / best - 1:+.1%}" for time in found)])
+    if rows:
+        yield Heading("Optuna against a sweep")
+        yield (
+            "Where every valid config was measured, Optuna and random search are replayed on a quarter as many, "
+            "with no starting points. Each figure is their best time against the sweep's, "
+            f"as the median of {SEEDS} seeds."
+        )
+        yield Table(["template", "workload", "configs", "sweep's best, µs", "trials", "Optuna", "random"], rows)

@@ -1,1 +1,0 @@
-"""The model, its methods and its caches."""

@@ -1,0 +1,76 @@
+"""Counts, sizes and names as users give them."""
+
+import operator
+import pkgutil
+import re
+import sys
+from collections.abc import Iterable, Mapping
+from decimal import Decimal
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+
+from nosa_tune.errors import InputError
+
+MAX_LENGTH = 4 * 1024 * 1024
+Checked = TypeVar("Checked")
+
+
+def plain(value: Any) -> Any:
+    """A numpy or PyTorch value as Python's own number or list."""
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def check_count(name: str, value: Any, least: int = 1) -> int:
+    if not hasattr(value := plain(value), "__index__") or value < least:
+        raise InputError(f"{name} must be an integer of at least {least}, not {value!r}")
+    return operator.index(value)
+
+
+def check_length(tokens: int) -> int:
+    if tokens > MAX_LENGTH:
+        raise InputError(f"a sequence of {tokens:,} tokens is above the limit of {MAX_LENGTH:,}")
+    return tokens
+
+
+def parse_size(text: str | int, least: int = 1, what: str = "a size is a whole number") -> int:
+    """Reads 32768, 32K, 32k or 1M. K is 1024."""
+    match = re.fullmatch(r"(\d{1,20}(?:\.\d{1,20})?)\s*([km]?)", str(text).strip().lower())
+    size = Decimal(match[1]) * {"": 1, "k": 1024, "m": 1024**2}[match[2]] if match else Decimal(-1)
+    if size < least or size != int(size):
+        raise InputError(f"{what} such as 4096 or 32K, not {text!r}")
+    return int(size)
+
+
+def parse_length(text: str | int, least: int = 1) -> int:
+    return check_length(parse_size(text, least, "a length is a whole number of tokens"))
+
+
+def format_length(tokens: int) -> str:
+    return str(tokens) if tokens % 1024 or not tokens else f"{tokens // 1024}K"
+
+
+def listed(value: Any) -> list[Any]:
+    """One value or several, as a list."""
+    value = plain(value)
+    return list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
+
+
+def checked(kind: type[Checked], values: Mapping[str, Any]) -> Checked:
+    """Options as a struct, whose annotations say what is valid."""
+    try:
+        return msgspec.convert({name: plain(value) for name, value in values.items()}, kind)
+    except msgspec.ValidationError as error:
+        raise InputError(f"invalid option: {error}") from None
+
+
+def imported(name: str, kind: type) -> Any:
+    """What `module:name` stands for, or an instance if that is a class of this kind. The current folder counts too."""
+    try:
+        if str(Path.cwd()) not in sys.path:
+            sys.path.append(str(Path.cwd()))
+        found = pkgutil.resolve_name(name)
+        return found() if isinstance(found, type) and issubclass(found, kind) else found
+    except Exception as error:  # a user's module can raise anything
+        raise InputError(f"cannot load the {kind.__name__.lower()} {name}: {type(error).__name__}: {error}") from error

@@ -1,0 +1,65 @@
+"""The device that kernels are tuned for."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import torch
+
+from nosa_tune.errors import CapacityError, InputError
+
+
+@dataclass(frozen=True)
+class Gpu:
+    """The device that a measurement or a plan belongs to. `CPU` stands for Triton's interpreter."""
+
+    name: str
+    arch: int  # the compute capability, as in sm_90; 0 for the CPU
+
+    @classmethod
+    def of(cls, device: torch.device) -> "Gpu":
+        if device.type != "cuda":
+            return CPU
+        properties = torch.cuda.get_device_properties(device)
+        return cls(properties.name, properties.major * 10 + properties.minor)
+
+    @property
+    def shared_memory(self) -> int:
+        """The bytes that one program may use."""
+        return {0: 1 << 30, 80: 166_912, 87: 166_912, 90: 232_448, 100: 232_448, 103: 232_448}.get(self.arch, 101_376)
+
+
+CPU = Gpu("cpu", 0)
+HOPPER = 90
+
+
+def parse_device(name: torch.device | str | int | None) -> torch.device:
+    """The current GPU by default, or the CPU if there is none."""
+    try:
+        device = torch.device(("cuda" if torch.cuda.is_available() else "cpu") if name is None else name)
+    except (RuntimeError, TypeError):
+        device = None
+    if device is None or device.type not in ("cpu", "cuda"):
+        raise InputError(f"the device must be cpu, cuda or cuda:N, not {name!r}")
+    if device.type == "cpu":
+        return torch.device("cpu")
+    if (device.index or 0) >= torch.cuda.device_count():
+        raise InputError(f"there is no device {device}: PyTorch sees {torch.cuda.device_count()} GPUs")
+    if torch.cuda.get_device_capability(device) < (8, 0):
+        raise InputError(f"{torch.cuda.get_device_name(device)} is too old: the kernels need sm_80 or later")
+    return torch.device("cuda", torch.cuda.current_device() if device.index is None else device.index)
+
+
+@contextmanager
+def computing_on(device: torch.device) -> Iterator[None]:
+    """Makes `device` the current one, whatever modes the caller has set, and reports running out of its memory."""
+    try:
+        with (
+            torch.inference_mode(False),  # or a cache made inside that mode could not be written outside it
+            torch.no_grad(),
+            torch.autocast(device.type, enabled=False),
+            torch.cuda.device(device if device.type == "cuda" else -1),
+        ):
+            yield
+    except torch.OutOfMemoryError as error:
+        raise CapacityError("the GPU ran out of memory; use fewer or shorter sequences, or offload") from error

@@ -1,0 +1,88 @@
+"""Files in the safetensors format that carry checksums, in a last tensor.
+
+They are written here, a tensor at a time, because the library needs all tensors in memory and a file with a name.
+"""
+
+import json
+import struct
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import BinaryIO, NamedTuple
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from torch import Tensor
+from xxhash import xxh3_64_digest
+
+from nosa_tune.utils import host
+
+CHECKSUMS = "checksums"  # [1 + tensors, 8] bytes: the header's XXH3, and then each tensor's in the order of their names
+MOST_HEADER_BYTES = 100_000_000  # the library's limit
+_DTYPES = {torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16", torch.int64: "I64", torch.uint8: "U8"}
+
+
+class Damaged(Exception):
+    """The file is not what was written."""
+
+
+class Lazy(NamedTuple):
+    like: Tensor  # for its shape and dtype
+    contents: Callable[[], Tensor]  # on the host
+
+
+def _bytes(tensor: Tensor) -> memoryview:
+    return tensor.flatten().view(torch.uint8).numpy().data
+
+
+def write_tensors(file: BinaryIO, tensors: Mapping[str, Lazy], metadata: Mapping[str, str]) -> None:
+    names = sorted(tensors, key=lambda name: -tensors[name].like.itemsize)  # which keeps each one aligned
+    likes = {name: tensors[name].like for name in names}
+    entries, end = dict[str, object](__metadata__=metadata), 0
+    for name, like in (likes | {CHECKSUMS: torch.empty(1 + len(names), 8, dtype=torch.uint8)}).items():
+        offsets = [end, end := end + like.nbytes]
+        entries[name] = {"dtype": _DTYPES[like.dtype], "shape": list(like.shape), "data_offsets": offsets}
+    try:
+        header = json.dumps(entries, ensure_ascii=False).encode()
+    except UnicodeEncodeError as error:
+        raise OSError(0, "its notes are not UTF-8 text") from error
+    if len(header := header + b" " * (-len(header) % 8)) > MOST_HEADER_BYTES:
+        raise OSError(0, f"its notes take more than {MOST_HEADER_BYTES:,} bytes")
+    file.write(struct.pack("<Q", len(header)) + header)
+    sums = {}
+    for name in names:
+        file.write(data := _bytes(tensors[name].contents()))
+        sums[name] = xxh3_64_digest(data)
+    file.write(xxh3_64_digest(header) + b"".join(sums[name] for name in sorted(sums)))
+
+
+def _header(path: Path) -> bytes:
+    with path.open("rb") as file:
+        size = int.from_bytes(file.read(8), "little")
+        return file.read(size if size <= MOST_HEADER_BYTES else 0)
+
+
+def read_metadata(path: Path) -> dict[str, str]:
+    """Unchecked, since the rest of the file is not read."""
+    try:
+        return dict(json.loads(_header(path)).get("__metadata__") or {})
+    except (ValueError, TypeError, AttributeError, RecursionError) as error:
+        raise Damaged(error) from error
+
+
+def read_tensors(path: Path, *, needs_checksums: bool) -> dict[str, Tensor]:
+    """They are mapped, not copied."""
+    try:
+        tensors = load_file(path)
+    except (SafetensorError, RuntimeError) as error:
+        raise Damaged(error) from error
+    if (stored := tensors.pop(CHECKSUMS, None)) is None:
+        if needs_checksums:
+            raise Damaged("it has no checksums")
+        return tensors
+    with ThreadPoolExecutor(host.cores()) as threads:
+        sums = threads.map(xxh3_64_digest, [_header(path), *(_bytes(tensors[name]) for name in sorted(tensors))])
+        if b"".join(sums) != _bytes(stored).tobytes():
+            raise Damaged("its checksums differ")
+    return tensors

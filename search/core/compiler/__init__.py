@@ -1,0 +1,1 @@
+"""What compiling a config tells, with no GPU."""

@@ -1,0 +1,67 @@
+"""What the compiler says of a config before it is measured."""
+
+import math
+import os
+import re
+import subprocess
+import tempfile
+from contextlib import suppress
+
+import triton
+from triton.backends.nvidia import driver
+from triton.compiler import CompiledKernel
+
+from nosa_tune.db.records import Json, Status
+from nosa_tune.search.core.compiler.compiling import Launch
+from nosa_tune.search.core.compiler.tracing import trace
+from nosa_tune.search.core.problem import Candidate, Problem
+from nosa_tune.search.core.workers.worker import Failure
+from nosa_tune.utils.gpu import Gpu
+
+MOST_THREADS, MOST_REGISTERS, MOST_TENSOR_COLUMNS = 1024, 65536, 512  # for one program
+LARGEST_GRID = (2**31 - 1, 65535, 65535)
+
+
+def examine(problem: Problem, config: Candidate, gpu: Gpu) -> tuple[Json, Failure | None]:
+    """Compiles the config, and gives its facts and the reason, if there is one, that it could not be launched.
+
+    The facts are the most that any of its kernels takes: `registers` and bytes of `spills` for a thread, and bytes
+    of `shared` memory for a program. `launches` is the digest of its trace.
+    """
+    os.nice(19)  # the worker that measures must never wait for a core
+    launches, launch_digest = trace(problem, config, gpu.arch)
+    usages = {kernel: _usage(kernel) for kernel in {launch.kernel for launch in launches}}
+    names = {name for usage in usages.values() for name in usage}
+    facts: Json = {name: max(usage[name] for usage in usages.values()) for name in sorted(names)}
+    flaws = (_flaw(launch, usages[launch.kernel].get("registers", 0), gpu) for launch in launches)
+    flaw = next(filter(None, flaws), None)
+    if problem.device.type == "cuda" and not flaw and hasattr(driver, "make_launcher"):
+        for kernel in usages:
+            driver.CudaLauncher(kernel.src, kernel.metadata)  # Triton 3.6 compiles a C stub for each signature
+    return facts | {"launches": launch_digest}, flaw
+
+
+def _usage(kernel: CompiledKernel) -> dict[str, int]:
+    usage = {"shared": kernel.metadata.shared}
+    with suppress(RuntimeError), tempfile.NamedTemporaryFile() as cubin:  # a build of Triton may lack the tool
+        cubin.write(kernel.asm["cubin"])
+        cubin.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", cubin.name]
+        if found := re.search(r"REG:(\d+) STACK:(\d+)", subprocess.run(command, capture_output=True, text=True).stdout):
+            usage |= {"registers": int(found[1]), "spills": int(found[2])}
+    return usage
+
+
+def _flaw(launch: Launch, registers: int, gpu: Gpu) -> Failure | None:
+    name, metadata = launch.kernel.name, launch.kernel.metadata
+    if metadata.shared > gpu.shared_memory:
+        return Failure(Status.SHARED_MEMORY, f"{name} needs {metadata.shared} bytes")
+    threads = 32 * metadata.num_warps
+    needs = (
+        ("threads", threads, MOST_THREADS),
+        ("registers", threads * 8 * math.ceil(registers / 8), MOST_REGISTERS),
+        ("columns of tensor memory", getattr(metadata, "tmem_size", None) or 0, MOST_TENSOR_COLUMNS),
+        *(("programs along one axis", size, most) for size, most in zip(launch.grid, LARGEST_GRID, strict=False)),
+    )
+    excess = (f"{name} needs {need} {what}, of {most}" for what, need, most in needs if need > most)
+    return next((Failure(Status.CANNOT_LAUNCH, detail) for detail in excess), None)

@@ -1,0 +1,131 @@
+"""Making stale winners fresh without a search, where they still hold."""
+
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from statistics import geometric_mean
+
+import triton
+
+from nosa_tune.db.records import Json, Winner
+from nosa_tune.dispatch.dispatcher import Dispatcher
+from nosa_tune.dispatch.schedule import Schedule, ScheduleConfig
+from nosa_tune.dispatch.winners import staleness
+from nosa_tune.engine.methods import tunables
+from nosa_tune.errors import InputError
+from nosa_tune.kernel_templates.template import Config, Template, Tunable, template_of
+from nosa_tune.search.autotune.naming import is_autotuned
+from nosa_tune.search.autotune.sources import why_stale
+from nosa_tune.search.core import measuring
+from nosa_tune.search.core.compiler.examining import examine
+from nosa_tune.search.core.workers.gpus import PATIENCE_SECONDS, GpuWorkers, compiler_pool
+from nosa_tune.search.core.workers.worker import Failure
+from nosa_tune.search.plans.catalogue import workload_of
+from nosa_tune.search.plans.templates import TemplateProblem
+from nosa_tune.utils import host
+from nosa_tune.utils.gpu import Gpu
+
+SLOWER, NOISE_US = 1.15, 3.0  # the most that a winner may lose to its recorded time, and to the default
+RACE_SECONDS = 0.08
+Report = Callable[[Winner, str | None], None]  # hears of each stale winner: as it now is, and why if it stays stale
+
+
+class Refresher:
+    """A winner holds if it compiles and launches exactly what it did, which takes no GPU to see.
+
+    Failing that, on the workers' own GPU, it holds if its result is right and it is as fast as it was.
+    """
+
+    def __init__(self, workers: GpuWorkers, custom: Iterable[Template] = ()) -> None:
+        self.workers, self.compilers = workers, workers.compilers or compiler_pool(host.cores())
+        self.known = tunables() | {template.name: template for template in custom}
+
+    def run(self, winners: Sequence[Winner], report: Report) -> None:
+        """The schedules come last, since their templates' winners decide for them."""
+        for winner in filter(is_autotuned, winners):
+            if reason := why_stale(winner):
+                report(winner, f"{reason}. Only its program has its arguments, and tunes it again when it next runs")
+        current = {winner.identity: winner for winner in winners}
+        stale = [one for one in winners if one.template in self.known and staleness(one, self.known[one.template])]
+        stale.sort(key=lambda winner: isinstance(self.known[winner.template], Schedule))
+        with ThreadPoolExecutor(len(self.compilers)) as threads:
+            try:
+                for winner, facts in zip(stale, threads.map(self._facts, stale), strict=True):
+                    if isinstance(facts, Exception):
+                        report(winner, str(facts))
+                        continue
+                    launches = facts.pop("launches", "")
+                    if (doubt := self._doubt(winner, launches, current)) is None:
+                        compiled = facts if isinstance(self.known[winner.template], Template) else {}
+                        current[winner.identity] = replace(self._restamped(winner, launches), compiled=compiled)
+                    report(current[winner.identity], doubt)
+            finally:
+                self.compilers.close()
+
+    def _problem(self, winner: Winner) -> TemplateProblem:
+        """A schedule's can be traced, though not measured."""
+        return TemplateProblem(self.known[winner.template], workload_of(winner.workload), device=self.workers.device)
+
+    def _facts(self, winner: Winner) -> Json | Exception:
+        tunable, gpu = self.known[winner.template], Gpu(winner.gpu, winner.arch)
+        try:
+            config, problem = tunable.config.parse(winner.config), self._problem(winner)
+            if not gpu.arch:
+                return {}
+            with self.compilers.borrow() as worker:
+                if isinstance(tunable, Template) and gpu.name == self.workers.gpu.name:
+                    worker.call(PATIENCE_SECONDS, examine, problem, tunable.config(), gpu)  # it may be raced
+                facts, flaw = worker.call(PATIENCE_SECONDS, examine, problem, config, gpu)
+            return flaw or facts
+        except (InputError, Failure) as error:
+            return error
+
+    def _doubt(self, winner: Winner, launches: str, current: dict[tuple[object, ...], Winner]) -> str | None:
+        tunable = self.known[winner.template]
+        if launches and launches in winner.confirmed.values():
+            return None
+        config = tunable.config.parse(winner.config)
+        if not isinstance(tunable, Template):
+            return _doubt_of_schedule(winner, tunable, config, current.values())
+        if winner.gpu != self.workers.gpu.name:
+            recorded = bool(winner.confirmed.get(triton.__version__))
+            cause = "it launches something else now" if recorded else "its launches on this Triton are not recorded"
+            return f"{cause}, so it must be timed on {winner.gpu}"
+        return self._doubt_by_measuring(winner, tunable, config)
+
+    def _doubt_by_measuring(self, winner: Winner, template: Template, config: Config) -> str | None:
+        problem = self._problem(winner)
+        entrants = list(dict.fromkeys([config, template.config()]))
+        try:
+            with self.workers.measurer.borrow() as worker:
+                worker.call(PATIENCE_SECONDS, measuring.verify, problem, config)
+                if not winner.arch:  # the interpreter's times say nothing
+                    return None
+                raced = worker.call(PATIENCE_SECONDS, measuring.race, problem, entrants, RACE_SECONDS)
+        except Failure as failure:
+            return str(failure)
+        now, default = geometric_mean(raced[0]), geometric_mean(raced[-1])
+        if now > SLOWER * min(winner.time_us, default) + NOISE_US:
+            return f"it takes {now:.1f} µs, where it took {winner.time_us:.1f} and the default takes {default:.1f}"
+        return None
+
+    def _restamped(self, winner: Winner, launches: str) -> Winner:
+        """Its other Triton versions still count, unless the code has really changed."""
+        fingerprint = self.known[winner.template].fingerprint
+        same = winner.fingerprint == fingerprint or (launches and launches in winner.confirmed.values())
+        if same:
+            return replace(winner, fingerprint=fingerprint, confirmed=winner.confirmed | {triton.__version__: launches})
+        return replace(
+            winner, fingerprint=fingerprint, triton=triton.__version__, confirmed={triton.__version__: launches}
+        )
+
+
+def _doubt_of_schedule(winner: Winner, schedule: Tunable, config: Config, winners: Iterable[Winner]) -> str | None:
+    """A schedule has no kernel of its own. It holds where the winners that it launches do."""
+    assert isinstance(schedule, Schedule)
+    assert isinstance(config, ScheduleConfig)
+    workload, dispatcher = workload_of(winner.workload), Dispatcher(Gpu(winner.gpu, winner.arch), winners)
+    for template in schedule.templates(config, workload):
+        if dispatcher.choose(template_of(template), workload).stale:
+            return f"its template {template.name} is stale"
+    return None

@@ -1,0 +1,110 @@
+"""A template on its example, as a problem for the tuner."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import asdict, dataclass, replace
+from functools import partial
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from nosa_tune.db.records import Json
+from nosa_tune.errors import InputError
+from nosa_tune.kernel_templates.cache.layout import BLOCK_TOKENS
+from nosa_tune.kernel_templates.template import Config, Rehearsal, Template, Tunable
+from nosa_tune.kernel_templates.workload import INTERPRETED_TOKENS, Workload
+from nosa_tune.search.core.checking import TOLERANCES, PoisonedAllocations, poison, relative_error
+from nosa_tune.search.core.problem import Problem, ReferenceTestbed, Testbed
+from nosa_tune.search.core.timing import Run, beside_compute
+from nosa_tune.search.plans.catalogue import workload_of
+from nosa_tune.utils.gpu import Gpu
+
+
+@dataclass(frozen=True)
+class TunableProblem(Problem):
+    """What templates and schedules have in common."""
+
+    tunable: Tunable
+    workload: Workload
+
+    @property
+    def name(self) -> str:
+        return self.tunable.name
+
+    @property
+    def key(self) -> Json:
+        return self.tunable.key(self.workload)
+
+    @property
+    def fingerprint(self) -> str:
+        return self.tunable.fingerprint
+
+    def space(self, gpu: Gpu) -> dict[Config, Json]:
+        return {one: asdict(one) for one in self.tunable.config.every() if one.flaw(self.workload, gpu) is None}
+
+    def parse(self, values: Json) -> Config | None:
+        with suppress(InputError):
+            return self.tunable.config.parse(values)
+        return None
+
+    def starting_points(self) -> list[Config]:
+        return self.tunable.starting_points()
+
+    def rehearsal(self, config: Config) -> Rehearsal:
+        return self.tunable.rehearsal(config, self.workload, torch.device("meta"))
+
+    def as_stored(self) -> Problem:
+        return replace(self, workload=workload_of(self.key))
+
+
+@dataclass(frozen=True)
+class TemplateProblem(TunableProblem):
+    inputs: Literal["first", "fresh", "awkward"] = "first"
+
+    @property
+    def title(self) -> str:
+        return f"{self.name}{' at an awkward size' * (self.inputs == 'awkward')}"
+
+    @property
+    def patience(self) -> int:
+        return 1 if self.device.type == "cuda" else 10
+
+    def testbed(self) -> Testbed:
+        assert isinstance(self.tunable, Template)
+        torch.manual_seed(int(self.inputs == "fresh"))
+        return TemplateTestbed(self.tunable, self.workload.timed_on(self.device), self.device)
+
+    def rechecks(self) -> list["TemplateProblem"]:
+        """An awkward size, and new inputs at the real one."""
+        # A ragged end, a query offset, and tokens on both sides of the point where the budget is full.
+        queries = 96 if self.device.type == "cuda" else INTERPRETED_TOKENS
+        keys = self.workload.budget.total * BLOCK_TOKENS + queries // 2 - 1
+        batch, queries = (3, 1) if self.workload.phase == "decode" else (1, queries)
+        awkward = replace(self.workload, batch=batch, queries=queries, keys=keys)
+        return [replace(self, workload=awkward, inputs="awkward"), replace(self, inputs="fresh")]
+
+
+class TemplateTestbed(ReferenceTestbed):
+    def __init__(self, template: Template, workload: Workload, device: torch.device) -> None:
+        self.template, self.device, self.arguments = template, device, template.example(workload, device)
+        self.tolerance, self.rounds = TOLERANCES[workload.dtype].of_template, 5 if device.type == "cuda" else 1
+        self.expected = [output.clone() for output in self._outputs(template.reference)]
+
+    def run(self, config: Config) -> Run:
+        launch = partial(self.template.launch, config, *self.arguments)
+        return beside_compute(launch, self.device) if self.template.stream == "background" else launch
+
+    def error(self, config: Config) -> float:
+        """The largest relative error among the outputs."""
+        with PoisonedAllocations():
+            outputs = self._outputs(partial(self.template.launch, config))
+        return max(relative_error(got, want) for got, want in zip(outputs, self.expected, strict=True))
+
+    def _outputs(self, compute: Callable[..., Any]) -> list[Tensor]:
+        overwritten = [poison(tensor) for tensor in self.template.overwrites(self.arguments)]
+        self.template.restore(self.arguments)
+        returned = self.template.comparable(compute(*self.arguments))
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()  # an output may be in host memory
+        return [*returned, *overwritten]
