@@ -45,8 +45,9 @@ def _core(
     if unions is not None:
         unions += ((query_block * (BLOCK // UNITED) + tl.min(token) // UNITED) * KV_HEADS + head) * (1 + 2 * capacity)
         parts = tl.where(tl.load(unions) > 0, 0, parts)
+    pages = Pages(k, v, bias, block_table + first_entry, head)
     top, total, acc = attend_optimistically(
-        load_rows(q, rows, DIM, Q_IN_REGISTERS), positions, Pages(k, v, bias, block_table + first_entry, head), own,
+        load_rows(q, rows, DIM, Q_IN_REGISTERS), positions, pages, own,
         listed, count, unions, token % UNITED, scale, tally, real, SHIFTED,
     )  # fmt: skip
 

@@ -61,7 +61,7 @@ def attend(q: Tensor, kv: KVView, batch: Batch, scale: float, blocks: Tensor | N
             else:
                 top, total, out = _over_blocks(grouped[rows], k, v, bias / LOG2_E, batch.positions[rows], blocks[rows])
             result.out[0, rows] = (out / total[..., None]).flatten(1, 2)
-            result.lse[0, rows] = ((top + total.log()) * LOG2_E).flatten(1)
+            result.lse[0, rows] = ((top + total.log()) * LOG2_E).where(total > 0, torch.nan).flatten(1)
     return result
 
 

@@ -32,8 +32,8 @@ def count_redone(tally: tl.tensor, real: tl.tensor) -> None:
 class Pages(NamedTuple):
     """One sequence's cache, for one KV head."""
 
-    keys: tl.tensor_descriptor
-    values: tl.tensor_descriptor
+    k: tl.tensor_descriptor
+    v: tl.tensor_descriptor
     bias: Strided | None
     homes: tl.tensor  # its part of the block table
     head: tl.tensor
@@ -58,7 +58,7 @@ def page_logits(
 def meet_block(queries: tl.tensor, pages: Pages, block: tl.tensor, scale: float) -> tuple[tl.tensor, tl.tensor]:
     """The logits for the sequence's nth block, and its values."""
     home = tl.load(pages.homes + block)
-    keys, values = load_page(pages.keys, home, pages.head), load_page(pages.values, home, pages.head)
+    keys, values = load_page(pages.k, home, pages.head), load_page(pages.v, home, pages.head)
     return page_logits(queries, keys, pages.bias, home, pages.head, scale), values
 
 

@@ -9,7 +9,6 @@ from typer import Option
 
 from nosa_tune import __version__
 from nosa_tune.cli import common
-from nosa_tune.engine.methods import parse_method
 from nosa_tune.errors import CapacityError, InputError
 
 
@@ -46,6 +45,7 @@ def bench(
     from nosa_tune.bench.results import Measured
     from nosa_tune.bench.stages import Stages, profile
     from nosa_tune.checkpoint.source import Source
+    from nosa_tune.engine.methods import parse_method
     from nosa_tune.report.document import to_markdown
     from nosa_tune.report.throughput import throughput_parts
     from nosa_tune.utils import arguments

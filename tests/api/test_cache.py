@@ -39,7 +39,7 @@ def test_any_split_equals_one_prefill_of_the_whole(method, offload, cuts):
 def test_one_document_many_questions(offload):
     model, document = tiny("sparse", offload), prompt(530)
     cache = model.new_cache(max_len=700)
-    pages = cache._contents.storage.layers[0].pages.data_ptr()
+    pages = cache._contents.storage.tensors["pages"].data_ptr()
     model.prefill([document], cache=cache)
     for seed in (1, 2):
         cache.truncate(500)
@@ -47,7 +47,7 @@ def test_one_document_many_questions(offload):
         assert_same_logits(answer.logits, tiny().prefill([document[:500] + prompt(170, seed)], logits_to_keep=9).logits)
     cache.reset()
     assert torch.equal(model.prefill([prompt(99)], cache=cache).logits, model.prefill([prompt(99)]).logits)
-    assert cache._contents.storage.layers[0].pages.data_ptr() == pages
+    assert cache._contents.storage.tensors["pages"].data_ptr() == pages
 
 
 def test_each_sequence_may_be_truncated_to_its_own_length():

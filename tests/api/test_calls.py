@@ -56,7 +56,7 @@ def assert_calls_equal_prefill(model, reference, near):
         for token in model.stream(cache=cache, max_new_tokens=counts, temperature=1.0, seed=seed, stop_ids=[]):
             held[token.sequence].append(token.id)
             logprobs[token.sequence].append(token.logprob)
-        decoders.append(cache._contents.decoder)
+        decoders.append(model.runner.decoders.get(cache._contents))
     assert cache.lengths == [720, 640]
     assert decoders == [None, *[decoders[1]] * 3]
     for ids, start, got in zip(held, starts, logprobs, strict=True):
@@ -67,15 +67,15 @@ def assert_calls_equal_prefill(model, reference, near):
 def test_generating_after_a_prefill_reads_and_copies_nothing(monkeypatch, method):
     model = tiny(method, True)
     output = model.prefill([prompt(2100)])
-    likeliest, pinned, layers = output.logits.argmax().item(), pinned_bytes(), output.cache._contents.storage.layers
+    likeliest, pinned, layers = output.logits.argmax().item(), pinned_bytes(), output.cache._contents.storage.tensors
     output.logits.zero_()
     monkeypatch.setattr(Engine, "read", None)
     monkeypatch.setattr("nosa_tune.engine.runner.Runner._compile", lambda *_: None)
     tokens = model.stream(cache=output.cache, max_new_tokens=256)
     assert next(tokens).id == likeliest
-    assert output.cache._contents.decoder is None
+    assert not model.runner.decoders.get(output.cache._contents)
     next(tokens)
-    assert (pinned_bytes() <= pinned, output.cache._contents.storage.layers is layers) == (True, True)
+    assert (pinned_bytes() <= pinned, output.cache._contents.storage.tensors is layers) == (True, True)
 
 
 def test_a_stream_that_is_left_keeps_what_it_gave():

@@ -58,8 +58,8 @@ def test_any_history_equals_a_fresh_run_on_the_same_tokens(three_layers, monkeyp
     assert cache.lengths == list(map(len, held))
     fresh = model.new_cache(batch=2, max_len=1)
     assert model.generate(cache=cache, max_new_tokens=4) == model.generate(held, cache=fresh, max_new_tokens=4)
-    for ours, theirs in zip(*(one._contents.storage.extras[1:] for one in (cache, fresh)), strict=True):
-        assert torch.equal(ours, theirs)  # InfiniGen's channels
+    if model.method == "infinigen":
+        assert torch.equal(*(one._contents.storage.tensors["channels"] for one in (cache, fresh)))
     whole = [[*ids, 9] for ids in cache._contents.ids]
     assert_same_logits(model.prefill([[9], [9]], cache=cache).logits, model.prefill(whole).logits)
 

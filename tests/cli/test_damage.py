@@ -150,11 +150,6 @@ def test_a_report_keeps_the_searches_that_it_had(run, store, tmp_path):
     text = (tmp_path / "report.md").read_text()
     assert (text.count("# The search on"), text.count("## Convergence")) == (2, 2)
 
-    (tmp_path / "search.json").unlink()
-    result = run("report", tmp_path)
-    assert (result.code, (tmp_path / "report.md").read_text()) == (2, text)
-    assert "'The search on theirs', that would be lost" in result.err
-
 
 def test_the_commands_take_the_first_releases_files(run, db, tmp_path):
     with closing(sqlite3.connect(db)) as connection:

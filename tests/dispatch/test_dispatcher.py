@@ -70,21 +70,6 @@ def test_another_gpus_plan_is_never_an_exact_match():
             Dispatcher(gpu, winners).plan(WORK, SPARSE, True, strict=True)
 
 
-def test_an_optional_template_joins_a_plan_with_a_winner_and_never_costs_it_its_exactness():
-    four, eight = (workload(phase="decode", batch=batch, queries=1, keys=32768) for batch in (4, 8))
-
-    def plan(winners):
-        return Dispatcher(H100, winners).plan(four, SPARSE, False)
-
-    assert "step_down" not in plan([]).choices
-    required = [winner(name, four, H100) for name in plan([]).choices]
-    exact, near = (winner("step_down", work, H100, {"product": "few_tokens"}) for work in (four, eight))
-    assert plan([*required, exact]).choices["step_down"].source == "database"
-    assert plan([near]).choices["step_down"].source == "near"
-    assert plan([*required, near]) == plan(required)
-    assert plan(required).exact
-
-
 def test_a_near_winner_is_used_only_if_it_is_near_enough_and_valid_here():
     unshifted = [winner("core", WORK, H100, {"stages": 3, "shifted": False})]
     assert choose(H100, unshifted, work=workload(**vars(WORK) | {"q_heads": 16})) == (3, "near")

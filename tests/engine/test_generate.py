@@ -27,7 +27,7 @@ FULL = 6 * 64  # the tokens that tiny's budget covers
 def decode(model, prompts, starts, steps, *, launch=ON_GPU, pool_blocks=None):
     """Prefills each prompt up to its start, and then feeds it its own next tokens. Unwritten slots hold NaN."""
     cache = model.new_cache(batch=len(prompts), max_len=max(starts) + steps)
-    for tensor in (tensor for kv in cache._contents.storage.layers for tensor in vars(kv).values()):
+    for tensor in cache._contents.storage.tensors.values():
         tensor.fill_(torch.nan)
     model.prefill([ids[:start] for ids, start in zip(prompts, starts, strict=True)], cache=cache)
     kernels = Kernels(model.plan(max(starts), batch=len(prompts), phase="decode"), launch=launch)
@@ -112,23 +112,22 @@ def test_infinigen_attends_to_the_blocks_that_its_speculation_gives(monkeypatch,
 
         return project
 
-    def checking(self, layer, q, forecasts):
-        out = attend(self, layer, q, forecasts)
+    def checking(self, layer, q, forecasts, out):
+        attend(self, layer, q, forecasts, out)
         if layer == 1:
-            rows, kv = self.step.positions.long(), self.storage.layers[1]
-            k, v, bias = (x.to(DEVICE).float() for x in kv.read(0, int(rows) + 1))
+            rows, kv = self.step.positions.long(), self.storage.view(1)
+            k, v, bias = (kv.read(x.to(DEVICE), 0, int(rows) + 1).float() for x in (kv.k, kv.v, kv.bias))
             first, second = (
                 (seen[0] @ self.weights.layers[1].projections.weight[:512].float().T).view(2, 4, 64).chunk(2, 2)
             )
             cos, sin = self.shape.rope.on(DEVICE)(rows, None).chunk(2, 1)
             guess = torch.cat([first * cos - second * sin, second * cos + first * sin], 2)
-            channels = self.storage.extras[1][1, 0].float()
+            channels = self.storage.tensors["channels"][1, 0].float()
             by_token = torch.einsum("ghc,gtc->gt", guess @ channels, k.transpose(0, 1) @ channels)
             scores = oracle.pool(by_token.unfold(1, 16, 16).amax(2), -(-len(k) // 64))
             cis = bias * torch.log(torch.tensor(2.0))
             want = oracle.attend(q.float(), k, v, cis, oracle.select(scores[:, None], cis, rows, model.budget), rows)
             checked.append(((out - want).norm() / want.norm()).item())
-        return out
 
     monkeypatch.setattr(InfiniGenDecode, "projection", noting)
     monkeypatch.setattr(SelectingDecode, "attend", checking)
@@ -143,7 +142,7 @@ def test_only_missing_blocks_are_fetched_and_the_least_recently_used_go(monkeypa
 
     def noting(self, layer, scores):
         selected = select(self, layer, scores)
-        wanted.append((selected.listed[0].tolist(), selected.pool.held[0].tolist()))
+        wanted.append((selected[0].blocks[0].tolist(), selected[1].held[0].tolist()))
         return selected
 
     monkeypatch.setattr(SelectingDecode, "select", noting)

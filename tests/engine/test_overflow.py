@@ -23,7 +23,7 @@ def test_just_the_tiles_that_overflow_are_redone(name, kernel):
     config = template.config(**FAST[name]) if kernel == "gluon" else template.config(shifted=False)
     torch.manual_seed(0)
     q, kv, *others, out, tally = template.example(work, DEVICE)
-    kv.pages[:, :, 0, :, 0] = 8.0
+    kv.k[..., 0] = 8.0
     q[:, :, 0] = 0.0
     q[3, 5, 0], q[-1, 20, 0] = 256.0, -256.0  # for one row all weights overflow, and for another all vanish
     if name == "core":
@@ -42,12 +42,12 @@ def test_scores_are_right_when_an_early_window_outweighs_the_rest_beyond_float32
         pytest.skip("needs Hopper")
     template, work = TEMPLATES["query_scores"], workload(q_heads=32, head_dim=128, queries=24, keys=keys)
     torch.manual_seed(0)
-    q, kv, *others = template.example(work, DEVICE)
-    kv.windows[:, :, 0], q[:, :, 0] = 0.0, 0.0
-    kv.windows[9, :, 0], q[3, 5, 0], q[-1, 22, 0] = 16.0, 128.0, 128.0
-    want = template.reference(q, kv, *others)
+    q, windows, *others = template.example(work, DEVICE)
+    windows[:, :, 0], q[:, :, 0] = 0.0, 0.0
+    windows[9, :, 0], q[3, 5, 0], q[-1, 22, 0] = 16.0, 128.0, 128.0
+    want = template.reference(q, windows, *others)
     assert want[3, 0, 2] > 1
-    assert relative_error(template.launch(template.config(kernel=kernel), q, kv, *others), want) < 1e-4
+    assert relative_error(template.launch(template.config(kernel=kernel), q, windows, *others), want) < 1e-4
 
 
 def test_a_layer_that_keeps_overflowing_turns_to_the_shifted_kernel(tmp_path, db):

@@ -43,10 +43,11 @@ def test_the_search_rejects_a_plan_that_is_wrong_for_one_sequence_of_four(monkey
     assert testbed.error(schedule) < testbed.tolerance
 
     def faulty(config, *arguments):
-        result = launch(config, *arguments)
-        out = result if phase == "decode" else next(one for one in arguments[::-1] if getattr(one, "ndim", 0) == 3)
+        launch(config, *arguments)
+        out = (
+            arguments[4] if phase == "decode" else next(one for one in arguments[::-1] if getattr(one, "ndim", 0) == 3)
+        )
         out[: len(out) // 4].mul_(-8)
-        return result
 
     monkeypatch.setitem(vars(TEMPLATES[name]), "launch", faulty)
     assert testbed.error(schedule) > testbed.tolerance

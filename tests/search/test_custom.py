@@ -56,7 +56,7 @@ def planted(**changes):
         ("nothing", "module:name or one of"),
         ("no_such_module:Mine", "No module named"),
         ("json:loads", "not a nosa_tune.Template"),
-        (nosa_tune.Template, "abstract"),
+        (nosa_tune.Template, "lacks cost, example"),
         (planted(name="core"), "a built-in one has"),
         (planted(depends_on=("width",)), "depends on 'width'"),
         (planted(own_sizes={"m": 0.5}), "own_sizes to map"),

@@ -40,7 +40,7 @@ def search(workers, db, template, trials, seconds=20):
 
 
 def test_every_planted_fault_is_recorded_and_the_slow_right_candidate_wins(workers, db):
-    best, _, store = search(workers, db, Planted(), trials=99, seconds=8 if GPU.arch else 0.4)
+    best, _, store = search(workers, db, Planted(), trials=99, seconds=(seconds := 8 if GPU.arch else 0.4))
     assert best == PlantedConfig("none")
     assert {one.config["fault"]: one.status for one in store.measurements()} == {
         "none": "ok",
@@ -52,9 +52,9 @@ def test_every_planted_fault_is_recorded_and_the_slow_right_candidate_wins(worke
         "wrong on new inputs": "wrong result",
         "raises": "run-time error",
         "out of memory": "out of memory",
-        "stray": "run-time error" if GPU.arch else "crash",
+        "stray": "crash",
     }
-    assert search(workers, db, Planted(), trials=99)[:2] == (best, [])
+    assert search(workers, db, Planted(), trials=99, seconds=seconds)[:2] == (best, ["out of memory"])  # which may pass
 
 
 def test_more_trials_measure_only_what_is_new(workers, db):

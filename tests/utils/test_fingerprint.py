@@ -144,10 +144,10 @@ def test_the_shipped_winners_after_edits_to_the_package(tmp_path):
 
     if triton.__version__ not in nosa_tune.db.exchange.shipped().winners[0].tritons:
         pytest.skip("the shipped plans are not confirmed on this Triton")
-    edit("batch.py", "entry = table", "at = table")
-    edit("batch.py", "tl.load(entry", "tl.load(at")
-    edit("rms_norm.py", "weight", "gains")
-    edit("rms_norm.py", "_rms_norm", "_norm_rows")
+    edit("cache/batch.py", "entry = table", "at = table")
+    edit("cache/batch.py", "tl.load(entry", "tl.load(at")
+    edit("linear/rms_norm.py", "weight", "gains")
+    edit("linear/rms_norm.py", "_rms_norm", "_norm_rows")
     edit(
         "attention/tile_config.py", "REDO = TileConfig(rows=256, q_in_registers=False, warps=16)", "REDO = TileConfig()"
     )
@@ -156,7 +156,7 @@ def test_the_shipped_winners_after_edits_to_the_package(tmp_path):
     assert "launches something else now" in core
     assert summary == "Refreshed 1 of 2 stale winners."
 
-    edit("batch.py", "np.diff(edges), piece.first_entry", "np.diff(edges) - 1, piece.first_entry")
+    edit("cache/batch.py", "np.diff(edges), piece.first_entry", "np.diff(edges) - 1, piece.first_entry")
     *stale, summary = refresh()
     assert [line.split()[0] for line in stale] == ["compress", "core"]
     assert summary == "Refreshed 0 of 2 stale winners."
