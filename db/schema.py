@@ -48,9 +48,7 @@ winners = _table(
     ],
 )
 plans = _table(
-    "plans",
-    key={"method": String, "offload": Boolean},
-    values={"model": String, "time_us": Float, "default_us": Float},
+    "plans", key={"method": String, "offload": Boolean}, values={"model": String, "time_us": Float, "default_us": Float}
 )
 Index("by_magnitude", winners.c.template, winners.c.magnitude)
 Index("by_status", measurements.c.template, measurements.c.status)

@@ -89,11 +89,8 @@ class Store:
         def sides(query: Select[Any]) -> list[Select[Any]]:
             if column.name not in query.selected_columns:
                 return [query]
-            below, above = (
-                query.where(column < size).order_by(column.desc()),
-                query.where(column >= size).order_by(column),
-            )
-            return [below.limit(NEIGHBOURS), above.limit(NEIGHBOURS)]
+            below = query.where(column < size).order_by(column.desc())
+            return [below.limit(NEIGHBOURS), query.where(column >= size).order_by(column).limit(NEIGHBOURS)]
 
         return self._select([Winner], equal, sides)[0]
 

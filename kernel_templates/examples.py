@@ -4,8 +4,7 @@ import torch
 from torch import Tensor
 
 from nosa_tune.kernel_templates.cache.batch import Batch, Piece
-from nosa_tune.kernel_templates.cache.layout import BLOCK_TOKENS, blocks_for
-from nosa_tune.kernel_templates.cache.view import KVView
+from nosa_tune.kernel_templates.cache.view import BLOCK_TOKENS, KVView, blocks_for
 from nosa_tune.kernel_templates.workload import Workload
 
 HEAD_SHAPE = ("q_heads", "kv_heads", "head_dim")

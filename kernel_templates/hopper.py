@@ -7,8 +7,7 @@ from triton.experimental.gluon.language.nvidia.ampere import async_copy
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-from nosa_tune.kernel_templates.cache.layout import BLOCK_TOKENS
-from nosa_tune.kernel_templates.cache.view import KVView
+from nosa_tune.kernel_templates.cache.view import BLOCK_TOKENS, KVView
 from nosa_tune.utils.fingerprint import settle_cache_keys
 
 # Asynchronous copies into shared memory: of a descriptor's tile, and through pointers. Triton 3.9 has only the first

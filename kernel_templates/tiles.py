@@ -7,8 +7,9 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from nosa_tune.kernel_templates.cache.address import BLOCK
 from nosa_tune.kernel_templates.cache.batch import load_query_block
-from nosa_tune.kernel_templates.cache.layout import BLOCK, BLOCK_TOKENS
+from nosa_tune.kernel_templates.cache.view import BLOCK_TOKENS
 from nosa_tune.utils.gpu import HOPPER, Gpu
 
 MIN_ROWS = 16  # the smallest matrix that the tensor cores take

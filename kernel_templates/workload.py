@@ -5,7 +5,7 @@ from typing import Literal
 
 import torch
 
-from nosa_tune.kernel_templates.cache.layout import BLOCK_TOKENS
+from nosa_tune.kernel_templates.cache.view import BLOCK_TOKENS
 from nosa_tune.kernel_templates.selection.budget import Budget
 from nosa_tune.utils.buckets import bucket
 

@@ -34,35 +34,6 @@ if TYPE_CHECKING:
     from nosa_tune.utils.gpu import Gpu
 
 __version__ = "0.1.0"
-__all__ = [
-    "Budget",
-    "Cache",
-    "CapacityError",
-    "CheckpointError",
-    "Config",
-    "Cost",
-    "DatabaseError",
-    "Gpu",
-    "InputError",
-    "Model",
-    "NosaTuneError",
-    "NotFiniteError",
-    "NotTunedError",
-    "Plan",
-    "PrefillOutput",
-    "Rule",
-    "SearchError",
-    "Template",
-    "Token",
-    "TunedKernel",
-    "Workload",
-    "autotune",
-    "load",
-    "patch_triton",
-    "register_transformers",
-    "sparse_attention",
-    "tune",
-]
 _HOMES = {
     "api.cache": ("Cache",),
     "api.loading": ("load",),
@@ -81,6 +52,7 @@ _HOMES = {
     "search.plans.tune": ("tune",),
     "utils.gpu": ("Gpu",),
 }
+__all__ = sorted([*(name for name in globals() if name.endswith("Error")), *sum(_HOMES.values(), ())])
 
 
 def __getattr__(name: str) -> Any:

@@ -16,6 +16,7 @@ os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # on Linux too, this is w
 os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
 
 import triton
+import triton.experimental.gluon  # Triton imports it late, which fails once `references` has changed the mode
 from hypothesis import HealthCheck, settings
 
 from nosa_tune.search.core.workers.interpreter import skip_overflow_checks

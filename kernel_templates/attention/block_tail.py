@@ -15,9 +15,9 @@ from nosa_tune.kernel_templates.attention.per_token import Tail
 from nosa_tune.kernel_templates.attention.reference import Partials
 from nosa_tune.kernel_templates.attention.softmax import load_page
 from nosa_tune.kernel_templates.attention.tail_jobs import load_job, make_jobs
+from nosa_tune.kernel_templates.cache.address import BLOCK, Strided, locate, strided
 from nosa_tune.kernel_templates.cache.batch import Batch
-from nosa_tune.kernel_templates.cache.layout import BLOCK, BLOCK_TOKENS
-from nosa_tune.kernel_templates.cache.view import KVView, Strided, locate, strided
+from nosa_tune.kernel_templates.cache.view import BLOCK_TOKENS, KVView
 from nosa_tune.kernel_templates.selection.budget import Budget
 from nosa_tune.kernel_templates.selection.picks import Picks
 from nosa_tune.kernel_templates.template import Config

@@ -1,5 +1,8 @@
 """Attention over a query block's core, at the speed of dense tiles, merged with each token's tail."""
 
+from dataclasses import dataclass
+from typing import Literal
+
 import torch
 import triton
 import triton.language as tl
@@ -8,16 +11,50 @@ from torch import Tensor
 from nosa_tune.kernel_templates.attention.reference import Partials, attend, core_mask
 from nosa_tune.kernel_templates.attention.softmax import Pages, attend_optimistically, count_redone, new_tally
 from nosa_tune.kernel_templates.attention.sparse import SparseAttention, attention_cost
-from nosa_tune.kernel_templates.attention.tile_config import REDO, STARTING_POINTS, TileConfig
 from nosa_tune.kernel_templates.attention.union import Unions, union_tile
+from nosa_tune.kernel_templates.cache.address import BLOCK, Strided, strided
 from nosa_tune.kernel_templates.cache.batch import Batch, load_query_block
-from nosa_tune.kernel_templates.cache.layout import BLOCK, BLOCK_TOKENS
-from nosa_tune.kernel_templates.cache.view import KVView, Strided, strided
+from nosa_tune.kernel_templates.cache.view import BLOCK_TOKENS, KVView
 from nosa_tune.kernel_templates.selection.budget import Budget
 from nosa_tune.kernel_templates.selection.picks import Picks
 from nosa_tune.kernel_templates.template import Arguments, Config, Cost
-from nosa_tune.kernel_templates.tiles import Tile, already_done, load_rows, locate_tile
+from nosa_tune.kernel_templates.tiles import Tile, already_done, gluon_flaw, load_rows, locate_tile
 from nosa_tune.kernel_templates.workload import Workload
+from nosa_tune.utils.gpu import Gpu
+
+
+@dataclass(frozen=True)
+class TileConfig(Config):
+    kernel: Literal["triton", "gluon"] = "triton"
+    rows: Literal[64, 128, 256] = 64
+    shifted: bool = True
+    q_in_registers: bool = True
+    warps: Literal[4, 8, 16] = 4  # those that compute
+    stages: Literal[2, 3, 4, 5, 6] = 2
+
+    def flaw(self, workload: Workload, gpu: Gpu) -> str | None:
+        if not self.shifted and workload.dtype == torch.float16:
+            return "unshifted weights need more range than float16 has"
+        if self.rows // self.warps not in (16, 32):
+            return "a warp needs 16 or 32 rows"
+        if self.q_in_registers and self.rows > 16 * min(self.warps, 8) and workload.head_dim > 64:
+            return "q and the accumulator do not both fit the registers"
+        if self.kernel == "gluon":
+            if self != GLUON.but(stages=self.stages) or self.stages < 3:
+                return "the Gluon kernel has one shape"
+            if not 2 <= workload.group <= 64:
+                return "the group size does not fill both warpgroups"
+        elif self.stages > 4:
+            return "Triton's loop gains nothing from more stages"
+        rows = self.stages * 2 * BLOCK_TOKENS + self.rows * (self.kernel == "gluon" or not self.q_in_registers)
+        if rows * workload.head_dim * workload.dtype.itemsize > gpu.shared_memory:
+            return "the tiles do not fit shared memory"
+        return gluon_flaw(gpu) if self.kernel == "gluon" else None
+
+
+GLUON = TileConfig(kernel="gluon", rows=128, shifted=False, warps=8, stages=5)
+STARTING_POINTS: list[Config] = [TileConfig(), GLUON, GLUON.but(stages=4), GLUON.but(stages=6)]
+REDO = TileConfig(rows=256, q_in_registers=False, warps=16)  # for the tiles that the Gluon kernel leaves out of range
 
 
 @triton.jit(do_not_specialize=["budget_total", "tail_size", "parts", "part_rows", "capacity"])
@@ -31,7 +68,7 @@ def _core(
 ) -> None:  # fmt: skip
     """One program: a tile of queries against its core, and then its union or the `parts` partial results of its tails.
 
-    A union is for UNITED tokens, which is a multiple of TOKENS.
+    With no `shared` list the core is every earlier block. A union is for UNITED tokens, a multiple of TOKENS.
     """
     query_block, own, first_entry, occupied, rows, positions, real = locate_tile(table, KV_HEADS, GROUP, TOKENS, HEADS)
     if not occupied or already_done(totals, rows):
@@ -39,7 +76,7 @@ def _core(
     if totals is not None:
         count_redone(tally, real)
     head, selects = tl.program_id(1), own >= budget_total
-    listed = shared + (query_block * KV_HEADS + head) * (budget_total - 1)
+    listed = None if shared is None else shared + (query_block * KV_HEADS + head) * (budget_total - 1)
     count, parts = tl.where(selects, budget_total - 1 - tail_size, own), tl.where(selects, parts, 0)
     token = positions - load_query_block(table, query_block)[1]
     if unions is not None:
@@ -67,22 +104,22 @@ def _core(
 
 
 def attend_core(
-    config: TileConfig, q: Tensor, kv: KVView, batch: Batch, shared: Tensor, budget: Budget, scale: float,
-    tail: Partials, unions: Unions | None, out: Tensor, tally: Tensor,
+    config: TileConfig, q: Tensor, kv: KVView, batch: Batch, scale: float, out: Tensor, tally: Tensor,
+    shared: Tensor | None, budget: Budget, tail: Partials, unions: Unions | None = None,
 ) -> None:  # fmt: skip
+    """The bias goes with the `shared` list."""
     totals, group = None, q.shape[1] // kv.heads
     if config.kernel == "gluon":
         from nosa_tune.kernel_templates.attention.hopper_core import attend_unshifted
 
-        totals = attend_unshifted(config.stages, q, kv, batch, scale, out, shared, budget, tail, unions)
-        config = REDO
+        totals, config = attend_unshifted(config.stages, q, kv, batch, scale, out, shared, budget, tail, unions), REDO
     united = union_tile(group)
     tile = Tile.of(min(config.rows, united.rows) if unions else config.rows, group)
     entries, capacity = unions or (None, 0)
     _core[(len(batch.table) * tile.per_block, kv.heads)](
-        q, *kv.page_tiles(), strided(kv.bias), kv.block_table, shared, entries, *tail, out, totals, tally, batch.table,
-        scale, budget.total, budget.tail, len(tail.out), q.shape[0] * q.shape[1], capacity,
-        kv.heads, group, kv.head_dim, *tile, united.tokens, config.shifted, config.q_in_registers,
+        q, *kv.page_tiles(), None if shared is None else strided(kv.bias), kv.block_table, shared, entries, *tail,
+        out, totals, tally, batch.table, scale, budget.total, budget.tail, len(tail.out), q[..., 0].numel(),
+        capacity, kv.heads, group, kv.head_dim, *tile, united.tokens, config.shifted, config.q_in_registers,
         num_warps=min(config.warps, max(tile.rows // 16, 4)), num_stages=config.stages, enable_fp_fusion=True,
     )  # fmt: skip
 
@@ -101,7 +138,7 @@ class Core(SparseAttention):
         q: Tensor, kv: KVView, batch: Batch, picks: Picks, budget: Budget, scale: float, tail: Partials, out: Tensor,
         tally: Tensor,
     ) -> None:  # fmt: skip
-        attend_core(config, q, kv, batch, picks.shared, budget, scale, tail, None, out, tally)
+        attend_core(config, q, kv, batch, scale, out, tally, picks.shared, budget, tail)
 
     def reference(
         self,

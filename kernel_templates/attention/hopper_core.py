@@ -16,9 +16,9 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from nosa_tune.kernel_templates.attention.reference import Partials
 from nosa_tune.kernel_templates.attention.union import Unions, picked
+from nosa_tune.kernel_templates.cache.address import BLOCK
 from nosa_tune.kernel_templates.cache.batch import Batch, load_query_block
-from nosa_tune.kernel_templates.cache.layout import BLOCK, BLOCK_TOKENS
-from nosa_tune.kernel_templates.cache.view import KVView
+from nosa_tune.kernel_templates.cache.view import BLOCK_TOKENS, KVView
 from nosa_tune.kernel_templates.hopper import (
     load_part,
     load_tile,
@@ -331,8 +331,7 @@ def _attend(
 
 def attend_unshifted(
     stages: int, q: Tensor, kv: KVView, batch: Batch, scale: float, out: Tensor,
-    shared: Tensor | None = None, budget: Budget | None = None, tail: Partials | None = None,
-    unions: Unions | None = None,
+    shared: Tensor | None, budget: Budget, tail: Partials, unions: Unions | None,
 ) -> Tensor:  # fmt: skip
     """Writes `out` and returns `totals` [tokens, q_heads]. With no `shared` blocks it is dense attention."""
     group = q.shape[1] // kv.heads
@@ -340,14 +339,13 @@ def attend_unshifted(
     half_tile = [tile.tokens // 2, tile.heads, kv.head_dim]
     totals = q.new_empty(q.shape[:2], dtype=torch.float32)
     # Arguments that the kernel will not read still need a tensor of their type.
-    parts = 0 if tail is None else len(tail.out)
-    part_out, part_lse = (tail.out.flatten(0, 1), tail.lse) if tail and parts else (q, totals)
-    total, tail_size = (budget.total, budget.tail) if budget else (batch.blocks, 0)
+    parts = len(tail.out)
+    part_out, part_lse = (tail.out.flatten(0, 1), tail.lse) if parts else (q, totals)
     entries, capacity = unions or (batch.table, 0)
     _attend[(multiprocessors(q.device),)](
         tiles(q, half_tile), *page_tiles(kv), tiles(kv.bias, [1, 1, BLOCK_TOKENS], swizzle=0), kv.block_table,
         batch.table if shared is None else shared, entries, tiles(part_out, half_tile), part_lse, out, totals,
-        batch.table, scale, len(batch.table) * tile.per_block, total, tail_size, parts, capacity, len(q),
+        batch.table, scale, len(batch.table) * tile.per_block, budget.total, budget.tail, parts, capacity, len(q),
         kv.heads, group, tile.heads, shared is not None, unions is not None, stages, num_warps=4, enable_fp_fusion=True,
     )  # fmt: skip
     return totals

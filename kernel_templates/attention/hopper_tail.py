@@ -14,8 +14,7 @@ from triton.experimental.gluon.language.nvidia.ampere import async_copy
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from nosa_tune.kernel_templates.attention.tail_jobs import load_job
-from nosa_tune.kernel_templates.cache.layout import BLOCK
-from nosa_tune.kernel_templates.cache.view import Strided, locate
+from nosa_tune.kernel_templates.cache.address import BLOCK, Strided, locate
 from nosa_tune.kernel_templates.hopper import (
     load_gathered,
     load_part,

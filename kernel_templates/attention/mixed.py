@@ -11,16 +11,14 @@ import torch
 from torch import Tensor
 
 from nosa_tune.kernel_templates.attention.block_tail import BlockTailConfig, attend_by_block
-from nosa_tune.kernel_templates.attention.core import attend_core
+from nosa_tune.kernel_templates.attention.core import GLUON, TileConfig, attend_core
 from nosa_tune.kernel_templates.attention.per_token import PerToken
 from nosa_tune.kernel_templates.attention.reference import Partials
 from nosa_tune.kernel_templates.attention.softmax import new_tally
 from nosa_tune.kernel_templates.attention.sparse import SparseAttention, attention_cost
-from nosa_tune.kernel_templates.attention.tile_config import GLUON, TileConfig
 from nosa_tune.kernel_templates.attention.union import unite
 from nosa_tune.kernel_templates.cache.batch import Batch
-from nosa_tune.kernel_templates.cache.layout import logit_scale
-from nosa_tune.kernel_templates.cache.view import KVView
+from nosa_tune.kernel_templates.cache.view import KVView, logit_scale
 from nosa_tune.kernel_templates.examples import attention_inputs
 from nosa_tune.kernel_templates.selection.budget import Budget
 from nosa_tune.kernel_templates.selection.picks import Picks, Selection, random_scores
@@ -65,19 +63,12 @@ class Mixed(SparseAttention):
         if picks.tail.shape[2]:
             unions, rest = unite(picks.tail, batch, q.shape[1] // kv.heads, budget.total, config.threshold, tally)
             tail = attend_by_block(config.tail(), q, kv, batch, rest, scale)
-        attend_core(config.core(), q, kv, batch, picks.shared, budget, scale, tail, unions, out, tally)
+        attend_core(config.core(), q, kv, batch, scale, out, tally, picks.shared, budget, tail, unions)
 
     def reference(
-        self,
-        q: Tensor,
-        kv: KVView,
-        batch: Batch,
-        picks: Picks,
-        budget: Budget,
-        scale: float,
-        out: Tensor,
+        self, q: Tensor, kv: KVView, batch: Batch, picks: Picks, budget: Budget, scale: float, out: Tensor,
         tally: Tensor,
-    ) -> None:
+    ) -> None:  # fmt: skip
         PerToken().reference(q, kv, batch, picks, budget, scale, out)
 
     def starting_points(self) -> list[Config]:

@@ -11,9 +11,9 @@ from torch import Tensor
 from nosa_tune.kernel_templates.attention.reference import Partials, attend, block_mask, core_mask
 from nosa_tune.kernel_templates.attention.softmax import Pages, attend_blocks, attend_causal, start_softmax
 from nosa_tune.kernel_templates.attention.sparse import SparseAttention, attention_cost
+from nosa_tune.kernel_templates.cache.address import Strided, strided
 from nosa_tune.kernel_templates.cache.batch import Batch
-from nosa_tune.kernel_templates.cache.layout import BLOCK_TOKENS
-from nosa_tune.kernel_templates.cache.view import KVView, Strided, strided
+from nosa_tune.kernel_templates.cache.view import BLOCK_TOKENS, KVView
 from nosa_tune.kernel_templates.selection.budget import Budget
 from nosa_tune.kernel_templates.selection.picks import Picks
 from nosa_tune.kernel_templates.template import Arguments, Config, Cost

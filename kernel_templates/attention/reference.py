@@ -7,8 +7,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from nosa_tune.kernel_templates.cache.batch import Batch
-from nosa_tune.kernel_templates.cache.layout import BLOCK_TOKENS, LOG2_E, blocks_for
-from nosa_tune.kernel_templates.cache.view import KVView
+from nosa_tune.kernel_templates.cache.view import BLOCK_TOKENS, LOG2_E, KVView, blocks_for
 from nosa_tune.kernel_templates.selection.budget import Budget
 from nosa_tune.kernel_templates.selection.picks import Picks
 

@@ -13,8 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from nosa_tune.kernel_templates.attention.union import picked
-from nosa_tune.kernel_templates.cache.layout import BLOCK
-from nosa_tune.kernel_templates.cache.view import Strided, locate
+from nosa_tune.kernel_templates.cache.address import BLOCK, Strided, locate
 from nosa_tune.kernel_templates.tiles import out_of_range
 
 

@@ -2,7 +2,7 @@
 
 import torch
 
-from nosa_tune.kernel_templates.cache.layout import BLOCK_TOKENS, logit_scale
+from nosa_tune.kernel_templates.cache.view import BLOCK_TOKENS, logit_scale
 from nosa_tune.kernel_templates.examples import HEAD_SHAPE, attention_inputs, positions_seen, query_bytes
 from nosa_tune.kernel_templates.selection.picks import Selection, random_scores
 from nosa_tune.kernel_templates.template import Arguments, Cost, Template

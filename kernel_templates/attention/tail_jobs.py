@@ -12,9 +12,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from nosa_tune.kernel_templates.cache.address import BLOCK
 from nosa_tune.kernel_templates.cache.batch import Batch
-from nosa_tune.kernel_templates.cache.layout import BLOCK, blocks_for
-from nosa_tune.kernel_templates.cache.view import KVView
+from nosa_tune.kernel_templates.cache.view import KVView, blocks_for
 
 WIDTH = tl.constexpr(512)  # picks per program
 SIZES = ["size", "tail_size", "segment", "job_size", "blocks", "bins"]

@@ -12,8 +12,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from nosa_tune.kernel_templates.cache.address import BLOCK
 from nosa_tune.kernel_templates.cache.batch import Batch, load_query_block
-from nosa_tune.kernel_templates.cache.layout import BLOCK
 from nosa_tune.kernel_templates.tiles import Tile
 
 
@@ -71,11 +71,8 @@ def _unite(
 def unite(tail: Tensor, batch: Batch, group: int, total: int, percent: int, tally: Tensor) -> tuple[Unions, Tensor]:
     """The unions of at most `percent` of one tail's size, and the tails with -1 for the picks that are in one."""
     (_, heads, tail_size), tile = tail.shape, union_tile(group)
-    tiles, width, capacity = (
-        len(batch.table) * tile.per_block,
-        triton.cdiv(batch.blocks, 32) * 32,
-        tail_size * percent // 100,
-    )
+    tiles, width = len(batch.table) * tile.per_block, triton.cdiv(batch.blocks, 32) * 32
+    capacity = tail_size * percent // 100
     entries, rest = tail.new_empty(tiles, heads, 1 + 2 * capacity), torch.empty_like(tail)
     picks = triton.next_power_of_2(tail_size)
     _unite[tiles, heads](

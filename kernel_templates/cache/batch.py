@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from nosa_tune.kernel_templates.cache.layout import BLOCK_TOKENS, blocks_for
+from nosa_tune.kernel_templates.cache.view import BLOCK_TOKENS, blocks_for
 
 
 class Piece(NamedTuple):

@@ -8,18 +8,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from nosa_tune.kernel_templates.cache.address import BLOCK, PER_BLOCK, STRIDE, WINDOW, Strided, locate, strided
 from nosa_tune.kernel_templates.cache.batch import Batch, Piece, load_query_block
-from nosa_tune.kernel_templates.cache.layout import (
-    BLOCK,
-    BLOCK_TOKENS,
-    PER_BLOCK,
-    STRIDE,
-    STRIDE_TOKENS,
-    WINDOW,
-    WINDOW_TOKENS,
-    WINDOWS_PER_BLOCK,
-)
-from nosa_tune.kernel_templates.cache.view import KVView, Strided, locate, strided
+from nosa_tune.kernel_templates.cache.view import BLOCK_TOKENS, STRIDE_TOKENS, WINDOW_TOKENS, WINDOWS_PER_BLOCK, KVView
 from nosa_tune.kernel_templates.examples import random_cache
 from nosa_tune.kernel_templates.template import Arguments, Config, Cost, Template
 from nosa_tune.kernel_templates.workload import Workload
@@ -78,10 +69,8 @@ class Compress(Template):
         for first_entry, start, stop in batch.pieces:
             if start // STRIDE_TOKENS == stop // STRIDE_TOKENS:
                 continue
-            new, skipped = (
-                torch.arange(start // STRIDE_TOKENS, stop // STRIDE_TOKENS),
-                max(start // BLOCK_TOKENS - 1, 0),
-            )
+            new = torch.arange(start // STRIDE_TOKENS, stop // STRIDE_TOKENS, device=batch.device)
+            skipped = max(start // BLOCK_TOKENS - 1, 0)
             home, nth = kv.block_table[first_entry + new // WINDOWS_PER_BLOCK], new % WINDOWS_PER_BLOCK
             for source, target, none in ((kv.k, kv.windows, 0.0), (kv.bias, kv.importance, -torch.inf)):
                 rows = kv.read(source, first_entry + skipped, stop - skipped * BLOCK_TOKENS).float()

@@ -9,9 +9,9 @@ import triton.language as tl
 from torch import Tensor
 from torch.nn import functional as F
 
+from nosa_tune.kernel_templates.cache.address import BLOCK, Strided, locate, strided
 from nosa_tune.kernel_templates.cache.batch import Batch, Piece
-from nosa_tune.kernel_templates.cache.layout import BLOCK, LOG2_E
-from nosa_tune.kernel_templates.cache.view import KVView, Strided, locate, strided
+from nosa_tune.kernel_templates.cache.view import LOG2_E, KVView
 from nosa_tune.kernel_templates.examples import HEAD_SHAPE, query_bytes, randn, random_cache
 from nosa_tune.kernel_templates.template import Arguments, Config, Cost, Template
 from nosa_tune.kernel_templates.workload import Workload
@@ -129,14 +129,9 @@ class RopeCis(Template):
     depends_on = (*HEAD_SHAPE, "qk_norm", "tokens")
 
     def launch(
-        self,
-        config: RopeCisConfig,
-        heads: Heads,
-        rotation: Tensor | None,
-        weights: HeadWeights,
-        kv: KVView,
+        self, config: RopeCisConfig, heads: Heads, rotation: Tensor | None, weights: HeadWeights, kv: KVView,
         batch: Batch,
-    ) -> tuple[Tensor, Tensor]:
+    ) -> tuple[Tensor, Tensor]:  # fmt: skip
         q, forecasts = (one.new_empty(one.shape) for one in (heads.q, heads.forecasts))
         _rope_cis[(triton.cdiv(len(q), config.tokens),)](
             *map(strided, heads), rotation, *weights, q, forecasts, *map(strided, (kv.k, kv.v, kv.bias)),

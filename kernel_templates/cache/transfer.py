@@ -11,8 +11,8 @@ import triton.language as tl
 from torch import Tensor
 
 from nosa_tune.kernel_templates.cache.batch import upload
-from nosa_tune.kernel_templates.cache.layout import BLOCK_TOKENS, blocks_for
 from nosa_tune.kernel_templates.cache.pinned import host_empty
+from nosa_tune.kernel_templates.cache.view import BLOCK_TOKENS, blocks_for
 from nosa_tune.kernel_templates.template import Arguments, Config, Cost, Template
 from nosa_tune.kernel_templates.workload import Workload
 from nosa_tune.utils.gpu import Gpu

@@ -5,34 +5,39 @@ order, from that sequence's *first entry* on. Sequences may share homes, since a
 A *page* is one block of one KV head: the unit that attention loads and that offload moves.
 """
 
+import math
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import torch
-import triton
-import triton.language as tl
 from torch import Tensor
+from torch.nn import functional as F
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from nosa_tune.kernel_templates.cache.layout import BLOCK_TOKENS, LOG2_E, WINDOWS_PER_BLOCK, blocks_for
+BLOCK_TOKENS, WINDOW_TOKENS, STRIDE_TOKENS = 64, 32, 16
+WINDOWS_PER_BLOCK = BLOCK_TOKENS // STRIDE_TOKENS
+PARTIAL_CHANNELS = 32  # of InfiniGen's partial keys
+LOG2_E = math.log2(math.e)
 
 
-class Strided(NamedTuple):
-    """A tensor as a kernel's argument, with the strides of its first three axes compiled in."""
-
-    data: tl.tensor
-    block: tl.constexpr
-    head: tl.constexpr
-    row: tl.constexpr
+def blocks_for(tokens: int) -> int:
+    return -(-tokens // BLOCK_TOKENS)
 
 
-def strided(tensor: Tensor) -> Strided:
-    return Strided(tensor, *map(tl.constexpr, tensor.stride()[:3]))
+def windows_seen(length: int) -> int:
+    """The complete windows among a sequence's first `length` tokens."""
+    return max(length // STRIDE_TOKENS - 1, 0)
 
 
-@triton.jit
-def locate(x: Strided, block: tl.tensor, head: tl.tensor, row: tl.tensor = 0) -> tl.tensor:
-    return x.data + (block.to(tl.int64) * x.block + head.to(tl.int64) * x.head + row * x.row)
+def logit_scale(head_dim: int, scale: float | None = None) -> float:
+    """The factor on q·k. Every logit, bias and log-sum-exp in the kernels is in base 2, which the GPU has natively."""
+    return (head_dim**-0.5 if scale is None else scale) * LOG2_E
+
+
+def pool(window_scores: Tensor, blocks: int) -> Tensor:
+    """[..., windows] -> [..., blocks]: block b takes the maximum of windows 4b - 1 to 4b + 3."""
+    padding = (1, WINDOWS_PER_BLOCK * (blocks + 1) - window_scores.shape[-1])
+    padded = F.pad(window_scores, padding, value=-torch.inf)
+    return padded.unfold(-1, WINDOWS_PER_BLOCK + 1, WINDOWS_PER_BLOCK).amax(-1)[..., :blocks]
 
 
 @dataclass(frozen=True)

@@ -8,11 +8,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from nosa_tune.kernel_templates.cache.address import BLOCK, CHANNELS, STRIDE, WINDOW, Strided, locate, strided
 from nosa_tune.kernel_templates.cache.batch import Batch, Piece
 from nosa_tune.kernel_templates.cache.compress import Compress, mean_bias, window_tokens
-from nosa_tune.kernel_templates.cache.layout import BLOCK, BLOCK_TOKENS, CHANNELS, STRIDE, WINDOW
 from nosa_tune.kernel_templates.cache.rope_cis import Heads, HeadWeights, RopeCis, cis_bias, random_projections, rotate
-from nosa_tune.kernel_templates.cache.view import KVView, Strided, locate, strided
+from nosa_tune.kernel_templates.cache.view import BLOCK_TOKENS, KVView
 from nosa_tune.kernel_templates.decode.examples import StepTemplate, typical_step, with_partial_keys
 from nosa_tune.kernel_templates.decode.step import RECENT, RECENT_BLOCKS, Pool, Step, locate_head
 from nosa_tune.kernel_templates.examples import HEAD_SHAPE

@@ -9,8 +9,8 @@ import triton.language as tl
 from torch import Tensor
 
 from nosa_tune.kernel_templates.attention.softmax import absorb, page_logits, start_softmax
-from nosa_tune.kernel_templates.cache.layout import BLOCK, BLOCK_TOKENS, LOG2_E, logit_scale
-from nosa_tune.kernel_templates.cache.view import KVView, Strided, locate, strided
+from nosa_tune.kernel_templates.cache.address import BLOCK, Strided, locate, strided
+from nosa_tune.kernel_templates.cache.view import BLOCK_TOKENS, LOG2_E, KVView, logit_scale
 from nosa_tune.kernel_templates.decode.examples import StepTemplate, cached_keys, typical_step
 from nosa_tune.kernel_templates.decode.selection import random_list
 from nosa_tune.kernel_templates.decode.step import RECENT, RECENT_BLOCKS, Pool, Step, locate_head
@@ -127,7 +127,7 @@ def _reference(
 
 
 class SplitAttention(StepTemplate):
-    config = SplitConfig
+    config, launch, reference = SplitConfig, staticmethod(_launch), staticmethod(_reference)
 
     def starting_points(self) -> list[Config]:
         return [SplitConfig(), SplitConfig(stages=3), SplitConfig(stages=5), SplitConfig(programs=1, stages=7)]
@@ -142,12 +142,6 @@ class StepDense(SplitAttention):
     name = "step_dense"
     depends_on = (*HEAD_SHAPE, "batch", "keys")
 
-    def launch(self, config: SplitConfig, q: Tensor, kv: KVView, step: Step, scale: float, out: Tensor) -> None:
-        _launch(config, q, kv, step, scale, out)
-
-    def reference(self, q: Tensor, kv: KVView, step: Step, scale: float, out: Tensor) -> None:
-        _reference(q, kv, step, scale, out)
-
     def example(self, workload: Workload, device: torch.device) -> Arguments:
         q = randn(workload, device, workload.batch, workload.q_heads, workload.head_dim)
         return q, *typical_step(workload, device), logit_scale(workload.head_dim), torch.empty_like(q)
@@ -161,18 +155,6 @@ class StepAttention(SplitAttention):
 
     name = "step_attention"
     depends_on = (*HEAD_SHAPE, "budget", "batch", "keys")
-
-    def launch(
-        self, config: SplitConfig, q: Tensor, kv: KVView, step: Step, scale: float, out: Tensor,
-        homes: Tensor, pool: Pool | None, slots: Tensor | None,
-    ) -> None:  # fmt: skip
-        _launch(config, q, kv, step, scale, out, homes, pool, slots)
-
-    def reference(
-        self, q: Tensor, kv: KVView, step: Step, scale: float, out: Tensor,
-        homes: Tensor, pool: Pool | None, slots: Tensor | None,
-    ) -> None:  # fmt: skip
-        _reference(q, kv, step, scale, out, homes, pool, slots)
 
     def example(self, workload: Workload, device: torch.device) -> Arguments:
         q, kv, step, scale, out = StepDense().example(workload, device)

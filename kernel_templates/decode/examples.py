@@ -6,8 +6,7 @@ import torch
 from torch import Tensor
 
 from nosa_tune.kernel_templates.cache.batch import Batch, Piece
-from nosa_tune.kernel_templates.cache.layout import BLOCK_TOKENS, PARTIAL_CHANNELS, blocks_for
-from nosa_tune.kernel_templates.cache.view import KVView
+from nosa_tune.kernel_templates.cache.view import BLOCK_TOKENS, PARTIAL_CHANNELS, KVView, blocks_for
 from nosa_tune.kernel_templates.decode.step import Step
 from nosa_tune.kernel_templates.examples import randn, random_cache
 from nosa_tune.kernel_templates.template import Template

@@ -11,22 +11,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from nosa_tune.kernel_templates.cache.layout import (
-    BLOCK,
-    BLOCK_TOKENS,
-    CHANNELS,
-    PARTIAL_CHANNELS,
-    PER_BLOCK,
-    STRIDE,
-    STRIDE_TOKENS,
-    WINDOWS_PER_BLOCK,
-)
-from nosa_tune.kernel_templates.cache.view import KVView, Strided, locate, strided
+from nosa_tune.kernel_templates.cache.address import BLOCK, CHANNELS, PER_BLOCK, STRIDE, Strided, locate, strided
+from nosa_tune.kernel_templates.cache.view import BLOCK_TOKENS, STRIDE_TOKENS, WINDOWS_PER_BLOCK, KVView, pool
 from nosa_tune.kernel_templates.decode.examples import StepTemplate, cached_keys, typical_step, with_partial_keys
 from nosa_tune.kernel_templates.decode.step import RECENT, Step, locate_head, scored_blocks
 from nosa_tune.kernel_templates.examples import randn
 from nosa_tune.kernel_templates.overlap import await_previous, can_overlap
-from nosa_tune.kernel_templates.selection.pooling import pool
 from nosa_tune.kernel_templates.template import Arguments, Config, Cost
 from nosa_tune.kernel_templates.tiles import load_rows
 from nosa_tune.kernel_templates.workload import Workload
@@ -150,5 +140,5 @@ class StepSpeculation(StepTemplate):
         return forecast, *with_partial_keys(workload, kv), step
 
     def cost(self, workload: Workload) -> Cost:
-        elements = cached_keys(workload) * PARTIAL_CHANNELS
+        elements = cached_keys(workload) * CHANNELS.value
         return Cost(flops=2 * elements, bytes=elements * workload.dtype.itemsize)

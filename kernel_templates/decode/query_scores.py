@@ -12,22 +12,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from nosa_tune.kernel_templates.cache.layout import (
-    BLOCK,
-    BLOCK_TOKENS,
-    LOG2_E,
-    PER_BLOCK,
-    STRIDE,
-    STRIDE_TOKENS,
-    WINDOWS_PER_BLOCK,
-    logit_scale,
-)
-from nosa_tune.kernel_templates.cache.view import KVView, Strided, locate, strided
+from nosa_tune.kernel_templates.cache.address import BLOCK, PER_BLOCK, STRIDE, Strided, locate, strided
+from nosa_tune.kernel_templates.cache.view import BLOCK_TOKENS, LOG2_E, WINDOWS_PER_BLOCK, KVView, logit_scale, pool
 from nosa_tune.kernel_templates.decode.examples import StepTemplate, cached_keys, typical_step
 from nosa_tune.kernel_templates.decode.step import RECENT, Step, locate_head, scored_blocks
 from nosa_tune.kernel_templates.examples import HEAD_SHAPE, randn
 from nosa_tune.kernel_templates.overlap import await_previous, can_overlap
-from nosa_tune.kernel_templates.selection.pooling import pool
 from nosa_tune.kernel_templates.template import Arguments, Config, Cost
 from nosa_tune.kernel_templates.tiles import MIN_ROWS, load_rows
 from nosa_tune.kernel_templates.workload import Workload
@@ -134,5 +124,5 @@ class StepScores(StepTemplate):
         return q, *typical_step(workload, device), logit_scale(workload.head_dim), 0
 
     def cost(self, workload: Workload) -> Cost:
-        elements = cached_keys(workload) / STRIDE_TOKENS * workload.head_dim
+        elements = cached_keys(workload) / STRIDE.value * workload.head_dim
         return Cost(flops=2 * elements * workload.group, bytes=elements * workload.dtype.itemsize)

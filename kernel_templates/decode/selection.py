@@ -8,8 +8,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from nosa_tune.kernel_templates.cache.layout import BLOCK, BLOCK_TOKENS, PER_BLOCK, WINDOWS_PER_BLOCK
-from nosa_tune.kernel_templates.cache.view import KVView, Strided, locate, strided
+from nosa_tune.kernel_templates.cache.address import BLOCK, PER_BLOCK, Strided, locate, strided
+from nosa_tune.kernel_templates.cache.view import BLOCK_TOKENS, WINDOWS_PER_BLOCK, KVView
 from nosa_tune.kernel_templates.decode.examples import StepTemplate, cached_keys, typical_step
 from nosa_tune.kernel_templates.decode.step import Listed, Step, locate_head
 from nosa_tune.kernel_templates.overlap import await_previous, can_overlap

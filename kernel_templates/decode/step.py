@@ -11,8 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from nosa_tune.kernel_templates.cache.batch import upload
-from nosa_tune.kernel_templates.cache.layout import BLOCK_TOKENS
-from nosa_tune.kernel_templates.cache.view import KVView
+from nosa_tune.kernel_templates.cache.view import BLOCK_TOKENS, KVView
 
 RECENT_BLOCKS = 2  # a token's own and the one before: between them they hold every unfinished window
 RECENT = tl.constexpr(RECENT_BLOCKS)

@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 from torch.nn import functional as F
 
-from nosa_tune.kernel_templates.cache.layout import LOG2_E
+from nosa_tune.kernel_templates.cache.view import LOG2_E
 
 MINUS_LOG2_E = tl.constexpr(-LOG2_E)
 

@@ -1,27 +1,30 @@
 """Block scores. Heads are summed and windows pooled in registers, so no token x window matrix reaches memory."""
 
+from dataclasses import dataclass
+from typing import Literal
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from nosa_tune.kernel_templates.cache.address import BLOCK, PER_BLOCK
 from nosa_tune.kernel_templates.cache.batch import Batch, load_query_block
-from nosa_tune.kernel_templates.cache.layout import (
-    BLOCK,
+from nosa_tune.kernel_templates.cache.view import (
     BLOCK_TOKENS,
     LOG2_E,
-    PER_BLOCK,
     STRIDE_TOKENS,
     WINDOWS_PER_BLOCK,
+    pool,
     windows_seen,
 )
-from nosa_tune.kernel_templates.examples import positions_seen, query_bytes
+from nosa_tune.kernel_templates.examples import attention_inputs, positions_seen, query_bytes
 from nosa_tune.kernel_templates.selection.budget import Budget
-from nosa_tune.kernel_templates.selection.pooling import pool
-from nosa_tune.kernel_templates.template import Cost
+from nosa_tune.kernel_templates.template import Arguments, Config, Cost, Template
 from nosa_tune.kernel_templates.tiles import load_rows
 from nosa_tune.kernel_templates.workload import Workload
+from nosa_tune.utils.gpu import Gpu
 
 
 @triton.jit(do_not_specialize=["budget_total", "budget_local"])
@@ -69,15 +72,9 @@ def scores_shape(kv_heads: int, batch: Batch) -> tuple[int, int, int]:
 
 
 def launch_block_scores(
-    q: Tensor,
-    windows: Tensor,
-    batch: Batch,
-    budget: Budget,
-    lse: Tensor | None,
-    scale: float,
-    blocks: int,
+    q: Tensor, windows: Tensor, batch: Batch, budget: Budget, lse: Tensor | None, scale: float, blocks: int,
     **options: int,
-) -> Tensor:
+) -> Tensor:  # fmt: skip
     scores = q.new_empty(scores_shape(windows.shape[1], batch), dtype=torch.float32)
     q_tiles = TensorDescriptor.from_tensor(q.flatten(1), [BLOCK_TOKENS, q.shape[2]])
     _block_scores[(triton.cdiv(batch.blocks, blocks - 1), len(batch.table), windows.shape[1])](
@@ -96,9 +93,8 @@ def reference_scores(q: Tensor, windows: Tensor, batch: Batch, budget: Budget, s
             if piece.stop <= budget.total * BLOCK_TOKENS:
                 continue
             keys = windows[piece.first_entry * WINDOWS_PER_BLOCK :][: windows_seen(piece.stop)].float()
-            grouped = q[part_rows][rows].float().unflatten(1, (windows.shape[1], -1)) * (
-                1.0 if scale is None else scale / LOG2_E
-            )
+            grouped = q[part_rows][rows].float().unflatten(1, (windows.shape[1], -1))
+            grouped = grouped if scale is None else grouped * (scale / LOG2_E)
             by_window, positions = torch.einsum("tghd,wgd->gthw", grouped, keys), part.positions[rows, None, None]
             if scale is not None:
                 first = windows_seen(piece.start + 1)  # that a token may not see
@@ -116,3 +112,35 @@ def scoring_cost(workload: Workload, heads: int) -> Cost:
     keys = positions_seen(workload)
     moved = query_bytes(workload) * heads / workload.q_heads + 4 * workload.kv_heads * keys / BLOCK_TOKENS
     return Cost(flops=2 * keys / STRIDE_TOKENS * heads * workload.head_dim, bytes=moved)
+
+
+@dataclass(frozen=True)
+class ForecastScoresConfig(Config):
+    blocks: Literal[16, 32, 64] = 32
+    warps: Literal[4, 8] = 8
+
+    def flaw(self, workload: Workload, gpu: Gpu) -> str | None:
+        return "the products do not fit the registers" if self.blocks > 8 * self.warps else None
+
+
+class ForecastScores(Template):
+    """SparDA's scores. Takes the forecast [tokens, kv_heads, head_dim], and returns scores as `QueryScores` does."""
+
+    name = "forecast_scores"
+    config = ForecastScoresConfig
+    depends_on = ("kv_heads", "head_dim", "budget", "tokens", "keys")
+
+    def launch(
+        self, config: ForecastScoresConfig, forecast: Tensor, windows: Tensor, batch: Batch, budget: Budget
+    ) -> Tensor:
+        return launch_block_scores(forecast, windows, batch, budget, None, 1.0, config.blocks, num_warps=config.warps)
+
+    def reference(self, forecast: Tensor, windows: Tensor, batch: Batch, budget: Budget) -> Tensor:
+        return reference_scores(forecast, windows, batch, budget, None)
+
+    def example(self, workload: Workload, device: torch.device) -> Arguments:
+        q, kv, batch = attention_inputs(workload, device)
+        return q[:, : kv.heads].contiguous(), kv.gathered_windows(), batch, workload.budget
+
+    def cost(self, workload: Workload) -> Cost:
+        return scoring_cost(workload, workload.kv_heads)

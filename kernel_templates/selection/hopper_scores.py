@@ -12,8 +12,8 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
+from nosa_tune.kernel_templates.cache.address import BLOCK, PER_BLOCK, STRIDE
 from nosa_tune.kernel_templates.cache.batch import load_query_block
-from nosa_tune.kernel_templates.cache.layout import BLOCK, PER_BLOCK, STRIDE
 from nosa_tune.kernel_templates.hopper import load_tile, mma_layout, new_barriers, retire
 from nosa_tune.utils.fingerprint import settle_cache_keys
 

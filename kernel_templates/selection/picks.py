@@ -14,8 +14,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from nosa_tune.kernel_templates.cache.address import BLOCK
 from nosa_tune.kernel_templates.cache.batch import Batch, load_query_block
-from nosa_tune.kernel_templates.cache.layout import BLOCK, BLOCK_TOKENS
+from nosa_tune.kernel_templates.cache.view import BLOCK_TOKENS
 from nosa_tune.kernel_templates.examples import positions_seen, random_cache, typical_batch
 from nosa_tune.kernel_templates.selection.block_scores import scores_shape
 from nosa_tune.kernel_templates.selection.budget import Budget

@@ -7,11 +7,14 @@ from dataclasses import dataclass
 from typing import Literal
 
 import torch
+import triton
+import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from nosa_tune.kernel_templates.cache.address import PER_BLOCK, STRIDE
 from nosa_tune.kernel_templates.cache.batch import Batch
-from nosa_tune.kernel_templates.cache.layout import WINDOWS_PER_BLOCK, logit_scale
+from nosa_tune.kernel_templates.cache.view import WINDOWS_PER_BLOCK, logit_scale
 from nosa_tune.kernel_templates.examples import HEAD_SHAPE, attention_inputs
 from nosa_tune.kernel_templates.selection.block_scores import (
     launch_block_scores,
@@ -20,9 +23,8 @@ from nosa_tune.kernel_templates.selection.block_scores import (
     scoring_cost,
 )
 from nosa_tune.kernel_templates.selection.budget import Budget
-from nosa_tune.kernel_templates.selection.normaliser import normaliser
 from nosa_tune.kernel_templates.template import Arguments, Config, Cost, Template
-from nosa_tune.kernel_templates.tiles import Tile, gluon_flaw
+from nosa_tune.kernel_templates.tiles import Tile, gluon_flaw, load_rows, locate_tile, out_of_range
 from nosa_tune.kernel_templates.workload import Workload
 from nosa_tune.utils.gpu import Gpu
 
@@ -44,6 +46,48 @@ class QueryScoresConfig(Config):
         rows = self.rows + self.stages * self.windows
         too_large = rows * workload.head_dim * workload.dtype.itemsize > gpu.shared_memory
         return "the tiles do not fit shared memory" if too_large else None
+
+
+@triton.jit
+def _shifted_sums(
+    queries: tl.tensor, windows: tl.tensor_descriptor, first: tl.tensor, column: tl.tensor,
+    start: tl.tensor, seen: tl.tensor, scale: float, top: tl.tensor, total: tl.tensor, WINDOWS: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
+    """Adds windows from `start` up to each row's `seen` to `total`, which stands for total * 2 ** top."""
+    for window in tl.range(start, tl.max(seen), WINDOWS, num_stages=1):
+        logits = tl.dot(queries, windows.load([first + window, column]).T) * scale
+        logits = tl.where(window + tl.arange(0, WINDOWS)[None, :] < seen[:, None], logits, -float("inf"))
+        new_top = tl.maximum(top, tl.max(logits, 1))
+        total = total * tl.exp2(top - new_top) + tl.sum(tl.exp2(logits - new_top[:, None]), 1)
+        top = new_top
+    return top, total
+
+
+@triton.jit(do_not_specialize=["budget_total"])
+def normaliser(
+    q: tl.tensor, windows: tl.tensor_descriptor, lse: tl.tensor, table: tl.tensor, scale: float, budget_total: int,
+    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr,
+    TOKENS: tl.constexpr, HEADS: tl.constexpr, WINDOWS: tl.constexpr,
+) -> None:  # fmt: skip
+    """The first pass. One program: a tile's log-sum-exps. `windows` is [all windows, KV_HEADS * DIM]."""
+    _, own, first_entry, occupied, rows, positions, real = locate_tile(table, KV_HEADS, GROUP, TOKENS, HEADS)
+    if not occupied or own < budget_total:
+        return
+    queries = load_rows(q, rows, DIM, False)
+    first, column = first_entry * PER_BLOCK, tl.program_id(1) * DIM
+    seen = (positions + 1) // STRIDE - 1
+
+    # Whole tiles that every row sees need no mask, and ordinary logits need no running maximum.
+    start = (own * PER_BLOCK - 1) // WINDOWS * WINDOWS
+    total = tl.zeros([TOKENS * HEADS], tl.float32)
+    for window in range(0, start, WINDOWS):
+        total += tl.sum(tl.exp2(tl.dot(queries, windows.load([first + window, column]).T) * scale), 1)
+
+    top = tl.zeros_like(total)
+    if out_of_range(total):  # extreme logits, or no whole tile: the careful loop takes every window
+        start, top, total = 0, top - float("inf"), tl.zeros_like(total)
+    top, total = _shifted_sums(queries, windows, first, column, start, seen, scale, top, total, WINDOWS)
+    tl.store(lse + rows, top + tl.log2(total), real)
 
 
 class QueryScores(Template):

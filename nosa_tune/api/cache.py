@@ -13,7 +13,7 @@ from nosa_tune.engine.engine import Engine
 from nosa_tune.engine.memory import check_cache_fits
 from nosa_tune.engine.request import Token
 from nosa_tune.errors import InputError
-from nosa_tune.kernel_templates.cache.layout import blocks_for
+from nosa_tune.kernel_templates.cache.view import blocks_for
 from nosa_tune.kv_cache.contents import Contents
 from nosa_tune.kv_cache.file import write_cache
 from nosa_tune.kv_cache.storage import Storage, with_room

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 
 from nosa_tune.api.model import Model
-from nosa_tune.api.options import parse_budget, parse_dtype, parse_quantization
+from nosa_tune.api.options import default_model, parse_budget, parse_dtype, parse_quantization
 from nosa_tune.api.prompts import Prompts
 from nosa_tune.checkpoint.architecture import Architecture
 from nosa_tune.checkpoint.source import PathLike, Source
@@ -54,9 +54,8 @@ def load(
         revision: a hub id's branch, tag or commit.
         quantization: "fp8" makes the layers' products faster and their weights smaller, at some loss of accuracy.
     """
-    chosen, device = None if method is None else parse_method(method), parse_device(device)
-    source = Source(os.fspath(model), indexer, rope_theta, revision, parse_quantization(quantization, Gpu.of(device)))
-    dtype = parse_dtype(dtype, device)
+    chosen = None if method is None else parse_method(method)
+    source, dtype, device = resolve(model, indexer, rope_theta, revision, quantization, dtype, device)
     given = parse_budget(budget)
     vocab = source.describe(given, open_weights=False)[0].vocab  # a bad config is refused before any download
     ids = None if calibration is None else Prompts.parse([calibration], None, vocab).sequences[0]
@@ -73,6 +72,17 @@ def load(
         source=Source(source.name, revision=revision),  # a new one, which keeps no weight file mapped
         warn_above=math.inf if source.is_preset or rope_theta else shape.trained_length,
     )
+
+
+def resolve(
+    model: PathLike | None, indexer: PathLike | None, rope_theta: float | None, revision: str | None,
+    quantization: str | None, dtype: torch.dtype | str | None, device: torch.device | str | None,
+) -> tuple[Source, torch.dtype, torch.device]:  # fmt: skip
+    """`load`'s options, checked and with their defaults. Nothing is read yet."""
+    device = parse_device(device)
+    name = os.fspath(default_model(device) if model is None else model)
+    quantization = parse_quantization(quantization, Gpu.of(device))
+    return Source(name, indexer, rope_theta, revision, quantization), parse_dtype(dtype, device), device
 
 
 def read_weights(

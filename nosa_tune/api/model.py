@@ -26,7 +26,7 @@ from nosa_tune.engine.memory import check_cache_fits
 from nosa_tune.engine.request import Request, Token
 from nosa_tune.engine.runner import Runner, joined
 from nosa_tune.errors import InputError
-from nosa_tune.kernel_templates.cache.layout import blocks_for
+from nosa_tune.kernel_templates.cache.view import blocks_for
 from nosa_tune.kv_cache.contents import Contents
 from nosa_tune.kv_cache.file import read_cache
 from nosa_tune.utils.arguments import check_count, check_length
@@ -68,16 +68,9 @@ class Model:
     """A loaded model. `nosa_tune.load` makes one."""
 
     def __init__(
-        self,
-        name: str,
-        engine: Engine,
-        dispatcher: Dispatcher,
-        *,
-        strict: bool,
-        random_weights: bool,
-        warn_above: float = math.inf,
-        source: Source | None = None,
-    ) -> None:
+        self, name: str, engine: Engine, dispatcher: Dispatcher, *, strict: bool, random_weights: bool,
+        warn_above: float = math.inf, source: Source | None = None,
+    ) -> None:  # fmt: skip
         self.name, self.random_weights, self._warn_above = name, random_weights, warn_above
         # These are for nosa-tune's other packages, and are not public.
         self.engine, self.runner = engine, Runner(engine, dispatcher, strict=strict)
@@ -97,13 +90,9 @@ class Model:
         return self.vocabulary.tokenizer
 
     def prefill(
-        self,
-        input_ids: TokenIds,
-        *,
-        attention_mask: Tensor | None = None,
-        cache: Cache | None = None,
+        self, input_ids: TokenIds, *, attention_mask: Tensor | None = None, cache: Cache | None = None,
         logits_to_keep: int | Tensor = 1,
-    ) -> PrefillOutput:
+    ) -> PrefillOutput:  # fmt: skip
         """Reads the prompts, or with `cache` their new tokens only, and returns the logits and the cache.
 
         `input_ids` is a [batch, length] tensor, padded on either side if it has an `attention_mask`, or a list of
@@ -120,14 +109,9 @@ class Model:
         return PrefillOutput(logits, cache, plan, self.random_weights, self.quantization)
 
     def generate(
-        self,
-        input_ids: TokenIds | None = None,
-        *,
-        attention_mask: Tensor | None = None,
-        cache: Cache | None = None,
-        on_token: OnToken | None = None,
-        **options: Unpack[Options],
-    ) -> list[list[int]]:
+        self, input_ids: TokenIds | None = None, *, attention_mask: Tensor | None = None, cache: Cache | None = None,
+        on_token: OnToken | None = None, **options: Unpack[Options],
+    ) -> list[list[int]]:  # fmt: skip
         """Reads the prompts as `prefill` does, and returns each sequence's new tokens, with any stop last.
 
         With `cache` the prompts may be left out. It then holds the new tokens too, or on an error is left as it was.
@@ -146,13 +130,9 @@ class Model:
         return new_ids
 
     def stream(
-        self,
-        input_ids: TokenIds | None = None,
-        *,
-        attention_mask: Tensor | None = None,
-        cache: Cache | None = None,
+        self, input_ids: TokenIds | None = None, *, attention_mask: Tensor | None = None, cache: Cache | None = None,
         **options: Unpack[Options],
-    ) -> Generator[Token, None, None]:
+    ) -> Generator[Token, None, None]:  # fmt: skip
         """As `generate`, token by token. If it is left early, the cache holds the tokens that it has given."""
         cache, sequences = self._prompts(input_ids, attention_mask, cache)
         request = request_for(self.engine, self.vocabulary, len(sequences), **options)
@@ -235,9 +215,8 @@ class Model:
         self, messages: Any, cache: Cache | None, given: Mapping[str, Any]
     ) -> tuple[Cache, Request, list[np.ndarray]]:
         variables = {name: value for name, value in given.items() if name not in Options.__annotations__}
-        ids = [
-            self.vocabulary.encode_chat(one, **variables) for one in (messages if _is_batch(messages) else [messages])
-        ]
+        conversations = messages if _is_batch(messages) else [messages]
+        ids = [self.vocabulary.encode_chat(one, **variables) for one in conversations]
         cache, sequences = self._prompts(ids, None, cache)
         options = {"max_new_tokens": CHAT_TOKENS} | {name: given[name] for name in given.keys() - variables.keys()}
         return (
@@ -280,9 +259,8 @@ class Model:
 
     def __repr__(self) -> str:
         note = f", in {self.quantization}" * bool(self.quantization) + f"; {RANDOM_NOTE}" * self.random_weights
-        return (
-            f"<Model {self.name}: {self.method}, offload={self.offload}, budget {self.budget}, on {self.device}{note}>"
-        )
+        settings = f"{self.method}, offload={self.offload}, budget {self.budget}"
+        return f"<Model {self.name}: {settings}, on {self.device}{note}>"
 
 
 def _is_batch(messages: Any) -> bool:

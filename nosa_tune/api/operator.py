@@ -15,16 +15,10 @@ from nosa_tune.utils.gpu import computing_on
 
 
 def sparse_attention(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    cis: Tensor | None = None,
-    *,
-    budget: Budget | str = Budget.RELEASE,
-    scale: float | None = None,
-    cu_seqlens_q: Tensor | Sequence[int] | None = None,
+    q: Tensor, k: Tensor, v: Tensor, cis: Tensor | None = None, *, budget: Budget | str = Budget.RELEASE,
+    scale: float | None = None, cu_seqlens_q: Tensor | Sequence[int] | None = None,
     cu_seqlens_k: Tensor | Sequence[int] | None = None,
-) -> Tensor:
+) -> Tensor:  # fmt: skip
     """NOSA's causal sparse attention. Returns a tensor shaped like q.
 
     q is [batch, queries, q_heads, head_dim]; k and v are [batch, keys, kv_heads, head_dim], after RoPE; cis is
@@ -55,12 +49,11 @@ def _sparse_attention(
     if not q.numel():
         return q.new_empty(q.shape)
     budget = Budget(total=sizes[0], select=sizes[1], local=sizes[2], init=sizes[3])
+    budget = budget.by_query_only() if cis is None else budget
     with computing_on(q.device):
         paged = PagedKeys(len(keys), k)
         paged.append(k.flatten(0, -3), v.flatten(0, -3), None if cis is None else cis.flatten(0, -2), keys)
-        return paged.attend(q.flatten(0, -3), queries, budget.by_query_only() if cis is None else budget, scale).view(
-            q.shape
-        )
+        return paged.attend(q.flatten(0, -3), queries, budget, scale).view(q.shape)
 
 
 @_sparse_attention.register_fake
@@ -75,13 +68,7 @@ def _lengths(
     if (cu_seqlens_q is None) != (cu_seqlens_k is None):
         raise InputError("cu_seqlens_q and cu_seqlens_k go together")
     rank = 4 if cu_seqlens_q is None else 3
-    if (
-        q.ndim != rank
-        or k.ndim != rank
-        or k.shape != v.shape
-        or q.shape[:-3] != k.shape[:-3]
-        or q.shape[-1] != k.shape[-1]
-    ):
+    if {q.ndim, k.ndim} != {rank} or k.shape != v.shape or (q.shape[:-3], q.shape[-1]) != (k.shape[:-3], k.shape[-1]):
         layout = "[batch, length, heads, head_dim]" if rank == 4 else "[tokens, heads, head_dim]"
         raise InputError(f"q, k and v must be {layout}, but are {list(q.shape)}, {list(k.shape)} and {list(v.shape)}")
     if cis is not None and cis.shape != k.shape[:-1]:
@@ -95,13 +82,8 @@ def _lengths(
         if edges is None:
             return [tensor.shape[1]] * len(tensor)
         edges = edges.cpu()
-        if (
-            edges.ndim != 1
-            or edges.is_floating_point()
-            or edges[:1].tolist() != [0]
-            or edges[-1] != len(tensor)
-            or (edges.diff() < 0).any()
-        ):
+        is_list = edges.ndim == 1 and not edges.is_floating_point()
+        if not is_list or edges[:1].tolist() != [0] or edges[-1] != len(tensor) or (edges.diff() < 0).any():
             raise InputError(f"cu_seqlens must be integers that rise from 0 to the {len(tensor)} packed tokens")
         return edges.diff().tolist()
 

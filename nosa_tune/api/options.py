@@ -1,14 +1,18 @@
-"""The options that `load`, `tune` and the commands share, checked and put into one form."""
+"""The options that `load`, `tune` and the commands share, and their defaults: on a GPU, the published table's."""
+
+from collections.abc import Sequence
 
 import numpy as np
 import torch
 import triton
 
 from nosa_tune.dispatch.kernels import launches_kernels
+from nosa_tune.engine.methods import METHODS, parse_method
 from nosa_tune.errors import InputError
 from nosa_tune.kernel_templates.linear.scaled import FIRST_ARCH
 from nosa_tune.kernel_templates.selection.budget import Budget
 from nosa_tune.kernel_templates.workload import dtype_name
+from nosa_tune.utils.arguments import listed
 from nosa_tune.utils.gpu import Gpu
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
@@ -55,3 +59,20 @@ def parse_quantization(name: str | None, gpu: Gpu) -> str:
 
 def default_model(device: torch.device) -> str:
     return "nosa-8b" if device.type == "cuda" else "tiny"
+
+
+Row = tuple[str, bool]  # a method, with offload or not
+
+BATCH = 4
+LENGTHS = (32768, 65536, 98304, 131072)
+
+
+def default_lengths(device: torch.device) -> list[int]:
+    return list(LENGTHS) if device.type == "cuda" else [512]
+
+
+def table_rows(methods: Sequence[str] | None, offload: bool | None) -> list[Row]:
+    """Every method by default, each with or without offload as is usual for it unless `offload` says."""
+    chosen = METHODS.values() if methods is None else map(parse_method, listed(methods))
+    rows = ((one.name, usual if offload is None else offload) for one in chosen for usual in one.usual_offloads)
+    return list(dict.fromkeys(rows))

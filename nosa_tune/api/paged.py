@@ -13,7 +13,7 @@ from nosa_tune.dispatch.dispatcher import Dispatcher
 from nosa_tune.dispatch.kernels import Kernels
 from nosa_tune.kernel_templates.attention.softmax import new_tally
 from nosa_tune.kernel_templates.cache.batch import Batch, Piece
-from nosa_tune.kernel_templates.cache.layout import logit_scale
+from nosa_tune.kernel_templates.cache.view import logit_scale
 from nosa_tune.kernel_templates.selection.budget import Budget
 from nosa_tune.kernel_templates.workload import Workload
 from nosa_tune.kv_cache.storage import Layout, Storage

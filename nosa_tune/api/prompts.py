@@ -74,9 +74,8 @@ def parse_pairs(contexts: Any, continuations: Any, vocab: int) -> tuple[list[np.
     firsts, seconds = Prompts.parse(contexts, None, vocab).sequences, _rows(continuations, "continuations")
     if len(firsts) != len(seconds):
         raise InputError(f"there are {len(firsts)} contexts, but {len(seconds)} continuations")
-    whole = [
-        np.concatenate([first, second]) if len(second) else first for first, second in zip(firsts, seconds, strict=True)
-    ]
+    pairs = zip(firsts, seconds, strict=True)
+    whole = [np.concatenate([first, second]) if len(second) else first for first, second in pairs]
     return Prompts.parse(whole, None, vocab).sequences, list(map(len, seconds))
 
 

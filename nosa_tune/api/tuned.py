@@ -1,14 +1,14 @@
 """`nosa_tune.TunedKernel`: one template, launched with the config that the dispatcher chooses."""
 
-import os
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 
 from nosa_tune.api.custom import TemplateLike, find_template, sized
-from nosa_tune.api.options import default_model, parse_budget, parse_dtype
-from nosa_tune.checkpoint.source import PathLike, Source
+from nosa_tune.api.loading import resolve
+from nosa_tune.api.options import parse_budget
+from nosa_tune.checkpoint.source import PathLike
 from nosa_tune.dispatch.dispatcher import Dispatcher
 from nosa_tune.dispatch.kernels import launches_kernels
 from nosa_tune.dispatch.plan import Choice
@@ -16,7 +16,7 @@ from nosa_tune.errors import NotTunedError
 from nosa_tune.kernel_templates.selection.budget import Budget
 from nosa_tune.kernel_templates.workload import Workload
 from nosa_tune.utils.arguments import check_count
-from nosa_tune.utils.gpu import Gpu, parse_device
+from nosa_tune.utils.gpu import Gpu
 from nosa_tune.utils.text import pairs
 
 
@@ -24,20 +24,12 @@ class TunedKernel:
     """The options are `load`'s. Only the model's config is read, for its shape, and the database is read once."""
 
     def __init__(
-        self,
-        template: TemplateLike,
-        model: PathLike | None = None,
-        *,
-        budget: Budget | str | None = None,
-        device: torch.device | str | None = None,
-        dtype: torch.dtype | str | None = None,
-        db: PathLike | None = None,
-        strict: bool = False,
-        revision: str | None = None,
-    ) -> None:
-        self.template, self.device = find_template(template), parse_device(device)
-        self.dtype, self._strict = parse_dtype(dtype, self.device), strict
-        source = Source(default_model(self.device) if model is None else os.fspath(model), revision=revision)
+        self, template: TemplateLike, model: PathLike | None = None, *, budget: Budget | str | None = None,
+        device: torch.device | str | None = None, dtype: torch.dtype | str | None = None, db: PathLike | None = None,
+        strict: bool = False, revision: str | None = None,
+    ) -> None:  # fmt: skip
+        self.template, self._strict = find_template(template), strict
+        source, self.dtype, self.device = resolve(model, None, None, revision, None, dtype, device)
         self._shape, self._budget = source.describe(parse_budget(budget), open_weights=False)
         self._dispatcher, self._choices = Dispatcher.open(Gpu.of(self.device), db), dict[Workload, Choice]()
 

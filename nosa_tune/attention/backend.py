@@ -12,9 +12,8 @@ from nosa_tune.dispatch.plan import Choice
 from nosa_tune.dispatch.schedule import Schedule, ScheduleConfig, Templates
 from nosa_tune.kernel_templates.attention.softmax import new_tally
 from nosa_tune.kernel_templates.cache.batch import Batch
-from nosa_tune.kernel_templates.cache.layout import logit_scale
-from nosa_tune.kernel_templates.cache.view import KVView
-from nosa_tune.kernel_templates.decode.step import Pool, Step
+from nosa_tune.kernel_templates.cache.view import KVView, logit_scale
+from nosa_tune.kernel_templates.decode.step import Step
 from nosa_tune.kernel_templates.examples import attention_inputs
 from nosa_tune.kernel_templates.template import Config, Rehearsal, Tunable
 from nosa_tune.kernel_templates.workload import Workload
@@ -41,20 +40,12 @@ class Backend(ABC):
     def templates(self, workload: Workload, offload: bool, schedule: ScheduleConfig | None) -> Templates:
         """All that a prefill with this schedule launches or, with none, a decode step."""
 
-    def summary(self, head_dim: int, dtype: torch.dtype) -> Tensor | None:
-        """Like what it needs for each page in the view's `summaries`, on the `meta` device."""
-        return None
-
     def chunks(self, kernels: Kernels, batch: Batch) -> list[tuple[slice, Batch]]:
         """The parts of a long batch that it takes best at a time, with their rows."""
         return batch.split(kernels.plan.schedule.chunk)
 
     def summarise(self, context: Context, batch: Batch) -> None:
         """Sees every token that a prefill adds, even one whose query is never attended."""
-        return
-
-    def summarise_step(self, context: Context, step: Step, pool: Pool | None = None) -> None:
-        """The same for a step, beyond the windows that `Append` keeps."""
         return
 
     @abstractmethod

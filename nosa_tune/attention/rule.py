@@ -12,8 +12,7 @@ from nosa_tune.attention.scorers import Score, Scorer
 from nosa_tune.dispatch.schedule import Templates
 from nosa_tune.errors import InputError
 from nosa_tune.kernel_templates.cache.batch import Batch
-from nosa_tune.kernel_templates.cache.layout import BLOCK_TOKENS, blocks_for
-from nosa_tune.kernel_templates.cache.view import KVView
+from nosa_tune.kernel_templates.cache.view import BLOCK_TOKENS, KVView, blocks_for
 from nosa_tune.kernel_templates.decode.step import Step
 from nosa_tune.kernel_templates.selection.block_scores import scores_shape
 from nosa_tune.kernel_templates.template import template_of
@@ -53,7 +52,7 @@ class RuleScorer(Scorer):
             raise InputError(f"{name} is not a nosa_tune.Rule")
         scorer = cls(rule)
         try:  # on the `meta` device, which also catches whatever would wait for the GPU
-            summaries = scorer.summary(64, torch.bfloat16).expand(3, 5, *scorer.summary(64, torch.bfloat16).shape)
+            summaries = (one := scorer.summary(64, torch.bfloat16)).expand(3, 5, *one.shape)
             score = next((template_of(kind).reference for kind in scorer.templates("prefill")), rule.score)
             shape = score(summaries.new_empty(3, 7, 2, 64, dtype=torch.bfloat16), summaries).shape
         except Exception as error:

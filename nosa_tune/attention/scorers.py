@@ -13,7 +13,7 @@ from nosa_tune.kernel_templates.cache.view import KVView
 from nosa_tune.kernel_templates.decode.forecasts import StepForecast
 from nosa_tune.kernel_templates.decode.query_scores import StepScores
 from nosa_tune.kernel_templates.decode.step import Step
-from nosa_tune.kernel_templates.selection.forecast import ForecastScores
+from nosa_tune.kernel_templates.selection.block_scores import ForecastScores
 from nosa_tune.kernel_templates.selection.query import QueryScores
 from nosa_tune.kernel_templates.workload import Phase
 
@@ -33,6 +33,7 @@ class Scorer(ABC):
         """As `Step.new_scores`."""
 
     def summary(self, head_dim: int, dtype: torch.dtype) -> Tensor | None:
+        """Like what it keeps for each page in the view's `summaries`, on the `meta` device."""
         return None
 
     def summarise(self, kv: KVView, keys: Callable[[], tuple[Tensor, Tensor]]) -> None:

@@ -18,7 +18,7 @@ from nosa_tune.kernel_templates.attention.per_token import PerToken, Tail, Token
 from nosa_tune.kernel_templates.attention.reference import Partials
 from nosa_tune.kernel_templates.cache.batch import Batch
 from nosa_tune.kernel_templates.cache.compress import Compress
-from nosa_tune.kernel_templates.cache.layout import BLOCK_TOKENS
+from nosa_tune.kernel_templates.cache.view import BLOCK_TOKENS
 from nosa_tune.kernel_templates.decode.attention import StepAttention
 from nosa_tune.kernel_templates.decode.selection import StepSelection
 from nosa_tune.kernel_templates.decode.step import RECENT_BLOCKS, Listed, Pool, Step
@@ -52,9 +52,6 @@ class SparseBackend(Backend):
             return StepSelection, StepAttention, *self.scorer.templates("decode")
         return self.schedule.templates(schedule, workload)
 
-    def summary(self, head_dim: int, dtype: torch.dtype) -> Tensor | None:
-        return self.scorer.summary(head_dim, dtype)
-
     def chunks(self, kernels: Kernels, batch: Batch) -> list[tuple[slice, Batch]]:
         return batch.split(min(kernels.plan.schedule.chunk, MOST_QUERIES))
 
@@ -64,12 +61,12 @@ class SparseBackend(Backend):
         self.scorer.summarise(kv, lambda: (homes := kv.block_table[batch.filled_entries], kv.k[homes]))
 
     def summarise_step(self, context: Context, step: Step, pool: Pool | None = None) -> None:
+        """What a rule keeps of each token's own block. `Append` has seen to the windows."""
+
         def own_blocks() -> tuple[Tensor, Tensor]:
             own = step.positions // BLOCK_TOKENS
-            homes, sequences = (
-                context.kv.block_table[step.first_entries + own],
-                torch.arange(len(own), device=own.device),
-            )
+            homes = context.kv.block_table[step.first_entries + own]
+            sequences = torch.arange(len(own), device=own.device)
             return homes, pool.pages[sequences, :, own % RECENT_BLOCKS, 0] if pool else context.kv.k[homes]
 
         self.scorer.summarise(context.kv, own_blocks)
@@ -77,11 +74,8 @@ class SparseBackend(Backend):
     def prefill(self, context: Context, q: Tensor, batch: Batch, out: Tensor, forecast: Tensor | None = None) -> Tensor:
         """Blocks are scored by `forecast` if it is given, else by q."""
         kernels, kv, scale, tally = context
-        schedule, budget, scored = (
-            cast(SparseConfig, kernels.plan.schedule),
-            kernels.budget,
-            q if forecast is None else forecast,
-        )
+        schedule, budget = cast(SparseConfig, kernels.plan.schedule), kernels.budget
+        scored = q if forecast is None else forecast
         score, importance = cache(partial(self.scorer.for_prefill, context)), kv.block_importance()
         for rows, span in batch.split(_span_size(schedule, budget, q[0].nbytes, 4 * kv.heads * batch.blocks)):
             tails = has_tails(span, budget)
@@ -98,6 +92,7 @@ class SparseBackend(Backend):
         return out
 
     def step(self, context: Context, q: Tensor, step: Step, out: Tensor) -> None:
+        self.summarise_step(context, step)
         self.attend(context, q, step, out, self.select(context, self.scorer.step(context, q, step), step))
 
     def select(self, context: Context, scores: Tensor, step: Step) -> Listed:

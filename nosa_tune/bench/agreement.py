@@ -11,7 +11,7 @@ from nosa_tune.api.model import Model
 from nosa_tune.db.records import Amount
 from nosa_tune.dispatch.kernels import Kernels
 from nosa_tune.kernel_templates.cache.batch import Batch
-from nosa_tune.kernel_templates.cache.layout import BLOCK_TOKENS
+from nosa_tune.kernel_templates.cache.view import BLOCK_TOKENS
 from nosa_tune.kernel_templates.selection.budget import Budget
 from nosa_tune.kernel_templates.selection.picks import Picks, Selection
 

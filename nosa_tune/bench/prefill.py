@@ -16,7 +16,7 @@ from msgspec import Meta
 from nosa_tune.api.cache import Cache
 from nosa_tune.api.loading import read_weights
 from nosa_tune.api.model import Model
-from nosa_tune.api.table import BATCH, Row
+from nosa_tune.api.options import BATCH, Row
 from nosa_tune.bench.agreement import Agreement, agreement_if_arranged
 from nosa_tune.bench.published import H100_FLOPS, flops_per_token, published
 from nosa_tune.checkpoint.source import Source
@@ -27,8 +27,8 @@ from nosa_tune.engine.engine import Engine
 from nosa_tune.engine.memory import check_cache_fits
 from nosa_tune.engine.methods import parse_method
 from nosa_tune.engine.methods.method import Method
-from nosa_tune.kernel_templates.cache.layout import blocks_for
 from nosa_tune.kernel_templates.cache.pinned import pinned_bytes
+from nosa_tune.kernel_templates.cache.view import blocks_for
 from nosa_tune.kernel_templates.selection.budget import Budget
 from nosa_tune.kv_cache.storage import Storage
 from nosa_tune.utils.gpu import Gpu
@@ -113,9 +113,8 @@ class Bench:
         db: Path | None, *, strict: bool = False, commit: str = "",
     ) -> "Bench":  # fmt: skip
         shape, budget = source.describe(budget, open_weights=True)
-        weights = read_weights(
-            source, shape, dtype, device, forecasts=any(parse_method(name).forecasts for name, _ in rows)
-        )
+        forecasts = any(parse_method(name).forecasts for name, _ in rows)
+        weights = read_weights(source, shape, dtype, device, forecasts=forecasts)
         engine = Engine(weights=weights, method=parse_method(rows[0][0]), offload=False, budget=budget)
         return cls(source, engine, Dispatcher.open(Gpu.of(device), db), strict=strict, commit=commit)
 

@@ -1,9 +1,9 @@
 """The published table: SparDA (arXiv 2606.04511), NOSA-8B on an H100 at batch 4 with the paper's budget."""
 
-from nosa_tune.api.table import LENGTHS, Row
+from nosa_tune.api.options import LENGTHS, Row
 from nosa_tune.checkpoint.architecture import Architecture
 from nosa_tune.engine.methods.method import Method
-from nosa_tune.kernel_templates.cache.layout import BLOCK_TOKENS, STRIDE_TOKENS
+from nosa_tune.kernel_templates.cache.view import BLOCK_TOKENS, STRIDE_TOKENS
 from nosa_tune.kernel_templates.selection.budget import Budget
 
 TOKENS_PER_SECOND: dict[Row, tuple[float, ...]] = {

@@ -56,13 +56,5 @@ class Measured:
 
 def _table_order(cell: Cell) -> tuple[object, ...]:
     budgets = bool(cell.budget), not cell.budget.startswith("96,"), cell.budget
-    return (
-        cell.gpu,
-        cell.model != "nosa-8b",
-        cell.table,
-        budgets,
-        [*METHODS, stored_method(cell.method).name].index(stored_method(cell.method).name),
-        cell.method,
-        cell.offload,
-        cell.seqlen,
-    )
+    rank = [*METHODS, name := stored_method(cell.method).name].index(name)
+    return cell.gpu, cell.model != "nosa-8b", cell.table, budgets, rank, name, cell.offload, cell.seqlen

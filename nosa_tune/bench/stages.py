@@ -73,9 +73,7 @@ def profile(model: Model, seqlen: int, batch: int) -> Stages:
         name: watched(name, f) for name, f in kernels.functions.items() if plan.templates[name].stream == "main"
     }
     seconds = timed(lambda: model.engine.run(kernels, storage, list(ids), last), model.device)
-    spent = {
-        name: 1e3 * sum(start.elapsed_time(end) for start, end in pairs) / seqlen for name, pairs in events.items()
-    }
+    spent = {name: 1e3 * sum(a.elapsed_time(b) for a, b in pairs) / seqlen for name, pairs in events.items()}
     spent[REST] = 1e6 * seconds / seqlen - sum(spent.values())
     agreement = Agreement.of(model, ids[0])
     flops = flops_per_token(model.engine.shape, model.engine.method, model.budget, seqlen)

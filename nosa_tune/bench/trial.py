@@ -71,9 +71,7 @@ def trial_run(source: Source, target: Target, db: Path, device: torch.device) ->
 
 def _prefill(source: Source, target: Target, db: Path, device: torch.device) -> dict[str, Any]:
     shape, budget = source.describe(target.workload.budget, open_weights=False)
-    weights = random_weights(shape, target.workload.dtype, device)
-    engine = Engine(
-        weights=weights, method=parse_method(target.method), offload=target.offload, budget=budget
-    ).prepared()
+    weights, method = random_weights(shape, target.workload.dtype, device), parse_method(target.method)
+    engine = Engine(weights=weights, method=method, offload=target.offload, budget=budget).prepared()
     model = Model(source.name, engine, Dispatcher.open(Gpu.of(device), db), strict=True, random_weights=True)
     return run_prefill(model, random_ids(shape.vocab, target.batch, target.seqlen))

@@ -14,8 +14,7 @@ import numpy as np
 import torch
 
 import nosa_tune
-from nosa_tune.api.options import default_model, parse_dtype
-from nosa_tune.api.table import BATCH
+from nosa_tune.api.options import BATCH, default_model, parse_dtype
 from nosa_tune.bench.prefill import random_ids, timed
 from nosa_tune.checkpoint.source import RANDOM_NOTE, Source
 from nosa_tune.kernel_templates.cache.pinned import pinned_bytes

@@ -10,7 +10,7 @@ from nosa_tune.checkpoint.families import family_of, has_cis, refuse_unsupported
 from nosa_tune.checkpoint.quantised import check_quantization_config
 from nosa_tune.checkpoint.rope import Rope, longest_sequence, make_rope, rope_settings
 from nosa_tune.errors import CheckpointError, InputError
-from nosa_tune.kernel_templates.cache.layout import BLOCK_TOKENS, STRIDE_TOKENS, WINDOW_TOKENS
+from nosa_tune.kernel_templates.cache.view import BLOCK_TOKENS, STRIDE_TOKENS, WINDOW_TOKENS
 from nosa_tune.kernel_templates.selection.budget import Budget
 from nosa_tune.kernel_templates.workload import Workload
 from nosa_tune.utils.buckets import bucket
@@ -143,13 +143,8 @@ def _mup_scales(config: dict[str, Any], hidden: int, layers: int) -> dict[str, A
 
 def budget_from(sparse_config: dict[str, Any], usual: Budget, *, has_cis: bool) -> Budget:
     """The budget in a `sparse_config`. Missing keys take the `usual` values."""
-    fixed = {
-        "block_size": BLOCK_TOKENS,
-        "kernel_size": WINDOW_TOKENS,
-        "kernel_stride": STRIDE_TOKENS,
-        "use_nope": False,
-    }
-    for name, only in fixed.items():
+    fixed = {"block_size": BLOCK_TOKENS, "kernel_size": WINDOW_TOKENS, "kernel_stride": STRIDE_TOKENS}
+    for name, only in (fixed | {"use_nope": False}).items():
         if sparse_config.get(name) not in (None, only):
             raise CheckpointError(f"sparse_config's {name}={sparse_config[name]!r} is not supported, only {only}")
     local, rest = divmod(_size(sparse_config, "window_size", usual.local * BLOCK_TOKENS), BLOCK_TOKENS)

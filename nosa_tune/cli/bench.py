@@ -9,12 +9,12 @@ from typer import Option
 
 from nosa_tune import __version__
 from nosa_tune.cli import common
+from nosa_tune.cli.flags import Checkpoint
 from nosa_tune.errors import CapacityError, InputError
 
 
 def bench(
-    model: common.ModelFlag = None,
-    revision: common.RevisionFlag = None,
+    checkpoint: Checkpoint,
     method: common.MethodsFlag = None,
     seqlen: common.LengthsFlag = None,
     offload: common.OffloadsFlag = None,
@@ -28,35 +28,22 @@ def bench(
     pool_blocks: common.PoolFlag = None,
     out: Annotated[Path | None, Option(help="A folder that each cell is added to as it ends.")] = None,
     commit: Annotated[str, Option(help="The commit to record with the results.")] = f"v{__version__}",
-    indexer: common.IndexerFlag = None,
-    rope_theta: common.RopeThetaFlag = None,
-    dtype: common.DtypeFlag = None,
-    quantization: common.QuantizationFlag = None,
-    device: common.DeviceFlag = None,
-    db: common.DbFlag = None,
     strict: common.StrictFlag = False,
     as_json: common.JsonFlag = False,
 ) -> None:
     """Measure the throughput table, beside the published figures and the floor."""
     from nosa_tune.api import options
-    from nosa_tune.api.table import BATCH, default_lengths, table_rows
+    from nosa_tune.api.options import BATCH, default_lengths, table_rows
     from nosa_tune.bench.decode import DecodeCell, decode_cell
-    from nosa_tune.bench.prefill import Bench, Cell
+    from nosa_tune.bench.prefill import Cell
     from nosa_tune.bench.results import Measured
     from nosa_tune.bench.stages import Stages, profile
-    from nosa_tune.checkpoint.source import Source
     from nosa_tune.engine.methods import parse_method
     from nosa_tune.report.document import to_markdown
     from nosa_tune.report.throughput import throughput_parts
     from nosa_tune.utils import arguments
-    from nosa_tune.utils.gpu import Gpu, parse_device
 
-    where = parse_device(device)
-    number_format, precision = (
-        options.parse_quantization(quantization, Gpu.of(where)),
-        options.parse_dtype(dtype, where),
-    )
-    source = Source(model or options.default_model(where), indexer, rope_theta, revision, number_format)
+    source, _, where = checkpoint.resolved()
     rows = table_rows(common.comma_list(method), offload)
     lengths = list(map(arguments.parse_length, common.comma_list(seqlen) or default_lengths(where)))
     batch = arguments.check_count("--batch", (BATCH if where.type == "cuda" else 1) if batch is None else batch)
@@ -71,13 +58,13 @@ def bench(
     budgets = [source.describe(options.parse_budget(one), open_weights=True)[1] for one in arguments.listed(budget)]
     if pool_blocks is not None:
         arguments.check_count("--pool-blocks", pool_blocks, least=max(one.total for one in budgets))
-    runner = Bench.load(source, rows, budgets[0], precision, where, db, strict=strict, commit=commit)
+    runner = checkpoint.bench(rows, budgets[0], strict=strict, commit=commit)
     cells: dict[str, Cell] = {}
     for length, _, row, in_force in itertools.product(lengths, range(repeats), rows, budgets):
         if not parse_method(row[0]).selects and in_force != budgets[0]:
             continue
         label = f"{row[0]}{' with offload' * row[1]}, {arguments.format_length(length)}, budget {in_force}"
-        label += f", {number_format}" * bool(number_format)
+        label += f", {source.quantization}" * bool(source.quantization)
         result: Cell | Stages | DecodeCell
         try:
             if stages:
@@ -89,9 +76,8 @@ def bench(
         except CapacityError as error:
             print(f"skipped {label}: {error}", file=sys.stderr)
             continue
-        print(
-            label if isinstance(result, Stages) else f"{label}: {result.tokens_per_second:,.0f} tok/s", file=sys.stderr
-        )
+        speed = "" if isinstance(result, Stages) else f": {result.tokens_per_second:,.0f} tok/s"
+        print(label + speed, file=sys.stderr)
         if out is None:
             measured.add(result)
         else:

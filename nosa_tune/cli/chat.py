@@ -9,53 +9,31 @@ from typing import Annotated
 from typer import Option
 
 from nosa_tune.cli import common
+from nosa_tune.cli.flags import Drawing, Loading
 
 
 def chat(
-    model: common.ModelFlag = None,
-    revision: common.RevisionFlag = None,
+    loading: Loading,
+    sampling: Drawing,
     document: Annotated[Path | None, Option(help="UTF-8 text to ask about. It is read once.")] = None,
     cache: Annotated[Path | None, Option(help="A file that keeps the document, once read, for later runs.")] = None,
     system: Annotated[str | None, Option(help="The system message, in place of the chat template's own.")] = None,
     max_new_tokens: Annotated[int, Option(help="For each answer.")] = 512,
-    temperature: common.TemperatureFlag = None,
-    top_p: common.TopPFlag = None,
-    top_k: common.TopKFlag = None,
-    repetition_penalty: common.PenaltyFlag = None,
     enable_thinking: Annotated[bool | None, Option(help="For a chat template that has the choice.")] = None,
     stop: common.StopFlag = None,
-    seed: common.SampleSeedFlag = None,
-    method: common.MethodFlag = None,
-    offload: common.OffloadFlag = False,
     pool_blocks: common.PoolFlag = None,
-    budget: common.BudgetFlag = None,
-    indexer: common.IndexerFlag = None,
-    rope_theta: common.RopeThetaFlag = None,
-    dtype: common.DtypeFlag = None,
-    quantization: common.QuantizationFlag = None,
-    device: common.DeviceFlag = None,
-    db: common.DbFlag = None,
-    strict: common.StrictFlag = False,
 ) -> None:
     """A conversation in the terminal, or one answer to what comes from stdin. It samples as the checkpoint says."""
     from nosa_tune.api.conversation import Conversation
     from nosa_tune.api.generating import with_checkpoints_sampling
-    from nosa_tune.api.loading import load
-    from nosa_tune.api.options import default_model
-    from nosa_tune.checkpoint.source import Source
     from nosa_tune.checkpoint.vocabulary import Vocabulary
     from nosa_tune.cli.document_cache import DocumentCache
     from nosa_tune.cli.prompt_file import read_text
     from nosa_tune.engine.sampling import Sampling
     from nosa_tune.utils.arguments import check_count
-    from nosa_tune.utils.gpu import parse_device
 
     # These are all checked before the weights are read.
-    where = parse_device(device)
-    source = Source(model or default_model(where), revision=revision)
-    drawing = common.given(
-        temperature=temperature, top_p=top_p, top_k=top_k, repetition_penalty=repetition_penalty, seed=seed
-    )
+    (source, _, where), drawing = loading.resolved(), sampling.given()
     Sampling(where, **with_checkpoints_sampling(source.generation_config, drawing))
     check_count("--max-new-tokens", max_new_tokens)
     text = read_text(document) if document else None
@@ -63,12 +41,7 @@ def chat(
         text, system = kept.document, kept.system
     Vocabulary(source).encode_chat([{"role": "user", "content": "?"}])
 
-    loaded = load(
-        source.name, method=method, offload=offload, budget=budget, indexer=indexer,
-        rope_theta=rope_theta, dtype=dtype, device=where, db=db, strict=strict, revision=revision,
-        quantization=quantization,
-    )  # fmt: skip
-    common.say_how_it_runs(loaded)
+    common.say_how_it_runs(loaded := loading.load())
     conversation = Conversation(loaded, text, system, **common.given(enable_thinking=enable_thinking))
     if kept:
         print(kept.fill(conversation), file=sys.stderr)

@@ -5,54 +5,39 @@ from typing import Annotated, Any
 from typer import Option
 
 from nosa_tune.cli import common
+from nosa_tune.cli.flags import Loading
 from nosa_tune.errors import InputError
 
 
 def prefill(
-    model: common.ModelFlag = None,
-    revision: common.RevisionFlag = None,
+    loading: Loading,
     prompt_file: common.PromptFileFlag = None,
     seqlen: Annotated[
         str | None, Option(help="Random tokens, in place of a file. Default: 32K on a GPU, else 512.")
     ] = None,
     batch: Annotated[int | None, Option(help="Sequences of random tokens. Default: 1.")] = None,
-    method: common.MethodFlag = None,
-    offload: common.OffloadFlag = False,
-    budget: common.BudgetFlag = None,
-    indexer: common.IndexerFlag = None,
-    rope_theta: common.RopeThetaFlag = None,
-    dtype: common.DtypeFlag = None,
-    quantization: common.QuantizationFlag = None,
-    device: common.DeviceFlag = None,
-    db: common.DbFlag = None,
-    strict: common.StrictFlag = False,
     as_json: common.JsonFlag = False,
 ) -> None:
     """Run one prefill, and print the likeliest next tokens, the throughput and the plan's source."""
-    from nosa_tune.api.loading import load
-    from nosa_tune.api.options import default_model, parse_dtype
+    from nosa_tune.api.options import default_lengths
     from nosa_tune.api.prompts import Prompts
-    from nosa_tune.api.table import default_lengths
     from nosa_tune.bench.prefill import random_ids
     from nosa_tune.bench.trial import run_prefill
-    from nosa_tune.checkpoint.source import Source
     from nosa_tune.checkpoint.vocabulary import Vocabulary
     from nosa_tune.cli.prompt_file import read_prompts
     from nosa_tune.engine.memory import check_cache_fits
-    from nosa_tune.kernel_templates.cache.layout import blocks_for
+    from nosa_tune.kernel_templates.cache.view import blocks_for
     from nosa_tune.kv_cache.storage import Layout
     from nosa_tune.report.prefill import print_prefill
     from nosa_tune.utils.arguments import check_count, check_length, parse_length
-    from nosa_tune.utils.gpu import parse_device
 
-    where = parse_device(device)
-    source = Source(model or default_model(where), revision=revision)
+    source, precision, where = loading.resolved()
     vocabulary, (shape, _) = Vocabulary(source), source.describe(None, open_weights=False)
-    vocab, precision = shape.vocab, parse_dtype(dtype, where)
+    vocab = shape.vocab
     if prompt_file is None:
         length = default_lengths(where)[0] if seqlen is None else parse_length(seqlen)
         batch = check_count("--batch", 1 if batch is None else batch)
-        layout = Layout(shape.layers, shape.kv_heads, shape.head_dim, precision, where, offload)
+        layout = Layout(shape.layers, shape.kv_heads, shape.head_dim, precision, where, loading.offload)
         check_cache_fits(layout, [batch * blocks_for(length)])
         ids: Any = random_ids(vocab, batch, length)
     elif seqlen is None and batch is None:
@@ -60,10 +45,7 @@ def prefill(
         check_length(max(Prompts.parse(ids, None, vocab).counts))
     else:
         raise InputError("--seqlen and --batch are for random tokens, and do not go with --prompt-file")
-    loaded = load(
-        source.name, method=method, offload=offload, budget=budget, indexer=indexer, rope_theta=rope_theta,
-        dtype=dtype, device=where, db=db, strict=strict, revision=revision, quantization=quantization,
-    )  # fmt: skip
+    loaded = loading.load()
     result = run_prefill(loaded, ids, vocabulary)
     if as_json:
         common.print_json(result)

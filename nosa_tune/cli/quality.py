@@ -7,35 +7,27 @@ from typing import Annotated
 from typer import Argument, Option
 
 from nosa_tune.cli import common
+from nosa_tune.cli.flags import Checkpoint
 from nosa_tune.errors import InputError
 
 
 def quality(
+    checkpoint: Checkpoint,
     text: Annotated[Path, Argument(help="UTF-8 text like that which the model is to read.")],
-    model: common.ModelFlag = None,
-    revision: common.RevisionFlag = None,
     method: Annotated[str, Option(help="Some of sparse,infinigen,sparda,module:Rule.")] = "sparse",
     budget: common.BudgetsFlag = None,
-    quantization: common.QuantizationFlag = None,
     seqlen: Annotated[str | None, Option(help="The tokens of the text to read. Default: all, up to 32K.")] = None,
     scored: Annotated[int, Option(help="How many of the last of them are judged.")] = 2048,
     needles: Annotated[str | None, Option(help="Lengths for needles, or none. Default: half and all.")] = None,
     out: Annotated[Path | None, Option(help="A folder for quality.json, quality.md and a plot.")] = None,
-    indexer: common.IndexerFlag = None,
-    rope_theta: common.RopeThetaFlag = None,
-    dtype: common.DtypeFlag = None,
-    device: common.DeviceFlag = None,
-    db: common.DbFlag = None,
     as_json: common.JsonFlag = False,
 ) -> None:
     """Measure what methods, budgets and FP8 cost against dense attention, on your own text."""
-    from dataclasses import asdict
+    from dataclasses import asdict, replace
 
     from nosa_tune.api import options
-    from nosa_tune.api.table import table_rows
-    from nosa_tune.bench.prefill import Bench
+    from nosa_tune.api.options import table_rows
     from nosa_tune.bench.quality import Examiner
-    from nosa_tune.checkpoint.source import Source
     from nosa_tune.checkpoint.vocabulary import Vocabulary
     from nosa_tune.cli.prompt_file import read_text
     from nosa_tune.db.documents import updating, write_document
@@ -43,13 +35,10 @@ def quality(
     from nosa_tune.report.quality import quality_parts
     from nosa_tune.utils import arguments
     from nosa_tune.utils.drafts import write_file
-    from nosa_tune.utils.gpu import Gpu, parse_device
 
-    where = parse_device(device)
-    name, precision = model or options.default_model(where), options.parse_dtype(dtype, where)
-    formats = dict.fromkeys(["", options.parse_quantization(quantization, Gpu.of(where))])
+    source, _, _ = checkpoint.resolved()
+    name, formats = source.name, dict.fromkeys(["", source.quantization])
     rows = table_rows(["dense", *(common.comma_list(method) or ())], False)
-    source = Source(name, indexer, rope_theta, revision)
     ids = Vocabulary(source).encode_document(read_text(text))
     length = min(len(ids), 32768, source.describe(None, open_weights=False)[0].trained_length)
     length = length if seqlen is None else arguments.parse_length(seqlen)
@@ -65,9 +54,7 @@ def quality(
             pass
 
     for number_format in formats:
-        bench = Bench.load(
-            Source(name, indexer, rope_theta, revision, number_format), rows, budgets[0], precision, where, db
-        )
+        bench = replace(checkpoint, quantization=number_format).bench(rows, budgets[0])
         for row, chosen in [(rows[0], budgets[0]), *((row, one) for row in rows[1:] for one in budgets)]:
             results.append(examiner.examine(bench.model(row, chosen)))
             print(f"{results[-1].label}: perplexity {results[-1].perplexity:.3f}", file=sys.stderr)

@@ -33,7 +33,7 @@ def report(
     with updating(folder / "report.md"):
         measured = Measured.read(folder)
         searches = Searches.gather(folder, store, measured.gpus)
-        parts = [*summary_parts(measured, searches.results), *throughput_parts(measured, with_plots=True)]
+        parts = [*summary_parts(measured), *throughput_parts(measured, with_plots=True)]
         if not measured.cells or not measured.stages:
             parts.append(
                 "nosa-tune bench --out adds the throughput to this folder, and with --stages where the time goes."

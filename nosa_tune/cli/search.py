@@ -1,20 +1,20 @@
 """`nosa-tune search`."""
 
 import sys
-from dataclasses import asdict
-from typing import TYPE_CHECKING, Annotated, Any
+from dataclasses import asdict, replace
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Exit, Option
 
 from nosa_tune.cli import common
+from nosa_tune.cli.flags import Checkpoint
 
 if TYPE_CHECKING:
     from nosa_tune.search.plans.tune import TuneResult
 
 
 def search(
-    model: common.ModelFlag = None,
-    revision: common.RevisionFlag = None,
+    checkpoint: Checkpoint,
     method: common.MethodsFlag = None,
     seqlen: common.LengthsFlag = None,
     cached: Annotated[str, Option(help="Tokens that the cache holds before those of --seqlen, such as 128K.")] = "0",
@@ -35,40 +35,34 @@ def search(
     max_memory: Annotated[float | None, Option(help="Skip plans whose prefill needs more GiB than this.")] = None,
     seed: Annotated[int, Option(help="Optuna's seed.")] = 0,
     ray: Annotated[str | None, Option(help="A Ray cluster's address. Its GPUs replace the local ones.")] = None,
-    indexer: common.IndexerFlag = None,
-    dtype: common.DtypeFlag = None,
-    quantization: common.QuantizationFlag = None,
-    device: common.DeviceFlag = None,
-    db: common.DbFlag = None,
     as_json: common.JsonFlag = False,
 ) -> None:
     """Tune and store plans from a model's config, then run a short prefill on one of them."""
-    from nosa_tune.api.options import default_model
     from nosa_tune.bench.trial import trial_run
-    from nosa_tune.checkpoint.source import Source
     from nosa_tune.report.prefill import print_prefill
     from nosa_tune.search.plans.tune import tune
-    from nosa_tune.utils.gpu import parse_device
 
     try:
         result = tune(
-            model, methods=common.comma_list(method), seqlens=common.comma_list(seqlen), cached=cached,
-            templates=template or (), decode=decode, offload=offload, batch=batch, budget=budget, indexer=indexer,
-            device=device, dtype=dtype, db=db, trials=trials, time_limit=time_limit, max_memory=max_memory, seed=seed,
-            ray=ray, revision=revision, quantization=quantization, sizes=list(map(_sizes, size or ())),
+            **{name: value for name, value in vars(checkpoint).items() if name != "rope_theta"},  # which has no say
+            methods=common.comma_list(method), seqlens=common.comma_list(seqlen), cached=cached, decode=decode,
+            templates=template or (), offload=offload, batch=batch, budget=budget, trials=trials, seed=seed, ray=ray,
+            time_limit=time_limit, max_memory=max_memory, sizes=list(map(_sizes, size or ())),
         )  # fmt: skip
     except KeyboardInterrupt:
         print("Interrupted. Every measurement so far is stored; run the same command to continue.", file=sys.stderr)
         raise Exit(130) from None
     if not as_json:
         _print_summary(result)
-    prefill, where = None, parse_device(device)
+    prefill = None
     if result.complete and result.plans and ray is None and not decode:
         target = min(result.plans, key=lambda target: (target.seqlen, target.method != "sparse", target.offload))
-        source = Source(model or default_model(where), revision=revision, quantization=target.workload.quantization)
+        source, _, where = replace(checkpoint, indexer=None).resolved()
         prefill = None if target.cached else trial_run(source, target, result.db, where)
     if as_json:
-        common.print_json(_summary(result) | {"prefill": prefill})
+        records = {"plans": list(map(asdict, result.plans.values())), "winners": list(map(asdict, result.winners))}
+        skipped = {str(target): reason for target, reason in result.skipped.items()}
+        common.print_json(vars(result) | records | {"db": str(result.db), "skipped": skipped, "prefill": prefill})
     elif prefill:
         print()
         print_prefill(prefill)
@@ -77,17 +71,6 @@ def search(
 def _sizes(text: str) -> dict[str, str]:
     named = (item.partition("=") for item in common.comma_list(text) or ())
     return {name.strip(): size for name, _, size in named}
-
-
-def _summary(result: "TuneResult") -> dict[str, Any]:
-    return {
-        "db": str(result.db),
-        "complete": result.complete,
-        "outcomes": result.outcomes,
-        "plans": [asdict(plan) for plan in result.plans.values()],
-        "winners": list(map(asdict, result.winners)),
-        "skipped": {str(target): reason for target, reason in result.skipped.items()},
-    }
 
 
 def _print_summary(result: "TuneResult") -> None:

@@ -37,15 +37,8 @@ def show(
     methods = [parse_method(name).name for name in common.comma_list(method) or ()]
     lengths = [bucket(parse_length(length)) for length in common.comma_list(seqlen) or ()]
     named = list(map(find_template, template or ()))
-    listing = Listing.of(
-        None if packaged else Store.if_any(db),
-        methods,
-        lengths,
-        named,
-        kernels=kernel or (),
-        measurements=measurements,
-        failures=failures,
-    )
+    store = None if packaged else Store.if_any(db)
+    listing = Listing.of(store, methods, lengths, named, kernels=kernel or (), every=measurements, failures=failures)
     if as_json:
         common.print_json(listing.as_json())
     else:

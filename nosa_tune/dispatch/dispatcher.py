@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import re
 import warnings
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -83,6 +84,5 @@ def assemble(
 
 
 def _distance(wanted: Json, stored: Json) -> float:
-    return distance(
-        OPTIONAL | wanted, OPTIONAL | stored, lambda name: name in SIZES or name.startswith(OWN), MUST_MATCH
-    )
+    is_size = re.compile("|".join([*SIZES, f"{OWN}.*"])).fullmatch
+    return distance(OPTIONAL | wanted, OPTIONAL | stored, is_size, MUST_MATCH)

@@ -8,7 +8,7 @@ import torch
 import triton
 
 from nosa_tune.dispatch.plan import Plan
-from nosa_tune.kernel_templates.cache.layout import blocks_for
+from nosa_tune.kernel_templates.cache.view import blocks_for
 from nosa_tune.kernel_templates.selection.budget import Budget
 
 Inputs = ParamSpec("Inputs")

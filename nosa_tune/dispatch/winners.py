@@ -38,7 +38,7 @@ def staleness(winner: Winner, tuned: Tuned) -> str | None:
     return None if triton.__version__ in winner.tritons else f"tuned with Triton {', '.join(winner.tritons)}"
 
 
-def distance(wanted: Json, stored: Json, is_size: Callable[[str], bool], must_match: Collection[str]) -> float:
+def distance(wanted: Json, stored: Json, is_size: Callable[[str], object], must_match: Collection[str]) -> float:
     """Doublings between two keys' sizes, plus one for each other thing in which they differ."""
     total = 0.0
     for name in wanted.keys() | stored.keys():

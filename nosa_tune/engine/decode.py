@@ -9,9 +9,8 @@ from nosa_tune.attention.backend import Backend, Context
 from nosa_tune.attention.sparse import SparseBackend
 from nosa_tune.dispatch.kernels import Kernels
 from nosa_tune.kernel_templates.attention.softmax import new_tally
-from nosa_tune.kernel_templates.decode.admit import Admit
 from nosa_tune.kernel_templates.decode.append import Append
-from nosa_tune.kernel_templates.decode.fetch import FetchPages
+from nosa_tune.kernel_templates.decode.pool import Admit, FetchPages
 from nosa_tune.kernel_templates.decode.step import Listed, Pool, Step
 from nosa_tune.kv_cache.storage import Storage
 from nosa_tune.models.forward import Add, Attention, Project
@@ -43,7 +42,6 @@ class Decode(Attention):
             project(x), self._rotation, self.weights.layers[layer].heads, context.kv, self.step,
             pool, None if channels is None else channels[layer],
         )  # fmt: skip
-        self.backend.summarise_step(context, self.step, pool)
         self.attend(layer, q, forecasts, out := torch.empty_like(q))
         add(x, out.flatten(1))
         return x
@@ -64,6 +62,7 @@ class SelectingDecode(Decode):
     backend: SparseBackend
 
     def attend(self, layer: int, q: Tensor, forecasts: Tensor, out: Tensor) -> None:
+        self.backend.summarise_step(self.contexts[layer], self.step, self.pool(layer))
         self.backend.attend(self.contexts[layer], q, self.step, out, *self.selected(layer, q, forecasts))
 
     def scores(self, layer: int, q: Tensor) -> Tensor:

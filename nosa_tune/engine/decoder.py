@@ -13,7 +13,7 @@ from nosa_tune.engine.decode import Decode, Stepping
 from nosa_tune.engine.engine import Engine
 from nosa_tune.engine.graphs import captured
 from nosa_tune.kernel_templates.cache.batch import upload
-from nosa_tune.kernel_templates.cache.layout import BLOCK_TOKENS, blocks_for
+from nosa_tune.kernel_templates.cache.view import BLOCK_TOKENS, blocks_for
 from nosa_tune.kernel_templates.decode.step import RECENT_BLOCKS, Pool, Step, scored_blocks
 from nosa_tune.kv_cache.storage import MOST_ROOM, Storage
 from nosa_tune.models.forward import forward
@@ -37,10 +37,8 @@ class Decoder:
         self, engine: Engine, kernels: Kernels, storage: Storage, blocks: int, pool_blocks: int | None = None
     ) -> None:
         device, self._tensors, self._pool_blocks = engine.device, storage.tensors, pool_blocks
-        step, slots = (
-            Step.at(storage.lengths, storage.first_entries[:-1], blocks, device),
-            pool_slots(engine, blocks, pool_blocks),
-        )
+        step = Step.at(storage.lengths, storage.first_entries[:-1], blocks, device)
+        slots = pool_slots(engine, blocks, pool_blocks)
         self.pools = [Pool.empty(storage.view(0), step, slots) for _ in range(engine.shape.layers * bool(slots))]
         stepping = Stepping(kernels, storage, step, self.pools)
         self.attention = engine.method.decode(engine.weights, stepping)

@@ -81,8 +81,7 @@ class Engine:
 
     def new_storage(self, lengths: Sequence[int]) -> Storage:
         """An empty one, with room for sequences of these lengths."""
-        storage = Storage(self.layout, len(lengths))
-        self.reserve(storage, lengths)
+        self.reserve(storage := Storage(self.layout, len(lengths)), lengths)
         return storage
 
     def reserve(self, storage: Storage, lengths: Sequence[int], more_bytes: int = 0) -> None:

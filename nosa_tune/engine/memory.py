@@ -36,14 +36,9 @@ class Need:
 
     @classmethod
     def of_prefill(
-        cls,
-        shape: Architecture,
-        storage: Storage,
-        schedule: Schedule,
-        plan: Plan,
-        counts: Sequence[int],
+        cls, shape: Architecture, storage: Storage, schedule: Schedule, plan: Plan, counts: Sequence[int],
         logit_rows: int,
-    ) -> "Need":
+    ) -> "Need":  # fmt: skip
         layout, size = storage.layout, storage.layout.dtype.itemsize
         lengths = [held + count for held, count in zip(storage.lengths, counts, strict=True)]
         cache, pinned = storage.bytes_to_reserve(lengths)

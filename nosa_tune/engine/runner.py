@@ -108,21 +108,15 @@ class Runner:
 
     def score(self, sequences: Sequence[np.ndarray], scored: Sequence[int]) -> list[tuple[Tensor, Tensor]]:
         """For each sequence's last `scored` tokens: their log-probabilities, and whether each was the likeliest."""
-        waves = split_into_waves(list(map(len, sequences)))
-        return [
-            one
-            for wave in waves
-            for one in self._score(sequences[wave.start : wave.stop], scored[wave.start : wave.stop])
-        ]
+        waves = (slice(wave.start, wave.stop) for wave in split_into_waves(list(map(len, sequences))))
+        return [one for wave in waves for one in self._score(sequences[wave], scored[wave])]
 
     def _score(self, sequences: Sequence[np.ndarray], scored: Sequence[int]) -> list[tuple[Tensor, Tensor]]:
         engine, inputs = self.engine, [ids[: max(len(ids) - 1, 1)] for ids in sequences]
         kept, targets = np.full((2, len(inputs), max(*scored, 1)), -1)
         for index, (ids, count) in enumerate(zip(sequences, scored, strict=True)):
-            kept[index, :count], targets[index, :count] = (
-                np.arange(len(ids) - count, len(ids)) - 1,
-                ids[len(ids) - count :],
-            )
+            kept[index, :count] = np.arange(len(ids) - count, len(ids)) - 1
+            targets[index, :count] = ids[len(ids) - count :]
         kept[:, 0] = kept[:, 0].clip(min=0)  # even a sequence with nothing to score needs a row in the last layer
         counts, storage = list(map(len, inputs)), engine.new_storage([0] * len(inputs))
         plan = self.prefill_plan(len(counts), max(counts), 0)
@@ -131,10 +125,7 @@ class Runner:
         )
         with computing_on(engine.device):
             wanted = upload(targets.clip(min=0).ravel(), engine.device)
-            logprobs, likeliest = (
-                torch.zeros_like(wanted, dtype=torch.float32),
-                torch.zeros_like(wanted, dtype=torch.bool),
-            )
+            logprobs, likeliest = (torch.zeros_like(wanted, dtype=kind) for kind in (torch.float32, torch.bool))
 
         def note(rows: Tensor, logits: Tensor) -> None:
             logprobs[rows] = logits.gather(1, wanted[rows, None])[:, 0] - logits.logsumexp(1)

@@ -33,10 +33,8 @@ class Sampling:
         )
         if (self.top_p < 1 or self.top_k) and not self.temperature:
             raise InputError(f"top_{'k' if self.top_k else 'p'} is for sampling, which needs a temperature above 0")
-        self._device, self.generator = (
-            device,
-            None if seed is None else torch.Generator(device).manual_seed(seed % 2**64),
-        )
+        self.generator = None if seed is None else torch.Generator(device).manual_seed(seed % 2**64)
+        self._device = device
 
     def start(self, prompts: Sequence[np.ndarray], vocab: int) -> None:
         """The penalty falls on the prompt's tokens too, as in transformers."""

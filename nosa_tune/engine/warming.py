@@ -16,8 +16,8 @@ from triton.runtime import JITFunction, driver
 from nosa_tune.dispatch.kernels import Kernels
 from nosa_tune.engine.decoder import Decoder
 from nosa_tune.engine.engine import Engine
-from nosa_tune.kernel_templates.cache.layout import BLOCK_TOKENS
-from nosa_tune.kernel_templates.cache.view import Strided
+from nosa_tune.kernel_templates.cache.address import Strided
+from nosa_tune.kernel_templates.cache.view import BLOCK_TOKENS
 from nosa_tune.models.forward import forward
 from nosa_tune.utils import host
 from nosa_tune.utils.gpu import computing_on

@@ -11,9 +11,8 @@ from torch import Tensor
 from nosa_tune.dispatch.schedule import Templates
 from nosa_tune.engine.overflow import Watch
 from nosa_tune.kernel_templates.cache.batch import Batch, Piece, upload
-from nosa_tune.kernel_templates.cache.layout import BLOCK_TOKENS, blocks_for
 from nosa_tune.kernel_templates.cache.transfer import GatherPages, Route, StorePages
-from nosa_tune.kernel_templates.cache.view import KVView
+from nosa_tune.kernel_templates.cache.view import BLOCK_TOKENS, KVView, blocks_for
 from nosa_tune.kv_cache.storage import Storage
 
 WAVE_TOKENS = 128 * 1024  # bounds the residual stream; a longer sequence is a wave of its own

@@ -12,12 +12,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from nosa_tune.errors import InputError
-from nosa_tune.kernel_templates.cache.layout import (
-    BLOCK_TOKENS,
-    STRIDE_TOKENS,
-    WINDOW_TOKENS,
-    WINDOWS_PER_BLOCK,
-)
+from nosa_tune.kernel_templates.cache.view import BLOCK_TOKENS, STRIDE_TOKENS, WINDOW_TOKENS, WINDOWS_PER_BLOCK
 from nosa_tune.kv_cache.contents import Contents
 from nosa_tune.kv_cache.storage import Part, Storage, with_room
 from nosa_tune.utils.drafts import replacing
@@ -130,12 +125,9 @@ def read_cache(path: Path, owner: Owner, new_storage: Callable[[list[int]], Stor
         stored = read_tensors(path, needs_checksums=header.format > 1)
         for name, ours in owner.settings.items():
             if (theirs := header.settings.get(name)) != ours:
-                remedy = f'; load the model with {name}="{theirs}", or --{name} {theirs}' * (
-                    name in _OPTIONS and bool(theirs)
-                )
-                raise InputError(
-                    f"the cache {path} differs from this model in its {name}: {theirs}, not {ours}{remedy}"
-                )
+                remedy = f'; load the model with {name}="{theirs}", or --{name} {theirs}'
+                cause = f"the cache {path} differs from this model in its {name}: {theirs}, not {ours}"
+                raise InputError(cause + remedy * (name in _OPTIONS and bool(theirs)))
         return _contents(
             dict(_from_format_1(stored)) if header.format == 1 else stored, header, owner, new_storage, path
         )

@@ -9,9 +9,8 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from nosa_tune.kernel_templates.cache.layout import BLOCK_TOKENS, WINDOWS_PER_BLOCK, blocks_for
 from nosa_tune.kernel_templates.cache.pinned import host_empty
-from nosa_tune.kernel_templates.cache.view import KVView
+from nosa_tune.kernel_templates.cache.view import BLOCK_TOKENS, WINDOWS_PER_BLOCK, KVView, blocks_for
 
 MOST_ROOM = 1024  # tokens
 

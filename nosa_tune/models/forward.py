@@ -7,8 +7,8 @@ from functools import partial
 from torch import Tensor
 
 from nosa_tune.dispatch.kernels import Kernels
-from nosa_tune.kernel_templates.cache.layout import logit_scale
 from nosa_tune.kernel_templates.cache.rope_cis import Heads
+from nosa_tune.kernel_templates.cache.view import logit_scale
 from nosa_tune.models.linear import Norm
 from nosa_tune.models.weights import Weights
 

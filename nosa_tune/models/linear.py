@@ -85,11 +85,8 @@ class Linear:
 
     def __getitem__(self, outputs: slice) -> Self:
         """A view of some of the outputs."""
-        rows = (
-            Scaled(*(part[outputs] for part in self.weight))
-            if isinstance(self.weight, Scaled)
-            else self.weight[outputs]
-        )
+        weight = self.weight
+        rows = Scaled(*(part[outputs] for part in weight)) if isinstance(weight, Scaled) else weight[outputs]
         return replace(self, weight=rows, bias=None if self.bias is None else self.bias[outputs])
 
     def summed(self, *sizes: int) -> Self:

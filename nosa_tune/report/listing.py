@@ -64,7 +64,7 @@ class Listing:
     @classmethod
     def of(
         cls, store: Store | None, methods: Sequence[str], lengths: Sequence[int], named: Sequence[Template], *,
-        kernels: Sequence[str], measurements: bool, failures: bool,
+        kernels: Sequence[str], every: bool, failures: bool,
     ) -> "Listing":  # fmt: skip
         """The plans and, unless those are narrowed, the winners in none of them.
 
@@ -83,13 +83,13 @@ class Listing:
             winners = [] if methods or lengths else [one for one in results.winners if one.identity not in used]
         plans = [entry for entry in plans if not methods or entry.plan.method in methods]
         plans = [entry for entry in plans if not lengths or entry.plan.workload.keys in lengths]
-        measured = store.measurements() if store and (measurements or failures) else []
+        measured = store.measurements() if store and (every or failures) else []
         measured = [one for one in measured if is_named(one.template) or not (named or kernels)]
         return cls(
             f"Plans in {store.path}" if store else "Plans that ship with nosa-tune",
             plans,
             [(one, _why_stale(one, known)) for one in winners],
-            [one for one in measured if measurements or one.status != Status.OK],
+            [one for one in measured if every or one.status != Status.OK],
             {one.identity: one.compiled for one in results.winners},
         )
 
@@ -100,12 +100,8 @@ class Listing:
     def as_json(self) -> dict[str, Any]:
         def plan(entry: Entry) -> dict[str, Any]:
             configs = {name: vars(choice.config) for name, choice in entry.plan.choices.items()}
-            return vars(entry.record) | {
-                "source": entry.source,
-                "stale": entry.stale,
-                "configs": configs,
-                "compiled": self._facts(entry),
-            }
+            about = {"source": entry.source, "stale": entry.stale, "configs": configs}
+            return vars(entry.record) | about | {"compiled": self._facts(entry)}
 
         return {
             "gpu": Gpu.of(parse_device(None)).name,

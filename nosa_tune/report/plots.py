@@ -37,6 +37,7 @@ def _svg(figure: Figure) -> bytes:
 def throughput(cells: Sequence[Cell]) -> bytes:
     """A panel for each budget, with dense in every one. A method has one colour, and is hollow with offload."""
     budgets = list(dict.fromkeys(cell.budget for cell in cells if cell.budget)) or [""]
+    methods = list(dict.fromkeys([*METHODS, *(cell.method for cell in cells)]))
     lengths, rows = sorted({cell.seqlen for cell in cells}), -(-len(budgets) // 2)
     with _drawing(1.2 + 3.4 * rows) as figure:
         grid = figure.subplots(rows, min(len(budgets), 2), sharey=True, squeeze=False)
@@ -44,7 +45,7 @@ def throughput(cells: Sequence[Cell]) -> bytes:
         for axes, budget in zip(grid.flat, budgets, strict=False):
             panel = (cell for cell in cells if cell.budget in ("", budget))
             for (method, offload), group in groupby(panel, lambda cell: (cell.method, cell.offload)):
-                row, colour = list(group), COLOURS[list(METHODS).index(method) % len(COLOURS)]
+                row, colour = list(group), COLOURS[methods.index(method) % len(COLOURS)]
                 marker: Any = (
                     {"marker": "o", "markersize": 7, "fillstyle": "none"} if offload else {"marker": ".", "zorder": 3}
                 )

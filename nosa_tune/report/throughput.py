@@ -81,9 +81,8 @@ def _decode_table(cells: Sequence[DecodeCell]) -> Table:
         ]
         for cell in cells
     ]
-    return Table(
-        ["size", "method", "budget", "tok/s", "published", "pool", "blocks fetched", "agreement"], rows
-    ).without_empty_columns()
+    header = ["size", "method", "budget", "tok/s", "published", "pool", "blocks fetched", "agreement"]
+    return Table(header, rows).without_empty_columns()
 
 
 def _beside(cell: Throughput, other: float | None, form: str) -> str | None:
@@ -131,7 +130,6 @@ def _stage_table(profiles: Sequence[Stages]) -> Table:
     rows = [[n, *(beside_floor(p.microseconds_per_token.get(n), p.floors.get(n)) for p in profiles)] for n in names]
     totals = (beside_floor(sum(p.microseconds_per_token.values()), sum(p.floors.values())) for p in profiles)
     rows.append(["total", *totals])
-    rows.append(
-        ["picks that the next token keeps", *(f"{p.tail_overlap:.0%}" if p.tail_overlap else "" for p in profiles)]
-    )
+    kept = (f"{one.tail_overlap:.0%}" if one.tail_overlap else "" for one in profiles)
+    rows.append(["picks that the next token keeps", *kept])
     return Table(["", *(stages_in_words(one) for one in profiles)], rows)

@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from statistics import median
 
 from nosa_tune.db.records import Json, Measurement, Results, TunedPlan, Winner
 from nosa_tune.engine.methods import tunables
@@ -22,8 +21,6 @@ from nosa_tune.utils.text import counted, pairs
 
 # The data sheets' dense 16-bit FLOP/s and memory bytes/s, by what the card's name holds.
 PEAKS = {"H100 80GB HBM3": (989e12, 3.35e12), "H200": (989e12, 4.8e12), "A100-SXM4-80GB": (312e12, 2.039e12)}
-SEEDS = 5
-SWEEP_FROM = 40  # valid configs; below that a quarter of them is hardly a search
 
 
 def tuning_parts(gpu: Gpu, results: Results, measurements: Sequence[Measurement], prefix: str) -> Iterator[Part]:
@@ -43,7 +40,6 @@ def tuning_parts(gpu: Gpu, results: Results, measurements: Sequence[Measurement]
         return
     fullest = {one.tunable.name: one for one in sorted(studies, key=lambda one: (len(one.times), _size(one.workload)))}
     yield from _convergence(dict(sorted(fullest.items())), prefix)
-    yield from _sweeps(gpu, studies)
 
 
 def _kernels(winners: Sequence[Winner], measurements: Sequence[Measurement]) -> Iterator[Part]:
@@ -78,20 +74,14 @@ def _describe(workload: Json) -> str:
 
 
 def _gains(plans: Sequence[TunedPlan]) -> Iterator[Part]:
-    lengths, gains = (
-        sorted({workload_of(plan.workload).keys for plan in plans}),
-        dict[tuple[str, ...], dict[int, str]](),
-    )
+    lengths = sorted({workload_of(plan.workload).keys for plan in plans})
+    gains = dict[tuple[str, ...], dict[int, str]]()
     for plan in plans:
         key, sizes = plan.workload, workload_of(plan.workload)
-        row = (
-            plan.model + f" in {sizes.quantization}" * bool(sizes.quantization),
-            sizes.phase
-            + f" of {format_length(sizes.queries)}" * (sizes.phase == "prefill" and sizes.queries < sizes.keys),
-            str(sizes.batch),
-            budget_in_words(str(key.get("budget", ""))),
-            method_in_words(plan.method, plan.offload),
-        )
+        model = plan.model + f" in {sizes.quantization}" * bool(sizes.quantization)
+        phase = sizes.phase + f" of {format_length(sizes.queries)}" * (1 < sizes.queries < sizes.keys)
+        budget, method = budget_in_words(str(key.get("budget", ""))), method_in_words(plan.method, plan.offload)
+        row = model, phase, str(sizes.batch), budget, method
         gains.setdefault(row, {})[sizes.keys] = f"{plan.default_us / plan.time_us:.2f}×"
     if gains:
         yield Heading("Tuned against default")
@@ -144,26 +134,3 @@ def _convergence(studies: dict[str, History], prefix: str) -> Iterator[Part]:
         for name, one in studies.items()
     ]
     yield Table(["template", "configs", "importance"], rows)
-
-
-def _sweeps(gpu: Gpu, studies: list[History]) -> Iterator[Part]:
-    rows = []
-    for one in studies:
-        workload = workload_of(one.workload)
-        valid = {config for config in one.tunable.config.every() if config.flaw(workload, gpu) is None}
-        if len(valid) >= SWEEP_FROM and valid == one.times.keys():
-            best, quarter = one.best_so_far()[-1], len(valid) // 4
-            found = (
-                median(one.best_so_far(order(seed, quarter))[-1] for seed in range(SEEDS))
-                for order in (one.optuna_order, one.random_order)
-            )
-            sizes = (one.tunable.name, _describe(one.workload), str(len(valid)), f"{best:,.1f}", str(quarter))
-            rows.append([*sizes, *(f"{time / best - 1:+.1%}" for time in found)])
-    if rows:
-        yield Heading("Optuna against a sweep")
-        yield (
-            "Where every valid config was measured, Optuna and random search are replayed on a quarter as many, "
-            "with no starting points. Each figure is their best time against the sweep's, "
-            f"as the median of {SEEDS} seeds."
-        )
-        yield Table(["template", "workload", "configs", "sweep's best, µs", "trials", "Optuna", "random"], rows)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nosa_tune.search.core.tensors import tensors_in
+from nosa_tune.search.core.checking import tensors_in
 
 LOWEST_ADDRESS = 1 << 40  # sizes and offsets lie below it
 LARGEST_TABLE = 1 << 20  # of addresses

@@ -17,7 +17,7 @@ from nosa_tune.search.autotune.arguments import writable
 from nosa_tune.search.autotune.call import Call
 from nosa_tune.search.autotune.database import Database
 from nosa_tune.search.autotune.naming import MEASURED_AS, as_label
-from nosa_tune.search.core.tensors import tensors_in
+from nosa_tune.search.core.checking import tensors_in
 from nosa_tune.search.core.timing import quantiles_of
 
 

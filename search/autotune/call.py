@@ -19,7 +19,7 @@ from nosa_tune.search.autotune.arguments import is_blank
 from nosa_tune.search.autotune.naming import DTYPES, as_label, kernel_name, label_of, plain
 from nosa_tune.search.autotune.patch import state_of
 from nosa_tune.search.autotune.replay.launches import Launches
-from nosa_tune.search.core.tensors import tensors_in
+from nosa_tune.search.core.checking import tensors_in
 from nosa_tune.utils.buckets import bucket
 from nosa_tune.utils.fingerprint import STATE, VALUES, digest, fingerprint
 

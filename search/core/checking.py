@@ -1,6 +1,8 @@
 """Comparing results, and making sure that a config has to write its own."""
 
+import dataclasses
 import math
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -51,3 +53,15 @@ class PoisonedAllocations(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         return poison(result) if func in (torch.empty, torch.empty_like, Tensor.new_empty) else result
+
+
+def tensors_in(arguments: Mapping[str, Any]) -> Iterator[tuple[str, Tensor]]:
+    for name, value in arguments.items():
+        if isinstance(value, Tensor):
+            yield name, value
+        elif isinstance(value, tuple | list):
+            yield from tensors_in({f"{name}[{index}]": item for index, item in enumerate(value)})
+        elif dataclasses.is_dataclass(value) and not hasattr(value, "base"):
+            yield from tensors_in({f"{name}.{one.name}": getattr(value, one.name) for one in dataclasses.fields(value)})
+        elif hasattr(value, "base"):  # a tensor descriptor, or a tensor under another type
+            yield from tensors_in({name: value.base})

@@ -113,11 +113,8 @@ class Refresher:
         """Its other Triton versions still count, unless the code has really changed."""
         fingerprint = self.known[winner.template].fingerprint
         same = winner.fingerprint == fingerprint or (launches and launches in winner.confirmed.values())
-        if same:
-            return replace(winner, fingerprint=fingerprint, confirmed=winner.confirmed | {triton.__version__: launches})
-        return replace(
-            winner, fingerprint=fingerprint, triton=triton.__version__, confirmed={triton.__version__: launches}
-        )
+        kept = winner if same else replace(winner, triton=triton.__version__, confirmed={})
+        return replace(kept, fingerprint=fingerprint, confirmed=kept.confirmed | {triton.__version__: launches})
 
 
 def _doubt_of_schedule(winner: Winner, schedule: Tunable, config: Config, winners: Iterable[Winner]) -> str | None:

@@ -10,7 +10,7 @@ from nosa_tune.engine.memory import Need, check_cache_fits
 from nosa_tune.engine.methods import METHODS, parse_method
 from nosa_tune.engine.methods.method import Method, layout_of
 from nosa_tune.errors import CapacityError
-from nosa_tune.kernel_templates.cache.layout import blocks_for
+from nosa_tune.kernel_templates.cache.view import blocks_for
 from nosa_tune.kernel_templates.template import Template
 from nosa_tune.kernel_templates.workload import Workload
 from nosa_tune.kv_cache.storage import Storage

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from nosa_tune.db.records import Json
 from nosa_tune.errors import InputError
-from nosa_tune.kernel_templates.cache.layout import BLOCK_TOKENS
+from nosa_tune.kernel_templates.cache.view import BLOCK_TOKENS
 from nosa_tune.kernel_templates.template import Config, Rehearsal, Template, Tunable
 from nosa_tune.kernel_templates.workload import INTERPRETED_TOKENS, Workload
 from nosa_tune.search.core.checking import TOLERANCES, PoisonedAllocations, poison, relative_error

@@ -15,13 +15,22 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
 from nosa_tune.api.custom import TemplateLike, find_template, sized
-from nosa_tune.api.options import check_interpreter, default_model, parse_budget, parse_dtype, parse_quantization
-from nosa_tune.api.table import BATCH, default_lengths, table_rows
+from nosa_tune.api.options import (
+    BATCH,
+    check_interpreter,
+    default_lengths,
+    default_model,
+    parse_budget,
+    parse_dtype,
+    parse_quantization,
+    table_rows,
+)
 from nosa_tune.checkpoint.source import PathLike, Source
 from nosa_tune.db.records import TunedPlan, Winner
 from nosa_tune.db.store import Store, database_path
 from nosa_tune.errors import CapacityError, InputError
 from nosa_tune.kernel_templates.selection.budget import Budget
+from nosa_tune.kernel_templates.workload import Workload
 from nosa_tune.search.core.tuner import Tuner
 from nosa_tune.search.core.workers.gpus import GpuWorkers, local_gpus
 from nosa_tune.search.core.workers.worker import Stopped
@@ -116,16 +125,13 @@ def tune(
 
         shape = described[0][0]
         check_length(held + max(lengths))
-        workloads = [
-            (
-                n,
-                shape.step_workload(dtype, one, batch, held + n)
-                if decode
-                else shape.workload(dtype, one, batch, n, held),
-            )
-            for _, one in described
-            for n in lengths
-        ]
+
+        def workload_for(budget: Budget, length: int) -> Workload:
+            if decode:
+                return shape.step_workload(dtype, budget, batch, held + length)
+            return shape.workload(dtype, budget, batch, length, held)
+
+        workloads = [(length, workload_for(one, length)) for _, one in described for length in lengths]
         named = [
             (template, sized(template, workload, one)) for template in alone for _, workload in workloads for one in own
         ]

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 import nosa_tune
 from nosa_tune.dispatch.kernels import Kernels
+from nosa_tune.engine.methods.infinigen import Calibration, InfiniGenPrefill
 from nosa_tune.engine.prefill import Prefill
 from nosa_tune.kernel_templates.cache.pinned import pinned_bytes
 from nosa_tune.search.core.checking import relative_error
@@ -116,13 +117,14 @@ def test_dropping_a_cache_frees_it_without_the_garbage_collector():
 
 
 def test_infinigen_keeps_the_keys_in_the_channels_that_its_first_queries_use_most(monkeypatch):
-    queries, observe = [], Prefill.observe
+    queries = []
+    for kind in (Calibration, InfiniGenPrefill):
 
-    def record(self, layer, rows, q, *others):
-        queries.extend([q.float().unflatten(1, (2, -1))] * (layer == 0))
-        observe(self, layer, rows, q, *others)
+        def record(self, layer, rows, q, *others, observe=kind.observe):
+            queries.extend([q.float().unflatten(1, (2, -1))] * (layer == 0))
+            observe(self, layer, rows, q, *others)
 
-    monkeypatch.setattr(Prefill, "observe", record)
+        monkeypatch.setattr(kind, "observe", record)
     model = nosa_tune.load("tiny", method="infinigen", offload=True, calibration=prompt(300, seed=5))
     cache = model.prefill([prompt(150)]).cache
     model.prefill([prompt(100, seed=1)], cache=cache)

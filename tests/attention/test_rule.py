@@ -17,7 +17,7 @@ from nosa_tune.dispatch.kernels import Kernels
 from nosa_tune.engine.methods import parse_method
 from nosa_tune.kernel_templates.attention.softmax import new_tally
 from nosa_tune.kernel_templates.cache.batch import Batch, Piece
-from nosa_tune.kernel_templates.cache.layout import logit_scale
+from nosa_tune.kernel_templates.cache.view import logit_scale
 from nosa_tune.kernel_templates.decode.step import Step
 from nosa_tune.search.core.checking import TOLERANCES, relative_error
 from tests.support import oracle

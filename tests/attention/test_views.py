@@ -11,8 +11,8 @@ from nosa_tune.engine.methods.method import Method
 from nosa_tune.kernel_templates.attention.softmax import new_tally
 from nosa_tune.kernel_templates.cache.batch import Batch, Piece
 from nosa_tune.kernel_templates.cache.compress import Compress
-from nosa_tune.kernel_templates.cache.layout import logit_scale
 from nosa_tune.kernel_templates.cache.rope_cis import Heads, HeadWeights
+from nosa_tune.kernel_templates.cache.view import logit_scale
 from nosa_tune.kernel_templates.decode.append import Append
 from nosa_tune.kernel_templates.decode.step import Step
 from nosa_tune.search.core.checking import TOLERANCES, relative_error

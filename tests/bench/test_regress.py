@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from nosa_tune import Budget, InputError, Model, load
-from nosa_tune.api.table import table_rows
+from nosa_tune.api.options import table_rows
 from nosa_tune.bench.regress import test_speed as speed
 from nosa_tune.bench.regress.baseline import Baseline
 from nosa_tune.bench.regress.cases import Case, cases_for

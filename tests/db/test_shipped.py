@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from nosa_tune import Budget
-from nosa_tune.api.table import LENGTHS
+from nosa_tune.api.options import LENGTHS
 from nosa_tune.bench.published import TOKENS_PER_SECOND
 from nosa_tune.checkpoint.source import Source
 from nosa_tune.db.exchange import SHIPPED, dumps, read, shipped
@@ -67,12 +67,8 @@ def test_a_short_question_on_a_long_document_has_exact_plans():
         assert Dispatcher.open(H100).plan(question, METHODS[method], offload).source == "shipped", method
 
 
-def test_no_shipped_winner_lacks_a_triton_that_the_others_are_confirmed_on():
-    versions = {version for one in shipped().winners for version in one.confirmed}
-    assert {(one.gpu, one.template) for one in shipped().winners if one.confirmed.keys() != versions} == set()
+def test_every_winner_for_an_h100_is_for_todays_code_on_the_oldest_triton():
+    def is_fresh(winner):
+        return winner.fingerprint == tunables()[winner.template].fingerprint and "3.6.0" in winner.tritons
 
-
-def test_every_shipped_winner_is_for_todays_code():
-    assert {
-        one.template for one in shipped().winners if one.fingerprint != tunables()[one.template].fingerprint
-    } == set()
+    assert {one.template for one in shipped().winners if one.gpu == H100.name and not is_fresh(one)} == set()

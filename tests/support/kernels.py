@@ -14,8 +14,7 @@ from nosa_tune.engine.methods import METHODS
 from nosa_tune.kernel_templates.attention.reference import block_mask, core_mask
 from nosa_tune.kernel_templates.attention.softmax import new_tally
 from nosa_tune.kernel_templates.cache.batch import Batch, Piece
-from nosa_tune.kernel_templates.cache.layout import blocks_for, logit_scale
-from nosa_tune.kernel_templates.cache.view import KVView
+from nosa_tune.kernel_templates.cache.view import KVView, blocks_for, logit_scale
 from nosa_tune.kernel_templates.selection.picks import Selection
 from nosa_tune.kernel_templates.workload import Workload
 from nosa_tune.search.core.checking import TOLERANCES, relative_error

@@ -148,9 +148,7 @@ def test_the_shipped_winners_after_edits_to_the_package(tmp_path):
     edit("cache/batch.py", "tl.load(entry", "tl.load(at")
     edit("linear/rms_norm.py", "weight", "gains")
     edit("linear/rms_norm.py", "_rms_norm", "_norm_rows")
-    edit(
-        "attention/tile_config.py", "REDO = TileConfig(rows=256, q_in_registers=False, warps=16)", "REDO = TileConfig()"
-    )
+    edit("attention/core.py", "REDO = TileConfig(rows=256, q_in_registers=False, warps=16)", "REDO = TileConfig()")
     [core, summary] = refresh()
     assert core.startswith("core on Absent")
     assert "launches something else now" in core

@@ -24,8 +24,7 @@ from nosa_tune.engine.overflow import Watch
 from nosa_tune.engine.prefill import Prefill
 from nosa_tune.engine.wave import Wave
 from nosa_tune.kernel_templates.cache.batch import Batch, upload
-from nosa_tune.kernel_templates.cache.layout import BLOCK_TOKENS, PARTIAL_CHANNELS, blocks_for
-from nosa_tune.kernel_templates.cache.view import KVView
+from nosa_tune.kernel_templates.cache.view import BLOCK_TOKENS, PARTIAL_CHANNELS, KVView, blocks_for
 from nosa_tune.kernel_templates.decode.forecasts import StepSpeculation
 from nosa_tune.kernel_templates.selection.budget import Budget
 from nosa_tune.kernel_templates.workload import Workload
@@ -151,9 +150,8 @@ class InfiniGen(Method):
         calibrating = Calibration(weights, Wave(storage, range(1), [len(ids)], watch))
         forward(calibrating, upload(ids, device))
         guesses = tuple(_summed_queries(shape, layer) for layer in weights.layers[1:])
-        return replace(
-            self, basis=calibrating.basis(), guesses=guesses, calibration_digest=digest(map(str, ids.tolist()))
-        )
+        tokens = digest(map(str, ids.tolist()))
+        return replace(self, basis=calibrating.basis(), guesses=guesses, calibration_digest=tokens)
 
     def prefill(self, weights: Weights, wave: Wave, wanted: np.ndarray) -> Prefill:
         assert self.basis is not None

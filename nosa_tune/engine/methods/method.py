@@ -7,15 +7,15 @@ import numpy as np
 import torch
 
 from nosa_tune.attention.backend import Backend
+from nosa_tune.attention.sparse import SparseBackend
 from nosa_tune.checkpoint.architecture import Architecture
 from nosa_tune.dispatch.schedule import Schedule, ScheduleConfig, Templates
 from nosa_tune.engine.decode import Decode, SelectingDecode, Stepping
 from nosa_tune.engine.prefill import Prefill
 from nosa_tune.engine.wave import OffloadedWave, Wave
 from nosa_tune.kernel_templates.cache.rope_cis import RopeCis
-from nosa_tune.kernel_templates.decode.admit import Admit
 from nosa_tune.kernel_templates.decode.append import Append
-from nosa_tune.kernel_templates.decode.fetch import FetchPages
+from nosa_tune.kernel_templates.decode.pool import Admit, FetchPages
 from nosa_tune.kernel_templates.selection.budget import Budget
 from nosa_tune.kernel_templates.template import Template, template_of
 from nosa_tune.kernel_templates.workload import Workload
@@ -63,7 +63,7 @@ class Method:
 
     def extras(self, shape: Architecture, dtype: torch.dtype) -> dict[str, Part]:
         """What it keeps in a cache, besides K, V and their windows."""
-        like = self.backend.summary(shape.head_dim, dtype)
+        like = self.backend.scorer.summary(shape.head_dim, dtype) if isinstance(self.backend, SparseBackend) else None
         return {} if like is None else {"summaries": Part("block", (shape.kv_heads, *like.shape), like.dtype)}
 
     def resume_at(self, length: int) -> int:

@@ -109,13 +109,8 @@ def snapshot_of(*parts: Any, most_added: float = math.inf) -> Iterator[Snapshot]
                 start = file.tell()
                 Pickler(file).dump(part)
                 places.append((start, file.tell() - start))
-                sizes.append(
-                    sum(
-                        {
-                            one.untyped_storage().data_ptr(): len(one.untyped_storage()) for one in found.values()
-                        }.values()
-                    )
-                )
+                storages = (one.untyped_storage() for one in found.values())
+                sizes.append(sum({one.data_ptr(): len(one) for one in storages}.values()))
             if sizes[-1] - sizes[0] > most_added:
                 raise ValueError("its functions hold large tensors")
             regions, views, contents = _lay_out(list(found.values()), file.tell())

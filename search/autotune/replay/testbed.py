@@ -18,8 +18,8 @@ from nosa_tune.search.autotune.replay.comparing import Comparison, bits, usual_t
 from nosa_tune.search.autotune.replay.launches import Hook, Launches
 from nosa_tune.search.autotune.replay.memory import Memory, Outcome
 from nosa_tune.search.autotune.replay.snapshot import Snapshot
+from nosa_tune.search.core.checking import tensors_in
 from nosa_tune.search.core.problem import Testbed
-from nosa_tune.search.core.tensors import tensors_in
 from nosa_tune.search.core.timing import Run, quantiles_of, time_interleaved
 from nosa_tune.search.core.verdict import AROUND, REARRANGED, VARIES
 from nosa_tune.utils.fingerprint import digest

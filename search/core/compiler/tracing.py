@@ -11,9 +11,9 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from triton.compiler import CompiledKernel
 
+from nosa_tune.search.core.checking import tensors_in
 from nosa_tune.search.core.compiler.compiling import Launch, compile_only
 from nosa_tune.search.core.problem import Candidate, Problem
-from nosa_tune.search.core.tensors import tensors_in
 from nosa_tune.utils.fingerprint import digest
 
 _DEBUG_INFO = re.compile(r"//.*|^\s*\.(loc|file)\s.*|^\$L__(tmp|func_\w+?)\d+:|^\s*\.section\s+\.debug[^}]*}", re.M)

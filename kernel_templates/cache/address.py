@@ -1,0 +1,36 @@
+"""The cache from inside a kernel: its sizes as constants, and the address of a page."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from nosa_tune.kernel_templates.cache.view import (
+    BLOCK_TOKENS,
+    PARTIAL_CHANNELS,
+    STRIDE_TOKENS,
+    WINDOW_TOKENS,
+    WINDOWS_PER_BLOCK,
+)
+
+BLOCK, WINDOW, STRIDE = tl.constexpr(BLOCK_TOKENS), tl.constexpr(WINDOW_TOKENS), tl.constexpr(STRIDE_TOKENS)
+PER_BLOCK, CHANNELS = tl.constexpr(WINDOWS_PER_BLOCK), tl.constexpr(PARTIAL_CHANNELS)
+
+
+class Strided(NamedTuple):
+    """A tensor as a kernel's argument, with the strides of its first three axes compiled in."""
+
+    data: tl.tensor
+    block: tl.constexpr
+    head: tl.constexpr
+    row: tl.constexpr
+
+
+def strided(tensor: Tensor) -> Strided:
+    return Strided(tensor, *map(tl.constexpr, tensor.stride()[:3]))
+
+
+@triton.jit
+def locate(x: Strided, block: tl.tensor, head: tl.tensor, row: tl.tensor = 0) -> tl.tensor:
+    return x.data + (block.to(tl.int64) * x.block + head.to(tl.int64) * x.head + row * x.row)
