@@ -67,5 +67,7 @@ def __dir__() -> list[str]:
     return sorted({*globals(), *__all__})
 
 
-if "torch" in sys.modules:  # then there is nothing to save, and the custom op is registered before any compiling
+# With PyTorch there is little to save, and the custom op is registered before any compiling. vLLM imports this package
+# whether or not it is to use it.
+if "torch" in sys.modules and "vllm" not in sys.modules:
     __getattr__("sparse_attention")

@@ -1,6 +1,7 @@
 """A model's shape, read from its `config.json`. Whatever nosa-tune would compute wrongly is refused by name."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -139,6 +140,15 @@ def _mup_scales(config: dict[str, Any], hidden: int, layers: int) -> dict[str, A
         "residual_scale": config["scale_depth"] / math.sqrt(layers),
         "logit_scale": config["dim_model_base"] / hidden,
     }
+
+
+def stated_budget(config: dict[str, Any], sparse_configs: Sequence[Any], *, has_cis: bool) -> Budget:
+    """A model's own. Of the `sparse_configs` that are not None, later ones win, key by key."""
+    own, given = family_of(config).budget, [one for one in sparse_configs if one is not None]
+    if not all(isinstance(one, dict) for one in given):
+        raise CheckpointError("sparse_config must be an object or null")
+    merged = {name: value for one in given for name, value in one.items()}
+    return budget_from(merged, own or Budget.PAPER, has_cis=has_cis) if given else own or Budget.RELEASE
 
 
 def budget_from(sparse_config: dict[str, Any], usual: Budget, *, has_cis: bool) -> Budget:

@@ -13,8 +13,7 @@ from rich.console import Console
 from rich.progress import track
 from torch import Tensor
 
-from nosa_tune.checkpoint.architecture import Architecture, budget_from
-from nosa_tune.checkpoint.families import family_of
+from nosa_tune.checkpoint.architecture import Architecture, stated_budget
 from nosa_tune.checkpoint.files import FORECAST_NAMES, read_indexer, read_json, read_weights
 from nosa_tune.checkpoint.hub import HubRepo
 from nosa_tune.checkpoint.quantised import Stored, with_scales
@@ -94,14 +93,9 @@ class Source:
             shape = replace(shape, qkv_bias=True, query_noise=(self.config["query_noise"],))
         if shape.tied and open_weights and not self.is_preset and self._has_own_head:
             shape = replace(shape, tied=False)
-        sparse_configs = [found for found in (self.config.get("sparse_config"), self._indexer[1]) if found is not None]
-        if not all(isinstance(found, dict) for found in sparse_configs):
-            raise CheckpointError("sparse_config must be an object or null")
-        own = family_of(self.config).budget
-        stated = own or Budget.RELEASE
-        if sparse_configs or any(name.endswith(FORECAST_NAMES) for name in names):
-            merged = {name: value for found in sparse_configs for name, value in found.items()}
-            stated = budget_from(merged, own or Budget.PAPER, has_cis=shape.has_cis)
+        implied: Any = {} if any(name.endswith(FORECAST_NAMES) for name in names) else None  # SparDA's budget
+        sparse_configs = [implied, self.config.get("sparse_config"), self._indexer[1]]
+        stated = stated_budget(self.config, sparse_configs, has_cis=shape.has_cis)
         budget = budget or stated
         return shape, budget if shape.has_cis else budget.by_query_only()
 

@@ -18,6 +18,7 @@ def search(
     method: common.MethodsFlag = None,
     seqlen: common.LengthsFlag = None,
     cached: Annotated[str, Option(help="Tokens that the cache holds before those of --seqlen, such as 128K.")] = "0",
+    chunk: Annotated[str | None, Option(help="For vLLM: its --max-num-batched-tokens, such as 8K.")] = None,
     template: common.TemplatesFlag = None,
     size: Annotated[
         list[str] | None, Option(help="A template's own sizes, such as m=16K,n=4096; may be repeated.")
@@ -25,7 +26,9 @@ def search(
     decode: common.DecodeFlag = False,
     offload: common.OffloadsFlag = None,
     budget: common.BudgetsFlag = None,
-    batch: common.BatchFlag = None,
+    batch: Annotated[
+        list[int] | None, Option(help="Sequences per call; may be repeated. Default: 4 on a GPU, else 1.")
+    ] = None,
     trials: Annotated[
         int | None, Option(help="Configs per template and workload. Default: 24 on a GPU, else 2.")
     ] = None,
@@ -47,7 +50,7 @@ def search(
             **{name: value for name, value in vars(checkpoint).items() if name != "rope_theta"},  # which has no say
             methods=common.comma_list(method), seqlens=common.comma_list(seqlen), cached=cached, decode=decode,
             templates=template or (), offload=offload, batch=batch, budget=budget, trials=trials, seed=seed, ray=ray,
-            time_limit=time_limit, max_memory=max_memory, sizes=list(map(_sizes, size or ())),
+            time_limit=time_limit, max_memory=max_memory, sizes=list(map(_sizes, size or ())), chunk=chunk,
         )  # fmt: skip
     except KeyboardInterrupt:
         print("Interrupted. Every measurement so far is stored; run the same command to continue.", file=sys.stderr)

@@ -55,10 +55,11 @@ def tune(
     methods: Sequence[str] | None = None,
     seqlens: Sequence[int | str] | None = None,
     cached: int | str = 0,
+    chunk: int | str | None = None,
     templates: Sequence[TemplateLike] | TemplateLike = (),
     decode: bool = False,
     offload: bool | None = None,
-    batch: int | None = None,
+    batch: int | Sequence[int] | None = None,
     budget: Budget | str | Sequence[Budget | str] | None = None,
     indexer: PathLike | None = None,
     device: torch.device | str | None = None,
@@ -80,6 +81,8 @@ def tune(
 
     Args:
         cached: the tokens that the cache holds before those of each of `seqlens`.
+        chunk: for vLLM, its `max_num_batched_tokens`: tunes the last so many tokens of each length, of one sequence.
+        batch: one size, or several.
         templates: tunes just these, and no plan. Each is a `Template`, `module:name` or a built-in one's name.
         sizes: for templates with sizes of their own, such as `{"m": 16384}`; or several of those.
         decode: tunes the steps that follow a prefill of each length, and not the prefill.
@@ -94,6 +97,8 @@ def tune(
     if any(limit is not None and not limit > 0 for limit in (time_limit, max_memory)):
         raise InputError("time_limit and max_memory must be positive")
     seed, held = check_count("seed", seed, least=0) % 2**32, parse_length(cached, least=0)
+    if chunk is not None and (decode or held):
+        raise InputError("a chunk is the end of a prefill, so decode and cached do not go with it")
     alone = list(map(find_template, listed(templates)))
     if alone and (methods is not None or offload is not None):
         raise InputError("templates are tuned on their own, so methods and offload do not go with them")
@@ -114,29 +119,29 @@ def tune(
         name = default_model(where) if model is None else os.fspath(model)
         source = Source(name, indexer, revision=revision, quantization=quantization)
         trials = check_count("trials", (24 if on_gpu else 2) if trials is None else trials)
-        batch = check_count("batch", (BATCH if on_gpu else 1) if batch is None else batch)
+        usual = BATCH if on_gpu and chunk is None else 1
+        batches = [check_count("batch", usual if one is None else one) for one in listed(batch)]
         lengths = default_lengths(where) if seqlens is None else list(map(parse_length, listed(seqlens)))
         described = [source.describe(parse_budget(one), open_weights=False) for one in listed(budget)]
         if methods is None and described and not on_gpu:
             methods = [source.own_method(described[0][0], has_budget=budget is not None)]
         rows = table_rows(methods, offload)
-        if not (described and lengths and rows):
-            raise InputError("there is nothing to tune: give at least one method, length and budget")
+        if not (described and lengths and rows and batches):
+            raise InputError("there is nothing to tune: give at least one method, length, batch and budget")
 
         shape = described[0][0]
         check_length(held + max(lengths))
 
-        def workload_for(budget: Budget, length: int) -> Workload:
+        def case(budget: Budget, batch: int, length: int) -> tuple[int, int, Workload, int]:
             if decode:
-                return shape.step_workload(dtype, budget, batch, held + length)
-            return shape.workload(dtype, budget, batch, length, held)
+                return length, batch, shape.step_workload(dtype, budget, batch, held + length), held
+            new = length if chunk is None else min(parse_length(chunk), length)
+            return new, batch, shape.workload(dtype, budget, batch, new, held + length - new), held + length - new
 
-        workloads = [(length, workload_for(one, length)) for _, one in described for length in lengths]
-        named = [
-            (template, sized(template, workload, one)) for template in alone for _, workload in workloads for one in own
-        ]
+        cases = list(itertools.starmap(case, itertools.product([one for _, one in described], batches, lengths)))
+        named = [(one, sized(one, workload, size)) for one in alone for _, _, workload, _ in cases for size in own]
         # Dense has no budget, so the name of each of its targets comes up once for each.
-        every = (Target(*row, length, batch, workload, held) for length, workload in workloads for row in rows)
+        every = (Target(method, offloads, *one) for one in cases for method, offloads in rows)
         targets = [] if alone else list({str(target): target for target in every}.values())
         limit = None if max_memory is None else int(min(max_memory, 2**30) * 2**30)
         skipped = gpus[0].evaluate(misfits, targets, shape, where, limit)

@@ -120,3 +120,10 @@ def test_strict_names_the_search_for_a_question_on_a_cached_document():
         nosa_tune.load("tiny", method="dense", strict=True).plan(4, cached=100)
     nosa_tune.tune("tiny", methods="dense", batch=1, seqlens=4, cached=124, trials=1)
     assert nosa_tune.load("tiny", method="dense", strict=True).plan(4, cached=100).source == "database"
+
+
+def test_vllms_chunks_and_batches_have_plans_of_their_own():
+    chunks = nosa_tune.tune("tiny", methods="dense", seqlens=[4, 128], chunk=8, trials=1)
+    steps = nosa_tune.tune("tiny", methods="dense", seqlens=64, decode=True, batch=[1, 2], trials=1)
+    sizes = [(one.workload.batch, one.workload.queries, one.workload.keys) for one in (*chunks.plans, *steps.plans)]
+    assert sizes == [(1, 4, 4), (1, 8, 128), (1, 1, 64), (2, 1, 64)]

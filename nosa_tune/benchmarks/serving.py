@@ -1,0 +1,102 @@
+"""vLLM with its own attention and with ours, in turn on one GPU: `python -m nosa_tune.benchmarks.serving`.
+
+The model has NOSA-8B's shape, the paper's budget and random weights. For vLLM's own attention it is a Llama.
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from nosa_tune.checkpoint.source import PRESETS
+
+LONGEST, CHUNK, STEPS = 131072, 16384, 192
+CONFIG = json.loads(PRESETS["nosa-8b"].read_text()) | {"rope_scaling": None, "max_position_embeddings": 2 * LONGEST}
+CLASSES = {"own": "LlamaForCausalLM", "ours": "SparseLlamaForCausalLM"}
+# FlashInfer is not needed, and in one process the weights can be replaced.
+ENVIRONMENT = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_USE_FLASHINFER_SAMPLER": "0", "VLLM_NO_USAGE_STATS": "1"}
+Prompts = list[dict[str, list[int]]]
+
+
+def randomise(model: torch.nn.Module) -> None:
+    """vLLM's dummy weights are nearly zero, and a card at its power limit multiplies those faster."""
+    for name, parameter in model.named_parameters():
+        if name.endswith(".A"):
+            parameter.data.uniform_(0.5, 1.0)[1::2].neg_()
+        elif parameter.ndim == 1:
+            parameter.data.uniform_(0.8, 1.2)
+        else:
+            parameter.data.normal_(std=1.0 if "embed" in name else parameter.shape[1] ** -0.5)
+
+
+def start(attention: str, layers: int, folder: Path) -> Any:
+    from vllm import LLM
+
+    config = CONFIG | {"architectures": [CLASSES[attention]], "num_hidden_layers": layers}
+    (folder / "config.json").write_text(json.dumps(config))
+    token_bytes = layers * config["num_key_value_heads"] * 2 * config["head_dim"] * 2
+    llm = LLM(
+        str(folder), load_format="dummy", skip_tokenizer_init=True, max_model_len=LONGEST + 512, max_num_seqs=64,
+        max_num_batched_tokens=CHUNK, kv_cache_memory_bytes=9 * LONGEST * token_bytes, gpu_memory_utilization=0.1,
+        kernel_config={"enable_jit_warmup": False, "enable_cutedsl_warmup": False},
+        attention_config={"flash_attn_version": 3}, compilation_config={"cudagraph_capture_sizes": [1, 4, 8, 64]},
+    )  # fmt: skip
+    llm.apply_model(randomise)
+    return llm
+
+
+def measure(llm: Any) -> Iterator[tuple[str, float]]:
+    """In tokens a second."""
+    from vllm import SamplingParams
+
+    random = np.random.default_rng(0)
+
+    def prompts(count: int, length: int) -> Prompts:
+        return [{"prompt_token_ids": ids} for ids in random.integers(3, CONFIG["vocab_size"], (count, length)).tolist()]
+
+    def seconds(asked: Prompts, tokens: int = 1) -> float:
+        began = time.perf_counter()
+        llm.generate(asked, SamplingParams(max_tokens=tokens, ignore_eos=True, detokenize=False), use_tqdm=False)
+        return time.perf_counter() - began
+
+    def decode(asked: Prompts) -> float:
+        """The prompts are in the prefix cache. What finding them there takes is in both times."""
+        short = min(seconds(asked, 8) for _ in range(2))
+        return len(asked) * STEPS / (seconds(asked, 8 + STEPS) - short)
+
+    seconds(prompts(1, 32768) + prompts(16, 2048), 2)
+    yield "prefill, 64 x 2K", 64 * 2048 / seconds(short := prompts(64, 2048))
+    yield "decode, 64 x 2K", decode(short)
+    yield "prefill, 4 x 32K", 4 * 32768 / seconds(prompts(4, 32768))
+    yield "prefill, 4 x 128K", 4 * LONGEST / seconds(long := prompts(4, LONGEST))
+    yield "decode, 4 x 128K", decode(long)
+    seconds(more := prompts(4, LONGEST))
+    yield "decode, 8 x 128K", decode(long + more)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--attention", choices=CLASSES, help="Only this one.")
+    parser.add_argument("--layers", type=int, default=CONFIG["num_hidden_layers"])
+    arguments = parser.parse_args()
+    if arguments.attention is None:
+        for attention in CLASSES:  # a process for each, since vLLM keeps its memory
+            subprocess.run([sys.executable, "-m", __spec__.name, *sys.argv[1:], "--attention", attention], check=True)
+        return
+    os.environ.update(ENVIRONMENT)
+    with tempfile.TemporaryDirectory() as folder:
+        for case, speed in measure(start(arguments.attention, arguments.layers, Path(folder))):
+            print(f"{arguments.attention:<5} {case:<18} {speed:>7,.0f} tok/s", flush=True)
+
+
+if __name__ == "__main__":
+    main()

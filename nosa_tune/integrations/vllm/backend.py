@@ -1,0 +1,110 @@
+"""The attention back end, as vLLM's layers call it."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from vllm.config import get_current_vllm_config
+from vllm.distributed import tensor_model_parallel_all_gather
+from vllm.v1.attention.backend import AttentionBackend, AttentionImpl, AttentionType
+from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheLayout
+
+from nosa_tune.attention.backend import Context, aligned
+from nosa_tune.attention.sparse import SCRATCH_BYTES
+from nosa_tune.checkpoint.architecture import HEAD_DIMS
+from nosa_tune.integrations.vllm import NAME
+from nosa_tune.integrations.vllm.metadata import Builder, Metadata, Phase
+from nosa_tune.integrations.vllm.pages import values_per_token, view_of
+from nosa_tune.integrations.vllm.settings import Settings, refusal
+from nosa_tune.kernel_templates.cache.rope_cis import Heads, HeadWeights, RopeCis
+from nosa_tune.kernel_templates.cache.view import BLOCK_TOKENS, logit_scale
+from nosa_tune.kernel_templates.decode.append import Append
+
+
+class Layer(AttentionImpl):
+    def __init__(
+        self, num_heads: int, head_size: int, scale: float, num_kv_heads: int, alibi_slopes: Any = None,
+        sliding_window: int | None = None, kv_cache_dtype: str = "auto", logits_soft_cap: float | None = None,
+        attn_type: str = AttentionType.DECODER, kv_sharing_target_layer_name: str | None = None, **others: Any,
+    ) -> None:  # fmt: skip
+        config = get_current_vllm_config()
+        self.settings, self.chunk = Settings.of(config), config.scheduler_config.max_num_batched_tokens
+        asked = {"ALiBi": alibi_slopes, "a sliding window": sliding_window, "a soft cap": logits_soft_cap}
+        asked |= {"layers that share a cache": kv_sharing_target_layer_name, **others}
+        asked["a quantised cache"] = None if kv_cache_dtype in NosaTuneBackend.supported_kv_cache_dtypes else True
+        if unsupported := [feature for feature, value in asked.items() if value is not None]:
+            raise refusal(unsupported[0])
+        self.num_heads, self.num_kv_heads, self.head_size, self.scale = num_heads, num_kv_heads, head_size, scale
+        self.kv_cache_dtype, self.weights = kv_cache_dtype, HeadWeights()  # NOSA's layers give their own
+
+    def forward(
+        self, layer: Any, query: Tensor, key: Tensor, value: Tensor, kv_cache: Tensor, attn_metadata: Metadata | None,
+        output: Tensor, output_scale: Tensor | None = None, output_block_scale: Tensor | None = None,
+    ) -> Tensor:  # fmt: skip
+        """All tokens are written before any attends, since one request may share blocks that another fills now."""
+        if attn_metadata is None:  # vLLM is finding out how much memory it must leave beside the cache
+            query.new_empty(SCRATCH_BYTES + 2 * query.nbytes, dtype=torch.uint8)
+            return output.zero_()
+        backend, decode, prefill = attn_metadata.backend, attn_metadata.decode, attn_metadata.prefill
+        delta, scale = self.weights.delta, logit_scale(self.head_size, self.scale)
+        is_split = delta is not None and delta.shape[1] > self.num_kv_heads * self.head_size
+        all_v = tensor_model_parallel_all_gather(value.contiguous(), 1) if is_split else value
+
+        def write(launch: Callable[..., Any], phase: Phase) -> tuple[Context, Tensor]:
+            kv, q = view_of(kv_cache, self.head_size, phase.block_table), query[phase.rows]
+            unrotated = q[:, :0] if phase.rotation is None else q
+            heads = Heads(unrotated, key[phase.rows], value[phase.rows], q[:, :0], all_v[phase.rows])
+            rotated, _ = launch(heads, phase.rotation, self.weights, kv, phase.tokens)
+            return Context(phase.kernels, kv, scale, attn_metadata.tally), rotated if rotated.numel() else aligned(q)
+
+        if prefill:
+            context, q = write(prefill.kernels[RopeCis], prefill)
+        if decode:
+            stepping = write(decode.kernels[Append], decode)
+        if prefill:
+            backend.summarise(context, prefill.tokens)
+            if (result := backend.prefill(context, q, prefill.tokens, out := output[prefill.rows])) is not out:
+                out.copy_(result)
+        if decode:
+            backend.step(*stepping, decode.tokens, output[decode.rows])
+        return output
+
+
+class NosaTuneBackend(AttentionBackend):
+    @staticmethod
+    def get_name() -> str:
+        return NAME
+
+    @staticmethod
+    def get_impl_cls() -> type[Layer]:
+        return Layer
+
+    @staticmethod
+    def get_builder_cls() -> type[Builder]:
+        return Builder
+
+    @staticmethod
+    def get_supported_kernel_block_sizes(kv_cache_spec: Any = None) -> list[int]:
+        return [BLOCK_TOKENS]
+
+    @classmethod
+    def get_supported_head_sizes(cls) -> list[int]:
+        return list(HEAD_DIMS)
+
+    @classmethod
+    def supports_compute_capability(cls, capability: Any) -> bool:
+        return capability.major >= 8
+
+    @classmethod
+    def supports_kv_connector(cls) -> bool:
+        return False
+
+    @classmethod
+    def supported_kv_cache_layouts(cls) -> tuple[KVCacheLayout, ...]:
+        return KVCacheLayout.LBHNC, KVCacheLayout.BLHNC
+
+    @classmethod
+    def customize_spec(cls, spec: AttentionSpec) -> AttentionSpec:
+        return replace(spec, state_content_bytes=values_per_token(spec.head_size) * spec.dtype.itemsize)

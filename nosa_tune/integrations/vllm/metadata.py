@@ -1,0 +1,145 @@
+"""From vLLM's description of a batch to ours, once for all layers. Nothing here waits for the GPU."""
+
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+from vllm.config import VllmConfig
+from vllm.v1.attention.backend import AttentionCGSupport, AttentionMetadataBuilder, CommonAttentionMetadata
+
+from nosa_tune.attention.backend import Backend, Context
+from nosa_tune.dispatch.dispatcher import Dispatcher
+from nosa_tune.dispatch.kernels import Kernels
+from nosa_tune.dispatch.schedule import ScheduleConfig, Templates
+from nosa_tune.engine.warming import compiling
+from nosa_tune.integrations.vllm.pages import values_per_token, view_of
+from nosa_tune.integrations.vllm.settings import Settings
+from nosa_tune.kernel_templates.attention.softmax import new_tally
+from nosa_tune.kernel_templates.cache.batch import Batch, Piece
+from nosa_tune.kernel_templates.cache.rope_cis import RopeCis
+from nosa_tune.kernel_templates.cache.view import BLOCK_TOKENS, blocks_for
+from nosa_tune.kernel_templates.decode.append import Append
+from nosa_tune.kernel_templates.decode.step import Step
+from nosa_tune.kernel_templates.workload import Workload
+from nosa_tune.utils.buckets import bucket
+from nosa_tune.utils.gpu import Gpu
+
+Tokens = TypeVar("Tokens", Batch, Step)
+SHORTEST_PLAN = 4096  # keys. Shorter prompts share its plan, so that there is less to compile.
+
+
+@dataclass(frozen=True)
+class Phase(Generic[Tokens]):
+    """The requests that have one new token each, or those that have more."""
+
+    rows: slice  # of q
+    tokens: Tokens
+    block_table: Tensor
+    rotation: Tensor | None
+    kernels: Kernels
+
+
+@dataclass(frozen=True)
+class Metadata:
+    backend: Backend
+    decode: Phase[Step] | None
+    prefill: Phase[Batch] | None
+    tally: Tensor
+
+
+@dataclass(frozen=True)
+class _WithWrites:
+    """A back end's plans, with the templates that write the cache."""
+
+    backend: Backend
+    name = property(lambda self: self.backend.name)
+    schedule = property(lambda self: self.backend.schedule)
+
+    def templates(self, workload: Workload, offload: bool, schedule: ScheduleConfig | None) -> Templates:
+        return RopeCis if schedule else Append, *self.backend.templates(workload, offload, schedule)
+
+
+class Builder(AttentionMetadataBuilder):
+    """A graph replays the addresses that it captured, so a step's description is copied into buffers that stay."""
+
+    _cudagraph_support = AttentionCGSupport.UNIFORM_SINGLE_TOKEN_DECODE
+    reorder_batch_threshold = 1  # requests with one new token come first
+
+    def __init__(
+        self, kv_cache_spec: Any, layer_names: list[str], vllm_config: VllmConfig, device: torch.device
+    ) -> None:
+        super().__init__(kv_cache_spec, layer_names, vllm_config, device)
+        self.settings, scheduler = Settings.of(vllm_config), vllm_config.scheduler_config
+        self.longest, self.chunk = vllm_config.model_config.max_model_len, scheduler.max_num_batched_tokens
+        self._dispatcher, self._kernels = Dispatcher.open(Gpu.of(device), self.settings.db), cache(self._plan)
+        self._rotation_at, self._tally = self.settings.rope and self.settings.rope.on(device), new_tally(device)
+
+        most = max(scheduler.max_num_seqs, vllm_config.compilation_config.max_cudagraph_capture_size or 0)
+        self._table = torch.zeros(most, blocks_for(self.longest), dtype=torch.int32, device=device)
+        self._first_entries = torch.arange(most, dtype=torch.int32, device=device) * self._table.shape[1]
+        self._positions = torch.zeros_like(self._first_entries)
+        self._rotation = torch.zeros(most, self.settings.workload.head_dim, dtype=torch.float32, device=device)
+        if device.type == "cuda":
+            self._compile_ahead()
+
+    def build(
+        self, common_prefix_len: int, common_attn_metadata: CommonAttentionMetadata, fast_build: bool = False
+    ) -> Metadata:
+        common = common_attn_metadata
+        counts = np.diff(common.query_start_loc_cpu[: common.num_reqs + 1].numpy())
+        steps = min(int(np.append(counts > 1, True).argmax()), common.num_actual_tokens)
+        decode = self._decode(common, steps) if steps else None
+        prefill = self._prefill(common, steps, counts) if counts[steps:].any() else None
+        return Metadata(self.settings.backend, decode, prefill, self._tally)
+
+    def _decode(self, common: CommonAttentionMetadata, count: int) -> Phase[Step]:
+        """A request that only pads the batch has no tokens. It goes to vLLM's null block, which holds no one's."""
+        lengths, table, positions = common.seq_lens[:count], self._table[:count], self._positions[:count]
+        torch.mul(common.block_table_tensor[:count, : table.shape[1]], lengths[:, None] > 0, out=table)
+        torch.clamp(lengths - 1, min=0, out=positions)
+        rotation = self._rotate(positions)
+        rotation = None if rotation is None else self._rotation[:count].copy_(rotation)
+        step = Step(positions, self._first_entries[:count], table.shape[1])
+        return Phase(slice(count), step, self._table.view(-1), rotation, self._kernels("decode", bucket(count)))
+
+    def _prefill(self, common: CommonAttentionMetadata, first: int, counts: np.ndarray) -> Phase[Batch]:
+        """Its block table has just the blocks in use, since scoring and the tail take memory for each entry."""
+        lengths, pieces, homes = common.seq_lens_cpu_upper_bound.tolist(), list[Piece](), list[Tensor]()
+        for request in first + np.flatnonzero(counts[first:]):
+            pieces.append(Piece(sum(map(len, homes)), lengths[request] - int(counts[request]), lengths[request]))
+            homes.append(common.block_table_tensor[request, : blocks_for(lengths[request])])
+        batch = Batch(tuple(pieces), self.device)
+        kernels = self._kernels("prefill", bucket(max(SHORTEST_PLAN, *(piece.stop for piece in pieces))))
+        return Phase(
+            slice(first, first + batch.tokens), batch, torch.cat(homes), self._rotate(batch.positions), kernels
+        )
+
+    def _rotate(self, positions: Tensor) -> Tensor | None:
+        return self._rotation_at(positions, lambda: positions + 1) if self._rotation_at else None
+
+    def _plan(self, phase: str, size: int) -> Kernels:
+        """A step's plan goes by its batch, and a prefill's by its keys."""
+        if phase == "decode":
+            workload = replace(self.settings.workload, phase="decode", batch=size, keys=bucket(self.longest))
+        else:
+            workload = replace(self.settings.workload, queries=min(bucket(self.chunk), size), keys=size)
+        return Kernels.on(self._dispatcher.plan(workload, _WithWrites(self.settings.backend), False), self.device)
+
+    def _compile_ahead(self) -> None:
+        """vLLM warms up with short prompts, and the first long one would stall the server for each new kernel."""
+        sizes, backend = self.settings.workload, self.settings.backend
+        lengths = {bucket(length) for length in range(SHORTEST_PLAN, self.longest + SHORTEST_PLAN, SHORTEST_PLAN // 2)}
+        plans = {str((kernels := self._kernels("prefill", keys)).plan.choices): kernels for keys in sorted(lengths)}
+        with compiling(self.device):
+            for kernels in plans.values():
+                held = min(kernels.budget.total, blocks_for(kernels.plan.workload.keys) - 1)
+                batch = Batch((Piece(0, held * BLOCK_TOKENS, (held + 1) * BLOCK_TOKENS),), self.device)
+                pages = self._rotation.new_empty(2, sizes.kv_heads, BLOCK_TOKENS, values_per_token(sizes.head_dim))
+                kv = view_of(pages.to(sizes.dtype), sizes.head_dim, self._table.new_zeros(held + 1))
+                q = kv.k.new_empty(BLOCK_TOKENS, sizes.q_heads, sizes.head_dim)
+                context = Context(kernels, kv, 1.0, self._tally)
+                backend.summarise(context, batch)
+                backend.prefill(context, q, batch, torch.empty_like(q))

@@ -1,0 +1,57 @@
+"""NOSA as a model of vLLM's: its Llama, with the weights for cis, and with RoPE left to our kernels."""
+
+from collections.abc import Iterable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from vllm.config import VllmConfig
+from vllm.model_executor.model_loader.weight_utils import sharded_weight_loader
+from vllm.model_executor.models.llama import LlamaAttention, LlamaDecoderLayer, LlamaForCausalLM
+from vllm.model_executor.utils import set_weight_attrs
+
+from nosa_tune.checkpoint.files import FORECAST_NAMES
+from nosa_tune.integrations.vllm import NAME
+from nosa_tune.integrations.vllm.backend import NosaTuneBackend
+from nosa_tune.integrations.vllm.settings import refusal
+from nosa_tune.kernel_templates.cache.rope_cis import HeadWeights
+
+
+def _by_kv_head(*sizes: int) -> nn.Parameter:
+    parameter = nn.Parameter(torch.empty(sizes, dtype=torch.float32), requires_grad=False)
+    set_weight_attrs(parameter, {"weight_loader": sharded_weight_loader(0)})
+    return parameter
+
+
+class NosaAttention(LlamaAttention):
+    def __init__(self, **sizes: Any) -> None:
+        super().__init__(**sizes, attn_backend=NosaTuneBackend)
+        self.A, self.delta = _by_kv_head(self.num_kv_heads), nn.Module()
+        self.delta.weight = _by_kv_head(self.num_kv_heads, self.total_num_kv_heads * self.head_dim)
+        self.attn.impl.weights = HeadWeights(self.delta.weight, self.A)
+
+    def _init_rotary_emb(self, *arguments: Any, **keywords: Any) -> None:
+        """vLLM's tables have 16 bits, end at the trained length, and ignore NOSA's `attention_factor`."""
+
+    def forward(self, positions: Tensor, hidden_states: Tensor) -> Tensor:
+        q, k, v = self.qkv_proj(hidden_states)[0].split([self.q_size, self.kv_size, self.kv_size], -1)
+        return self.o_proj(self.attn(q, k, v))[0]
+
+
+class NosaForCausalLM(LlamaForCausalLM):
+    def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
+        if (chosen := vllm_config.attention_config.backend) is not None and chosen.name != NAME:
+            raise refusal(f"NOSA with --attention-backend {chosen.name}, which has no cis")
+        layer = partial(LlamaDecoderLayer, attn_layer_type=NosaAttention)
+        super().__init__(vllm_config=vllm_config, prefix=prefix, layer_type=layer)
+
+    def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> set[str]:
+        def without_forecasts() -> Iterator[tuple[str, Tensor]]:
+            for name, tensor in weights:
+                if not name.endswith(FORECAST_NAMES):
+                    yield name, tensor
+                elif getattr(self.config, "sparse_config", None) is None:
+                    self.config.sparse_config = {}  # SparDA's projections imply its budget
+
+        return super().load_weights(without_forecasts())

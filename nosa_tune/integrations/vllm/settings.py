@@ -1,0 +1,83 @@
+"""What vLLM's config asks of our attention. Whatever that would compute wrongly is refused here, at start-up."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import msgspec
+import vllm
+from vllm.config import VllmConfig
+
+from nosa_tune.api.options import parse_budget
+from nosa_tune.attention import DENSE, SPARSE
+from nosa_tune.attention.backend import Backend
+from nosa_tune.checkpoint.architecture import Architecture, stated_budget
+from nosa_tune.checkpoint.families import family_of, has_cis
+from nosa_tune.checkpoint.rope import Rope
+from nosa_tune.errors import InputError
+from nosa_tune.kernel_templates.cache.view import BLOCK_TOKENS
+from nosa_tune.kernel_templates.workload import Workload
+from nosa_tune.utils.arguments import checked
+
+VERSION = "0.36."
+KEY = "nosa_tune"  # in --additional-config
+EXAMPLE = """--additional-config '{"nosa_tune": {"method": "sparse", "budget": "64,47,16,1"}}'"""
+
+
+class Asked(msgspec.Struct, forbid_unknown_fields=True):
+    method: Literal["dense", "sparse"] | None = None
+    budget: str | None = None
+    db: str | None = None
+
+
+@dataclass(frozen=True)
+class Settings:
+    backend: Backend
+    workload: Workload  # for this rank's heads, and for one token
+    rope: Rope | None  # NOSA's, which our kernels apply as they write the cache
+    db: str | None
+
+    @classmethod
+    def of(cls, config: VllmConfig) -> "Settings":
+        _refuse_unsupported(config)
+        model, parallel, extra = config.model_config, config.parallel_config, config.additional_config
+        given = extra.get(KEY, {}) if isinstance(extra, dict) else {}
+        if not isinstance(given, dict):
+            raise InputError(f"nosa-tune's options must be an object, as in {EXAMPLE}")
+        asked, described = checked(Asked, given), model.hf_config.to_dict()
+        family, nosa, sparse_config = family_of(described), has_cis(described), described.get("sparse_config")
+        if not (asked.method or asked.budget or nosa or family.budget or sparse_config is not None):
+            raise InputError(f"{family.name} was trained dense, so choose a method and a budget, as in {EXAMPLE}")
+        budget = parse_budget(asked.budget) or stated_budget(described, [sparse_config], has_cis=nosa)
+        workload = Workload(
+            hidden=described["hidden_size"], mlp=described["intermediate_size"],
+            q_heads=model.get_num_attention_heads(parallel), kv_heads=model.get_num_kv_heads(parallel),
+            head_dim=model.get_head_size(), dtype=model.dtype, budget=budget if nosa else budget.by_query_only(),
+            batch=1, queries=1, keys=1,
+        )  # fmt: skip
+        rope = Architecture.from_config(described | {"quantization_config": None}).rope if nosa else None
+        if rope and rope.short_length:
+            raise refusal("longrope with unequal factors in NOSA")
+        return cls(DENSE if asked.method == "dense" else SPARSE, workload, rope, asked.db)
+
+
+def refusal(feature: str) -> InputError:
+    return InputError(f"nosa-tune's attention in vLLM does not support {feature}")
+
+
+def _refuse_unsupported(config: VllmConfig) -> None:
+    if not vllm.__version__.startswith(VERSION):
+        raise refusal(f"vLLM {vllm.__version__}, only {VERSION}x")
+    parallel, cache = config.parallel_config, config.cache_config
+    ranks, kv_heads = parallel.tensor_parallel_size, config.model_config.get_total_num_kv_heads()
+    faults = {
+        "speculative decoding": config.speculative_config is not None,
+        f"a quantised cache ({cache.cache_dtype})": cache.cache_dtype not in ("auto", "float16", "bfloat16"),
+        "a sliding window": cache.sliding_window is not None,
+        "a KV connector": config.kv_transfer_config is not None,
+        "context parallelism": max(parallel.decode_context_parallel_size, parallel.prefill_context_parallel_size) > 1,
+        f"{ranks} ranks for {kv_heads} KV heads, since a rank needs whole groups of heads": kv_heads % ranks,
+        "prefix hits within a block": (cache.prefix_match_unit or BLOCK_TOKENS) % BLOCK_TOKENS,
+    }
+    for feature, present in faults.items():
+        if present:
+            raise refusal(feature)

@@ -1,0 +1,151 @@
+"""What `test_vllm.py` runs in processes of their own, since importing vLLM changes PyTorch's settings.
+
+All of it is vLLM's own code but for the scheduler, whose batches the tests make up.
+"""
+
+import pickle
+from itertools import pairwise
+from unittest import mock
+
+import torch
+from safetensors.torch import load_file
+from vllm.config import set_current_vllm_config
+from vllm.distributed import init_distributed_environment, initialize_model_parallel
+from vllm.engine.arg_utils import EngineArgs
+from vllm.forward_context import set_forward_context
+from vllm.model_executor.model_loader.utils import initialize_model, process_weights_after_loading
+from vllm.utils.torch_utils import set_default_torch_dtype
+from vllm.v1.attention.backend import CommonAttentionMetadata
+from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheTensor, create_kv_cache_views
+
+from nosa_tune.integrations.vllm import register
+from nosa_tune.integrations.vllm.backend import NosaTuneBackend
+from nosa_tune.integrations.vllm.settings import Settings
+from nosa_tune.search.core.checking import relative_error
+from nosa_tune.search.core.compiler.compiling import compile_only
+from nosa_tune.utils.gpu import Gpu
+from tests.support import interpreter, oracle
+from tests.support.kernels import SMALL, random_inputs
+from tests.support.records import H100
+
+interpreter.patch_once_a_launch()
+CPU, HOMES = torch.device("cpu"), 40
+
+
+def configured(folder, asked=None, **options):
+    usual = {"attention_backend": "NOSA_TUNE", "dtype": "float16", "max_model_len": 1024, "max_num_seqs": 8}
+    extra = {"nosa_tune": asked} if asked is not None else {}
+    arguments = EngineArgs(
+        str(folder), skip_tokenizer_init=True, enforce_eager=True, additional_config=extra, **usual | options
+    )
+    with mock.patch("vllm.triton_utils.HAS_TRITON", new=True):  # which it asks for on a CPU, for kernels of its own
+        return arguments.create_engine_config()
+
+
+def settings(folder, asked, options):
+    chosen = Settings.of(configured(folder, asked, **options))
+    return chosen.backend.name, str(chosen.workload.budget), chosen.rope is not None
+
+
+class Server:
+    """A cache full of NaN, and the builder."""
+
+    def __init__(self, config, kv_heads, layers=1, layout=0):
+        plain = AttentionSpec(block_size=64, num_kv_heads=kv_heads, head_size=64, dtype=torch.float16)
+        spec, layout = NosaTuneBackend.customize_spec(plain), NosaTuneBackend.supported_kv_cache_layouts()[layout]
+        page = spec.page_size_bytes
+        strides = (HOMES * page, page) if layout.is_layer_compact else (page, layers * page)
+        tensor = KVCacheTensor(layers * HOMES * page, [""] * layers, *strides)
+        self.caches = create_kv_cache_views(
+            torch.full([tensor.size], -1, dtype=torch.int8), spec, HOMES, layout, tensor
+        )
+        self.builder = NosaTuneBackend.get_builder_cls()(spec, [], config, CPU)
+
+    def describe(self, requests, padding=0):
+        """Each request is its homes, and its first and last new position. Padding has stale homes, as it may."""
+        requests = [*requests, *[(requests[0][0], 0, 0)] * padding]
+        table = torch.tensor([[*homes, *[0] * (16 - len(homes))] for homes, _, _ in requests], dtype=torch.int32)
+        counts, lengths = ([stop - start for _, start, stop in requests], [stop for *_, stop in requests])
+        edges, lengths = torch.tensor([0, *counts]).cumsum(0).int(), torch.tensor(lengths, dtype=torch.int32)
+        common = CommonAttentionMetadata(
+            edges, edges, lengths, len(requests), sum(counts) + padding, max(counts), int(lengths.max()), table,
+            slot_mapping=None, seq_lens_cpu_upper_bound=lengths,
+        )  # fmt: skip
+        return self.builder.build(0, common)
+
+
+def errors_against_the_oracle(folder, method, layout):
+    """Of each request's output in each batch."""
+    config = configured(folder, {"method": method, "budget": str(SMALL)})
+    server, budget = Server(config, 2, layers=2, layout=layout), SMALL.by_query_only()
+    with set_current_vllm_config(config):
+        layer = NosaTuneBackend.get_impl_cls()(8, 64, 64**-0.5, 2)
+    texts = {name: random_inputs(530, dtype=torch.float16, seed=ord(name))[:3] for name in "abc"}
+    for ours, theirs in zip(texts["b"], texts["a"], strict=True):
+        ours[:448] = theirs[:448]
+    shuffled = (1 + torch.randperm(HOMES - 1, generator=torch.Generator().manual_seed(0))).tolist()
+    homes = {"a": shuffled[:9], "b": [*shuffled[:7], *shuffled[9:11]], "c": shuffled[8::-1]}
+    batches = [
+        [("a", 0, 400)],
+        [("b", 448, 462), ("a", 400, 510)],  # a prefix hit, on a block that is filled in this very batch
+        [("a", 510, 511), ("b", 462, 511)],  # mixed
+        [("a", 511, 512), ("b", 511, 512), None],  # padded, as in a graph
+        [("b", 512, 513), ("a", 512, 513), None, None],
+        [("c", 0, 1)],  # in the first one's blocks
+        [("c", 1, 79)],
+        [("c", 79, 80)],
+    ]
+    errors = []
+    for batch in batches:
+        real, padding = list(filter(None, batch)), batch.count(None)
+        fused = torch.cat([torch.cat([x[start:stop] for x in texts[name]], 1) for name, start, stop in real])
+        q, k, v = torch.nn.functional.pad(fused, (0, 0, 0, 0, 0, padding)).split([8, 2, 2], 1)
+        described = server.describe([(homes[name], start, stop) for name, start, stop in real], padding)
+        out = layer.forward(None, q, k, v, server.caches[1], described, torch.empty(q.shape, dtype=q.dtype))
+        assert out.isfinite().all()
+        for (name, start, stop), got in zip(real, out.split([*(b - a for _, a, b in real), padding]), strict=False):
+            (q, k, v), rows = (x[:stop].float() for x in texts[name]), torch.arange(start, stop)
+            picked = oracle.select(oracle.query_scores(q[rows], k, rows), 0 * k[..., 0], rows, budget)
+            want = oracle.attend(q[rows], k, v, 0 * k[..., 0], picked | (method == "dense"), rows)
+            errors.append(relative_error(got, want))
+    assert server.caches[0].isnan().all()
+    return errors
+
+
+def nosa_logits(folder, ids, rank, ranks):
+    """At every position: from two chunks of prefill, and then from steps."""
+    config = configured(folder, attention_backend=None, tensor_parallel_size=ranks)
+    with set_current_vllm_config(config), set_default_torch_dtype(torch.float16), torch.no_grad():
+        init_distributed_environment(ranks, rank, f"file://{folder}/ranks-{ranks}", rank, "gloo")
+        initialize_model_parallel(ranks)
+        model = initialize_model(config)
+        model.load_weights(load_file(folder / "model.safetensors").items())
+        process_weights_after_loading(model, config.model_config, CPU)
+        layers = config.compilation_config.static_forward_context
+        server, logits = Server(config, 2 // ranks, len(layers)), []
+        for layer, cache in zip(layers.values(), server.caches, strict=True):
+            layer.kv_cache = cache
+        for start, stop in pairwise([0, 300, *range(len(ids) - 2, len(ids) + 1)]):
+            described = server.describe([(range(20, 4, -1), start, stop)])
+            with set_forward_context(dict.fromkeys(layers, described), config, slot_mapping={}):
+                logits.append(model.compute_logits(model(torch.tensor(ids[start:stop]), torch.arange(start, stop))))
+    return torch.cat(logits).float().numpy()
+
+
+def compiled_for_an_h100(folder):
+    """The kernels that start-up compiles, and those that real batches then launch."""
+    config = configured(folder, dtype="bfloat16", max_model_len=20000)
+    with mock.patch.object(Gpu, "of", return_value=H100), mock.patch("nosa_tune.dispatch.kernels.launches_kernels"):
+        builder = NosaTuneBackend.get_builder_cls()(None, [], config, CPU)
+        with compile_only(90) as ahead, mock.patch("nosa_tune.integrations.vllm.metadata.compiling"):
+            builder._compile_ahead()
+    return {kernel.name for kernel in ahead}
+
+
+def with_other_version(folder):
+    with mock.patch("vllm.__version__", "0.37.0"):
+        return settings(folder, None, {})
+
+
+def pickled_back_end():
+    return pickle.dumps(register())

@@ -1,0 +1,122 @@
+"""The plugin inside a real vLLM, on the CPU and in Triton's interpreter."""
+
+import json
+import pkgutil
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from importlib.util import find_spec
+
+import pytest
+import torch
+
+import nosa_tune
+from nosa_tune.checkpoint.source import PRESETS
+from nosa_tune.search.core.checking import TOLERANCES
+from nosa_tune.search.core.workers.fork_server import ForkServer
+from nosa_tune.search.core.workers.worker import Failure, Worker
+from tests.support import checkpoints
+from tests.support.kernels import ON_GPU
+
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(find_spec("vllm") is None, reason="needs vLLM, which .ci/run installs"),
+    pytest.mark.skipif(ON_GPU, reason="test_serving.py has a GPU's tests"),
+]
+ENVIRONMENT = {"VLLM_TARGET_DEVICE": "cpu", "VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
+ENVIRONMENT |= {"GLOO_SOCKET_IFNAME": "lo", "HF_HUB_OFFLINE": "1"}
+LLAMA = {"architectures": ["LlamaForCausalLM"], "sparse_config": None}
+MINICPM = {"architectures": ["MiniCPMForCausalLM"], "sparse_config": None, "scale_emb": 12, "scale_depth": 1.4}
+
+
+def in_vllm(name, *arguments):
+    return pkgutil.resolve_name(f"tests.integrations.in_vllm:{name}")(*arguments)
+
+
+def fresh(name, *arguments, interpret="1"):
+    with closing(Worker(ForkServer(ENVIRONMENT | {"TRITON_INTERPRET": interpret}))) as worker:
+        return worker.call(600, in_vllm, name, *arguments)
+
+
+@pytest.fixture(scope="module")
+def call():
+    with closing(Worker(ForkServer(ENVIRONMENT))) as worker:
+        yield lambda name, *arguments: worker.call(600, in_vllm, name, *arguments)
+
+
+@pytest.mark.parametrize(("method", "layout"), [("sparse", 0), ("dense", 1)])
+def test_shuffled_shared_mixed_padded_and_reused_blocks_equal_the_oracle(call, tmp_path, method, layout):
+    errors = call("errors_against_the_oracle", checkpoints.write(tmp_path, **LLAMA), method, layout)
+    assert len(errors) == 12
+    assert max(errors) < TOLERANCES[torch.float16].of_template
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_nosa_has_our_own_logits_on_one_rank_and_on_two(tmp_path, references, ranks):
+    tensors, projections = checkpoints.tiny_tensors()
+    folder, ids = checkpoints.write(tmp_path, tensors | projections), torch.randint(100, [452]).tolist()
+    with ThreadPoolExecutor(ranks) as threads:
+        got, *_ = threads.map(lambda rank: fresh("nosa_logits", folder, ids, rank, ranks), range(ranks))
+    want = nosa_tune.load(folder).prefill([ids], logits_to_keep=0).logits[0]
+    errors = (torch.from_numpy(got) - want).norm(dim=1) / want.norm(dim=1)
+    assert max(errors[:384].max(), errors[384:].median(), errors[-2:].min()) < 0.01  # float16 flips a few picks
+
+
+@pytest.mark.parametrize(
+    ("config", "asked", "expected"),
+    [
+        ({}, None, ("sparse", "6,3,1,1", True)),
+        ({"sparse_config": None}, None, ("sparse", "64,16,16,1", True)),
+        (MINICPM, None, ("sparse", "96,63,32,1", False)),
+        (LLAMA, {"budget": "32,2,8,1"}, ("sparse", "32,23,8,1", False)),
+        (LLAMA, {"method": "dense"}, ("dense", "64,47,16,1", False)),
+    ],
+)
+def test_a_model_gets_its_own_rule_or_the_one_that_was_asked_for(call, tmp_path, config, asked, expected):
+    assert call("settings", checkpoints.write(tmp_path, **config), asked, {}) == expected
+
+
+@pytest.mark.parametrize(
+    ("config", "asked", "options", "cause"),
+    [
+        (LLAMA, None, {}, "Llama was trained dense"),
+        ({}, {"method": "sparda"}, {}, "'sparda' - at `..method`"),
+        ({}, {"buget": "paper"}, {}, "unknown field `buget`"),
+        ({}, "sparse", {}, "must be an object"),
+        ({}, None, {"kv_cache_dtype": "fp8"}, "a quantised cache"),
+        ({}, None, {"tensor_parallel_size": 4}, "4 ranks for 2 KV heads"),
+        ({}, None, {"speculative_config": {"method": "ngram_gpu", "num_speculative_tokens": 2}}, "speculative"),
+        (
+            {"architectures": ["MistralForCausalLM"], "model_type": "mistral", "sliding_window": 256},
+            {"method": "sparse"},
+            {},
+            "a sliding window",
+        ),
+    ],
+)
+def test_what_is_not_supported_is_refused_by_name(call, tmp_path, config, asked, options, cause):
+    with pytest.raises(Failure, match=f"InputError: .*{cause}"):
+        call("settings", checkpoints.write(tmp_path, **config), asked, options)
+
+
+def test_another_version_of_vllm_is_refused(call, tmp_path):
+    with pytest.raises(Failure, match=r"vLLM 0\.37\.0"):
+        call("with_other_version", checkpoints.write(tmp_path))
+
+
+def test_start_up_compiles_the_kernels_for_long_prompts(tmp_path):
+    (tmp_path / "config.json").write_text(PRESETS["nosa-8b"].read_text())
+    assert fresh("compiled_for_an_h100", tmp_path, interpret="0") >= {"hopper_scores", "_attend", "_pick_tail"}
+
+
+def test_a_vllm_that_is_not_asked_imports_nothing_more_and_a_new_process_finds_the_back_end(call):
+    program = (
+        "import json, pickle, sys, vllm.plugins\n"
+        f"name = pickle.loads({call('pickled_back_end')!r}).name\n"
+        "vllm.plugins.load_general_plugins()\n"
+        "print(json.dumps([name, *sorted(one for one in sys.modules if one.startswith('nosa_tune.'))]))"
+    )
+    printed = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True).stdout
+    imported = "errors", "integrations", "integrations.vllm"
+    assert json.loads(printed.splitlines()[-1]) == ["NOSA_TUNE", *(f"nosa_tune.{one}" for one in imported)]
