@@ -75,6 +75,11 @@ def _exp_(logits: Tensor) -> Tensor:
     return logits.mul_(LOG2_E).exp2_()  # on the CPU, `exp` is ten times slower on masked keys
 
 
+def _add_rows_(sums: Tensor, row: Tensor, values: Tensor) -> Tensor:
+    """Each device adds in a fixed order under only one of these. InfiniGen's basis must be the same at every load."""
+    return sums.index_put_((row,), values, accumulate=True) if sums.is_cuda else sums.index_add_(0, row, values)
+
+
 def _over_all(q: Tensor, k: Tensor, v: Tensor, positions: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """For q [tokens, kv_heads, group, head_dim]: the largest logit, and below it the sums of weights and of values."""
     hidden = torch.where(torch.arange(k.shape[1], device=q.device) <= positions[:, None, None], 0.0, -torch.inf)
@@ -109,8 +114,8 @@ def _over_blocks(
     top = q.new_full(q.shape[:2], -torch.inf)
     top.scatter_reduce_(0, row[:, None].expand(-1, group), logits.amax(-1), "amax")
     weights = _exp_(logits.sub_(top.clamp(min=-1e30)[row, :, None]))
-    total = torch.zeros_like(top).index_add_(0, row, weights.sum(-1))
+    total = _add_rows_(torch.zeros_like(top), row, weights.sum(-1))
     values = (weights.view(-1, tile * group, BLOCK_TOKENS) @ v).view(-1, group, dim)
-    out = torch.zeros_like(q).index_add_(0, row, values)
+    out = _add_rows_(torch.zeros_like(q), row, values)
     top, total, out = (x.unflatten(0, (-1, kv_heads))[:tokens] for x in (top, total, out))
     return top, total, out
