@@ -22,6 +22,7 @@ METHODS = ["dense", "sparse", "infinigen", "sparda"]
 CUTS = st.lists(st.integers(1, 690), min_size=2, max_size=2, unique=True).map(sorted)
 
 
+@pytest.mark.slow
 @settings(max_examples=16)
 @given(method=st.sampled_from(METHODS), offload=st.booleans(), cuts=st.lists(CUTS, min_size=1, max_size=2))
 def test_any_split_equals_one_prefill_of_the_whole(method, offload, cuts):

@@ -38,6 +38,7 @@ def assert_near(got, want, near=NEAR):
     assert (torch.as_tensor(got).cpu() - want).abs().quantile(0.8 if ON_GPU else 1.0) < near
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("offload", [False, True])
 @pytest.mark.parametrize("method", ["dense", "sparse", "sparda"])
 def test_200_steps_in_several_calls_equal_prefill(method, offload):
@@ -115,6 +116,7 @@ def test_a_stream_may_pass_between_threads_and_other_threads_wait_for_it():
     assert [given + later.result()[0]] == tiny().generate([prompt(9)], max_new_tokens=22)
 
 
+@pytest.mark.slow
 def test_sparse_attention_on_the_cpu_costs_each_token_about_the_same():
     def flops(length):
         with FlopCounterMode(display=False) as counter:

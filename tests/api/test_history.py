@@ -31,6 +31,7 @@ def three_layers(tmp_path_factory):
     return remembered(lambda method, offload: nosa_tune.load(folder, method=method, offload=offload, **options))
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(ON_GPU, reason="in bfloat16, rounding can change the likeliest of random logits")
 @pytest.mark.parametrize("method", METHODS)
 @settings(max_examples=10)

@@ -23,12 +23,14 @@ def either_way(request, monkeypatch):
 both = pytest.mark.usefixtures("either_way")
 
 
+@pytest.mark.slow
 @both
 def test_lengths_around_every_boundary_in_one_ragged_batch():
     lengths = [1, 15, 31, 32, 63, 64, 65, FULL - 1, FULL, FULL + 1, 495, 507]
     check_against_oracle([random_inputs(length, seed=length) for length in lengths])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("forecast", [False, True], ids=["query", "forecast"])
 @both
 def test_query_offsets(forecast):
@@ -36,6 +38,7 @@ def test_query_offsets(forecast):
     check_against_oracle(sequences, starts=[1201, 640, 4999, 37], forecast=forecast)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("q_heads", "kv_heads", "head_dim"), [(2, 2, 64), (9, 3, 64), (8, 1, 128), (32, 2, 128)])
 @both
 def test_head_shapes(q_heads, kv_heads, head_dim):
@@ -47,18 +50,21 @@ def test_float16():
     check_against_oracle([random_inputs(900, dtype=torch.float16)], starts=[880])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("attention", ["token_tail", "per_token"])
 def test_the_per_token_kernels(attention):
     configs = FAST | {"sparse_schedule": {"attention": attention}, "core": {}}
     check_against_oracle([random_inputs(FULL + 3), random_inputs(900)], configs=configs, starts=[FULL - 3, 894])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("budget", ["2,1,1,0", "5,4,1,0", "7,1,2,2", "9,6,1,2", "12,4,3,1", "10000000,500,16,1"])
 @both
 def test_budgets(budget):
     check_against_oracle([random_inputs(1100)], Budget.parse(budget), starts=[1000])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cis", ["zero", "near 100", "near -100", "either"])
 @both
 def test_extreme_cis(cis):
@@ -90,12 +96,14 @@ def test_a_sequence_does_not_depend_on_its_neighbours():
     assert torch.equal(check_against_oracle([other, ours, other], starts=[400] * 3)[50:170], alone)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("length", [32768, pytest.param(32769 + 8192, marks=pytest.mark.gpu)])
 @both
 def test_a_few_queries_against_a_long_cache(length):
     check_against_oracle([random_inputs(length, 2, 1)], Budget.RELEASE, starts=[length - (200 if ON_GPU else 2)])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "kernel", [{"threshold": 300}, {"threshold": 300, "shifted": False}, MIXED["mixed"]][: 2 + ON_GPU], ids=str
 )

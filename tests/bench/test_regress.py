@@ -31,6 +31,7 @@ def regress(folder, *flags):
     return subprocess.run([*command, "--baselines", folder, *flags], env=environment, capture_output=True, text=True)
 
 
+@pytest.mark.slow
 def test_a_slowdown_and_a_missing_baseline_each_fail(tmp_path):
     assert regress(tmp_path, "--save", "--", f"--benchmark-json={tmp_path / 'run.json'}").returncode == 0
     baseline = Baseline.read(tmp_path, GPU.name)

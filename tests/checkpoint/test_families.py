@@ -47,6 +47,7 @@ def assert_close(got, want):
     assert logits_error(got.cpu(), want) < 0.06 if ON_GPU else relative_error(got, want) < 1e-4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("offload", [False, True])
 @pytest.mark.parametrize("method", ["dense", "sparse", "infinigen", "sparda"])
 def test_prefill_and_decode(family, method, offload):
@@ -67,6 +68,7 @@ def test_200_steps_in_several_calls_equal_prefill(family, method, quantization, 
     assert_calls_equal_prefill(model, model, 1.3 * error * family.want[method].std())
 
 
+@pytest.mark.slow
 def test_steps_on_the_searched_products(family, db):
     step = family.load("infinigen").plan(70, phase="decode").workload
     ours, fused = {"product": "few_tokens"}, {"product": "few_tokens", "fused_norm": True}

@@ -44,6 +44,7 @@ def tokenizer(request):
     return tokenizer
 
 
+@pytest.mark.slow
 @settings(max_examples=1500)
 @given(data=st.data())
 def test_the_pieces_are_what_the_new_tokens_add_to_the_prompt(tokenizer, data):

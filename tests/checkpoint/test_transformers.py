@@ -52,6 +52,7 @@ def test_each_rope_type_in_both_spellings(tmp_path, rope):
         )
 
 
+@pytest.mark.slow
 @pytest.mark.hub
 def test_a_real_checkpoint_by_its_name():
     name, text = "HuggingFaceTB/SmolLM2-135M-Instruct", Path(json.decoder.__file__).read_text()
@@ -78,6 +79,7 @@ def test_with_no_options_a_model_that_was_trained_dense_stays_dense():
     assert relative_error(load(name, device="cpu").prefill(ids, logits_to_keep=64).logits, want) < 1e-3
 
 
+@pytest.mark.slow
 @pytest.mark.hub
 def test_greedy_generation_gives_transformers_tokens():
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -142,6 +142,7 @@ def test_chat_samples_as_the_checkpoint_says_unless_told_otherwise(tmp_path):
     assert [answer(temperature=0, repetition_penalty=1)] == model.generate([ids], **ends) == [greedy(1.0)]
 
 
+@pytest.mark.slow
 def test_token_ids_need_no_transformers(tmp_path):
     chatty(tmp_path)
     program = f"""

@@ -76,6 +76,7 @@ def test_a_mistake_exits_2(run, folder, flags, cause):
     assert (result.code, cause in result.err) == (2, True)
 
 
+@pytest.mark.slow
 @pytest.mark.hub
 def test_a_document_is_read_once_and_answers_are_transformers(run, reads, monkeypatch, tmp_path):
     tokenizer, theirs = (

@@ -70,6 +70,7 @@ def no_plots(monkeypatch):
     monkeypatch.setattr(plots, "convergence", lambda curves: b"")
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("no_plots")
 @settings(max_examples=150)
 @given(data=st.data())
@@ -83,6 +84,7 @@ def test_any_mutation_of_an_export(run, store, tmp_path, data):
         assert_survives(run, tmp_path, other)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("no_plots")
 @pytest.mark.filterwarnings("ignore:left out")
 @settings(max_examples=70)
@@ -181,6 +183,7 @@ def test_a_mistake_gets_one_line_before_any_weights_are_read(run, monkeypatch, c
     assert cause in result.err
 
 
+@pytest.mark.slow
 def test_a_full_disk_and_an_ascii_terminal(store):
     store.save(winner("gate_up", tiny().plan(64).workload, H100))
     command = [sys.executable, "-m", "nosa_tune"]

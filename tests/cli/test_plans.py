@@ -40,6 +40,7 @@ def test_show_gives_the_gain_and_fails_its_check_once_a_kernel_changes(run, stor
     assert json.loads(run("show", "--json").out)["plans"][0]["stale"] == "core: the kernel has changed"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stale_core", [False, True])
 def test_a_schedule_holds_without_its_gpu_if_its_templates_do(run, db, stale_core):
     absent, work = replace(H100, name="Absent"), replace(WORK, dtype=torch.bfloat16)
@@ -50,6 +51,7 @@ def test_a_schedule_holds_without_its_gpu_if_its_templates_do(run, db, stale_cor
     assert ("Refreshed 0 of 2" if stale_core else "Refreshed 1 of 1") in result.out
 
 
+@pytest.mark.slow
 def test_refresh_says_without_its_gpu_that_a_winner_cannot_be_launched(run, db):
     absent, work = replace(H100, name="Absent"), replace(WORK, dtype=torch.bfloat16, hidden=1024, mlp=1024)
     too_deep = {"product": "triton", "stages": 6}

@@ -34,6 +34,7 @@ def test_no_two_budgets_share_a_label(run, folder, tmp_path):
     assert len({one["label"] for one in results["results"]}) == len(results["results"]) == 4
 
 
+@pytest.mark.slow
 @pytest.mark.hub
 def test_a_trained_model_finds_needles_only_if_it_can_see_them(run, tmp_path):
     (tmp_path / "a.txt").write_text(topics["specialnames"])

@@ -121,6 +121,7 @@ def test_a_prefill_makes_no_query_after_load(db):
     assert len(queries) == during_load > 0
 
 
+@pytest.mark.slow
 def test_running_a_model_never_imports_optuna():
     code = "import sys, nosa_tune; nosa_tune.load('tiny').prefill([[1]]); sys.exit('optuna' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0

@@ -46,6 +46,7 @@ def prefilled(model, prompts, starts, steps):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("offload", [False, True])
 @pytest.mark.parametrize("method", ["dense", "sparse", "sparda"])
 def test_200_steps_give_the_logits_of_prefill(method, offload):
@@ -55,6 +56,7 @@ def test_200_steps_give_the_logits_of_prefill(method, offload):
         assert_same_logits(got, want)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("method", "offload"), [("dense", True), ("sparse", False), ("infinigen", True), ("sparda", True)]
 )
@@ -83,6 +85,7 @@ def written_by_steps(decoder):
     return written
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("budget", ["2,1,1,0", "5,4,1,0", "7,1,2,2", "10000000,500,16,1"])
 def test_budgets(budget):
     model, prompts = nosa_tune.load("tiny", offload=True, budget=budget), [prompt(800)]

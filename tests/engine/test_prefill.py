@@ -103,6 +103,7 @@ def test_bad_input_is_refused_with_its_cause(arguments, cause):
     assert isinstance(caught.value, nosa_tune.NosaTuneError)
 
 
+@pytest.mark.slow
 def test_a_job_that_cannot_fit_is_refused_with_its_size_and_a_remedy():
     with pytest.raises(nosa_tune.CapacityError, match=r"needs [\d.]+ GiB .* for the cache.*fewer or shorter"):
         tiny().new_cache(batch=4096, max_len=2**20)

@@ -22,6 +22,7 @@ TASKS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.hub
 def test_the_scores_and_the_answers_are_those_of_hf(tmp_path):
     from lm_eval.tasks import TaskManager

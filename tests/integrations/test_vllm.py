@@ -45,6 +45,7 @@ def call():
         yield lambda name, *arguments: worker.call(600, in_vllm, name, *arguments)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("method", "layout"), [("sparse", 0), ("dense", 1)])
 def test_shuffled_shared_mixed_padded_and_reused_blocks_equal_the_oracle(call, tmp_path, method, layout):
     errors = call("errors_against_the_oracle", checkpoints.write(tmp_path, **LLAMA), method, layout)
@@ -52,6 +53,7 @@ def test_shuffled_shared_mixed_padded_and_reused_blocks_equal_the_oracle(call, t
     assert max(errors) < TOLERANCES[torch.float16].of_template
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_nosa_has_our_own_logits_on_one_rank_and_on_two(tmp_path, references, ranks):
     tensors, projections = checkpoints.tiny_tensors()
@@ -63,6 +65,7 @@ def test_nosa_has_our_own_logits_on_one_rank_and_on_two(tmp_path, references, ra
     assert max(errors[:384].max(), errors[384:].median(), errors[-2:].min()) < 0.01  # float16 flips a few picks
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("config", "asked", "expected"),
     [
@@ -77,6 +80,7 @@ def test_a_model_gets_its_own_rule_or_the_one_that_was_asked_for(call, tmp_path,
     assert call("settings", checkpoints.write(tmp_path, **config), asked, {}) == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("config", "asked", "options", "cause"),
     [
@@ -105,11 +109,13 @@ def test_another_version_of_vllm_is_refused(call, tmp_path):
         call("with_other_version", checkpoints.write(tmp_path))
 
 
+@pytest.mark.slow
 def test_start_up_compiles_the_kernels_for_long_prompts(tmp_path):
     (tmp_path / "config.json").write_text(PRESETS["nosa-8b"].read_text())
     assert fresh("compiled_for_an_h100", tmp_path, interpret="0") >= {"hopper_scores", "_attend", "_pick_tail"}
 
 
+@pytest.mark.slow
 def test_a_vllm_that_is_not_asked_imports_nothing_more_and_a_new_process_finds_the_back_end(call):
     program = (
         "import json, pickle, sys, vllm.plugins\n"

@@ -51,6 +51,7 @@ def test_each_family_rounds_just_the_four_products(tmp_path, family):
     assert output.quantization == "fp8"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", METHODS)
 @pytest.mark.parametrize("family", ["qwen2", "qwen3", "minicpm"])
 def test_each_method_in_prefill_and_decode(tmp_path, family, method):
@@ -204,6 +205,7 @@ def test_neither_formats_winners_stand_in_for_the_others():
         assert [dispatcher.choose(schedule, work).source for work in (tuned, asked)] == ["database", "default"]
 
 
+@pytest.mark.slow
 @pytest.mark.hub
 def test_what_it_costs_a_trained_model():
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"

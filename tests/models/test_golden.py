@@ -27,6 +27,7 @@ def error(logits, case, method):
     return logits_error(logits, torch.tensor(LOGITS[f"{case}_{method}"]).float())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["dense", "sparse", "sparda"])
 @pytest.mark.parametrize("case", CASES)
 def test_logits_match_upstream(golden_folder, case, method):
@@ -37,6 +38,7 @@ def test_one_query_pick_too_many_would_be_noticed(golden_folder):
     assert error(prefill(golden_folder, "L1500", "sparse", budget="12,5,3,1"), "L1500", "sparse") > 0.06
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", CASES)
 def test_infinigen_and_offload_give_the_very_logits_of_sparse(golden_folder, case):
     sparse = prefill(golden_folder, case, "sparse")

@@ -32,6 +32,7 @@ def hosts():
     return [one for one in psutil.Process().children(recursive=True) if one.name().startswith("ray::_Host")]
 
 
+@pytest.mark.slow
 def test_a_search_on_ray_survives_a_killed_worker(address, db):
     names = ["rms_norm", "compress", "rope_cis"]
     with ThreadPoolExecutor(1) as thread:

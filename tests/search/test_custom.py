@@ -18,6 +18,7 @@ from tests.search.planted import Planted
 NAME = "squared_relu:SquaredRelu"
 
 
+@pytest.mark.slow
 def test_the_example_is_tuned_dispatched_shared_and_goes_stale(tmp_path, db):
     def run(*arguments, code=0):
         result = subprocess.run([sys.executable, *map(str, arguments)], cwd=tmp_path, capture_output=True, text=True)

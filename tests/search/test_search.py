@@ -49,6 +49,7 @@ def interrupt(db, how):
     assert all(worker.status() == psutil.STATUS_ZOMBIE for worker in psutil.wait_procs(workers, timeout=10)[1])
 
 
+@pytest.mark.slow
 def test_an_interrupted_search_continues_and_prefill_launches_what_it_found(db, monkeypatch):
     interrupt(db, signal.SIGKILL)
     interrupt(db, signal.SIGINT)
@@ -86,6 +87,7 @@ def test_an_interrupted_search_continues_and_prefill_launches_what_it_found(db, 
     assert_same_logits(output.logits, nosa_tune.load("tiny", **options).prefill([prompt(130)], logits_to_keep=3).logits)
 
 
+@pytest.mark.slow
 def test_decode_has_plans_of_its_own(db):
     options = {"offload": True, "budget": "3,2,1,0"}
     result = nosa_tune.tune("tiny", decode=True, methods="sparda", seqlens=[256], batch=1, trials=1, **options)
@@ -115,6 +117,7 @@ def test_what_does_not_fit_is_skipped_with_a_reason():
         nosa_tune.tune("nosa-8b", max_memory=8)
 
 
+@pytest.mark.slow
 def test_strict_names_the_search_for_a_question_on_a_cached_document():
     with pytest.raises(nosa_tune.NotTunedError, match="--batch 1 --seqlen 4 --cached 124`"):
         nosa_tune.load("tiny", method="dense", strict=True).plan(4, cached=100)
@@ -122,6 +125,7 @@ def test_strict_names_the_search_for_a_question_on_a_cached_document():
     assert nosa_tune.load("tiny", method="dense", strict=True).plan(4, cached=100).source == "database"
 
 
+@pytest.mark.slow
 def test_vllms_chunks_and_batches_have_plans_of_their_own():
     chunks = nosa_tune.tune("tiny", methods="dense", seqlens=[4, 128], chunk=8, trials=1)
     steps = nosa_tune.tune("tiny", methods="dense", seqlens=64, decode=True, batch=[1, 2], trials=1)

@@ -17,7 +17,6 @@ from nosa_tune.search.core.study import Study
 from nosa_tune.search.core.timing import beats, knock_out
 from nosa_tune.search.core.tuner import Tuner
 from nosa_tune.search.core.workers.gpus import local_gpus
-from nosa_tune.search.plans.history import History
 from nosa_tune.search.plans.templates import TemplateProblem
 from tests.search.planted import Planted, PlantedConfig
 from tests.support.kernels import DEVICE, GPU, workload
@@ -39,6 +38,7 @@ def search(workers, db, template, trials, seconds=20):
     return template.config(**study.run(trials, next(held, None)).config), tuner.outcomes, store
 
 
+@pytest.mark.slow
 def test_every_planted_fault_is_recorded_and_the_slow_right_candidate_wins(workers, db):
     best, _, store = search(workers, db, Planted(), trials=99, seconds=(seconds := 8 if GPU.arch else 0.4))
     assert best == PlantedConfig("none")
@@ -127,11 +127,15 @@ def test_optuna_finds_the_floor_of_a_bowl_sooner_than_random_search():
     kind, floor = TEMPLATES["gate_up"].config, {"tokens": 128, "columns": 256, "depth": 64, "band": 8, "stages": 3}
     valid = [config for config in kind.every() if config.flaw(workload(), H100) is None]
     times = {one: 1 + 0.1 * sum(abs(math.log2(getattr(one, n) / best)) for n, best in floor.items()) for one in valid}
-    history = History(TEMPLATES["gate_up"], {}, times)
-    optuna, chance = (
-        median(history.best_so_far(order(seed, len(valid) // 4))[-1] for seed in range(5))
-        for order in (history.optuna_order, history.random_order)
-    )
+    found = []
+    for seed in range(5):
+        sampler, asked = Sampler({config: asdict(config) for config in valid}, seed), []
+        while len(asked) < len(valid) // 4:
+            for config in sampler.ask(2):
+                sampler.tell(config, times[config])
+                asked.append(config)
+        found.append([min(map(times.get, some)) for some in (asked, random.Random(seed).sample(valid, len(asked)))])
+    optuna, chance = map(median, zip(*found, strict=True))
     assert optuna == min(times.values()) < chance
 
 

@@ -115,6 +115,7 @@ def test_an_edit_to_anything_that_runs_counts(after, old, new):
     assert after(old, new) != after("", "")
 
 
+@pytest.mark.slow
 def test_the_shipped_winners_after_edits_to_the_package(tmp_path):
     """A renamed local leaves all fresh. A renamed argument is put right with no GPU; a real change is not."""
     copy = shutil.copytree(

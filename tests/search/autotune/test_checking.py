@@ -85,6 +85,7 @@ def test_a_sum_that_cancels_is_no_disagreement(db):
     assert set(outcomes(db).values()) == {"ok"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("reference", [None, twice])
 def test_writing_past_a_view_loses_whatever_the_vote(db, reference):
     both = torch.randn(2, 101, device=DEVICE)
@@ -133,6 +134,7 @@ def test_a_reference_outranks_a_majority(db):
     assert outcomes(db) == {"scaled": "wrong result", 16: "ok"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("reference", "cause"),
     [(lambda x, out: out.copy_(3 * x), "no config .* relative error"), (lambda x, out: 2 * x, "not return them")],
@@ -151,6 +153,7 @@ def _with_scratch(x, out, scratch, noise, BLOCK: tl.constexpr):
     tl.store(scratch, tl.load(noise))
 
 
+@pytest.mark.slow
 def test_what_differs_from_launch_to_launch_is_not_compared(db):
     def stir(named, reset_only=False):
         named["noise"].normal_()

@@ -76,6 +76,7 @@ def searched(tmp_path_factory):
     return dict(zip(CONFIGS, store.measurements(), strict=True)), store.results().winners, added
 
 
+@pytest.mark.slow
 def test_configs_that_cannot_launch_are_dropped_unmeasured(searched):
     dropped = {name: (one.status, one.detail) for name, one in searched[0].items() if not one.times_us}
     assert dropped.pop("refused")[0] == "compile error"
@@ -104,6 +105,7 @@ def test_the_caller_finds_the_winner_compiled(searched):
     assert searched[2] == set()
 
 
+@pytest.mark.slow
 def test_a_templates_search_stores_them_too(db):
     with tuner_for(db) as tuner:
         problem = TemplateProblem(TEMPLATES["rms_norm"], workload(dtype=torch.float16), device=CPU)

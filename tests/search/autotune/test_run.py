@@ -70,6 +70,7 @@ def finish(process, code=0):
     return out, err
 
 
+@pytest.mark.slow
 def test_a_script_survives_an_abort_and_a_hang_and_a_second_process_tunes_nothing(start, db):
     command = "run", "--timeout", 3, "script.py", "wrong,abort,slow,hang,quick"
     out, err = finish(start(*command))
@@ -83,6 +84,7 @@ def test_a_script_survives_an_abort_and_a_hang_and_a_second_process_tunes_nothin
     )
 
 
+@pytest.mark.slow
 def test_it_resumes_after_kill_9_and_processes_share_the_work(start, db):
     command = "run", "script.py", "wrong,slow,stalls,quick"
     killed = start(*command, STALL="1")
@@ -102,12 +104,14 @@ def test_it_resumes_after_kill_9_and_processes_share_the_work(start, db):
     }.items()
 
 
+@pytest.mark.slow
 def test_subclasses_in_a_module_are_tuned(start, db):
     out, _ = finish(start("run", "-m", "script", "wrong,slow,quick", "--subclasses"))
     assert out == "quick [1.0, 1.0, 1.0]\nquick [1.0, 1.0, 1.0, 1.0]\n"
     assert len(measured(db)) == 6
 
 
+@pytest.mark.slow
 def test_the_program_keeps_its_arguments_exit_code_and_sitecustomize_and_its_children_are_patched(start, tmp_path):
     (tmp_path / "site").mkdir()
     (tmp_path / "site/sitecustomize.py").write_text("MINE = 7")
@@ -127,6 +131,7 @@ def test_a_missing_script_is_an_error(start):
     assert finish(start("run", "nothing.py"), code=2)[1].startswith("error: there is no script nothing.py")
 
 
+@pytest.mark.slow
 def test_the_example_runs(db):
     example = Path(__file__).parents[3] / "examples/matmul.py"
     result = subprocess.run([sys.executable, example], capture_output=True, text=True, check=True)

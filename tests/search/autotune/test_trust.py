@@ -56,6 +56,7 @@ def sum_of(kernel, n, fill=1.0):
     return out.item()
 
 
+@pytest.mark.slow
 def test_a_lone_config_meets_its_reference_and_is_widened():
     with pytest.raises(nosa_tune.SearchError, match="no config"):
         call(doubling([faulty("scaled")], reference=twice))
@@ -91,6 +92,7 @@ def test_a_winner_from_another_size_must_pass_the_pruning():
     assert sum_of(summing(32, 64, 128, prune_configs_by=covering, reference=None, tune=False), 40) == 40
 
 
+@pytest.mark.slow
 def test_where_every_config_is_known_to_be_wrong_none_runs_untuned():
     for tune in (True, False):
         with pytest.raises(nosa_tune.SearchError):
@@ -112,6 +114,7 @@ def _apply(x, out, FUNCTION: tl.constexpr, BLOCK: tl.constexpr):
     tl.store(out, FUNCTION(tl.load(x)))
 
 
+@pytest.mark.slow
 def test_an_edit_to_anything_that_decided_a_result_measures_again(db, tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     parts = {"helper": "v * 2", "grid": "(1,)", "hook": "None", "timer": "1.0", "comment": ""}
