@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from nosa_tune.search.autotune.patch import patch_triton
     from nosa_tune.search.plans.tune import tune
     from nosa_tune.utils.gpu import Gpu
+    from nosa_tune.utils.space import Space
 
 __version__ = "0.1.0"
 _HOMES = {
@@ -51,6 +52,7 @@ _HOMES = {
     "search.autotune.patch": ("patch_triton",),
     "search.plans.tune": ("tune",),
     "utils.gpu": ("Gpu",),
+    "utils.space": ("Space",),
 }
 __all__ = sorted([*(name for name in globals() if name.endswith("Error")), *sum(_HOMES.values(), ())])
 

@@ -33,17 +33,20 @@ class TunedKernel:
         self._shape, self._budget = source.describe(parse_budget(budget), open_weights=False)
         self._dispatcher, self._choices = Dispatcher.open(Gpu.of(self.device), db), dict[Workload, Choice]()
 
+    def workload(self, seqlen: int | None, *, batch: int, sizes: Mapping[str, Any] | None) -> Workload:
+        if seqlen is None and not {"tokens", "queries", "keys"} & set(self.template.depends_on):
+            seqlen = 1
+        counts = check_count("batch", batch), check_count("seqlen", seqlen)
+        phase = self._shape.step_workload if self.template.phase == "decode" else self._shape.workload
+        workload = phase(self.dtype, self._budget, *counts)
+        return sized(self.template, workload, sizes or {}) if sizes or self.template.own_sizes else workload
+
     def choice(self, seqlen: int | None = None, *, batch: int = 1, sizes: Mapping[str, int] | None = None) -> Choice:
         """The config for `batch` sequences of `seqlen` tokens, with its `source` and whether it is `stale`.
 
         A template with sizes of its own takes them in `sizes`, and needs no `seqlen` unless it depends on that too.
         """
-        if seqlen is None and not {"tokens", "queries", "keys"} & set(self.template.depends_on):
-            seqlen = 1
-        counts = check_count("batch", batch), check_count("seqlen", seqlen)
-        workload = self._shape.workload(self.dtype, self._budget, *counts)
-        if sizes or self.template.own_sizes:
-            workload = sized(self.template, workload, sizes or {})
+        workload = self.workload(seqlen, batch=batch, sizes=sizes)
         if (choice := self._choices.get(workload)) is None:
             choice = self._choices[workload] = self._dispatcher.choose(self.template, workload)
         if self._strict and not choice.exact:

@@ -1,10 +1,11 @@
-"""The host's time for a tuned launch, beside `triton.autotune`'s: `python -m nosa_tune.benchmarks.launch_cost`.
+"""The host's time for a tuned launch, beside Triton's own: `python -m nosa_tune.benchmarks.launch_cost`.
 
-Without a GPU the launch itself is left out, so the times are those of the two autotuners alone.
+Without a GPU the launch itself is left out, so the times are those of what comes before it.
 """
 
 import platform
 import timeit
+from collections.abc import Callable
 from functools import partial
 from statistics import median
 
@@ -12,8 +13,8 @@ import torch
 import triton
 import triton.language as tl
 
+from nosa_tune.search.autotune import options, patch
 from nosa_tune.search.autotune.decorator import autotune
-from nosa_tune.search.autotune.patch import key_of
 
 ROUNDS, LAUNCHES = 41, 500
 
@@ -29,11 +30,17 @@ def main() -> None:
     arguments = (*torch.ones(3, 128, device="cuda" if on_gpu else "cpu"), 128)
     if not on_gpu:
         add.run = lambda *arguments, **keywords: None
-    launches = {}
+    launches: dict[str, Callable[[], object]] = {}
     for name, decorator in (("triton.autotune", triton.autotune), ("nosa_tune.autotune", autotune)):
         kernel = decorator(configs, ["n"])(add)
-        kernel.cache[key_of(kernel, arguments, {})] = configs[0]  # the same config for both
+        kernel.cache[patch.key_of(kernel, arguments, {})] = configs[0]  # the same config for both
         launches[name] = partial(kernel[(1,)], *arguments)
+    options.for_all_kernels = {"tune": False}
+    launches["a plain launch"] = lambda: add[(1,)](*arguments, BLOCK=128)
+    launches["the same, tuned"] = lambda: patch.with_grid(add, (1,))(*arguments, BLOCK=128)
+    launches["the same, tuned"]()
+    [entry] = patch.launchers[id(add)][1].entries.values()
+    entry.changes = {"num_warps": 2}
     rounds = [
         {name: timeit.timeit(launch, number=LAUNCHES) for name, launch in launches.items()} for _ in range(ROUNDS)
     ]

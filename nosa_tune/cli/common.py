@@ -43,6 +43,9 @@ StrictFlag = Annotated[bool, Option("--strict", help="Refuse any plan that was n
 TemplatesFlag = Annotated[
     list[str] | None, Option("--template", help="Your own as module:name, or a built-in one; may be repeated.")
 ]
+SizesFlag = Annotated[
+    list[str] | None, Option("--size", help="A template's own sizes, such as m=16K,n=4096; may be repeated.")
+]
 StopFlag = Annotated[list[str] | None, Option("--stop", help="Text that ends a sequence; may be repeated.")]
 JsonFlag = Annotated[bool, Option("--json", help="Print JSON.")]
 
@@ -54,6 +57,11 @@ def given(**flags: Any) -> Any:
 
 def comma_list(text: str | None) -> list[str] | None:
     return None if text is None else [item for item in text.split(",") if item.strip()]
+
+
+def named_sizes(text: str) -> dict[str, str]:
+    named = (item.partition("=") for item in comma_list(text) or ())
+    return {name.strip(): size for name, _, size in named}
 
 
 def say_how_it_runs(model: "Model") -> None:

@@ -1,19 +1,34 @@
 """`nosa-tune export` and `nosa-tune import`."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument
+from typer import Argument, Option
 
 from nosa_tune.cli import common
+from nosa_tune.errors import InputError
 
 
-def export(db: common.DbFlag = None) -> None:
+def export(
+    kernel: Annotated[
+        list[str] | None, Option(help="Only the winners of kernels whose names hold this text; may be repeated.")
+    ] = None,
+    db: common.DbFlag = None,
+) -> None:
     """Print the database's winners and plans as JSON."""
     from nosa_tune.db import exchange
+    from nosa_tune.db.records import Results
     from nosa_tune.db.store import Store, database_path
 
-    print(exchange.dumps(Store(database_path(db), writable=False).results()), end="")
+    results = Store(database_path(db), writable=False).results()
+    if kernel:
+        if not (named := [one for one in results.winners if any(part in one.template for part in kernel)]):
+            raise InputError(f"no kernel with a winner has {' or '.join(map(repr, kernel))} in its name")
+        # They are to be shipped, so the paths of this machine stay behind.
+        sources = ({file: one.sources[file] for file in one.sources if not Path(file).is_absolute()} for one in named)
+        results = Results(tuple(replace(one, sources=own) for one, own in zip(named, sources, strict=True)), ())
+    print(exchange.dumps(results), end="")
 
 
 def import_(

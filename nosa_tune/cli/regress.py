@@ -1,5 +1,6 @@
 """`nosa-tune regress`."""
 
+import itertools
 from pathlib import Path
 from typing import Annotated
 
@@ -16,6 +17,8 @@ def regress(
     baselines: Annotated[Path, Option(help="The folder with each GPU's saved times.")] = Path("baselines"),
     save: Annotated[bool, Option("--save", help="Save the times, instead of comparing them.")] = False,
     slowdown: Annotated[float, Option(help="The percentage at which a benchmark fails.")] = 5.0,
+    template: common.TemplatesFlag = None,
+    size: common.SizesFlag = None,
     method: common.MethodsFlag = None,
     seqlen: Annotated[str | None, Option(help="Such as 32K,64K. Default: 32K on a GPU, else 512.")] = None,
     offload: common.OffloadsFlag = None,
@@ -25,8 +28,9 @@ def regress(
     """Time each template, a prefill and a decode step. Exit 1 if one is slower than its baseline, or has none."""
     from nosa_tune.api import options
     from nosa_tune.api.options import default_lengths, table_rows
+    from nosa_tune.api.tuned import TunedKernel
     from nosa_tune.bench.regress.baseline import Baseline
-    from nosa_tune.bench.regress.cases import cases_for
+    from nosa_tune.bench.regress.cases import case_for, cases_for
     from nosa_tune.bench.regress.suite import Suite
     from nosa_tune.db.documents import updating
     from nosa_tune.utils import arguments
@@ -37,11 +41,23 @@ def regress(
     arguments.check_count("--batch", batch)
     if not slowdown > 0 or not rows:
         raise InputError("--slowdown must be positive, and --method must name a method")
+    if template and (method or offload is not None or checkpoint.quantization):
+        raise InputError("a template is timed alone, with no --method, --offload or --quantization")
+    if size and not template:
+        raise InputError("sizes are a template's own, so they need --template")
     baseline = Baseline.read(baselines, Gpu.of(where).name)
     if save:
         with updating(baseline.path):  # a folder that cannot be written is refused before any work
             pass
-    bench = checkpoint.bench(rows, options.parse_budget(budget))
-    models = [bench.model(row, bench.engine.budget) for row in rows]
-    cases = {case.name: case for one in models for length in lengths for case in cases_for(one, batch, length)}
-    raise Exit(Suite(models[0], list(cases.values()), baseline, save, slowdown / 100).run(for_pytest or ()))
+    if template:
+        given = {name: getattr(checkpoint, name) for name in ("model", "revision", "device", "dtype", "db")}
+        kernels = [TunedKernel(one, budget=budget, **given) for one in template]
+        every = itertools.product(kernels, [batch], lengths, map(common.named_sizes, size or [""]))
+        model, cases = None, list(itertools.starmap(case_for, every))
+    else:
+        bench = checkpoint.bench(rows, options.parse_budget(budget))
+        models = [bench.model(row, bench.engine.budget) for row in rows]
+        model = models[0]
+        cases = [case for one in models for length in lengths for case in cases_for(one, batch, length)]
+    distinct = list({case.name: case for case in cases}.values())
+    raise Exit(Suite(where, distinct, baseline, save, slowdown / 100, model).run(for_pytest or ()))

@@ -2,11 +2,13 @@
 
 import json
 import os
+import subprocess
 import sys
+import tempfile
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
-from typer import Argument, Option
+from typer import Argument, Exit, Option
 
 from nosa_tune.cli import common
 from nosa_tune.errors import InputError
@@ -18,9 +20,19 @@ SETTINGS = {"allow_interspersed_args": False}
 def run(
     program: Annotated[list[str], Argument(metavar="SCRIPT [ARGS]...", help="A Python script, and its arguments.")],
     module: Annotated[bool, Option("-m", help="SCRIPT is a module's name, as with python -m.")] = False,
+    plain: Annotated[
+        bool, Option("--plain", help="Also tune the warps and stages of kernels with no autotuner.")
+    ] = False,
+    spaces: Annotated[Path | None, Option(help="A Python file whose SPACES names the constants that may move.")] = None,
+    winners: Annotated[
+        list[Path] | None, Option(help="An export, or a folder of them, to read under the database.")
+    ] = None,
+    check: Annotated[
+        bool, Option("--check", help="Tune nothing. Exit 1 if a winner is missing, stale, wrong or slower.")
+    ] = False,
     buckets: Annotated[bool, Option("--buckets", help="Close sizes in a key share one winner.")] = False,
     widen: Annotated[bool, Option("--widen", help="Also try warps and stages that the author did not list.")] = False,
-    trials: Annotated[int | None, Option(help="With --widen: the configs to add for each key. Default: 24.")] = None,
+    trials: Annotated[int | None, Option(help="Unlisted configs for each key. Default: 24, or 40 in a space.")] = None,
     tune: Annotated[
         bool | None, Option("--tune/--no-tune", help="--no-tune takes the nearest winner, or the first config.")
     ] = None,
@@ -30,17 +42,37 @@ def run(
 ) -> None:
     """Run a Python program, and tune each of its triton.autotune kernels as nosa_tune.autotune does."""
     from nosa_tune.db.store import database_path
-    from nosa_tune.search.autotune import options, startup, summary
+    from nosa_tune.search.autotune import options, summary
+    from nosa_tune.search.autotune.spaces import read_spaces
 
     if not module and not Path(program[0]).exists():
         raise InputError(f"there is no script {program[0]}; for a module, use -m")
-    chosen = options.given(
+    if missing := [path for path in winners or () if not path.exists()]:
+        raise InputError(f"there are no winners at {missing[0]}")
+    chosen = options.inherited() | options.given(
         buckets=buckets or None, widen=widen or None, trials=trials, tune=tune, timeout=timeout,
-        tolerance=tolerance, db=db and database_path(db),
+        tolerance=tolerance, db=db and database_path(db), plain=plain or None, spaces=spaces and spaces.absolute(),
+        winners=options.paths(winners or None, Path()),
     )  # fmt: skip
-    environment = os.environ | {
-        options.VARIABLE: json.dumps(options.inherited() | chosen),
-        summary.FIRST_PROCESS: str(os.getpid()),
-        "PYTHONPATH": os.pathsep.join(filter(None, [*startup.__path__, os.environ.get("PYTHONPATH")])),
-    }
-    os.execve(sys.executable, [sys.executable, *["-m"] * module, *program], environment)
+    if spaces:
+        read_spaces(chosen["spaces"])
+    command = [sys.executable, *["-m"] * module, *program]
+    if not check:
+        os.execve(sys.executable, command, _environment(chosen) | {summary.FIRST_PROCESS: str(os.getpid())})
+
+    with tempfile.TemporaryDirectory() as folder:
+        (findings := Path(folder, summary.FINDINGS)).touch()
+        status = subprocess.call(command, env=_environment(chosen | {"check": folder}))
+        found = sorted({tuple(json.loads(line)) for line in findings.read_text().splitlines()})
+    faults = [f"{launch}: {fault}" for launch, fault in found if fault]
+    for fault in faults:
+        summary.say(fault)
+    summary.say(f"{len(found) - len(faults)} of {len(found)} winners pass" if found else "nothing was checked")
+    raise Exit(status or int(bool(faults) or not found))
+
+
+def _environment(chosen: dict[str, Any]) -> dict[str, str]:
+    from nosa_tune.search.autotune import options, startup
+
+    path = os.pathsep.join(filter(None, [*startup.__path__, os.environ.get("PYTHONPATH")]))
+    return os.environ | {options.VARIABLE: json.dumps(chosen), "PYTHONPATH": path}

@@ -20,9 +20,7 @@ def search(
     cached: Annotated[str, Option(help="Tokens that the cache holds before those of --seqlen, such as 128K.")] = "0",
     chunk: Annotated[str | None, Option(help="For vLLM: its --max-num-batched-tokens, such as 8K.")] = None,
     template: common.TemplatesFlag = None,
-    size: Annotated[
-        list[str] | None, Option(help="A template's own sizes, such as m=16K,n=4096; may be repeated.")
-    ] = None,
+    size: common.SizesFlag = None,
     decode: common.DecodeFlag = False,
     offload: common.OffloadsFlag = None,
     budget: common.BudgetsFlag = None,
@@ -50,7 +48,8 @@ def search(
             **{name: value for name, value in vars(checkpoint).items() if name != "rope_theta"},  # which has no say
             methods=common.comma_list(method), seqlens=common.comma_list(seqlen), cached=cached, decode=decode,
             templates=template or (), offload=offload, batch=batch, budget=budget, trials=trials, seed=seed, ray=ray,
-            time_limit=time_limit, max_memory=max_memory, sizes=list(map(_sizes, size or ())), chunk=chunk,
+            time_limit=time_limit, max_memory=max_memory, chunk=chunk,
+            sizes=list(map(common.named_sizes, size or ())),
         )  # fmt: skip
     except KeyboardInterrupt:
         print("Interrupted. Every measurement so far is stored; run the same command to continue.", file=sys.stderr)
@@ -69,11 +68,6 @@ def search(
     elif prefill:
         print()
         print_prefill(prefill)
-
-
-def _sizes(text: str) -> dict[str, str]:
-    named = (item.partition("=") for item in common.comma_list(text) or ())
-    return {name.strip(): size for name, _, size in named}
 
 
 def _print_summary(result: "TuneResult") -> None:

@@ -11,12 +11,13 @@ from nosa_tune.db.store import Store
 from nosa_tune.dispatch.winners import Origin, staleness
 from nosa_tune.engine.methods import tunables
 from nosa_tune.kernel_templates.template import Template, Tunable
+from nosa_tune.report.bounds import bound_of
 from nosa_tune.search.autotune.naming import is_autotuned
 from nosa_tune.search.autotune.sources import why_stale
 from nosa_tune.search.plans.catalogue import Entry, entries
 from nosa_tune.utils.arguments import format_length
 from nosa_tune.utils.gpu import Gpu, parse_device
-from nosa_tune.utils.text import pairs
+from nosa_tune.utils.text import aligned, pairs
 
 HEADER = ("GPU", "model", "method", "budget", "dtype", "size", "schedule", "gain", "stale")
 
@@ -35,10 +36,14 @@ def name_winner(winner: Winner | Measurement) -> str:
     return f"{winner.template} on {winner.gpu}, {pairs(winner.workload)}"
 
 
-def describe_winner(winner: Winner) -> str:
+def describe_winner(winner: Winner, template: Tunable | None = None) -> str:
     gain = winner.default_us / winner.time_us
     speed = f"{winner.time_us:g} µs, {gain:.2f}x the {'first config' if is_autotuned(winner) else 'default'}"
-    return _joined(f"{name_winner(winner)}: {pairs(winner.config)}", speed, describe_compiled(winner.compiled))
+    return _joined(f"{name_winner(winner)}: {pairs(winner.config)}", speed, _facts_and_bound(winner, template))
+
+
+def _facts_and_bound(winner: Winner, template: Tunable | None) -> str:
+    return _joined(describe_compiled(winner.compiled), bound_of(winner, template))
 
 
 def _why_stale(winner: Winner, known: Mapping[str, Tunable]) -> str | None:
@@ -59,7 +64,8 @@ class Listing:
     plans: list[Entry]
     winners: list[tuple[Winner, str | None]]  # each with why it is stale
     measurements: list[Measurement]
-    compiled: dict[tuple[object, ...], Json]  # the facts of every winner, by its identity
+    every_winner: dict[tuple[object, ...], Winner]  # by its identity
+    known: Mapping[str, Tunable]
 
     @classmethod
     def of(
@@ -90,7 +96,8 @@ class Listing:
             plans,
             [(one, _why_stale(one, known)) for one in winners],
             [one for one in measured if every or one.status != Status.OK],
-            {one.identity: one.compiled for one in results.winners},
+            {one.identity: one for one in results.winners},
+            known,
         )
 
     @property
@@ -101,27 +108,28 @@ class Listing:
         def plan(entry: Entry) -> dict[str, Any]:
             configs = {name: vars(choice.config) for name, choice in entry.plan.choices.items()}
             about = {"source": entry.source, "stale": entry.stale, "configs": configs}
-            return vars(entry.record) | about | {"compiled": self._facts(entry)}
+            facts = {name: one.compiled for name, one in self._own(entry).items()}
+            return vars(entry.record) | about | {"compiled": facts}
 
         return {
             "gpu": Gpu.of(parse_device(None)).name,
             "plans": list(map(plan, self.plans)),
-            "winners": [vars(winner) | {"stale": stale} for winner, stale in self.winners],
+            "winners": [
+                vars(one) | {"stale": stale, "bound": bound_of(one, self.known.get(one.template))}
+                for one, stale in self.winners
+            ],
             "failures": [vars(one) for one in self.measurements if one.status != Status.OK],
             "measurements": list(map(vars, self.measurements)),
         }
 
-    def _facts(self, entry: Entry) -> dict[str, Json]:
-        return {
-            str(identity[1]): self.compiled.get(identity, {})
-            for identity in entry.winners()
-            if identity[1] in entry.plan.choices
-        }
+    def _own(self, entry: Entry) -> dict[str, Winner]:
+        winners = filter(None, map(self.every_winner.get, entry.winners()))
+        return {one.template: one for one in winners if one.template in entry.plan.choices}
 
     def _configs(self, entry: Entry) -> Iterator[str]:
-        facts = self._facts(entry)
+        own = self._own(entry)
         for name, line in zip(entry.plan.choices, str(entry.plan).splitlines(), strict=True):
-            yield _joined(line, describe_compiled(facts.get(name, {})))
+            yield _joined(line, _facts_and_bound(own[name], self.known.get(name)) if name in own else "")
 
     def lines(self, *, configs: bool) -> Iterator[str]:
         yield self.title
@@ -130,9 +138,9 @@ class Listing:
             for row, entry in zip(rows, self.plans, strict=True):
                 yield from ("", " ".join(row[:6]), *self._configs(entry))
         elif rows:
-            widths = [max(map(len, column)) for column in zip(HEADER, *rows, strict=True)]
-            yield from ("  ".join(map(str.ljust, row, widths)).rstrip() for row in (HEADER, *rows))
-        yield from (describe_winner(winner) + f"; stale: {stale}" * bool(stale) for winner, stale in self.winners)
+            yield from aligned([HEADER, *rows])
+        for winner, stale in self.winners:
+            yield describe_winner(winner, self.known.get(winner.template)) + f"; stale: {stale}" * bool(stale)
         records = [*(entry.record for entry in self.plans), *(winner for winner, _ in self.winners)]
         if not records:
             yield "None. `nosa-tune search` finds some."

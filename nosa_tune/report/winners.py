@@ -6,9 +6,9 @@ from collections.abc import Iterator, Sequence
 from nosa_tune.db.records import Json, Measurement, Results, TunedPlan, Winner
 from nosa_tune.engine.methods import tunables
 from nosa_tune.kernel_templates import TEMPLATES
-from nosa_tune.kernel_templates.linear.fp8_products import Product
 from nosa_tune.kernel_templates.workload import OWN
 from nosa_tune.report import plots
+from nosa_tune.report.bounds import peaks_of, shares_of_peak
 from nosa_tune.report.document import Heading, Part, Plot, Table
 from nosa_tune.report.listing import describe_compiled
 from nosa_tune.report.words import budget_in_words, method_in_words
@@ -18,9 +18,6 @@ from nosa_tune.search.plans.history import History, histories
 from nosa_tune.utils.arguments import format_length
 from nosa_tune.utils.gpu import Gpu
 from nosa_tune.utils.text import counted, pairs
-
-# The data sheets' dense 16-bit FLOP/s and memory bytes/s, by what the card's name holds.
-PEAKS = {"H100 80GB HBM3": (989e12, 3.35e12), "H200": (989e12, 4.8e12), "A100-SXM4-80GB": (312e12, 2.039e12)}
 
 
 def tuning_parts(gpu: Gpu, results: Results, measurements: Sequence[Measurement], prefix: str) -> Iterator[Part]:
@@ -91,7 +88,7 @@ def _gains(plans: Sequence[TunedPlan]) -> Iterator[Part]:
 
 
 def _rooflines(gpu: Gpu, winners: Sequence[Winner]) -> Iterator[Part]:
-    peaks, rows = next((peaks for name, peaks in PEAKS.items() if name in gpu.name), None), []
+    peaks, rows = peaks_of(gpu.name), []
     largest = {
         (one.workload["phase"], one.template): one for one in sorted(winners, key=lambda one: _size(one.workload))
     }
@@ -101,9 +98,7 @@ def _rooflines(gpu: Gpu, winners: Sequence[Winner]) -> Iterator[Part]:
             flops, moved = (
                 amount / winner.time_us * 1e6 for amount in TEMPLATES[name].cost(workload_of(winner.workload))
             )
-            has_roofline = not TEMPLATES[name].crosses_pcie
-            doubled = 2 if isinstance(TEMPLATES[name], Product) else 1
-            share = f"{max(flops / (doubled * peaks[0]), moved / peaks[1]):.0%}" if peaks and has_roofline else ""
+            share = f"{max(shares):.0%}" if (shares := shares_of_peak(winner, TEMPLATES[name])) else ""
             rates = [f"{flops / 1e12:,.0f}", f"{moved / 1e9:,.0f}", share]
         gain = f"{winner.default_us / winner.time_us:.2f}×"
         rows.append([phase, name, _describe(winner.workload), f"{winner.time_us:,.1f}", gain, *rates])
@@ -113,7 +108,7 @@ def _rooflines(gpu: Gpu, winners: Sequence[Winner]) -> Iterator[Part]:
         "that the result needs. Transfers are bound by PCIe, and those of prefill are timed with the products that "
         "they run beside. "
     ) + (
-        f"The roofline is the data sheet's {peaks[0] / 1e12:,.0f} TFLOP/s or {peaks[1] / 1e9:,.0f} GB/s. "
+        f"The roofline is the data sheet's {peaks.flops / 1e12:,.0f} TFLOP/s or {peaks.bytes / 1e9:,.0f} GB/s. "
         "FP8 has twice the FLOP/s."
         if peaks
         else "This device's peak rates are not known, so no share of them is given."

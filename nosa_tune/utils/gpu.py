@@ -28,6 +28,11 @@ class Gpu:
         """The bytes that one program may use."""
         return {0: 1 << 30, 80: 166_912, 87: 166_912, 90: 232_448, 100: 232_448, 103: 232_448}.get(self.arch, 101_376)
 
+    @property
+    def resident_warps(self) -> int:
+        """The most that a multiprocessor holds."""
+        return 64 if self.arch in (80, 90, 100, 103) else 48
+
 
 CPU = Gpu("cpu", 0)
 HOPPER = 90

@@ -1,7 +1,7 @@
 """Settings and counts as they are printed."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 
 def pairs(values: Mapping[str, object]) -> str:
@@ -11,3 +11,8 @@ def pairs(values: Mapping[str, object]) -> str:
 def counted(items: Iterable[str]) -> str:
     """Such as "3 ok, 1 crash"."""
     return ", ".join(f"{count} {item}" for item, count in Counter(items).items())
+
+
+def aligned(rows: Sequence[Sequence[str]]) -> Iterator[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

@@ -45,7 +45,7 @@ def publish_timings(call: Call, winner: Winner, database: Database) -> None:
 def finish_tuning(call: Call, key: tuple[Any, ...], config: Config, winner: Winner | None, *, was_tuned: bool) -> None:
     """What comes between choosing a new key's config and launching it, wherever the config came from."""
     tuner, knobs = call.tuner, triton.knobs.autotuning
-    if len(tuner.configs) == 1:
+    if len(tuner.configs) == 1 and not call.options.space:
         return
     named = call.positional | call.kwargs | config.all_kwargs()
     if tuner.user_defined_pre_hook:

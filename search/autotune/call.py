@@ -3,6 +3,7 @@
 import copy
 import inspect
 import itertools
+import random
 from collections.abc import Callable, Iterable
 from functools import cached_property
 from typing import Any
@@ -19,14 +20,20 @@ from nosa_tune.search.autotune.arguments import is_blank
 from nosa_tune.search.autotune.naming import DTYPES, as_label, kernel_name, label_of, plain
 from nosa_tune.search.autotune.patch import state_of
 from nosa_tune.search.autotune.replay.launches import Launches
+from nosa_tune.search.autotune.spaces import WIDENED, Variations, changed, check_names, declared_for
 from nosa_tune.search.core.checking import tensors_in
 from nosa_tune.utils.buckets import bucket
 from nosa_tune.utils.fingerprint import STATE, VALUES, digest, fingerprint
+from nosa_tune.utils.space import Space
+from nosa_tune.utils.text import pairs
 
-WARPS, STAGES = (1, 2, 4, 8, 16), (1, 2, 3, 4, 5)  # that `widen` adds
+DRAWN = 8  # configs of a declared space that are chosen blindly, and stand for the author's list
+OPTION_TRIALS, SPACE_TRIALS = 24, 40
 
 
 class Call:
+    is_plain = False
+
     def __init__(self, tuner: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.tuner, self.args, self.kwargs, self.state = tuner, args, kwargs, state_of(tuner)
         self.options = options.in_force(self.state.options)
@@ -80,11 +87,19 @@ class Call:
     def name(self) -> str:
         return kernel_name(self.kernel.fn, self.code)
 
+    @property
+    def title(self) -> str:
+        return f"{self.name} for {pairs(self.key)}"
+
     @cached_property
     def exact_key(self) -> Json:
         key = {name: plain(self.arguments[name]) for name in self.tuner.keys if name in self.arguments}
+        return key | {DTYPES: self.dtypes}
+
+    @property
+    def dtypes(self) -> str:
         dtypes = (str(value.dtype) for value in self.arguments.values() if hasattr(value, "dtype"))
-        return key | {DTYPES: ",".join(dtypes).replace("torch.", "")}
+        return ",".join(dtypes).replace("torch.", "")
 
     @cached_property
     def key(self) -> Json:
@@ -122,7 +137,11 @@ class Call:
         """A winner holds for one list of configs, pruned in one way. A measurement outlives it."""
         tuner = self.tuner
         pruning = (fingerprint(one, ignoring=STATE) for one in (tuner.early_config_prune, tuner.perf_model) if one)
-        return digest([self._judged_code, *sorted(map(label_of, tuner.configs)), *pruning, str(tuner.configs_top_k)])
+        configs = [*sorted(map(label_of, tuner.configs)), *pruning, str(tuner.configs_top_k)]
+        if space := self.declared:
+            configs += [f"{name} {plain(choices)}" for name, choices in space.axes.items()]
+            configs += [*space.derived, *map(fingerprint, space.functions)]
+        return digest([self._judged_code, *configs])
 
     @cached_property
     def measured_as(self) -> str:
@@ -142,32 +161,67 @@ class Call:
         return pruner
 
     @cached_property
+    def declared(self) -> Space | None:
+        """By the kernel's author, or else by the user."""
+        if space := self.options.space or declared_for(self.kernel.fn, self.options.spaces):
+            check_names(space, self.kernel.fn.__name__, self.tuner.arg_names, self.tuner.keys)
+        return space
+
+    @property
+    def searches(self) -> bool:
+        """Whether it tries configs that are not listed."""
+        return self.options.widen or self.declared is not None
+
+    @property
+    def budget(self) -> int:
+        """The configs that a search may measure, if that is more than the listed ones."""
+        trials = self.options.trials or (SPACE_TRIALS if self.declared else OPTION_TRIALS)
+        return trials if self.options.space else len(self.listed) + trials if self.searches else 0
+
+    @cached_property
+    def _given(self) -> dict[str, Any]:
+        """What a space's functions may read. It is all in the key, so their answers hold for every launch of it."""
+        return {name: value for name, value in (self.defaults | self.arguments).items() if name in self.tuner.keys}
+
+    @cached_property
     def listed(self) -> dict[str, Config]:
         """The author's configs after pruning, by their labels."""
-        configs = self.tuner.configs
-        configs = list((len(configs) > 1 and self.pruner().prune_configs(self.kwargs)) or configs)
-        tuned = {name for config in configs for name in config.all_kwargs()}
+        pruner = self.pruner()
+        if space := self.options.space:
+            pruner.configs = self._drawn(space)
+        configs = list((len(pruner.configs) > 1 and pruner.prune_configs(self.kwargs)) or pruner.configs)
+        tuned = {name for config in configs for name in config.all_kwargs()} | {*(self.declared or Space({})).names}
         if conflicts := (self.positional | self.kwargs).keys() & tuned:
             raise InputError(f"Conflicting meta-parameters: {', '.join(sorted(conflicts))} are both given and tuned")
         return {label_of(config): config for config in configs}
 
+    def _drawn(self, space: Space) -> list[Config]:
+        """Each name's first choice, and then all of a space that the budget covers, or else a few."""
+        first = space.completed({name: choices[0] for name, choices in space.axes.items()}, self._given)
+        others = (point for point in space.points(random.Random(0), self._given) if point != first)
+        points = [*filter(None, [first]), *itertools.islice(others, self.budget + 1)]
+        if not points:
+            raise InputError(f"no config in the space of {self.name} meets its constraint, with {self._given}")
+        count = len(points) if len(points) <= self.budget else min(DRAWN, self.budget)
+        return [changed(Config({}), point) for point in points[:count]]
+
+    @property
+    def _movable(self) -> Space:
+        return self.declared or WIDENED
+
     @cached_property
-    def widened(self) -> dict[str, Config]:
-        """The listed configs with other warps and stages, as far as the author's early pruning allows."""
-        variants = {}
-        for config, warps, stages in itertools.product(self.listed.values(), WARPS, STAGES):
-            variant = copy.copy(config)
-            variant.num_warps, variant.num_stages = warps, stages
-            variants[label_of(variant)] = variant
-        if prune := self.tuner.early_config_prune:
-            allowed = set(map(label_of, prune(list(variants.values()), self.positional, **self.kwargs)))
-            variants = {label: variant for label, variant in variants.items() if label in allowed}
-        return {label: variant for label, variant in variants.items() if label not in self.listed}
+    def variations(self) -> Variations:
+        def is_pruned(base: Config, variant: Config) -> bool:
+            """Beside its base, since many a rule keeps the last config that is left."""
+            prune = self.tuner.early_config_prune
+            return bool(prune) and variant not in prune([base, variant], self.positional, **self.kwargs)
+
+        return Variations(self.listed, self._movable, self._given, plain, is_pruned)
 
     def config_of(self, values: Json, fingerprint: str) -> Config | None:
         """A winner's config, if this call may use it. One that is not listed may have been struck off the list."""
-        label, may_be_unlisted = as_label(values), self.options.widen or fingerprint == self.fingerprint
-        return self.listed.get(label) or (self.widened.get(label) if may_be_unlisted else None)
+        may_be_unlisted = self.searches or fingerprint == self.fingerprint
+        return self.listed.get(as_label(values)) or (self.variations.config_at(values) if may_be_unlisted else None)
 
     def launches(self, configs: dict[str, Config]) -> Launches:
         kwargs = {label: self.kwargs | config.all_kwargs() | {"warmup": False} for label, config in configs.items()}

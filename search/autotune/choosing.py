@@ -16,9 +16,10 @@ from nosa_tune.db.records import Status, Winner
 from nosa_tune.db.store import database_path
 from nosa_tune.dispatch.winners import Winners, distance, staleness
 from nosa_tune.errors import NotTunedError, SearchError
-from nosa_tune.search.autotune import as_triton, patch, session, tuning
+from nosa_tune.search.autotune import as_triton, gate, patch, session, tuning
 from nosa_tune.search.autotune.call import Call
-from nosa_tune.search.autotune.naming import DTYPES, MEASURED_AS, as_label, blank_in, label_of
+from nosa_tune.search.autotune.database import read_winners
+from nosa_tune.search.autotune.naming import BUDGET, DTYPES, MEASURED_AS, as_label, blank_in, label_of
 from nosa_tune.search.autotune.summary import totals
 from nosa_tune.search.core.trials import TIME_LIMIT
 from nosa_tune.search.core.tuner import Tuner
@@ -68,6 +69,7 @@ class Chooser:
         assert call.device
         self.call, self.device, self.gpu = call, call.device, Gpu.of(call.device)
         self.database = session.current().database(database_path(call.options.db))
+        self.packaged = [one for one in read_winners(call.options.winners) if one.template == call.name]
         self.may_work = not call.kwargs.get("warmup") and IN_A_WORKER not in os.environ
         # Of the latest config: its winner if it has one, and the tensors that had no data when it was checked.
         self.winner: Winner | None = None
@@ -76,8 +78,11 @@ class Chooser:
     def configs(self) -> Iterator[Config]:
         """From the best. The next is asked for only if one cannot be launched."""
         call = self.call
-        if len(call.listed) == 1 and not (call.options.widen or call.options.reference):
+        if len(call.listed) == 1 and not (call.searches or call.options.reference):
             yield from call.listed.values()
+            return
+        if call.options.check and self.may_work:
+            yield from self._gated()
             return
         if (stored := self._stored()) and (config := self._if_settled(stored)) and self._serves(stored, config):
             totals.update(stored=1)
@@ -88,15 +93,26 @@ class Chooser:
         totals.update(untuned=1)
         yield from self._borrowed(self._likeliest())
 
+    def _gated(self) -> Iterator[Config]:
+        """For `run --check`. A winner that fails is not launched."""
+        stored = self._stored()
+        if gate.passes(self.call, stored, config := stored and self._if_settled(stored)):
+            totals.update(stored=1)
+            yield config
+        totals.update(untuned=1)
+        yield from self._borrowed([one for one in self._likeliest() if not config or one != config])
+
     def _stored(self) -> Winner | None:
-        return next(
-            iter(self.database.winners(gpu=self.gpu.name, template=self.call.name, workload=self.call.key)), None
-        )
+        """The user's, unless only a library's is fresh. A library's check is of its own files alone."""
+        call = self.call
+        own = self.database.winners(gpu=self.gpu.name, template=call.name, workload=call.key)
+        winners = Winners(self.gpu, [] if call.options.check and call.options.winners else own, self.packaged)
+        return next((winner for winner, _ in winners.exact(call, call.key)), None)
 
     def _if_settled(self, winner: Winner) -> Config | None:
         """Unless more trials, more time or better data could now give another."""
         call = self.call
-        if staleness(winner, call) or winner.trials < tuning.trials_for(call):
+        if staleness(winner, call) or winner.basis.get(BUDGET, winner.trials) < call.budget:
             return None
         if winner.basis.get(TIME_LIMIT, math.inf) < call.options.timeout:
             return None
@@ -181,7 +197,8 @@ class Chooser:
         """The nearest winners with these dtypes, then the listed configs. Any that has done harm comes last."""
         call, harmful = self.call, self._harmful()
         gap_to = partial(distance, call.key, is_size=lambda name: True, must_match=[DTYPES])
-        winners = Winners(self.gpu, self.database.winners_near(call.key, template=call.name, arch=self.gpu.arch))
+        own = self.database.winners_near(call.key, template=call.name, arch=self.gpu.arch)
+        winners = Winners(self.gpu, own, self.packaged)
         near = (call.config_of(one.config, one.fingerprint) for one, _ in winners.nearest(call, gap_to, farthest=1e9))
         configs = {label_of(one): one for one in (*filter(None, near), *call.listed.values())}
         return [configs[label] for label in sorted(configs, key=harmful.__contains__)]

@@ -3,11 +3,13 @@
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
 
 from filelock import Timeout
 
+from nosa_tune.db import exchange
 from nosa_tune.db.documents import lock_for
 from nosa_tune.db.records import Json, Measurement, Record, Status, Winner
 from nosa_tune.db.store import Store
@@ -19,6 +21,17 @@ from nosa_tune.utils.gpu import Gpu
 HARMFUL = Status.WRONG, Status.DISAGREES, Status.CRASH, Status.TIMEOUT
 QUIET_SECONDS = 2  # of waiting for another process
 Row = TypeVar("Row")
+
+
+@cache
+def read_winners(paths: tuple[str, ...]) -> list[Winner]:
+    """Those that a library ships, in files or folders of exports."""
+    files = list[Path]()
+    for path in map(Path, paths):
+        if not path.exists():
+            warnings.warn(f"there are no winners at {path}, so kernels are tuned here", stacklevel=1)
+        files += [path] if path.is_file() else sorted(path.glob("*.json"))
+    return [winner for file in files for winner in exchange.read(file).winners]
 
 
 class Database:

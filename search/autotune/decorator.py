@@ -2,13 +2,17 @@
 
 import inspect
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import triton
 
 from nosa_tune.errors import InputError
 from nosa_tune.search.autotune import options, patch
+from nosa_tune.search.autotune.options import Paths
+from nosa_tune.search.autotune.spaces import changed, check_names
+from nosa_tune.utils.space import Space
 
 
 class Autotuner(triton.runtime.Autotuner):
@@ -16,8 +20,8 @@ class Autotuner(triton.runtime.Autotuner):
 
 
 def autotune(
-    configs: Sequence[triton.Config],
-    key: Sequence[str],
+    configs: Sequence[triton.Config] = (),
+    key: Sequence[str] = (),
     prune_configs_by: dict[str, Any] | None = None,
     reset_to_zero: Sequence[str] | None = None,
     restore_value: Sequence[str] | None = None,
@@ -29,6 +33,8 @@ def autotune(
     do_bench: Callable[..., Any] | None = None,
     cache_results: bool = False,
     *,
+    space: Space | Mapping[str, Any] | None = None,
+    winners: Paths | None = None,
     reference: Callable[..., Any] | None = None,
     tolerance: float | None = None,
     buckets: bool | Sequence[str] | None = None,
@@ -41,16 +47,22 @@ def autotune(
     """`triton.autotune`, with configs compiled in parallel, checked, measured in another process, and stored.
 
     Args:
+        space: in place of `configs`, each meta-parameter's or launch option's choices. `trials` (40) of them are tried.
+        winners: files or folders of exports that are read under the user's database, from the kernel's own folder.
         reference: takes some of the kernel's arguments by name, and writes the right results into the outputs.
         tolerance: the largest relative error that is still right. By default it follows the narrowest float type.
         buckets: rounds the integers in `key`, or those named, up to 1, 2, 3, 4, 6, 8, 12, ...
-        widen: also lets Optuna try `trials` (24) configs with warps and stages that are not listed.
+        widen: also tries `trials` (24) configs with warps and stages that are not listed.
         tune: if False, a new key takes the nearest stored winner, or else the first config.
         timeout: the seconds (30) after which a config counts as hung.
     """
+    if space is not None and (configs or not (space := Space.of(space)).axes):
+        raise InputError("a space needs some choices, and takes the place of configs")
+    if isinstance(space, Space):
+        configs = [changed(triton.Config({}), {name: choices[0] for name, choices in space.axes.items()})]
     own = options.given(
         reference=reference, tolerance=tolerance, buckets=buckets, widen=widen, trials=trials, tune=tune,
-        timeout=timeout, db=db,
+        timeout=timeout, db=db, space=space,
     )  # fmt: skip
 
     def decorate(kernel: Any) -> Autotuner:
@@ -65,7 +77,10 @@ def autotune(
             post_hook=post_hook, prune_configs_by=prune_configs_by, warmup=warmup, rep=rep,
             use_cuda_graph=use_cuda_graph, do_bench=do_bench, cache_results=cache_results,
         )  # fmt: skip
-        patch.state_of(tuner).options = own
+        if isinstance(space, Space):
+            check_names(space, tuner.base_fn.__name__, kernel.arg_names, key)
+        folder = Path(tuner.base_fn.__code__.co_filename).parent
+        patch.state_of(tuner).options = own | options.given(winners=options.paths(winners, folder))
         return tuner
 
     return decorate

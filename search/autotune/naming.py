@@ -20,7 +20,7 @@ from nosa_tune.utils.fingerprint import STATE, digest, fingerprint
 DTYPES = "(dtypes)"  # in a key. No argument can have this name, and no template's key has it.
 BLANK = "(blank)"  # in evidence, and in a winner's basis: the tensors that had no data for the check
 MEASURED_AS = "(measured as)"  # in a winner's basis: the fingerprint of its search's measurements
-LAUNCH_OPTIONS = "num_warps", "num_stages", "num_ctas", "maxnreg"
+BUDGET = "(budget)"  # in a winner's basis: the configs that its search was allowed
 _codes: dict[str, list[str]] = {}
 
 

@@ -2,6 +2,8 @@
 
 import json
 import os
+from collections.abc import Sequence
+from pathlib import Path
 from typing import Annotated, Any
 
 import msgspec
@@ -11,6 +13,7 @@ from nosa_tune.utils.arguments import checked
 
 VARIABLE = "NOSA_TUNE_AUTOTUNE"  # a JSON object
 for_all_kernels: dict[str, Any] = {}
+Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
 
 class Options(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -18,10 +21,15 @@ class Options(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     tolerance: Annotated[float, msgspec.Meta(ge=0)] | None = None
     buckets: bool | tuple[str, ...] = False
     widen: bool = False
-    trials: Annotated[int, msgspec.Meta(ge=1)] = 24
+    space: Any = None
+    spaces: str | None = None  # a file
+    plain: bool = False
+    trials: Annotated[int, msgspec.Meta(ge=1)] | None = None
     tune: bool = True
     timeout: Annotated[float, msgspec.Meta(gt=0, le=1e6)] = 30
     db: str | None = None
+    winners: tuple[str, ...] = ()
+    check: str | None = None  # the folder in which `run --check` collects its findings
 
 
 def given(**options: Any) -> dict[str, Any]:
@@ -30,6 +38,17 @@ def given(**options: Any) -> dict[str, Any]:
     chosen |= {name: os.fspath(value) for name, value in chosen.items() if isinstance(value, os.PathLike)}
     checked(Options, chosen)
     return chosen
+
+
+def paths(named: Paths | None, folder: Path) -> list[str] | None:
+    """One path or several, each of which starts from the folder unless it is absolute."""
+    if named is None:
+        return None
+    try:
+        several = [named] if isinstance(named, str | os.PathLike) else named
+        return [str((folder / Path(one).expanduser()).absolute()) for one in several]
+    except TypeError:
+        raise InputError(f"expected a path or a list of paths, not {named!r}") from None
 
 
 def inherited() -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""What takes the place of `Autotuner`'s methods. A launch whose key is known gets no further than this module.
+"""What takes the place of Triton's own methods. A launch whose key is known gets no further than this module.
 
 It imports neither PyTorch nor Triton, so that patching costs a program nothing until it imports them itself.
 """
@@ -7,15 +7,19 @@ import os
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
+from importlib import import_module
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 import wrapt
 
-from nosa_tune.search.autotune import options
+from nosa_tune.search.autotune import options, summary
+from nosa_tune.search.autotune.spaces import read_spaces
 
 replaced: dict[str, Callable[..., Any]] = {}  # Triton's own methods
+launchers: dict[int, tuple[Any, Any]] = {}  # by a kernel's id: it, and its `Launcher` if it is plain
 EAGER_LOOKS = 32
 Key = tuple[Any, ...]
 
@@ -45,7 +49,7 @@ class State:
     @cached_property
     def examines_a_lone_config(self) -> bool:
         chosen = options.in_force(self.options)
-        return chosen.widen or chosen.reference is not None
+        return any((chosen.widen, chosen.reference, chosen.space, chosen.spaces))
 
     def watch(self, key: Key, blank: frozenset[str]) -> None:
         earlier = self.watched.pop(key, Watch(blank))
@@ -59,6 +63,9 @@ def state_of(tuner: Any) -> State:
 
 def patch_triton(
     *,
+    plain: bool | None = None,
+    spaces: str | os.PathLike[str] | None = None,
+    winners: options.Paths | None = None,
     tolerance: float | None = None,
     buckets: bool | Sequence[str] | None = None,
     widen: bool | None = None,
@@ -69,11 +76,20 @@ def patch_triton(
 ) -> None:
     """Tunes every `triton.autotune` kernel as `nosa_tune.autotune` does, whether it is defined yet or not.
 
-    The options are `autotune`'s, and replace those of an earlier call.
+    The options replace those of an earlier call. They are `autotune`'s, and:
+        plain: also tunes the warps and stages of kernels that have no autotuner.
+        spaces: a Python file whose `SPACES` maps kernels' names to the constants that may move too.
     """
-    options.for_all_kernels = options.given(
-        tolerance=tolerance, buckets=buckets, widen=widen, trials=trials, tune=tune, timeout=timeout, db=db
-    )
+    chosen = options.given(
+        tolerance=tolerance, buckets=buckets, widen=widen, trials=trials, tune=tune, timeout=timeout, db=db,
+        plain=plain, winners=options.paths(winners, Path()), spaces=spaces and Path(spaces).absolute(),
+    )  # fmt: skip
+    if spaces:
+        read_spaces(chosen["spaces"])
+    if plain:
+        summary.print_at_exit()
+    options.for_all_kernels = chosen
+    launchers.clear()
     wrapt.register_post_import_hook(_patch, "triton.runtime.autotuner")
 
 
@@ -82,6 +98,15 @@ def _patch(module: ModuleType) -> None:
         if name not in replaced:
             replaced[name] = getattr(module.Autotuner, name)
             setattr(module.Autotuner, name, method)
+    own = replaced.setdefault("__getitem__", module.KernelInterface.__getitem__)
+    module.KernelInterface.__getitem__ = with_grid if options.in_force({}).plain else own
+
+
+def with_grid(kernel: Any, grid: Any) -> Callable[..., Any]:
+    """`kernel[grid]`. An autotuner launches its kernel without this, so only plain launches are seen here."""
+    if (known := launchers.get(id(kernel))) is None:
+        known = launchers[id(kernel)] = kernel, slow_path("plain.launcher", "launcher_of")(kernel)
+    return partial(known[1].launch, grid) if known[1] else replaced["__getitem__"](kernel, grid)
 
 
 def run(tuner: Any, *args: Any, **kwargs: Any) -> Any:
@@ -90,13 +115,13 @@ def run(tuner: Any, *args: Any, **kwargs: Any) -> Any:
         return launch(tuner, tuner.configs[0], args, kwargs)
     config = tuner.cache.get(key := key_of(tuner, args, kwargs))
     if config is None or (state.watched and key in state.watched and state.watched[key].is_due()):
-        return _slow_path("first_launch")(tuner, args, kwargs)
+        return slow_path("choosing", "first_launch")(tuner, args, kwargs)
     return launch(tuner, config, args, kwargs)
 
 
 def bench(tuner: Any, *args: Any, config: Any, **kwargs: Any) -> Any:
     """A subclass with a `run` of its own calls this for each config, and takes the fastest."""
-    return _slow_path("timings")(tuner, config, args, kwargs)
+    return slow_path("choosing", "timings")(tuner, config, args, kwargs)
 
 
 def key_of(tuner: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Key:
@@ -113,10 +138,8 @@ def launch(tuner: Any, config: Any, args: tuple[Any, ...], kwargs: dict[str, Any
     return tuner.fn.run(*args, **kwargs, **chosen)
 
 
-def _slow_path(name: str) -> Callable[..., Any]:
+def slow_path(module: str, name: str) -> Callable[..., Any]:
     def call(*arguments: Any) -> Any:
-        from nosa_tune.search.autotune import choosing
-
-        return getattr(choosing, name)(*arguments)
+        return getattr(import_module(f"{__package__}.{module}"), name)(*arguments)
 
     return sys.modules["torch"].compiler.disable(call) if "torch._dynamo" in sys.modules else call

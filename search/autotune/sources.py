@@ -22,7 +22,7 @@ def sources_of(kernel: Any) -> dict[str, str]:
         file, name = function.__code__.co_filename, function.__qualname__.partition(".")[0]
         if name.isidentifier() and Path(file).is_file():
             path, depth = Path(file).absolute(), str(function.__module__).count(".") + 1
-            if depth > 1:
+            if depth > 1 or path.stem == "__init__":
                 path = Path(*path.parts[-depth - (path.stem == "__init__") :])
             sources[f"{path}:{name}"] = _digest("".join(linecache.getlines(file)), name)
     return sources

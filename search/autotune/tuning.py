@@ -1,5 +1,6 @@
 """Tuning or checking one call in the workers, and telling the user how it goes."""
 
+import json
 import time
 import warnings
 from collections.abc import Callable, Sequence
@@ -14,14 +15,17 @@ from nosa_tune.search.autotune.arguments import holds_addresses
 from nosa_tune.search.autotune.as_triton import timings_of
 from nosa_tune.search.autotune.call import Call
 from nosa_tune.search.autotune.database import HARMFUL
-from nosa_tune.search.autotune.naming import BLANK, MEASURED_AS, as_label, blank_in, label_of
+from nosa_tune.search.autotune.naming import BLANK, BUDGET, MEASURED_AS, as_label, blank_in, label_of
 from nosa_tune.search.autotune.replay.problem import problem_of
+from nosa_tune.search.autotune.replay.snapshot import copied_bytes
 from nosa_tune.search.autotune.sources import sources_of
 from nosa_tune.search.autotune.summary import say, totals
+from nosa_tune.search.core.checking import tensors_in
 from nosa_tune.search.core.study import Study
 from nosa_tune.search.core.trials import TIME_LIMIT, Trials
 from nosa_tune.search.core.tuner import Tuner
 from nosa_tune.search.core.workers.worker import Result
+from nosa_tune.utils import host
 from nosa_tune.utils.text import counted, pairs
 
 PROGRESS_SECONDS = 5
@@ -33,21 +37,15 @@ class Unreplayable(Exception):
     """No worker can launch the call, which says nothing against any config."""
 
 
-def trials_for(call: Call) -> int:
-    """The configs that must be known before a winner counts, beyond the listed ones' being measured."""
-    return len(call.listed) + min(call.options.trials, len(call.widened)) if call.options.widen else 0
-
-
 def tune(call: Call, tuner: Tuner, stored: Winner | None) -> Winner:
     started = time.monotonic()
     held = stored and call.config_of(stored.config, stored.fingerprint)
-    unlisted = (call.widened if call.options.widen else {}) | _unlisted(call, [held] if held else [])
-    goal = trials_for(call) or len(call.listed)
-    say(f"tuning {call.name} for {pairs(call.key)}: {goal} configs")
+    goal = call.budget or len(call.listed)
+    say(f"tuning {call.title}: {'up to ' * call.searches}{goal} configs")
 
     def search(study: Study) -> Winner:
-        winner = study.best(trials_for(call), stored)
-        basis: Json = {MEASURED_AS: call.measured_as}
+        winner = study.best(call.budget, stored)
+        basis: Json = {MEASURED_AS: call.measured_as, BUDGET: call.budget}
         if any(one.status == Status.TIMEOUT for one in study.trials.entries.values()):
             basis[TIME_LIMIT] = call.options.timeout
         if blank := study.trials.entries[as_label(winner.config)].evidence.get(BLANK):
@@ -55,9 +53,10 @@ def tune(call: Call, tuner: Tuner, stored: Winner | None) -> Winner:
         tuner.store.save(winner := replace(winner, basis=basis, sources=sources_of(call.tuner.fn)))
         return winner
 
-    winner, trials = _with_study(call, tuner, unlisted, goal, search)
+    winner, trials = with_study(call, tuner, [held] if held else [], goal, search)
     call.tuner.bench_time = seconds = time.monotonic() - started
-    call.tuner.configs_timings = timings_of(call.listed | unlisted, trials.entries.values())
+    tried = {label: call.variations.config_at(one.config) for label, one in trials.entries.items()}
+    call.tuner.configs_timings = timings_of(tried | call.listed, trials.entries.values())
     totals.update(tuned=1, measurements=len(tuner.outcomes), milliseconds=round(1000 * seconds))
     outcomes = counted(one.status for one in trials.entries.values())
     say(f"  chose {pairs(winner.config)}: {winner.time_us:g} µs. Configs: {outcomes}; {seconds:.1f} s")
@@ -66,18 +65,28 @@ def tune(call: Call, tuner: Tuner, stored: Winner | None) -> Winner:
 
 def first_right(call: Call, configs: Sequence[Config], tuner: Tuner) -> tuple[Config, frozenset[str]]:
     """The first of these that passes the checks, and the tensors that had no data for them."""
-    say(f"checking {call.name} for {pairs(call.exact_key)}")
+    say(f"checking {call.name}" + f" for {pairs(call.exact_key)}" * (not call.is_plain))
     labels = {label_of(config): config for config in configs}
-    label, trials = _with_study(call, tuner, _unlisted(call, configs), len(labels), lambda one: one.first_right(labels))
+
+    def check(study: Study) -> str:
+        return study.first_right([study.problem.parse(json.loads(label)) for label in labels])
+
+    label, trials = with_study(call, tuner, configs, len(labels), check)
     return labels[label], blank_in(trials.entries[label].evidence)
 
 
-def _unlisted(call: Call, configs: Sequence[Config]) -> dict[str, Config]:
-    return {label: config for config in configs if (label := label_of(config)) not in call.listed}
+def has_room(call: Call) -> bool:
+    """For the copies of its arguments that a worker makes."""
+    needed = COPIES * copied_bytes(tensor for _, tensor in tensors_in(call.arguments))
+    if call.device == torch.device("cpu"):
+        return needed < host.free_memory()
+    if torch.cuda.mem_get_info()[0] < needed + SPARE_BYTES:
+        torch.cuda.empty_cache()
+    return needed + SPARE_BYTES < torch.cuda.mem_get_info()[0]
 
 
-def _with_study(
-    call: Call, tuner: Tuner, unlisted: dict[str, Config], goal: int, task: Callable[[Study], Result]
+def with_study(
+    call: Call, tuner: Tuner, borrowed: Sequence[Config], goal: int, task: Callable[[Study], Result]
 ) -> tuple[Result, Trials]:
     if holds_addresses(call.arguments):
         raise Unreplayable("its arguments hold addresses, which mean nothing to another process")
@@ -90,11 +99,11 @@ def _with_study(
             say(f"  {len(studies[0].trials.entries)} of {goal}")
 
     def run(call: Call) -> Result:
-        if on_gpu := tuner.device.type == "cuda":
+        if tuner.device.type == "cuda":
             torch.cuda.set_device(tuner.device)  # for this thread
-        with problem_of(call, unlisted) as problem:
-            if on_gpu:
-                _make_room(sum(region.size for region in problem.snapshot.regions))
+        if not has_room(call) and call.is_plain:  # an autotuned kernel has no launch to fall back on, so it tries
+            raise Unreplayable("its arguments are too large to copy")
+        with problem_of(call, borrowed) as problem:
             studies.append(Study(tuner, tuner.gpus[0], problem))
             return task(studies[0])
 
@@ -105,13 +114,9 @@ def _with_study(
         if studies and any(one.status in HARMFUL for one in studies[0].trials.entries.values()):
             raise
         raise Unreplayable(error) from error
-    _warn(call, studies[0].trials)
+    if not call.is_plain:
+        _warn(call, studies[0].trials)
     return result, studies[0].trials
-
-
-def _make_room(argument_bytes: int) -> None:
-    if torch.cuda.mem_get_info()[0] < COPIES * argument_bytes + SPARE_BYTES:
-        torch.cuda.empty_cache()
 
 
 def _warn(call: Call, trials: Trials) -> None:

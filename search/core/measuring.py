@@ -57,6 +57,10 @@ def measure(
     return times, evidence
 
 
+def memory_time(problem: Problem, config: Candidate) -> float | None:
+    return _testbed(problem).memory_time(config)
+
+
 def race(problem: Problem, configs: Sequence[Candidate], seconds: float) -> list[list[float]]:
     """Times verified configs side by side, under a load that lasts about so long. Two rounds warm up."""
     testbed = _testbed(problem)

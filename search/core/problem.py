@@ -8,9 +8,10 @@ from typing import Any, Self
 import torch
 
 from nosa_tune.db.records import Json, Status
-from nosa_tune.search.core.timing import Run, time_interleaved
+from nosa_tune.search.core.timing import LEAST_GAIN, Run, time_interleaved
 from nosa_tune.search.core.workers.worker import Failure
 from nosa_tune.utils.gpu import Gpu
+from nosa_tune.utils.space import Space
 
 Candidate = Any  # a config, as any hashable value that its problem understands
 
@@ -29,6 +30,10 @@ class Testbed(ABC):
     @abstractmethod
     def check(self, config: Candidate, peers: Mapping[Candidate, Json]) -> Json:
         """Raises if the reference shows it to be wrong. Gives its evidence, in the terms of its peers' evidence."""
+
+    def memory_time(self, config: Candidate) -> float | None:
+        """The microseconds that it takes just to move the launch's tensors."""
+        return None
 
     def insist_on(self, error: float) -> None:
         if not error <= self.tolerance:
@@ -55,8 +60,11 @@ class Problem(ABC):
     device: torch.device
     finalists = 3
     race_seconds, most_races = 0.25, 1
+    least_gain = LEAST_GAIN  # for which the incumbent gives way
     has_reference = True  # if not, the configs are checked against each other
     rehearses_exactly = True  # if not, a rehearsal that raises says nothing against its config
+    needs_its_default = False  # if so, no other config can be judged once the required ones have failed
+    knows_its_traffic = False  # whether its testbed has a `memory_time`
     compiles_ahead = True  # whether the compilers see each config before it is measured
 
     @property
@@ -88,9 +96,15 @@ class Problem(ABC):
         """Multiplies the time limit of a measurement."""
         return 1
 
+    def compile_seconds(self, config: Candidate) -> float:
+        return 180
+
     @abstractmethod
-    def space(self, gpu: Gpu) -> dict[Candidate, Json]:
-        """The valid configs, with the values by which each is stored."""
+    def space(self, gpu: Gpu) -> Space: ...
+
+    @abstractmethod
+    def values(self, config: Candidate) -> Json:
+        """The config as it is stored, and as a point of the space."""
 
     @abstractmethod
     def parse(self, values: Json) -> Candidate | None:

@@ -1,73 +1,74 @@
-"""Which configs to measure next.
-
-The Optuna study lives in memory and is rebuilt from the stored measurements, so an interruption leaves no trial
-half done and a changed space needs no migration.
-"""
+"""Which configs to measure next."""
 
 import random
-import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
-import optuna
-from optuna.distributions import BaseDistribution, CategoricalDistribution
-from optuna.trial import TrialState, create_trial
+import numpy as np
 
 from nosa_tune.db.records import Json
-from nosa_tune.search.core.problem import Candidate
+from nosa_tune.search.core.surrogate import Array, Process, columns
+from nosa_tune.utils.space import SMALL, Space
+
+CURIOSITY = 1.0
+
+
+class Seen(NamedTuple):
+    values: Json
+    time_us: float | None
+    facts: Json
 
 
 class Sampler:
-    def __init__(self, space: Mapping[Candidate, Json], seed: int) -> None:
-        optuna.logging.set_verbosity(optuna.logging.WARNING)
-        names = dict.fromkeys(name for values in space.values() for name in values)
-        self._points = {config: {name: values.get(name) for name in names} for config, values in space.items()}
-        self._choices: dict[str, BaseDistribution] = {
-            name: CategoricalDistribution(list(dict.fromkeys(point[name] for point in self._points.values())))
-            for name in names
-        }
-        self._untried, self._told, self._random = dict.fromkeys(space), set[Candidate](), random.Random(seed)
-        self._study = optuna.create_study(sampler=optuna.samplers.TPESampler(seed=seed, n_startup_trials=6))
+    def __init__(self, space: Space, seed: int) -> None:
+        self.space, self._chance = space, random.Random(seed)
+        self._seen: dict[tuple[Any, ...], Seen] = {}
+        self._drawn = list(space.points(self._chance))
 
-    def tell(self, config: Candidate, time_us: float | None) -> None:
-        """None stands for a failure. TPE steers away from pruned trials, but would learn nothing from failed ones."""
-        if config not in self._told:
-            self._told.add(config)
-            self._untried.pop(config, None)
-            state = TrialState.PRUNED if time_us is None else TrialState.COMPLETE
-            self._study.add_trial(
-                create_trial(state=state, value=time_us, params=self._points[config], distributions=self._choices)
-            )
+    def tell(self, values: Json, time_us: float | None, facts: Json) -> None:
+        self._seen[self._key(values)] = Seen(values, time_us, facts)
 
-    def ask(self, count: int) -> list[Candidate]:
-        """Up to `count` valid configs that have not been asked for or told."""
-        if len(self._untried) <= count:
-            return [self._take(config) for config in list(self._untried)]
-        return [self._take(self._nearest_untried(self._suggestion())) for _ in range(count)]
+    def rest(self, most: int) -> list[Json]:
+        """All that is left, if that is no more than so many."""
+        rest = self._untried(self._drawn) if self.space.size <= SMALL else []
+        return rest if len(rest) <= most else []
 
-    def importance(self) -> dict[str, float]:
-        """Of each parameter, among the configs told so far. Too few of them give none."""
-        if len(self._study.get_trials(states=[TrialState.COMPLETE])) < 5:
-            return {}
-        with warnings.catch_warnings(action="ignore", category=optuna.exceptions.ExperimentalWarning):
-            evaluator = optuna.importance.PedAnovaImportanceEvaluator(target_quantile=0.3)
-        shares = optuna.importance.get_param_importances(self._study, evaluator=evaluator)
-        return dict(sorted(shares.items(), key=lambda one: (-one[1], one[0])))  # Optuna's ties differ from run to run
+    def ask(self, count: int) -> list[Json]:
+        seen = list(self._seen.values())
+        leaders = sorted((one for one in seen if one.time_us), key=lambda one: one.time_us or 0)
+        near = self._untried([point for one in leaders[:3] for point in self._neighbours(one.values)])
+        if len(leaders) < 3:
+            self._chance.shuffle(near)
+            return self._untried([*near[: count // 2], *self._drawn])[:count]
+        pool = self._untried([*near, *self._drawn])
+        points = [one.values for one in seen] + pool
+        axes = self.space.axes.items()
+        features = np.hstack([columns(choices, [one.get(name) for one in points]) for name, choices in axes])
+        best = leaders[0].time_us or 0
+        slowness = np.log(0.2 + np.log([min((one.time_us or np.inf) / best, 8) for one in seen]))
+        times, chosen = Process(np.hstack([features, *self._forecasts(features, seen)]), slowness), list[int]()
+        for _ in range(min(count, len(pool))):
+            hopes = (times.mean - CURIOSITY * times.spread)[len(seen) :]
+            hopes[chosen] = np.inf
+            chosen.append(int(hopes.argmin()))
+            times.expect(len(seen) + chosen[-1])
+        return [pool[row] for row in chosen]
 
-    def _suggestion(self) -> Json:
-        trial = self._study.ask(self._choices)
-        self._study.tell(trial, state=TrialState.FAIL)  # the config that is measured is told in its place
-        return trial.params
+    def _forecasts(self, features: Array, seen: list[Seen]) -> Iterator[Array]:
+        rows = [row for row, one in enumerate(seen) if "registers" in one.facts]
+        if rows:
+            facts = [seen[row].facts for row in rows]
+            wanted = [one["registers"] + one["spills"] / 4 for one in facts]
+            for known in (wanted, [one["occupancy"] + 1 for one in facts]):
+                yield Process(np.vstack([features[rows], features]), np.log2(known)).mean[len(rows) :, None]
 
-    def _nearest_untried(self, suggestion: Json) -> Candidate:
-        """On a small constrained space, TPE mostly suggests what is invalid or measured. Its neighbours are not."""
+    def _neighbours(self, values: Json) -> Iterator[Json]:
+        point = {name: values.get(name) for name in self.space.axes}
+        changes = (point | {name: one} for name, choices in self.space.axes.items() for one in choices)
+        return filter(None, map(self.space.completed, changes))
 
-        def changes(config: Candidate) -> float:
-            return (
-                sum(value != suggestion[name] for name, value in self._points[config].items()) + self._random.random()
-            )
+    def _untried(self, points: list[Json]) -> list[Json]:
+        return [one for key, one in {self._key(one): one for one in points}.items() if key not in self._seen]
 
-        return min(self._untried, key=changes)
-
-    def _take(self, config: Candidate) -> Candidate:
-        del self._untried[config]
-        return config
+    def _key(self, values: Json) -> tuple[Any, ...]:
+        return tuple(values.get(name) for name in self.space.axes)

@@ -7,6 +7,7 @@ from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
+from statistics import geometric_mean
 from typing import TYPE_CHECKING, Any
 
 from nosa_tune.db.records import Json, Status, Winner
@@ -15,7 +16,7 @@ from nosa_tune.errors import SearchError
 from nosa_tune.search.core import measuring
 from nosa_tune.search.core.compiler.examining import examine
 from nosa_tune.search.core.problem import Candidate, Problem
-from nosa_tune.search.core.timing import knock_out
+from nosa_tune.search.core.timing import is_at_memory_speed, knock_out
 from nosa_tune.search.core.trials import Trials
 from nosa_tune.search.core.tuner import Tuner
 from nosa_tune.search.core.workers.gpus import PATIENCE_SECONDS, GpuWorkers, insist
@@ -54,21 +55,23 @@ class Study:
     def best(
         self, budget: int, stored: Winner | None, packaged: Candidate = None, hints: Iterable[Candidate] = ()
     ) -> Winner:
-        """Measures until `budget` distinct configs are known.
+        """Measures until `budget` distinct configs are known, or there is nothing to gain.
 
         The incumbent is the stored winner, or else the config that a user gets from the package without searching.
         """
-        space, entries, known = self.trials.space, self.trials.entries, len(self.trials.entries)
+        admits, entries, known = self.trials.admits, self.trials.entries, len(self.trials.entries)
         held = self.problem.parse(stored.config) if stored else None
-        incumbent = held if held in space else packaged
+        incumbent = held if admits(held) else packaged
         self._measure([config for config in self.problem.required() if config not in entries])
         self.trials.judge()
 
         default, *algorithms = self.problem.starting_points()
         firsts = dict.fromkeys([default, incumbent, *algorithms, *hints])
-        batch = [config for config in firsts if config in space and config not in entries]
-        while (left := min(budget, len(space)) - len(entries)) > 0:
-            self._measure(batch[:left] or self._propose(min(BATCH, left)))
+        batch = [config for config in firsts if admits(config) and config not in entries]
+        while (left := budget - len(entries)) > 0 and self._may_gain():
+            if not (batch := batch[:left] or self._propose(left)):
+                break
+            self._measure(batch)
             self.trials.judge()
             batch = []
         unchanged = stored and stored.trials == known == len(entries) and not staleness(stored, self.problem)
@@ -84,6 +87,22 @@ class Study:
                 return config
         raise self._nothing_works()
 
+    def time_again(self, configs: Sequence[Candidate]) -> list[float]:
+        with self.workers.measurer.borrow() as worker:
+            return list(map(geometric_mean, self._race(worker, self.problem, configs)))
+
+    def _may_gain(self) -> bool:
+        if not (ranking := self.trials.ranking()):
+            return not self.problem.needs_its_default
+        return not is_at_memory_speed(self.trials.time(ranking[0]) or math.inf, self._memory_time)
+
+    @cached_property
+    def _memory_time(self) -> float | None:
+        if self.problem.knows_its_traffic:
+            with self.workers.measurer.borrow() as worker, suppress(Failure):
+                return worker.call(PATIENCE_SECONDS, measuring.memory_time, self.problem, self.trials.ranking()[0])
+        return None
+
     def _nothing_works(self) -> SearchError:
         last = list(self.trials.entries.values())[-1].detail if self.trials.entries else "none is valid"
         return SearchError(f"no config of {self.problem.name} works here; the last: {last}")
@@ -94,10 +113,10 @@ class Study:
 
         return Sampler(self.trials.space, self.tuner.seed)
 
-    def _propose(self, count: int) -> list[Candidate]:
-        for config in self.trials.entries:
-            self._sampler.tell(config, self.trials.time(config))
-        return self._sampler.ask(count)
+    def _propose(self, left: int) -> list[Candidate]:
+        for config, one in self.trials.entries.items():
+            self._sampler.tell(one.config, self.trials.time(config), one.compiled)
+        return list(map(self.problem.parse, self._sampler.rest(left) or self._sampler.ask(min(BATCH, left))))
 
     def _measure(self, configs: Sequence[Candidate]) -> None:
         """The GPU measures the first configs while the cores compile the rest."""
@@ -125,7 +144,7 @@ class Study:
             return {}, None
         with self.workers.compilers.borrow() as worker:
             try:
-                return worker.call(self.tuner.compile_seconds, examine, problem, config, self.tuner.gpu)
+                return worker.call(problem.compile_seconds(config), examine, problem, config, self.tuner.gpu)
             except Failure as failure:
                 if failure.status != Status.RUN_ERROR:
                     return {}, failure
@@ -153,13 +172,16 @@ class Study:
         with self.workers.measurer.borrow() as worker:
             entrants = self._finalists(worker, [incumbent, default], rechecks)
             latest = rechecks[-1] if rechecks else self.problem  # the worker has its inputs at hand
-            winner, raced = knock_out(entrants, partial(self._race, worker, latest), latest.most_races)
+            race = partial(self._race, worker, latest)
+            winner, raced = knock_out(entrants, race, latest.most_races, latest.least_gain)
         times = {config: max(round(time, 2), 0.01) for config, time in raced.items()}
         facts, _ = self._examine(self.problem.as_stored(), winner)
+        if self._memory_time:
+            facts["memory_us"] = round(self._memory_time, 2)
         crowned = Winner(
             **self.trials.identity,
             fingerprint=self.problem.fingerprint,
-            config=self.trials.space[winner],
+            config=self.problem.values(winner),
             time_us=times[winner],
             default_us=times.get(default, times[winner]),
             trials=len(self.trials.entries),

@@ -73,16 +73,22 @@ def quantiles_of(
     ).tolist()
 
 
-def beats(challenger: Sequence[float], incumbent: Sequence[float]) -> bool:
-    """Whether times from the same rounds show a gain that is above both their noise and `LEAST_GAIN`."""
+def beats(challenger: Sequence[float], incumbent: Sequence[float], least: float = LEAST_GAIN) -> bool:
+    """Whether times from the same rounds show a gain that is above both their noise and the `least`."""
     gains = [math.log(theirs / ours) for ours, theirs in zip(challenger, incumbent, strict=True)]
     standard_error = stdev(gains) / math.sqrt(len(gains)) if len(gains) > 1 else 0.0
-    return fmean(gains) > max(2 * standard_error, LEAST_GAIN)
+    return fmean(gains) > max(2 * standard_error, least)
+
+
+def is_at_memory_speed(time_us: float, memory_us: float | None) -> bool:
+    """A kernel that is much faster than a copy of its tensors touches only part of them, so the copy says nothing."""
+    return memory_us is not None and 0.8 * memory_us <= time_us <= 1.1 * memory_us
 
 
 def knock_out(
-    entrants: Sequence[Entrant], race: Callable[[Sequence[Entrant]], list[list[float]]], most_races: int
-) -> tuple[Entrant, dict[Entrant, float]]:
+    entrants: Sequence[Entrant], race: Callable[[Sequence[Entrant]], list[list[float]]], most_races: int,
+    least_gain: float = LEAST_GAIN,
+) -> tuple[Entrant, dict[Entrant, float]]:  # fmt: skip
     """The winner, and each entrant's time. The first entrant wins unless it is beaten.
 
     Those that the leader has not beaten race again, and all their rounds count.
@@ -92,7 +98,7 @@ def knock_out(
         for one, times in zip(entrants, race(entrants), strict=True):
             rounds[one] += times
         leader = min(entrants, key=lambda one: geometric_mean(rounds[one]))
-        if len(entrants := [one for one in entrants if not beats(rounds[leader], rounds[one])]) == 1:
+        if len(entrants := [one for one in entrants if not beats(rounds[leader], rounds[one], least_gain)]) == 1:
             break
     return holder if holder in entrants else leader, {one: geometric_mean(times) for one, times in rounds.items()}
 

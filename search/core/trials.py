@@ -29,8 +29,11 @@ class Trials:
         # If nothing worked, the machine was at fault (no C compiler, say), and may since have been put right.
         stored = stored if any(one.times_us for one in stored) else []
         self.entries: dict[Candidate, Measurement] = {
-            config: one for one in stored if (config := problem.parse(one.config)) in self.space
+            config: one for one in stored if self.admits(config := problem.parse(one.config))
         }
+
+    def admits(self, config: Candidate | None) -> bool:
+        return config is not None and self.problem.values(config) in self.space
 
     def _still_holds(self, one: Measurement) -> bool:
         if one.status == Status.TIMEOUT:
@@ -40,8 +43,9 @@ class Trials:
     def record(self, config: Candidate, status: str, **outcome: Any) -> None:
         if status == Status.TIMEOUT:
             outcome["evidence"] = {TIME_LIMIT: self.tuner.measure_seconds}
+        values, fingerprint = self.problem.values(config), self.problem.measured_as
         self.entries[config] = Measurement(
-            **self.identity, fingerprint=self.problem.measured_as, config=self.space[config], status=status, **outcome
+            **self.identity, fingerprint=fingerprint, config=values, status=status, **outcome
         )
         self.tuner.record(self.entries[config])
 
@@ -77,7 +81,8 @@ class Trials:
         timed = {config: one.evidence for config, one in self.entries.items() if one.times_us}
         names = {name for evidence in timed.values() for name in evidence}
         firsts = {(name, timed[config].get(name)): config for config in reversed(timed) for name in names}
-        return {config: evidence for config, evidence in timed.items() if config in firsts.values()}
+        showing = set(firsts.values())
+        return {config: evidence for config, evidence in timed.items() if config in showing}
 
     def judge(self) -> None:
         """New evidence can change any earlier config's status, either way."""

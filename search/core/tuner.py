@@ -27,7 +27,6 @@ class Records(Protocol):
 
 
 class Tuner:
-    compile_seconds: float = 180
     measure_seconds: float = 20  # for one config of a kernel, which takes milliseconds
 
     def __init__(self, gpus: list[GpuWorkers], store: Records, seed: int) -> None:

@@ -6,7 +6,7 @@ A config's evidence gives a *result* for each tensor that it wrote: a tag that i
 2. Configs with the same meta-parameters are a *family*, which has one vote. Warps and stages add no votes.
 3. Where more than half the votes are for one result, any other is rejected.
 4. Elsewhere the tensor goes unchecked, but a config must still agree with more than half of its own family.
-5. A config that its author did not list has no vote, and must match one that has and that stands.
+5. A config that its author did not list has no vote. Its results must repeat, and match a standing voter's.
 """
 
 from collections import Counter, defaultdict
@@ -61,8 +61,12 @@ def judge(witnesses: Mapping[Hashable, Witness], voters: Collection[Hashable]) -
 
     trusted = [one for config, one in standing.items() if config not in outvoted]
     for config in witnesses.keys() - standing.keys():
+        if not tensors:
+            outvoted[config] = "nothing was written that could be compared"
         for tensor in tensors:
-            if all(witnesses[config].evidence.get(tensor) != one.evidence.get(tensor) for one in trusted):
+            if (result := witnesses[config].evidence.get(tensor)) == VARIES:
+                outvoted.setdefault(config, f"its {tensor} changes from launch to launch")
+            elif all(result != one.evidence.get(tensor) for one in trusted):
                 outvoted.setdefault(config, f"its {tensor} differs from that of the listed configs")
     return Verdict(outvoted | strays, unchecked)
 

@@ -2,15 +2,20 @@
 
 import itertools
 import math
+import warnings
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from statistics import median
+from typing import Any
+
+import optuna
+from optuna.distributions import CategoricalDistribution
+from optuna.trial import create_trial
 
 from nosa_tune.db.records import Json, Measurement
 from nosa_tune.errors import InputError
 from nosa_tune.kernel_templates.template import Config, Tunable
-from nosa_tune.search.core.sampler import Sampler
 
 
 @dataclass(frozen=True)
@@ -23,11 +28,19 @@ class History:
         return list(itertools.accumulate((time or math.inf for time in self.times.values()), min))
 
     def importance(self) -> dict[str, float]:
-        """Each parameter's share in setting the fastest configs apart."""
-        sampler = Sampler({config: asdict(config) for config in self.times}, seed=0)
-        for config, time in self.times.items():
-            sampler.tell(config, time)
-        return sampler.importance()
+        """Each parameter's share in setting the fastest configs apart. Too few configs give none."""
+        points = [(asdict(config), time) for config, time in self.times.items() if time]
+        if len(points) < 5:
+            return {}
+        optuna.logging.set_verbosity(optuna.logging.WARNING)
+        study = optuna.create_study()
+        tried = {name: [getattr(one, name) for one in self.times] for name in points[0][0]}
+        choices: Any = {name: CategoricalDistribution(list(dict.fromkeys(values))) for name, values in tried.items()}
+        study.add_trials(create_trial(value=time, params=point, distributions=choices) for point, time in points)
+        with warnings.catch_warnings(action="ignore", category=optuna.exceptions.ExperimentalWarning):
+            evaluator = optuna.importance.PedAnovaImportanceEvaluator(target_quantile=0.3)
+        shares = optuna.importance.get_param_importances(study, evaluator=evaluator)
+        return dict(sorted(shares.items(), key=lambda one: (-one[1], one[0])))  # Optuna's ties differ from run to run
 
 
 def histories(tunable: Tunable, measurements: Iterable[Measurement]) -> list[History]:

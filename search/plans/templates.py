@@ -19,6 +19,7 @@ from nosa_tune.search.core.problem import Problem, ReferenceTestbed, Testbed
 from nosa_tune.search.core.timing import Run, beside_compute
 from nosa_tune.search.plans.catalogue import workload_of
 from nosa_tune.utils.gpu import Gpu
+from nosa_tune.utils.space import Space
 
 
 @dataclass(frozen=True)
@@ -40,8 +41,12 @@ class TunableProblem(Problem):
     def fingerprint(self) -> str:
         return self.tunable.fingerprint
 
-    def space(self, gpu: Gpu) -> dict[Config, Json]:
-        return {one: asdict(one) for one in self.tunable.config.every() if one.flaw(self.workload, gpu) is None}
+    def space(self, gpu: Gpu) -> Space:
+        kind = self.tunable.config
+        return Space(kind.space(), lambda **values: kind(**values).flaw(self.workload, gpu) is None)
+
+    def values(self, config: Config) -> Json:
+        return asdict(config)
 
     def parse(self, values: Json) -> Config | None:
         with suppress(InputError):

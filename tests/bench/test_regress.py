@@ -97,3 +97,18 @@ def test_a_baseline_that_cannot_be_read_is_refused(tmp_path, contents):
     (tmp_path / "nvidia-h100.json").write_text(json.dumps(contents))
     with pytest.raises(InputError, match="cannot read the baseline"):
         Baseline.read(tmp_path, "NVIDIA H100")
+
+
+@pytest.mark.slow
+def test_a_users_template_has_the_same_check(tmp_path):
+    def regress(*flags):
+        command = [sys.executable, "-m", "nosa_tune", "regress", "--template=squared_relu:SquaredRelu", *flags]
+        environment = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")}
+        folder = Path(__file__).parents[2] / "examples"
+        return subprocess.run([*command, "--baselines", tmp_path], cwd=folder, env=environment, capture_output=True)
+
+    assert regress("--save").returncode == 0
+    [name] = (baseline := Baseline.read(tmp_path, GPU.name)).microseconds
+    assert name.startswith("squared_relu: ")
+    baseline.save(name, 0.001)
+    assert ((result := regress()).returncode, b"% slower" in result.stdout) == (1, True)

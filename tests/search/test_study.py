@@ -1,10 +1,8 @@
 """No candidate ends a search, no wrong one wins, and nothing is measured twice."""
 
-import math
 import random
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass
-from statistics import median
 from typing import Literal
 
 import pytest
@@ -12,7 +10,6 @@ import pytest
 from nosa_tune.db.store import Store
 from nosa_tune.kernel_templates import TEMPLATES
 from nosa_tune.kernel_templates.linear.rms_norm import RmsNorm, RmsNormConfig
-from nosa_tune.search.core.sampler import Sampler
 from nosa_tune.search.core.study import Study
 from nosa_tune.search.core.timing import beats, knock_out
 from nosa_tune.search.core.tuner import Tuner
@@ -20,7 +17,6 @@ from nosa_tune.search.core.workers.gpus import local_gpus
 from nosa_tune.search.plans.templates import TemplateProblem
 from tests.search.planted import Planted, PlantedConfig
 from tests.support.kernels import DEVICE, GPU, workload
-from tests.support.records import H100
 
 
 @pytest.fixture(scope="module")
@@ -121,34 +117,3 @@ def test_entrants_race_again_until_a_small_gain_shows():
         "holder",
         {"holder": 1.0, "tied": 0.999},
     )
-
-
-def test_optuna_finds_the_floor_of_a_bowl_sooner_than_random_search():
-    kind, floor = TEMPLATES["gate_up"].config, {"tokens": 128, "columns": 256, "depth": 64, "band": 8, "stages": 3}
-    valid = [config for config in kind.every() if config.flaw(workload(), H100) is None]
-    times = {one: 1 + 0.1 * sum(abs(math.log2(getattr(one, n) / best)) for n, best in floor.items()) for one in valid}
-    found = []
-    for seed in range(5):
-        sampler, asked = Sampler({config: asdict(config) for config in valid}, seed), []
-        while len(asked) < len(valid) // 4:
-            for config in sampler.ask(2):
-                sampler.tell(config, times[config])
-                asked.append(config)
-        found.append([min(map(times.get, some)) for some in (asked, random.Random(seed).sample(valid, len(asked)))])
-    optuna, chance = map(median, zip(*found, strict=True))
-    assert optuna == min(times.values()) < chance
-
-
-def test_the_sampler_proposes_each_valid_config_once_and_learns():
-    kind = TEMPLATES["selection"].config
-    valid = [config for config in kind.every() if config.flaw(workload(), H100) is None]
-    early_hits = 0
-    for seed in range(5):
-        sampler, asked = Sampler({config: asdict(config) for config in valid}, seed), []
-        while batch := sampler.ask(2):
-            for config in batch:
-                sampler.tell(config, 1.0 if config.columns == 32 else 9.0)
-            asked += batch
-        assert sorted(asked, key=str) == sorted(valid, key=str)
-        early_hits += sum(config.columns == 32 for config in asked[: len(valid) // 2])
-    assert early_hits > 0.65 * 5 * len(valid) / 4  # by chance, half of the good quarter would come in the first half

@@ -1,19 +1,23 @@
 """What the suite times: every launch and call that a model makes, each as the dispatcher plans it."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
 
 from nosa_tune.api.cache import Cache
 from nosa_tune.api.model import Model
+from nosa_tune.api.tuned import TunedKernel
 from nosa_tune.bench.prefill import random_ids
-from nosa_tune.dispatch.kernels import Kernels
-from nosa_tune.dispatch.plan import Plan
+from nosa_tune.dispatch.kernels import Kernels, launches_kernels
 from nosa_tune.engine.decoder import stepping_in_place
 from nosa_tune.engine.graphs import captured
+from nosa_tune.kernel_templates.template import Template
+from nosa_tune.kernel_templates.workload import Workload
 from nosa_tune.utils.arguments import format_length
+from nosa_tune.utils.text import pairs
 
 Run = Callable[[], object]
 LAUNCHES = 20  # of a template in one graph, so that the host's time does not count
@@ -33,24 +37,34 @@ def cases_for(model: Model, batch: int, seqlen: int) -> Iterator[Case]:
     method, repeats = model.method + " with offload" * model.offload, LAUNCHES if model.device.type == "cuda" else 1
     for phase in ("prefill", "decode"):
         plan = model.plan(seqlen, batch=batch, phase=phase)
-        for name in plan.templates:
-            yield Case(
-                f"{name} in {phase}: {where}", partial(_launches, plan, name, model.device, repeats), 15, repeats
-            )
+        for name, launch in Kernels.on(plan, model.device).functions.items():
+            yield _launches(f"{name} in {phase}: {where}", plan.templates[name], launch, plan.workload, model.device)
     yield Case(f"prefill, {method}: {where}", partial(_prefill, model, batch, seqlen), 5)
     yield Case(f"decode step, {method}: {where}", partial(_steps, model, batch, seqlen, repeats), 9, repeats)
 
 
-def _launches(plan: Plan, name: str, device: torch.device, repeats: int) -> Run:
-    torch.manual_seed(0)
-    arguments = plan.templates[name].example(plan.workload.timed_on(device), device)
-    launch = Kernels.on(plan, device).functions[name]
+def case_for(kernel: TunedKernel, batch: int, seqlen: int, sizes: Mapping[str, Any]) -> Case:
+    """Of one template, which may be a user's. Its name has what the template depends on, and no more."""
+    template, workload = kernel.template, kernel.workload(seqlen, batch=batch, sizes=sizes)
+    config = kernel.choice(seqlen, batch=batch, sizes=sizes).config
+    launch = partial(template.launch, config) if launches_kernels(kernel.device) else template.reference
+    return _launches(f"{template.name}: {pairs(template.key(workload))}", template, launch, workload, kernel.device)
 
-    def run() -> None:
-        for _ in range(repeats):
-            launch(*arguments)
 
-    return captured(run, device)
+def _launches(name: str, template: Template, launch: Any, workload: Workload, device: torch.device) -> Case:
+    repeats = LAUNCHES if device.type == "cuda" else 1
+
+    def prepare() -> Run:
+        torch.manual_seed(0)
+        arguments = template.example(workload.timed_on(device), device)
+
+        def run() -> None:
+            for _ in range(repeats):
+                launch(*arguments)
+
+        return captured(run, device)
+
+    return Case(name, prepare, 15, repeats)
 
 
 def _prefill(model: Model, batch: int, seqlen: int) -> Run:

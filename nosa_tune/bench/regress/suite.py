@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
+import torch
 
 from nosa_tune.api.model import Model
 from nosa_tune.bench.regress.baseline import Baseline
@@ -14,11 +15,12 @@ from nosa_tune.bench.regress.cases import Case
 
 @dataclass(eq=False)
 class Suite:
-    model: Model
+    device: torch.device
     cases: list[Case]
     baseline: Baseline
     save: bool
     slowdown: float  # the share of the baseline's time at which a benchmark fails
+    model: Model | None = None  # whose dispatcher's lookup is timed too
 
     def run(self, pytest_arguments: Sequence[str]) -> int:
         """pytest's exit code. The user's own pytest settings have no say."""

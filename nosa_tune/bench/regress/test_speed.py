@@ -37,8 +37,8 @@ def test_speed(suite: Suite, case: Case, benchmark: BenchmarkFixture) -> None:
     before = suite.baseline.microseconds.get(case.name)
     if before is None and not suite.save:
         pytest.fail(f"no baseline in {suite.baseline.path}; make one with --save", pytrace=False)
-    with computing_on(suite.model.device):
-        now = benchmark.extra_info["microseconds"] = microseconds(case, suite.model.device, benchmark)
+    with computing_on(suite.device):
+        now = benchmark.extra_info["microseconds"] = microseconds(case, suite.device, benchmark)
     if suite.save:
         suite.baseline.save(case.name, now)
     elif before is not None and now >= before * (1 + suite.slowdown):
@@ -47,6 +47,7 @@ def test_speed(suite: Suite, case: Case, benchmark: BenchmarkFixture) -> None:
 
 def test_dispatch_lookup(suite: Suite, benchmark: BenchmarkFixture) -> None:
     """Only reported: the host's noise is far above any useful limit."""
-    model = suite.model
+    if (model := suite.model) is None:
+        pytest.skip("only templates were asked for")
     plan = model.plan(65536)
     assert benchmark(model.runner.dispatcher.plan, plan.workload, model.engine.method, model.offload) is plan

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from nosa_tune.search.autotune.arguments import writable
+from nosa_tune.search.autotune.arguments import is_blank, writable
 from nosa_tune.search.autotune.replay.comparing import bits, wide
 from nosa_tune.search.autotune.replay.snapshot import Snapshot
 from nosa_tune.search.core.checking import relative_error
@@ -40,6 +40,14 @@ class Memory:
                 self.now[around] = self._working[region][:size].view(tensor.dtype)
                 self.before[around] = self._pristine[region][:size].view(tensor.dtype)
             self.around[name] = arounds[region]
+
+    def fill_blanks(self) -> None:
+        """Gives random values to floats that are all zeros, and in place of NaN."""
+        chance = torch.Generator().manual_seed(0)
+        for before in filter(is_blank, self._floats().values()):
+            held, values = wide(before), torch.rand(before.shape, generator=chance).to(before.device) + 0.5
+            before.copy_(values.where(held.isnan() | ~held.any(), held))
+        self.restore()
 
     def restore(self) -> None:
         for working, pristine in zip(self._working, self._pristine, strict=True):

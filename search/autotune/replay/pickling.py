@@ -9,6 +9,7 @@ from types import FunctionType
 from typing import Any
 
 import cloudpickle
+import torch
 import triton
 from triton.runtime.interpreter import InterpretedFunction
 from triton.runtime.jit import JITCallable, JITFunction
@@ -18,6 +19,8 @@ from nosa_tune.utils.syntax import package_of
 
 class KernelPickler(cloudpickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, torch.finfo | torch.iinfo):
+            return type(value), (getattr(torch, value.dtype),)
         if not isinstance(value, JITCallable | InterpretedFunction):
             return super().reducer_override(value)
         function = value.fn

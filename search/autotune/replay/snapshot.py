@@ -7,7 +7,7 @@ import os
 import pickle
 import tempfile
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -122,6 +122,10 @@ def snapshot_of(*parts: Any, most_added: float = math.inf) -> Iterator[Snapshot]
         finally:
             with _copying():
                 writing.result()
+
+
+def copied_bytes(tensors: Iterable[Tensor]) -> int:
+    return sum(region.size for region in _lay_out(list(tensors), 0)[0])
 
 
 @contextmanager

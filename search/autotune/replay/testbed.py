@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cache, partial
+from statistics import median
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -43,6 +44,7 @@ class Judging(NamedTuple):
     reference: Hook | None
     reference_inputs: dict[str, Any]
     defaults: dict[str, Any]
+    is_plain: bool
 
 
 class KernelTestbed(Testbed):
@@ -56,7 +58,9 @@ class KernelTestbed(Testbed):
         arguments = dict(tensors_in(self.launches.named(self._first)))
         self.memory.name(arguments)
         self.tolerance = usual_tolerance(arguments.values()) if tolerance is None else tolerance
-        self.rounds = 5 if device.type == "cuda" and not self.judging.do_bench else 1
+        self.rounds = 5 if (device.type == "cuda" or self.judging.is_plain) and not self.judging.do_bench else 1
+        if self.judging.is_plain:  # the launch as written is the reference, on any data
+            self.memory.fill_blanks()
         self._largest = max(map(Tensor.numel, arguments.values()), default=0)
         self._blank = {name for name, tensor in arguments.items() if is_blank(tensor)}
         taken = {id(tensor) for _, tensor in tensors_in(self.judging.reference_inputs)}
@@ -84,6 +88,17 @@ class KernelTestbed(Testbed):
         if self.judging.do_bench is None:
             return time_interleaved(runs, rounds, self.device, self.memory.restore)
         return [[self._do_bench(run) for _ in range(rounds)] for run in runs]
+
+    def memory_time(self, config: str) -> float | None:
+        """Of a copy with as much traffic. A tensor that a second launch changes again is both read and written."""
+        if self.device.type != "cuda" or self.judging.do_bench:
+            return None
+        once, now = self._launched(config).contents, self.memory.now
+        self.run(config)()
+        twice = {name for name in once if not torch.equal(bits(once[name]), bits(now[name]))}
+        sizes = {now[name].data_ptr(): now[name].nbytes * (1 + (name in twice)) for name in self.memory.around}
+        source, target = torch.empty(2, sum(sizes.values()) // 32 * 16, dtype=torch.uint8, device=self.device)
+        return median(self.time([partial(target.copy_, source)], 5)[0])
 
     def check(self, config: str, peers: Mapping[str, Json]) -> Json:
         outcome = self._outcome(config)

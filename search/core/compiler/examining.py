@@ -19,6 +19,8 @@ from nosa_tune.search.core.workers.worker import Failure
 from nosa_tune.utils.gpu import Gpu
 
 MOST_THREADS, MOST_REGISTERS, MOST_TENSOR_COLUMNS = 1024, 65536, 512  # for one program
+RESERVED_SHARED, MOST_PROGRAMS = 1024, 32  # beside each program's own; on one multiprocessor
+MATRIX_INSTRUCTIONS = {"tcgen05": "tcgen05.mma", "wgmma": "wgmma.mma_async", "mma": "mma.sync"}
 LARGEST_GRID = (2**31 - 1, 65535, 65535)
 
 
@@ -26,13 +28,17 @@ def examine(problem: Problem, config: Candidate, gpu: Gpu) -> tuple[Json, Failur
     """Compiles the config, and gives its facts and the reason, if there is one, that it could not be launched.
 
     The facts are the most that any of its kernels takes: `registers` and bytes of `spills` for a thread, and bytes
-    of `shared` memory for a program. `launches` is the digest of its trace.
+    of `shared` memory for a program. Of the kernel with the most shared memory, they are its `matrix` instruction, its
+    `programs`, and its `occupancy`: the warps that fit a multiprocessor. `launches` is the digest of its trace.
     """
     os.nice(19)  # the worker that measures must never wait for a core
     launches, launch_digest = trace(problem, config, gpu.arch)
     usages = {kernel: _usage(kernel) for kernel in {launch.kernel for launch in launches}}
     names = {name for usage in usages.values() for name in usage}
     facts: Json = {name: max(usage[name] for usage in usages.values()) for name in sorted(names)}
+    if launches:
+        main = max(launches, key=lambda launch: launch.kernel.metadata.shared)
+        facts |= _shape(main, usages[main.kernel].get("registers", 1), gpu)
     flaws = (_flaw(launch, usages[launch.kernel].get("registers", 0), gpu) for launch in launches)
     flaw = next(filter(None, flaws), None)
     if problem.device.type == "cuda" and not flaw and hasattr(driver, "make_launcher"):
@@ -52,14 +58,29 @@ def _usage(kernel: CompiledKernel) -> dict[str, int]:
     return usage
 
 
+def _shape(launch: Launch, registers: int, gpu: Gpu) -> Json:
+    warps, ptx = launch.kernel.metadata.num_warps, launch.kernel.asm["ptx"]
+    resident = min(
+        MOST_REGISTERS // _allotted(registers, warps),
+        (gpu.shared_memory + RESERVED_SHARED) // (launch.kernel.metadata.shared + RESERVED_SHARED),
+        gpu.resident_warps // warps,
+        MOST_PROGRAMS,
+    )
+    matrix = next((name for name, instruction in MATRIX_INSTRUCTIONS.items() if instruction in ptx), "")
+    return {"matrix": matrix, "programs": math.prod(launch.grid), "occupancy": resident * warps}
+
+
+def _allotted(registers: int, warps: int) -> int:
+    return 32 * warps * 8 * math.ceil(registers / 8)
+
+
 def _flaw(launch: Launch, registers: int, gpu: Gpu) -> Failure | None:
     name, metadata = launch.kernel.name, launch.kernel.metadata
     if metadata.shared > gpu.shared_memory:
         return Failure(Status.SHARED_MEMORY, f"{name} needs {metadata.shared} bytes")
-    threads = 32 * metadata.num_warps
     needs = (
-        ("threads", threads, MOST_THREADS),
-        ("registers", threads * 8 * math.ceil(registers / 8), MOST_REGISTERS),
+        ("threads", 32 * metadata.num_warps, MOST_THREADS),
+        ("registers", _allotted(registers, metadata.num_warps), MOST_REGISTERS),
         ("columns of tensor memory", getattr(metadata, "tmem_size", None) or 0, MOST_TENSOR_COLUMNS),
         *(("programs along one axis", size, most) for size, most in zip(launch.grid, LARGEST_GRID, strict=False)),
     )

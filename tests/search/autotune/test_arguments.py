@@ -41,7 +41,8 @@ def logger(file):
 
 def test_the_signature_starts_as_tritons():
     theirs, ours = (inspect.signature(one).parameters.values() for one in (triton.autotune, nosa_tune.autotune))
-    assert [(one.name, one.default) for one in ours][: len(theirs)] == [(one.name, one.default) for one in theirs]
+    for one, other in zip(list(ours)[: len(theirs)], theirs, strict=True):
+        assert (one.name, one.default) == (other.name, () if other.default is other.empty else other.default)
 
 
 def test_configs_are_all_measured_and_libraries_can_read_the_result(db):

@@ -1,0 +1,86 @@
+"""What tuning gives the plain launches of unedited libraries: `python -m nosa_tune.benchmarks.plain [CALL ...]`.
+
+It needs a GPU, vLLM and liger-kernel. The times are taken afresh after tuning, in turns with the launch as written.
+"""
+
+import argparse
+import tempfile
+import time
+import timeit
+from collections.abc import Callable, Iterator
+from functools import partial
+from statistics import median
+from typing import Any, NamedTuple
+from unittest import mock
+
+import torch
+from triton.runtime import KernelInterface
+
+from nosa_tune.benchmarks import vllm_spaces
+from nosa_tune.benchmarks.libraries import CALLS
+from nosa_tune.search.autotune import patch, summary
+from nosa_tune.search.core.checking import relative_error
+from nosa_tune.search.core.timing import time_interleaved
+
+ROUNDS, LAUNCHES = 30, 10
+
+
+class Launch(NamedTuple):
+    row: summary.Row
+    seconds: float  # that tuning took
+    as_written: Callable[[], object]
+    tuned: Callable[[], object]
+
+
+def tuned_launches(call: Callable[[], list[torch.Tensor]]) -> tuple[list[Launch], float]:
+    """Each new key's first launch, and how far the call's results are from those without tuning."""
+    launches = list[Launch]()
+
+    def launch(kernel: Any, grid: Any, *args: Any, **kwargs: Any) -> None:
+        known, started = len(summary.rows), time.monotonic()
+        (tuned := lambda: patch.with_grid(kernel, grid)(*args, **kwargs))()
+        if len(summary.rows) > known:
+            seconds, own = time.monotonic() - started, patch.replaced["__getitem__"]
+            launches.append(Launch(summary.rows[-1], seconds, lambda: own(kernel, grid)(*args, **kwargs), tuned))
+
+    results = []
+    for getitem in (patch.replaced["__getitem__"], lambda kernel, grid: partial(launch, kernel, grid)):
+        with mock.patch.object(KernelInterface, "__getitem__", getitem):
+            torch.manual_seed(0)
+            results.append(call())
+    return launches, max(map(relative_error, results[1], results[0]))
+
+
+def host_cost(one: Launch) -> float:
+    """The microseconds that a tuned launch takes the host, beyond the one as written."""
+
+    def cost(launch: Callable[[], object]) -> float:
+        return timeit.timeit(launch, torch.cuda.synchronize, number=LAUNCHES) * 1e6 / LAUNCHES
+
+    return median(cost(one.tuned) - cost(one.as_written) for _ in range(9))
+
+
+def lines(name: str) -> Iterator[str]:
+    launches, error = tuned_launches(CALLS[name])
+    for one in launches:
+        before, after = map(median, time_interleaved([one.as_written, one.tuned], ROUNDS, torch.device("cuda")))
+        times = f"{before:,.1f} | {after:,.1f} | {before / after:.2f} | {one.seconds:.1f} | {host_cost(one):+.1f}"
+        yield f"| {name} | `{one.row.kernel}` | {times} | {error:.1e} | {one.row.outcome} |"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("calls", nargs="*", help=f"Some of {', '.join(CALLS)}. Default: all.")
+    parser.add_argument("--spaces", action="store_true", help="With the constants of vllm_spaces.py too.")
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        patch.patch_triton(plain=True, spaces=vllm_spaces.__file__ if arguments.spaces else None, db=f"{folder}/db")
+        print("| Call | Kernel | As written, µs | Tuned, µs | Gain | Tuning, s | Host, µs | Error | What changed |")
+        print("|---" * 9 + "|")
+        for name in arguments.calls or CALLS:
+            print(*lines(name), sep="\n", flush=True)
+    summary.rows.clear()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,107 @@
+"""Measures every config of a large space, for `replays`: `python -m nosa_tune.benchmarks.recording NAME FOLDER`.
+
+It needs a GPU, and vLLM for the product and the attention. The same command continues after an interruption.
+"""
+
+import argparse
+import importlib
+import json
+from contextlib import closing
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from statistics import fmean
+from typing import Any, Literal
+from unittest import mock
+
+import torch
+
+from nosa_tune.benchmarks import libraries, vllm_spaces
+from nosa_tune.checkpoint.source import Source
+from nosa_tune.db.records import Json
+from nosa_tune.db.store import Store, database_path
+from nosa_tune.kernel_templates.linear.gate_up import GateUp, GateUpConfig
+from nosa_tune.search.autotune import patch, tuning
+from nosa_tune.search.core.study import Study
+from nosa_tune.search.core.tuner import Tuner
+from nosa_tune.search.core.workers.gpus import local_gpus
+from nosa_tune.search.plans.templates import TemplateProblem
+from nosa_tune.utils.space import SMALL, Space
+
+FACTS = "registers", "spills", "shared", "occupancy", "programs", "matrix"
+LEADERS, RACES = 64, 3  # the fastest are timed again in turns, or the best would only be the luckiest
+_ATTENTION, _PRODUCT = map(Space.of, vllm_spaces.SPACES.values())
+SPACES = {
+    "kernel_unified_attention": _ATTENTION.axes | _ATTENTION.derived
+    | {"num_warps": [1, 2, 4, 8], "num_stages": [1, 2, 3, 4], "maxnreg": [None, 128, 168, 232]},
+    "_w8a8_triton_block_scaled_mm": _PRODUCT.axes | {"num_warps": [2, 4, 8, 16], "num_stages": [1, 2, 3, 4, 5, 6]},
+}  # fmt: skip
+CALLS = {
+    "attention": partial(libraries.unified_attention, 1, 2048, 2048),
+    "product": partial(libraries.block_fp8, 4096),
+}
+
+
+@dataclass(frozen=True)
+class WideConfig(GateUpConfig):
+    product: Literal["triton"] = "triton"
+    tokens: Literal[32, 64, 128, 256] = 128  # type: ignore[assignment]
+    columns: Literal[32, 64, 128, 256] = 128  # type: ignore[assignment]
+    band: Literal[1, 2, 4, 8, 16, 32] = 16  # type: ignore[assignment]
+    stages: Literal[2, 3, 4, 5, 6] = 3  # type: ignore[assignment]
+
+
+class WideGateUp(GateUp):
+    name, config = "wide_gate_up", WideConfig  # type: ignore[assignment]
+
+    def starting_points(self) -> list[Any]:
+        return [WideConfig()]
+
+
+def recorded(study: Study) -> Json:
+    """Its first row is the launch as written, or the default. A config that failed has no time."""
+    trials, axes = study.trials, study.trials.space.axes
+    study.best(SMALL, None)
+    leaders = trials.ranking()[:LEADERS]
+    raced = zip(leaders, *(study.time_again(leaders) for _ in range(RACES)), strict=True)
+    again = {trials.entries[config].compiled["launches"]: fmean(times) for config, *times in raced}
+    first, rows = study.problem.starting_points()[0], []
+    for config, one in sorted(trials.entries.items(), key=lambda entry: entry[0] != first):
+        if time := trials.time(config):
+            time = round(again.get(one.compiled.get("launches"), time), 1)
+        rows.append([*map(one.config.get, axes), time, *map(one.compiled.get, FACTS)])
+    return study.tuner.stamp | {"kernel": study.problem.name, "axes": axes, "facts": FACTS, "rows": rows}
+
+
+def of_template() -> Json:
+    shape, budget = Source("nosa-8b").describe(None, open_weights=False)
+    with closing(workers := local_gpus(None)[0]):
+        problem = TemplateProblem(WideGateUp(), shape.workload(torch.bfloat16, budget, 1, 2048), device=workers.device)
+        return recorded(Study(Tuner([workers], Store(database_path(), writable=True), 0), workers, problem))
+
+
+def of_call(name: str) -> Json:
+    found = list[Json]()
+
+    def record(call: Any, tuner: Tuner, stored: None) -> None:
+        found.append(tuning.with_study(call, tuner, [], SMALL, recorded)[0])
+        raise tuning.Unreplayable("it was only recorded")
+
+    patch.patch_triton(plain=True, spaces=__file__, trials=SMALL)
+    with mock.patch.object(tuning, "tune", record):
+        CALLS[name]()
+    return found[0]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("name", choices=[*CALLS, "template"])
+    parser.add_argument("folder", type=Path)
+    arguments = parser.parse_args()
+    space = of_template() if arguments.name == "template" else of_call(arguments.name)
+    text = json.dumps(space, separators=(",", ":")).replace("],[", "],\n[")
+    (arguments.folder / f"{arguments.name}.json").write_text(text + "\n")
+
+
+if __name__ == "__main__":
+    importlib.import_module(__spec__.name).main()  # the workers must be able to import the template

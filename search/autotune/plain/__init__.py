@@ -1,0 +1,1 @@
+"""Tuning launches of kernels that have no autotuner. The launch as written is the reference and the incumbent."""

@@ -1,0 +1,132 @@
+"""Every plain launch comes through here, so a known key must cost next to nothing."""
+
+import inspect
+import os
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+import torch
+from torch import Tensor
+from triton.backends.nvidia.compiler import CUDAOptions
+from triton.compiler import CompilationError
+from triton.runtime import Heuristics, JITFunction
+from triton.runtime.errors import OutOfResources, PTXASError
+from triton.runtime.interpreter import InterpretedFunction
+
+from nosa_tune.search.autotune import options, patch
+from nosa_tune.search.autotune.spaces import LAUNCH_OPTIONS, declared_for
+from nosa_tune.search.autotune.summary import Row
+from nosa_tune.search.core.workers.fork_server import IN_A_WORKER
+
+Keywords = dict[str, Any]
+DIVISIBLE_BY = 256  # at most: the largest tile whose evenness a key tells
+
+
+@dataclass(slots=True)
+class Entry:
+    """What is done with one key's launches."""
+
+    row: Row
+    changes: Keywords = field(default_factory=dict)
+    watch: patch.Watch | None = None  # if it is to be looked at again
+
+
+def launcher_of(kernel: Any) -> "Launcher | None":
+    """None for an autotuner, for a wrapper or a subclass that we do not know, and for our own templates."""
+    rules = list[tuple[str, Any]]()
+    while type(kernel) is Heuristics:
+        rules, kernel = [*rules, *kernel.values.items()], kernel.fn
+    if type(kernel) not in (JITFunction, InterpretedFunction) or IN_A_WORKER in os.environ:
+        return None
+    return None if kernel.fn.__module__.startswith("nosa_tune.kernel_templates.") else Launcher(kernel, rules)
+
+
+class Launcher:
+    def __init__(self, kernel: Any, rules: Sequence[tuple[str, Any]]) -> None:
+        self.kernel, self.rules, self.state = kernel, rules, patch.State()
+        self.declared = declared_for(kernel.fn, options.in_force({}).spaces)
+        self.entries, self.searches = dict[Hashable, Entry](), 0
+        moved = [name for name in (self.declared.names if self.declared else ()) if name in kernel.arg_names]
+        # With constants that move, the heuristics run again, and later arguments go by name.
+        self.following = [(name, rule) for name, rule in rules if moved and name not in (*moved, *LAUNCH_OPTIONS)]
+        self.by_place = min(map(kernel.arg_names.index, moved), default=len(kernel.arg_names))
+        self.parameters = inspect.signature(kernel.fn).parameters
+        self.exact = [name for name, one in self.parameters.items() if "constexpr" in str(one.annotation)]
+        self.exact += [*moved, *(self.declared.needs if self.declared else ())]
+        self._bind = self._binder(by_divisors=bool(moved))
+        # An argument that is named like an option also sets it, but only if it goes by name.
+        knows_the_options = not (torch.version.hip or torch.version.xpu)
+        self._needs_names = not knows_the_options or any(one.name in self.parameters for one in fields(CUDAOptions))
+
+    def launch(self, grid: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if self.rules:
+            kwargs = self._ruled(self.rules, args, kwargs)
+        try:
+            key, values, settings = self._bind(grid, *args, **kwargs)
+            entry = self.entries.get(key)
+        except TypeError:  # such as a missing argument, which Triton will name
+            return self.kernel.run(*args, grid=grid, warmup=False, **kwargs)
+        if entry is None or (entry.watch and entry.watch.is_due()):
+            entry = self.entries[key] = patch.slow_path("plain.choosing", "entry_for")(self, entry, grid, args, kwargs)
+        entry.row.calls += 1
+        if not (self._needs_names or self.kernel.pre_run_hooks):
+            args, kwargs = values, settings  # which spares Triton the matching of names that we have just done
+        if entry.changes:
+            kept, changed = self.split(args, kwargs) if len(args) > self.by_place else (args, kwargs)
+            changed = self._ruled(self.following, kept, changed | entry.changes)
+            try:
+                return self.kernel.run(*kept, grid=grid, warmup=False, **changed)
+            except (CompilationError, OutOfResources, PTXASError):  # before anything ran
+                entry.changes = {}
+                entry.row.as_written("its winner does not compile for every size in its bucket")
+        return self.kernel.run(*args, grid=grid, warmup=False, **kwargs)
+
+    def split(self, args: tuple[Any, ...], kwargs: Keywords) -> tuple[tuple[Any, ...], Keywords]:
+        later = zip(self.kernel.arg_names[self.by_place :], args[self.by_place :], strict=False)
+        return args[: self.by_place], dict(later) | kwargs
+
+    def _ruled(self, rules: Sequence[tuple[str, Any]], args: tuple[Any, ...], kwargs: Keywords) -> Keywords:
+        if rules:
+            named = dict(zip(self.kernel.arg_names, args, strict=False)) | kwargs
+            for name, rule in rules:
+                named[name] = kwargs[name] = rule(named)
+        return kwargs
+
+    def _binder(self, *, by_divisors: bool) -> Callable[..., tuple[Hashable, tuple[Any, ...], Keywords]]:
+        """A function that gives a launch's key, its arguments in order, and its options.
+
+        It is generated, as Triton's own is, since a loop over the arguments would take several times as long.
+        An integer counts by its power of two. If constants move, it also counts by the tiles that divide it.
+        """
+        divisor = f" + 128 * (({{0}} | {DIVISIBLE_BY}) & -({{0}} | {DIVISIBLE_BY}))"
+        size = "({0} - 1).bit_length()" + divisor * by_divisors
+        other = "None if {0} is None else _kind({0})"
+        part = f"({{0}}.dtype if {{0}}.__class__ is _Tensor else {size} if {{0}}.__class__ is _int else {other})"
+        parts = "".join((name if name in self.exact else part.format(name)) + ", " for name in self.parameters)
+        defaults = {name: one.default for name, one in self.parameters.items() if one.default is not one.empty}
+        taken = "".join(name + f"=_defaults[{name!r}]" * (name in defaults) + ", " for name in self.parameters)
+        scope = {"_Tensor": Tensor, "_int": int, "_kind": kind_of, "_grid": grid_bucket, "_defaults": defaults}
+        key, values = f"({parts}_grid(_launch), *_options.items())", "".join(name + ", " for name in self.parameters)
+        return eval(f"lambda _launch, /, {taken}**_options: ({key}, ({values}), _options)", scope)
+
+
+def kind_of(value: Any) -> Any:
+    """What a key holds of an argument that is not compiled in."""
+    if value is None or type(value) in (float, bool):
+        return type(value)
+    if isinstance(value, int):
+        return (value - 1).bit_length()
+    if isinstance(value, tuple):
+        return tuple(map(kind_of, value))
+    if hasattr(value, "block_shape"):  # a tensor descriptor
+        return value.base.dtype, *value.block_shape, *map(kind_of, value.shape)
+    return getattr(value, "dtype", type(value))
+
+
+def grid_bucket(grid: Any) -> int:
+    """A function's sizes come from the arguments."""
+    programs = 1
+    for size in () if callable(grid) else grid:
+        programs *= size
+    return (int(programs) - 1).bit_length()

@@ -1,0 +1,58 @@
+"""Guessing at configs that have not been compiled, from those that have."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[np.float64]
+NOISE, REACHES, TRENDS = 0.01, (1.5, 2.5, 4, 7), (0.01, 0.1, 1)
+
+
+def columns(choices: Sequence[Any], values: Sequence[Any]) -> Array:
+    """Sizes by their logarithm, so that one unit is a doubling. Any other choice has a column of its own."""
+    sizes = [one for one in choices if type(one) in (int, float) and one > 0]
+    others = [one for one in choices if one not in sizes]
+    logs = [np.log2(one if one in sizes else max(sizes, default=1)) for one in values]
+    return np.column_stack([logs, *([float(one == other) for one in values] for other in others)])
+
+
+class Process:
+    """A Gaussian process over all rows, fitted to the first ones: a linear trend, and local departures from it."""
+
+    def __init__(self, features: Array, known: Array) -> None:
+        count, centred = len(known), features - features[: len(known)].mean(0)
+        centre, scale = known.mean(), known.std() or 1.0
+        self._features, targets = centred, (known - centre) / scale
+
+        def misfit(shape: tuple[float, float]) -> float:
+            among = self._covariance(slice(count), count, *shape) + NOISE * np.eye(count)
+            return count * np.log(targets @ np.linalg.solve(among, targets) + 1e-9) + np.linalg.slogdet(among)[1]
+
+        self._shape = min(((reach, trend) for reach in REACHES for trend in TRENDS), key=misfit)
+        across = self._covariance(slice(None), count, *self._shape)
+        root = np.linalg.cholesky(across[:count] + NOISE * np.eye(count))
+        self._explained, whitened = np.linalg.solve(root, across.T), np.linalg.solve(root, targets)
+        self._scale = scale * np.sqrt(whitened @ whitened / count + 0.1)
+        self.mean: Array = centre + scale * whitened @ self._explained
+
+    @property
+    def spread(self) -> Array:
+        prior = 2 + self._shape[1] * (self._features**2).sum(1)
+        return self._scale * np.sqrt((prior - (self._explained**2).sum(0)).clip(1e-9))
+
+    def expect(self, row: int) -> None:
+        """Lessens the doubt around a row that is about to be measured."""
+        left = self._between(self._features, self._features[[row]], *self._shape)[:, 0]
+        left -= self._explained[:, row] @ self._explained
+        self._explained = np.vstack([self._explained, left / np.sqrt(left[row] + NOISE)])
+
+    def _covariance(self, rows: slice, count: int, reach: float, trend: float) -> Array:
+        return self._between(self._features[rows], self._features[:count], reach, trend)
+
+    @staticmethod
+    def _between(some: Array, others: Array, reach: float, trend: float) -> Array:
+        products = some @ others.T
+        distance = np.sqrt(3 * ((some**2).sum(1)[:, None] + (others**2).sum(1) - 2 * products).clip(0)) / reach
+        return 1 + trend * products + (1 + distance) * np.exp(-distance)
