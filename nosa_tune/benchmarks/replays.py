@@ -13,6 +13,7 @@ import optuna
 from nosa_tune.db.records import Json
 from nosa_tune.search.core.sampler import Sampler
 from nosa_tune.search.core.study import BATCH
+from nosa_tune.utils.gpu import Gpu
 from nosa_tune.utils.space import Space
 
 COMPILES, CLOSE = 40, 1.03
@@ -26,6 +27,7 @@ class Recording:
         for row in held["rows"]:
             facts = {name: fact for name, fact in zip(held["facts"], row[count + 1 :], strict=True) if fact is not None}
             self._outcomes[tuple(row[:count])] = row[count], facts
+        self.gpu = Gpu(held["gpu"], held["arch"])
         self.space = Space(held["axes"], lambda **point: tuple(point.values()) in self._outcomes)
         self.points = [dict(zip(held["axes"], key, strict=True)) for key in self._outcomes]  # the default leads
         self.best = min(time for time, _ in self._outcomes.values() if time)
@@ -56,7 +58,7 @@ def by_tpe(recording: Recording, seed: int) -> list[Json]:
 
 
 def by_ours(recording: Recording, seed: int, *, with_facts: bool = True) -> list[Json]:
-    sampler, tried, batch = Sampler(recording.space, seed), list[Json](), recording.points[:1]
+    sampler, tried, batch = Sampler(recording.space, seed, recording.gpu.shared_memory), list[Json](), recording.points[:1]
     while batch:
         for point in batch:
             time, facts = recording.measure(point)
