@@ -43,6 +43,8 @@ class Workload:
     phase: Phase = "prefill"  # in decode, `queries` is 1 and `keys` is for the cache at the start
     qk_norm: bool = False  # whether each head of q and k is normed
     quantization: str = ""  # "fp8", for the layers' products
+    coarse: bool = False  # whether query scores take their normalisers from coarse windows
+    dense_len: int = 0  # a token before this position attends to every block
     sizes: Sizes = field(default_factory=Sizes)  # for a template that has its own
 
     @property
@@ -57,7 +59,7 @@ class Workload:
     @property
     def selects(self) -> bool:
         """Whether any token sees more blocks than the budget covers."""
-        return self.keys > self.budget.total * BLOCK_TOKENS
+        return self.keys > max(self.budget.total * BLOCK_TOKENS, self.dense_len)
 
     @property
     def precision(self) -> str:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from nosa_tune.kernel_templates.attention.reference import Partials, attend, core_mask
 from nosa_tune.kernel_templates.attention.softmax import Pages, attend_optimistically, count_redone, new_tally
-from nosa_tune.kernel_templates.attention.sparse import SparseAttention, attention_cost
+from nosa_tune.kernel_templates.attention.sparse import CoreLists, SparseAttention, attention_cost
 from nosa_tune.kernel_templates.attention.union import Unions, union_tile
 from nosa_tune.kernel_templates.cache.address import BLOCK, Strided, strided
 from nosa_tune.kernel_templates.cache.batch import Batch, load_query_block
@@ -64,11 +64,12 @@ def _core(
     out: tl.tensor, totals: tl.tensor, tally: tl.tensor, table: tl.tensor,
     scale: float, budget_total: int, tail_size: int, parts: int, part_rows: tl.int64, capacity: int,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, TOKENS: tl.constexpr, HEADS: tl.constexpr,
-    UNITED: tl.constexpr, SHIFTED: tl.constexpr, Q_IN_REGISTERS: tl.constexpr,
+    UNITED: tl.constexpr, COUNTED: tl.constexpr, SHIFTED: tl.constexpr, Q_IN_REGISTERS: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program: a tile of queries against its core, and then its union or the `parts` partial results of its tails.
 
-    With no `shared` list the core is every earlier block. A union is for UNITED tokens, a multiple of TOKENS.
+    With no `shared` list the core is every earlier block, and a COUNTED one starts with its length. A union is for
+    UNITED tokens, a multiple of TOKENS.
     """
     query_block, own, first_entry, occupied, rows, positions, real = locate_tile(table, KV_HEADS, GROUP, TOKENS, HEADS)
     if not occupied or already_done(totals, rows):
@@ -76,8 +77,10 @@ def _core(
     if totals is not None:
         count_redone(tally, real)
     head, selects = tl.program_id(1), own >= budget_total
-    listed = None if shared is None else shared + (query_block * KV_HEADS + head) * (budget_total - 1)
+    listed: tl.tensor = None if shared is None else shared + (query_block * KV_HEADS + head) * (budget_total - 1)
     count, parts = tl.where(selects, budget_total - 1 - tail_size, own), tl.where(selects, parts, 0)
+    if COUNTED:
+        listed, count = listed + 1, tl.load(listed)
     token = positions - load_query_block(table, query_block)[1]
     if unions is not None:
         unions += ((query_block * (BLOCK // UNITED) + tl.min(token) // UNITED) * KV_HEADS + head) * (1 + 2 * capacity)
@@ -105,21 +108,21 @@ def _core(
 
 def attend_core(
     config: TileConfig, q: Tensor, kv: KVView, batch: Batch, scale: float, out: Tensor, tally: Tensor,
-    shared: Tensor | None, budget: Budget, tail: Partials, unions: Unions | None = None,
+    core: CoreLists, tail: Partials, unions: Unions | None = None,
 ) -> None:  # fmt: skip
-    """The bias goes with the `shared` list."""
     totals, group = None, q.shape[1] // kv.heads
     if config.kernel == "gluon":
         from nosa_tune.kernel_templates.attention.hopper_core import attend_unshifted
 
-        totals, config = attend_unshifted(config.stages, q, kv, batch, scale, out, shared, budget, tail, unions), REDO
+        totals, config = attend_unshifted(config.stages, q, kv, batch, scale, out, core, tail, unions), REDO
     united = union_tile(group)
     tile = Tile.of(min(config.rows, united.rows) if unions else config.rows, group)
     entries, capacity = unions or (None, 0)
     _core[(len(batch.table) * tile.per_block, kv.heads)](
-        q, *kv.page_tiles(), None if shared is None else strided(kv.bias), kv.block_table, shared, entries, *tail,
-        out, totals, tally, batch.table, scale, budget.total, budget.tail, len(tail.out), q[..., 0].numel(),
-        capacity, kv.heads, group, kv.head_dim, *tile, united.tokens, config.shifted, config.q_in_registers,
+        q, *kv.page_tiles(), strided(kv.bias) if core.is_biased else None, kv.block_table, core.blocks, entries,
+        *tail, out, totals, tally, batch.table, scale, core.total, core.tail, len(tail.out), q[..., 0].numel(),
+        capacity, kv.heads, group, kv.head_dim, *tile, united.tokens, core.is_counted,
+        config.shifted, config.q_in_registers,
         num_warps=min(config.warps, max(tile.rows // 16, 4)), num_stages=config.stages, enable_fp_fusion=True,
     )  # fmt: skip
 
@@ -138,7 +141,7 @@ class Core(SparseAttention):
         q: Tensor, kv: KVView, batch: Batch, picks: Picks, budget: Budget, scale: float, tail: Partials, out: Tensor,
         tally: Tensor,
     ) -> None:  # fmt: skip
-        attend_core(config, q, kv, batch, scale, out, tally, picks.shared, budget, tail)
+        attend_core(config, q, kv, batch, scale, out, tally, CoreLists.within(picks, budget), tail)
 
     def reference(
         self,

@@ -8,15 +8,12 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from nosa_tune.kernel_templates.attention.core import STARTING_POINTS, TileConfig, attend_core
 from nosa_tune.kernel_templates.attention.reference import Partials, attend
 from nosa_tune.kernel_templates.attention.softmax import new_tally
-from nosa_tune.kernel_templates.attention.sparse import attention_cost
+from nosa_tune.kernel_templates.attention.sparse import CoreLists, attention_cost
 from nosa_tune.kernel_templates.cache.batch import Batch
 from nosa_tune.kernel_templates.cache.view import LOG2_E, KVView, logit_scale
 from nosa_tune.kernel_templates.examples import HEAD_SHAPE, attention_inputs
-from nosa_tune.kernel_templates.selection.budget import Budget
 from nosa_tune.kernel_templates.template import Arguments, Config, Cost, Template
 from nosa_tune.kernel_templates.workload import Workload
-
-EVERYTHING = Budget(total=2**24, select=1, local=1, init=0)
 
 
 def cudnn_attention(q: Tensor, kv: KVView, first_entry: int, scale: float) -> Tensor:
@@ -38,7 +35,7 @@ class Dense(Template):
     def launch(
         self, config: TileConfig, q: Tensor, kv: KVView, batch: Batch, scale: float, out: Tensor, tally: Tensor
     ) -> None:
-        attend_core(config, q, kv, batch, scale, out, tally, None, EVERYTHING, Partials.empty(0, q))
+        attend_core(config, q, kv, batch, scale, out, tally, CoreLists(), Partials.empty(0, q))
 
     def reference(self, q: Tensor, kv: KVView, batch: Batch, scale: float, out: Tensor, tally: Tensor) -> None:
         out.copy_(attend(q, kv, batch, scale, None).out[0])

@@ -15,6 +15,7 @@ from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from nosa_tune.kernel_templates.attention.reference import Partials
+from nosa_tune.kernel_templates.attention.sparse import CoreLists
 from nosa_tune.kernel_templates.attention.union import Unions, picked
 from nosa_tune.kernel_templates.cache.address import BLOCK
 from nosa_tune.kernel_templates.cache.batch import Batch, load_query_block
@@ -31,7 +32,6 @@ from nosa_tune.kernel_templates.hopper import (
     tile_rows,
     tiles,
 )
-from nosa_tune.kernel_templates.selection.budget import Budget
 from nosa_tune.kernel_templates.tiles import Tile
 from nosa_tune.kernel_templates.workload import multiprocessors
 from nosa_tune.utils.fingerprint import settle_cache_keys
@@ -63,7 +63,9 @@ class Ring(NamedTuple):
 
 
 @gluon.jit
-def _locate(work: Work, tile: gl.tensor, KV_HEADS: gl.constexpr, HEADS: gl.constexpr, UNITE: gl.constexpr) -> gl.tuple:
+def _locate(
+    work: Work, tile: gl.tensor, KV_HEADS: gl.constexpr, HEADS: gl.constexpr, COUNTED: gl.constexpr, UNITE: gl.constexpr
+) -> gl.tuple:
     """Tiles run KV head by KV head, so that its pages stay in L2, and from the last query block, the longest.
 
     Returns the head, the tokens as `tile_rows` takes them, the sequence's first entry, the earlier blocks of the core
@@ -76,6 +78,8 @@ def _locate(work: Work, tile: gl.tensor, KV_HEADS: gl.constexpr, HEADS: gl.const
     selects = position // BLOCK >= work.budget_total
     earlier = gl.where(selects, work.budget_total - 1 - work.tail_size, position // BLOCK)
     listed = (query_block * KV_HEADS + head) * (work.budget_total - 1)
+    if COUNTED:
+        listed, earlier = listed + 1, gl.load(work.shared + listed)
     entry, united = work.unions + (nth * KV_HEADS + head) * (1 + 2 * work.capacity), 0
     if UNITE:
         united = gl.load(entry)
@@ -142,12 +146,15 @@ def _load_list(
 @gluon.jit
 def _load(
     work: Work, ring: Ring, q: tma.tensor_descriptor, cache: gl.tuple, block_table: gl.tensor,
-    KV_HEADS: gl.constexpr, GROUP: gl.constexpr, HEADS: gl.constexpr, SPARSE: gl.constexpr, UNITE: gl.constexpr,
+    KV_HEADS: gl.constexpr, GROUP: gl.constexpr, HEADS: gl.constexpr,
+    SPARSE: gl.constexpr, COUNTED: gl.constexpr, UNITE: gl.constexpr,
 ) -> None:  # fmt: skip
     """The loading warp. For each tile it puts into the ring its queries, its own page, its core and its union."""
     step = 0
     for tile in range(gl.program_id(0), work.tiles_per_head * KV_HEADS, gl.num_programs(0)):
-        head, tokens, first_entry, listed, earlier, entry, united, _parts = _locate(work, tile, KV_HEADS, HEADS, UNITE)
+        head, tokens, first_entry, listed, earlier, entry, united, _parts = _locate(
+            work, tile, KV_HEADS, HEADS, COUNTED, UNITE
+        )
         first_row, position, count, skipped = tokens
         if skipped < count:
             homes, row, column = block_table + first_entry, first_row + skipped, head * GROUP
@@ -156,7 +163,7 @@ def _load(
             load_tile(q, [row, column, 0], done, first.reshape(q.block_shape))
             load_tile(q, [row + ROWS // HEADS, column, 0], done, second.reshape(q.block_shape))
             _load_page(ring, step + 1, cache, own_home, head, SPARSE)
-            if SPARSE:
+            if SPARSE or COUNTED:
                 step = _load_list(ring, step + 2, cache, homes, head, work.shared + listed, earlier, 1, SPARSE)
             else:
                 step = _load_list(ring, step + 2, cache, homes, head, None, earlier, 1, SPARSE)
@@ -234,7 +241,8 @@ def _advance(
 @gluon.jit
 def _compute(
     common: gl.tuple, NTH: gl.constexpr,
-    KV_HEADS: gl.constexpr, GROUP: gl.constexpr, HEADS: gl.constexpr, SPARSE: gl.constexpr, UNITE: gl.constexpr,
+    KV_HEADS: gl.constexpr, GROUP: gl.constexpr, HEADS: gl.constexpr,
+    SPARSE: gl.constexpr, COUNTED: gl.constexpr, UNITE: gl.constexpr,
 ) -> None:  # fmt: skip
     """The NTH computing warpgroup: its half of each tile."""
     work, ring, part_buffers, parts_filled, part_out, part_lse, out, totals, scale, all_tokens = common
@@ -244,7 +252,9 @@ def _compute(
     ACC: gl.constexpr = mma_layout(DIM)
     step, merged = 0, 0
     for tile in range(gl.program_id(0), work.tiles_per_head * KV_HEADS, gl.num_programs(0)):
-        head, tokens, _first_entry, _listed, earlier, entry, united, parts = _locate(work, tile, KV_HEADS, HEADS, UNITE)
+        head, tokens, _first_entry, _listed, earlier, entry, united, parts = _locate(
+            work, tile, KV_HEADS, HEADS, COUNTED, UNITE
+        )
         first_row, position, count, skipped = tokens
         if skipped < count:
             skipped += NTH * ROWS // HEADS
@@ -302,7 +312,7 @@ def _attend(
     part_out: tma.tensor_descriptor, part_lse: gl.tensor, out: gl.tensor, totals: gl.tensor,
     table: gl.tensor, scale: float, tiles_per_head: int, budget_total: int, tail_size: int, parts: int, capacity: int,
     all_tokens: int, KV_HEADS: gl.constexpr, GROUP: gl.constexpr, HEADS: gl.constexpr,
-    SPARSE: gl.constexpr, UNITE: gl.constexpr, STAGES: gl.constexpr,
+    SPARSE: gl.constexpr, COUNTED: gl.constexpr, UNITE: gl.constexpr, STAGES: gl.constexpr,
 ) -> None:  # fmt: skip
     """One program per multiprocessor, each taking tiles of 128 rows of one KV head in turn."""
     DIM: gl.constexpr = k.block_shape[3]
@@ -317,9 +327,9 @@ def _attend(
     common = (work, ring, part_buffers, parts_filled, part_out, part_lse, out, totals, scale, all_tokens)
     gl.warp_specialize(
         [
-            (_compute, (common, 0, KV_HEADS, GROUP, HEADS, SPARSE, UNITE)),
-            (_compute, (common, 1, KV_HEADS, GROUP, HEADS, SPARSE, UNITE)),
-            (_load, (work, ring, q, (k, v, bias), block_table, KV_HEADS, GROUP, HEADS, SPARSE, UNITE)),
+            (_compute, (common, 0, KV_HEADS, GROUP, HEADS, SPARSE, COUNTED, UNITE)),
+            (_compute, (common, 1, KV_HEADS, GROUP, HEADS, SPARSE, COUNTED, UNITE)),
+            (_load, (work, ring, q, (k, v, bias), block_table, KV_HEADS, GROUP, HEADS, SPARSE, COUNTED, UNITE)),
         ],
         worker_num_warps=[4, 1],
         worker_num_regs=[232, 40],
@@ -331,9 +341,9 @@ def _attend(
 
 def attend_unshifted(
     stages: int, q: Tensor, kv: KVView, batch: Batch, scale: float, out: Tensor,
-    shared: Tensor | None, budget: Budget, tail: Partials, unions: Unions | None,
+    core: CoreLists, tail: Partials, unions: Unions | None,
 ) -> Tensor:  # fmt: skip
-    """Writes `out` and returns `totals` [tokens, q_heads]. With no `shared` blocks it is dense attention."""
+    """Writes `out` and returns `totals` [tokens, q_heads]."""
     group = q.shape[1] // kv.heads
     tile = Tile.of(2 * ROWS.value, group)
     half_tile = [tile.tokens // 2, tile.heads, kv.head_dim]
@@ -344,9 +354,10 @@ def attend_unshifted(
     entries, capacity = unions or (batch.table, 0)
     _attend[(multiprocessors(q.device),)](
         tiles(q, half_tile), *page_tiles(kv), tiles(kv.bias, [1, 1, BLOCK_TOKENS], swizzle=0), kv.block_table,
-        batch.table if shared is None else shared, entries, tiles(part_out, half_tile), part_lse, out, totals,
-        batch.table, scale, len(batch.table) * tile.per_block, budget.total, budget.tail, parts, capacity, len(q),
-        kv.heads, group, tile.heads, shared is not None, unions is not None, stages, num_warps=4, enable_fp_fusion=True,
+        batch.table if core.blocks is None else core.blocks, entries, tiles(part_out, half_tile), part_lse, out, totals,
+        batch.table, scale, len(batch.table) * tile.per_block, core.total, core.tail, parts, capacity, len(q),
+        kv.heads, group, tile.heads, core.is_biased, core.is_counted, unions is not None, stages,
+        num_warps=4, enable_fp_fusion=True,
     )  # fmt: skip
     return totals
 

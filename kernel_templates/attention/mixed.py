@@ -15,7 +15,7 @@ from nosa_tune.kernel_templates.attention.core import GLUON, TileConfig, attend_
 from nosa_tune.kernel_templates.attention.per_token import PerToken
 from nosa_tune.kernel_templates.attention.reference import Partials
 from nosa_tune.kernel_templates.attention.softmax import new_tally
-from nosa_tune.kernel_templates.attention.sparse import SparseAttention, attention_cost
+from nosa_tune.kernel_templates.attention.sparse import CoreLists, SparseAttention, attention_cost
 from nosa_tune.kernel_templates.attention.union import unite
 from nosa_tune.kernel_templates.cache.batch import Batch
 from nosa_tune.kernel_templates.cache.view import KVView, logit_scale
@@ -63,7 +63,7 @@ class Mixed(SparseAttention):
         if picks.tail.shape[2]:
             unions, rest = unite(picks.tail, batch, q.shape[1] // kv.heads, budget.total, config.threshold, tally)
             tail = attend_by_block(config.tail(), q, kv, batch, rest, scale)
-        attend_core(config.core(), q, kv, batch, scale, out, tally, picks.shared, budget, tail, unions)
+        attend_core(config.core(), q, kv, batch, scale, out, tally, CoreLists.within(picks, budget), tail, unions)
 
     def reference(
         self, q: Tensor, kv: KVView, batch: Batch, picks: Picks, budget: Budget, scale: float, out: Tensor,

@@ -18,7 +18,10 @@ from nosa_tune.kernel_templates.tiles import out_of_range
 
 
 def new_tally(device: torch.device, *leading: int) -> Tensor:
-    """Four counts: the tiles that were redone, their rows, the tiles that took a union, and those left to the tail."""
+    """Four counts: the tiles that were redone and their rows, and then two that are the method's own.
+
+    Those are the tiles that took a union and that were left to the tail, or else the blocks kept and dropped.
+    """
     return torch.zeros(*leading, 4, dtype=torch.int64, device=device)
 
 

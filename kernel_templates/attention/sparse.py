@@ -1,12 +1,34 @@
 """What the sparse attention templates share: their arguments, their example and their cost."""
 
+from typing import NamedTuple
+
 import torch
+from torch import Tensor
 
 from nosa_tune.kernel_templates.cache.view import BLOCK_TOKENS, logit_scale
 from nosa_tune.kernel_templates.examples import HEAD_SHAPE, attention_inputs, positions_seen, query_bytes
-from nosa_tune.kernel_templates.selection.picks import Selection, random_scores
+from nosa_tune.kernel_templates.selection.budget import Budget
+from nosa_tune.kernel_templates.selection.picks import Picks, Selection, random_scores
 from nosa_tune.kernel_templates.template import Arguments, Cost, Template
 from nosa_tune.kernel_templates.workload import Workload
+
+
+class CoreLists(NamedTuple):
+    """The earlier blocks that all tokens of a query block attend to. By default, that is every one."""
+
+    blocks: Tensor | None = None  # [query blocks, kv_heads, total - 1]
+    total: int = 2**24  # from this block on, a token has a tail too
+    tail: int = 0
+    is_biased: bool = False
+    is_counted: bool = False  # whether each list starts with its length
+
+    @classmethod
+    def within(cls, picks: Picks, budget: Budget) -> "CoreLists":
+        return cls(picks.shared, budget.total, budget.tail, is_biased=True)
+
+    @classmethod
+    def counted(cls, kept: Tensor) -> "CoreLists":
+        return cls(kept, kept.shape[2] + 1, is_counted=True)
 
 
 class SparseAttention(Template):

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import groupby
 from typing import NamedTuple
 
 import numpy as np
@@ -36,7 +37,7 @@ class Batch:
 
     pieces: tuple[Piece, ...]
     device: torch.device
-    _parts: dict[int, list[tuple[slice, "Batch"]]] = field(default_factory=dict, compare=False, repr=False)
+    _parts: dict[object, list[tuple[slice, "Batch"]]] = field(default_factory=dict, compare=False, repr=False)
 
     @cached_property
     def tokens(self) -> int:
@@ -98,6 +99,18 @@ class Batch:
         if size not in self._parts:
             self._parts[size] = list(self._cut(size))
         return self._parts[size]
+
+    def parted_at(self, position: int) -> list[tuple[slice, "Batch"]]:
+        """Consecutive parts, with their rows, each of which lies wholly before the position or wholly from it on."""
+        if (key := ("at", position)) not in self._parts:
+            cuts = ((piece, min(max(position, piece.start), piece.stop)) for piece in self.pieces)
+            halves = (half for piece, cut in cuts for half in (piece._replace(stop=cut), piece._replace(start=cut)))
+            row, parts = 0, []
+            for _, alike in groupby((half for half in halves if half.tokens), lambda half: half.start < position):
+                part = Batch(tuple(alike), self.device)
+                parts.append((slice(row, row := row + part.tokens), part))
+            self._parts[key] = parts if len(parts) > 1 else []
+        return self._parts[key] or [(slice(0, self.tokens), self)]
 
     def subset(self, rows: np.ndarray) -> "Batch":
         """The batch of just these rows, which are distinct and in order."""

@@ -46,15 +46,21 @@ def _load_page(part: Strided, home: tl.tensor, head: tl.tensor, DIM: tl.constexp
 def _attend_split(
     q: tl.tensor, k: Strided, v: Strided, bias: Strided, listed: tl.tensor, slots: tl.tensor,
     part_out: tl.tensor, part_lse: tl.tensor, step: tl.tuple, scale: float, length: int,
-    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, HEADS: tl.constexpr, RAGGED: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One program: one group against its share of the `listed` homes, or of all. With `slots`, K and V are a pool's."""
+    """One program: one group against its share of the `listed` homes, or of all. With `slots`, K and V are a pool's.
+
+    If a list may end early with -1, RAGGED is its length, rounded up to a power of two.
+    """
     await_previous()
     _, head, position, homes = locate_head(step, KV_HEADS)
     program, split, splits = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
     own, member, column = position // BLOCK, tl.arange(0, HEADS), head if slots is None else program
     queries = load_rows(q, program * GROUP + tl.minimum(member, GROUP - 1), DIM, False)
     count, own_home = tl.minimum(own, length), tl.load(homes + own)
+    if RAGGED:
+        nth = tl.arange(0, RAGGED)
+        count = tl.sum((tl.load(listed + program * length + nth, nth < length, -1) >= 0).to(tl.int32))
     top, total, acc = start_softmax(queries, True)
     for index in range(split * count // splits, (split + 1) * count // splits):
         home = tl.load(homes + index if listed is None else listed + program * length + index)
@@ -89,7 +95,7 @@ def _merge_splits(
 
 def _launch(
     config: SplitConfig, q: Tensor, kv: KVView, step: Step, scale: float, out: Tensor,
-    listed: Tensor | None = None, pool: Pool | None = None, slots: Tensor | None = None,
+    listed: Tensor | None = None, pool: Pool | None = None, slots: Tensor | None = None, ragged: bool = False,
 ) -> None:  # fmt: skip
     (batch, q_heads, dim), length = q.shape, step.blocks if listed is None else listed.shape[2]
     splits = max(min(config.programs * multiprocessors(q.device) // (batch * kv.heads), length, MOST_SPLITS), 1)
@@ -98,7 +104,7 @@ def _launch(
     _attend_split[batch * kv.heads, splits](
         q, *map(strided, pool.parts() if pool else (kv.k, kv.v)), None if listed is None else strided(kv.bias),
         listed, slots, part_out, part_lse, step.over(kv), scale, length,
-        kv.heads, group, dim, max(triton.next_power_of_2(group), MIN_ROWS),
+        kv.heads, group, dim, max(triton.next_power_of_2(group), MIN_ROWS), ragged * triton.next_power_of_2(length),
         num_warps=config.warps, num_stages=config.stages, launch_pdl=can_overlap(), enable_fp_fusion=True,
     )  # fmt: skip
     _merge_splits[(batch * q_heads,)](
@@ -109,15 +115,17 @@ def _launch(
 
 def _reference(
     q: Tensor, kv: KVView, step: Step, scale: float, out: Tensor,
-    listed: Tensor | None = None, pool: Pool | None = None, slots: Tensor | None = None,
+    listed: Tensor | None = None, pool: Pool | None = None, slots: Tensor | None = None, ragged: bool = False,
 ) -> None:  # fmt: skip
     for index, (first, position) in enumerate(step):
         own, homes = position // BLOCK_TOKENS, kv.homes(first, position + 1).tolist()
         for head, (group, target) in enumerate(zip(q[index].chunk(kv.heads), out[index].chunk(kv.heads), strict=True)):
-            chosen = homes if listed is None else [*listed[index, head, :own].tolist(), homes[-1]]
+            earlier = homes[:-1] if listed is None else listed[index, head].tolist()
+            chosen = [*(home for home in earlier if home >= 0), homes[-1]]
             parts = [kv.k[chosen, head], kv.v[chosen, head]]
             if pool and slots is not None:
-                parts = [*pool.pages[index, head, [*slots[index, head, :own].tolist(), own % RECENT_BLOCKS]].unbind(1)]
+                places = [*slots[index, head, : len(chosen) - 1].tolist(), own % RECENT_BLOCKS]
+                parts = [*pool.pages[index, head, places].unbind(1)]
             seen = (len(chosen) - 1) * BLOCK_TOKENS + position % BLOCK_TOKENS + 1
             keys, values = (part.flatten(0, 1)[:seen].to(q.device, torch.float32) for part in parts)
             logits = group.float() @ keys.T * scale + (

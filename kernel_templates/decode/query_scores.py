@@ -29,10 +29,26 @@ class StepScoresConfig(Config):
     warps: Literal[2, 4, 8] = 4
 
 
+@triton.jit
+def _coarse_logits(
+    queries: tl.tensor, windows: Strided, homes: tl.tensor, head: tl.tensor, full: tl.tensor, BLOCKS: tl.constexpr
+) -> tl.tensor:
+    """Unscaled, of the coarse windows that end with this program's BLOCKS blocks, among the `full` ones."""
+    nth = tl.arange(0, max(BLOCKS, 16))
+    block, channel = tl.program_id(1) * BLOCKS + nth, tl.arange(0, queries.shape[1])[None, :]
+    exists = (nth < BLOCKS) & (block > 0) & (block < full)
+    total = tl.zeros([nth.shape[0], queries.shape[1]], tl.float32)
+    for half in tl.static_range(4):
+        rows = locate(windows, tl.load(homes + block - half // 2, exists, 0), head, half % 2 * 2 + 1)
+        total += tl.load(rows[:, None] + channel, exists[:, None], 0.0).to(tl.float32)
+    return tl.where(exists[None, :], tl.dot(queries, (total / 4).to(queries.dtype).T), -float("inf"))
+
+
 @triton.jit(do_not_specialize=["least"])
 def _logits(
     q: tl.tensor, windows: Strided, logits: tl.tensor, lse: tl.tensor, step: tl.tuple, scale: float, least: int,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, HEADS: tl.constexpr, WINDOWS: tl.constexpr,
+    COARSE: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program: a group and WINDOWS windows, into logits [programs, HEADS, WINDOWS] and lse [programs, HEADS]."""
     await_previous()
@@ -49,6 +65,9 @@ def _logits(
     top = tl.max(products, 1)
     row = (tl.program_id(0) * tl.num_programs(1) + tl.program_id(1)).to(tl.int64) * HEADS + member
     tl.store(logits + row[:, None] * WINDOWS + tl.arange(0, WINDOWS)[None, :], products)
+    if COARSE:
+        products = _coarse_logits(queries, windows, homes, head, seen // PER_BLOCK, WINDOWS // PER_BLOCK) * scale
+        top = tl.maximum(tl.max(products, 1), -1e30)  # the last tile may have none
     tl.store(lse + row, top + tl.log2(tl.sum(tl.exp2(products - top[:, None]), 1)))
 
 
@@ -87,21 +106,23 @@ def _sum_softmax(
 class StepScores(StepTemplate):
     """Takes q [batch, q_heads, head_dim] once its token is in the cache, and returns `Step.new_scores`.
 
-    Tokens with fewer than `least` blocks before their own are skipped.
+    Tokens with fewer than `least` blocks before their own are skipped. `coarse` is as in `QueryScores`.
     """
 
     name = "step_scores"
     config = StepScoresConfig
-    depends_on = (*HEAD_SHAPE, "batch", "keys")
+    depends_on = (*HEAD_SHAPE, "batch", "keys", "coarse")
 
-    def launch(self, config: StepScoresConfig, q: Tensor, kv: KVView, step: Step, scale: float, least: int) -> Tensor:
+    def launch(
+        self, config: StepScoresConfig, q: Tensor, kv: KVView, step: Step, scale: float, least: int, coarse: bool
+    ) -> Tensor:
         scores, group = step.new_scores(kv.heads), q.shape[1] // kv.heads
         grid = len(step) * kv.heads, triton.cdiv(step.blocks * WINDOWS_PER_BLOCK, config.windows)
         heads = max(triton.next_power_of_2(group), MIN_ROWS)
         logits, lse = scores.new_empty(*grid, heads, config.windows), scores.new_empty(*grid, heads)
         _logits[grid](
             q, strided(kv.windows), logits, lse, step.over(kv), scale, least,
-            kv.heads, group, kv.head_dim, heads, config.windows,
+            kv.heads, group, kv.head_dim, heads, config.windows, coarse,
             num_warps=config.warps, launch_pdl=can_overlap(), enable_fp_fusion=True,
         )  # fmt: skip
         _sum_softmax[grid](
@@ -110,18 +131,22 @@ class StepScores(StepTemplate):
         )  # fmt: skip
         return scores
 
-    def reference(self, q: Tensor, kv: KVView, step: Step, scale: float, least: int) -> Tensor:
+    def reference(self, q: Tensor, kv: KVView, step: Step, scale: float, least: int, coarse: bool) -> Tensor:
         scores = step.new_scores(kv.heads).fill_(torch.nan)
         for index, (first, position) in enumerate(step):
             if (blocks := scored_blocks(position)) and position // BLOCK_TOKENS >= least:
-                keys = kv.read(kv.windows, first, position + 1)[1:].float()
-                logits = torch.einsum("ghd,wgd->ghw", q[index].float().unflatten(0, (kv.heads, -1)), keys)
-                scores[index, :, :blocks] = pool((logits * (scale / LOG2_E)).softmax(-1).sum(1), blocks)
+                grouped = q[index].float().unflatten(0, (kv.heads, -1)) * (scale / LOG2_E)
+                keys = kv.read(kv.windows, first, position + 1)[1:]
+                logits = norming = torch.einsum("ghd,wgd->ghw", grouped, keys.float())
+                if coarse:
+                    means = kv.coarse_windows()[first:][: (position + 1) // BLOCK_TOKENS - 1]
+                    norming = torch.einsum("ghd,wgd->ghw", grouped, means.float())
+                scores[index, :, :blocks] = pool((logits - norming.logsumexp(-1, keepdim=True)).exp().sum(1), blocks)
         return scores
 
     def example(self, workload: Workload, device: torch.device) -> Arguments:
         q = randn(workload, device, workload.batch, workload.q_heads, workload.head_dim)
-        return q, *typical_step(workload, device), logit_scale(workload.head_dim), 0
+        return q, *typical_step(workload, device), logit_scale(workload.head_dim), 0, workload.coarse
 
     def cost(self, workload: Workload) -> Cost:
         elements = cached_keys(workload) / STRIDE.value * workload.head_dim

@@ -9,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from nosa_tune.kernel_templates.cache.address import BLOCK, PER_BLOCK, Strided, locate, strided
-from nosa_tune.kernel_templates.cache.view import BLOCK_TOKENS, WINDOWS_PER_BLOCK, KVView
+from nosa_tune.kernel_templates.cache.view import BLOCK_TOKENS, WINDOWS_PER_BLOCK, KVView, blocks_for
 from nosa_tune.kernel_templates.decode.examples import StepTemplate, cached_keys, typical_step
 from nosa_tune.kernel_templates.decode.step import Listed, Step, locate_head
 from nosa_tune.kernel_templates.overlap import await_previous, can_overlap
@@ -70,7 +70,7 @@ def largest(keys: tl.tensor, allowed: tl.tensor, count: tl.tensor) -> tl.tensor:
 @triton.jit(do_not_specialize=["width", "length", "total", "local", "init", "tail_size"])
 def _step_selection(
     scores: tl.tensor, importance: Strided, listed: tl.tensor, listed_homes: tl.tensor, step: tl.tuple,
-    width: int, length: int, total: int, local: int, init: int, tail_size: int,
+    width: int, length: int, total: int, local: int, init: int, tail_size: int, dense_len: int | None,
     KV_HEADS: tl.constexpr, BLOCKS: tl.constexpr, LENGTH: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program: one sequence and KV head, with all its blocks before the local ones in registers."""
@@ -78,7 +78,10 @@ def _step_selection(
     _, head, position, homes = locate_head(step, KV_HEADS)
     listed, listed_homes = listed + tl.program_id(0) * length, listed_homes + tl.program_id(0) * length
     own, block, end, held = position // BLOCK, tl.arange(0, BLOCKS), 0, 0
-    if own >= total:
+    selects = own >= total
+    if dense_len is not None:
+        selects &= position >= dense_len
+    if selects:
         end, weighed = own - local, total - 1 - init - local - tail_size
         candidate, home = (block >= init) & (block < end), tl.load(homes + block, block < end, 0)
         by_score = ordered(tl.load(scores + tl.program_id(0).to(tl.int64) * width + block, candidate, 0.0))
@@ -100,39 +103,43 @@ def _step_selection(
     tl.store(listed_homes + slot, tl.load(homes + nearby, free & (nearby < own), -1), free)
 
 
-def new_list(kv: KVView, step: Step, budget: Budget) -> Listed:
-    sizes = len(step), kv.heads, max(min(budget.total, step.blocks) - 1, 1)
+def new_list(kv: KVView, step: Step, budget: Budget, dense_len: int = 0) -> Listed:
+    sizes = len(step), kv.heads, max(min(max(budget.total, blocks_for(dense_len)), step.blocks) - 1, 1)
     return Listed(step.positions.new_empty(sizes), step.positions.new_empty(sizes))
 
 
 class StepSelection(StepTemplate):
-    """Takes `Step.new_scores`, which it reads only for tokens that have more blocks than the budget."""
+    """Takes `Step.new_scores`, which it reads only for tokens past both the budget and `dense_len`."""
 
     name = "step_selection"
     config = StepSelectionConfig
     depends_on = ("kv_heads", "budget", "batch", "keys")
 
-    def launch(self, config: StepSelectionConfig, scores: Tensor, kv: KVView, step: Step, budget: Budget) -> Listed:
-        listed, blocks = new_list(kv, step, budget), triton.next_power_of_2(max(step.blocks - budget.local, 32))
+    def launch(
+        self, config: StepSelectionConfig, scores: Tensor, kv: KVView, step: Step, budget: Budget, dense_len: int = 0
+    ) -> Listed:
+        listed = new_list(kv, step, budget, dense_len)
+        blocks = triton.next_power_of_2(max(step.blocks - budget.local, 32))
         _step_selection[(len(step) * kv.heads,)](
             scores, strided(kv.importance), *listed, step.over(kv),
             scores.shape[2], listed.blocks.shape[2], budget.total, budget.local, budget.init, budget.tail,
-            kv.heads, blocks, triton.next_power_of_2(listed.blocks.shape[2]),
+            dense_len or None, kv.heads, blocks, triton.next_power_of_2(listed.blocks.shape[2]),
             num_warps=min(max(blocks // (32 * config.per_thread), 1), 32),
             launch_pdl=can_overlap(), enable_fp_fusion=True,
         )  # fmt: skip
         return listed
 
-    def reference(self, scores: Tensor, kv: KVView, step: Step, budget: Budget) -> Listed:
+    def reference(self, scores: Tensor, kv: KVView, step: Step, budget: Budget, dense_len: int = 0) -> Listed:
         def best(values: Tensor, held: Tensor, count: int) -> Tensor:
             order = values.masked_fill(held, torch.inf).argsort(dim=1, descending=True, stable=True)
             return held.scatter(1, order[:, :count], True)
 
-        listed, importance = Listed(*(one.fill_(-1) for one in new_list(kv, step, budget))), kv.block_importance()
+        listed = Listed(*(one.fill_(-1) for one in new_list(kv, step, budget, dense_len)))
+        importance = kv.block_importance()
         for index, (first, position) in enumerate(step):
             own = position // BLOCK_TOKENS
             block = torch.arange(own, device=scores.device).expand(kv.heads, -1)
-            held = (block < budget.init) | (block >= own - budget.local)
+            held = (block < budget.init) | (block >= own - budget.local) | (position < dense_len)
             held = best(scores[index, :, :own], held, budget.init + budget.local + budget.tail)
             chosen = block[best(importance[first : first + own].T, held, budget.total - 1)].view(kv.heads, -1)
             listed.blocks[index, :, : chosen.shape[1]] = chosen

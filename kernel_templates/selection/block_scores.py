@@ -84,7 +84,9 @@ def launch_block_scores(
     return scores
 
 
-def reference_scores(q: Tensor, windows: Tensor, batch: Batch, budget: Budget, scale: float | None) -> Tensor:
+def reference_scores(
+    q: Tensor, windows: Tensor, batch: Batch, budget: Budget, scale: float | None, coarse: Tensor | None = None
+) -> Tensor:
     """With a `scale`, the summed softmax; without, the plain product. NaN stands where selection reads nothing."""
     scores = q.new_full(scores_shape(windows.shape[1], batch), torch.nan, dtype=torch.float32)
     block = torch.arange(scores.shape[2], device=q.device)
@@ -96,7 +98,12 @@ def reference_scores(q: Tensor, windows: Tensor, batch: Batch, budget: Budget, s
             grouped = q[part_rows][rows].float().unflatten(1, (windows.shape[1], -1))
             grouped = grouped if scale is None else grouped * (scale / LOG2_E)
             by_window, positions = torch.einsum("tghd,wgd->gthw", grouped, keys), part.positions[rows, None, None]
-            if scale is not None:
+            if coarse is not None:
+                means = coarse[piece.first_entry :][: piece.stop // BLOCK_TOKENS - 1].float()
+                unseen = block[: len(means)] >= (positions + 1) // BLOCK_TOKENS - 1
+                logits = torch.einsum("tghd,wgd->gthw", grouped, means).masked_fill_(unseen, -torch.inf)
+                by_window = by_window.sub_(logits.logsumexp(-1, keepdim=True)).exp_()
+            elif scale is not None:
                 first = windows_seen(piece.start + 1)  # that a token may not see
                 unseen = torch.arange(first, len(keys), device=q.device) >= (positions + 1) // STRIDE_TOKENS - 1
                 by_window[..., first:].masked_fill_(unseen, -torch.inf)

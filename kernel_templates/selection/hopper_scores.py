@@ -171,11 +171,14 @@ def _score(
 
 @gluon.jit(do_not_specialize=["budget_total", "budget_local"])
 def hopper_scores(
-    q: gl.tensor, windows: tma.tensor_descriptor, scores: gl.tensor, table: gl.tensor,
+    q: gl.tensor, windows: tma.tensor_descriptor, known_lse: gl.tensor, scores: gl.tensor, table: gl.tensor,
     scale: float, width: int, budget_total: int, budget_local: int,
     KV_HEADS: gl.constexpr, GROUP: gl.constexpr, TOKENS: gl.constexpr, HEADS: gl.constexpr, STAGES: gl.constexpr,
 ) -> None:  # fmt: skip
-    """One program: TOKENS tokens of one KV head. `windows` is [4, blocks, KV_HEADS * head_dim], and scale positive."""
+    """One program: TOKENS tokens of one KV head. `windows` is [4, blocks, KV_HEADS * head_dim], and scale positive.
+
+    With `known_lse` it skips the first pass.
+    """
     DIM: gl.constexpr = windows.block_shape[2]
     OPERAND: gl.constexpr = gl.DotOperandLayout(0, mma_layout(COLUMNS), 2)
     tile, head = gl.num_programs(0) - 1 - gl.program_id(0), gl.program_id(1)
@@ -197,11 +200,16 @@ def hopper_scores(
     buffers = gl.allocate_shared_memory(windows.dtype, [STAGES, COLUMNS, DIM], gl.NVMMASharedLayout(128, 16, 2))
     tiles, start, careful = own // BLOCKS + 1, 0, gl.minimum(own // BLOCKS + 1, MASKED_TILES)
     while careful > 0:  # once, unless an early window's logit is far above all the latest ones
-        turn = start + tiles
+        turn = start + tiles if known_lse is None else start
         stream = Stream(windows, first_entry, head * DIM, turn, turn + gl.cdiv(blocks, BLOCKS), buffers, filled)
         for ahead in range(STAGES):
             _request(stream, start + ahead)
-        first_lse, second_lse, overflowed = _normalise(queries, stream, start, start + careful, seen, scale)
+        if known_lse is None:
+            first_lse, second_lse, overflowed = _normalise(queries, stream, start, start + careful, seen, scale)
+        else:
+            at = known_lse + (first + gl.minimum(token, tokens - 1) * KV_HEADS) * GROUP + member
+            first_lse, second_lse = gl.load(at, member < GROUP), gl.load(at + 2, member + 2 < GROUP)
+            overflowed = careful < 0
         # Padding then adds nothing to the sum over heads.
         lse = gl.where(member < GROUP, first_lse, float("inf")), gl.where(member + 2 < GROUP, second_lse, float("inf"))
         _score(queries, stream, lse, scale, scores + first * width, KV_HEADS * width, tokens, blocks, TOKENS)

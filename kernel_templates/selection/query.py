@@ -1,6 +1,7 @@
 """Query scoring: each head's softmax over the windows, summed over the group and pooled into blocks.
 
-The sum needs every head's normaliser first, so the windows are passed over twice.
+The sum needs every head's normaliser first, so the windows are passed over twice. MiniCPM takes the normalisers from
+*coarse* windows instead, of 128 tokens at a stride of 64, which makes the first pass a quarter as long.
 """
 
 from dataclasses import dataclass
@@ -12,9 +13,9 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from nosa_tune.kernel_templates.cache.address import PER_BLOCK, STRIDE
+from nosa_tune.kernel_templates.cache.address import BLOCK
 from nosa_tune.kernel_templates.cache.batch import Batch
-from nosa_tune.kernel_templates.cache.view import WINDOWS_PER_BLOCK, logit_scale
+from nosa_tune.kernel_templates.cache.view import BLOCK_TOKENS, STRIDE_TOKENS, WINDOWS_PER_BLOCK, logit_scale
 from nosa_tune.kernel_templates.examples import HEAD_SHAPE, attention_inputs
 from nosa_tune.kernel_templates.selection.block_scores import (
     launch_block_scores,
@@ -67,9 +68,10 @@ def _shifted_sums(
 def normaliser(
     q: tl.tensor, windows: tl.tensor_descriptor, lse: tl.tensor, table: tl.tensor, scale: float, budget_total: int,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr,
-    TOKENS: tl.constexpr, HEADS: tl.constexpr, WINDOWS: tl.constexpr,
+    TOKENS: tl.constexpr, HEADS: tl.constexpr, WINDOWS: tl.constexpr, STRIDE: tl.constexpr,
 ) -> None:  # fmt: skip
     """The first pass. One program: a tile's log-sum-exps. `windows` is [all windows, KV_HEADS * DIM]."""
+    PER_BLOCK: tl.constexpr = BLOCK // STRIDE
     _, own, first_entry, occupied, rows, positions, real = locate_tile(table, KV_HEADS, GROUP, TOKENS, HEADS)
     if not occupied or own < budget_total:
         return
@@ -93,50 +95,57 @@ def normaliser(
 class QueryScores(Template):
     """Takes `KVView.gathered_windows`, and returns [tokens, kv_heads, blocks] in float32. The scale must be positive.
 
-    Only the scores that selection reads are specified: those before the local blocks, for tokens that select.
+    Only the scores that selection reads are specified: those before the local blocks, for tokens that select. With
+    `KVView.coarse_windows`, the normalisers are taken from those.
     """
 
     name = "query_scores"
     config = QueryScoresConfig
-    depends_on = (*HEAD_SHAPE, "budget", "tokens", "keys")
+    depends_on = (*HEAD_SHAPE, "budget", "tokens", "keys", "coarse")
 
     def launch(
-        self, config: QueryScoresConfig, q: Tensor, windows: Tensor, batch: Batch, budget: Budget, scale: float
-    ) -> Tensor:
+        self, config: QueryScoresConfig,
+        q: Tensor, windows: Tensor, batch: Batch, budget: Budget, scale: float, coarse: Tensor | None = None,
+    ) -> Tensor:  # fmt: skip
         (_, heads, dim), group = windows.shape, q.shape[1] // windows.shape[1]
-        tile = Tile.of(config.rows, group)
+        tile, lse = Tile.of(config.rows, group), None
         grid = (len(batch.table) * tile.per_block, heads)
-        if config.kernel == "gluon":
-            from nosa_tune.kernel_templates.hopper import tiles
-            from nosa_tune.kernel_templates.selection.hopper_scores import BLOCKS, hopper_scores
-
-            scores = q.new_empty(scores_shape(heads, batch), dtype=torch.float32)
-            by_place_in_block = windows.flatten(1).unflatten(0, (-1, WINDOWS_PER_BLOCK)).transpose(0, 1)
-            hopper_scores[grid](
-                q, tiles(by_place_in_block, [WINDOWS_PER_BLOCK, BLOCKS.value, dim]), scores, batch.table,
-                scale, scores.shape[2], budget.total, budget.local, heads, group, *tile, config.stages,
-                enable_fp_fusion=True, maxnreg=168,  # three programs to a multiprocessor
+        if config.kernel == "triton" or coarse is not None:
+            lse = q.new_empty(q.shape[:2], dtype=torch.float32)
+            keys, stride = (windows, STRIDE_TOKENS) if coarse is None else (coarse, BLOCK_TOKENS)
+            normaliser[grid](
+                q, TensorDescriptor.from_tensor(keys.flatten(1), [config.windows, dim]), lse, batch.table,
+                scale, budget.total, heads, group, dim, *tile, config.windows, stride,
+                num_warps=config.rows // 16, num_stages=config.stages, enable_fp_fusion=True,
             )  # fmt: skip
-            return scores
-        lse = q.new_empty(q.shape[:2], dtype=torch.float32)
-        normaliser[grid](
-            q, TensorDescriptor.from_tensor(windows.flatten(1), [config.windows, dim]), lse, batch.table,
-            scale, budget.total, heads, group, dim, *tile, config.windows,
-            num_warps=config.rows // 16, num_stages=config.stages, enable_fp_fusion=True,
-        )  # fmt: skip
-        return launch_block_scores(
-            q, windows, batch, budget, lse, scale, config.second_blocks, num_stages=config.second_stages
-        )
+        if config.kernel == "triton":
+            return launch_block_scores(
+                q, windows, batch, budget, lse, scale, config.second_blocks, num_stages=config.second_stages
+            )
+        from nosa_tune.kernel_templates.hopper import tiles
+        from nosa_tune.kernel_templates.selection.hopper_scores import BLOCKS, hopper_scores
 
-    def reference(self, q: Tensor, windows: Tensor, batch: Batch, budget: Budget, scale: float) -> Tensor:
-        return reference_scores(q, windows, batch, budget, scale)
+        scores = q.new_empty(scores_shape(heads, batch), dtype=torch.float32)
+        by_place_in_block = windows.flatten(1).unflatten(0, (-1, WINDOWS_PER_BLOCK)).transpose(0, 1)
+        hopper_scores[grid](
+            q, tiles(by_place_in_block, [WINDOWS_PER_BLOCK, BLOCKS.value, dim]), lse, scores, batch.table,
+            scale, scores.shape[2], budget.total, budget.local, heads, group, *tile, config.stages,
+            enable_fp_fusion=True, maxnreg=168,  # three programs to a multiprocessor
+        )  # fmt: skip
+        return scores
+
+    def reference(
+        self, q: Tensor, windows: Tensor, batch: Batch, budget: Budget, scale: float, coarse: Tensor | None = None
+    ) -> Tensor:
+        return reference_scores(q, windows, batch, budget, scale, coarse)
 
     def starting_points(self) -> list[Config]:
         return [QueryScoresConfig(), QueryScoresConfig(kernel="gluon"), QueryScoresConfig(kernel="gluon", stages=4)]
 
     def example(self, workload: Workload, device: torch.device) -> Arguments:
         q, kv, batch = attention_inputs(workload, device)
-        return q, kv.gathered_windows(), batch, workload.budget, logit_scale(workload.head_dim)
+        coarse = kv.coarse_windows() if workload.coarse else None
+        return q, kv.gathered_windows(), batch, workload.budget, logit_scale(workload.head_dim), coarse
 
     def cost(self, workload: Workload) -> Cost:
         return scoring_cost(workload, workload.q_heads)

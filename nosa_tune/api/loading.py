@@ -28,6 +28,7 @@ def load(
     method: str | None = None,
     offload: bool = False,
     budget: Budget | str | None = None,
+    threshold: float | None = None,
     indexer: PathLike | None = None,
     calibration: Sequence[int] | torch.Tensor | None = None,
     rope_theta: float | None = None,
@@ -41,11 +42,12 @@ def load(
     """Loads a hub id, a local folder, or a preset with seeded random weights, such as "nosa-8b" or "tiny".
 
     Args:
-        method: "dense", "sparse", "infinigen", "sparda", or a `Rule` as "module:Class". By default it is what the
-            checkpoint's own code computes: "sparse" for NOSA and for a config with a `sparse_config`, else "dense".
-            With a `budget` it is "sparse".
+        method: "dense", "sparse", "infinigen", "sparda", "adaptive", or a `Rule` as "module:Class". By default it is
+            what the checkpoint's own code computes: "sparse" for NOSA and for a config with a `sparse_config`, else
+            "dense". With a `budget` it is "sparse", and with a `threshold` "adaptive".
         offload: keep K and V in pinned host memory.
         budget: replaces the checkpoint's own.
+        threshold: the share of the best block's weight from which "adaptive" keeps a block.
         indexer: a file with SparDA's projections, if the checkpoint has none.
         calibration: token ids, of which the first 2048 give InfiniGen its basis.
         rope_theta: replaces the config's.
@@ -54,7 +56,8 @@ def load(
         revision: a hub id's branch, tag or commit.
         quantization: "fp8" makes the layers' products faster and their weights smaller, at some loss of accuracy.
     """
-    chosen = None if method is None else parse_method(method)
+    method = "adaptive" if method is None and threshold is not None else method
+    chosen = None if method is None else parse_method(method).with_threshold(threshold)
     source, dtype, device = resolve(model, indexer, rope_theta, revision, quantization, dtype, device)
     given = parse_budget(budget)
     vocab = source.describe(given, open_weights=False)[0].vocab  # a bad config is refused before any download

@@ -46,6 +46,7 @@ class PrefillOutput:
     plan: Plan = field(repr=False)
     random_weights: bool
     quantization: str | None = None
+    density: float = 1.0  # the share of their earlier blocks that the tokens attended to
 
 
 class _Setting(Generic[Value]):
@@ -80,6 +81,7 @@ class Model:
     method = _Setting(lambda engine: engine.method.name)
     offload = _Setting(lambda engine: engine.offload)
     budget = _Setting(lambda engine: engine.budget)
+    threshold = _Setting(lambda engine: engine.method.backend.threshold)
     device = _Setting(lambda engine: engine.device)
     quantization = _Setting(lambda engine: engine.shape.quantization or None)
     dtype = _Setting(lambda engine: engine.dtype)
@@ -105,8 +107,8 @@ class Model:
             held = np.array(contents.lengths)[:, None]
             contents.hold(joined(contents.ids, prompts.sequences))
             self._warn_if_long(max(contents.lengths))
-            logits, plan = self.runner.read(contents, np.where(kept < 0, -1, held + kept))
-        return PrefillOutput(logits, cache, plan, self.random_weights, self.quantization)
+            logits, plan, density = self.runner.read(contents, np.where(kept < 0, -1, held + kept))
+        return PrefillOutput(logits, cache, plan, self.random_weights, self.quantization, density)
 
     def generate(
         self, input_ids: TokenIds | None = None, *, attention_mask: Tensor | None = None, cache: Cache | None = None,
@@ -259,7 +261,8 @@ class Model:
 
     def __repr__(self) -> str:
         note = f", in {self.quantization}" * bool(self.quantization) + f"; {RANDOM_NOTE}" * self.random_weights
-        settings = f"{self.method}, offload={self.offload}, budget {self.budget}"
+        rule = f"budget {self.budget}" if self.threshold is None else f"threshold {self.threshold:g}"
+        settings = f"{self.method}, offload={self.offload}, {rule}"
         return f"<Model {self.name}: {settings}, on {self.device}{note}>"
 
 

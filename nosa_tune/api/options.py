@@ -7,7 +7,7 @@ import torch
 import triton
 
 from nosa_tune.dispatch.kernels import launches_kernels
-from nosa_tune.engine.methods import METHODS, parse_method
+from nosa_tune.engine.methods import PUBLISHED, parse_method
 from nosa_tune.errors import InputError
 from nosa_tune.kernel_templates.linear.scaled import FIRST_ARCH
 from nosa_tune.kernel_templates.selection.budget import Budget
@@ -72,7 +72,13 @@ def default_lengths(device: torch.device) -> list[int]:
 
 
 def table_rows(methods: Sequence[str] | None, offload: bool | None) -> list[Row]:
-    """Every method by default, each with or without offload as is usual for it unless `offload` says."""
-    chosen = METHODS.values() if methods is None else map(parse_method, listed(methods))
+    """The published table's by default, each with or without offload as is usual for it unless `offload` says."""
+    chosen = map(parse_method, PUBLISHED if methods is None else listed(methods))
     rows = ((one.name, usual if offload is None else offload) for one in chosen for usual in one.usual_offloads)
     return list(dict.fromkeys(rows))
+
+
+def check_threshold(threshold: float | None, rows: Sequence[Row]) -> None:
+    """That it is valid, and that one of the rows takes it."""
+    backends = [parse_method(name).backend for name, _ in rows]
+    max(backends, key=lambda backend: backend.threshold is not None).with_threshold(threshold)

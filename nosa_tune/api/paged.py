@@ -8,7 +8,7 @@ from torch import Tensor
 
 from nosa_tune.api.options import parse_dtype
 from nosa_tune.attention import SPARSE
-from nosa_tune.attention.backend import Context, aligned
+from nosa_tune.attention.backend import Backend, Context, aligned
 from nosa_tune.dispatch.dispatcher import Dispatcher
 from nosa_tune.dispatch.kernels import Kernels
 from nosa_tune.kernel_templates.attention.softmax import new_tally
@@ -41,7 +41,9 @@ class PagedKeys:
         if len(k):
             storage.view(0).write(self._batch_from(held).slots, k, v, cis)
 
-    def attend(self, q: Tensor, counts: Sequence[int], budget: Budget, scale: float | None) -> Tensor:
+    def attend(
+        self, q: Tensor, counts: Sequence[int], budget: Budget, scale: float | None, backend: Backend = SPARSE
+    ) -> Tensor:
         """For the packed queries of each sequence's last so many tokens."""
         if not len(q):
             return torch.empty_like(q)
@@ -50,12 +52,13 @@ class PagedKeys:
             q_heads=q.shape[1], kv_heads=layout.kv_heads, head_dim=layout.head_dim, dtype=layout.dtype, budget=budget,
             batch=bucket(len(counts)), queries=bucket(max(counts)), keys=bucket(max(lengths)),
         )  # fmt: skip
-        kernels = Kernels.on(_dispatcher(Gpu.of(device)).plan(workload, SPARSE, False), device)
+        kernels = Kernels.on(_dispatcher(Gpu.of(device)).plan(workload, backend, False), device)
         context = Context(kernels, self._storage.view(0), logit_scale(layout.head_dim, scale), new_tally(device))
-        SPARSE.summarise(context, self._batch_from(self._summarised))
-        self._summarised = lengths
+        if backend.has_windows:
+            backend.summarise(context, self._batch_from(self._summarised))
+            self._summarised = lengths
         batch = self._batch_from([length - count for length, count in zip(lengths, counts, strict=True)])
-        return SPARSE.prefill(context, aligned(q), batch, q.new_empty(q.shape))
+        return backend.prefill(context, aligned(q), batch, q.new_empty(q.shape))
 
     def _batch_from(self, starts: Sequence[int]) -> Batch:
         pieces = map(Piece, self._storage.first_entries, starts, self._storage.lengths)

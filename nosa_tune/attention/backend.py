@@ -10,6 +10,7 @@ from nosa_tune.dispatch.dispatcher import assemble
 from nosa_tune.dispatch.kernels import Kernels
 from nosa_tune.dispatch.plan import Choice
 from nosa_tune.dispatch.schedule import Schedule, ScheduleConfig, Templates
+from nosa_tune.errors import InputError
 from nosa_tune.kernel_templates.attention.softmax import new_tally
 from nosa_tune.kernel_templates.cache.batch import Batch
 from nosa_tune.kernel_templates.cache.view import KVView, logit_scale
@@ -35,10 +36,17 @@ class Backend(ABC):
     name: str
     schedule: Schedule
     selects = True  # whether it has a budget
+    threshold: float | None = None  # or else one of these
+    has_windows = True
 
     @abstractmethod
     def templates(self, workload: Workload, offload: bool, schedule: ScheduleConfig | None) -> Templates:
         """All that a prefill with this schedule launches or, with none, a decode step."""
+
+    def with_threshold(self, threshold: float | None) -> "Backend":
+        if threshold is not None:
+            raise InputError(f"a threshold is for the adaptive method, not for {self.name}")
+        return self
 
     def chunks(self, kernels: Kernels, batch: Batch) -> list[tuple[slice, Batch]]:
         """The parts of a long batch that it takes best at a time, with their rows."""

@@ -61,7 +61,7 @@ class DenseSchedule(Schedule):
 
 
 class DenseBackend(Backend):
-    name, schedule, selects = "dense", DenseSchedule(), False
+    name, schedule, selects, has_windows = "dense", DenseSchedule(), False, False
 
     def templates(self, workload: Workload, offload: bool, schedule: ScheduleConfig | None) -> Templates:
         return (StepDense,) if schedule is None else self.schedule.templates(schedule, workload)

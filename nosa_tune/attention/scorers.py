@@ -49,10 +49,12 @@ class QueryScorer(Scorer):
 
     def for_prefill(self, context: Context) -> Score:
         kernels, windows = context.kernels, context.kv.gathered_windows()
-        return lambda q, span: kernels[QueryScores](q, windows, span, kernels.budget, context.scale)
+        coarse = context.kv.coarse_windows() if kernels.plan.workload.coarse else None
+        return lambda q, span: kernels[QueryScores](q, windows, span, kernels.budget, context.scale, coarse)
 
     def step(self, context: Context, q: Tensor, step: Step) -> Tensor:
-        return context.kernels[StepScores](q, context.kv, step, context.scale, context.kernels.budget.total)
+        kernels, kv, scale, _ = context
+        return kernels[StepScores](q, kv, step, scale, kernels.first_to_select, kernels.plan.workload.coarse)
 
 
 class ForecastScorer(Scorer):

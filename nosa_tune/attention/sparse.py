@@ -1,5 +1,6 @@
 """Sparse attention, from a filled cache to the output: score, select, attend."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache, cached_property, partial
 from typing import Literal, cast
@@ -13,6 +14,7 @@ from nosa_tune.dispatch.kernels import Kernels
 from nosa_tune.dispatch.schedule import Schedule, ScheduleConfig, Templates
 from nosa_tune.kernel_templates.attention.block_tail import BlockTail
 from nosa_tune.kernel_templates.attention.core import Core
+from nosa_tune.kernel_templates.attention.dense import Dense
 from nosa_tune.kernel_templates.attention.mixed import Mixed
 from nosa_tune.kernel_templates.attention.per_token import PerToken, Tail, TokenTail
 from nosa_tune.kernel_templates.attention.reference import Partials
@@ -77,7 +79,11 @@ class SparseBackend(Backend):
         schedule, budget = cast(SparseConfig, kernels.plan.schedule), kernels.budget
         scored = q if forecast is None else forecast
         score, importance = cache(partial(self.scorer.for_prefill, context)), kv.block_importance()
-        for rows, span in batch.split(_span_size(schedule, budget, q[0].nbytes, 4 * kv.heads * batch.blocks)):
+        size = _span_size(schedule, budget, q[0].nbytes, 4 * kv.heads * batch.blocks)
+        for rows, span in _spans(batch, size, kernels.dense_len):
+            if span.pieces[0].start < kernels.dense_len:
+                kernels[Dense](q[rows], kv, span, scale, out[rows], tally)
+                continue
             tails = has_tails(span, budget)
             picks = kernels[Selection](score()(scored[rows], span) if tails else None, importance, span, budget)
             arguments = (q[rows], kv, span, picks, budget, scale)
@@ -96,13 +102,22 @@ class SparseBackend(Backend):
         self.attend(context, q, step, out, self.select(context, self.scorer.step(context, q, step), step))
 
     def select(self, context: Context, scores: Tensor, step: Step) -> Listed:
-        return context.kernels[StepSelection](scores, context.kv, step, context.kernels.budget)
+        return context.kernels[StepSelection](
+            scores, context.kv, step, context.kernels.budget, context.kernels.dense_len
+        )
 
     def attend(
         self, context: Context, q: Tensor, step: Step, out: Tensor,
         listed: Listed, pool: Pool | None = None, slots: Tensor | None = None,
     ) -> None:  # fmt: skip
-        context.kernels[StepAttention](q, context.kv, step, context.scale, out, listed.homes, pool, slots)
+        kernels, kv, scale, _ = context
+        kernels[StepAttention](q, kv, step, scale, out, listed.homes, pool, slots, kernels.dense_len > 0)
+
+
+def _spans(batch: Batch, size: int, dense_len: int) -> Iterator[tuple[slice, Batch]]:
+    for part_rows, part in batch.parted_at(dense_len):
+        for rows, span in part.split(size):
+            yield slice(part_rows.start + rows.start, part_rows.start + rows.stop), span
 
 
 def _span_size(schedule: SparseConfig, budget: Budget, q_bytes: int, score_bytes: int) -> int:
@@ -116,7 +131,7 @@ def _span_size(schedule: SparseConfig, budget: Budget, q_bytes: int, score_bytes
 
 class SparseSchedule(Schedule):
     config = SparseConfig
-    depends_on = (*Schedule.depends_on, "budget")
+    depends_on = (*Schedule.depends_on, "budget", "coarse", "dense_len")
 
     def __init__(self, name: str, backend: SparseBackend) -> None:
         self.name, self.backend = name, backend
@@ -135,6 +150,7 @@ class SparseSchedule(Schedule):
         selecting: Templates = (
             (Compress, *self.backend.scorer.templates("prefill"), Selection) if tails else (Compress, Selection)
         )
+        selecting += (Dense,) * bool(workload.dense_len)
         if algorithm not in TAILS:
             return *selecting, PerToken if algorithm == "per_token" else Mixed
         return (*selecting, TAILS[algorithm], Core) if tails else (*selecting, Core)

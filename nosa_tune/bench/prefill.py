@@ -67,6 +67,7 @@ class Cell(Throughput):
     floor: Amount | None
     redone_tiles: Count | None = None  # computed twice, since their logits overflowed the unshifted softmax
     united_share: Amount | None = None  # of the tiles for which mixed attention chose
+    density: Amount | None = None  # under a threshold
 
     @property
     def table(self) -> tuple[str, str, str, int]:
@@ -96,6 +97,8 @@ def random_ids(vocab: int, batch: int, seqlen: int) -> np.ndarray:
 
 
 def budget_label(model: Model) -> str:
+    if model.threshold is not None:
+        return f"threshold {model.threshold:g}"
     return str(model.budget) if model.engine.method.selects else ""
 
 
@@ -106,6 +109,7 @@ class Bench:
         self.source, self.engine, self.dispatcher, self.strict, self.commit = source, engine, dispatcher, strict, commit
         self._pinned: tuple[tuple[int, int], Storage, float] | None = None
         self._prepared: dict[str, Method] = {}
+        self.threshold: float | None = None  # for the methods that take one
 
     @classmethod
     def load(
@@ -122,7 +126,9 @@ class Bench:
         name, offload = row
         if name not in self._prepared:
             self._prepared[name] = replace(self.engine, method=parse_method(name), budget=budget).prepared().method
-        engine = replace(self.engine, method=self._prepared[name], offload=offload, budget=budget)
+        if (method := self._prepared[name]).backend.threshold is not None:
+            method = method.with_threshold(self.threshold)
+        engine = replace(self.engine, method=method, offload=offload, budget=budget)
         preset = self.source.is_preset
         return Model(
             self.source.name, engine, self.dispatcher, strict=self.strict, random_weights=preset, source=self.source
@@ -139,11 +145,12 @@ class Bench:
             torch.cuda.reset_peak_memory_stats(device)
         model.runner.warm_up(storage, list(ids))
 
-        cache = Cache(storage, model.engine)
-        seconds = round(timed(lambda: model.prefill(ids, cache=cache), device), 4)
-        flops = sum(flops_per_token(shape, model.engine.method, budget, seqlen).values())
+        cache, densities = Cache(storage, model.engine), []
+        seconds = round(timed(lambda: densities.append(model.prefill(ids, cache=cache).density), device), 4)
+        density = None if model.threshold is None else round(densities[0], 4)
+        flops = sum(flops_per_token(shape, model.engine.method, budget, seqlen, density or 1).values())
         tiles = model.runner.overflows
-        mixed = tiles.united_tiles + tiles.tail_tiles
+        mixed = (tiles.united_tiles + tiles.tail_tiles) * model.engine.method.selects
         as_published = self.is_as_published(row, budget) and batch == BATCH
         return Cell(
             tokens_per_second=round(ids.size / seconds, 1),
@@ -155,6 +162,7 @@ class Bench:
             published=published(row, seqlen) if as_published else None,
             redone_tiles=tiles.redone_tiles,
             united_share=round(tiles.united_tiles / mixed, 3) if mixed else None,
+            density=density,
             floor=round(H100_FLOPS / flops) if self.has_floor else None,
             **self.describe(model, plan, batch, seqlen),  # last, since it may run the model again
         )

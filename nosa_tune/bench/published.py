@@ -21,7 +21,9 @@ def published(row: Row, seqlen: int) -> float | None:
     return dict(zip(LENGTHS, TOKENS_PER_SECOND.get(row, ()), strict=False)).get(seqlen)
 
 
-def flops_per_token(shape: Architecture, method: Method, budget: Budget, seqlen: int) -> dict[str, float]:
+def flops_per_token(
+    shape: Architecture, method: Method, budget: Budget, seqlen: int, density: float = 1
+) -> dict[str, float]:
     """The products of all layers, by stage, with one scoring pass. At `H100_FLOPS` they give the floor."""
     q_width, kv_width = shape.q_heads * shape.head_dim, shape.kv_heads * shape.head_dim
     covered = min(seqlen, budget.total * BLOCK_TOKENS) if method.selects else seqlen
@@ -30,7 +32,7 @@ def flops_per_token(shape: Architecture, method: Method, budget: Budget, seqlen:
     multiplies = {
         "gate_up": 2 * shape.hidden * shape.mlp,
         "other products": shape.hidden * (2 * q_width + (2 + method.forecasts) * kv_width + shape.mlp),
-        "core": 2 * (keys - tail) * q_width,
+        "core": 2 * (keys * density - tail) * q_width,
         "tail": 2 * tail * q_width,
         "scoring": windows * (kv_width if method.forecasts else q_width),
     }

@@ -3,7 +3,9 @@
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional as F
@@ -11,6 +13,7 @@ from torch.nn import functional as F
 from nosa_tune.api.model import Model
 
 DEPTHS = (0.1, 0.5, 0.9)  # how far into the text a needle lies
+DECODED = 256  # tokens
 NEEDLE = "\n\nThe secret number is {}. Remember it.\n\n"
 QUESTION, ANSWER = "\n\nWhat is the secret number?", "The secret number is"
 
@@ -28,17 +31,25 @@ class Quality:
     perplexity: float
     kl_divergence: float  # from the baseline's distribution, in nats per token
     top_agreement: float  # the share of positions whose likeliest token is the baseline's
+    density: float
+    decoded_kl_divergence: float | None  # for a method whose steps compute something else than its prefill
     needles: list[Needle]
 
 
 def label_of(model: Model) -> str:
-    """No two budgets share one."""
+    """No two budgets or thresholds share one."""
     budget, parts = model.budget, [model.method]
     if model.engine.method.selects:
         first = f", {budget.init} first" * (budget.init != 1)
         by_query = f", {budget.tail} by query" * model.engine.shape.has_cis
         parts.append(f"{budget.total} blocks ({budget.local} local{first}{by_query})")
+    if model.threshold is not None:
+        parts.append(f"threshold {model.threshold:g}")
     return ", ".join(filter(None, [*parts, model.quantization]))
+
+
+def _divergence(logprobs: Tensor, baseline: Tensor) -> float:
+    return round(F.kl_div(logprobs, baseline, reduction="batchmean", log_target=True).item(), 6)
 
 
 class Examiner:
@@ -49,16 +60,26 @@ class Examiner:
         self._baseline: Tensor | None = None
 
     def examine(self, model: Model) -> Quality:
-        logprobs = model.prefill([self.ids[:-1]], logits_to_keep=self.scored).logits[0].log_softmax(1)
+        logits, density = attrgetter("logits", "density")(model.prefill([self.ids[:-1]], logits_to_keep=self.scored))
+        logprobs = logits[0].log_softmax(1)
         baseline = self._baseline = logprobs if self._baseline is None else self._baseline
         loss = F.nll_loss(logprobs, torch.tensor(self.ids[-self.scored :], device=logprobs.device))
         return Quality(
             label=label_of(model),
             perplexity=round(loss.clamp(max=80).exp().item(), 4),
-            kl_divergence=round(F.kl_div(logprobs, baseline, reduction="batchmean", log_target=True).item(), 6),
+            kl_divergence=_divergence(logprobs, baseline),
             top_agreement=round((logprobs.argmax(1) == baseline.argmax(1)).float().mean().item(), 4),
+            density=round(density, 4),
+            decoded_kl_divergence=self._decoded(model, baseline) if model.engine.method.for_continuations else None,
             needles=[self._needle(model, length, depth) for length in self.needle_lengths for depth in DEPTHS],
         )
+
+    def _decoded(self, model: Model, baseline: Tensor) -> float:
+        """The text's last tokens, as if they were generated after the rest."""
+        count = min(DECODED, self.scored)
+        logits = baseline.new_empty(count + 1, baseline.shape[1])
+        model.runner.predict([np.array(self.ids)], [count], logits.__setitem__)
+        return _divergence(logits[:count].log_softmax(1), baseline[-count:])
 
     def _needle(self, model: Model, length: int, depth: float) -> Needle:
         """The answer is generated, so that decode has a say too."""

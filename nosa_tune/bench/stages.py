@@ -14,6 +14,7 @@ from nosa_tune.bench.prefill import budget_label, random_ids, timed
 from nosa_tune.bench.published import H100_FLOPS, flops_per_token
 from nosa_tune.dispatch.kernels import Kernels
 from nosa_tune.dispatch.plan import Plan
+from nosa_tune.engine.overflow import Watch
 
 REST = "cuBLAS, cuDNN and the rest"
 
@@ -28,6 +29,7 @@ class Stages:
     microseconds_per_token: dict[str, float]
     floors: dict[str, float]  # of the stages that have matrix products, on an H100
     tail_overlap: float | None  # as `Agreement.kept`
+    density: float | None = None  # under a threshold
 
     @property
     def key(self) -> tuple[object, ...]:
@@ -39,7 +41,7 @@ def floors(plan: Plan, flops: dict[str, float]) -> dict[str, float]:
     by_cudnn = getattr(plan.schedule, "attention", None) == "cudnn"
     doers = {
         "gate_up": ["gate_up"],
-        "core": [] if by_cudnn else ["core", "per_token", "mixed", "dense"],
+        "core": [] if by_cudnn else ["core", "per_token", "mixed", "dense", "listed_core"],
         "tail": ["block_tail", "token_tail", "per_token", "mixed"],
         "scoring": ["query_scores", "forecast_scores"],
     }
@@ -72,11 +74,13 @@ def profile(model: Model, seqlen: int, batch: int) -> Stages:
     kernels.functions |= {
         name: watched(name, f) for name, f in kernels.functions.items() if plan.templates[name].stream == "main"
     }
-    seconds = timed(lambda: model.engine.run(kernels, storage, list(ids), last), model.device)
+    watch = Watch(kernels, model.engine.shape.layers, model.device)
+    seconds = timed(lambda: model.engine.run(kernels, storage, list(ids), last, watch), model.device)
+    density = None if model.threshold is None else round(watch.share_kept(), 4)
     spent = {name: 1e3 * sum(a.elapsed_time(b) for a, b in pairs) / seqlen for name, pairs in events.items()}
     spent[REST] = 1e6 * seconds / seqlen - sum(spent.values())
     agreement = Agreement.of(model, ids[0])
-    flops = flops_per_token(model.engine.shape, model.engine.method, model.budget, seqlen)
+    flops = flops_per_token(model.engine.shape, model.engine.method, model.budget, seqlen, density or 1)
     return Stages(
         gpu=plan.gpu.name,
         model=model.name + f" in {model.quantization}" * bool(model.quantization),
@@ -86,4 +90,5 @@ def profile(model: Model, seqlen: int, batch: int) -> Stages:
         microseconds_per_token={name: round(time, 3) for name, time in spent.items()},
         floors=floors(plan, flops) if "H100" in plan.gpu.name and not model.quantization else {},
         tail_overlap=agreement.kept if agreement else None,
+        density=density,
     )

@@ -42,6 +42,8 @@ def run_prefill(model: Model, ids: Any, vocabulary: Vocabulary | None = None) ->
         "method": model.method,
         "offload": model.offload,
         "budget": str(model.budget),
+        "threshold": model.threshold,
+        "density": round(outputs[0].density, 4),
         "quantization": model.quantization,
         "agreement": agreement and asdict(agreement),
         "gpu": plan.gpu.name,

@@ -58,7 +58,11 @@ def by_tpe(recording: Recording, seed: int) -> list[Json]:
 
 
 def by_ours(recording: Recording, seed: int, *, with_facts: bool = True) -> list[Json]:
-    sampler, tried, batch = Sampler(recording.space, seed, recording.gpu.shared_memory), list[Json](), recording.points[:1]
+    sampler, tried, batch = (
+        Sampler(recording.space, seed, recording.gpu.shared_memory),
+        list[Json](),
+        recording.points[:1],
+    )
     while batch:
         for point in batch:
             time, facts = recording.measure(point)

@@ -34,6 +34,8 @@ class Architecture:
     tied: bool
     has_cis: bool  # NOSA's `A` and `delta`; a plain Llama has neither
     window: int | None = None  # a sliding window that covers the trained length. No sequence may be longer.
+    coarse: bool = False  # as in `Workload`
+    dense_len: int = 0
     qkv_bias: bool = False
     qk_norm: bool = False  # an RMSNorm over each head of q and of k
     # muP's factors on the embedding, on each branch that is added to the residual stream, and on the logits.
@@ -118,6 +120,8 @@ class Architecture:
             keys=bucket(cached + queries),
             qk_norm=self.qk_norm,
             quantization=self.quantization,
+            coarse=self.coarse,
+            dense_len=self.dense_len,
         )
 
     def step_workload(self, dtype: torch.dtype, budget: Budget, batch: int, cached: int) -> Workload:
@@ -149,6 +153,16 @@ def stated_budget(config: dict[str, Any], sparse_configs: Sequence[Any], *, has_
         raise CheckpointError("sparse_config must be an object or null")
     merged = {name: value for one in given for name, value in one.items()}
     return budget_from(merged, own or Budget.PAPER, has_cis=has_cis) if given else own or Budget.RELEASE
+
+
+def stated_rule(config: dict[str, Any], sparse_configs: Sequence[Any], *, has_cis: bool) -> dict[str, Any]:
+    """`coarse` and `dense_len`, for a family that has them. A negative length is OpenBMB's way to say none."""
+    if has_cis or (usual := family_of(config).dense_len) is None:
+        return {}
+    *_, length = usual, *(one["dense_len"] for one in sparse_configs if one and one.get("dense_len") is not None)
+    if type(length) is not int or length >= 2**31:
+        raise CheckpointError(f"sparse_config's dense_len must be an integer, not {length!r}")
+    return {"coarse": True, "dense_len": max(length, 0)}
 
 
 def budget_from(sparse_config: dict[str, Any], usual: Budget, *, has_cis: bool) -> Budget:

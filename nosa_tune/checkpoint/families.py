@@ -18,6 +18,7 @@ class Family:
     mup: bool = False
     window_switch: bool = True  # whether `use_sliding_window` has a say
     budget: Budget | None = None  # that it was trained with, if NOSA's are not its own
+    dense_len: int | None = None  # if it has OpenBMB's rule: dense up to here, and then with coarse normalisers
 
 
 _QWEN = {"max_position_embeddings": 32768, "num_key_value_heads": 32}
@@ -28,7 +29,7 @@ FAMILIES = (
     Family("Mistral", _MISTRAL, window_switch=False),
     Family("Qwen2", _QWEN, qkv_bias=True),
     Family("Qwen3", _QWEN | {"head_dim": 128}, qk_norm=True),
-    Family("MiniCPM", {"tie_word_embeddings": True}, mup=True, budget=Budget(total=96, select=63, local=32, init=1)),
+    Family("MiniCPM", {"tie_word_embeddings": True}, mup=True, budget=Budget.parse("96,63,32,1"), dense_len=8192),
 )
 
 

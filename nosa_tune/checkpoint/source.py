@@ -13,7 +13,7 @@ from rich.console import Console
 from rich.progress import track
 from torch import Tensor
 
-from nosa_tune.checkpoint.architecture import Architecture, stated_budget
+from nosa_tune.checkpoint.architecture import Architecture, stated_budget, stated_rule
 from nosa_tune.checkpoint.files import FORECAST_NAMES, read_indexer, read_json, read_weights
 from nosa_tune.checkpoint.hub import HubRepo
 from nosa_tune.checkpoint.quantised import Stored, with_scales
@@ -96,6 +96,7 @@ class Source:
         implied: Any = {} if any(name.endswith(FORECAST_NAMES) for name in names) else None  # SparDA's budget
         sparse_configs = [implied, self.config.get("sparse_config"), self._indexer[1]]
         stated = stated_budget(self.config, sparse_configs, has_cis=shape.has_cis)
+        shape = replace(shape, **stated_rule(self.config, sparse_configs, has_cis=shape.has_cis))
         budget = budget or stated
         return shape, budget if shape.has_cis else budget.by_query_only()
 

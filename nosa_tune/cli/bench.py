@@ -19,6 +19,7 @@ def bench(
     seqlen: common.LengthsFlag = None,
     offload: common.OffloadsFlag = None,
     budget: common.BudgetsFlag = None,
+    threshold: common.ThresholdFlag = None,
     batch: common.BatchFlag = None,
     repeats: Annotated[int, Option(help="Timed runs per cell. A length's cells take turns.")] = 1,
     stages: Annotated[
@@ -41,6 +42,7 @@ def bench(
     from nosa_tune.engine.methods import parse_method
     from nosa_tune.report.document import to_markdown
     from nosa_tune.report.throughput import throughput_parts
+    from nosa_tune.report.words import density_in_words
     from nosa_tune.utils import arguments
 
     source, _, where = checkpoint.resolved()
@@ -54,12 +56,13 @@ def bench(
         raise InputError("--stages is for prefill on a GPU")
     if (pool_blocks is not None and not decode) or (repeats > 1 and (decode or stages)):
         raise InputError("--pool-blocks is for --decode, and --repeats for whole prefills")
+    options.check_threshold(threshold, rows)
     measured = Measured() if out is None else Measured.add_to(out)
     budgets = [source.describe(options.parse_budget(one), open_weights=True)[1] for one in arguments.listed(budget)]
     if pool_blocks is not None:
         arguments.check_count("--pool-blocks", pool_blocks, least=max(one.total for one in budgets))
     runner = checkpoint.bench(rows, budgets[0], strict=strict, commit=commit)
-    cells: dict[str, Cell] = {}
+    runner.threshold, cells = threshold, dict[str, Cell]()
     for length, _, row, in_force in itertools.product(lengths, range(repeats), rows, budgets):
         if not parse_method(row[0]).selects and in_force != budgets[0]:
             continue
@@ -77,7 +80,7 @@ def bench(
             print(f"skipped {label}: {error}", file=sys.stderr)
             continue
         speed = "" if isinstance(result, Stages) else f": {result.tokens_per_second:,.0f} tok/s"
-        print(label + speed, file=sys.stderr)
+        print(label + speed + density_in_words(getattr(result, "density", None)), file=sys.stderr)
         if out is None:
             measured.add(result)
         else:

@@ -16,7 +16,8 @@ PromptFileFlag = Annotated[
     Path | None, Option("--prompt-file", help='UTF-8 text, or .json or .jsonl with "text", "messages" or "input_ids".')
 ]
 MethodsFlag = Annotated[
-    str | None, Option("--method", help="Some of dense,sparse,infinigen,sparda,module:Rule. Default: the four.")
+    str | None,
+    Option("--method", help="Some of dense,sparse,infinigen,sparda,adaptive,module:Rule. Default: the first four."),
 ]
 LengthsFlag = Annotated[
     str | None, Option("--seqlen", help="Such as 32K,64K. Default: 32K to 128K on a GPU, else 512.")
@@ -31,6 +32,9 @@ BudgetsFlag = Annotated[
 ]
 BudgetFlag = Annotated[
     str | None, Option("--budget", help="release, paper or total,select,local,init. Default: the model's.")
+]
+ThresholdFlag = Annotated[
+    float | None, Option("--threshold", help="For adaptive: a block is kept from this share of the best one's weight.")
 ]
 BatchFlag = Annotated[int | None, Option("--batch", help="Sequences per call. Default: 4 on a GPU, else 1.")]
 DecodeFlag = Annotated[bool, Option("--decode", help="The steps that follow a prefill, and not the prefill.")]

@@ -54,10 +54,11 @@ class Loading(Checkpoint):
     """All of `load`'s options."""
 
     method: Annotated[
-        str | None, Option(help="dense, sparse, infinigen, sparda or module:Rule. Default: the model's own.")
+        str | None, Option(help="dense, sparse, infinigen, sparda, adaptive or module:Rule. Default: the model's own.")
     ] = None
     offload: Annotated[bool, Option(help="Keep K and V in pinned host memory.")] = False
     budget: common.BudgetFlag = None
+    threshold: common.ThresholdFlag = None
     strict: common.StrictFlag = False
 
     def load(self) -> "Model":

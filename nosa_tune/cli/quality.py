@@ -1,5 +1,6 @@
 """`nosa-tune quality`."""
 
+import itertools
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -14,8 +15,9 @@ from nosa_tune.errors import InputError
 def quality(
     checkpoint: Checkpoint,
     text: Annotated[Path, Argument(help="UTF-8 text like that which the model is to read.")],
-    method: Annotated[str, Option(help="Some of sparse,infinigen,sparda,module:Rule.")] = "sparse",
+    method: Annotated[str, Option(help="Some of sparse,infinigen,sparda,adaptive,module:Rule.")] = "sparse",
     budget: common.BudgetsFlag = None,
+    threshold: Annotated[list[float] | None, Option(help="For adaptive; may be repeated.")] = None,
     seqlen: Annotated[str | None, Option(help="The tokens of the text to read. Default: all, up to 32K.")] = None,
     scored: Annotated[int, Option(help="How many of the last of them are judged.")] = 2048,
     needles: Annotated[str | None, Option(help="Lengths for needles, or none. Default: half and all.")] = None,
@@ -27,7 +29,7 @@ def quality(
 
     from nosa_tune.api import options
     from nosa_tune.api.options import table_rows
-    from nosa_tune.bench.quality import Examiner
+    from nosa_tune.bench.quality import Examiner, Quality, label_of
     from nosa_tune.checkpoint.vocabulary import Vocabulary
     from nosa_tune.cli.prompt_file import read_text
     from nosa_tune.db.documents import updating, write_document
@@ -39,6 +41,8 @@ def quality(
     source, _, _ = checkpoint.resolved()
     name, formats = source.name, dict.fromkeys(["", source.quantization])
     rows = table_rows(["dense", *(common.comma_list(method) or ())], False)
+    for one in (thresholds := list(dict.fromkeys(arguments.listed(threshold)))):
+        options.check_threshold(one, rows)
     ids = Vocabulary(source).encode_document(read_text(text))
     length = min(len(ids), 32768, source.describe(None, open_weights=False)[0].trained_length)
     length = length if seqlen is None else arguments.parse_length(seqlen)
@@ -46,7 +50,7 @@ def quality(
     lengths = list(map(arguments.parse_length, given))
     if not 2 <= length <= len(ids) or any(one > length for one in lengths):
         raise InputError(f"{text} has {len(ids):,} tokens; --seqlen must be 2 to that, and --needles at most --seqlen")
-    examiner, results = Examiner(ids[:length], arguments.check_count("--scored", scored), lengths), []
+    examiner, results = Examiner(ids[:length], arguments.check_count("--scored", scored), lengths), list[Quality]()
     in_force = (source.describe(options.parse_budget(one), open_weights=True)[1] for one in arguments.listed(budget))
     budgets = list(dict.fromkeys(in_force))
     if out is not None:
@@ -55,10 +59,11 @@ def quality(
 
     for number_format in formats:
         bench = replace(checkpoint, quantization=number_format).bench(rows, budgets[0])
-        for row, chosen in [(rows[0], budgets[0]), *((row, one) for row in rows[1:] for one in budgets)]:
-            results.append(examiner.examine(bench.model(row, chosen)))
-            print(f"{results[-1].label}: perplexity {results[-1].perplexity:.3f}", file=sys.stderr)
-        del bench  # before the next weights are read
+        for row, chosen, bench.threshold in itertools.product(rows, budgets, thresholds):
+            if label_of(model := bench.model(row, chosen)) not in (result.label for result in results):
+                results.append(examiner.examine(model))
+                print(f"{results[-1].label}: perplexity {results[-1].perplexity:.3f}", file=sys.stderr)
+        del bench, model  # before the next weights are read
 
     about = {"model": name, "tokens": length, "scored": examiner.scored, "results": list(map(asdict, results))}
     title = f"{name} over the last {examiner.scored:,} of {length:,} tokens of {text.name}"

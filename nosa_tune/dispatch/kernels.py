@@ -8,7 +8,7 @@ import torch
 import triton
 
 from nosa_tune.dispatch.plan import Plan
-from nosa_tune.kernel_templates.cache.view import blocks_for
+from nosa_tune.kernel_templates.cache.view import BLOCK_TOKENS, blocks_for
 from nosa_tune.kernel_templates.selection.budget import Budget
 
 Inputs = ParamSpec("Inputs")
@@ -35,6 +35,8 @@ class Kernels:
         self.plan, self.budget, blocks = plan, plan.workload.budget, blocks_for(plan.workload.keys)
         if self.budget.total > max(blocks, 1024):  # it only says "everything", and would size the lists of picks
             self.budget = Budget(total=max(blocks, 2), select=1, local=1, init=0)
+        self.dense_len = plan.workload.dense_len
+        self.first_to_select = max(self.budget.total, self.dense_len // BLOCK_TOKENS)  # block
         self.launches, self.steps = launch, plan.workload.phase == "decode"
         self.functions: dict[str, Callable[..., Any]] = {
             name: partial(template.launch, plan.choices[name].config) if launch else template.reference

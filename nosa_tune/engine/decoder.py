@@ -27,7 +27,8 @@ def step_blocks(longest: int, steps: int) -> int:
 
 def pool_slots(engine: Engine, blocks: int, pool_blocks: int | None) -> int:
     """For each layer, sequence and KV head, when the sequences will have at most so many blocks."""
-    return min(pool_blocks or engine.budget.total, blocks) if engine.offload and engine.method.selects else 0
+    wanted = max(pool_blocks or engine.budget.total, blocks_for(engine.shape.dense_len))
+    return min(wanted, blocks) if engine.offload and engine.method.selects else 0
 
 
 class Decoder:

@@ -12,7 +12,7 @@ from nosa_tune.checkpoint.architecture import Architecture
 from nosa_tune.dispatch.kernels import Kernels
 from nosa_tune.engine.memory import Need
 from nosa_tune.engine.methods.method import Method, layout_of
-from nosa_tune.engine.overflow import Overflows, Watch
+from nosa_tune.engine.overflow import Watch
 from nosa_tune.engine.wave import OffloadedWave, Wave, split_into_waves
 from nosa_tune.kernel_templates.cache.batch import upload
 from nosa_tune.kernel_templates.selection.budget import Budget
@@ -59,6 +59,8 @@ class Engine:
         settings = {
             "method": method.name,
             "budget": str(self.budget) if method.selects else None,
+            "threshold": method.backend.threshold,
+            "dense_len": shape.dense_len if method.selects and shape.coarse else None,
             "dtype": dtype_name(self.dtype),
             "quantization": shape.quantization or None,
             "rms_norm_eps": shape.eps,
@@ -68,7 +70,7 @@ class Engine:
             "weights": self.weights.digest(forecasts=method.forecasts),
         }
         frequencies = torch.tensor([rope.attention_factor, *rope.frequencies, *rope.short_frequencies])
-        return Owner(settings, frequencies, shape.vocab, method.selects)
+        return Owner(settings, frequencies, shape.vocab, method.backend.has_windows)
 
     def prepared(self, calibration: np.ndarray | None = None) -> "Engine":
         """Ready to run: with whatever its method works out from the weights."""
@@ -93,33 +95,28 @@ class Engine:
 
     def run(
         self, kernels: Kernels, storage: Storage, sequences: Sequence[np.ndarray], kept: np.ndarray,
-        overflows: Overflows | None = None,
+        watch: Watch | None = None,
     ) -> Tensor:  # fmt: skip
         """As `read`, but returns the logits [batch, kept, vocab], which are 0 where a position is -1."""
         with computing_on(self.device):
             logits = torch.zeros(*kept.shape, self.shape.vocab, device=self.device)
             take = logits.flatten(0, 1).__setitem__
-        self.read(kernels, storage, sequences, kept, take, overflows)
+        self.read(kernels, storage, sequences, kept, take, watch)
         return logits
 
     def read(
         self, kernels: Kernels, storage: Storage, sequences: Sequence[np.ndarray], kept: np.ndarray, take: Take,
-        overflows: Overflows | None = None,
+        watch: Watch | None = None,
     ) -> None:  # fmt: skip
-        """Appends the sequences to the storage, and gives `take` the logits at the `kept` positions, a few at a time.
-
-        With `overflows` it heeds and adds to them, which makes it wait for the GPU.
-        """
+        """Appends the sequences to the storage, and gives `take` the `kept` positions' logits, a few at a time."""
         counts = list(map(len, sequences))
         lengths = [held + count for held, count in zip(storage.lengths, counts, strict=True)]
         with computing_on(self.device):
             storage.reserve(lengths)
-            watch = Watch(kernels, self.shape.layers, self.device, overflows.shifted if overflows else frozenset())
+            watch = watch or Watch(kernels, self.shape.layers, self.device)
             for members in split_into_waves(counts):
                 with (OffloadedWave if self.offload else Wave)(storage, members, counts, watch) as wave:
                     self._read_wave(wave, sequences, kept, take)
-            if overflows:
-                overflows.learn(watch, sum(counts) * self.shape.q_heads)
             if self.offload and self.device.type == "cuda":
                 torch.cuda.current_stream().synchronize()  # the host now holds every layer's K and V
         storage.lengths = lengths
@@ -127,9 +124,10 @@ class Engine:
     def _read_wave(self, wave: Wave, sequences: Sequence[np.ndarray], kept: np.ndarray, take: Take) -> None:
         part, first_rows = slice(wave.sequences.start, wave.sequences.stop), np.array([r.start for r, _ in wave.batch])
         targets = np.flatnonzero(kept[part] >= 0)
-        wanted, sources = np.unique((first_rows[:, None] + kept[part]).flat[targets], return_inverse=True)
+        rows = (first_rows[:, None] + kept[part]).flat[targets]
+        sources = (wanted := self.method.last_rows(wave.batch, np.unique(rows))).searchsorted(rows)
         ids, targets = upload(np.concatenate(sequences[part]), self.device), targets + part.start * kept.shape[1]
         states = forward(self.method.prefill(self.weights, wave, wanted), ids)
         for start in range(0, len(targets), LOGIT_ROWS):
-            source, target = (upload(rows[start : start + LOGIT_ROWS], self.device) for rows in (sources, targets))
+            source, target = (upload(some[start : start + LOGIT_ROWS], self.device) for some in (sources, targets))
             take(target, self.weights.logits(wave.kernels, states[source]).float())

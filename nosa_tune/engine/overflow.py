@@ -29,6 +29,11 @@ class Watch:
         """Its kernels, and the tally that they add to."""
         return self._shifted_kernels if index in self.shifted else self.kernels, self.tallies[index]
 
+    def share_kept(self) -> float:
+        """Of the earlier blocks, under a threshold. It waits for the GPU."""
+        kept, dropped = self.tallies[:, 2:].sum(0).tolist()
+        return kept / (kept + dropped) if dropped else 1.0
+
     @cached_property
     def _shifted_kernels(self) -> Kernels:
         plan = self.kernels.plan

@@ -3,8 +3,10 @@
 import math
 import weakref
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -16,13 +18,15 @@ from nosa_tune.dispatch.kernels import Kernels
 from nosa_tune.dispatch.plan import Plan
 from nosa_tune.engine import warming
 from nosa_tune.engine.decoder import Decoder, pool_slots, step_blocks
-from nosa_tune.engine.engine import LOGIT_ROWS, Engine
+from nosa_tune.engine.engine import LOGIT_ROWS, Engine, Take
 from nosa_tune.engine.memory import Need
-from nosa_tune.engine.overflow import Overflows
+from nosa_tune.engine.methods.method import Method
+from nosa_tune.engine.overflow import Overflows, Watch
 from nosa_tune.engine.request import Ending, Request, Token
 from nosa_tune.engine.sampling import draw_tokens
 from nosa_tune.engine.wave import split_into_waves
 from nosa_tune.kernel_templates.cache.batch import upload
+from nosa_tune.kernel_templates.cache.view import BLOCK_TOKENS
 from nosa_tune.kv_cache.contents import Contents
 from nosa_tune.kv_cache.storage import Storage, with_room
 from nosa_tune.utils.arguments import MAX_LENGTH, check_length
@@ -31,15 +35,21 @@ from nosa_tune.utils.gpu import computing_on
 Rehearsals = dict[object, Callable[[], None]]  # each under what decides its kernels
 
 
+class Reading(NamedTuple):
+    logits: Tensor
+    plan: Plan
+    density: float  # the share of their earlier blocks that the tokens attended to
+
+
 class Runner:
     def __init__(self, engine: Engine, dispatcher: Dispatcher, *, strict: bool) -> None:
         self.engine, self.dispatcher, self.strict, self.overflows = engine, dispatcher, strict, Overflows()
         self._compiled, self.decoders = set[object](), weakref.WeakKeyDictionary[Contents, Decoder]()
 
-    def prefill_plan(self, batch: int, queries: int, cached: int) -> Plan:
+    def prefill_plan(self, batch: int, queries: int, cached: int, method: Method | None = None) -> Plan:
         engine, _ = self.engine, self._checked(queries + cached)
         workload = engine.shape.workload(engine.dtype, engine.budget, batch, queries, cached)
-        return self.dispatcher.plan(workload, engine.method, engine.offload, strict=self.strict)
+        return self.dispatcher.plan(workload, method or engine.method, engine.offload, strict=self.strict)
 
     def decode_plan(self, batch: int, cached: int) -> Plan:
         engine = self.engine
@@ -53,7 +63,7 @@ class Runner:
         self._compiled |= short._compiled
         storage.lengths = [0] * len(sequences)
 
-    def read(self, contents: Contents, positions: np.ndarray, later: Rehearsals | None = None) -> tuple[Tensor, Plan]:
+    def read(self, contents: Contents, positions: np.ndarray, later: Rehearsals | None = None) -> Reading:
         """Brings the storage up to the tokens, and returns the logits at `positions` [batch, kept], or 0 at -1."""
         engine, storage, lengths = self.engine, contents.storage, contents.lengths
         # A last token that the storage has already is read again, for its logits.
@@ -64,13 +74,14 @@ class Runner:
         plan = self.prefill_plan(len(counts), max(counts), max(lengths) - max(counts))
         Need.of_prefill(engine.shape, storage, engine.method.schedule, plan, counts, kept.size).check(engine.device)
         self._make_room(contents, lengths)
-        logits = engine.run(self._prefill_kernels(plan, later), storage, unread, kept, self.overflows)
+        with self._watching(plan, counts, later) as watch:
+            logits = engine.run(watch.kernels, storage, unread, kept, watch)
         if not logits.sum().isfinite():
             raise engine.weights.not_finite()
         if (is_last := positions == np.array(lengths)[:, None] - 1).any(1).all():
             with computing_on(engine.device):
                 contents.logits = logits[list(range(len(lengths))), is_last.argmax(1).tolist()]
-        return logits, plan
+        return Reading(logits, plan, self._density(watch, starts, lengths))
 
     def generate(self, contents: Contents, request: Request, streams: Sequence[TextStream | None]) -> Iterator[Token]:
         """However it ends, the contents then hold the tokens that it has given."""
@@ -112,30 +123,47 @@ class Runner:
         return [one for wave in waves for one in self._score(sequences[wave], scored[wave])]
 
     def _score(self, sequences: Sequence[np.ndarray], scored: Sequence[int]) -> list[tuple[Tensor, Tensor]]:
-        engine, inputs = self.engine, [ids[: max(len(ids) - 1, 1)] for ids in sequences]
-        kept, targets = np.full((2, len(inputs), max(*scored, 1)), -1)
-        for index, (ids, count) in enumerate(zip(sequences, scored, strict=True)):
-            kept[index, :count] = np.arange(len(ids) - count, len(ids)) - 1
-            targets[index, :count] = ids[len(ids) - count :]
-        kept[:, 0] = kept[:, 0].clip(min=0)  # even a sequence with nothing to score needs a row in the last layer
-        counts, storage = list(map(len, inputs)), engine.new_storage([0] * len(inputs))
-        plan = self.prefill_plan(len(counts), max(counts), 0)
-        Need.of_prefill(engine.shape, storage, engine.method.schedule, plan, counts, 3 * LOGIT_ROWS).check(
-            engine.device
-        )
+        engine, targets = self.engine, np.zeros((len(sequences), max(scored) + 1), np.int64)
+        for row, ids, count in zip(targets, sequences, scored, strict=True):
+            row[:count] = ids[len(ids) - count :]
         with computing_on(engine.device):
-            wanted = upload(targets.clip(min=0).ravel(), engine.device)
+            wanted = upload(targets.ravel(), engine.device)
             logprobs, likeliest = (torch.zeros_like(wanted, dtype=kind) for kind in (torch.float32, torch.bool))
 
         def note(rows: Tensor, logits: Tensor) -> None:
             logprobs[rows] = logits.gather(1, wanted[rows, None])[:, 0] - logits.logsumexp(1)
             likeliest[rows] = logits.argmax(1) == wanted[rows]
 
-        engine.read(self._prefill_kernels(plan), storage, inputs, kept, note, self.overflows)
+        self.predict(sequences, scored, note)
         if not logprobs.isfinite().all():
             raise engine.weights.not_finite()
-        rows = zip(logprobs.view(kept.shape), likeliest.view(kept.shape), scored, strict=True)
+        rows = zip(logprobs.view(targets.shape), likeliest.view(targets.shape), scored, strict=True)
         return [(ours[:count], top[:count]) for ours, top, count in rows]
+
+    def predict(self, sequences: Sequence[np.ndarray], counts: Sequence[int], take: Take) -> None:
+        """Gives `take` the logits for each sequence's last so many tokens, none of which has a say in its own.
+
+        Its indices are into [batch, most + 1]. The last column is spare: every sequence needs a row in the last layer.
+        """
+        engine, lengths = self.engine, np.array(list(map(len, sequences)))
+        contexts, nth = lengths - counts, np.arange(max(counts) + 1)
+        positions = np.where(nth < np.array(counts)[:, None], contexts[:, None] - 1 + nth, -1)
+        passes = [(engine, np.maximum(lengths - 1, 1))]
+        if then := engine.method.for_continuations:
+            passes = [(engine, contexts), (replace(engine, method=then), passes[0][1])]
+        storage = engine.new_storage([0] * len(sequences))
+        for reader, stops in passes:
+            storage.rewind((stops - 1).tolist(), stops.tolist())
+            starts = np.array(storage.lengths)
+            unread = [ids[start:stop] for ids, start, stop in zip(sequences, starts, stops, strict=True)]
+            kept, sizes = np.where(positions < stops[:, None], positions - starts[:, None], -1), list(map(len, unread))
+            kept[:, -1], positions = 0, np.where(kept < 0, positions, -1)
+            plan = self.prefill_plan(len(sizes), max(sizes), int(stops.max()) - max(sizes), reader.method)
+            Need.of_prefill(engine.shape, storage, reader.method.schedule, plan, sizes, 3 * LOGIT_ROWS).check(
+                engine.device
+            )
+            with self._watching(plan, sizes, method=reader.method) as watch:
+                reader.read(watch.kernels, storage, unread, kept, take, watch)
 
     def _prepare_steps(self, contents: Contents, request: Request) -> tuple[Callable[[], Decoder], Rehearsals]:
         """Plans and makes room for the steps, so that neither can fail after a long prefill."""
@@ -166,7 +194,7 @@ class Runner:
             return contents.logits
         storage.rewind(before_last := [length - 1 for length in lengths], lengths)
         if not (all(before_last) and storage.lengths == before_last and self.engine.method.steps_equal_prefill):
-            return self.read(contents, np.array(lengths)[:, None] - 1, rehearsal)[0][:, 0]
+            return self.read(contents, np.array(lengths)[:, None] - 1, rehearsal).logits[:, 0]
         with computing_on(device):
             logits = start_decoder()(upload(np.array([ids[-1] for ids in contents.ids]), device))
         storage.lengths = lengths
@@ -185,11 +213,27 @@ class Runner:
         elif more_bytes:
             Need(cache=more_bytes).check(storage.device)
 
-    def _prefill_kernels(self, plan: Plan, later: Rehearsals | None = None) -> Kernels:
-        """Compiled on first use, side by side with any that will be needed `later`."""
-        kernels = Kernels.on(plan, self.engine.device)
-        self._compile({str(plan): partial(warming.rehearse_prefill, self.engine, kernels)} | (later or {}))
-        return kernels
+    @contextmanager
+    def _watching(
+        self, plan: Plan, counts: Sequence[int], later: Rehearsals | None = None, method: Method | None = None
+    ) -> Iterator[Watch]:
+        """A prefill's kernels, compiled on first use, side by side with any that will be needed `later`."""
+        engine = replace(self.engine, method=method or self.engine.method)
+        kernels = Kernels.on(plan, engine.device)
+        self._compile({str(plan): partial(warming.rehearse_prefill, engine, kernels)} | (later or {}))
+        with computing_on(engine.device):
+            watch = Watch(kernels, engine.shape.layers, engine.device, self.overflows.shifted)
+        yield watch
+        self.overflows.learn(watch, sum(counts) * engine.shape.q_heads)
+
+    def _density(self, watch: Watch, starts: Sequence[int], stops: Sequence[int]) -> float:
+        if not self.engine.method.selects:
+            return watch.share_kept()
+        positions = np.concatenate(list(map(np.arange, starts, stops)))
+        earlier = positions // BLOCK_TOKENS
+        kernels = watch.kernels
+        attended = np.where(positions < kernels.dense_len, earlier, earlier.clip(max=kernels.budget.total - 1))
+        return float(attended.sum() / earlier.sum()) if earlier.any() else 1.0
 
     def _compile(self, rehearsals: Rehearsals) -> None:
         if self.engine.device.type == "cuda" and (new := [key for key in rehearsals if key not in self._compiled]):

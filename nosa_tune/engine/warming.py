@@ -17,7 +17,7 @@ from nosa_tune.dispatch.kernels import Kernels
 from nosa_tune.engine.decoder import Decoder
 from nosa_tune.engine.engine import Engine
 from nosa_tune.kernel_templates.cache.address import Strided
-from nosa_tune.kernel_templates.cache.view import BLOCK_TOKENS
+from nosa_tune.kernel_templates.cache.view import BLOCK_TOKENS, blocks_for
 from nosa_tune.models.forward import forward
 from nosa_tune.utils import host
 from nosa_tune.utils.gpu import computing_on
@@ -68,12 +68,19 @@ def _compile(compile_kernel: partial[Any], device: torch.device) -> None:
 
 
 def rehearse_prefill(engine: Engine, kernels: Kernels) -> None:
-    """One block past the budget launches all that any prefill does, and two layers all that any model does."""
+    """Two layers launch all that any model does."""
     engine = _two_layers(engine)
-    held = min(kernels.budget.total * BLOCK_TOKENS, max(kernels.plan.workload.keys - BLOCK_TOKENS, 0))
-    storage = engine.new_storage([held + BLOCK_TOKENS])
+    held, count = rehearsed_tokens(kernels)
+    storage = engine.new_storage([held + count])
     storage.lengths = [held]
-    engine.run(kernels, storage, [np.zeros(BLOCK_TOKENS, np.int64)], np.full((1, 1), BLOCK_TOKENS - 1))
+    engine.run(kernels, storage, [np.zeros(count, np.int64)], np.full((1, 1), count - 1))
+
+
+def rehearsed_tokens(kernels: Kernels) -> tuple[int, int]:
+    """A first position and a count that launch all that any prefill does: the blocks on both sides of selection."""
+    last = min(kernels.first_to_select, blocks_for(kernels.plan.workload.keys) - 1)
+    first = max(min(last, blocks_for(kernels.dense_len) - 1), 0) if kernels.dense_len else last
+    return first * BLOCK_TOKENS, (last + 1 - first) * BLOCK_TOKENS
 
 
 def rehearse_step(engine: Engine, kernels: Kernels, batch: int, blocks: int, pool_blocks: int | None) -> None:

@@ -15,6 +15,8 @@ from torch.utils._pytree import tree_leaves
 
 from nosa_tune.api.options import parse_budget
 from nosa_tune.api.paged import PagedKeys
+from nosa_tune.attention import ADAPTIVE, DENSE, SPARSE
+from nosa_tune.attention.backend import Backend
 from nosa_tune.checkpoint.architecture import HEAD_DIMS
 from nosa_tune.errors import InputError
 from nosa_tune.kernel_templates.selection.budget import Budget
@@ -32,12 +34,21 @@ _REFUSED = {
 }
 
 
-def register_transformers(*, budget: Budget | str | None = None) -> None:
-    """Makes `attn_implementation="nosa_tune"` known to transformers. Every free pick is by query score."""
+def register_transformers(
+    *, method: str | None = None, budget: Budget | str | None = None, threshold: float | None = None
+) -> None:
+    """Makes `attn_implementation="nosa_tune"` known to transformers.
+
+    The method is "sparse", with every free pick by query score, or "adaptive", which a threshold implies.
+    """
     from transformers import AttentionInterface, AttentionMaskInterface
 
+    name = ("sparse" if threshold is None else "adaptive") if method is None else str(method).strip().lower()
+    if (backend := {"sparse": SPARSE, "adaptive": ADAPTIVE}.get(name)) is None:
+        raise InputError(f"in transformers, the method must be sparse or adaptive, not {method!r}")
     in_force = (parse_budget(budget) or Budget.RELEASE).by_query_only()
-    AttentionInterface.register(NAME, torch.compiler.disable(partial(_attend, in_force)))
+    attend = partial(_attend, backend.with_threshold(threshold), in_force)
+    AttentionInterface.register(NAME, torch.compiler.disable(attend))
     AttentionMaskInterface.register(NAME, torch.compiler.disable(_mask))
     _refuse_families_that_attend_by_themselves()
 
@@ -135,8 +146,8 @@ _watchers = weakref.WeakKeyDictionary[torch.nn.Module, _Watcher]()
 
 
 def _attend(
-    budget: Budget, module: torch.nn.Module, q: Tensor, k: Tensor, v: Tensor, attention_mask: Tensor | None,
-    scaling: float | None = None, dropout: float = 0.0, **options: Any,
+    backend: Backend, budget: Budget, module: torch.nn.Module, q: Tensor, k: Tensor, v: Tensor,
+    attention_mask: Tensor | None, scaling: float | None = None, dropout: float = 0.0, **options: Any,
 ) -> tuple[Tensor, None]:  # fmt: skip
     """q, k and v are [batch, heads, length, head_dim], and the result [batch, length, heads, head_dim]."""
     _refuse_unsupported(module, q, k, v, attention_mask, dropout, options)
@@ -151,11 +162,12 @@ def _attend(
     continues = paged is not None and np.array_equal(paged.real, real[:, :first_query])
     keys, first_key = (paged.keys, first_query) if paged and continues else (PagedKeys(len(q), k), 0)
 
+    backend = DENSE if q.shape[1] == 1 and not backend.selects else backend  # a step of adaptive
     with computing_on(q.device):
         new, asked = real[:, first_key:], real[:, first_query:]
         k, v = (_packed(x[:, first_key : real.shape[1]], new) for x in (k, v))
         keys.append(k, v, None, new.sum(1).tolist())
-        out = keys.attend(_packed(q, asked), asked.sum(1).tolist(), budget, scaling)
+        out = keys.attend(_packed(q, asked), asked.sum(1).tolist(), budget, scaling, backend)
         if not asked.all():
             out = q.new_zeros(q.shape).index_put_(tuple(map(torch.from_numpy, asked.nonzero())), out)
     if layer is not None and first_query:  # a prefill keeps no copy, in case no step follows

@@ -21,7 +21,7 @@ from nosa_tune.utils.tensor_file import Damaged, Lazy, read_metadata, read_tenso
 FORMAT = 2  # the first has no checksums
 _SUMMARIES = "windows", "importance"
 HEADER = "nosa_tune_cache"  # in the metadata
-_OPTIONS = ("method", "budget", "dtype", "quantization")  # of `load`, among the settings
+_OPTIONS = ("method", "budget", "threshold", "dtype", "quantization")  # of `load`, among the settings
 
 
 class Owner(NamedTuple):
@@ -30,7 +30,7 @@ class Owner(NamedTuple):
     settings: dict[str, Any]
     rope: Tensor  # the factor and the frequencies
     vocab: int
-    selects: bool  # otherwise it keeps no windows
+    has_windows: bool
 
 
 def _parts(storage: Storage) -> Iterator[tuple[str, Part, int, Tensor]]:
@@ -79,7 +79,7 @@ def write_cache(path: Path, contents: Contents, owner: Owner, notes: Mapping[str
     small |= {"rope": owner.rope} | ({} if contents.logits is None else {"logits": contents.logits})
     tensors = {name: Lazy(tensor, tensor.cpu) for name, tensor in small.items()}
     for name, part, length, tensor in _parts(storage):
-        if owner.selects or not name.endswith(_SUMMARIES):
+        if owner.has_windows or not name.endswith(_SUMMARIES):
             tensors[name] = Lazy(tensor, partial(_cleaned, part, length, tensor))
     header = {"format": FORMAT, "read": storage.lengths, "settings": owner.settings}
     with replacing(path, private=True) as draft:
@@ -124,7 +124,7 @@ def read_cache(path: Path, owner: Owner, new_storage: Callable[[list[int]], Stor
     try:
         stored = read_tensors(path, needs_checksums=header.format > 1)
         for name, ours in owner.settings.items():
-            if (theirs := header.settings.get(name)) != ours:
+            if (theirs := header.settings.get(name)) != ours and (name != "dense_len" or name in header.settings):
                 remedy = f'; load the model with {name}="{theirs}", or --{name} {theirs}'
                 cause = f"the cache {path} differs from this model in its {name}: {theirs}, not {ours}"
                 raise InputError(cause + remedy * (name in _OPTIONS and bool(theirs)))
@@ -145,13 +145,15 @@ def _contents(
         if one.ndim != 1 or read not in range(len(one) + 1) or ((one < 0) | (one >= owner.vocab)).any():
             raise ValueError("its tokens do not fit its lengths or the vocabulary")
     storage = new_storage([with_room(len(one)) for one in ids])
-    if header.format == 1 and storage.layout.short_length:  # its keys may have the wrong ones of longrope's factors
+    # Keys from an earlier release may have the wrong ones of longrope's factors, or come from before MiniCPM's rule.
+    other_rule = header.settings.get("dense_len") != owner.settings["dense_len"]
+    if other_rule or (header.format == 1 and storage.layout.short_length):
         return Contents(ids, storage)
     rope = owner.rope
     if stored["rope"].shape != rope.shape or not torch.allclose(stored["rope"], rope, rtol=1e-5, atol=0):
         raise InputError(f"the cache {path} differs from this model in its RoPE settings, such as rope_theta")
     storage.lengths = header.read
-    parts = {name: tensor for name, *_, tensor in _parts(storage) if owner.selects or not name.endswith(_SUMMARIES)}
+    parts = {name: tensor for name, *_, tensor in _parts(storage) if owner.has_windows or not name.endswith(_SUMMARIES)}
     if "logits" in stored:
         parts["logits"] = torch.empty(len(ids), owner.vocab, device=storage.device)
     for name, part in parts.items():

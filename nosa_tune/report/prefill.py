@@ -18,6 +18,8 @@ def print_prefill(result: dict[str, Any]) -> None:
         print(f"prompt {index}, {count:,} tokens, next: {', '.join(shown)}")
     if result["agreement"]:
         print(f"picks: {Agreement(**result['agreement'])}")
+    if result["threshold"] is not None:
+        print(f"density: {result['density']:.1%} at a threshold of {result['threshold']:g}")
     stale = ", stale" * any(choice["stale"] for choice in result["plan"].values())
     print(
         f"{result['tokens_per_second']:,.0f} tok/s in {result['seconds']:.2f} s; plan: {result['plan_source']}{stale}"

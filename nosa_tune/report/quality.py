@@ -7,12 +7,15 @@ from nosa_tune.report.document import Heading, Part, Plot, Table
 from nosa_tune.utils.arguments import format_length
 
 
+def _row(one: Quality) -> list[str]:
+    divergences = ("" if kl is None else f"{kl:.4f}" for kl in (one.kl_divergence, one.decoded_kl_divergence))
+    return [one.label, f"{one.density:.0%}", f"{one.perplexity:.3f}", *divergences, f"{one.top_agreement:.1%}"]
+
+
 def quality_parts(title: str, results: Sequence[Quality], *, with_plots: bool) -> Iterator[Part]:
     yield Heading(title, 1)
-    rows = [
-        [one.label, f"{one.perplexity:.3f}", f"{one.kl_divergence:.4f}", f"{one.top_agreement:.1%}"] for one in results
-    ]
-    yield Table(["", "perplexity", "KL divergence", "same top token"], rows)
+    header = ["", "density", "perplexity", "KL divergence", "the same, decoded after it", "same top token"]
+    yield Table(header, list(map(_row, results))).without_empty_columns()
     if results[0].needles:
         yield Heading("Needles found")
         yield "A number is hidden at some depth in the text, and the model is asked for it at the end."

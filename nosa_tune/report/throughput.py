@@ -10,7 +10,7 @@ from nosa_tune.bench.results import Measured
 from nosa_tune.bench.stages import Stages
 from nosa_tune.checkpoint.source import RANDOM_NOTE
 from nosa_tune.report.document import Heading, Part, Plot, Table
-from nosa_tune.report.words import budget_in_words, method_in_words, stages_in_words
+from nosa_tune.report.words import budget_in_words, density_in_words, method_in_words, stages_in_words
 from nosa_tune.utils.arguments import format_length
 
 METHOD = (
@@ -43,7 +43,7 @@ def throughput_parts(measured: Measured, *, with_plots: bool) -> Iterator[Part]:
         yield Heading("Tokens per second")
         if with_plots:
             yield Plot(f"throughput{index or ''}.svg", "Tokens per second, by length", plots.throughput(cells))
-        yield _grid(cells, lambda cell: f"{cell.tokens_per_second:,.0f}")
+        yield _grid(cells, lambda cell: f"{cell.tokens_per_second:,.0f}{density_in_words(cell.density)}")
         for title, describe in _DETAILS.items():
             if shown := [cell for cell in cells if describe(cell)]:
                 yield from (Heading(title), _grid(shown, describe))

@@ -23,4 +23,10 @@ def budget_in_words(text: str) -> str:
 
 
 def stages_in_words(one: Stages) -> str:
-    return ", ".join(filter(None, [f"{one.method} at {format_length(one.seqlen)}", budget_in_words(one.budget)]))
+    parts = f"{one.method} at {format_length(one.seqlen)}", budget_in_words(one.budget)
+    return ", ".join(filter(None, parts)) + density_in_words(one.density)
+
+
+def density_in_words(density: float | None) -> str:
+    """A figure under a threshold means nothing without it."""
+    return "" if density is None else f" (density {density:.0%})"

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from nosa_tune.db.records import Json
 from nosa_tune.search.core.surrogate import Array, Process
@@ -40,7 +41,7 @@ class Forecast(NamedTuple):
             forecast(lambda one: one["occupancy"] + 1, 0.5 * warps),
         )
 
-    def is_hopeless(self, best: Json, most_shared: int) -> Array:
+    def is_hopeless(self, best: Json, most_shared: int) -> NDArray[np.bool_]:
         """Beside the facts of the fastest so far. Those that spill badly also take the longest to compile."""
         spills = self.registers > np.log2(max(SPILLING, 1.5 * _wanted(best)))
         return spills | (self.shared > np.log2(1.1 * most_shared))

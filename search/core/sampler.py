@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nosa_tune.db.records import Json
-from nosa_tune.search.core.surrogate import Process, columns
 from nosa_tune.search.core.forecast import Forecast
+from nosa_tune.search.core.surrogate import Process, columns
 from nosa_tune.utils.space import SMALL, Space
 
 CURIOSITY = 1.0

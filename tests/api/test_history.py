@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 import nosa_tune
 from nosa_tune.engine.engine import Engine
-from nosa_tune.engine.methods import METHODS, infinigen
+from nosa_tune.engine.methods import PUBLISHED, infinigen
 from tests.support import peers
 from tests.support.kernels import ON_GPU
 from tests.support.models import assert_same_logits, prompt, tiny
@@ -33,7 +33,7 @@ def three_layers(tmp_path_factory):
 
 @pytest.mark.slow
 @pytest.mark.skipif(ON_GPU, reason="in bfloat16, rounding can change the likeliest of random logits")
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", PUBLISHED)
 @settings(max_examples=10)
 @given(offload=st.booleans(), events=st.lists(EVENT, min_size=2, max_size=5))
 @example(offload=True, events=[("prefill", (17, 330)), ("prefill", (330, 17)), ("generate", (7, 7))])

@@ -16,7 +16,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import nosa_tune
 from nosa_tune.dispatch.dispatcher import assemble
 from nosa_tune.dispatch.kernels import Kernels
-from nosa_tune.engine.overflow import Overflows
+from nosa_tune.engine.overflow import Watch
 from tests.support import peers
 from tests.support.kernels import DEVICE, FAST, GPU, MIXED, chooser
 
@@ -73,9 +73,11 @@ def worst_errors(ids, folder, method, layers, dtype):
     want = dense_logits(theirs, ids) if method == "dense" else peers.sparse_logits(theirs, ids, model.budget)
     errors = []
     for label, plan in plans_of(model).items():
-        storage, everywhere, tiles = model.engine.new_storage([LENGTH]), np.arange(LENGTH)[None], Overflows()
-        got = model.engine.run(Kernels(plan, launch=True), storage, [np.array(ids)], everywhere, tiles)[0]
-        assert label != "mixed" or tiles.united_tiles > tiles.tail_tiles
+        storage, everywhere = model.engine.new_storage([LENGTH]), np.arange(LENGTH)[None]
+        watch = Watch(Kernels(plan, launch=True), layers, model.device)
+        got = model.engine.run(watch.kernels, storage, [np.array(ids)], everywhere, watch)[0]
+        united, apart = watch.tallies[:, 2:].sum(0)
+        assert label != "mixed" or united > apart
         errors.append(median_and_99th(f"{layers} layers, {dtype}, {method}, {label} ({plan.source})", got, want))
     return np.max(errors, axis=0)
 

@@ -29,7 +29,7 @@ ENVIRONMENT = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", "GLOO_SO
 ENVIRONMENT |= {"HF_HUB_OFFLINE": "1", "VLLM_USE_FLASHINFER_SAMPLER": "0"}
 MINICPM = {"architectures": ["MiniCPMForCausalLM"], "rope_scaling": None, "tie_word_embeddings": False}
 MINICPM |= {"scale_emb": 1.5, "scale_depth": 1.4, "dim_model_base": 320}
-MINICPM["sparse_config"] = {"topk": 8, "window_size": 192, "init_blocks": 1, "dense_len": -1}
+MINICPM["sparse_config"] = {"topk": 8, "window_size": 192, "init_blocks": 1, "dense_len": 900}
 TOLERANCE = 0.06  # the golden test's: rounding flips near-tied picks
 
 

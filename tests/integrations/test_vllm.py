@@ -46,7 +46,7 @@ def call():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("method", "layout"), [("sparse", 0), ("dense", 1)])
+@pytest.mark.parametrize(("method", "layout"), [("sparse", 0), ("dense", 1), ("adaptive", 0)])
 def test_shuffled_shared_mixed_padded_and_reused_blocks_equal_the_oracle(call, tmp_path, method, layout):
     errors = call("errors_against_the_oracle", checkpoints.write(tmp_path, **LLAMA), method, layout)
     assert len(errors) == 12

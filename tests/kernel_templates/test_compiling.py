@@ -83,11 +83,21 @@ def test_every_default_compiles_fits_shared_memory_and_waits_if_it_overlaps(comp
             assert all(kernel["overlaps"] == (arch >= 90) for kernel in kernels), name
 
 
-@pytest.mark.parametrize("name", ["core", "dense", "block_tail", "query_scores", "gate_up", "mixed", "fp8_down"])
+@pytest.mark.parametrize(
+    "name", ["core", "dense", "listed_core", "block_tail", "query_scores", "gate_up", "mixed", "fp8_down"]
+)
 def test_the_fast_algorithms_use_wgmma_and_invalidate_every_barrier(compiler, name):
     kernels = compiler.call(300, describe, name, TEMPLATES[name].starting_points()[1], 90)
     assert any(kernel["wgmma.mma_async"] for kernel in kernels)
     assert all(kernel["mbarrier.init"] <= kernel["mbarrier.inval"] for kernel in kernels)
+
+
+def test_coarse_normalisers_take_the_gluon_kernels_first_pass_away(compiler):
+    config = TEMPLATES["query_scores"].config(kernel="gluon")
+    [exact], (_, coarse) = (
+        compiler.call(300, describe, "query_scores", config, 90, replace(NOSA, coarse=one)) for one in (False, True)
+    )
+    assert 0 < coarse["wgmma.mma_async"] < exact["wgmma.mma_async"] / 2
 
 
 def unfused_kernels():
@@ -135,6 +145,7 @@ def compile_step(method, offload, changes):
     ("method", "changes", "scoring"),
     [
         ("sparda", {}, "_step_forecast"),
+        ("sparse", {"has_cis": False, "coarse": True, "dense_len": 500}, "_logits"),
         (
             "infinigen",
             {"q_heads": 9, "kv_heads": 3, "has_cis": False, "qk_norm": True, "qkv_bias": True},

@@ -12,7 +12,7 @@ from torch.nn import functional as F
 import nosa_tune
 from nosa_tune import Budget, CheckpointError
 from nosa_tune.dispatch.dispatcher import Dispatcher
-from nosa_tune.engine.methods import METHODS
+from nosa_tune.engine.methods import METHODS, PUBLISHED
 from nosa_tune.kernel_templates.linear.scaled import E4M3, Scaled
 from nosa_tune.search.core.checking import relative_error
 from nosa_tune.search.plans.layers import logits_error
@@ -52,7 +52,7 @@ def test_each_family_rounds_just_the_four_products(tmp_path, family):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", PUBLISHED)
 @pytest.mark.parametrize("family", ["qwen2", "qwen3", "minicpm"])
 def test_each_method_in_prefill_and_decode(tmp_path, family, method):
     theirs, projections = peers.seeded(family, tmp_path)

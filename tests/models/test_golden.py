@@ -6,7 +6,7 @@ import torch
 import nosa_tune
 from nosa_tune.dispatch.dispatcher import assemble
 from nosa_tune.dispatch.kernels import Kernels
-from nosa_tune.engine.overflow import Overflows
+from nosa_tune.engine.overflow import Watch
 from nosa_tune.search.plans.layers import logits_error
 from tests.support.golden import LOGITS
 from tests.support.kernels import GPU, MIXED, chooser
@@ -51,8 +51,9 @@ def test_infinigen_and_offload_give_the_very_logits_of_sparse(golden_folder, cas
 def test_mixed_attention_matches_upstream(golden_folder, case):
     model = nosa_tune.load(golden_folder, budget=",".join(map(str, LOGITS[f"{case}_budget"])))
     ids, positions = (LOGITS[f"{case}_{part}"].astype("int64")[None] for part in ("ids", "positions"))
-    work, tiles = model.plan(ids.size).workload, Overflows()
+    work = model.plan(ids.size).workload
     kernels = Kernels(assemble(work, GPU, model.engine.method, False, chooser(work, MIXED)), launch=True)
-    logits = model.engine.run(kernels, model.engine.new_storage([ids.size]), list(ids), positions, tiles)
-    assert min(tiles.united_tiles, tiles.tail_tiles) > 0
+    watch = Watch(kernels, model.engine.shape.layers, model.device)
+    logits = model.engine.run(kernels, model.engine.new_storage([ids.size]), list(ids), positions, watch)
+    assert watch.tallies[:, 2:].sum(0).all()
     assert error(logits[0].cpu(), case, "sparse") < 0.06

@@ -27,14 +27,23 @@ def _blocks(k: Tensor) -> int:
     return -(-len(k) // BLOCK)
 
 
-def query_scores(q: Tensor, k: Tensor, rows: Tensor) -> Tensor:
-    """Sparse and InfiniGen: each head's softmax over past windows, summed over the group. [Hkv, R, B]"""
+def query_scores(q: Tensor, k: Tensor, rows: Tensor, coarse: bool = False) -> Tensor:
+    """Sparse and InfiniGen: each head's softmax over past windows, summed over the group. [Hkv, R, B]
+
+    MiniCPM's `coarse` normaliser is over the complete 128-token windows, one every 64 tokens.
+    """
     keys = compress(k)
     grouped = q.unflatten(1, (k.shape[1], -1))
     logits = torch.einsum("rghd,cgd->grhc", grouped, keys) * q.shape[-1] ** -0.5
     last_token = torch.arange(len(keys), device=q.device) * STRIDE + WINDOW - 1
     unseen = last_token > rows[:, None]
     weights = logits.masked_fill(unseen[:, None], -torch.inf).softmax(-1).nan_to_num(0.0)
+    if coarse and len(k) >= 2 * BLOCK:
+        means = k.unfold(0, 2 * BLOCK, BLOCK).mean(-1)
+        complete = torch.arange(len(means), device=q.device) * BLOCK + 2 * BLOCK - 1 <= rows[:, None]
+        rough = torch.einsum("rghd,cgd->grhc", grouped, means) * q.shape[-1] ** -0.5
+        rough = rough.double().exp() * complete[:, None]
+        weights = (logits.double().exp() * ~unseen[:, None] / rough.sum(-1, keepdim=True)).nan_to_num(0.0)
     return pool(weights.sum(2), _blocks(k))
 
 
@@ -43,7 +52,7 @@ def forecast_scores(forecast: Tensor, k: Tensor, rows: Tensor) -> Tensor:
     return pool(torch.einsum("rgd,cgd->grc", forecast, compress(k)), _blocks(k))
 
 
-def select(scores: Tensor, cis: Tensor, rows: Tensor, budget) -> Tensor:
+def select(scores: Tensor, cis: Tensor, rows: Tensor, budget, dense_len: int = 0) -> Tensor:
     """The attended blocks as a mask [Hkv, R, B]. Ties go to the lower block."""
     block = torch.arange(scores.shape[-1], device=scores.device)
     own = rows[:, None] // BLOCK
@@ -57,7 +66,7 @@ def select(scores: Tensor, cis: Tensor, rows: Tensor, budget) -> Tensor:
 
     by_query = top(scores, forced, budget.init + budget.local + budget.select)
     importance = pool(compress(cis).T, len(block))[:, None]
-    return top(importance, by_query, budget.total)
+    return top(importance, by_query, budget.total) | (past & (rows[:, None] < dense_len))
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, cis: Tensor, selected: Tensor, rows: Tensor) -> Tensor:
@@ -68,3 +77,17 @@ def attend(q: Tensor, k: Tensor, v: Tensor, cis: Tensor, selected: Tensor, rows:
     logits = torch.einsum("rghd,lgd->grhl", grouped, k) * q.shape[-1] ** -0.5 + cis.T[:, None, None]
     weights = logits.masked_fill(~seen[:, :, None], -torch.inf).softmax(-1)
     return torch.einsum("grhl,lgd->rghd", weights, v).flatten(1, 2)
+
+
+def keep(q: Tensor, k: Tensor, rows: Tensor, threshold: float) -> Tensor:
+    """Adaptive: the attended blocks as a mask [Hkv, R, B]. The rows that lie in one block choose together."""
+    kept = torch.zeros(k.shape[1], len(rows), _blocks(k), dtype=torch.bool, device=q.device)
+    for own in (rows // BLOCK).unique().tolist():
+        tile = rows // BLOCK == own
+        kept[:, tile, 0] = kept[:, tile, max(own - 4, 0) : own + 1] = True
+        if own:
+            means = k[: own * BLOCK].unflatten(0, (own, BLOCK)).mean(1).double()
+            logits = torch.einsum("rghd,bgd->rghb", q[tile].unflatten(1, (k.shape[1], -1)).double(), means)
+            weights = (logits * q.shape[-1] ** -0.5).exp().sum(0)
+            kept[:, tile, :own] |= (weights >= threshold * weights.amax(-1, keepdim=True)).any(1)[:, None]
+    return kept

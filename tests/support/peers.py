@@ -11,6 +11,8 @@ from tests.support import oracle
 SIZES = {"hidden_size": 192, "intermediate_size": 144, "num_attention_heads": 6, "num_key_value_heads": 2}
 SIZES |= {"head_dim": 64, "num_hidden_layers": 3, "vocab_size": 512, "max_position_embeddings": 2048}
 MUP = {"scale_emb": 12, "scale_depth": 1.4, "dim_model_base": 64}
+DENSE_LEN = 500  # beyond the tests' budgets, and within a block
+OWN_RULE = {"sparse_config": {"dense_len": DENSE_LEN}}
 # Granite has MiniCPM's formulas.
 GRANITE = {"embedding_multiplier": 12, "residual_multiplier": 1.4 / 3**0.5, "logits_scaling": 3}
 GRANITE |= {"attention_multiplier": 64**-0.5}
@@ -39,7 +41,7 @@ def seeded(family, folder, **changes):
     if kind == "granite":
         untied = {} if config.tie_word_embeddings else {"tie_word_embeddings": False}
         (folder / "config.json").write_text(
-            json.dumps({"architectures": ["MiniCPMForCausalLM"]} | SIZES | MUP | untied)
+            json.dumps({"architectures": ["MiniCPMForCausalLM"]} | SIZES | MUP | untied | OWN_RULE)
         )
     names = ["0.self_attn.q_curr_proj", *(f"{index}.self_attn.q_future_proj" for index in range(3))]
     projections = {f"model.layers.{name}.weight": torch.randn(128, 192) * 0.07 for name in names}
@@ -49,7 +51,7 @@ def seeded(family, folder, **changes):
 
 def sparse_logits(model, ids, budget, projections=None):
     """[length, vocab] for one sequence, with SparDA's scores if its `projections` are given."""
-    inputs = []
+    inputs, minicpm = [], model.config.model_type == "granite"
 
     def note(module, arguments, keywords):
         inputs.append((keywords["hidden_states"][0], *(part[0, :, None] for part in keywords["position_embeddings"])))
@@ -66,9 +68,10 @@ def sparse_logits(model, ids, budget, projections=None):
             scores = (
                 oracle.forecast_scores(forecast[rows], k, rows)
                 if projections
-                else oracle.query_scores(q[rows], k, rows)
+                else oracle.query_scores(q[rows], k, rows, coarse=minicpm)
             )
-            parts.append(oracle.attend(q[rows], k, v, cis, oracle.select(scores, cis, rows, budget), rows))
+            selected = oracle.select(scores, cis, rows, budget, DENSE_LEN * minicpm)
+            parts.append(oracle.attend(q[rows], k, v, cis, selected, rows))
         return torch.cat(parts)[None], None
 
     transformers.AttentionInterface.register("oracle", attention)

@@ -1,8 +1,10 @@
-"""One GPU's saved times, as a JSON file with one benchmark a line."""
+"""The saved times of one GPU and one Triton, as a JSON file with one benchmark a line."""
 
 import re
 from dataclasses import dataclass
 from pathlib import Path
+
+import triton
 
 from nosa_tune.db.documents import read_document, updating, write_document
 from nosa_tune.db.records import Positive, Text
@@ -22,13 +24,15 @@ class Baseline:
 
     @classmethod
     def read(cls, folder: Path, gpu: str) -> "Baseline":
-        path = folder / f"{re.sub(r'[^a-z0-9]+', '-', gpu.lower())}.json"
-        return cls(path, _times_in(path))
+        """A file that names no Triton serves for any that has none of its own."""
+        name, version = re.sub(r"[^a-z0-9]+", "-", gpu.lower()), ".".join(triton.__version__.split(".")[:2])
+        path = folder / f"{name}-triton-{version}.json"
+        return cls(path, _times_in(path) or _times_in(folder / f"{name}.json"))
 
     def save(self, name: str, microseconds: float) -> None:
         """Beside whatever the file holds by now."""
         with updating(self.path):
-            self.microseconds = _times_in(self.path) | {name: round(microseconds, 3)}
+            self.microseconds = self.microseconds | _times_in(self.path) | {name: round(microseconds, 3)}
             write_document(self.path, {"format": FORMAT, "microseconds": self.microseconds}, sort_keys=True)
 
 

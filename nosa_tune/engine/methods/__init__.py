@@ -1,8 +1,9 @@
 """The methods, by name."""
 
-from nosa_tune.attention import DENSE, SPARDA, SPARSE
+from nosa_tune.attention import ADAPTIVE, DENSE, SPARDA, SPARSE
 from nosa_tune.attention.rule import Rule, RuleScorer
 from nosa_tune.attention.sparse import SparseBackend
+from nosa_tune.engine.methods.adaptive import Adaptive
 from nosa_tune.engine.methods.infinigen import InfiniGen
 from nosa_tune.engine.methods.method import Method
 from nosa_tune.engine.methods.sparda import Sparda
@@ -18,8 +19,10 @@ METHODS: dict[str, Method] = {
         Method(SPARSE, (False, True)),
         InfiniGen(SparseBackend("infinigen", SPARSE.scorer), (True,)),  # Sparse's schedule gives the very same logits
         Sparda(SPARDA, (True,)),
+        Adaptive(ADAPTIVE),
     )
 }
+PUBLISHED = "dense", "sparse", "infinigen", "sparda"
 
 
 def parse_method(name: str) -> Method:

@@ -1,6 +1,6 @@
 """A method: an attention back end, and whatever the engine does around it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar, Self
 
 import numpy as np
@@ -13,6 +13,7 @@ from nosa_tune.dispatch.schedule import Schedule, ScheduleConfig, Templates
 from nosa_tune.engine.decode import Decode, SelectingDecode, Stepping
 from nosa_tune.engine.prefill import Prefill
 from nosa_tune.engine.wave import OffloadedWave, Wave
+from nosa_tune.kernel_templates.cache.batch import Batch
 from nosa_tune.kernel_templates.cache.rope_cis import RopeCis
 from nosa_tune.kernel_templates.decode.append import Append
 from nosa_tune.kernel_templates.decode.pool import Admit, FetchPages
@@ -47,6 +48,14 @@ class Method:
         """Whether it has a budget and, with offload, a pool."""
         return self.backend.selects
 
+    @property
+    def for_continuations(self) -> "Method | None":
+        """Whose prefill computes what this one's steps do, if its own lets a token's successors choose for it."""
+        return None
+
+    def with_threshold(self, threshold: float | None) -> Self:
+        return replace(self, backend=self.backend.with_threshold(threshold))
+
     def templates(self, workload: Workload, offload: bool, schedule: ScheduleConfig | None) -> Templates:
         """All that a prefill with this schedule launches or, with none, a decode step."""
         writing, moving = (
@@ -69,6 +78,10 @@ class Method:
     def resume_at(self, length: int) -> int:
         """From where a sequence must be read, to continue it after `length` tokens."""
         return length
+
+    def last_rows(self, batch: Batch, wanted: np.ndarray) -> np.ndarray:
+        """Those that the last layer must compute, for the logits of the `wanted` ones."""
+        return wanted
 
     def prepared(self, weights: Weights, budget: Budget, calibration: np.ndarray | None) -> Self:
         """With whatever it works out from a model's weights beforehand."""

@@ -14,7 +14,7 @@ from nosa_tune.attention.backend import Backend, Context
 from nosa_tune.dispatch.dispatcher import Dispatcher
 from nosa_tune.dispatch.kernels import Kernels
 from nosa_tune.dispatch.schedule import ScheduleConfig, Templates
-from nosa_tune.engine.warming import compiling
+from nosa_tune.engine.warming import compiling, rehearsed_tokens
 from nosa_tune.integrations.vllm.pages import values_per_token, view_of
 from nosa_tune.integrations.vllm.settings import Settings
 from nosa_tune.kernel_templates.attention.softmax import new_tally
@@ -135,11 +135,11 @@ class Builder(AttentionMetadataBuilder):
         plans = {str((kernels := self._kernels("prefill", keys)).plan.choices): kernels for keys in sorted(lengths)}
         with compiling(self.device):
             for kernels in plans.values():
-                held = min(kernels.budget.total, blocks_for(kernels.plan.workload.keys) - 1)
-                batch = Batch((Piece(0, held * BLOCK_TOKENS, (held + 1) * BLOCK_TOKENS),), self.device)
+                held, count = rehearsed_tokens(kernels)
+                batch = Batch((Piece(0, held, held + count),), self.device)
                 pages = self._rotation.new_empty(2, sizes.kv_heads, BLOCK_TOKENS, values_per_token(sizes.head_dim))
-                kv = view_of(pages.to(sizes.dtype), sizes.head_dim, self._table.new_zeros(held + 1))
-                q = kv.k.new_empty(BLOCK_TOKENS, sizes.q_heads, sizes.head_dim)
+                kv = view_of(pages.to(sizes.dtype), sizes.head_dim, self._table.new_zeros(batch.blocks))
+                q = kv.k.new_empty(count, sizes.q_heads, sizes.head_dim)
                 context = Context(kernels, kv, 1.0, self._tally)
                 backend.summarise(context, batch)
                 backend.prefill(context, q, batch, torch.empty_like(q))

@@ -8,9 +8,9 @@ import vllm
 from vllm.config import VllmConfig
 
 from nosa_tune.api.options import parse_budget
-from nosa_tune.attention import DENSE, SPARSE
+from nosa_tune.attention import ADAPTIVE, DENSE, SPARSE
 from nosa_tune.attention.backend import Backend
-from nosa_tune.checkpoint.architecture import Architecture, stated_budget
+from nosa_tune.checkpoint.architecture import Architecture, stated_budget, stated_rule
 from nosa_tune.checkpoint.families import family_of, has_cis
 from nosa_tune.checkpoint.rope import Rope
 from nosa_tune.errors import InputError
@@ -20,12 +20,14 @@ from nosa_tune.utils.arguments import checked
 
 VERSION = "0.36."
 KEY = "nosa_tune"  # in --additional-config
+BACKENDS = {backend.name: backend for backend in (DENSE, SPARSE, ADAPTIVE)}
 EXAMPLE = """--additional-config '{"nosa_tune": {"method": "sparse", "budget": "64,47,16,1"}}'"""
 
 
 class Asked(msgspec.Struct, forbid_unknown_fields=True):
-    method: Literal["dense", "sparse"] | None = None
+    method: Literal["dense", "sparse", "adaptive"] | None = None
     budget: str | None = None
+    threshold: float | None = None
     db: str | None = None
 
 
@@ -45,19 +47,21 @@ class Settings:
             raise InputError(f"nosa-tune's options must be an object, as in {EXAMPLE}")
         asked, described = checked(Asked, given), model.hf_config.to_dict()
         family, nosa, sparse_config = family_of(described), has_cis(described), described.get("sparse_config")
-        if not (asked.method or asked.budget or nosa or family.budget or sparse_config is not None):
+        method = asked.method or (None if asked.threshold is None else "adaptive")
+        if not (method or asked.budget or nosa or family.budget or sparse_config is not None):
             raise InputError(f"{family.name} was trained dense, so choose a method and a budget, as in {EXAMPLE}")
-        budget = parse_budget(asked.budget) or stated_budget(described, [sparse_config], has_cis=nosa)
+        stated = stated_budget(described, [sparse_config], has_cis=nosa)
+        budget = parse_budget(asked.budget) or stated
         workload = Workload(
             hidden=described["hidden_size"], mlp=described["intermediate_size"],
             q_heads=model.get_num_attention_heads(parallel), kv_heads=model.get_num_kv_heads(parallel),
             head_dim=model.get_head_size(), dtype=model.dtype, budget=budget if nosa else budget.by_query_only(),
-            batch=1, queries=1, keys=1,
+            batch=1, queries=1, keys=1, **stated_rule(described, [sparse_config], has_cis=nosa),
         )  # fmt: skip
         rope = Architecture.from_config(described | {"quantization_config": None}).rope if nosa else None
         if rope and rope.short_length:
             raise refusal("longrope with unequal factors in NOSA")
-        return cls(DENSE if asked.method == "dense" else SPARSE, workload, rope, asked.db)
+        return cls(BACKENDS[method or "sparse"].with_threshold(asked.threshold), workload, rope, asked.db)
 
 
 def refusal(feature: str) -> InputError:

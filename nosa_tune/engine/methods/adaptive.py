@@ -1,0 +1,19 @@
+"""Adaptive: a query block's tokens choose together, so the engine must mind which of them are read together."""
+
+import numpy as np
+
+from nosa_tune.attention import DENSE
+from nosa_tune.engine.methods.method import Method
+from nosa_tune.kernel_templates.cache.batch import Batch
+from nosa_tune.kernel_templates.cache.view import BLOCK_TOKENS
+
+
+class Adaptive(Method):
+    @property
+    def for_continuations(self) -> Method:
+        return Method(DENSE)
+
+    def last_rows(self, batch: Batch, wanted: np.ndarray) -> np.ndarray:
+        """Whole query blocks, or a token's logits would depend on which others are kept."""
+        blocks = np.concatenate([np.arange(start, stop) // BLOCK_TOKENS + first for first, start, stop in batch.pieces])
+        return np.flatnonzero(np.isin(blocks, blocks[wanted]))

@@ -1,0 +1,121 @@
+"""The adaptive method: one layer against the oracle, and then what the engine must mind around it."""
+
+import pytest
+import torch
+import transformers
+
+import nosa_tune
+from nosa_tune.attention.adaptive import AdaptiveBackend
+from nosa_tune.attention.backend import Context
+from nosa_tune.dispatch.dispatcher import assemble
+from nosa_tune.dispatch.kernels import Kernels
+from nosa_tune.kernel_templates.attention.core import GLUON
+from nosa_tune.kernel_templates.attention.softmax import new_tally
+from nosa_tune.kernel_templates.cache.batch import Batch, Piece
+from nosa_tune.kernel_templates.cache.view import logit_scale
+from nosa_tune.search.core.checking import TOLERANCES, relative_error
+from tests.support import oracle, peers
+from tests.support.kernels import DEVICE, GPU, ON_GPU, chooser, random_inputs, scattered_cache, workload
+from tests.support.models import assert_same_logits, prompt
+
+THRESHOLD, IDS = 0.9, prompt(900)  # random weights attend evenly
+CONFIGS = [{"block_weights": {"heads": 2}, "keep": {"columns": 128}}, {"listed_core": vars(GLUON)}][: 1 + ON_GPU]
+
+
+@pytest.mark.parametrize("configs", CONFIGS, ids=lambda one: "")
+@pytest.mark.parametrize(("layout", "q_heads", "threshold"), [("ours", 8, 0.7), ("vllm", 6, 0.9), ("ours", 2, 0)])
+def test_a_ragged_and_continued_prefill_equals_the_oracle(layout, q_heads, threshold, configs):
+    spans = [(64 * 15 + 50, 64 * 16 + 9), (0, 5), (64 * 11, 64 * 11 + 1), *[(0, 9001)] * ON_GPU]
+    sequences = [random_inputs(stop, q_heads, seed=stop) for _, stop in spans]
+    kv, firsts = scattered_cache(sequences, layout)
+    batch = Batch(tuple(Piece(first, *span) for first, span in zip(firsts, spans, strict=False)), DEVICE)
+    whole = Batch(tuple(piece._replace(start=0) for piece in batch.pieces), DEVICE)
+    kv.write(whole.slots, *(torch.cat([one[part] for one in sequences]) for part in (1, 2, 3)))
+    backend, work = AdaptiveBackend(threshold), workload(q_heads=q_heads)
+    kernels = Kernels(assemble(work, GPU, backend, False, chooser(work, configs)), launch=True)
+    backend.summarise(context := Context(kernels, kv, logit_scale(64), new_tally(DEVICE)), whole)
+    q = torch.cat([one[0][start:] for one, (start, _) in zip(sequences, spans, strict=True)])
+    out, errors, kept = backend.prefill(context, q, batch, torch.empty_like(q)), [], 0
+    for (rows, _), (_, k, v, cis) in zip(batch, sequences, strict=True):
+        positions, (k, v) = batch.positions[rows], (k.float(), v.float())
+        mask = oracle.keep(q[rows].float(), k, positions, threshold)
+        want, kept = oracle.attend(q[rows].float(), k, v, 0 * cis, mask, positions), kept + (mask.sum(2) - 1).sum()
+        errors += map(relative_error, out[rows].split(64), want.split(64))
+    errors = torch.tensor(errors)  # in 16 bits, rounding the mean keys can move a block across the threshold
+    assert (errors.median() if ON_GPU else errors.max()) < TOLERANCES[q.dtype].of_template
+    assert context.tally[2].item() == pytest.approx(kept.item(), rel=0.01 * ON_GPU)
+    assert bool(context.tally[3]) == bool(threshold)
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    peers.seeded("qwen3", folder := tmp_path_factory.mktemp("adaptive"))
+    return folder
+
+
+@pytest.fixture
+def model(folder, references):
+    return nosa_tune.load(folder, threshold=THRESHOLD)
+
+
+def test_a_threshold_of_0_is_dense_and_a_higher_one_keeps_less(folder, model):
+    dense, every = (nosa_tune.load(folder, **one).prefill([IDS]) for one in ({}, {"threshold": 0}))
+    assert_same_logits(every.logits, dense.logits)
+    least = nosa_tune.load(folder, method="adaptive", threshold=1).prefill([IDS]).density
+    assert dense.density == every.density == 1 > model.prefill([IDS]).density > least > 0.5
+    assert (model.method, model.threshold) == ("adaptive", THRESHOLD)
+
+
+def test_a_budgets_density_is_its_share_of_the_earlier_blocks(folder, references):
+    assert nosa_tune.load(folder, budget="3,1,1,1").prefill([IDS[:320]]).density == (1 + 2 + 2 + 2) / (1 + 2 + 3 + 4)
+
+
+def test_logits_depend_neither_on_which_are_kept_nor_on_the_batch_or_offload(folder, model):
+    every = model.prefill([IDS], logits_to_keep=0).logits[0]
+    assert_same_logits(model.prefill([IDS], logits_to_keep=torch.tensor([700, -1])).logits[0], every[[700, -1]])
+    offloaded = nosa_tune.load(folder, threshold=THRESHOLD, offload=True)
+    assert_same_logits(offloaded.prefill([IDS[:77], IDS]).logits[1], every[-1:])
+
+
+def test_scores_are_those_of_generation_so_no_token_chooses_for_itself(model):
+    contexts, counts = [IDS[:850], IDS[:700], IDS[:30]], [9, 1, 3]
+    continuations, logprobs = [[], [], []], [[], [], []]
+    for token in model.stream(contexts, max_new_tokens=counts, stop_ids=[]):
+        continuations[token.sequence].append(token.id)
+        logprobs[token.sequence].append(token.logprob)
+    for got, want in zip(model.score(contexts, continuations), logprobs, strict=True):
+        assert got.tolist() == pytest.approx(want, abs=0.05 if ON_GPU else 1e-4)
+
+
+def test_a_saved_cache_continues_alike_and_belongs_to_its_threshold(folder, model, tmp_path):
+    (cache := model.prefill([IDS[:800]]).cache).save(path := tmp_path / "saved")
+    want, got = (model.prefill([IDS[800:]], cache=one).logits for one in (cache, model.load_cache(path)))
+    assert torch.equal(got, want)
+    with pytest.raises(nosa_tune.InputError, match=r"its threshold: 0\.9, not 0\.5"):
+        nosa_tune.load(folder, threshold=0.5).load_cache(path)
+
+
+def test_transformers_prefills_and_decodes_as_the_engine_does(folder, references):
+    nosa_tune.register_transformers(threshold=THRESHOLD)
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(folder, attn_implementation="nosa_tune")
+    options = {"max_new_tokens": 3, "do_sample": False, "output_logits": True, "return_dict_in_generate": True}
+    got = torch.cat(theirs.generate(torch.tensor([IDS]), **options).logits).log_softmax(1).amax(1).tolist()
+    ours, dense = (
+        [token.logprob for token in nosa_tune.load(folder, threshold=one, device="cpu").stream([IDS], max_new_tokens=3)]
+        for one in (THRESHOLD, 0)
+    )
+    assert ours == pytest.approx(got, abs=1e-4)
+    assert dense != pytest.approx(got, abs=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        *(({"threshold": one}, "from 0 to 1") for one in (-0.1, 2, float("nan"), "0.1", True)),
+        ({"threshold": 0.1, "method": "sparse"}, "for the adaptive method, not for sparse"),
+    ],
+)
+def test_a_bad_threshold_is_refused(options, cause):
+    for call in (lambda **given: nosa_tune.load("tiny", **given), nosa_tune.register_transformers):
+        with pytest.raises(nosa_tune.InputError, match=cause):
+            call(**options)
