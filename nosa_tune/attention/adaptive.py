@@ -21,7 +21,7 @@ from nosa_tune.kernel_templates.template import Config, Rehearsal
 from nosa_tune.kernel_templates.workload import Workload
 from nosa_tune.utils.fingerprint import fingerprint
 
-THRESHOLD = 0.02
+THRESHOLD = 0.05
 
 
 class AdaptiveSchedule(Schedule):

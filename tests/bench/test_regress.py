@@ -9,6 +9,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+import triton
 
 from nosa_tune import Budget, InputError, Model, load
 from nosa_tune.api.options import table_rows
@@ -87,9 +88,19 @@ def test_the_first_releases_baseline_still_names_todays_cases():
 
 
 @pytest.mark.parametrize("gpu", [H100, H200], ids=["H100", "H200"])
-def test_each_cards_baseline_has_just_the_cases_of_its_shipped_plans(gpu):
+def test_each_cards_baseline_has_just_the_cases_of_its_shipped_plans(gpu, monkeypatch):
+    monkeypatch.setattr(triton, "__version__", "3.6.0")
     saved = Baseline.read(Path(__file__).parents[1] / "benchmarks/baselines", gpu.name).microseconds
     assert saved.keys() == {case.name for cases in cases_of_each_row(gpu) for case in cases}
+
+
+def test_each_triton_keeps_its_own_baseline(tmp_path, monkeypatch):
+    for version, time_us in (("3.6.0", 1.0), ("3.9.0", 2.0)):
+        monkeypatch.setattr(triton, "__version__", version)
+        assert not (baseline := Baseline.read(tmp_path, H100.name)).microseconds
+        baseline.save("core", time_us)
+    monkeypatch.setattr(triton, "__version__", "3.6.1")
+    assert Baseline.read(tmp_path, H100.name).microseconds == {"core": 1.0}
 
 
 @pytest.mark.parametrize("contents", ["mine", {"format": 2}, {"format": 1, "microseconds": {"core": "fast"}}])

@@ -21,7 +21,7 @@ from nosa_tune.utils.arguments import checked
 VERSION = "0.36."
 KEY = "nosa_tune"  # in --additional-config
 BACKENDS = {backend.name: backend for backend in (DENSE, SPARSE, ADAPTIVE)}
-EXAMPLE = """--additional-config '{"nosa_tune": {"method": "sparse", "budget": "64,47,16,1"}}'"""
+EXAMPLE = """--additional-config '{"nosa_tune": {"method": "adaptive"}}'"""
 
 
 class Asked(msgspec.Struct, forbid_unknown_fields=True):
@@ -49,7 +49,7 @@ class Settings:
         family, nosa, sparse_config = family_of(described), has_cis(described), described.get("sparse_config")
         method = asked.method or (None if asked.threshold is None else "adaptive")
         if not (method or asked.budget or nosa or family.budget or sparse_config is not None):
-            raise InputError(f"{family.name} was trained dense, so choose a method and a budget, as in {EXAMPLE}")
+            raise InputError(f"{family.name} was trained dense, so choose a method, as in {EXAMPLE}")
         stated = stated_budget(described, [sparse_config], has_cis=nosa)
         budget = parse_budget(asked.budget) or stated
         workload = Workload(
