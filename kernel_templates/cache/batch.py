@@ -1,6 +1,6 @@
 """Which queries a launch covers: packed pieces of sequences, each at any offset into its cache."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import groupby
@@ -37,6 +37,7 @@ class Batch:
 
     pieces: tuple[Piece, ...]
     device: torch.device
+    whole: tuple[Piece, ...] = field(default=(), compare=False, repr=False)  # of the batch that it is a part of
     _parts: dict[object, list[tuple[slice, "Batch"]]] = field(default_factory=dict, compare=False, repr=False)
 
     @cached_property
@@ -84,6 +85,16 @@ class Batch:
         return torch.repeat_interleave(self.table[:, 2].long(), output_size=self.tokens)
 
     @cached_property
+    def followers(self) -> Tensor:
+        """[query blocks]: the tokens of its sequence that come after each, in the whole batch."""
+        stops = {piece.first_entry: piece.stop for piece in self.whole or self.pieces}
+        counts = (
+            stops[first] - np.arange(start // BLOCK_TOKENS + 1, blocks_for(stop) + 1) * BLOCK_TOKENS
+            for first, start, stop in self.pieces
+        )
+        return upload(np.concatenate(list(counts)).clip(min=0), self.device)
+
+    @cached_property
     def filled_entries(self) -> Tensor:
         """Those of the blocks whose last token is in the batch."""
         filled = (first + np.arange(start // BLOCK_TOKENS, stop // BLOCK_TOKENS) for first, start, stop in self.pieces)
@@ -107,7 +118,7 @@ class Batch:
             halves = (half for piece, cut in cuts for half in (piece._replace(stop=cut), piece._replace(start=cut)))
             row, parts = 0, []
             for _, alike in groupby((half for half in halves if half.tokens), lambda half: half.start < position):
-                part = Batch(tuple(alike), self.device)
+                part = self._part(alike)
                 parts.append((slice(row, row := row + part.tokens), part))
             self._parts[key] = parts if len(parts) > 1 else []
         return self._parts[key] or [(slice(0, self.tokens), self)]
@@ -120,7 +131,10 @@ class Batch:
             positions = rows[first:last] - piece_rows.start + piece.start
             runs = np.split(positions, np.flatnonzero(np.diff(positions) > 1) + 1)
             pieces += [Piece(piece.first_entry, int(run[0]), int(run[-1]) + 1) for run in runs if len(run)]
-        return Batch(tuple(pieces), self.device)
+        return self._part(pieces)
+
+    def _part(self, pieces: Iterable[Piece]) -> "Batch":
+        return Batch(tuple(pieces), self.device, self.whole or self.pieces)
 
     def _cut(self, size: int) -> Iterator[tuple[slice, "Batch"]]:
         held: list[Piece] = []
@@ -131,12 +145,12 @@ class Batch:
                 if cut > piece.start:
                     held.append(piece._replace(stop=cut))
                     piece = piece._replace(start=cut)
-                part = Batch(tuple(held), self.device)
+                part = self._part(held)
                 yield slice(row, row + part.tokens), part
                 held, row, room = [], row + part.tokens, size
             held.append(piece)
             room -= piece.tokens
-        yield slice(row, self.tokens), Batch(tuple(held), self.device)
+        yield slice(row, self.tokens), self._part(held)
 
 
 def upload(array: np.ndarray, device: torch.device) -> Tensor:

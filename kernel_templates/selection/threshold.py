@@ -2,6 +2,9 @@
 
 Each head weighs each earlier block by exp(q · its mean key), summed over the tokens. A block is kept if any head of the
 group weighs it at `threshold` times its best or more. The first block and the LOCAL latest ones always are.
+
+A query block with any of a call's last QUESTION tokens keeps everything. Those ask for a fact that nothing before them
+needed, and a block's mean key can hide it.
 """
 
 import math
@@ -24,7 +27,7 @@ from nosa_tune.kernel_templates.tiles import load_rows
 from nosa_tune.kernel_templates.workload import Workload
 from nosa_tune.utils.gpu import Gpu
 
-LOCAL = tl.constexpr(4)
+LOCAL, QUESTION = tl.constexpr(4), tl.constexpr(64)
 
 
 def list_width(batch: Batch) -> int:
@@ -121,7 +124,8 @@ class KeepConfig(Config):
 
 @triton.jit
 def _keep(
-    weights: tl.tensor, kept: tl.tensor, tally: tl.tensor, table: tl.tensor, log_threshold: float, width: int,
+    weights: tl.tensor, kept: tl.tensor, tally: tl.tensor, table: tl.tensor, followers: tl.tensor,
+    log_threshold: float, width: int,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HEADS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program: one query block and KV head. It finds each head's best, and then lists what comes close."""
@@ -133,10 +137,11 @@ def _keep(
         block = start + tl.arange(0, COLUMNS)[None, :]
         best = tl.maximum(best, tl.load(weights + block, block < own, -float("inf")))
     least, count = tl.max(best, 1, keep_dims=True) + log_threshold, 0
+    latest = tl.where(tl.load(followers + tl.program_id(0)) < QUESTION, 0, own - LOCAL)
     for start in range(0, own, COLUMNS):
         nth = start + tl.arange(0, COLUMNS)
         close = tl.max((tl.load(weights + nth[None, :], nth[None, :] < own, 0.0) >= least).to(tl.int32), 0) > 0
-        chosen = (close | (nth == 0) | (nth >= own - LOCAL)) & (nth < own)
+        chosen = (close | (nth == 0) | (nth >= latest)) & (nth < own)
         tl.store(kept + program * width + count + tl.cumsum(chosen.to(tl.int32)), nth, chosen)
         count += tl.sum(chosen.to(tl.int32))
     tl.store(kept + program * width, count)
@@ -162,8 +167,8 @@ class Keep(Template):
         query_blocks, heads, group, width = weights.shape
         kept = batch.table.new_empty(query_blocks, heads, width)
         _keep[query_blocks, heads](
-            weights, kept, tally, batch.table, _log(threshold), width, heads, group, triton.next_power_of_2(group),
-            config.columns, num_warps=config.warps, enable_fp_fusion=True,
+            weights, kept, tally, batch.table, batch.followers, _log(threshold), width,
+            heads, group, triton.next_power_of_2(group), config.columns, num_warps=config.warps, enable_fp_fusion=True,
         )  # fmt: skip
         return kept
 
@@ -172,7 +177,8 @@ class Keep(Template):
         own, block = position // BLOCK_TOKENS, torch.arange(weights.shape[3], device=weights.device)
         weights = weights.masked_fill((block >= own)[:, None], -torch.inf)
         close = (weights >= weights.amax(3, keepdim=True) + _log(threshold)).any(2)
-        chosen = (close | (block == 0) | (block >= own - LOCAL.value)) & (block < own)
+        asks = batch.followers[:, None, None] < QUESTION.value
+        chosen = (close | asks | (block == 0) | (block >= own - LOCAL.value)) & (block < own)
         count = chosen.sum(2, keepdim=True)
         tally[2:] += torch.stack([(tokens * count).sum(), (tokens * (own - count)).sum()])
         return torch.cat([count, (~chosen).byte().argsort(dim=2, stable=True)[..., :-1]], 2).int()
@@ -181,8 +187,9 @@ class Keep(Template):
         return [result[..., 0], blocks_in(result)]
 
     def example(self, workload: Workload, device: torch.device) -> Arguments:
-        """The heads agree, and keep about a sixth of the blocks."""
-        batch = typical_batch(workload, device)
+        """The heads agree, and keep about a sixth of the blocks. It is a chunk that others follow."""
+        pieces = typical_batch(workload, device).pieces
+        batch = Batch(pieces, device, tuple(piece._replace(stop=2 * piece.stop) for piece in pieces))
         shared = 6 * torch.rand(len(batch.table), workload.kv_heads, 1, list_width(batch), device=device)
         return shared + 0.1 * torch.rand_like(shared.repeat(1, 1, workload.group, 1)), batch, 0.5, new_tally(device)
 

@@ -54,9 +54,8 @@ class PagedKeys:
         )  # fmt: skip
         kernels = Kernels.on(_dispatcher(Gpu.of(device)).plan(workload, backend, False), device)
         context = Context(kernels, self._storage.view(0), logit_scale(layout.head_dim, scale), new_tally(device))
-        if backend.has_windows:
-            backend.summarise(context, self._batch_from(self._summarised))
-            self._summarised = lengths
+        backend.summarise(context, self._batch_from(self._summarised))
+        self._summarised = lengths
         batch = self._batch_from([length - count for length, count in zip(lengths, counts, strict=True)])
         return backend.prefill(context, aligned(q), batch, q.new_empty(q.shape))
 

@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_leaves
 
 from nosa_tune.api.options import parse_budget
 from nosa_tune.api.paged import PagedKeys
-from nosa_tune.attention import ADAPTIVE, DENSE, SPARSE
+from nosa_tune.attention import ADAPTIVE, SPARSE
 from nosa_tune.attention.backend import Backend
 from nosa_tune.checkpoint.architecture import HEAD_DIMS
 from nosa_tune.errors import InputError
@@ -162,7 +162,6 @@ def _attend(
     continues = paged is not None and np.array_equal(paged.real, real[:, :first_query])
     keys, first_key = (paged.keys, first_query) if paged and continues else (PagedKeys(len(q), k), 0)
 
-    backend = DENSE if q.shape[1] == 1 and not backend.selects else backend  # a step of adaptive
     with computing_on(q.device):
         new, asked = real[:, first_key:], real[:, first_query:]
         k, v = (_packed(x[:, first_key : real.shape[1]], new) for x in (k, v))

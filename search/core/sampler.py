@@ -1,34 +1,44 @@
-"""Which configs to measure next."""
+"""Which configs to measure next.
 
+The candidates are a sample of the space, the neighbours of the fastest configs, and Optuna's suggestions. The
+compiler's facts are forecast for all of them. That rules out the hopeless ones, and helps to guess the others' times.
+It holds nothing but what it is told, so an interrupted search goes on from its stored measurements.
+"""
+
+import math
 import random
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
+import optuna
+from numpy.typing import NDArray
+from optuna.distributions import CategoricalDistribution
+from optuna.trial import create_trial
 
 from nosa_tune.db.records import Json
 from nosa_tune.search.core.forecast import Forecast
 from nosa_tune.search.core.surrogate import Process, columns
 from nosa_tune.utils.space import SMALL, Space
 
-CURIOSITY = 1.0
+LEADERS, SUGGESTIONS = 3, 16
+SLOWEST = 8  # times the best. A slower config, or one that failed, teaches no more.
 
 
 class Seen(NamedTuple):
     values: Json
-    time_us: float | None
+    time_us: float  # infinite for a failure
     facts: Json
 
 
 class Sampler:
     def __init__(self, space: Space, seed: int, most_shared: int) -> None:
-        self._most_shared = most_shared
-        self.space, self._chance = space, random.Random(seed)
+        self.space, self._chance, self._most_shared = space, random.Random(seed), most_shared
         self._seen: dict[tuple[Any, ...], Seen] = {}
         self._drawn = list(space.points(self._chance))
 
     def tell(self, values: Json, time_us: float | None, facts: Json) -> None:
-        self._seen[self._key(values)] = Seen(values, time_us, facts)
+        self._seen[self._key(values)] = Seen(values, time_us or math.inf, facts)
 
     def rest(self, most: int) -> list[Json]:
         """All that is left, if that is no more than so many."""
@@ -37,39 +47,60 @@ class Sampler:
 
     def ask(self, count: int) -> list[Json]:
         """Fewer, or none, if the rest are expected to fail or to spill badly."""
-        seen = list(self._seen.values())
-        leaders = sorted((one for one in seen if one.time_us), key=lambda one: one.time_us or 0)
-        near = self._untried([point for one in leaders[:3] for point in self._neighbours(one.values)])
+        seen = sorted(self._seen.values(), key=lambda one: one.time_us)
+        leaders = [one for one in seen[:LEADERS] if one.time_us < math.inf]
+        near = self._untried(point for one in leaders for point in self._neighbours(one.values))
         self._chance.shuffle(near)
-        if not (pool := self._untried([*near[: count // 2], *self._drawn, *near])):
+        if not (candidates := self._untried([*near[: count // 2], *self._drawn, *near, *self._suggestions(seen)])):
             return []
-        points = [one.values for one in seen] + pool
-        axes = self.space.axes.items()
-        features = np.hstack([columns(choices, [one.get(name) for one in points]) for name, choices in axes])
-        hopeless = np.arange(len(points)) < len(seen)
+
+        points, axes = [one.values for one in seen] + candidates, self.space.axes
+        features = np.hstack([columns(axes[name], [one.get(name) for one in points]) for name in axes])
+        is_open = np.arange(len(points)) >= len(seen)
         if leaders and "registers" in leaders[0].facts:
             forecast = Forecast.of(points, features, [one.facts for one in seen])
-            hopeless |= forecast.is_hopeless(leaders[0].facts, self._most_shared)
+            is_open &= ~forecast.is_hopeless(leaders[0].facts, self._most_shared)
             features = np.column_stack([features, forecast.registers, forecast.occupancy])
-        if len(leaders) < 3:
-            return [points[row] for row in np.flatnonzero(~hopeless)[:count]]
-        best = leaders[0].time_us or 0
-        slowness = np.log(0.2 + np.log([min((one.time_us or np.inf) / best, 8) for one in seen]))
-        times, chosen = Process(features, slowness), list[Json]()
-        while len(chosen) < count and not hopeless.all():
-            row = int(np.where(hopeless, np.inf, times.mean - CURIOSITY * times.spread).argmin())
-            chosen.append(points[row])
-            hopeless[row] = True
-            times.expect(row)
-        return chosen
+        if len(leaders) < LEADERS:
+            return [points[row] for row in np.flatnonzero(is_open)[:count]]
+        return [points[row] for row in _most_promising(Process(features, _slowness(seen)), is_open, count)]
 
     def _neighbours(self, values: Json) -> Iterator[Json]:
         point = {name: values.get(name) for name in self.space.axes}
         changes = (point | {name: one} for name, choices in self.space.axes.items() for one in choices)
         return filter(None, map(self.space.completed, changes))
 
-    def _untried(self, points: list[Json]) -> list[Json]:
+    def _suggestions(self, seen: list[Seen]) -> Iterator[Json]:
+        """TPE combines the good configs' values, which a sample of a large space would rarely do."""
+        if self.space.size <= SMALL or len(seen) < LEADERS or seen[0].time_us == math.inf:
+            return
+        optuna.logging.set_verbosity(optuna.logging.WARNING)
+        tpe = optuna.samplers.TPESampler(seed=self._chance.getrandbits(32), n_startup_trials=0)
+        study, axes = optuna.create_study(sampler=tpe), self.space.axes
+        choices: Any = {name: CategoricalDistribution(range(len(axes[name]))) for name in axes}
+        for one, slowness in zip(seen, _slowness(seen), strict=True):
+            indices = {name: axes[name].index(one.values.get(name)) for name in axes}
+            study.add_trial(create_trial(value=slowness, params=indices, distributions=choices))
+        for _ in range(SUGGESTIONS):
+            indices = study.ask(choices).params
+            if point := self.space.completed({name: axes[name][indices[name]] for name in axes}):
+                yield point
+
+    def _untried(self, points: Iterable[Json]) -> list[Json]:
         return [one for key, one in {self._key(one): one for one in points}.items() if key not in self._seen]
 
     def _key(self, values: Json) -> tuple[Any, ...]:
         return tuple(values.get(name) for name in self.space.axes)
+
+
+def _slowness(seen: list[Seen]) -> NDArray[np.float64]:
+    """Of configs that start with the fastest. It stretches the differences near that one, which matter most."""
+    return np.log(0.2 + np.log([min(one.time_us / seen[0].time_us, SLOWEST) for one in seen]))
+
+
+def _most_promising(times: Process, is_open: NDArray[np.bool_], count: int) -> Iterator[int]:
+    """By the time that each might have. Each choice makes its like less interesting, so a batch spreads out."""
+    for _ in range(min(count, is_open.sum())):
+        yield (row := int(np.where(is_open, times.mean - times.spread, np.inf).argmin()))
+        is_open[row] = False
+        times.expect(row)

@@ -23,9 +23,9 @@ CONFIGS = [{"block_weights": {"heads": 2}, "keep": {"columns": 128}}, {"listed_c
 
 
 @pytest.mark.parametrize("configs", CONFIGS, ids=lambda one: "")
-@pytest.mark.parametrize(("layout", "q_heads", "threshold"), [("ours", 8, 0.7), ("vllm", 6, 0.9), ("ours", 2, 0)])
+@pytest.mark.parametrize(("layout", "q_heads", "threshold"), [("ours", 8, 0.95), ("vllm", 6, 0.9), ("ours", 2, 0)])
 def test_a_ragged_and_continued_prefill_equals_the_oracle(layout, q_heads, threshold, configs):
-    spans = [(64 * 15 + 50, 64 * 16 + 9), (0, 5), (64 * 11, 64 * 11 + 1), *[(0, 9001)] * ON_GPU]
+    spans = [(64 * 15 + 50, 64 * 17 + 9), (0, 5), (64 * 11, 64 * 11 + 1), *[(0, 9001)] * ON_GPU]
     sequences = [random_inputs(stop, q_heads, seed=stop) for _, stop in spans]
     kv, firsts = scattered_cache(sequences, layout)
     batch = Batch(tuple(Piece(first, *span) for first, span in zip(firsts, spans, strict=False)), DEVICE)

@@ -97,7 +97,8 @@ def test_each_cards_baseline_has_just_the_cases_of_its_shipped_plans(gpu, monkey
 def test_each_triton_keeps_its_own_baseline(tmp_path, monkeypatch):
     for version, time_us in (("3.6.0", 1.0), ("3.9.0", 2.0)):
         monkeypatch.setattr(triton, "__version__", version)
-        assert not (baseline := Baseline.read(tmp_path, H100.name)).microseconds
+        baseline = Baseline.read(tmp_path, H100.name)
+        assert not baseline.microseconds
         baseline.save("core", time_us)
     monkeypatch.setattr(triton, "__version__", "3.6.1")
     assert Baseline.read(tmp_path, H100.name).microseconds == {"core": 1.0}

@@ -107,7 +107,7 @@ def errors_against_the_oracle(folder, method, layout):
         for (name, start, stop), got in zip(real, out.split([*(b - a for _, a, b in real), padding]), strict=False):
             (q, k, v), rows = (x[:stop].float() for x in texts[name]), torch.arange(start, stop)
             picked = oracle.select(oracle.query_scores(q[rows], k, rows), 0 * k[..., 0], rows, budget)
-            picked = oracle.keep(q[rows], k, rows, float(len(rows) > 1)) if adapts else picked
+            picked = oracle.keep(q[rows], k, rows, 1) if adapts else picked
             want = oracle.attend(q[rows], k, v, 0 * k[..., 0], picked | (method == "dense"), rows)
             errors.append(relative_error(got, want))
     assert server.caches[0].isnan().all()

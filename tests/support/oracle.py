@@ -85,7 +85,9 @@ def keep(q: Tensor, k: Tensor, rows: Tensor, threshold: float) -> Tensor:
     for own in (rows // BLOCK).unique().tolist():
         tile = rows // BLOCK == own
         kept[:, tile, 0] = kept[:, tile, max(own - 4, 0) : own + 1] = True
-        if own:
+        if rows[tile][-1] > rows[-1] - 64:
+            kept[:, tile, :own] = True
+        elif own:
             means = k[: own * BLOCK].unflatten(0, (own, BLOCK)).mean(1).double()
             logits = torch.einsum("rghd,bgd->rghb", q[tile].unflatten(1, (k.shape[1], -1)).double(), means)
             weights = (logits * q.shape[-1] ** -0.5).exp().sum(0)
