@@ -21,6 +21,7 @@ from nosa_tune.checkpoint.text_stream import TextStream
 from nosa_tune.checkpoint.vocabulary import Messages, Vocabulary
 from nosa_tune.dispatch.dispatcher import Dispatcher
 from nosa_tune.dispatch.plan import Plan
+from nosa_tune.engine import scoring
 from nosa_tune.engine.engine import Engine
 from nosa_tune.engine.memory import check_cache_fits
 from nosa_tune.engine.request import Request, Token
@@ -168,7 +169,7 @@ class Model:
         """For each pair, the log-probability of each token of the continuation, given all before it."""
         sequences, scored = parse_pairs(contexts, continuations, self.engine.shape.vocab)
         self._warn_if_long(max(map(len, sequences)))
-        return [logprobs for logprobs, _ in self.runner.score(sequences, scored)]
+        return [logprobs for logprobs, _ in scoring.score(self.runner, sequences, scored)]
 
     def plan(self, seqlen: int, *, batch: int = 1, cached: int = 0, phase: str = "prefill") -> Plan:
         """The configs that would run `seqlen` new tokens after `cached` earlier ones, and where each came from.

@@ -102,9 +102,8 @@ class SparseBackend(Backend):
         self.attend(context, q, step, out, self.select(context, self.scorer.step(context, q, step), step))
 
     def select(self, context: Context, scores: Tensor, step: Step) -> Listed:
-        return context.kernels[StepSelection](
-            scores, context.kv, step, context.kernels.budget, context.kernels.dense_len
-        )
+        kernels = context.kernels
+        return kernels[StepSelection](scores, context.kv, step, kernels.budget, kernels.dense_len)
 
     def attend(
         self, context: Context, q: Tensor, step: Step, out: Tensor,

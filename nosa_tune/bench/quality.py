@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from nosa_tune.api.model import Model
+from nosa_tune.engine.scoring import predict
 
 DEPTHS = (0.1, 0.5, 0.9)  # how far into the text a needle lies
 DECODED = 256  # tokens
@@ -78,7 +79,7 @@ class Examiner:
         """The text's last tokens, as if they were generated after the rest."""
         count = min(DECODED, self.scored)
         logits = baseline.new_empty(count + 1, baseline.shape[1])
-        model.runner.predict([np.array(self.ids)], [count], logits.__setitem__)
+        predict(model.runner, [np.array(self.ids)], [count], logits.__setitem__)
         return _divergence(logits[:count].log_softmax(1), baseline[-count:])
 
     def _needle(self, model: Model, length: int, depth: float) -> Needle:

@@ -66,7 +66,8 @@ def bench(
     for length, _, row, in_force in itertools.product(lengths, range(repeats), rows, budgets):
         if not parse_method(row[0]).selects and in_force != budgets[0]:
             continue
-        label = f"{row[0]}{' with offload' * row[1]}, {arguments.format_length(length)}, budget {in_force}"
+        label = f"{row[0]}{' with offload' * row[1]}, {arguments.format_length(length)}"
+        label += f", budget {in_force}" * parse_method(row[0]).selects
         label += f", {source.quantization}" * bool(source.quantization)
         result: Cell | Stages | DecodeCell
         try:

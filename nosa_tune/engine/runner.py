@@ -18,13 +18,12 @@ from nosa_tune.dispatch.kernels import Kernels
 from nosa_tune.dispatch.plan import Plan
 from nosa_tune.engine import warming
 from nosa_tune.engine.decoder import Decoder, pool_slots, step_blocks
-from nosa_tune.engine.engine import LOGIT_ROWS, Engine, Take
+from nosa_tune.engine.engine import Engine
 from nosa_tune.engine.memory import Need
 from nosa_tune.engine.methods.method import Method
 from nosa_tune.engine.overflow import Overflows, Watch
 from nosa_tune.engine.request import Ending, Request, Token
 from nosa_tune.engine.sampling import draw_tokens
-from nosa_tune.engine.wave import split_into_waves
 from nosa_tune.kernel_templates.cache.batch import upload
 from nosa_tune.kernel_templates.cache.view import BLOCK_TOKENS
 from nosa_tune.kv_cache.contents import Contents
@@ -74,7 +73,7 @@ class Runner:
         plan = self.prefill_plan(len(counts), max(counts), max(lengths) - max(counts))
         Need.of_prefill(engine.shape, storage, engine.method.schedule, plan, counts, kept.size).check(engine.device)
         self._make_room(contents, lengths)
-        with self._watching(plan, counts, later) as watch:
+        with self.watching(plan, counts, later) as watch:
             logits = engine.run(watch.kernels, storage, unread, kept, watch)
         if not logits.sum().isfinite():
             raise engine.weights.not_finite()
@@ -116,54 +115,6 @@ class Runner:
             contents.hold(joined(contents.ids, new_ids))
             if engine.method.steps_equal_prefill and any(new_ids):  # all but each one's last token have had a step
                 storage.lengths = [length + max(len(new) - 1, 0) for length, new in zip(lengths, new_ids, strict=True)]
-
-    def score(self, sequences: Sequence[np.ndarray], scored: Sequence[int]) -> list[tuple[Tensor, Tensor]]:
-        """For each sequence's last `scored` tokens: their log-probabilities, and whether each was the likeliest."""
-        waves = (slice(wave.start, wave.stop) for wave in split_into_waves(list(map(len, sequences))))
-        return [one for wave in waves for one in self._score(sequences[wave], scored[wave])]
-
-    def _score(self, sequences: Sequence[np.ndarray], scored: Sequence[int]) -> list[tuple[Tensor, Tensor]]:
-        engine, targets = self.engine, np.zeros((len(sequences), max(scored) + 1), np.int64)
-        for row, ids, count in zip(targets, sequences, scored, strict=True):
-            row[:count] = ids[len(ids) - count :]
-        with computing_on(engine.device):
-            wanted = upload(targets.ravel(), engine.device)
-            logprobs, likeliest = (torch.zeros_like(wanted, dtype=kind) for kind in (torch.float32, torch.bool))
-
-        def note(rows: Tensor, logits: Tensor) -> None:
-            logprobs[rows] = logits.gather(1, wanted[rows, None])[:, 0] - logits.logsumexp(1)
-            likeliest[rows] = logits.argmax(1) == wanted[rows]
-
-        self.predict(sequences, scored, note)
-        if not logprobs.isfinite().all():
-            raise engine.weights.not_finite()
-        rows = zip(logprobs.view(targets.shape), likeliest.view(targets.shape), scored, strict=True)
-        return [(ours[:count], top[:count]) for ours, top, count in rows]
-
-    def predict(self, sequences: Sequence[np.ndarray], counts: Sequence[int], take: Take) -> None:
-        """Gives `take` the logits for each sequence's last so many tokens, none of which has a say in its own.
-
-        Its indices are into [batch, most + 1]. The last column is spare: every sequence needs a row in the last layer.
-        """
-        engine, lengths = self.engine, np.array(list(map(len, sequences)))
-        contexts, nth = lengths - counts, np.arange(max(counts) + 1)
-        positions = np.where(nth < np.array(counts)[:, None], contexts[:, None] - 1 + nth, -1)
-        passes = [(engine, np.maximum(lengths - 1, 1))]
-        if then := engine.method.for_continuations:
-            passes = [(engine, contexts), (replace(engine, method=then), passes[0][1])]
-        storage = engine.new_storage([0] * len(sequences))
-        for reader, stops in passes:
-            storage.rewind((stops - 1).tolist(), stops.tolist())
-            starts = np.array(storage.lengths)
-            unread = [ids[start:stop] for ids, start, stop in zip(sequences, starts, stops, strict=True)]
-            kept, sizes = np.where(positions < stops[:, None], positions - starts[:, None], -1), list(map(len, unread))
-            kept[:, -1], positions = 0, np.where(kept < 0, positions, -1)
-            plan = self.prefill_plan(len(sizes), max(sizes), int(stops.max()) - max(sizes), reader.method)
-            Need.of_prefill(engine.shape, storage, reader.method.schedule, plan, sizes, 3 * LOGIT_ROWS).check(
-                engine.device
-            )
-            with self._watching(plan, sizes, method=reader.method) as watch:
-                reader.read(watch.kernels, storage, unread, kept, take, watch)
 
     def _prepare_steps(self, contents: Contents, request: Request) -> tuple[Callable[[], Decoder], Rehearsals]:
         """Plans and makes room for the steps, so that neither can fail after a long prefill."""
@@ -214,7 +165,7 @@ class Runner:
             Need(cache=more_bytes).check(storage.device)
 
     @contextmanager
-    def _watching(
+    def watching(
         self, plan: Plan, counts: Sequence[int], later: Rehearsals | None = None, method: Method | None = None
     ) -> Iterator[Watch]:
         """A prefill's kernels, compiled on first use, side by side with any that will be needed `later`."""

@@ -17,6 +17,7 @@ from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
 from nosa_tune.api.loading import load
 from nosa_tune.api.prompts import parse_pairs
+from nosa_tune.engine.scoring import score
 from nosa_tune.errors import InputError
 
 DRAWING = ("temperature", "top_p", "top_k")
@@ -87,7 +88,7 @@ class NosaTuneLM(TemplateLM):
                 context[-max(self.max_length + 1 - len(continuation), 1) :] for _, context, continuation in batch
             ]
             pairs = parse_pairs(contexts, [continuation for *_, continuation in batch], self.model.engine.shape.vocab)
-            results += [(logprobs.sum().item(), bool(top.all())) for logprobs, top in self.model.runner.score(*pairs)]
+            results += [(logprobs.sum().item(), bool(top.all())) for logprobs, top in score(self.model.runner, *pairs)]
         return results
 
     def loglikelihood_rolling(self, requests: Sequence[Instance], disable_tqdm: bool = False) -> list[float]:

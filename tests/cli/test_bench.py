@@ -39,6 +39,17 @@ def test_cells_can_be_run_apart_and_end_up_in_one_report(run, tmp_path):
         assert expected in result.out
 
 
+def test_a_figure_under_a_threshold_has_its_density_beside_it(run, tmp_path):
+    common = "bench", "--model=tiny", "--seqlen=1K", "--batch=1", "--out", tmp_path
+    for threshold in (0, 1):
+        result = run(*common, "--method=adaptive,dense", f"--threshold={threshold}")
+    dense, every, least = json.loads((tmp_path / "bench.json").read_text())["cells"]
+    assert (dense["density"], every["density"], least["budget"]) == (None, 1, "threshold 1")
+    assert least["density"] < 1
+    assert f"{least['tokens_per_second']:,.0f} (density {least['density']:.0%})" in result.out
+    assert "a threshold is for the adaptive method" in run(*common, "--threshold=0.5").err
+
+
 def test_a_plan_is_compiled_before_the_clock_starts(monkeypatch, references):
     events, source = [], Source("tiny")
     bench = Bench.load(source, [("sparse", False)], None, parse_dtype(None, DEVICE), DEVICE, None)

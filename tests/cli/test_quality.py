@@ -4,6 +4,7 @@ from pydoc_data.topics import topics
 
 import pytest
 
+from tests.support.kernels import ON_GPU
 from tests.support.models import prompt, tiny
 
 
@@ -23,6 +24,15 @@ def test_each_budget_and_format_is_compared_with_dense(run, folder, tmp_path):
     assert "sparse, 3 blocks (1 local, 0 first, 0 by query)" in result.out
     assert (tmp_path / "out/quality.svg").exists()
     assert "has 450 tokens" in run("quality", tmp_path / "a.txt", "--model", folder, "--seqlen=1K").err
+
+
+def test_each_threshold_has_its_density_and_the_divergence_after_it(run, folder, tmp_path):
+    (tmp_path / "a.txt").write_text(" ".join(f"w{token}" for token in prompt(1000)))
+    flags = "--method=adaptive", "--threshold=0", "--threshold=1", "--scored=20", "--needles=none", "--json"
+    dense, every, least = json.loads(run("quality", tmp_path / "a.txt", "--model", folder, *flags).out)["results"]
+    assert dense["density"] == every["density"] == 1 > least["density"]
+    assert (dense["decoded_kl_divergence"], least["label"]) == (None, "adaptive, threshold 1")
+    assert every["decoded_kl_divergence"] == pytest.approx(0, abs=0.01 if ON_GPU else 1e-6)
 
 
 def test_no_two_budgets_share_a_label(run, folder, tmp_path):

@@ -24,15 +24,15 @@ class Baseline:
 
     @classmethod
     def read(cls, folder: Path, gpu: str) -> "Baseline":
-        """A file that names no Triton serves for any that has none of its own."""
+        """A file that names no Triton supplies the times that this one's lacks."""
         name, version = re.sub(r"[^a-z0-9]+", "-", gpu.lower()), ".".join(triton.__version__.split(".")[:2])
         path = folder / f"{name}-triton-{version}.json"
-        return cls(path, _times_in(path) or _times_in(folder / f"{name}.json"))
+        return cls(path, _times_in(folder / f"{name}.json") | _times_in(path))
 
     def save(self, name: str, microseconds: float) -> None:
         """Beside whatever the file holds by now."""
         with updating(self.path):
-            self.microseconds = self.microseconds | _times_in(self.path) | {name: round(microseconds, 3)}
+            self.microseconds = _times_in(self.path) | {name: round(microseconds, 3)}
             write_document(self.path, {"format": FORMAT, "microseconds": self.microseconds}, sort_keys=True)
 
 
