@@ -50,6 +50,7 @@ def test_the_facts_keep_it_from_compiling_what_is_far_from_fitting():
     assert wasted(product) < 0.6 * wasted(lambda point: (product(point)[0], {}))
 
 
+@pytest.mark.slow
 def test_it_gets_closer_to_the_floor_of_a_huge_bowl_than_chance():
     space = Space({name: [1, 2, 4, 8, 16, 32] for name in "abcdefg"})
 

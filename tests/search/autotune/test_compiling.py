@@ -86,12 +86,14 @@ def test_configs_that_cannot_launch_are_dropped_unmeasured(searched):
     }
 
 
+@pytest.mark.slow
 def test_configs_with_the_same_code_and_launch_are_measured_once(searched):
     first, twin, other = (searched[0][name] for name in ("first", "twin", "other grid"))
     assert twin.times_us == first.times_us != other.times_us
     assert twin.detail.startswith("the same code as TILE=16")
 
 
+@pytest.mark.slow
 def test_the_compilers_facts_are_stored(searched):
     small, large = (searched[0][name].compiled for name in ("first", "spills"))
     assert small["spills"] == 0 < large["spills"]

@@ -189,6 +189,7 @@ def test_an_option_that_the_kernel_reads_is_a_constant(db):
 
 
 @planted
+@pytest.mark.slow
 def test_declared_constants_move_with_their_heuristics_and_only_while_declared(plain, tmp_path):
     kernel = triton.heuristics({"EVEN": lambda named: named["n"] % named["BLOCK"] == 0})(tripling(larger_is_faster))
     space = "nosa_tune.Space({'BLOCK': [32, 64, 128], 'num_warps': [4]}, lambda BLOCK, n: BLOCK <= n)"
