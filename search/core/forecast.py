@@ -12,6 +12,11 @@ from nosa_tune.search.core.surrogate import Array, Process
 SPILLING = 400  # registers that a thread would like. It can have 255.
 
 
+def are_whole(facts: Json) -> bool:
+    """Not those of a config that compiled nothing, or that an earlier release stored."""
+    return facts.keys() >= {"registers", "occupancy"}
+
+
 def _wanted(facts: Json) -> float:
     return facts["registers"] + facts["spills"] / 4
 
@@ -37,7 +42,7 @@ class Forecast(NamedTuple):
 
         Warps share out the registers, stages add shared memory, and larger tiles need more of both.
         """
-        rows = [row for row, one in enumerate(facts) if "registers" in one]
+        rows = [row for row, one in enumerate(facts) if are_whole(one)]
         warps, stages = (
             np.log2([one.get(f"num_{name}") or one.get(name) or 1 for one in points]) for name in ("warps", "stages")
         )

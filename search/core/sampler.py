@@ -17,7 +17,7 @@ from optuna.distributions import CategoricalDistribution
 from optuna.trial import create_trial
 
 from nosa_tune.db.records import Json
-from nosa_tune.search.core.forecast import Forecast
+from nosa_tune.search.core.forecast import Forecast, are_whole
 from nosa_tune.search.core.surrogate import Process, columns
 from nosa_tune.utils.space import SMALL, Space
 
@@ -57,7 +57,7 @@ class Sampler:
         points, axes = [one.values for one in seen] + candidates, self.space.axes
         features = np.hstack([columns(axes[name], [one.get(name) for one in points]) for name in axes])
         is_open = np.arange(len(points)) >= len(seen)
-        if leaders and "registers" in leaders[0].facts:
+        if leaders and are_whole(leaders[0].facts):
             forecast = Forecast.of(points, features, [one.facts for one in seen])
             is_open &= ~forecast.is_hopeless(leaders[0].facts, self._most_shared)
             features = np.column_stack([features, forecast.registers, forecast.occupancy])

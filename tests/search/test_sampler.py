@@ -50,6 +50,15 @@ def test_the_facts_keep_it_from_compiling_what_is_far_from_fitting():
     assert wasted(product) < 0.6 * wasted(lambda point: (product(point)[0], {}))
 
 
+@pytest.mark.parametrize("older", [lambda point: True, lambda point: point != DEFAULT], ids=["all", "some"])
+def test_it_goes_on_from_measurements_that_were_stored_without_an_occupancy(older):
+    def measure(point):
+        time, facts = product(point)
+        return time, {name: fact for name, fact in facts.items() if name != "occupancy" or not older(point)}
+
+    assert len(searched(Space(TILES), measure, 0, [DEFAULT], 24)) == 24
+
+
 @pytest.mark.slow
 def test_it_gets_closer_to_the_floor_of_a_huge_bowl_than_chance():
     space = Space({name: [1, 2, 4, 8, 16, 32] for name in "abcdefg"})
