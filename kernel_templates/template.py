@@ -1,8 +1,7 @@
 """What every template declares, and what the search and the dispatcher may ask of it."""
 
-import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, replace
 from functools import cache, cached_property, partial
 from typing import Any, ClassVar, Literal, NamedTuple, Self, get_args, get_type_hints
@@ -37,10 +36,6 @@ class Config:
     @cache
     def space(cls) -> dict[str, tuple[Value, ...]]:
         return {name: (False, True) if kind is bool else get_args(kind) for name, kind in get_type_hints(cls).items()}
-
-    @classmethod
-    def every(cls) -> Iterator[Self]:
-        return itertools.starmap(cls, itertools.product(*cls.space().values()))
 
     @classmethod
     def parse(cls, values: Mapping[str, Value]) -> Self:

@@ -10,7 +10,7 @@ from nosa_tune.bench.stages import Stages
 from nosa_tune.db.records import Measurement, TunedPlan
 from nosa_tune.db.store import Store
 from nosa_tune.kernel_templates import TEMPLATES
-from tests.support.kernels import workload
+from tests.support.kernels import valid_configs, workload
 from tests.support.records import H100, winner
 
 HOSTILE = '<script>alert("$x$")</script> | *a* [b](c)'
@@ -38,7 +38,7 @@ def test_the_page_has_every_section_stands_alone_and_keeps_names_as_text(run, db
     work = workload(hidden=4096, mlp=16384, queries=8192, keys=8192, dtype=torch.bfloat16)
     best = winner("gate_up", work, H100, time_us=4447.0, default_us=8894.0)  # 2.2 TFLOP at half of 989 TFLOP/s
     shared = {name: getattr(best, name) for name in ("gpu", "arch", "triton", "torch", "workload", "fingerprint")}
-    valid = [config for config in TEMPLATES["gate_up"].config.every() if config.flaw(work, H100) is None]
+    valid = valid_configs(TEMPLATES["gate_up"], work, H100)
     sweep = [
         Measurement(**shared, template="gate_up", config=asdict(one), status="ok", times_us=[1000.0 * one.band])
         for one in valid

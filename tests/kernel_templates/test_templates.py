@@ -9,7 +9,7 @@ import torch
 from nosa_tune.kernel_templates import TEMPLATES
 from nosa_tune.search.core.checking import TOLERANCES
 from nosa_tune.search.plans import templates
-from tests.support.kernels import DEVICE, GPU, ON_GPU, workload
+from tests.support.kernels import DEVICE, GPU, ON_GPU, valid_configs, workload
 
 SHAPES = {
     "nosa": {"q_heads": 32, "head_dim": 128, "hidden": 256, "mlp": 512},
@@ -24,7 +24,7 @@ def test_configs_match_the_reference(name, shape):
     template, work = TEMPLATES[name], workload(**SHAPES[shape], queries=192 if ON_GPU else 6, keys=451)
     if template.phase == "decode":
         work = replace(work, phase="decode", batch=3, queries=1, keys=704)
-    valid = [config for config in template.config.every() if config.flaw(work, GPU) is None]
+    valid = valid_configs(template, work)
     configs = [config for config in template.starting_points() if config in valid] + random.Random(0).sample(valid, 1)
     torch.manual_seed(0)
     check = templates.TemplateTestbed(template, work, DEVICE)
@@ -50,7 +50,7 @@ def test_the_product_for_few_tokens_matches_the_reference_at_sizes_that_fill_no_
     work = workload(hidden=336, mlp=272, phase="decode", batch=batch, queries=1, keys=704)
     if 0 < GPU.arch < template.first_arch:
         pytest.skip("the GPU is too old")
-    configs = [one for one in template.config.every() if one.product == "few_tokens" and not one.flaw(work, GPU)]
+    configs = [one for one in valid_configs(template, work) if one.product == "few_tokens"]
     check = templates.TemplateTestbed(template, work, DEVICE)
     for config in (*configs[:2], configs[-1]):  # the first two differ in whether the norm is fused
         assert check.error(config) <= TOLERANCES[work.dtype].of_template, config

@@ -49,6 +49,11 @@ def workload(**changes):
     return replace(Workload(**shape, dtype=DTYPE, budget=SMALL, batch=1, queries=96, keys=1001), **changes)
 
 
+def valid_configs(template, work, gpu=GPU):
+    every = itertools.starmap(template.config, itertools.product(*template.config.space().values()))
+    return [config for config in every if config.flaw(work, gpu) is None]
+
+
 def chooser(work, configs):
     """Each tunable's default with the given changes, unless those are invalid for the workload."""
 
