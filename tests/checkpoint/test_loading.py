@@ -11,6 +11,7 @@ from safetensors.torch import save_file
 from nosa_tune import Budget, CheckpointError, InputError, NotFiniteError, load
 from tests.support.checkpoints import tiny_tensors, write
 from tests.support.models import prompt, tiny
+from tests.support.records import said
 
 pytestmark = pytest.mark.usefixtures("references")
 IDS = [prompt(500)]
@@ -160,7 +161,7 @@ def test_a_stretched_rope_moves_the_warning(tmp_path, recwarn):
     yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
     model = load(write(tmp_path, max_position_embeddings=128, rope_scaling=yarn))
     model.prefill(IDS)
-    assert not recwarn
+    assert not said(recwarn)
     with pytest.warns(UserWarning, match="512 tokens"):
         model.prefill([prompt(513)])
 

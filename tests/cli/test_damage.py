@@ -23,7 +23,7 @@ from nosa_tune.db.store import Store
 from nosa_tune.report import plots
 from tests.support.kernels import GPU
 from tests.support.models import tiny
-from tests.support.records import H100, winner
+from tests.support.records import H100, said, winner
 
 RELEASED = Path(__file__).parents[1] / "support/released"
 ODD = [None, True, 0, -1, 5, 1.5, 10**30, float("inf"), float("nan"), "", "x", "\ud800", "1,2", [], [1], {}, {"a": [1]}]
@@ -115,7 +115,7 @@ def test_a_damaged_row_costs_one_warning_and_no_other_winner(store):
         connection.execute("UPDATE winners SET config = '5' WHERE template IN ('core', 'compress')")
     with pytest.warns(UserWarning, match="left out 2 damaged rows") as caught:
         choices = nosa_tune.load("tiny").prefill([[1, 2, 3]]).plan.choices
-    assert (len(caught), choices["rms_norm"].source) == (1, "database")
+    assert (len(said(caught)), choices["rms_norm"].source) == (1, "database")
 
 
 def test_a_writer_that_is_killed_in_a_commit_costs_readers_nothing(store):

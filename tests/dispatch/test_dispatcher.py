@@ -17,7 +17,7 @@ from nosa_tune.engine.methods import METHODS
 from nosa_tune.kernel_templates import TEMPLATES
 from nosa_tune.utils.buckets import bucket, bucket_below
 from tests.support.kernels import GPU, workload
-from tests.support.records import A100, H100, H200, winner
+from tests.support.records import A100, H100, H200, said, winner
 
 WORK = workload(queries=8192, keys=32768, dtype=torch.bfloat16)
 CORE, SPARSE = TEMPLATES["core"], METHODS["sparse"]
@@ -98,7 +98,7 @@ def test_a_bad_database_costs_a_prefill_one_warning(db, state):
             connection.execute("UPDATE alembic_version SET version_num = '9999'")
     with pytest.warns(UserWarning, match="shipped or default") as caught:
         assert nosa_tune.load("tiny", db=db).prefill([[1, 2]]).logits.isfinite().all()
-    assert len(caught) == 1
+    assert len(said(caught)) == 1
     assert db.exists() == (state != "missing")
 
 

@@ -27,3 +27,8 @@ def winner(name, work, gpu, config=None, **changes):
         "trials": 3,
     }
     return Winner(**fields | changes)
+
+
+def said(caught):
+    """The warnings that are meant for users. A collection of garbage may add a library's own at any time."""
+    return [str(one.message) for one in caught if issubclass(one.category, UserWarning)]

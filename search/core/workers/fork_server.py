@@ -21,6 +21,7 @@ class ForkServer:
         self.users: set[object] = set()
         self._environment, self._lock = environment, threading.Lock()
         self._process: subprocess.Popen[bytes] | None = None
+        self._requests: socket.socket
 
     def fork(self, log: IO[bytes]) -> Connection:
         """The connection to a new worker, whose first message is its process id."""
@@ -42,6 +43,8 @@ class ForkServer:
                 self._requests.close()
 
     def _start(self, log: IO[bytes]) -> None:
+        if self._process is not None:
+            self._requests.close()
         self._requests, theirs = socket.socketpair()
         path = list(map(str, sys.path))
         code = f"import sys; sys.path = {path!r}; import {__package__}.worker as w; w.main(*map(int, sys.argv[1:]))"

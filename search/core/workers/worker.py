@@ -7,6 +7,7 @@ import queue
 import signal
 import tempfile
 import threading
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from multiprocessing.connection import Connection
@@ -54,6 +55,8 @@ class Worker:
         self._server, self._lock = server, threading.Lock()
         self._process: psutil.Process | None = None
         self._closed = False
+        self._log = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115 (a call may still read it after `close`)
+        weakref.finalize(self, self._log.close)
         server.users.add(self)
 
     def call(self, seconds: float, function: Callable[..., Result], *arguments: Any) -> Result:
@@ -82,7 +85,8 @@ class Worker:
         self._server.leave(self)
 
     def _start(self) -> None:
-        self._log = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as the process)
+        self._log.seek(0)
+        self._log.truncate()
         self._connection = self._server.fork(self._log)
         if isinstance(pid := self._receive(START_SECONDS), Failure):
             raise pid

@@ -26,6 +26,7 @@ from tests.search.autotune.kernels import (
     timed_by,
 )
 from tests.support.kernels import DEVICE
+from tests.support.records import said
 
 
 def twice(x, out):
@@ -41,9 +42,9 @@ def test_the_first_and_fastest_config_loses_if_most_disagree_with_it(db, fault):
 
 def test_with_no_majority_the_fastest_is_taken_and_that_is_said_once(db):
     kernel = doubling([faulty("scaled"), *blocks(16)])
-    with pytest.warns(UserWarning, match="out of .*double went unchecked") as said:
+    with pytest.warns(UserWarning, match="out of .*double went unchecked") as caught:
         [kernel[grid(n)](torch.ones(n, device=DEVICE), torch.zeros(n, device=DEVICE), n) for n in (50, 60)]
-    assert (len(said), kernel.best_config.kwargs["BLOCK"]) == (1, 256)
+    assert (len(said(caught)), kernel.best_config.kwargs["BLOCK"]) == (1, 256)
     assert outcomes(db) == {"scaled": "ok", 16: "ok"}
 
 
