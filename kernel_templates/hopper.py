@@ -3,10 +3,12 @@
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.ampere import async_copy
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
+from nosa_tune.kernel_templates.cache.rounding import as_integers
 from nosa_tune.kernel_templates.cache.view import BLOCK_TOKENS, KVView
 from nosa_tune.utils.fingerprint import settle_cache_keys
 
@@ -18,9 +20,36 @@ load_tile, load_gathered = (
 
 
 @gluon.constexpr_function
-def mma_layout(columns: int) -> gl.NVMMADistributedLayout:
-    """One warpgroup's accumulator."""
-    return gl.NVMMADistributedLayout(version=[3, 0], warps_per_cta=[4, 1], instr_shape=[16, columns, 16])
+def mma_layout(columns: int, bits: int = 16) -> gl.NVMMADistributedLayout:
+    """One warpgroup's accumulator, for operands of so many bits. A thread holds the same elements with any."""
+    return gl.NVMMADistributedLayout(version=[3, 0], warps_per_cta=[4, 1], instr_shape=[16, columns, 256 // bits])
+
+
+@gluon.constexpr_function
+def operand_layout(columns: int, bits: int) -> gl.DotOperandLayout:
+    """Of a left operand in registers."""
+    return gl.DotOperandLayout(0, mma_layout(columns, bits), 32 // bits)
+
+
+@gluon.jit
+def start_products(queries: gl.tensor, keys: gl.shared_memory_descriptor) -> gl.base_value:
+    """Of each row of one with each of the other, in 16 bits or in INT8."""
+    BITS: gl.constexpr = keys.dtype.primitive_bitwidth
+    SHAPE: gl.constexpr = [queries.shape[0], keys.shape[0]]
+    nothing = gl.zeros(SHAPE, gl.int32 if BITS == 8 else gl.float32, mma_layout(keys.shape[0], BITS))
+    return hopper.warpgroup_mma(queries, keys.permute((1, 0)), nothing, use_acc=False, is_async=True)
+
+
+@gluon.jit
+def as_floats(products: gl.tensor) -> gl.tensor:
+    return gl.convert_layout(products.to(gl.float32), mma_layout(products.shape[1]), assert_trivial=True)
+
+
+@gluon.jit
+def integer_operand(queries: gl.tensor, COLUMNS: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
+    """Rounded queries in INT8, and their units as a column beside their products."""
+    integers, unit = as_integers(queries)
+    return integers, gl.convert_layout(unit.reshape(queries.shape[0]), gl.SliceLayout(1, mma_layout(COLUMNS)))[:, None]
 
 
 @gluon.constexpr_function
@@ -66,8 +95,8 @@ def tile_rows(
 
 
 @gluon.constexpr_function
-def page_layout() -> gl.NVMMASharedLayout:
-    return gl.NVMMASharedLayout(128, 16, 2)
+def page_layout(dim: int = 64, bits: int = 16) -> gl.NVMMASharedLayout:
+    return gl.NVMMASharedLayout(min(128, dim * bits // 8), bits, 2)
 
 
 @gluon.jit
@@ -84,7 +113,8 @@ def page_tiles(kv: KVView) -> list[TensorDescriptor]:
 
 
 def tiles(tensor: Tensor, shape: list[int], swizzle: int = 128) -> TensorDescriptor:
-    return TensorDescriptor.from_tensor(tensor, shape, gl.NVMMASharedLayout(swizzle, 8 * tensor.itemsize, len(shape)))
+    layout = gl.NVMMASharedLayout(min(swizzle, shape[-1] * tensor.itemsize), 8 * tensor.itemsize, len(shape))
+    return TensorDescriptor.from_tensor(tensor, shape, layout)
 
 
 settle_cache_keys(__name__)

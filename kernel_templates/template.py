@@ -134,6 +134,10 @@ class Template(Tunable):
     def restore(self, arguments: Arguments) -> None:
         """Then refills those of them that are inputs too."""
 
+    def written(self, arguments: Arguments) -> list[Tensor]:
+        """What they hold after a launch, in a form that can be compared with the reference's."""
+        return self.overwrites(arguments)
+
     def comparable(self, result: Any) -> list[Tensor]:
         """A result in a form that every config shares with the reference."""
         return [] if result is None else list(result) if isinstance(result, tuple) else [result]

@@ -19,6 +19,11 @@ def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
+def lossy_name(quantization: str, attention_bits: int) -> str:
+    """The options that give up accuracy for speed, or nothing."""
+    return "+".join(filter(None, [quantization, "8-bit attention" * (attention_bits == 8)]))
+
+
 class Sizes(dict[str, int]):
     """A template's own sizes, by name. They are not changed once made."""
 
@@ -43,6 +48,7 @@ class Workload:
     phase: Phase = "prefill"  # in decode, `queries` is 1 and `keys` is for the cache at the start
     qk_norm: bool = False  # whether each head of q and k is normed
     quantization: str = ""  # "fp8", for the layers' products
+    attention_bits: int = 16  # or 8, for q, K and the windows
     coarse: bool = False  # whether query scores take their normalisers from coarse windows
     dense_len: int = 0  # a token before this position attends to every block
     sizes: Sizes = field(default_factory=Sizes)  # for a template that has its own
@@ -62,9 +68,13 @@ class Workload:
         return self.keys > max(self.budget.total * BLOCK_TOKENS, self.dense_len)
 
     @property
+    def lossy(self) -> str:
+        return lossy_name(self.quantization, self.attention_bits)
+
+    @property
     def precision(self) -> str:
         """As reports name it."""
-        return dtype_name(self.dtype) + f"+{self.quantization}" * bool(self.quantization)
+        return dtype_name(self.dtype) + f"+{self.lossy}" * bool(self.lossy)
 
     def as_prefill(self) -> "Workload":
         """The prefill that reads all its keys."""

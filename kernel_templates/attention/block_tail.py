@@ -1,7 +1,8 @@
 """The tail, block by block: each page meets all the tokens that picked it.
 
 Token by token, every pick loads 32 KiB of keys and values for 16 rows of work. Turned round, it loads 4 KiB of
-queries and writes 4 KiB of partial output, in tiles tall enough for wgmma.
+queries and writes 4 KiB of partial output, in tiles tall enough for wgmma. Those writes bound it, so keys in 8 bits
+are widened, once for each job.
 """
 
 from dataclasses import dataclass
@@ -15,7 +16,7 @@ from nosa_tune.kernel_templates.attention.per_token import Tail
 from nosa_tune.kernel_templates.attention.reference import Partials
 from nosa_tune.kernel_templates.attention.softmax import load_page
 from nosa_tune.kernel_templates.attention.tail_jobs import load_job, make_jobs
-from nosa_tune.kernel_templates.cache.address import BLOCK, Strided, locate, strided
+from nosa_tune.kernel_templates.cache.address import BLOCK, Strided, locate, strided, strided_if_any
 from nosa_tune.kernel_templates.cache.batch import Batch
 from nosa_tune.kernel_templates.cache.view import BLOCK_TOKENS, KVView
 from nosa_tune.kernel_templates.selection.budget import Budget
@@ -45,8 +46,8 @@ class BlockTailConfig(Config):
 
 @triton.jit(do_not_specialize=["part_rows"])
 def _block_tail(
-    q: tl.tensor, k: tl.tensor_descriptor, v: tl.tensor_descriptor, bias: Strided, jobs: tl.tensor, filed: tl.tensor,
-    part_out: tl.tensor, part_lse: tl.tensor, scale: float, part_rows: tl.int64,
+    q: tl.tensor, k: tl.tensor_descriptor, v: tl.tensor_descriptor, bias: Strided, units: Strided,
+    jobs: tl.tensor, filed: tl.tensor, part_out: tl.tensor, part_lse: tl.tensor, scale: float, part_rows: tl.int64,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, TOKENS: tl.constexpr, HEADS: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program: one job's page against its picks, TOKENS at a time."""
@@ -55,6 +56,8 @@ def _block_tail(
         return
     home, head = page // KV_HEADS, page % KV_HEADS
     keys, values = load_page(k, home, head), load_page(v, home, head)
+    if units is not None:
+        keys = (keys * tl.load(locate(units, home, head, tl.arange(0, BLOCK)))[:, None]).to(values.dtype)
     key_bias = tl.load(locate(bias, home, head, tl.arange(0, BLOCK)))[None, :]
 
     lane, channel = tl.arange(0, TOKENS * HEADS), tl.arange(0, DIM)[None, :]
@@ -80,7 +83,7 @@ def attend_by_block(
     jobs, filed = make_jobs(tail, kv, batch, config.segment, config.job_size)
     group, partials = q.shape[1] // kv.heads, Partials.empty(tail.shape[2], q)
     arguments = (
-        strided(kv.bias), jobs, filed, *partials, scale, q.shape[0] * q.shape[1],
+        strided(kv.bias), strided_if_any(kv.units), jobs, filed, *partials, scale, q.shape[0] * q.shape[1],
         kv.heads, group, kv.head_dim, *Tile.of(config.rows, group),
     )  # fmt: skip
     if config.kernel == "gluon":
@@ -88,9 +91,11 @@ def attend_by_block(
         from nosa_tune.kernel_templates.hopper import page_tiles
 
         registers = 128  # for four programs to a multiprocessor
+        k, v = page_tiles(kv)
         hopper_tail[(len(jobs),)](
-            q, *page_tiles(kv), *arguments, config.stages, maxnreg=registers, enable_fp_fusion=True
-        )
+            q, k if kv.units is None else strided(kv.k), v, *arguments, config.stages,
+            maxnreg=registers, enable_fp_fusion=True,
+        )  # fmt: skip
     else:
         _block_tail[(len(jobs),)](q, *kv.page_tiles(), *arguments, num_stages=config.stages, enable_fp_fusion=True)
     return partials

@@ -9,10 +9,16 @@ import triton.language as tl
 from torch import Tensor
 
 from nosa_tune.kernel_templates.attention.reference import Partials, attend, core_mask
-from nosa_tune.kernel_templates.attention.softmax import Pages, attend_optimistically, count_redone, new_tally
+from nosa_tune.kernel_templates.attention.softmax import (
+    Pages,
+    attend_optimistically,
+    count_redone,
+    new_tally,
+    to_match_keys,
+)
 from nosa_tune.kernel_templates.attention.sparse import CoreLists, SparseAttention, attention_cost
 from nosa_tune.kernel_templates.attention.union import Unions, union_tile
-from nosa_tune.kernel_templates.cache.address import BLOCK, Strided, strided
+from nosa_tune.kernel_templates.cache.address import BLOCK, Strided, strided, strided_if_any
 from nosa_tune.kernel_templates.cache.batch import Batch, load_query_block
 from nosa_tune.kernel_templates.cache.view import BLOCK_TOKENS, KVView
 from nosa_tune.kernel_templates.selection.budget import Budget
@@ -59,8 +65,8 @@ REDO = TileConfig(rows=256, q_in_registers=False, warps=16)  # for the tiles tha
 
 @triton.jit(do_not_specialize=["budget_total", "tail_size", "parts", "part_rows", "capacity"])
 def _core(
-    q: tl.tensor, k: tl.tensor_descriptor, v: tl.tensor_descriptor, bias: Strided, block_table: tl.tensor,
-    shared: tl.tensor, unions: tl.tensor, part_out: tl.tensor, part_lse: tl.tensor,
+    q: tl.tensor, k: tl.tensor_descriptor, v: tl.tensor_descriptor, bias: Strided, units: Strided,
+    block_table: tl.tensor, shared: tl.tensor, unions: tl.tensor, part_out: tl.tensor, part_lse: tl.tensor,
     out: tl.tensor, totals: tl.tensor, tally: tl.tensor, table: tl.tensor,
     scale: float, budget_total: int, tail_size: int, parts: int, part_rows: tl.int64, capacity: int,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, TOKENS: tl.constexpr, HEADS: tl.constexpr,
@@ -85,11 +91,11 @@ def _core(
     if unions is not None:
         unions += ((query_block * (BLOCK // UNITED) + tl.min(token) // UNITED) * KV_HEADS + head) * (1 + 2 * capacity)
         parts = tl.where(tl.load(unions) > 0, 0, parts)
-    pages = Pages(k, v, bias, block_table + first_entry, head)
+    pages = Pages(k, v, bias, units, block_table + first_entry, head)
+    queries, scale = to_match_keys(load_rows(q, rows, DIM, Q_IN_REGISTERS), scale, units)
     top, total, acc = attend_optimistically(
-        load_rows(q, rows, DIM, Q_IN_REGISTERS), positions, pages, own,
-        listed, count, unions, token % UNITED, scale, tally, real, SHIFTED,
-    )  # fmt: skip
+        queries, positions, pages, own, listed, count, unions, token % UNITED, scale, tally, real, SHIFTED
+    )
 
     core_lse = top + tl.log2(total)
     highest = core_lse
@@ -119,9 +125,9 @@ def attend_core(
     tile = Tile.of(min(config.rows, united.rows) if unions else config.rows, group)
     entries, capacity = unions or (None, 0)
     _core[(len(batch.table) * tile.per_block, kv.heads)](
-        q, *kv.page_tiles(), strided(kv.bias) if core.is_biased else None, kv.block_table, core.blocks, entries,
-        *tail, out, totals, tally, batch.table, scale, core.total, core.tail, len(tail.out), q[..., 0].numel(),
-        capacity, kv.heads, group, kv.head_dim, *tile, united.tokens, core.is_counted,
+        q, *kv.page_tiles(), strided(kv.bias) if core.is_biased else None, strided_if_any(kv.units), kv.block_table,
+        core.blocks, entries, *tail, out, totals, tally, batch.table, scale, core.total, core.tail, len(tail.out),
+        q[..., 0].numel(), capacity, kv.heads, group, kv.head_dim, *tile, united.tokens, core.is_counted,
         config.shifted, config.q_in_registers,
         num_warps=min(config.warps, max(tile.rows // 16, 4)), num_stages=config.stages, enable_fp_fusion=True,
     )  # fmt: skip

@@ -11,7 +11,7 @@ from nosa_tune.kernel_templates.attention.softmax import new_tally
 from nosa_tune.kernel_templates.attention.sparse import CoreLists, attention_cost
 from nosa_tune.kernel_templates.cache.batch import Batch
 from nosa_tune.kernel_templates.cache.view import LOG2_E, KVView, logit_scale
-from nosa_tune.kernel_templates.examples import HEAD_SHAPE, attention_inputs
+from nosa_tune.kernel_templates.examples import ATTENTION_SHAPE, attention_inputs
 from nosa_tune.kernel_templates.template import Arguments, Config, Cost, Template
 from nosa_tune.kernel_templates.workload import Workload
 
@@ -30,7 +30,7 @@ class Dense(Template):
 
     name = "dense"
     config = TileConfig
-    depends_on = (*HEAD_SHAPE, "tokens", "keys")
+    depends_on = (*ATTENTION_SHAPE, "tokens", "keys")
 
     def launch(
         self, config: TileConfig, q: Tensor, kv: KVView, batch: Batch, scale: float, out: Tensor, tally: Tensor

@@ -21,14 +21,18 @@ from nosa_tune.kernel_templates.cache.address import BLOCK
 from nosa_tune.kernel_templates.cache.batch import Batch, load_query_block
 from nosa_tune.kernel_templates.cache.view import BLOCK_TOKENS, KVView
 from nosa_tune.kernel_templates.hopper import (
+    as_floats,
+    integer_operand,
     load_part,
     load_tile,
     mma_layout,
     new_barriers,
+    operand_layout,
     page_layout,
     page_tiles,
     retire,
     row_layout,
+    start_products,
     tile_rows,
     tiles,
 )
@@ -36,7 +40,7 @@ from nosa_tune.kernel_templates.tiles import Tile
 from nosa_tune.kernel_templates.workload import multiprocessors
 from nosa_tune.utils.fingerprint import settle_cache_keys
 
-ROWS = gl.constexpr(64)  # per warpgroup. Its queries are as large as a page's keys, so they share their buffers.
+ROWS = gl.constexpr(64)  # per warpgroup. Its queries are as large as a page's values, so they share their buffers.
 
 
 class Work(NamedTuple):
@@ -57,7 +61,7 @@ class Ring(NamedTuple):
 
     key_pages: gl.shared_memory_descriptor
     value_pages: gl.shared_memory_descriptor
-    biases: gl.shared_memory_descriptor
+    biases: gl.shared_memory_descriptor  # and after them, for keys in 8 bits, as many of their units
     filled: gl.shared_memory_descriptor
     freed: gl.shared_memory_descriptor
 
@@ -87,19 +91,19 @@ def _locate(
     return head, tokens, first_entry, listed, earlier, entry, united, parts
 
 
+@gluon.constexpr_function
+def _in_8_bits(keys: gl.dtype) -> bool:
+    return keys.is_int8()
+
+
 @gluon.jit
-def _claim(ring: Ring, step: gl.tensor, BYTES: gl.constexpr) -> gl.tuple:
-    """Waits until both warpgroups are done with the buffers that this step reuses."""
+def _claim(ring: Ring, step: gl.tensor, BYTES: gl.constexpr) -> tuple[gl.tensor, gl.shared_memory_descriptor]:
+    """Waits until both warpgroups are done with the buffers that this step reuses. Returns their index and barrier."""
     STAGES: gl.constexpr = ring.key_pages.shape[0]
     stage = step % STAGES
     mbarrier.wait(ring.freed.index(stage), (step // STAGES & 1) ^ 1)
     mbarrier.expect(ring.filled.index(stage), BYTES)
-    return (
-        ring.key_pages.index(stage),
-        ring.value_pages.index(stage),
-        ring.biases.index(stage),
-        ring.filled.index(stage),
-    )
+    return stage, ring.filled.index(stage)
 
 
 @gluon.jit
@@ -114,13 +118,55 @@ def _await(ring: Ring, step: gl.tensor) -> gl.tensor:
 def _load_page(
     ring: Ring, step: gl.tensor, cache: gl.tuple, home: gl.tensor, head: gl.tensor, SPARSE: gl.constexpr
 ) -> None:
-    k, v, bias = cache
-    BYTES: gl.constexpr = k.block_type.nbytes + v.block_type.nbytes + SPARSE * bias.block_type.nbytes
-    keys, values, biases, filled = _claim(ring, step, BYTES)
+    k, v, bias, units = cache
+    INT8: gl.constexpr = _in_8_bits(k.dtype)
+    BYTES: gl.constexpr = k.block_type.nbytes + v.block_type.nbytes + (SPARSE + INT8) * bias.block_type.nbytes
+    stage, filled = _claim(ring, step, BYTES)
+    keys, values, biases = ring.key_pages.index(stage), ring.value_pages.index(stage), ring.biases.index(stage)
     load_part(k, home, head, filled, keys)
     load_part(v, home, head, filled, values)
     if SPARSE:
         load_tile(bias, [home, head, 0], filled, biases.reshape(bias.block_shape))
+    if INT8:
+        load_tile(units, [home, head, 0], filled, _units(ring, stage).reshape(units.block_shape))
+
+
+@gluon.jit
+def _units(ring: Ring, stage: gl.tensor) -> gl.shared_memory_descriptor:
+    return ring.biases.index(ring.key_pages.shape[0] + stage)
+
+
+@gluon.jit
+def _load_queries(
+    ring: Ring, step: gl.tensor, q: tma.tensor_descriptor, row: gl.tensor, column: gl.tensor
+) -> gl.tensor:
+    """Each warpgroup's go into one of a step's two buffers or, if the keys' is too small, take a step of their own."""
+    if _in_8_bits(ring.key_pages.dtype):
+        for nth in gl.static_range(2):
+            stage, done = _claim(ring, step + nth, q.block_type.nbytes)
+            buffer = ring.value_pages.index(stage).reshape(q.block_shape)
+            load_tile(q, [row + nth * q.block_shape[0], column, 0], done, buffer)
+        step += 1
+    else:
+        stage, done = _claim(ring, step, 2 * q.block_type.nbytes)
+        first, second = ring.key_pages.index(stage), ring.value_pages.index(stage)
+        load_tile(q, [row, column, 0], done, first.reshape(q.block_shape))
+        load_tile(q, [row + q.block_shape[0], column, 0], done, second.reshape(q.block_shape))
+    return step
+
+
+@gluon.jit
+def _take_queries(ring: Ring, step: gl.tensor, scale: float, NTH: gl.constexpr) -> gl.tuple:
+    """The NTH warpgroup's, in the keys' type, with the scale of their products, and the last step that they took."""
+    if _in_8_bits(ring.key_pages.dtype):
+        stages = _await(ring, step), _await(ring, step + 1)
+        queries, unit = integer_operand(ring.value_pages.index(stages[NTH]).load(operand_layout(BLOCK, 8)), BLOCK)
+        scale, step = scale * unit, step + 1
+        mbarrier.arrive(ring.freed.index(stages[0]))
+    else:
+        buffers = ring.key_pages if NTH == 0 else ring.value_pages
+        queries = buffers.index(_await(ring, step)).load(operand_layout(BLOCK, 16))
+    return queries, scale, step
 
 
 @gluon.jit
@@ -159,9 +205,7 @@ def _load(
         if skipped < count:
             homes, row, column = block_table + first_entry, first_row + skipped, head * GROUP
             own_home = gl.load(homes + position // BLOCK)
-            first, second, _unused, done = _claim(ring, step, 2 * q.block_type.nbytes)
-            load_tile(q, [row, column, 0], done, first.reshape(q.block_shape))
-            load_tile(q, [row + ROWS // HEADS, column, 0], done, second.reshape(q.block_shape))
+            step = _load_queries(ring, step, q, row, column)
             _load_page(ring, step + 1, cache, own_home, head, SPARSE)
             if SPARSE or COUNTED:
                 step = _load_list(ring, step + 2, cache, homes, head, work.shared + listed, earlier, 1, SPARSE)
@@ -172,21 +216,17 @@ def _load(
 
 
 @gluon.jit
-def _start_products(queries: gl.tensor, ring: Ring, stage: gl.tensor) -> gl.base_value:
-    nothing = gl.zeros([ROWS, BLOCK], gl.float32, mma_layout(BLOCK))
-    return hopper.warpgroup_mma(
-        queries, ring.key_pages.index(stage).permute((1, 0)), nothing, use_acc=False, is_async=True
-    )
-
-
-@gluon.jit
 def _weigh(
     pending: gl.base_value, ring: Ring, stage: gl.tensor, scale: float, SPARSE: gl.constexpr, BEHIND: gl.constexpr
 ) -> gl.tensor:
     """A page's weights, once its products are done. BEHIND later products may still be running."""
     if SPARSE:
         bias = ring.biases.index(stage).load(gl.SliceLayout(0, mma_layout(BLOCK)))
-    logits = hopper.warpgroup_mma_wait(BEHIND, [pending]) * scale
+    if _in_8_bits(ring.key_pages.dtype):
+        units = _units(ring, stage).load(gl.SliceLayout(0, mma_layout(BLOCK)))
+        logits = as_floats(hopper.warpgroup_mma_wait(BEHIND, [pending])) * units[None, :] * scale
+    else:
+        logits = hopper.warpgroup_mma_wait(BEHIND, [pending]) * scale
     if SPARSE:
         logits += bias[None, :]
     return gl.exp2(logits)
@@ -194,7 +234,7 @@ def _weigh(
 
 @gluon.jit
 def _as_operand(weights: gl.tensor, values: gl.shared_memory_descriptor) -> gl.tensor:
-    return gl.convert_layout(weights.to(values.dtype), gl.DotOperandLayout(0, mma_layout(values.shape[2]), 2))
+    return gl.convert_layout(weights.to(values.dtype), operand_layout(values.shape[2], 16))
 
 
 @gluon.jit
@@ -209,7 +249,7 @@ def _weigh_own_page(
         keep = gl.arange(0, BLOCK, gl.SliceLayout(1, row_layout(values.shape[1])))[:, None] < written
         values.store(gl.where(keep, values.load(row_layout(values.shape[1])), 0.0))
         hopper.fence_async_shared()
-    weights = _weigh(_start_products(queries, ring, stage), ring, stage, scale, SPARSE, 0)
+    weights = _weigh(start_products(queries, ring.key_pages.index(stage)), ring, stage, scale, SPARSE, 0)
     key = gl.arange(0, BLOCK, gl.SliceLayout(0, mma_layout(BLOCK)))
     return gl.where(key[None, :] <= (positions % BLOCK)[:, None], weights, 0.0)
 
@@ -226,7 +266,7 @@ def _advance(
     STAGES: gl.constexpr = ring.key_pages.shape[0]
     total, acc, operand = state
     stage = _await(ring, held + 1)
-    products = _start_products(queries, ring, stage)
+    products = start_products(queries, ring.key_pages.index(stage))
     adding = hopper.warpgroup_mma(operand, ring.value_pages.index(held % STAGES), acc, is_async=True)
     weights = _weigh(products, ring, stage, scale, SPARSE, 1)
     if wanted is not None:
@@ -245,7 +285,7 @@ def _compute(
     SPARSE: gl.constexpr, COUNTED: gl.constexpr, UNITE: gl.constexpr,
 ) -> None:  # fmt: skip
     """The NTH computing warpgroup: its half of each tile."""
-    work, ring, part_buffers, parts_filled, part_out, part_lse, out, totals, scale, all_tokens = common
+    work, ring, part_buffers, parts_filled, part_out, part_lse, out, totals, logit_scale, all_tokens = common
     part, part_filled = part_buffers.index(NTH), parts_filled.index(NTH)
     STAGES: gl.constexpr = ring.value_pages.shape[0]
     DIM: gl.constexpr = ring.value_pages.shape[2]
@@ -260,8 +300,7 @@ def _compute(
             skipped += NTH * ROWS // HEADS
             mine = (first_row, position, count, skipped)
             rows, positions, real = tile_rows(head, mine, ROWS, KV_HEADS, GROUP, HEADS, mma_layout(BLOCK))
-            buffers = ring.key_pages if NTH == 0 else ring.value_pages
-            queries = buffers.index(_await(ring, step)).load(gl.DotOperandLayout(0, mma_layout(BLOCK), 2))
+            queries, scale, step = _take_queries(ring, step, logit_scale, NTH)
             weights = _weigh_own_page(queries, ring, step + 1, positions, (position + count) % BLOCK, scale, SPARSE)
             mbarrier.arrive(ring.freed.index(step % STAGES))
             total, operand = gl.sum(weights, 1), _as_operand(weights, ring.value_pages)
@@ -308,7 +347,7 @@ def _compute(
 @gluon.jit(do_not_specialize=["tiles_per_head", "budget_total", "tail_size", "parts", "capacity", "all_tokens"])
 def _attend(
     q: tma.tensor_descriptor, k: tma.tensor_descriptor, v: tma.tensor_descriptor, bias: tma.tensor_descriptor,
-    block_table: gl.tensor, shared: gl.tensor, unions: gl.tensor,
+    units: tma.tensor_descriptor, block_table: gl.tensor, shared: gl.tensor, unions: gl.tensor,
     part_out: tma.tensor_descriptor, part_lse: gl.tensor, out: gl.tensor, totals: gl.tensor,
     table: gl.tensor, scale: float, tiles_per_head: int, budget_total: int, tail_size: int, parts: int, capacity: int,
     all_tokens: int, KV_HEADS: gl.constexpr, GROUP: gl.constexpr, HEADS: gl.constexpr,
@@ -317,9 +356,10 @@ def _attend(
     """One program per multiprocessor, each taking tiles of 128 rows of one KV head in turn."""
     DIM: gl.constexpr = k.block_shape[3]
     filled, freed, parts_filled = new_barriers(STAGES, 1), new_barriers(STAGES, 2), new_barriers(2, 1)
-    keys = gl.allocate_shared_memory(k.dtype, [STAGES, BLOCK, DIM], page_layout())
+    keys = gl.allocate_shared_memory(k.dtype, [STAGES, BLOCK, DIM], page_layout(DIM, k.dtype.primitive_bitwidth))
     values = gl.allocate_shared_memory(v.dtype, [STAGES, BLOCK, DIM], page_layout())
-    biases = gl.allocate_shared_memory(gl.float32, [STAGES, BLOCK], gl.NVMMASharedLayout(0, 32, 1))
+    ROWS_OF_FLOATS: gl.constexpr = STAGES * (1 + _in_8_bits(k.dtype))
+    biases = gl.allocate_shared_memory(gl.float32, [ROWS_OF_FLOATS, BLOCK], gl.NVMMASharedLayout(0, 32, 1))
     part_buffers = gl.allocate_shared_memory(v.dtype, [2, ROWS, DIM], page_layout())
 
     work = Work(table, tiles_per_head, shared, budget_total, tail_size, parts, unions, capacity)
@@ -329,7 +369,7 @@ def _attend(
         [
             (_compute, (common, 0, KV_HEADS, GROUP, HEADS, SPARSE, COUNTED, UNITE)),
             (_compute, (common, 1, KV_HEADS, GROUP, HEADS, SPARSE, COUNTED, UNITE)),
-            (_load, (work, ring, q, (k, v, bias), block_table, KV_HEADS, GROUP, HEADS, SPARSE, COUNTED, UNITE)),
+            (_load, (work, ring, q, (k, v, bias, units), block_table, KV_HEADS, GROUP, HEADS, SPARSE, COUNTED, UNITE)),
         ],
         worker_num_warps=[4, 1],
         worker_num_regs=[232, 40],
@@ -352,8 +392,9 @@ def attend_unshifted(
     parts = len(tail.out)
     part_out, part_lse = (tail.out.flatten(0, 1), tail.lse) if parts else (q, totals)
     entries, capacity = unions or (batch.table, 0)
+    bias, units = (None if one is None else tiles(one, [1, 1, BLOCK_TOKENS], swizzle=0) for one in (kv.bias, kv.units))
     _attend[(multiprocessors(q.device),)](
-        tiles(q, half_tile), *page_tiles(kv), tiles(kv.bias, [1, 1, BLOCK_TOKENS], swizzle=0), kv.block_table,
+        tiles(q, half_tile), *page_tiles(kv), bias, units, kv.block_table,
         batch.table if core.blocks is None else core.blocks, entries, tiles(part_out, half_tile), part_lse, out, totals,
         batch.table, scale, len(batch.table) * tile.per_block, core.total, core.tail, parts, capacity, len(q),
         kv.heads, group, tile.heads, core.is_biased, core.is_counted, unions is not None, stages,

@@ -77,12 +77,12 @@ def _gather(q: gl.tensor, rows: gl.tensor, wanted: gl.tensor, buffer: gl.shared_
 
 @gluon.jit(do_not_specialize=["part_rows"])
 def hopper_tail(
-    q: gl.tensor, k: tma.tensor_descriptor, v: tma.tensor_descriptor, bias: Strided, jobs: gl.tensor, filed: gl.tensor,
-    part_out: gl.tensor, part_lse: gl.tensor, scale: float, part_rows: int,
+    q: gl.tensor, k: tma.tensor_descriptor | Strided, v: tma.tensor_descriptor, bias: Strided, units: Strided,
+    jobs: gl.tensor, filed: gl.tensor, part_out: gl.tensor, part_lse: gl.tensor, scale: float, part_rows: int,
     KV_HEADS: gl.constexpr, GROUP: gl.constexpr, DIM: gl.constexpr, TOKENS: gl.constexpr, HEADS: gl.constexpr,
     STAGES: gl.constexpr,
 ) -> None:  # fmt: skip
-    """One program: one job's page against its picks, TOKENS at a time."""
+    """One program: one job's page against its picks, TOKENS at a time. Keys with `units` come by pointer."""
     LOGITS: gl.constexpr = mma_layout(BLOCK)
     ACC: gl.constexpr = mma_layout(DIM)
     PLAIN: gl.constexpr = row_layout(DIM)
@@ -92,17 +92,22 @@ def hopper_tail(
         return
     job, home = Job(filed, end, page % KV_HEADS), page // KV_HEADS
 
-    keys = gl.allocate_shared_memory(k.dtype, [BLOCK, DIM], page_layout())
+    keys = gl.allocate_shared_memory(v.dtype, [BLOCK, DIM], page_layout())
     values = gl.allocate_shared_memory(v.dtype, [BLOCK, DIM], page_layout())
-    queries = gl.allocate_shared_memory(k.dtype, [STAGES, ROWS, DIM], page_layout())
+    queries = gl.allocate_shared_memory(v.dtype, [STAGES, ROWS, DIM], page_layout())
     loaded = new_barriers(1, 1).index(0)
-    mbarrier.expect(loaded, k.block_type.nbytes + v.block_type.nbytes)
-    load_part(k, home, job.head, loaded, keys)
+    mbarrier.expect(loaded, v.block_type.nbytes * (2 if units is None else 1))
+    if units is None:
+        load_part(k, home, job.head, loaded, keys)
     load_part(v, home, job.head, loaded, values)
     for ahead in gl.static_range(STAGES):
         start = first + ahead * TOKENS
         first_rows = _picked_rows(job, start, KV_HEADS, GROUP, HEADS, PLAIN)[0]
         _gather(q, first_rows, start < end, queries.index(ahead))
+    if units is not None:
+        place = gl.arange(0, BLOCK, gl.SliceLayout(1, PLAIN))[:, None]
+        integers = gl.load(locate(k, home, job.head, place) + gl.arange(0, DIM, gl.SliceLayout(0, PLAIN))[None, :])
+        keys.store((integers * gl.load(locate(units, home, job.head, place))).to(keys.dtype))
     key_bias = gl.load(locate(bias, home, job.head) + gl.arange(0, BLOCK, gl.SliceLayout(0, LOGITS)))[None, :]
     mbarrier.wait(loaded, 0)
     mbarrier.invalidate(loaded)

@@ -11,7 +11,7 @@ from nosa_tune.kernel_templates.attention.softmax import new_tally
 from nosa_tune.kernel_templates.attention.sparse import CoreLists, attention_cost
 from nosa_tune.kernel_templates.cache.batch import Batch
 from nosa_tune.kernel_templates.cache.view import BLOCK_TOKENS, KVView, logit_scale
-from nosa_tune.kernel_templates.examples import HEAD_SHAPE, attention_inputs
+from nosa_tune.kernel_templates.examples import ATTENTION_SHAPE, attention_inputs
 from nosa_tune.kernel_templates.selection.threshold import LOCAL, Keep, blocks_in
 from nosa_tune.kernel_templates.template import Arguments, Config, Cost, Template
 from nosa_tune.kernel_templates.workload import Workload
@@ -22,7 +22,7 @@ class ListedCore(Template):
 
     name = "listed_core"
     config = TileConfig
-    depends_on = (*HEAD_SHAPE, "tokens", "keys")
+    depends_on = (*ATTENTION_SHAPE, "tokens", "keys")
 
     def launch(
         self, config: TileConfig,

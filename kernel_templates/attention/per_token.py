@@ -9,11 +9,18 @@ import triton.language as tl
 from torch import Tensor
 
 from nosa_tune.kernel_templates.attention.reference import Partials, attend, block_mask, core_mask
-from nosa_tune.kernel_templates.attention.softmax import Pages, attend_blocks, attend_causal, start_softmax
+from nosa_tune.kernel_templates.attention.softmax import (
+    Pages,
+    attend_blocks,
+    attend_causal,
+    start_softmax,
+    to_match_keys,
+)
 from nosa_tune.kernel_templates.attention.sparse import SparseAttention, attention_cost
-from nosa_tune.kernel_templates.cache.address import Strided, strided
+from nosa_tune.kernel_templates.cache.address import Strided, strided, strided_if_any
 from nosa_tune.kernel_templates.cache.batch import Batch
 from nosa_tune.kernel_templates.cache.view import BLOCK_TOKENS, KVView
+from nosa_tune.kernel_templates.examples import page_bytes
 from nosa_tune.kernel_templates.selection.budget import Budget
 from nosa_tune.kernel_templates.selection.picks import Picks
 from nosa_tune.kernel_templates.template import Arguments, Config, Cost
@@ -28,14 +35,13 @@ class PerTokenConfig(Config):
     stages: Literal[1, 2, 3, 4] = 2
 
     def flaw(self, workload: Workload, gpu: Gpu) -> str | None:
-        page_bytes = 2 * BLOCK_TOKENS * workload.head_dim * workload.dtype.itemsize
-        return "the tiles do not fit shared memory" if self.stages * page_bytes > gpu.shared_memory else None
+        return "the tiles do not fit shared memory" if self.stages * page_bytes(workload) > gpu.shared_memory else None
 
 
 @triton.jit(do_not_specialize=["budget_total", "tail_size"])
 def _per_token(
-    q: tl.tensor, k: tl.tensor_descriptor, v: tl.tensor_descriptor, bias: Strided, block_table: tl.tensor,
-    shared: tl.tensor, tail: tl.tensor, out: tl.tensor, lse: tl.tensor, table: tl.tensor,
+    q: tl.tensor, k: tl.tensor_descriptor, v: tl.tensor_descriptor, bias: Strided, units: Strided,
+    block_table: tl.tensor, shared: tl.tensor, tail: tl.tensor, out: tl.tensor, lse: tl.tensor, table: tl.tensor,
     scale: float, budget_total: int, tail_size: int,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, HEADS: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -44,7 +50,8 @@ def _per_token(
     head, selects = tl.program_id(1), own >= budget_total
     if not occupied:
         return
-    queries, pages = load_rows(q, rows, DIM, False), Pages(k, v, bias, block_table + first_entry, head)
+    queries, scale = to_match_keys(load_rows(q, rows, DIM, False), scale, units)
+    pages = Pages(k, v, bias, units, block_table + first_entry, head)
     if shared is None:
         if not selects:
             return
@@ -66,8 +73,9 @@ def _launch(
 ) -> None:  # fmt: skip
     group = q.shape[1] // kv.heads
     _per_token[(len(batch.table) * BLOCK_TOKENS, kv.heads)](
-        q, *kv.page_tiles(), strided(kv.bias), kv.block_table, shared, tail, out, lse, batch.table,
-        scale, budget.total, budget.tail, kv.heads, group, kv.head_dim, max(triton.next_power_of_2(group), MIN_ROWS),
+        q, *kv.page_tiles(), strided(kv.bias), strided_if_any(kv.units), kv.block_table, shared, tail, out, lse,
+        batch.table, scale, budget.total, budget.tail,
+        kv.heads, group, kv.head_dim, max(triton.next_power_of_2(group), MIN_ROWS),
         num_warps=config.warps, num_stages=config.stages, enable_fp_fusion=True,
     )  # fmt: skip
 

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from nosa_tune.kernel_templates.attention.union import picked
 from nosa_tune.kernel_templates.cache.address import BLOCK, Strided, locate
+from nosa_tune.kernel_templates.cache.rounding import as_integers
 from nosa_tune.kernel_templates.tiles import out_of_range
 
 
@@ -37,6 +38,7 @@ class Pages(NamedTuple):
     k: tl.tensor_descriptor
     v: tl.tensor_descriptor
     bias: Strided | None
+    units: Strided | None
     homes: tl.tensor  # its part of the block table
     head: tl.tensor
 
@@ -47,10 +49,21 @@ def load_page(part: tl.tensor_descriptor, home: tl.tensor, head: tl.tensor) -> t
 
 
 @triton.jit
+def to_match_keys(queries: tl.tensor, scale: float, units: Strided) -> tuple[tl.tensor, tl.tensor]:
+    """For keys in 8 bits, the queries become integers too, and their units join the scale."""
+    if units is not None:
+        queries, unit = as_integers(queries)
+        scale *= unit
+    return queries, scale
+
+
+@triton.jit
 def page_logits(
-    queries: tl.tensor, keys: tl.tensor, bias: Strided, home: tl.tensor, head: tl.tensor, scale: float
+    queries: tl.tensor, keys: tl.tensor, bias: Strided, units: Strided, home: tl.tensor, head: tl.tensor, scale: float
 ) -> tl.tensor:
     logits = tl.dot(queries, keys.T) * scale
+    if units is not None:
+        logits *= tl.load(locate(units, home, head, tl.arange(0, BLOCK)))[None, :]
     if bias is not None:
         logits += tl.load(locate(bias, home, head, tl.arange(0, BLOCK)))[None, :]
     return logits
@@ -61,7 +74,7 @@ def meet_block(queries: tl.tensor, pages: Pages, block: tl.tensor, scale: float)
     """The logits for the sequence's nth block, and its values."""
     home = tl.load(pages.homes + block)
     keys, values = load_page(pages.k, home, pages.head), load_page(pages.v, home, pages.head)
-    return page_logits(queries, keys, pages.bias, home, pages.head, scale), values
+    return page_logits(queries, keys, pages.bias, pages.units, home, pages.head, scale), values
 
 
 @triton.jit

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from nosa_tune.kernel_templates.cache.view import BLOCK_TOKENS, logit_scale
-from nosa_tune.kernel_templates.examples import HEAD_SHAPE, attention_inputs, positions_seen, query_bytes
+from nosa_tune.kernel_templates.examples import ATTENTION_SHAPE, attention_inputs, positions_seen, query_bytes
 from nosa_tune.kernel_templates.selection.budget import Budget
 from nosa_tune.kernel_templates.selection.picks import Picks, Selection, random_scores
 from nosa_tune.kernel_templates.template import Arguments, Cost, Template
@@ -34,7 +34,7 @@ class CoreLists(NamedTuple):
 class SparseAttention(Template):
     """Takes q [tokens, q_heads, head_dim], the cache, the batch, its picks, the budget and the logit scale."""
 
-    depends_on = (*HEAD_SHAPE, "budget", "tokens", "keys")
+    depends_on = (*ATTENTION_SHAPE, "budget", "tokens", "keys")
 
     def example(self, workload: Workload, device: torch.device) -> Arguments:
         q, kv, batch = attention_inputs(workload, device)

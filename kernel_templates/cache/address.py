@@ -31,6 +31,10 @@ def strided(tensor: Tensor) -> Strided:
     return Strided(tensor, *map(tl.constexpr, tensor.stride()[:3]))
 
 
+def strided_if_any(tensor: Tensor | None) -> Strided | None:
+    return None if tensor is None else strided(tensor)
+
+
 @triton.jit
 def locate(x: Strided, block: tl.tensor, head: tl.tensor, row: tl.tensor = 0) -> tl.tensor:
     return x.data + (block.to(tl.int64) * x.block + head.to(tl.int64) * x.head + row * x.row)

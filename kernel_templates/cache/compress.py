@@ -8,8 +8,18 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from nosa_tune.kernel_templates.cache.address import BLOCK, PER_BLOCK, STRIDE, WINDOW, Strided, locate, strided
+from nosa_tune.kernel_templates.cache.address import (
+    BLOCK,
+    PER_BLOCK,
+    STRIDE,
+    WINDOW,
+    Strided,
+    locate,
+    strided,
+    strided_if_any,
+)
 from nosa_tune.kernel_templates.cache.batch import Batch, Piece, load_query_block
+from nosa_tune.kernel_templates.cache.rounding import round_heads, rounded
 from nosa_tune.kernel_templates.cache.view import BLOCK_TOKENS, STRIDE_TOKENS, WINDOW_TOKENS, WINDOWS_PER_BLOCK, KVView
 from nosa_tune.kernel_templates.examples import random_cache
 from nosa_tune.kernel_templates.template import Arguments, Config, Cost, Template
@@ -36,9 +46,19 @@ def mean_bias(biases: tl.tensor, exists: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def sum_keys(keys: tl.tensor, units: tl.tensor, exists: tl.tensor) -> tl.tensor:
+    """Of [windows, 32, channels]. With pointers to their `units` the sums are rounded, which takes every channel."""
+    if units is None:
+        total = tl.sum(keys.to(tl.float32), 1)
+    else:
+        total = round_heads(tl.sum(keys * tl.load(units, exists, 0.0)[:, :, None], 1))
+    return total
+
+
+@triton.jit
 def _compress(
-    k: Strided, bias: Strided, windows: Strided, importance: Strided, block_table: tl.tensor, table: tl.tensor,
-    CHANNELS: tl.constexpr,
+    k: Strided, bias: Strided, windows: Strided, importance: Strided, units: Strided,
+    block_table: tl.tensor, table: tl.tensor, CHANNELS: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program: CHANNELS channels of the four windows that end in one query block, for one KV head."""
     _, position, count, first_entry = load_query_block(table, tl.program_id(0))
@@ -47,7 +67,9 @@ def _compress(
     home, place, exists = window_tokens(block_table + first_entry, own, nth)
     channel = tl.program_id(2) * CHANNELS + tl.arange(0, CHANNELS)
     keys = tl.load(locate(k, home, head, place)[:, :, None] + channel, (complete & exists)[:, :, None], 0.0)
-    tl.store(locate(windows, own_home, head, nth) + channel[None, :], tl.sum(keys.to(tl.float32), 1) / WINDOW, complete)
+    target = locate(windows, own_home, head, nth) + channel[None, :]
+    total = sum_keys(keys, None if units is None else locate(units, home, head, place), exists)
+    tl.store(target, total / WINDOW, complete)
     if tl.program_id(2) == 0:
         tl.store(locate(importance, own_home, head, nth), mean_bias(locate(bias, home, head, place), exists), complete)
 
@@ -57,12 +79,13 @@ class Compress(Template):
 
     name = "compress"
     config = CompressConfig
-    depends_on = ("kv_heads", "head_dim", "tokens")
+    depends_on = ("kv_heads", "head_dim", "attention_bits", "tokens")
 
     def launch(self, config: CompressConfig, kv: KVView, batch: Batch) -> None:
-        _compress[(len(batch.table), kv.heads, kv.head_dim // config.channels)](
-            *map(strided, (kv.k, kv.bias, kv.windows, kv.importance)), kv.block_table, batch.table,
-            config.channels, num_warps=config.warps, enable_fp_fusion=True,
+        channels = config.channels if kv.units is None else kv.head_dim
+        _compress[(len(batch.table), kv.heads, kv.head_dim // channels)](
+            *map(strided, (kv.k, kv.bias, kv.windows, kv.importance)), strided_if_any(kv.units), kv.block_table,
+            batch.table, channels, num_warps=min(config.warps * channels // config.channels, 8), enable_fp_fusion=True,
         )  # fmt: skip
 
     def reference(self, kv: KVView, batch: Batch) -> None:
@@ -76,6 +99,7 @@ class Compress(Template):
                 rows = kv.read(source, first_entry + skipped, stop - skipped * BLOCK_TOKENS).float()
                 means = torch.cat([rows[:STRIDE_TOKENS], rows]).unfold(0, WINDOW_TOKENS, STRIDE_TOKENS).mean(-1)
                 means[0] = none
+                means = rounded(means) if source is kv.k and kv.bits == 8 else means
                 target[home, :, nth] = means[new - skipped * WINDOWS_PER_BLOCK].to(target.dtype)
 
     def example(self, workload: Workload, device: torch.device) -> Arguments:

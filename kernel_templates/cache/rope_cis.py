@@ -9,10 +9,11 @@ import triton.language as tl
 from torch import Tensor
 from torch.nn import functional as F
 
-from nosa_tune.kernel_templates.cache.address import BLOCK, Strided, locate, strided
+from nosa_tune.kernel_templates.cache.address import BLOCK, Strided, locate, strided, strided_if_any
 from nosa_tune.kernel_templates.cache.batch import Batch, Piece
+from nosa_tune.kernel_templates.cache.rounding import multiples, rounded, unit_of
 from nosa_tune.kernel_templates.cache.view import LOG2_E, KVView
-from nosa_tune.kernel_templates.examples import HEAD_SHAPE, query_bytes, randn, random_cache
+from nosa_tune.kernel_templates.examples import ATTENTION_SHAPE, query_bytes, randn, random_cache
 from nosa_tune.kernel_templates.template import Arguments, Config, Cost, Template
 from nosa_tune.kernel_templates.workload import Workload
 from nosa_tune.utils.gpu import Gpu
@@ -58,9 +59,12 @@ class Heads(NamedTuple):
 @triton.jit
 def rotate(
     source: tl.tensor, target: tl.tensor, real: tl.tensor, rotation: tl.tensor, row: tl.tensor, norm: tl.tensor,
-    eps: float, DIM: tl.constexpr,
+    eps: float, DIM: tl.constexpr, ROUNDED: tl.constexpr = False, units: tl.tensor = None,
 ) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
-    """Any norm, then any split-half RoPE. The pointers are to heads, with a last axis of 1. Returns both halves too."""
+    """Any norm, then any split-half RoPE. The pointers are to heads, with a last axis of 1. Returns both halves too.
+
+    ROUNDED heads are stored as integers if there is a place for their `units`.
+    """
     low = tl.arange(0, DIM // 2)
     high = low + DIM // 2
     first, second = tl.load(source + low, real).to(tl.float32), tl.load(source + high, real).to(tl.float32)
@@ -70,8 +74,17 @@ def rotate(
     if rotation is not None:
         cos, sin = tl.load(rotation + row * DIM + low), tl.load(rotation + row * DIM + high)
         first, second = first * cos - second * sin, second * cos + first * sin
-    tl.store(target + low, first, real)
-    tl.store(target + high, second, real)
+    if ROUNDED:
+        unit = tl.maximum(unit_of(first), unit_of(second))
+        first, second = multiples(first, unit), multiples(second, unit)
+        if units is not None:
+            tl.store(units, unit, real)
+            tl.store(target + low, first.to(tl.int8), real)
+            tl.store(target + high, second.to(tl.int8), real)
+        first, second = first * unit, second * unit
+    if units is None:
+        tl.store(target + low, first, real)
+        tl.store(target + high, second, real)
     return first, second
 
 
@@ -85,11 +98,13 @@ def cis_bias(logit: tl.tensor, gain: tl.tensor) -> tl.tensor:
 def _rope_cis(
     q_in: Strided, k_in: Strided, v_in: Strided, forecasts_in: Strided, all_v: Strided, rotation: tl.tensor,
     delta: tl.tensor, gain: tl.tensor, q_norm: tl.tensor, k_norm: tl.tensor, eps: float,
-    q: tl.tensor, forecasts: tl.tensor, k: Strided, v: Strided, bias: Strided, block_table: tl.tensor, slots: tl.tensor,
-    tokens: int, Q_HEADS: tl.constexpr, KV_HEADS: tl.constexpr, FORECAST_HEADS: tl.constexpr, ALL_HEADS: tl.constexpr,
+    q: tl.tensor, forecasts: tl.tensor, k: Strided, v: Strided, bias: Strided, units: Strided,
+    block_table: tl.tensor, slots: tl.tensor, tokens: int,
+    Q_HEADS: tl.constexpr, KV_HEADS: tl.constexpr, FORECAST_HEADS: tl.constexpr, ALL_HEADS: tl.constexpr,
     DIM: tl.constexpr, TOKENS: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program: every head of TOKENS tokens."""
+    ROUNDED: tl.constexpr = units is not None
     # Rows past the end repeat the last one, which spares every load and store a mask.
     row = tl.minimum(tl.program_id(0) * TOKENS + tl.arange(0, TOKENS), tokens - 1).to(tl.int64)[:, None, None]
     slot, channel = tl.load(slots + row), tl.arange(0, DIM)[None, None, :]
@@ -97,16 +112,16 @@ def _rope_cis(
 
     if Q_HEADS > 0:
         head = tl.arange(0, triton.next_power_of_2(Q_HEADS))[None, :, None]
-        rotate(
-            locate(q_in, row, head), q + (row * Q_HEADS + head) * DIM, head < Q_HEADS, rotation, row, q_norm, eps, DIM
-        )
+        heads, out = locate(q_in, row, head), q + (row * Q_HEADS + head) * DIM
+        rotate(heads, out, head < Q_HEADS, rotation, row, q_norm, eps, DIM, ROUNDED)
     if FORECAST_HEADS > 0:
         head = tl.arange(0, triton.next_power_of_2(FORECAST_HEADS))[None, :, None]
         out = forecasts + (row * FORECAST_HEADS + head) * DIM
         rotate(locate(forecasts_in, row, head), out, head < FORECAST_HEADS, rotation, row, None, eps, DIM)
     head = tl.arange(0, triton.next_power_of_2(KV_HEADS))[None, :, None]
     real = head < KV_HEADS
-    rotate(locate(k_in, row, head), locate(k, home, head, place), real, rotation, row, k_norm, eps, DIM)
+    unit = locate(units, home, head, place) if ROUNDED else None
+    rotate(locate(k_in, row, head), locate(k, home, head, place), real, rotation, row, k_norm, eps, DIM, ROUNDED, unit)
     tl.store(locate(v, home, head, place) + channel, tl.load(locate(v_in, row, head) + channel, real), real)
 
     logit = tl.zeros([TOKENS, head.shape[1], 1], tl.float32)
@@ -119,14 +134,14 @@ def _rope_cis(
 
 
 class RopeCis(Template):
-    """Writes K, V and the bias into `kv`, and returns q and the forecasts, both rotated.
+    """Writes K, V and the bias into `kv`, and returns q and the forecasts, both rotated. In 8 bits, q is rounded.
 
     `rotation` is [tokens, head_dim] in float32, cosines and then sines, or None for heads that have had their RoPE.
     """
 
     name = "rope_cis"
     config = RopeCisConfig
-    depends_on = (*HEAD_SHAPE, "qk_norm", "tokens")
+    depends_on = (*ATTENTION_SHAPE, "qk_norm", "tokens")
 
     def launch(
         self, config: RopeCisConfig, heads: Heads, rotation: Tensor | None, weights: HeadWeights, kv: KVView,
@@ -135,8 +150,8 @@ class RopeCis(Template):
         q, forecasts = (one.new_empty(one.shape) for one in (heads.q, heads.forecasts))
         _rope_cis[(triton.cdiv(len(q), config.tokens),)](
             *map(strided, heads), rotation, *weights, q, forecasts, *map(strided, (kv.k, kv.v, kv.bias)),
-            kv.block_table, batch.slots, len(q), q.shape[1], kv.heads, forecasts.shape[1], heads.all_v.shape[1],
-            kv.head_dim, config.tokens, num_warps=config.warps, enable_fp_fusion=True,
+            strided_if_any(kv.units), kv.block_table, batch.slots, len(q), q.shape[1], kv.heads, forecasts.shape[1],
+            heads.all_v.shape[1], kv.head_dim, config.tokens, num_warps=config.warps, enable_fp_fusion=True,
         )  # fmt: skip
         return q, forecasts
 
@@ -146,14 +161,15 @@ class RopeCis(Template):
         (q, k, v, forecasts, all_v), (delta, gain, q_norm, k_norm, eps) = heads, weights
         cos, sin = (1.0, 0.0) if rotation is None else rotation[:, None].chunk(2, -1)
 
-        def rotated(heads: Tensor, norm: Tensor | None) -> Tensor:
+        def rotated(heads: Tensor, norm: Tensor | None, bits: int = 16) -> Tensor:
             normed = heads.float() if norm is None else F.rms_norm(heads.float(), norm.shape, norm.float(), eps)
             first, second = normed.chunk(2, -1)
-            return torch.cat([first * cos - second * sin, second * cos + first * sin], -1).to(heads.dtype)
+            turned = torch.cat([first * cos - second * sin, second * cos + first * sin], -1)
+            return (rounded(turned) if bits == 8 else turned).to(heads.dtype)
 
         cis = None if delta is None or gain is None else gain * F.softplus(F.linear(all_v.flatten(1).float(), delta))
-        kv.write(batch.slots, rotated(k, k_norm), v, cis)
-        return rotated(q, q_norm), rotated(forecasts, None)
+        kv.write(batch.slots, rotated(k, k_norm, kv.bits), v, cis)
+        return rotated(q, q_norm, kv.bits), rotated(forecasts, None)
 
     def example(self, workload: Workload, device: torch.device) -> Arguments:
         batch = Batch((Piece(0, 75, 75 + workload.tokens),), device)
@@ -162,7 +178,11 @@ class RopeCis(Template):
 
     def overwrites(self, arguments: Arguments) -> list[Tensor]:
         kv: KVView = arguments[3]
-        return [kv.k, kv.v, kv.bias]
+        return [kv.k if kv.units is None else kv.units, kv.v, kv.bias]
+
+    def written(self, arguments: Arguments) -> list[Tensor]:
+        """A key that lies half way between two integers may be rounded to either."""
+        return [arguments[3].keys(), *self.overwrites(arguments)[1:]]
 
     def cost(self, workload: Workload) -> Cost:
         moved = 2 * query_bytes(workload) * (1 + 2 / workload.group)

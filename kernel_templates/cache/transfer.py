@@ -1,5 +1,6 @@
 """Moving pages between the GPU and pinned host memory, by the copy engine or by a kernel."""
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
@@ -12,7 +13,8 @@ from torch import Tensor
 
 from nosa_tune.kernel_templates.cache.batch import upload
 from nosa_tune.kernel_templates.cache.pinned import host_empty
-from nosa_tune.kernel_templates.cache.view import BLOCK_TOKENS, blocks_for
+from nosa_tune.kernel_templates.cache.view import blocks_for
+from nosa_tune.kernel_templates.examples import page_bytes, random_pages
 from nosa_tune.kernel_templates.template import Arguments, Config, Cost, Template
 from nosa_tune.kernel_templates.workload import Workload
 from nosa_tune.utils.gpu import Gpu
@@ -70,24 +72,30 @@ def move_pages(
         )
 
 
+def page_and_chunk(pages: Tensor, chunk_kib: int) -> tuple[int, int]:
+    """For `move_pages`. A page with K in 8 bits is no power of two, so its chunks may have to be smaller."""
+    return pages[0].numel(), math.gcd(pages[0].numel(), chunk_kib * 1024 // pages.itemsize)
+
+
 class Transfer(Template):
-    """Copies a route's pages from `source` to `target`, both [pages, 2, 64, head_dim], on the current stream."""
+    """Copies a route's pages from `source` to `target`, both [pages, *page_shape], on the current stream."""
 
     config = TransferConfig
-    depends_on = ("kv_heads", "head_dim", "keys")
+    depends_on = ("kv_heads", "head_dim", "attention_bits", "keys")
     stream = "background"
     crosses_pcie = True
 
     def launch(self, config: TransferConfig, source: Tensor, target: Tensor, route: Route) -> None:
-        page_size, chunk = source[0].numel(), config.chunk_kib * 1024 // source.itemsize
         if config.mover == "kernel":
             move_pages[(config.programs,)](
-                source, target, route.table, route.count, page_size, chunk, num_warps=8, enable_fp_fusion=True
-            )
+                source, target, route.table, route.count, *page_and_chunk(source, config.chunk_kib),
+                num_warps=8, enable_fp_fusion=True,
+            )  # fmt: skip
             return
+        at_a_time = config.chunk_kib * 1024 // source[0].nbytes
         for source_page, target_page, count in route.runs:
-            sources = source[source_page : source_page + count].split(chunk // page_size)
-            targets = target[target_page : target_page + count].split(chunk // page_size)
+            sources = source[source_page : source_page + count].split(at_a_time)
+            targets = target[target_page : target_page + count].split(at_a_time)
             for source_chunk, target_chunk in zip(sources, targets, strict=True):
                 target_chunk.copy_(source_chunk, non_blocking=True)
 
@@ -101,7 +109,7 @@ class Transfer(Template):
         return [arguments[1]]
 
     def cost(self, workload: Workload) -> Cost:
-        return Cost(flops=0, bytes=float(np.prod(_shape(workload))) * workload.dtype.itemsize)
+        return Cost(flops=0, bytes=_pages(workload) * page_bytes(workload))
 
 
 class StorePages(Transfer):
@@ -124,10 +132,10 @@ class GatherPages(Transfer):
         return on_host.copy_(on_gpu), on_gpu, Route(np.random.default_rng(0).permutation(pages), pages, device)
 
 
-def _shape(workload: Workload) -> tuple[int, ...]:
-    return blocks_for(workload.keys) * workload.kv_heads, 2, BLOCK_TOKENS, workload.head_dim
+def _pages(workload: Workload) -> int:
+    return blocks_for(workload.keys) * workload.kv_heads
 
 
 def _buffers(workload: Workload, device: torch.device) -> tuple[Tensor, Tensor, np.ndarray]:
-    on_gpu = torch.randn(_shape(workload), dtype=workload.dtype, device=device)
-    return on_gpu, host_empty(_shape(workload), workload.dtype, device), np.arange(len(on_gpu))
+    on_gpu = random_pages(workload, device, _pages(workload))
+    return on_gpu, host_empty(tuple(on_gpu.shape), workload.dtype, device), np.arange(len(on_gpu))

@@ -7,11 +7,14 @@ A *page* is one block of one KV head: the unit that attention loads and that off
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 from triton.tools.tensor_descriptor import TensorDescriptor
+
+from nosa_tune.kernel_templates.cache.rounding import integers_and_units, widened
 
 BLOCK_TOKENS, WINDOW_TOKENS, STRIDE_TOKENS = 64, 32, 16
 WINDOWS_PER_BLOCK = BLOCK_TOKENS // STRIDE_TOKENS
@@ -31,6 +34,21 @@ def windows_seen(length: int) -> int:
 def logit_scale(head_dim: int, scale: float | None = None) -> float:
     """The factor on q·k. Every logit, bias and log-sum-exp in the kernels is in base 2, which the GPU has natively."""
     return (head_dim**-0.5 if scale is None else scale) * LOG2_E
+
+
+def page_shape(head_dim: int, dtype: torch.dtype, attention_bits: int) -> tuple[int, int, int]:
+    """In our own cache: the keys and then the values or, in 8 bits, each token's key and then its value."""
+    if attention_bits == 8:
+        return 1, BLOCK_TOKENS, head_dim // dtype.itemsize + head_dim
+    return 2, BLOCK_TOKENS, head_dim
+
+
+def keys_and_values(pages: Tensor) -> tuple[Tensor, Tensor]:
+    """Of [..., *page_shape], each [..., 64, head_dim]."""
+    if pages.shape[-3] == 2:
+        return pages.select(-3, 0), pages.select(-3, 1)
+    rows, key_width = pages.squeeze(-3), pages.shape[-1] // (1 + pages.itemsize)
+    return rows[..., :key_width].view(torch.int8), rows[..., key_width:]
 
 
 def pool(window_scores: Tensor, blocks: int) -> Tensor:
@@ -55,6 +73,7 @@ class KVView:
     importance: Tensor  # [homes, kv_heads, 4] float32: its mean bias
     block_table: Tensor  # [entries] int32
     summaries: Tensor | None = None  # [homes, kv_heads, ...]: whatever else a rule keeps of each page
+    units: Tensor | None = None  # [homes, kv_heads, 64] float32, if K is in int8: what each key is multiplied by
 
     @classmethod
     def around(cls, k: Tensor, v: Tensor, block_table: Tensor) -> "KVView":
@@ -63,9 +82,9 @@ class KVView:
         bias, importance = (
             torch.empty(*pages, size, dtype=torch.float32, device=device) for size in (BLOCK_TOKENS, WINDOWS_PER_BLOCK)
         )
-        return cls(
-            k, v, bias, k.new_empty(*pages, WINDOWS_PER_BLOCK, k.shape[3], device=device), importance, block_table
-        )
+        windows = v.new_empty(*pages, WINDOWS_PER_BLOCK, v.shape[3], device=device)
+        units = torch.empty_like(bias) if k.dtype == torch.int8 else None
+        return cls(k, v, bias, windows, importance, block_table, units=units)
 
     @property
     def heads(self) -> int:
@@ -74,6 +93,15 @@ class KVView:
     @property
     def head_dim(self) -> int:
         return self.k.shape[3]
+
+    @property
+    def bits(self) -> int:
+        """As `attention_bits`."""
+        return 16 if self.units is None else 8
+
+    def keys(self, *at: Any) -> Tensor:
+        """`k[at]` in V's type. The channels are all taken."""
+        return widened(self.k[at], None if self.units is None else self.units[at], self.v.dtype)
 
     def kept(self) -> Tensor:
         assert self.summaries is not None
@@ -90,13 +118,18 @@ class KVView:
     def write(self, slots: Tensor, k: Tensor, v: Tensor, cis: Tensor | None) -> None:
         """Stores k, v [tokens, kv_heads, head_dim] and cis [tokens, kv_heads] at `Batch.slots`."""
         home, offset = self.block_table[slots // BLOCK_TOKENS], slots % BLOCK_TOKENS
+        if self.units is not None:
+            k, self.units[home, :, offset] = integers_and_units(k)
         self.k[home, :, offset], self.v[home, :, offset] = k, v
         self.bias[home, :, offset] = 0.0 if cis is None else cis.float() * LOG2_E
 
     def read(self, part: Tensor, first_entry: int, length: int) -> Tensor:
-        """A sequence's rows of one of the view's tensors, in order: [rows, kv_heads, ...]."""
+        """A sequence's rows of one of the view's tensors, in order: [rows, kv_heads, ...]. K is in V's type."""
         rows = part.transpose(1, 2).index_select(0, self.homes(first_entry, length)).flatten(0, 1)
-        return rows[: length * part.shape[2] // BLOCK_TOKENS]
+        rows = rows[: length * part.shape[2] // BLOCK_TOKENS]
+        if part is self.k and self.units is not None:
+            return widened(rows, self.read(self.units, first_entry, length), self.v.dtype)
+        return rows
 
     def gathered_windows(self) -> Tensor:
         """[4 * entries, kv_heads, head_dim], for scoring in prefill: the window that *starts* at each 16th slot."""

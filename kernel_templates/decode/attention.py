@@ -8,13 +8,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from nosa_tune.kernel_templates.attention.softmax import absorb, page_logits, start_softmax
-from nosa_tune.kernel_templates.cache.address import BLOCK, Strided, locate, strided
-from nosa_tune.kernel_templates.cache.view import BLOCK_TOKENS, LOG2_E, KVView, logit_scale
+from nosa_tune.kernel_templates.attention.softmax import absorb, page_logits, start_softmax, to_match_keys
+from nosa_tune.kernel_templates.cache.address import BLOCK, Strided, locate, strided, strided_if_any
+from nosa_tune.kernel_templates.cache.rounding import widened
+from nosa_tune.kernel_templates.cache.view import BLOCK_TOKENS, LOG2_E, KVView, keys_and_values, logit_scale
 from nosa_tune.kernel_templates.decode.examples import StepTemplate, cached_keys, typical_step
 from nosa_tune.kernel_templates.decode.selection import random_list
 from nosa_tune.kernel_templates.decode.step import RECENT, RECENT_BLOCKS, Pool, Step, locate_head
-from nosa_tune.kernel_templates.examples import HEAD_SHAPE, randn
+from nosa_tune.kernel_templates.examples import ATTENTION_SHAPE, page_bytes, random_queries
 from nosa_tune.kernel_templates.overlap import await_previous, can_overlap
 from nosa_tune.kernel_templates.selection.budget import Budget
 from nosa_tune.kernel_templates.template import Arguments, Config, Cost
@@ -32,8 +33,7 @@ class SplitConfig(Config):
     stages: Literal[1, 2, 3, 4, 5, 7] = 2  # listed pages take two for each buffer
 
     def flaw(self, workload: Workload, gpu: Gpu) -> str | None:
-        page_bytes = 2 * BLOCK_TOKENS * workload.head_dim * workload.dtype.itemsize
-        return "the tiles do not fit shared memory" if self.stages * page_bytes > gpu.shared_memory else None
+        return "the tiles do not fit shared memory" if self.stages * page_bytes(workload) > gpu.shared_memory else None
 
 
 @triton.jit
@@ -44,7 +44,7 @@ def _load_page(part: Strided, home: tl.tensor, head: tl.tensor, DIM: tl.constexp
 
 @triton.jit(do_not_specialize=["length"])
 def _attend_split(
-    q: tl.tensor, k: Strided, v: Strided, bias: Strided, listed: tl.tensor, slots: tl.tensor,
+    q: tl.tensor, k: Strided, v: Strided, bias: Strided, units: Strided, listed: tl.tensor, slots: tl.tensor,
     part_out: tl.tensor, part_lse: tl.tensor, step: tl.tuple, scale: float, length: int,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, HEADS: tl.constexpr, RAGGED: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -57,6 +57,7 @@ def _attend_split(
     program, split, splits = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
     own, member, column = position // BLOCK, tl.arange(0, HEADS), head if slots is None else program
     queries = load_rows(q, program * GROUP + tl.minimum(member, GROUP - 1), DIM, False)
+    queries, scale = to_match_keys(queries, scale, units)
     count, own_home = tl.minimum(own, length), tl.load(homes + own)
     if RAGGED:
         nth = tl.arange(0, RAGGED)
@@ -66,12 +67,14 @@ def _attend_split(
         home = tl.load(homes + index if listed is None else listed + program * length + index)
         at = home if slots is None else tl.load(slots + program * length + index)
         keys, values = _load_page(k, at, column, DIM), _load_page(v, at, column, DIM)
-        top, total, acc = absorb((top, total, acc), page_logits(queries, keys, bias, home, head, scale), values, True)
+        logits = page_logits(queries, keys, bias, units, home, head, scale)
+        top, total, acc = absorb((top, total, acc), logits, values, True)
     if split == 0:  # whose share is rounded down
         own_at, written = own_home if slots is None else own % RECENT, tl.arange(0, BLOCK) <= position % BLOCK
         own_keys, own_values = _load_page(k, own_at, column, DIM), _load_page(v, own_at, column, DIM)
-        logits = tl.where(written[None, :], page_logits(queries, own_keys, bias, own_home, head, scale), -float("inf"))
-        top, total, acc = absorb((top, total, acc), logits, tl.where(written[:, None], own_values, 0.0), True)
+        own_logits = page_logits(queries, own_keys, bias, units, own_home, head, scale)
+        own_logits = tl.where(written[None, :], own_logits, -float("inf"))
+        top, total, acc = absorb((top, total, acc), own_logits, tl.where(written[:, None], own_values, 0.0), True)
 
     row, real = (program * GROUP + member) * splits + split, member < GROUP
     total = tl.maximum(total, 1.0)  # as it is already, unless the share is empty
@@ -103,7 +106,7 @@ def _launch(
     part_lse, group = part_out.new_empty(batch, q_heads, splits), q_heads // kv.heads
     _attend_split[batch * kv.heads, splits](
         q, *map(strided, pool.parts() if pool else (kv.k, kv.v)), None if listed is None else strided(kv.bias),
-        listed, slots, part_out, part_lse, step.over(kv), scale, length,
+        strided_if_any(kv.units), listed, slots, part_out, part_lse, step.over(kv), scale, length,
         kv.heads, group, dim, max(triton.next_power_of_2(group), MIN_ROWS), ragged * triton.next_power_of_2(length),
         num_warps=config.warps, num_stages=config.stages, launch_pdl=can_overlap(), enable_fp_fusion=True,
     )  # fmt: skip
@@ -125,7 +128,8 @@ def _reference(
             parts = [kv.k[chosen, head], kv.v[chosen, head]]
             if pool and slots is not None:
                 places = [*slots[index, head, : len(chosen) - 1].tolist(), own % RECENT_BLOCKS]
-                parts = [*pool.pages[index, head, places].unbind(1)]
+                parts = [*keys_and_values(pool.pages[index, head, places])]
+            parts[0] = widened(parts[0], None if kv.units is None else kv.units[chosen, head], q.dtype)
             seen = (len(chosen) - 1) * BLOCK_TOKENS + position % BLOCK_TOKENS + 1
             keys, values = (part.flatten(0, 1)[:seen].to(q.device, torch.float32) for part in parts)
             logits = group.float() @ keys.T * scale + (
@@ -148,10 +152,10 @@ class StepDense(SplitAttention):
     """From q [batch, q_heads, head_dim] to `out`, over every key and with no bias."""
 
     name = "step_dense"
-    depends_on = (*HEAD_SHAPE, "batch", "keys")
+    depends_on = (*ATTENTION_SHAPE, "batch", "keys")
 
     def example(self, workload: Workload, device: torch.device) -> Arguments:
-        q = randn(workload, device, workload.batch, workload.q_heads, workload.head_dim)
+        q = random_queries(workload, device, workload.batch)
         return q, *typical_step(workload, device), logit_scale(workload.head_dim), torch.empty_like(q)
 
     def cost(self, workload: Workload) -> Cost:
@@ -162,7 +166,7 @@ class StepAttention(SplitAttention):
     """The same with the bias, over the own block and the listed ones: in the cache, or in a pool's `slots`."""
 
     name = "step_attention"
-    depends_on = (*HEAD_SHAPE, "budget", "batch", "keys")
+    depends_on = (*ATTENTION_SHAPE, "budget", "batch", "keys")
 
     def example(self, workload: Workload, device: torch.device) -> Arguments:
         q, kv, step, scale, out = StepDense().example(workload, device)
@@ -174,5 +178,5 @@ class StepAttention(SplitAttention):
 
 def _cost(workload: Workload, budget: Budget | None) -> Cost:
     share = 1 if budget is None else min(budget.total * BLOCK_TOKENS / workload.keys, 1)
-    elements = 2 * cached_keys(workload) * share * workload.head_dim
-    return Cost(flops=2 * elements * workload.group, bytes=elements * workload.dtype.itemsize)
+    keys = cached_keys(workload) * share
+    return Cost(flops=4 * keys * workload.head_dim * workload.group, bytes=keys / BLOCK_TOKENS * page_bytes(workload))

@@ -12,12 +12,12 @@ from torch import Tensor
 from nosa_tune.kernel_templates.cache.address import BLOCK
 from nosa_tune.kernel_templates.cache.batch import upload
 from nosa_tune.kernel_templates.cache.pinned import host_empty
-from nosa_tune.kernel_templates.cache.transfer import move_pages
+from nosa_tune.kernel_templates.cache.transfer import move_pages, page_and_chunk
 from nosa_tune.kernel_templates.cache.view import BLOCK_TOKENS
 from nosa_tune.kernel_templates.decode.examples import StepTemplate, typical_step
 from nosa_tune.kernel_templates.decode.selection import largest, random_list
 from nosa_tune.kernel_templates.decode.step import RECENT, RECENT_BLOCKS, Listed, Pool, Step
-from nosa_tune.kernel_templates.examples import randn
+from nosa_tune.kernel_templates.examples import page_bytes, random_pages
 from nosa_tune.kernel_templates.overlap import await_previous, can_overlap
 from nosa_tune.kernel_templates.template import Arguments, Config, Cost
 from nosa_tune.kernel_templates.workload import Workload
@@ -153,14 +153,14 @@ class FetchPages(StepTemplate):
 
     name = "fetch_pages"
     config = FetchConfig
-    depends_on = ("kv_heads", "head_dim", "budget", "batch")
+    depends_on = ("kv_heads", "head_dim", "attention_bits", "budget", "batch")
     crosses_pcie = True
 
     def launch(self, config: FetchConfig, source: Tensor, target: Tensor, route: Tensor, count: Tensor) -> None:
-        page_size, chunk = source[0].numel(), config.chunk_kib * 1024 // source.itemsize
         move_pages[(config.programs,)](
-            source, target, route, count, page_size, chunk, num_warps=config.warps, enable_fp_fusion=True
-        )
+            source, target, route, count, *page_and_chunk(source, config.chunk_kib),
+            num_warps=config.warps, enable_fp_fusion=True,
+        )  # fmt: skip
 
     def reference(self, source: Tensor, target: Tensor, route: Tensor, count: Tensor) -> None:
         sources, targets = route[: int(count)].unbind(1)
@@ -168,7 +168,7 @@ class FetchPages(StepTemplate):
 
     def example(self, workload: Workload, device: torch.device) -> Arguments:
         pages = 2 * _misses(workload)
-        target = randn(workload, device, pages, 2, BLOCK_TOKENS, workload.head_dim)
+        target = random_pages(workload, device, pages)
         source = host_empty(tuple(target.shape), workload.dtype, device).copy_(target)
         route = np.stack([np.random.default_rng(seed).permutation(pages) for seed in (0, 1)], 1)
         return source, target, upload(route, device), upload(np.array([pages // 2], np.int32), device)
@@ -177,7 +177,7 @@ class FetchPages(StepTemplate):
         return [arguments[1]]
 
     def cost(self, workload: Workload) -> Cost:
-        return Cost(flops=0, bytes=_misses(workload) * 2 * BLOCK_TOKENS * workload.head_dim * workload.dtype.itemsize)
+        return Cost(flops=0, bytes=_misses(workload) * page_bytes(workload))
 
 
 def _misses(workload: Workload) -> int:

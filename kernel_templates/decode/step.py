@@ -11,7 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from nosa_tune.kernel_templates.cache.batch import upload
-from nosa_tune.kernel_templates.cache.view import BLOCK_TOKENS, KVView
+from nosa_tune.kernel_templates.cache.view import BLOCK_TOKENS, KVView, keys_and_values, page_shape
 
 RECENT_BLOCKS = 2  # a token's own and the one before: between them they hold every unfinished window
 RECENT = tl.constexpr(RECENT_BLOCKS)
@@ -57,7 +57,7 @@ class Listed(NamedTuple):
 class Pool(NamedTuple):
     """One layer's pages on the GPU. A recent block lies in the slot of its parity, and any other in a later slot."""
 
-    pages: Tensor  # [batch, kv_heads, slots, 2, 64, head_dim]
+    pages: Tensor  # [batch, kv_heads, slots, *page_shape]
     held: Tensor  # [batch, kv_heads, slots] int32: the block in each slot, or -1
     last_used: Tensor  # [batch, kv_heads, slots] int32, in steps
     slot_of: Tensor  # [batch, kv_heads, blocks] int32: each block's slot, or -1
@@ -68,7 +68,7 @@ class Pool(NamedTuple):
         def filled(value: int, *sizes: int) -> Tensor:
             return step.positions.new_full((len(step), kv.heads, *sizes), value)
 
-        pages = kv.windows.new_empty(len(step), kv.heads, slots, 2, *kv.k.shape[2:])
+        pages = kv.windows.new_empty(len(step), kv.heads, slots, *page_shape(kv.head_dim, kv.v.dtype, kv.bits))
         return cls(pages, filled(-1, slots), filled(0, slots), filled(-1, step.blocks), filled(0))
 
     @property
@@ -77,7 +77,7 @@ class Pool(NamedTuple):
 
     def parts(self) -> tuple[Tensor, ...]:
         """K and V as a view has them, with a slot for a home, and each sequence's heads one after another."""
-        return self.pages.flatten(0, 1).transpose(0, 1).unbind(2)
+        return keys_and_values(self.pages.flatten(0, 1).transpose(0, 1))
 
 
 def scored_blocks(position: int) -> int:

@@ -38,6 +38,7 @@ def load(
     strict: bool = False,
     revision: str | None = None,
     quantization: str | None = None,
+    attention_bits: int = 16,
 ) -> Model:
     """Loads a hub id, a local folder, or a preset with seeded random weights, such as "nosa-8b" or "tiny".
 
@@ -55,10 +56,11 @@ def load(
         strict: refuse to run any plan that was not tuned for its workload on this GPU.
         revision: a hub id's branch, tag or commit.
         quantization: "fp8" makes the layers' products faster and their weights smaller, at some loss of accuracy.
+        attention_bits: 8 rounds queries and keys to 8 bits, and caches K in them, at some loss of accuracy.
     """
     method = "adaptive" if method is None and threshold is not None else method
     chosen = None if method is None else parse_method(method).with_threshold(threshold)
-    source, dtype, device = resolve(model, indexer, rope_theta, revision, quantization, dtype, device)
+    source, dtype, device = resolve(model, indexer, rope_theta, revision, quantization, attention_bits, dtype, device)
     given = parse_budget(budget)
     vocab = source.describe(given, open_weights=False)[0].vocab  # a bad config is refused before any download
     ids = None if calibration is None else Prompts.parse([calibration], None, vocab).sequences[0]
@@ -79,13 +81,13 @@ def load(
 
 def resolve(
     model: PathLike | None, indexer: PathLike | None, rope_theta: float | None, revision: str | None,
-    quantization: str | None, dtype: torch.dtype | str | None, device: torch.device | str | None,
+    quantization: str | None, attention_bits: int, dtype: torch.dtype | str | None, device: torch.device | str | None,
 ) -> tuple[Source, torch.dtype, torch.device]:  # fmt: skip
     """`load`'s options, checked and with their defaults. Nothing is read yet."""
     device = parse_device(device)
     name = os.fspath(default_model(device) if model is None else model)
     quantization = parse_quantization(quantization, Gpu.of(device))
-    return Source(name, indexer, rope_theta, revision, quantization), parse_dtype(dtype, device), device
+    return Source(name, indexer, rope_theta, revision, quantization, attention_bits), parse_dtype(dtype, device), device
 
 
 def read_weights(

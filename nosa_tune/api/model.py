@@ -85,6 +85,7 @@ class Model:
     threshold = _Setting(lambda engine: engine.method.backend.threshold)
     device = _Setting(lambda engine: engine.device)
     quantization = _Setting(lambda engine: engine.shape.quantization or None)
+    attention_bits = _Setting(lambda engine: engine.shape.attention_bits)
     dtype = _Setting(lambda engine: engine.dtype)
 
     @property
@@ -261,7 +262,8 @@ class Model:
             )
 
     def __repr__(self) -> str:
-        note = f", in {self.quantization}" * bool(self.quantization) + f"; {RANDOM_NOTE}" * self.random_weights
+        lossy = self.engine.shape.lossy
+        note = f", in {lossy}" * bool(lossy) + f"; {RANDOM_NOTE}" * self.random_weights
         rule = f"budget {self.budget}" if self.threshold is None else f"threshold {self.threshold:g}"
         settings = f"{self.method}, offload={self.offload}, {rule}"
         return f"<Model {self.name}: {settings}, on {self.device}{note}>"

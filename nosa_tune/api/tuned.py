@@ -29,7 +29,7 @@ class TunedKernel:
         strict: bool = False, revision: str | None = None,
     ) -> None:  # fmt: skip
         self.template, self._strict = find_template(template), strict
-        source, self.dtype, self.device = resolve(model, None, None, revision, None, dtype, device)
+        source, self.dtype, self.device = resolve(model, None, None, revision, None, 16, dtype, device)
         self._shape, self._budget = source.describe(parse_budget(budget), open_weights=False)
         self._dispatcher, self._choices = Dispatcher.open(Gpu.of(self.device), db), dict[Workload, Choice]()
 

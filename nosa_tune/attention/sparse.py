@@ -20,7 +20,8 @@ from nosa_tune.kernel_templates.attention.per_token import PerToken, Tail, Token
 from nosa_tune.kernel_templates.attention.reference import Partials
 from nosa_tune.kernel_templates.cache.batch import Batch
 from nosa_tune.kernel_templates.cache.compress import Compress
-from nosa_tune.kernel_templates.cache.view import BLOCK_TOKENS
+from nosa_tune.kernel_templates.cache.rounding import widened
+from nosa_tune.kernel_templates.cache.view import BLOCK_TOKENS, keys_and_values
 from nosa_tune.kernel_templates.decode.attention import StepAttention
 from nosa_tune.kernel_templates.decode.selection import StepSelection
 from nosa_tune.kernel_templates.decode.step import RECENT_BLOCKS, Listed, Pool, Step
@@ -60,16 +61,18 @@ class SparseBackend(Backend):
     def summarise(self, context: Context, batch: Batch) -> None:
         kv = context.kv
         context.kernels[Compress](kv, batch)
-        self.scorer.summarise(kv, lambda: (homes := kv.block_table[batch.filled_entries], kv.k[homes]))
+        self.scorer.summarise(kv, lambda: (homes := kv.block_table[batch.filled_entries], kv.keys(homes)))
 
     def summarise_step(self, context: Context, step: Step, pool: Pool | None = None) -> None:
         """What a rule keeps of each token's own block. `Append` has seen to the windows."""
 
         def own_blocks() -> tuple[Tensor, Tensor]:
-            own = step.positions // BLOCK_TOKENS
-            homes = context.kv.block_table[step.first_entries + own]
-            sequences = torch.arange(len(own), device=own.device)
-            return homes, pool.pages[sequences, :, own % RECENT_BLOCKS, 0] if pool else context.kv.k[homes]
+            kv, own = context.kv, step.positions // BLOCK_TOKENS
+            homes = kv.block_table[step.first_entries + own]
+            if pool is None:
+                return homes, kv.keys(homes)
+            k, _ = keys_and_values(pool.pages[torch.arange(len(own), device=own.device), :, own % RECENT_BLOCKS])
+            return homes, widened(k, None if kv.units is None else kv.units[homes], kv.v.dtype)
 
         self.scorer.summarise(context.kv, own_blocks)
 

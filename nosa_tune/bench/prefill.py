@@ -195,7 +195,7 @@ class Bench:
             on_h100
             and self.source.name == "nosa-8b"
             and self.engine.dtype == torch.bfloat16
-            and not self.source.quantization
+            and not self.engine.shape.lossy
         )
 
     def is_as_published(self, row: Row, budget: Budget) -> bool:

@@ -1,4 +1,4 @@
-"""What a method, a budget or FP8 costs against dense attention, on one model and one text."""
+"""What a method, a budget or a number format costs against dense attention, on one model and one text."""
 
 import random
 from collections.abc import Sequence
@@ -46,7 +46,7 @@ def label_of(model: Model) -> str:
         parts.append(f"{budget.total} blocks ({budget.local} local{first}{by_query})")
     if model.threshold is not None:
         parts.append(f"threshold {model.threshold:g}")
-    return ", ".join(filter(None, [*parts, model.quantization]))
+    return ", ".join(filter(None, [*parts, model.engine.shape.lossy]))
 
 
 def _divergence(logprobs: Tensor, baseline: Tensor) -> float:

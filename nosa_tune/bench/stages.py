@@ -83,12 +83,12 @@ def profile(model: Model, seqlen: int, batch: int) -> Stages:
     flops = flops_per_token(model.engine.shape, model.engine.method, model.budget, seqlen, density or 1)
     return Stages(
         gpu=plan.gpu.name,
-        model=model.name + f" in {model.quantization}" * bool(model.quantization),
+        model=model.name + f" in {plan.workload.lossy}" * bool(plan.workload.lossy),
         budget=budget_label(model),
         method=model.method,
         seqlen=seqlen,
         microseconds_per_token={name: round(time, 3) for name, time in spent.items()},
-        floors=floors(plan, flops) if "H100" in plan.gpu.name and not model.quantization else {},
+        floors=floors(plan, flops) if "H100" in plan.gpu.name and not plan.workload.lossy else {},
         tail_overlap=agreement.kept if agreement else None,
         density=density,
     )

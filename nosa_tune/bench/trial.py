@@ -45,6 +45,7 @@ def run_prefill(model: Model, ids: Any, vocabulary: Vocabulary | None = None) ->
         "threshold": model.threshold,
         "density": round(outputs[0].density, 4),
         "quantization": model.quantization,
+        "attention_bits": model.attention_bits,
         "agreement": agreement and asdict(agreement),
         "gpu": plan.gpu.name,
         "tokens": prompts.counts,

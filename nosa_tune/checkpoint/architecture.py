@@ -13,7 +13,7 @@ from nosa_tune.checkpoint.rope import Rope, longest_sequence, make_rope, rope_se
 from nosa_tune.errors import CheckpointError, InputError
 from nosa_tune.kernel_templates.cache.view import BLOCK_TOKENS, STRIDE_TOKENS, WINDOW_TOKENS
 from nosa_tune.kernel_templates.selection.budget import Budget
-from nosa_tune.kernel_templates.workload import Workload
+from nosa_tune.kernel_templates.workload import Workload, lossy_name
 from nosa_tune.utils.buckets import bucket
 
 HEAD_DIMS = (64, 128)
@@ -45,6 +45,7 @@ class Architecture:
     # For random weights whose picks agree: how much of a query differs from token to token, for KV heads in turn.
     query_noise: tuple[float, ...] = ()
     quantization: str = ""  # the user's choice: "fp8", for the layers' products
+    attention_bits: int = 16  # likewise
 
     @classmethod
     def from_config(cls, config: dict[str, Any], rope_theta: float | None = None) -> "Architecture":
@@ -100,6 +101,10 @@ class Architecture:
     def qkv_width(self) -> int:
         return (self.q_heads + 2 * self.kv_heads) * self.head_dim
 
+    @property
+    def lossy(self) -> str:
+        return lossy_name(self.quantization, self.attention_bits)
+
     def check_window(self, length: int) -> None:
         if self.window and length > self.window:
             raise InputError(
@@ -120,7 +125,8 @@ class Architecture:
             keys=bucket(cached + queries),
             qk_norm=self.qk_norm,
             quantization=self.quantization,
-            coarse=self.coarse,
+            attention_bits=self.attention_bits,
+            coarse=self.coarse or self.attention_bits == 8,
             dense_len=self.dense_len,
         )
 

@@ -34,10 +34,13 @@ class Source:
     rope_theta: float | None = None
     revision: str | None = None
     quantization: str = ""
+    attention_bits: int = 16
 
     def __post_init__(self) -> None:
         if self.rope_theta is not None and not (isinstance(self.rope_theta, Real) and float(self.rope_theta) > 1):
             raise InputError(f"rope_theta must be above 1, not {self.rope_theta}")
+        if type(self.attention_bits) is not int or self.attention_bits not in (8, 16):
+            raise InputError(f"attention_bits must be 8 or 16, not {self.attention_bits!r}")
         if self.revision is not None and self.is_preset:
             raise InputError(f"revision is for a hub id, but {self.name} is a preset")
 
@@ -87,6 +90,7 @@ class Source:
         shape = replace(
             shape,
             quantization=self.quantization,
+            attention_bits=self.attention_bits,
             has_cis=shape.has_cis or any(name.endswith("self_attn.A") for name in names),
         )
         if self.is_preset and "query_noise" in self.config:

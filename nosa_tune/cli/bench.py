@@ -68,7 +68,7 @@ def bench(
             continue
         label = f"{row[0]}{' with offload' * row[1]}, {arguments.format_length(length)}"
         label += f", budget {in_force}" * parse_method(row[0]).selects
-        label += f", {source.quantization}" * bool(source.quantization)
+        label += f", {runner.engine.shape.lossy}" * bool(runner.engine.shape.lossy)
         result: Cell | Stages | DecodeCell
         try:
             if stages:

@@ -71,8 +71,8 @@ def named_sizes(text: str) -> dict[str, str]:
 def say_how_it_runs(model: "Model") -> None:
     from nosa_tune.checkpoint.source import RANDOM_NOTE
 
-    if model.quantization:
-        print(f"{model.name} runs in {model.quantization}", file=sys.stderr)
+    if lossy := model.engine.shape.lossy:
+        print(f"{model.name} runs in {lossy}", file=sys.stderr)
     if model.random_weights:
         print(f"{model.name} has {RANDOM_NOTE}", file=sys.stderr)
 

@@ -32,6 +32,7 @@ class Checkpoint:
     rope_theta: Annotated[float | None, Option(help="Replaces the config's.")] = None
     dtype: Annotated[str | None, Option(help="bf16 (a GPU's default), fp16, or fp32 (the CPU's).")] = None
     quantization: Annotated[str | None, Option(help="fp8: faster products, at some loss.")] = None
+    attention_bits: Annotated[int, Option(help="8: queries and keys in 8 bits, at some loss.")] = 16
     device: Annotated[str | None, Option(help="cpu, cuda or cuda:N.")] = None
     db: common.DbFlag = None
 
@@ -39,8 +40,9 @@ class Checkpoint:
         from nosa_tune.api.loading import resolve
 
         return resolve(
-            self.model, self.indexer, self.rope_theta, self.revision, self.quantization, self.dtype, self.device
-        )
+            self.model, self.indexer, self.rope_theta, self.revision, self.quantization, self.attention_bits,
+            self.dtype, self.device,
+        )  # fmt: skip
 
     def bench(self, rows: Any, budget: Any, **options: Any) -> "Bench":
         from nosa_tune.bench.prefill import Bench

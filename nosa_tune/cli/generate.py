@@ -49,7 +49,8 @@ def generate(
     if as_json:
         outputs = [{"ids": one, "text": text} for one, text in zip(new_ids, texts, strict=True)]
         about = {"model": loaded.name, "random_weights": loaded.random_weights, "method": loaded.method}
-        common.print_json(about | {"quantization": loaded.quantization, "seconds": seconds, "outputs": outputs})
+        about |= {"quantization": loaded.quantization, "attention_bits": loaded.attention_bits}
+        common.print_json(about | {"seconds": seconds, "outputs": outputs})
     else:
         print("" if live else "\n".join(f"--- prompt {index}\n{text}" for index, text in enumerate(texts)))
     if not all(map(str.strip, texts)) and vocabulary.template:

@@ -24,7 +24,7 @@ def quality(
     out: Annotated[Path | None, Option(help="A folder for quality.json, quality.md and a plot.")] = None,
     as_json: common.JsonFlag = False,
 ) -> None:
-    """Measure what methods, budgets and FP8 cost against dense attention, on your own text."""
+    """Measure what methods, budgets, FP8 and 8-bit attention cost against dense attention, on your own text."""
     from dataclasses import asdict, replace
 
     from nosa_tune.api import options
@@ -39,7 +39,7 @@ def quality(
     from nosa_tune.utils.drafts import write_file
 
     source, _, _ = checkpoint.resolved()
-    name, formats = source.name, dict.fromkeys(["", source.quantization])
+    name, formats = source.name, dict.fromkeys([("", 16), (source.quantization, source.attention_bits)])
     rows = table_rows(["dense", *(common.comma_list(method) or ())], False)
     for one in (thresholds := list(dict.fromkeys(arguments.listed(threshold)))):
         options.check_threshold(one, rows)
@@ -57,8 +57,8 @@ def quality(
         with updating(out / "quality.json"):  # a folder that cannot be written is refused before any work
             pass
 
-    for number_format in formats:
-        bench = replace(checkpoint, quantization=number_format).bench(rows, budgets[0])
+    for quantization, bits in formats:
+        bench = replace(checkpoint, quantization=quantization, attention_bits=bits).bench(rows, budgets[0])
         for row, chosen, bench.threshold in itertools.product(rows, budgets, thresholds):
             if label_of(model := bench.model(row, chosen)) not in (result.label for result in results):
                 results.append(examiner.examine(model))

@@ -41,8 +41,8 @@ def regress(
     arguments.check_count("--batch", batch)
     if not slowdown > 0 or not rows:
         raise InputError("--slowdown must be positive, and --method must name a method")
-    if template and (method or offload is not None or checkpoint.quantization):
-        raise InputError("a template is timed alone, with no --method, --offload or --quantization")
+    if template and (method or offload is not None or checkpoint.quantization or checkpoint.attention_bits == 8):
+        raise InputError("a template is timed alone, with no --method, --offload, --quantization or --attention-bits")
     if size and not template:
         raise InputError("sizes are a template's own, so they need --template")
     baseline = Baseline.read(baselines, Gpu.of(where).name)

@@ -53,7 +53,7 @@ class Dispatcher:
             raise NotTunedError(
                 f"no exact plan for {method.name} {workload.phase} at {workload.batch} x {workload.keys} tokens "
                 f"on {self.gpu.name} ({untuned} not tuned); run `nosa-tune search {flags}` "
-                "with the same model, budget, dtype and quantization, or drop strict"
+                "with the same model, budget, dtype, quantization and attention bits, or drop strict"
             )
         return plan
 

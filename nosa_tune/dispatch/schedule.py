@@ -4,7 +4,7 @@ from abc import abstractmethod
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
-from nosa_tune.kernel_templates.examples import HEAD_SHAPE
+from nosa_tune.kernel_templates.examples import ATTENTION_SHAPE
 from nosa_tune.kernel_templates.template import Config, Key, Template, Tunable
 from nosa_tune.kernel_templates.workload import Workload
 
@@ -25,7 +25,9 @@ class Schedule(Tunable):
     """A schedule is searched like a template, by timing a real layer with the templates' winners."""
 
     config: type[ScheduleConfig]
-    depends_on: tuple[str, ...] = ("hidden", "mlp", *HEAD_SHAPE, "qk_norm", "quantization", "batch", "queries", "keys")
+    depends_on: tuple[str, ...] = (
+        "hidden", "mlp", *ATTENTION_SHAPE, "qk_norm", "quantization", "batch", "queries", "keys"
+    )  # fmt: skip
 
     def key(self, workload: Workload) -> Key:
         return super().key(workload) | {"batch": sequences_that_matter(workload)}

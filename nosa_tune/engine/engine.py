@@ -63,6 +63,7 @@ class Engine:
             "dense_len": shape.dense_len if method.selects and shape.coarse else None,
             "dtype": dtype_name(self.dtype),
             "quantization": shape.quantization or None,
+            "attention_bits": shape.attention_bits,
             "rms_norm_eps": shape.eps,
             "muP scaling": [shape.embedding_scale, round(shape.residual_scale, 9)],
             "calibration": method.calibration_digest,

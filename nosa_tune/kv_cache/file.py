@@ -21,7 +21,7 @@ from nosa_tune.utils.tensor_file import Damaged, Lazy, read_metadata, read_tenso
 FORMAT = 2  # the first has no checksums
 _SUMMARIES = "windows", "importance"
 HEADER = "nosa_tune_cache"  # in the metadata
-_OPTIONS = ("method", "budget", "threshold", "dtype", "quantization")  # of `load`, among the settings
+_OPTIONS = ("method", "budget", "threshold", "dtype", "quantization", "attention_bits")  # of `load`, among the settings
 
 
 class Owner(NamedTuple):
@@ -123,9 +123,11 @@ def read_cache(path: Path, owner: Owner, new_storage: Callable[[list[int]], Stor
     header = read_header(path)
     try:
         stored = read_tensors(path, needs_checksums=header.format > 1)
+        # Format 1 has neither of these.
+        saved = {"attention_bits": 16, "dense_len": owner.settings["dense_len"]} | header.settings
         for name, ours in owner.settings.items():
-            if (theirs := header.settings.get(name)) != ours and (name != "dense_len" or name in header.settings):
-                remedy = f'; load the model with {name}="{theirs}", or --{name} {theirs}'
+            if (theirs := saved.get(name)) != ours:
+                remedy = f"; load the model with {name}={json.dumps(theirs)}, or --{name.replace('_', '-')} {theirs}"
                 cause = f"the cache {path} differs from this model in its {name}: {theirs}, not {ours}"
                 raise InputError(cause + remedy * (name in _OPTIONS and bool(theirs)))
         return _contents(

@@ -10,7 +10,14 @@ import torch
 from torch import Tensor
 
 from nosa_tune.kernel_templates.cache.pinned import host_empty
-from nosa_tune.kernel_templates.cache.view import BLOCK_TOKENS, WINDOWS_PER_BLOCK, KVView, blocks_for
+from nosa_tune.kernel_templates.cache.view import (
+    BLOCK_TOKENS,
+    WINDOWS_PER_BLOCK,
+    KVView,
+    blocks_for,
+    keys_and_values,
+    page_shape,
+)
 
 MOST_ROOM = 1024  # tokens
 
@@ -41,15 +48,19 @@ class Layout:
     offload: bool = False  # then the pages are in pinned host memory
     extras: Mapping[str, Part] = field(default_factory=dict)  # a method's own. A view shows those named "summaries".
     short_length: int = 0  # with longrope, the keys of a longer sequence are not those of a shorter one
+    attention_bits: int = 16
 
     @property
     def parts(self) -> dict[str, Part]:
         heads, dim = self.kv_heads, self.head_dim
+        page = page_shape(dim, self.dtype, self.attention_bits)
+        per_key = Part("block", (heads, BLOCK_TOKENS), torch.float32, token_axis=1)
         return {
-            "pages": Part("block", (heads, 2, BLOCK_TOKENS, dim), self.dtype, token_axis=2),
-            "bias": Part("block", (heads, BLOCK_TOKENS), torch.float32, token_axis=1),
+            "pages": Part("block", (heads, *page), self.dtype, token_axis=2),
+            "bias": per_key,
             "windows": Part("block", (heads, WINDOWS_PER_BLOCK, dim), self.dtype, token_axis=1),
             "importance": Part("block", (heads, WINDOWS_PER_BLOCK), torch.float32, token_axis=1),
+            **({"units": per_key} if self.attention_bits == 8 else {}),
             **self.extras,
         }
 
@@ -112,9 +123,9 @@ class Storage:
     def view(self, layer: int, start: int = 0, stop: int | None = None, pages: Tensor | None = None) -> KVView:
         """Of some of a layer's blocks, which are then numbered from 0. Their `pages` may be a copy on the device."""
         held = {name: self.tensors[name][layer, start:stop] for name in self.tensors if name != "channels"}
-        k, v = (held["pages"] if pages is None else pages).unbind(2)
-        table = self.block_table[: len(k)]
-        return KVView(k, v, held["bias"], held["windows"], held["importance"], table, held.get("summaries"))
+        own = held.pop("pages")
+        k, v = keys_and_values(own if pages is None else pages)
+        return KVView(k, v, block_table=self.block_table[: len(k)], **held)
 
     def held_by(self, sequence: int) -> dict[str, Tensor]:
         """Views of all that a sequence has read."""

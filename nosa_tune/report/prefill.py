@@ -4,11 +4,13 @@ from typing import Any
 
 from nosa_tune.bench.agreement import Agreement
 from nosa_tune.checkpoint.source import RANDOM_NOTE
+from nosa_tune.kernel_templates.workload import lossy_name
 
 
 def print_prefill(result: dict[str, Any]) -> None:
     print(f"{result['model']}: {result['method']}{' with offload' * result['offload']} on {result['gpu']}", end="")
-    print(f", in {result['quantization']}" * bool(result["quantization"]), end="")
+    lossy = lossy_name(result["quantization"], result["attention_bits"])
+    print(f", in {lossy}" * bool(lossy), end="")
     print(f" ({RANDOM_NOTE})" * result["random_weights"])
     for index, (count, tokens) in enumerate(zip(result["tokens"], result["next_tokens"], strict=True)):
         shown = (

@@ -66,7 +66,7 @@ def _describe(workload: Json) -> str:
     sizes += [f"{name.removeprefix(OWN)} {size}" for name, size in workload.items() if name.startswith(OWN)]
     sizes += [f"batch {workload['batch']}"] if "batch" in workload else []
     return ", ".join(
-        filter(None, [*sizes, budget_in_words(str(workload.get("budget", ""))), workload.get("quantization")])
+        filter(None, [*sizes, budget_in_words(str(workload.get("budget", ""))), workload_of(workload).lossy])
     )
 
 
@@ -75,7 +75,7 @@ def _gains(plans: Sequence[TunedPlan]) -> Iterator[Part]:
     gains = dict[tuple[str, ...], dict[int, str]]()
     for plan in plans:
         key, sizes = plan.workload, workload_of(plan.workload)
-        model = plan.model + f" in {sizes.quantization}" * bool(sizes.quantization)
+        model = plan.model + f" in {sizes.lossy}" * bool(sizes.lossy)
         phase = sizes.phase + f" of {format_length(sizes.queries)}" * (1 < sizes.queries < sizes.keys)
         budget, method = budget_in_words(str(key.get("budget", ""))), method_in_words(plan.method, plan.offload)
         row = model, phase, str(sizes.batch), budget, method

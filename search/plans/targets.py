@@ -32,7 +32,7 @@ class Target:
         budget = f", budget {self.workload.budget}" * parse_method(self.method).selects
         method = self.method + " decode" * (self.workload.phase == "decode") + " with offload" * self.offload
         after = f" after {format_length(self.cached)}" * bool(self.cached)
-        method += f" in {self.workload.quantization}" * bool(self.workload.quantization)
+        method += f" in {self.workload.lossy}" * bool(self.workload.lossy)
         return f"{method}, {self.batch} x {format_length(self.seqlen)}{after}{budget}"
 
     @property

@@ -107,9 +107,10 @@ class TemplateTestbed(ReferenceTestbed):
         return max(relative_error(got, want) for got, want in zip(outputs, self.expected, strict=True))
 
     def _outputs(self, compute: Callable[..., Any]) -> list[Tensor]:
-        overwritten = [poison(tensor) for tensor in self.template.overwrites(self.arguments)]
+        for tensor in self.template.overwrites(self.arguments):
+            poison(tensor)
         self.template.restore(self.arguments)
         returned = self.template.comparable(compute(*self.arguments))
         if torch.cuda.is_initialized():
             torch.cuda.synchronize()  # an output may be in host memory
-        return [*returned, *overwritten]
+        return [*returned, *self.template.written(self.arguments)]

@@ -72,6 +72,7 @@ def tune(
     ray: str | None = None,
     revision: str | None = None,
     quantization: str | None = None,
+    attention_bits: int = 16,
     sizes: Mapping[str, int | str] | Sequence[Mapping[str, int | str]] = (),
 ) -> TuneResult:
     """Searches for plans and stores them. Only the model's config is read.
@@ -117,7 +118,7 @@ def tune(
             check_interpreter(dtype)
         quantization = parse_quantization(quantization, gpus[0].gpu)
         name = default_model(where) if model is None else os.fspath(model)
-        source = Source(name, indexer, revision=revision, quantization=quantization)
+        source = Source(name, indexer, revision=revision, quantization=quantization, attention_bits=attention_bits)
         trials = check_count("trials", (24 if on_gpu else 2) if trials is None else trials)
         usual = BATCH if on_gpu and chunk is None else 1
         batches = [check_count("batch", usual if one is None else one) for one in listed(batch)]

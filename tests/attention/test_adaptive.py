@@ -27,11 +27,17 @@ CONFIGS = [{"block_weights": {"heads": 2}, "keep": {"columns": 128}}, {"listed_c
 def test_a_ragged_and_continued_prefill_equals_the_oracle(layout, q_heads, threshold, configs):
     spans = [(64 * 15 + 50, 64 * 17 + 9), (0, 5), (64 * 11, 64 * 11 + 1), *[(0, 9001)] * ON_GPU]
     sequences = [random_inputs(stop, q_heads, seed=stop) for _, stop in spans]
+    assert bool(check_adaptive(sequences, [start for start, _ in spans], threshold, configs, layout)) == bool(threshold)
+
+
+def check_adaptive(sequences, starts, threshold, configs, layout="ours"):
+    """Packs the sequences' queries from `starts` on into one call. Returns the number of blocks that were dropped."""
+    spans = [(start, len(one[0])) for start, one in zip(starts, sequences, strict=True)]
     kv, firsts = scattered_cache(sequences, layout)
     batch = Batch(tuple(Piece(first, *span) for first, span in zip(firsts, spans, strict=False)), DEVICE)
     whole = Batch(tuple(piece._replace(start=0) for piece in batch.pieces), DEVICE)
     kv.write(whole.slots, *(torch.cat([one[part] for one in sequences]) for part in (1, 2, 3)))
-    backend, work = AdaptiveBackend(threshold), workload(q_heads=q_heads)
+    backend, work = AdaptiveBackend(threshold), workload(q_heads=sequences[0][0].shape[1], kv_heads=kv.heads)
     kernels = Kernels(assemble(work, GPU, backend, False, chooser(work, configs)), launch=True)
     backend.summarise(context := Context(kernels, kv, logit_scale(64), new_tally(DEVICE)), whole)
     q = torch.cat([one[0][start:] for one, (start, _) in zip(sequences, spans, strict=True)])
@@ -44,7 +50,7 @@ def test_a_ragged_and_continued_prefill_equals_the_oracle(layout, q_heads, thres
     errors = torch.tensor(errors)  # in 16 bits, rounding the mean keys can move a block across the threshold
     assert (errors.median() if ON_GPU else errors.max()) < TOLERANCES[q.dtype].of_template
     assert context.tally[2].item() == pytest.approx(kept.item(), rel=0.01 * ON_GPU)
-    assert bool(context.tally[3]) == bool(threshold)
+    return context.tally[3].item()
 
 
 @pytest.fixture(scope="module")

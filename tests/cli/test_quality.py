@@ -26,6 +26,14 @@ def test_each_budget_and_format_is_compared_with_dense(run, folder, tmp_path):
     assert "has 450 tokens" in run("quality", tmp_path / "a.txt", "--model", folder, "--seqlen=1K").err
 
 
+def test_8_bit_attention_adds_each_row_again(run, folder, tmp_path):
+    (tmp_path / "a.txt").write_text(" ".join(f"w{token}" for token in prompt(200)))
+    flags = "--attention-bits=8", "--scored=99", "--needles=none", "--json"
+    dense, sparse, *narrow = json.loads(run("quality", tmp_path / "a.txt", "--model", folder, *flags).out)["results"]
+    assert [one["label"] for one in narrow] == [f"{one['label']}, 8-bit attention" for one in (dense, sparse)]
+    assert narrow[0]["kl_divergence"] > 0
+
+
 def test_each_threshold_has_its_density_and_the_divergence_after_it(run, folder, tmp_path):
     (tmp_path / "a.txt").write_text(" ".join(f"w{token}" for token in prompt(1000)))
     flags = "--method=adaptive", "--threshold=0", "--threshold=1", "--scored=20", "--needles=none", "--json"

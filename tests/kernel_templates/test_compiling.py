@@ -53,7 +53,7 @@ def compiler():
 def describe(name, config, arch, work=NOSA):
     with compile_only(arch) as kernels:
         TEMPLATES[name].launch(config, *TEMPLATES[name].example(work, torch.device("meta")))
-    counted = ("wgmma.mma_async", "mbarrier.init", "mbarrier.inval")
+    counted = ("wgmma.mma_async", "mbarrier.init", "mbarrier.inval", ".s32.s8.s8", "kind::i8")
     return [
         {"shared": k.metadata.shared, "key": k.hash, "overlaps": k.metadata.launch_pdl, "waits": waits_first(k)}
         | {op: k.asm["ptx"].count(op) for op in counted}
@@ -98,6 +98,17 @@ def test_coarse_normalisers_take_the_gluon_kernels_first_pass_away(compiler):
         compiler.call(300, describe, "query_scores", config, 90, replace(NOSA, coarse=one)) for one in (False, True)
     )
     assert 0 < coarse["wgmma.mma_async"] < exact["wgmma.mma_async"] / 2
+
+
+@pytest.mark.parametrize(
+    ("name", "arch", "nth"),
+    [("core", 80, 0), ("core", 90, 1), ("core", 100, 0), ("query_scores", 90, 3), ("step_attention", 90, 0)],
+)
+def test_products_of_8_bit_heads_are_in_int8(compiler, name, arch, nth):
+    config, work = TEMPLATES[name].starting_points()[nth], replace(NOSA, attention_bits=8, coarse=True)
+    kernels = compiler.call(300, describe, name, config, arch, work)
+    assert any(kernel[".s32.s8.s8"] or kernel["kind::i8"] for kernel in kernels)
+    assert all(kernel["shared"] <= Gpu("any", arch).shared_memory for kernel in kernels)
 
 
 def unfused_kernels():
@@ -145,6 +156,7 @@ def compile_step(method, offload, changes):
     ("method", "changes", "scoring"),
     [
         ("sparda", {}, "_step_forecast"),
+        ("sparse", {"attention_bits": 8}, "_logits"),
         ("sparse", {"has_cis": False, "coarse": True, "dense_len": 500}, "_logits"),
         (
             "infinigen",

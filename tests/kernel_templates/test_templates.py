@@ -14,12 +14,18 @@ from tests.support.kernels import DEVICE, GPU, ON_GPU, valid_configs, workload
 SHAPES = {
     "nosa": {"q_heads": 32, "head_dim": 128, "hidden": 256, "mlp": 512},
     "normed group of 3 in float16": {"q_heads": 9, "kv_heads": 3, "dtype": torch.float16, "qk_norm": True},
+    "8 bits": {"q_heads": 12, "qk_norm": True, "attention_bits": 8, "coarse": True},
 }
+CASES = [
+    (name, shape)
+    for name, template in TEMPLATES.items()
+    for shape in SHAPES
+    if shape != "8 bits" or "attention_bits" in template.depends_on
+]
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("shape", SHAPES)
-@pytest.mark.parametrize("name", TEMPLATES)
+@pytest.mark.parametrize(("name", "shape"), CASES)
 def test_configs_match_the_reference(name, shape):
     template, work = TEMPLATES[name], workload(**SHAPES[shape], queries=192 if ON_GPU else 6, keys=451)
     if template.phase == "decode":

@@ -14,7 +14,7 @@ from nosa_tune.engine.methods import METHODS
 from nosa_tune.kernel_templates.attention.reference import block_mask, core_mask
 from nosa_tune.kernel_templates.attention.softmax import new_tally
 from nosa_tune.kernel_templates.cache.batch import Batch, Piece
-from nosa_tune.kernel_templates.cache.view import KVView, blocks_for, logit_scale
+from nosa_tune.kernel_templates.cache.view import KVView, blocks_for, keys_and_values, logit_scale, page_shape
 from nosa_tune.kernel_templates.selection.picks import Selection
 from nosa_tune.kernel_templates.workload import Workload
 from nosa_tune.search.core.checking import TOLERANCES, relative_error
@@ -79,7 +79,7 @@ def random_inputs(length, q_heads=8, kv_heads=2, head_dim=64, dtype=DTYPE, seed=
     return q, (k + topics) * 0.7, v, randn(length, kv_heads).float()
 
 
-def scattered_cache(sequences, layout="ours", shared_blocks=0):
+def scattered_cache(sequences, layout="ours", shared_blocks=0, bits=16):
     """A view full of NaN with shuffled homes, and each sequence's first entry. They all share their first blocks."""
     _, k, _, _ = sequences[0]
     firsts = [sum(blocks_for(len(s[0])) for s in sequences[:index]) for index in range(len(sequences) + 1)]
@@ -88,29 +88,32 @@ def scattered_cache(sequences, layout="ours", shared_blocks=0):
     for first in firsts[1:-1]:
         table[first : first + shared_blocks] = table[:shared_blocks]
     if layout == "ours":
-        parts = k.new_empty(homes, heads, 2, 64, dim).unbind(2)
+        parts = keys_and_values(k.new_empty(homes, heads, *page_shape(dim, k.dtype, bits)))
     else:
         parts = k.new_empty(homes, 64, heads, 2 * dim).transpose(1, 2).chunk(2, 3)
     kv = KVView.around(*parts, table)
-    for tensor in (kv.k, kv.v, kv.bias, kv.windows, kv.importance):
+    for tensor in (kv.k if bits == 16 else kv.units, kv.v, kv.bias, kv.windows, kv.importance):
         tensor.fill_(torch.nan)
     return kv, firsts
 
 
 def check_against_oracle(
     sequences, budget=SMALL, configs=FAST, starts=None, forecast=False, sample=None, tally=None, layout="ours",
-    shared_blocks=0,
+    shared_blocks=0, bits=16,
 ):  # fmt: skip
     """Packs the sequences' queries from `starts` on into one call, and checks picks and output apart.
 
     With `configs` None, the dispatcher chooses. `sample` lists the positions to check, if not all.
     """
     tally = new_tally(DEVICE) if tally is None else tally
+    if bits == 8:
+        sequences = [(oracle.to_8_bits(q), oracle.to_8_bits(k), *rest) for q, k, *rest in sequences]
     starts = starts or [0] * len(sequences)
     q, k, _, _ = sequences[0]
     (q_heads, head_dim), kv_heads, longest = q.shape[1:], k.shape[1], max(len(s[0]) for s in sequences)
     shape = {"q_heads": q_heads, "kv_heads": kv_heads, "head_dim": head_dim, "dtype": q.dtype, "budget": budget}
     work = workload(**shape, hidden=4096, mlp=16384, queries=longest, keys=longest)
+    work = replace(work, attention_bits=bits, coarse=bits == 8)
     method = METHODS["sparda" if forecast else "sparse"]
     if configs is None:
         plan = Dispatcher.open(GPU).plan(work, method, False)
@@ -118,7 +121,7 @@ def check_against_oracle(
         plan = assemble(work, GPU, method, False, chooser(work, configs))
     kernels = Kernels(plan, launch=True)
 
-    kv, firsts = scattered_cache(sequences, layout, shared_blocks)
+    kv, firsts = scattered_cache(sequences, layout, shared_blocks, bits)
     whole = Batch(tuple(Piece(first, 0, len(s[0])) for first, s in zip(firsts, sequences, strict=False)), DEVICE)
     context = Context(kernels, kv, logit_scale(head_dim), tally)
     kv.write(whole.slots, *(torch.cat([s[part] for s in sequences]) for part in (1, 2, 3)))
@@ -143,17 +146,18 @@ def check_against_oracle(
         positions = torch.arange(piece.start, piece.stop, device=DEVICE) if sample is None else sample.to(DEVICE)
         for part in positions.split(128):
             at = rows.start + part - piece.start
-            check_rows(sequence, budget, forecast, part, masks[at].transpose(0, 1), out[at])
+            check_rows(sequence, budget, forecast, part, masks[at].transpose(0, 1), out[at], bits)
     return out
 
 
-def check_rows(sequence, budget, forecast, positions, picked, out):
+def check_rows(sequence, budget, forecast, positions, picked, out, bits):
     q, k, v, cis = sequence[0][positions].float(), *(x.float() for x in sequence[1:])
     picked = picked[..., : blocks_for(len(k))]
     picked = picked & (torch.arange(picked.shape[2], device=DEVICE) <= positions[:, None] // 64)
-    scores = (
-        oracle.forecast_scores(q[:, : k.shape[1]], k, positions) if forecast else oracle.query_scores(q, k, positions)
-    )
+    if forecast:
+        scores = oracle.forecast_scores(q[:, : k.shape[1]], k, positions)
+    else:
+        scores = oracle.query_scores(q, k, positions, bits == 8, bits)
     wanted = oracle.select(scores, cis, positions, budget)
     assert torch.equal(picked.sum(2), wanted.sum(2))
     for head, row in (picked != wanted).any(2).nonzero().tolist():

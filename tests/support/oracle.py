@@ -17,6 +17,12 @@ def compress(x: Tensor) -> Tensor:
     return x.unfold(0, WINDOW, STRIDE).mean(-1) if len(x) >= WINDOW else x[:0]
 
 
+def to_8_bits(heads: Tensor) -> Tensor:
+    """Whole multiples of the least power of two that keeps each head within 127 of them."""
+    unit = (heads.double().abs().amax(-1, keepdim=True).clamp(min=1e-30) / 127.25).log2().ceil().exp2()
+    return ((heads / unit).round() * unit).to(heads.dtype)
+
+
 def pool(window_scores: Tensor, blocks: int) -> Tensor:
     """[..., C] -> [..., blocks]: block b takes the maximum of windows 4b-1 .. 4b+3."""
     padding = (1, 4 * blocks - window_scores.shape[-1])
@@ -27,19 +33,19 @@ def _blocks(k: Tensor) -> int:
     return -(-len(k) // BLOCK)
 
 
-def query_scores(q: Tensor, k: Tensor, rows: Tensor, coarse: bool = False) -> Tensor:
+def query_scores(q: Tensor, k: Tensor, rows: Tensor, coarse: bool = False, bits: int = 16) -> Tensor:
     """Sparse and InfiniGen: each head's softmax over past windows, summed over the group. [Hkv, R, B]
 
     MiniCPM's `coarse` normaliser is over the complete 128-token windows, one every 64 tokens.
     """
-    keys = compress(k)
+    keys = to_8_bits(compress(k)) if bits == 8 else compress(k)
     grouped = q.unflatten(1, (k.shape[1], -1))
     logits = torch.einsum("rghd,cgd->grhc", grouped, keys) * q.shape[-1] ** -0.5
     last_token = torch.arange(len(keys), device=q.device) * STRIDE + WINDOW - 1
     unseen = last_token > rows[:, None]
     weights = logits.masked_fill(unseen[:, None], -torch.inf).softmax(-1).nan_to_num(0.0)
     if coarse and len(k) >= 2 * BLOCK:
-        means = k.unfold(0, 2 * BLOCK, BLOCK).mean(-1)
+        means = (keys[::2].unfold(0, 4, 2) if bits == 8 else k.unfold(0, 2 * BLOCK, BLOCK)).mean(-1)
         complete = torch.arange(len(means), device=q.device) * BLOCK + 2 * BLOCK - 1 <= rows[:, None]
         rough = torch.einsum("rghd,cgd->grhc", grouped, means) * q.shape[-1] ** -0.5
         rough = rough.double().exp() * complete[:, None]

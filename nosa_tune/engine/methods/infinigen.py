@@ -81,7 +81,7 @@ class InfiniGenPrefill(Prefill):
                 channels[sequence] = self.basis[layer].take_along_dim(strongest[:, None], 2)
                 weight.zero_()
             new = slice(piece.first_entry + piece.start // BLOCK_TOKENS, piece.first_entry + blocks_for(piece.stop))
-            torch.matmul(kv.k[new], channels[sequence], out=kv.kept()[new])
+            torch.matmul(kv.keys(new), channels[sequence], out=kv.kept()[new])
 
 
 class InfiniGenDecode(LookaheadDecode):

@@ -97,5 +97,7 @@ class Method:
 def layout_of(
     shape: Architecture, dtype: torch.dtype, device: torch.device, method: Method, *, offload: bool
 ) -> Layout:
-    extras = method.extras(shape, dtype)
-    return Layout(shape.layers, shape.kv_heads, shape.head_dim, dtype, device, offload, extras, shape.rope.short_length)
+    return Layout(
+        shape.layers, shape.kv_heads, shape.head_dim, dtype, device, offload, method.extras(shape, dtype),
+        shape.rope.short_length, shape.attention_bits,
+    )  # fmt: skip
