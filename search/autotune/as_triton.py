@@ -20,6 +20,9 @@ from nosa_tune.search.autotune.naming import MEASURED_AS, as_label
 from nosa_tune.search.core.checking import tensors_in
 from nosa_tune.search.core.timing import quantiles_of
 
+# Whether Triton tunes, and so resets the caller's tensors, when pruning has left one config.
+TUNES_A_LONE_SURVIVOR = tuple(map(int, triton.__version__.split(".")[:2])) < (3, 8)
+
 
 def method(name: str) -> Callable[..., Any]:
     return patch.replaced.get(name) or getattr(Autotuner, name)
@@ -45,7 +48,7 @@ def publish_timings(call: Call, winner: Winner, database: Database) -> None:
 def finish_tuning(call: Call, key: tuple[Any, ...], config: Config, winner: Winner | None, *, was_tuned: bool) -> None:
     """What comes between choosing a new key's config and launching it, wherever the config came from."""
     tuner, knobs = call.tuner, triton.knobs.autotuning
-    if len(tuner.configs) == 1 and not call.options.space:
+    if len(tuner.configs if TUNES_A_LONE_SURVIVOR else call.pruned) == 1 and not call.options.space:
         return
     named = call.positional | call.kwargs | config.all_kwargs()
     if tuner.user_defined_pre_hook:

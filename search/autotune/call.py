@@ -184,8 +184,8 @@ class Call:
         return {name: value for name, value in (self.defaults | self.arguments).items() if name in self.tuner.keys}
 
     @cached_property
-    def listed(self) -> dict[str, Config]:
-        """The author's configs after pruning, by their labels."""
+    def pruned(self) -> list[Config]:
+        """The author's configs after pruning."""
         pruner = self.pruner()
         if space := self.options.space:
             pruner.configs = self._drawn(space)
@@ -193,7 +193,12 @@ class Call:
         tuned = {name for config in configs for name in config.all_kwargs()} | {*(self.declared or Space({})).names}
         if conflicts := (self.positional | self.kwargs).keys() & tuned:
             raise InputError(f"Conflicting meta-parameters: {', '.join(sorted(conflicts))} are both given and tuned")
-        return {label_of(config): config for config in configs}
+        return configs
+
+    @cached_property
+    def listed(self) -> dict[str, Config]:
+        """The same by their labels."""
+        return {label_of(config): config for config in self.pruned}
 
     def _drawn(self, space: Space) -> list[Config]:
         """Each name's first choice, and then all of a space that the budget covers, or else a few."""

@@ -100,6 +100,13 @@ def test_the_results_and_the_winner_are_tritons(tmp_path_factory, case):
     assert outcome(ours, kernel, **case) == outcome(triton.autotune, kernel, **case)
 
 
+@pytest.mark.parametrize("configs", [[(16, 2), (16, 4)], [(32, 2), (16, 4), (16, 4)]])
+def test_a_config_that_alone_survives_pruning_is_reset_for_as_this_triton_does(tmp_path, configs):
+    kernel, case = jitted(["accumulate"], tmp_path), {"configs": configs, "n": 64, "view": (0, 1), "pruning": "early"}
+    case |= {"resets": "by name", "heuristics": None, "config_hook": False, "by_keyword": False}
+    assert outcome(nosa_tune.autotune, kernel, **case) == outcome(triton.autotune, kernel, **case)
+
+
 def test_a_grid_sees_what_a_configs_hook_has_set():
     sizes = {}
     configs = blocks(16, 32, pre_hook=lambda named: sizes.update(programs=triton.cdiv(named["n"], named["BLOCK"])))
