@@ -85,7 +85,7 @@ def _step_selection(
         end, weighed = own - local, total - 1 - init - local - tail_size
         candidate, home = (block >= init) & (block < end), tl.load(homes + block, block < end, 0)
         by_score = ordered(tl.load(scores + tl.program_id(0).to(tl.int64) * width + block, candidate, 0.0))
-        wanted = candidate & (weighed.broadcast_to(BLOCKS) > 0)  # Triton 3.9's interpreter refuses a scalar's test
+        wanted = candidate & (tl.broadcast_to(weighed, BLOCKS) > 0)  # Triton 3.9's interpreter needs the broadcast
         inner = tl.load(
             locate(importance, home, head)[:, None] + tl.arange(0, PER_BLOCK)[None, :], wanted[:, None], 0.0
         )
