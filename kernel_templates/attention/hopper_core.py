@@ -14,6 +14,16 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
+from nosa_tune.kernel_templates.attention.hopper_ring import (
+    Ring,
+    await_step,
+    in_8_bits,
+    load_list,
+    load_page,
+    load_queries,
+    take_queries,
+    units_in,
+)
 from nosa_tune.kernel_templates.attention.reference import Partials
 from nosa_tune.kernel_templates.attention.sparse import CoreLists
 from nosa_tune.kernel_templates.attention.union import Unions, picked
@@ -22,8 +32,6 @@ from nosa_tune.kernel_templates.cache.batch import Batch, load_query_block
 from nosa_tune.kernel_templates.cache.view import BLOCK_TOKENS, KVView
 from nosa_tune.kernel_templates.hopper import (
     as_floats,
-    integer_operand,
-    load_part,
     load_tile,
     mma_layout,
     new_barriers,
@@ -56,16 +64,6 @@ class Work(NamedTuple):
     capacity: gl.tensor
 
 
-class Ring(NamedTuple):
-    """A buffer of each kind for each stage, with barriers that say when it has been filled, and freed."""
-
-    key_pages: gl.shared_memory_descriptor
-    value_pages: gl.shared_memory_descriptor
-    biases: gl.shared_memory_descriptor  # and after them, for keys in 8 bits, as many of their units
-    filled: gl.shared_memory_descriptor
-    freed: gl.shared_memory_descriptor
-
-
 @gluon.jit
 def _locate(
     work: Work, tile: gl.tensor, KV_HEADS: gl.constexpr, HEADS: gl.constexpr, COUNTED: gl.constexpr, UNITE: gl.constexpr
@@ -91,104 +89,6 @@ def _locate(
     return head, tokens, first_entry, listed, earlier, entry, united, parts
 
 
-@gluon.constexpr_function
-def _in_8_bits(keys: gl.dtype) -> bool:
-    return keys.is_int8()
-
-
-@gluon.jit
-def _claim(ring: Ring, step: gl.tensor, BYTES: gl.constexpr) -> tuple[gl.tensor, gl.shared_memory_descriptor]:
-    """Waits until both warpgroups are done with the buffers that this step reuses. Returns their index and barrier."""
-    STAGES: gl.constexpr = ring.key_pages.shape[0]
-    stage = step % STAGES
-    mbarrier.wait(ring.freed.index(stage), (step // STAGES & 1) ^ 1)
-    mbarrier.expect(ring.filled.index(stage), BYTES)
-    return stage, ring.filled.index(stage)
-
-
-@gluon.jit
-def _await(ring: Ring, step: gl.tensor) -> gl.tensor:
-    """Waits until this step's buffers are filled, and returns their index."""
-    STAGES: gl.constexpr = ring.key_pages.shape[0]
-    mbarrier.wait(ring.filled.index(step % STAGES), step // STAGES & 1)
-    return step % STAGES
-
-
-@gluon.jit
-def _load_page(
-    ring: Ring, step: gl.tensor, cache: gl.tuple, home: gl.tensor, head: gl.tensor, SPARSE: gl.constexpr
-) -> None:
-    k, v, bias, units = cache
-    INT8: gl.constexpr = _in_8_bits(k.dtype)
-    BYTES: gl.constexpr = k.block_type.nbytes + v.block_type.nbytes + (SPARSE + INT8) * bias.block_type.nbytes
-    stage, filled = _claim(ring, step, BYTES)
-    keys, values, biases = ring.key_pages.index(stage), ring.value_pages.index(stage), ring.biases.index(stage)
-    load_part(k, home, head, filled, keys)
-    load_part(v, home, head, filled, values)
-    if SPARSE:
-        load_tile(bias, [home, head, 0], filled, biases.reshape(bias.block_shape))
-    if INT8:
-        load_tile(units, [home, head, 0], filled, _units(ring, stage).reshape(units.block_shape))
-
-
-@gluon.jit
-def _units(ring: Ring, stage: gl.tensor) -> gl.shared_memory_descriptor:
-    return ring.biases.index(ring.key_pages.shape[0] + stage)
-
-
-@gluon.jit
-def _load_queries(
-    ring: Ring, step: gl.tensor, q: tma.tensor_descriptor, row: gl.tensor, column: gl.tensor
-) -> gl.tensor:
-    """Each warpgroup's go into one of a step's two buffers or, if the keys' is too small, take a step of their own."""
-    if _in_8_bits(ring.key_pages.dtype):
-        for nth in gl.static_range(2):
-            stage, done = _claim(ring, step + nth, q.block_type.nbytes)
-            buffer = ring.value_pages.index(stage).reshape(q.block_shape)
-            load_tile(q, [row + nth * q.block_shape[0], column, 0], done, buffer)
-        step += 1
-    else:
-        stage, done = _claim(ring, step, 2 * q.block_type.nbytes)
-        first, second = ring.key_pages.index(stage), ring.value_pages.index(stage)
-        load_tile(q, [row, column, 0], done, first.reshape(q.block_shape))
-        load_tile(q, [row + q.block_shape[0], column, 0], done, second.reshape(q.block_shape))
-    return step
-
-
-@gluon.jit
-def _take_queries(ring: Ring, step: gl.tensor, scale: float, NTH: gl.constexpr) -> gl.tuple:
-    """The NTH warpgroup's, in the keys' type, with the scale of their products, and the last step that they took."""
-    if _in_8_bits(ring.key_pages.dtype):
-        stages = _await(ring, step), _await(ring, step + 1)
-        queries, unit = integer_operand(ring.value_pages.index(stages[NTH]).load(operand_layout(BLOCK, 8)), BLOCK)
-        scale, step = scale * unit, step + 1
-        mbarrier.arrive(ring.freed.index(stages[0]))
-    else:
-        buffers = ring.key_pages if NTH == 0 else ring.value_pages
-        queries = buffers.index(_await(ring, step)).load(operand_layout(BLOCK, 16))
-    return queries, scale, step
-
-
-@gluon.jit
-def _nth(listed: gl.tensor, index: gl.tensor, count: gl.tensor, STRIDE: gl.constexpr) -> gl.tensor:
-    """Of a list or, with none, of the sequence's blocks. Past the end it is the first block."""
-    return gl.where(index < count, index, 0) if listed is None else gl.load(listed + STRIDE * index, index < count, 0)
-
-
-@gluon.jit
-def _load_list(
-    ring: Ring, step: gl.tensor, cache: gl.tuple, homes: gl.tensor, head: gl.tensor, listed: gl.tensor,
-    count: gl.tensor, STRIDE: gl.constexpr, SPARSE: gl.constexpr,
-) -> gl.tensor:  # fmt: skip
-    """The list is read two steps ahead and the block table one, so that no page waits for either."""
-    home, block = gl.load(homes + _nth(listed, 0, count, STRIDE)), _nth(listed, 1, count, STRIDE)
-    for index in range(count):
-        next_home, block = gl.load(homes + block), _nth(listed, index + 2, count, STRIDE)
-        _load_page(ring, step + index, cache, home, head, SPARSE)
-        home = next_home
-    return step + count
-
-
 @gluon.jit
 def _load(
     work: Work, ring: Ring, q: tma.tensor_descriptor, cache: gl.tuple, block_table: gl.tensor,
@@ -205,14 +105,14 @@ def _load(
         if skipped < count:
             homes, row, column = block_table + first_entry, first_row + skipped, head * GROUP
             own_home = gl.load(homes + position // BLOCK)
-            step = _load_queries(ring, step, q, row, column)
-            _load_page(ring, step + 1, cache, own_home, head, SPARSE)
+            step = load_queries(ring, step, q, row, column)
+            load_page(ring, step + 1, cache, own_home, head, SPARSE)
             if SPARSE or COUNTED:
-                step = _load_list(ring, step + 2, cache, homes, head, work.shared + listed, earlier, 1, SPARSE)
+                step = load_list(ring, step + 2, cache, homes, head, work.shared + listed, earlier, 1, SPARSE)
             else:
-                step = _load_list(ring, step + 2, cache, homes, head, None, earlier, 1, SPARSE)
+                step = load_list(ring, step + 2, cache, homes, head, None, earlier, 1, SPARSE)
             if UNITE:
-                step = _load_list(ring, step, cache, homes, head, entry + 1, united, 2, SPARSE)
+                step = load_list(ring, step, cache, homes, head, entry + 1, united, 2, SPARSE)
 
 
 @gluon.jit
@@ -222,8 +122,8 @@ def _weigh(
     """A page's weights, once its products are done. BEHIND later products may still be running."""
     if SPARSE:
         bias = ring.biases.index(stage).load(gl.SliceLayout(0, mma_layout(BLOCK)))
-    if _in_8_bits(ring.key_pages.dtype):
-        units = _units(ring, stage).load(gl.SliceLayout(0, mma_layout(BLOCK)))
+    if in_8_bits(ring.key_pages.dtype):
+        units = units_in(ring, stage).load(gl.SliceLayout(0, mma_layout(BLOCK)))
         logits = as_floats(hopper.warpgroup_mma_wait(BEHIND, [pending])) * units[None, :] * scale
     else:
         logits = hopper.warpgroup_mma_wait(BEHIND, [pending]) * scale
@@ -243,7 +143,7 @@ def _weigh_own_page(
     SPARSE: gl.constexpr,
 ) -> gl.tensor:  # fmt: skip
     """Causal weights. `written` is the number of slots that hold a token, or 0 if all do."""
-    stage = _await(ring, step)
+    stage = await_step(ring, step)
     if written != 0:  # the other slots may hold NaN, which a weight of 0 would not cancel
         values = ring.value_pages.index(stage)
         keep = gl.arange(0, BLOCK, gl.SliceLayout(1, row_layout(values.shape[1])))[:, None] < written
@@ -265,14 +165,14 @@ def _advance(
     """
     STAGES: gl.constexpr = ring.key_pages.shape[0]
     total, acc, operand = state
-    stage = _await(ring, held + 1)
+    stage = await_step(ring, held + 1)
     products = start_products(queries, ring.key_pages.index(stage))
     adding = hopper.warpgroup_mma(operand, ring.value_pages.index(held % STAGES), acc, is_async=True)
     weights = _weigh(products, ring, stage, scale, SPARSE, 1)
     if wanted is not None:
         weights = gl.where(wanted[:, None], weights, 0.0)
     total += gl.sum(weights, 1)
-    _await(ring, held + 1)  # long since true, but its branch stops ptxas from delaying the softmax
+    await_step(ring, held + 1)  # long since true, but its branch stops ptxas from delaying the softmax
     acc, _, total, weights = hopper.warpgroup_mma_wait(0, [adding, operand, total, weights])
     mbarrier.arrive(ring.freed.index(held % STAGES))
     return total, acc, _as_operand(weights, ring.value_pages)
@@ -300,7 +200,7 @@ def _compute(
             skipped += NTH * ROWS // HEADS
             mine = (first_row, position, count, skipped)
             rows, positions, real = tile_rows(head, mine, ROWS, KV_HEADS, GROUP, HEADS, mma_layout(BLOCK))
-            queries, scale, step = _take_queries(ring, step, logit_scale, NTH)
+            queries, scale, step = take_queries(ring, step, logit_scale, NTH)
             weights = _weigh_own_page(queries, ring, step + 1, positions, (position + count) % BLOCK, scale, SPARSE)
             mbarrier.arrive(ring.freed.index(step % STAGES))
             total, operand = gl.sum(weights, 1), _as_operand(weights, ring.value_pages)
@@ -358,7 +258,7 @@ def _attend(
     filled, freed, parts_filled = new_barriers(STAGES, 1), new_barriers(STAGES, 2), new_barriers(2, 1)
     keys = gl.allocate_shared_memory(k.dtype, [STAGES, BLOCK, DIM], page_layout(DIM, k.dtype.primitive_bitwidth))
     values = gl.allocate_shared_memory(v.dtype, [STAGES, BLOCK, DIM], page_layout())
-    ROWS_OF_FLOATS: gl.constexpr = STAGES * (1 + _in_8_bits(k.dtype))
+    ROWS_OF_FLOATS: gl.constexpr = STAGES * (1 + in_8_bits(k.dtype))
     biases = gl.allocate_shared_memory(gl.float32, [ROWS_OF_FLOATS, BLOCK], gl.NVMMASharedLayout(0, 32, 1))
     part_buffers = gl.allocate_shared_memory(v.dtype, [2, ROWS, DIM], page_layout())
 

@@ -178,11 +178,12 @@ class RopeCis(Template):
 
     def overwrites(self, arguments: Arguments) -> list[Tensor]:
         kv: KVView = arguments[3]
-        return [kv.k if kv.units is None else kv.units, kv.v, kv.bias]
+        return [kv.k, kv.v, kv.bias, *([] if kv.units is None else [kv.units])]
 
     def written(self, arguments: Arguments) -> list[Tensor]:
         """A key that lies half way between two integers may be rounded to either."""
-        return [arguments[3].keys(), *self.overwrites(arguments)[1:]]
+        kv: KVView = arguments[3]
+        return [kv.keys(), kv.v, kv.bias]
 
     def cost(self, workload: Workload) -> Cost:
         moved = 2 * query_bytes(workload) * (1 + 2 / workload.group)
