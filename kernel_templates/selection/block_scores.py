@@ -47,12 +47,13 @@ def _block_scores(
     # Block 0 has no window before it. Repeating its first one leaves its maximum as it is.
     window = tl.minimum(tl.maximum(lead * PER_BLOCK + tl.arange(0, BLOCKS * PER_BLOCK), 0), candidates_end * PER_BLOCK)
     keys = load_rows(windows, (first_entry * PER_BLOCK + window).to(tl.int64) * KV_HEADS + head, DIM, False)
+    keys = keys.T  # here, or Triton 3.9 holds them in registers for the loop, and half as many programs fit
     token = tl.arange(0, BLOCK)
     row = (first_row + tl.minimum(token, count - 1)).to(tl.int64) * KV_HEADS + head
 
     summed = tl.zeros([BLOCK, BLOCKS * PER_BLOCK], tl.float32)
     for member in range(GROUP):
-        products = tl.dot(q.load([first_row, (head * GROUP + member) * DIM]), keys.T)
+        products = tl.dot(q.load([first_row, (head * GROUP + member) * DIM]), keys)
         if lse is not None:
             products = tl.exp2(products * scale - tl.load(lse + row * GROUP + member)[:, None])
         summed += products

@@ -21,6 +21,7 @@ from nosa_tune.benchmarks.libraries import CALLS
 from nosa_tune.search.autotune import patch, summary
 from nosa_tune.search.core.checking import relative_error
 from nosa_tune.search.core.timing import time_interleaved
+from nosa_tune.utils.gpu import parse_device
 
 ROUNDS, LAUNCHES = 30, 10
 
@@ -55,7 +56,7 @@ def host_cost(one: Launch) -> float:
     """The microseconds that a tuned launch takes the host, beyond the one as written."""
 
     def cost(launch: Callable[[], object]) -> float:
-        return timeit.timeit(launch, torch.cuda.synchronize, number=LAUNCHES) * 1e6 / LAUNCHES
+        return timeit.timeit(launch, torch.get_device_module().synchronize, number=LAUNCHES) * 1e6 / LAUNCHES
 
     return median(cost(one.tuned) - cost(one.as_written) for _ in range(9))
 
@@ -63,7 +64,7 @@ def host_cost(one: Launch) -> float:
 def lines(name: str) -> Iterator[str]:
     launches, error = tuned_launches(CALLS[name])
     for one in launches:
-        before, after = map(median, time_interleaved([one.as_written, one.tuned], ROUNDS, torch.device("cuda")))
+        before, after = map(median, time_interleaved([one.as_written, one.tuned], ROUNDS, parse_device(None)))
         times = f"{before:,.1f} | {after:,.1f} | {before / after:.2f} | {one.seconds:.1f} | {host_cost(one):+.1f}"
         yield f"| {name} | `{one.row.kernel}` | {times} | {error:.1e} | {one.row.outcome} |"
 

@@ -21,7 +21,7 @@ from nosa_tune.checkpoint.source import Source
 from nosa_tune.db.records import Json
 from nosa_tune.db.store import Store, database_path
 from nosa_tune.kernel_templates.linear.gate_up import GateUp, GateUpConfig
-from nosa_tune.search.autotune import patch, tuning
+from nosa_tune.search.autotune import patch, summary, tuning
 from nosa_tune.search.core.study import Study
 from nosa_tune.search.core.tuner import Tuner
 from nosa_tune.search.core.workers.gpus import local_gpus
@@ -64,11 +64,12 @@ def recorded(study: Study) -> Json:
     study.best(SMALL, None)
     leaders = trials.ranking()[:LEADERS]
     raced = zip(leaders, *(study.time_again(leaders) for _ in range(RACES)), strict=True)
-    again = {trials.entries[config].compiled["launches"]: fmean(times) for config, *times in raced}
+    code = {config: one.compiled.get("launches", config) for config, one in trials.entries.items()}  # twins share it
+    again = {code[config]: fmean(times) for config, *times in raced}
     first, rows = study.problem.starting_points()[0], []
     for config, one in sorted(trials.entries.items(), key=lambda entry: entry[0] != first):
         if time := trials.time(config):
-            time = round(again.get(one.compiled.get("launches"), time), 1)
+            time = round(again.get(code[config], time), 1)
         rows.append([*map(one.config.get, axes), time, *map(one.compiled.get, FACTS)])
     return study.tuner.stamp | {"kernel": study.problem.name, "axes": axes, "facts": FACTS, "rows": rows}
 
@@ -90,6 +91,8 @@ def of_call(name: str) -> Json:
     patch.patch_triton(plain=True, spaces=__file__, trials=SMALL)
     with mock.patch.object(tuning, "tune", record):
         CALLS[name]()
+    if not found:
+        raise SystemExit(f"nothing was recorded: {[row.outcome for row in summary.rows]}")
     return found[0]
 
 
@@ -98,6 +101,7 @@ def main() -> None:
     parser.add_argument("name", choices=[*CALLS, "template"])
     parser.add_argument("folder", type=Path)
     arguments = parser.parse_args()
+    arguments.folder.mkdir(parents=True, exist_ok=True)
     space = of_template() if arguments.name == "template" else of_call(arguments.name)
     text = json.dumps(space, separators=(",", ":")).replace("],[", "],\n[")
     (arguments.folder / f"{arguments.name}.json").write_text(text + "\n")
