@@ -1,8 +1,8 @@
 """The tail, block by block: each page meets all the tokens that picked it.
 
 Token by token, every pick loads 32 KiB of keys and values for 16 rows of work. Turned round, it loads 4 KiB of
-queries and writes 4 KiB of partial output, in tiles tall enough for wgmma. Those writes bound it, so keys in 8 bits
-are widened, once for each job.
+queries and writes 4 KiB of partial output, in tiles tall enough for wgmma. Keys in 8 bits are widened,
+once for each job, since narrower products would not shorten those writes.
 """
 
 from dataclasses import dataclass

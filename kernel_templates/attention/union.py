@@ -71,7 +71,7 @@ def _unite(
 def unite(tail: Tensor, batch: Batch, group: int, total: int, percent: int, tally: Tensor) -> tuple[Unions, Tensor]:
     """The unions of at most `percent` of one tail's size, and the tails with -1 for the picks that are in one."""
     (_, heads, tail_size), tile = tail.shape, union_tile(group)
-    tiles, width = len(batch.table) * tile.per_block, triton.cdiv(batch.blocks, 32) * 32
+    tiles, width = len(batch.table) * tile.per_block, batch.width
     capacity = tail_size * percent // 100
     entries, rest = tail.new_empty(tiles, heads, 1 + 2 * capacity), torch.empty_like(tail)
     picks = triton.next_power_of_2(tail_size)

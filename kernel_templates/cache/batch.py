@@ -49,6 +49,11 @@ class Batch:
         """The most blocks that any token can see, its own included."""
         return blocks_for(max(piece.stop for piece in self.pieces))
 
+    @property
+    def width(self) -> int:
+        """Of a table with a 4-byte column for each block, whose rows each start on a cache line."""
+        return -(-self.blocks // 32) * 32
+
     def __iter__(self) -> Iterator[tuple[slice, Piece]]:
         """Each piece with its rows."""
         row = 0

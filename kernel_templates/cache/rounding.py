@@ -23,13 +23,12 @@ def integers_and_units(heads: Tensor) -> tuple[Tensor, Tensor]:
     return (heads.float() / units[..., None]).round().to(torch.int8), units
 
 
-def widened(keys: Tensor, units: Tensor | None, dtype: torch.dtype) -> Tensor:
-    """Without units, the keys are in 16 bits already."""
-    return keys if units is None else (keys.to(units.device) * units[..., None]).to(dtype)
+def from_integers(integers: Tensor, units: Tensor, dtype: torch.dtype) -> Tensor:
+    return (integers.to(units.device) * units[..., None]).to(dtype)
 
 
 def rounded(heads: Tensor) -> Tensor:
-    return widened(*integers_and_units(heads), heads.dtype)
+    return from_integers(*integers_and_units(heads), heads.dtype)
 
 
 @triton.jit

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn import functional as F
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from nosa_tune.kernel_templates.cache.rounding import integers_and_units, widened
+from nosa_tune.kernel_templates.cache.rounding import from_integers, integers_and_units
 
 BLOCK_TOKENS, WINDOW_TOKENS, STRIDE_TOKENS = 64, 32, 16
 WINDOWS_PER_BLOCK = BLOCK_TOKENS // STRIDE_TOKENS
@@ -101,7 +101,11 @@ class KVView:
 
     def keys(self, *at: Any) -> Tensor:
         """`k[at]` in V's type. The channels are all taken."""
-        return widened(self.k[at], None if self.units is None else self.units[at], self.v.dtype)
+        return self.widened(self.k[at], *at)
+
+    def widened(self, copy: Tensor, *at: Any) -> Tensor:
+        """The same from a copy of `k[at]`, such as a pool's."""
+        return copy if self.units is None else from_integers(copy, self.units[at], self.v.dtype)
 
     def kept(self) -> Tensor:
         assert self.summaries is not None
@@ -128,7 +132,7 @@ class KVView:
         rows = part.transpose(1, 2).index_select(0, self.homes(first_entry, length)).flatten(0, 1)
         rows = rows[: length * part.shape[2] // BLOCK_TOKENS]
         if part is self.k and self.units is not None:
-            return widened(rows, self.read(self.units, first_entry, length), self.v.dtype)
+            return from_integers(rows, self.read(self.units, first_entry, length), self.v.dtype)
         return rows
 
     def gathered_windows(self) -> Tensor:

@@ -10,7 +10,6 @@ from torch import Tensor
 
 from nosa_tune.kernel_templates.attention.softmax import absorb, page_logits, start_softmax, to_match_keys
 from nosa_tune.kernel_templates.cache.address import BLOCK, Strided, locate, strided, strided_if_any
-from nosa_tune.kernel_templates.cache.rounding import widened
 from nosa_tune.kernel_templates.cache.view import BLOCK_TOKENS, LOG2_E, KVView, keys_and_values, logit_scale
 from nosa_tune.kernel_templates.decode.examples import StepTemplate, cached_keys, typical_step
 from nosa_tune.kernel_templates.decode.selection import random_list
@@ -129,7 +128,7 @@ def _reference(
             if pool and slots is not None:
                 places = [*slots[index, head, : len(chosen) - 1].tolist(), own % RECENT_BLOCKS]
                 parts = [*keys_and_values(pool.pages[index, head, places])]
-            parts[0] = widened(parts[0], None if kv.units is None else kv.units[chosen, head], q.dtype)
+            parts[0] = kv.widened(parts[0], chosen, head)
             seen = (len(chosen) - 1) * BLOCK_TOKENS + position % BLOCK_TOKENS + 1
             keys, values = (part.flatten(0, 1)[:seen].to(q.device, torch.float32) for part in parts)
             logits = group.float() @ keys.T * scale + (

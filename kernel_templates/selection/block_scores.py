@@ -69,7 +69,7 @@ def _block_scores(
 
 def scores_shape(kv_heads: int, batch: Batch) -> tuple[int, int, int]:
     """[tokens, kv_heads, blocks], with rows that start on a cache line."""
-    return batch.tokens, kv_heads, triton.cdiv(batch.blocks, 32) * 32
+    return batch.tokens, kv_heads, batch.width
 
 
 def launch_block_scores(

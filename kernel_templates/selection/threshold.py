@@ -30,11 +30,6 @@ from nosa_tune.utils.gpu import Gpu
 LOCAL, QUESTION = tl.constexpr(4), tl.constexpr(64)
 
 
-def list_width(batch: Batch) -> int:
-    """It holds a count and every earlier block, and lets each row start on a cache line."""
-    return triton.cdiv(batch.blocks, 32) * 32
-
-
 @dataclass(frozen=True)
 class BlockWeightsConfig(Config):
     heads: Literal[1, 2, 4] = 1
@@ -113,7 +108,7 @@ class BlockWeights(Template):
 
 def _new_weights(q: Tensor, means: Tensor, batch: Batch) -> Tensor:
     heads = means.shape[1]
-    return q.new_empty(len(batch.table), heads, q.shape[1] // heads, list_width(batch), dtype=torch.float32)
+    return q.new_empty(len(batch.table), heads, q.shape[1] // heads, batch.width, dtype=torch.float32)
 
 
 @dataclass(frozen=True)
@@ -190,7 +185,7 @@ class Keep(Template):
         """The heads agree, and keep about a sixth of the blocks. It is a chunk that others follow."""
         pieces = typical_batch(workload, device).pieces
         batch = Batch(pieces, device, tuple(piece._replace(stop=2 * piece.stop) for piece in pieces))
-        shared = 6 * torch.rand(len(batch.table), workload.kv_heads, 1, list_width(batch), device=device)
+        shared = 6 * torch.rand(len(batch.table), workload.kv_heads, 1, batch.width, device=device)
         return shared + 0.1 * torch.rand_like(shared.repeat(1, 1, workload.group, 1)), batch, 0.5, new_tally(device)
 
     def cost(self, workload: Workload) -> Cost:

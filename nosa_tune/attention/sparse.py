@@ -20,7 +20,6 @@ from nosa_tune.kernel_templates.attention.per_token import PerToken, Tail, Token
 from nosa_tune.kernel_templates.attention.reference import Partials
 from nosa_tune.kernel_templates.cache.batch import Batch
 from nosa_tune.kernel_templates.cache.compress import Compress
-from nosa_tune.kernel_templates.cache.rounding import widened
 from nosa_tune.kernel_templates.cache.view import BLOCK_TOKENS, keys_and_values
 from nosa_tune.kernel_templates.decode.attention import StepAttention
 from nosa_tune.kernel_templates.decode.selection import StepSelection
@@ -72,7 +71,7 @@ class SparseBackend(Backend):
             if pool is None:
                 return homes, kv.keys(homes)
             k, _ = keys_and_values(pool.pages[torch.arange(len(own), device=own.device), :, own % RECENT_BLOCKS])
-            return homes, widened(k, None if kv.units is None else kv.units[homes], kv.v.dtype)
+            return homes, kv.widened(k, homes)
 
         self.scorer.summarise(context.kv, own_blocks)
 

@@ -25,7 +25,7 @@ from nosa_tune.engine.overflow import Overflows, Watch
 from nosa_tune.engine.request import Ending, Request, Token
 from nosa_tune.engine.sampling import draw_tokens
 from nosa_tune.kernel_templates.cache.batch import upload
-from nosa_tune.kernel_templates.cache.view import BLOCK_TOKENS
+from nosa_tune.kernel_templates.cache.view import BLOCK_TOKENS, blocks_for
 from nosa_tune.kv_cache.contents import Contents
 from nosa_tune.kv_cache.storage import Storage, with_room
 from nosa_tune.utils.arguments import MAX_LENGTH, check_length
@@ -180,11 +180,14 @@ class Runner:
     def _density(self, watch: Watch, starts: Sequence[int], stops: Sequence[int]) -> float:
         if not self.engine.method.selects:
             return watch.share_kept()
-        positions = np.concatenate(list(map(np.arange, starts, stops)))
-        earlier = positions // BLOCK_TOKENS
-        kernels = watch.kernels
-        attended = np.where(positions < kernels.dense_len, earlier, earlier.clip(max=kernels.budget.total - 1))
-        return float(attended.sum() / earlier.sum()) if earlier.any() else 1.0
+        kernels, own = watch.kernels, np.arange(blocks_for(max(stops)))
+        # For each sequence and block: where its new tokens begin and end, and where they stop being dense.
+        edge = own * BLOCK_TOKENS
+        first, last = (np.clip(np.array(ends)[:, None], edge, edge + BLOCK_TOKENS) for ends in (starts, stops))
+        dense = np.clip(kernels.dense_len, first, last)
+        attended = (dense - first) * own + (last - dense) * own.clip(max=kernels.budget.total - 1)
+        earlier = ((last - first) * own).sum()
+        return float(attended.sum() / earlier) if earlier else 1.0
 
     def _compile(self, rehearsals: Rehearsals) -> None:
         if self.engine.device.type == "cuda" and (new := [key for key in rehearsals if key not in self._compiled]):
