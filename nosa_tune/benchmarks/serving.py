@@ -32,13 +32,17 @@ def randomise(model: torch.nn.Module) -> None:
     for name, parameter in model.named_parameters():
         if name.endswith(".A"):
             parameter.data.uniform_(0.5, 1.0)[1::2].neg_()
+        elif parameter.dtype == torch.float8_e4m3fn:  # its scale stays, so it fills the format's range
+            parameter.data.copy_((100 * torch.randn_like(parameter, dtype=torch.bfloat16)).clamp(-448, 448))
+        elif "scale" in name:
+            continue
         elif parameter.ndim == 1:
             parameter.data.uniform_(0.8, 1.2)
         else:
             parameter.data.normal_(std=1.0 if "embed" in name else parameter.shape[1] ** -0.5)
 
 
-def start(attention: str, layers: int, folder: Path) -> Any:
+def start(attention: str, layers: int, folder: Path, *, fp8: bool) -> Any:
     from vllm import LLM
 
     config = CONFIG | {"architectures": [CLASSES[attention]], "num_hidden_layers": layers}
@@ -49,6 +53,7 @@ def start(attention: str, layers: int, folder: Path) -> Any:
         max_num_batched_tokens=CHUNK, kv_cache_memory_bytes=9 * LONGEST * token_bytes, gpu_memory_utilization=0.1,
         kernel_config={"enable_jit_warmup": False, "enable_cutedsl_warmup": False},
         attention_config={"flash_attn_version": 3}, compilation_config={"cudagraph_capture_sizes": [1, 4, 8, 64]},
+        quantization="fp8" if fp8 else None, kv_cache_dtype="fp8" if fp8 and attention == "own" else "auto",
     )  # fmt: skip
     llm.apply_model(randomise)
     return llm
@@ -87,6 +92,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--attention", choices=CLASSES, help="Only this one.")
     parser.add_argument("--layers", type=int, default=CONFIG["num_hidden_layers"])
+    parser.add_argument("--fp8", action="store_true", help="FP8 weights, and for vLLM's own attention an FP8 cache.")
     arguments = parser.parse_args()
     if arguments.attention is None:
         for attention in CLASSES:  # a process for each, since vLLM keeps its memory
@@ -94,7 +100,7 @@ def main() -> None:
         return
     os.environ.update(ENVIRONMENT)
     with tempfile.TemporaryDirectory() as folder:
-        for case, speed in measure(start(arguments.attention, arguments.layers, Path(folder))):
+        for case, speed in measure(start(arguments.attention, arguments.layers, Path(folder), fp8=arguments.fp8)):
             print(f"{arguments.attention:<5} {case:<18} {speed:>7,.0f} tok/s", flush=True)
 
 
