@@ -36,7 +36,8 @@ def narrow(method="sparse", offload=False):
 @triton.jit
 def _round(heads, out, integers, units):
     at = tl.program_id(0) * 64 + tl.arange(0, 64)
-    tl.store(out + at, head := round_heads(tl.load(heads + at)))
+    head = round_heads(tl.load(heads + at))
+    tl.store(out + at, head)
     whole, unit = as_integers(head)
     tl.store(integers + at, whole)
     tl.store(units + tl.program_id(0) + tl.arange(0, 1), unit)

@@ -230,7 +230,7 @@ def test_constants_that_are_given_by_place_move_together(plain, tmp_path):
 def test_a_faulty_space_is_named(plain, tmp_path, text, cause):
     with pytest.raises(nosa_tune.InputError, match=cause):  # noqa: PT012
         plain(spaces=spaces(tmp_path, text))
-        launch(tripling(), 4096)
+        launch(tripling(), 1 << 22 if ON_GPU else 4096)  # far from the memory's speed
 
 
 @pytest.mark.gpu
