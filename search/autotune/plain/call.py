@@ -28,7 +28,8 @@ class PlainCall(Call):
         # An option that the kernel also takes as an argument is a constant, and no constant moves unasked.
         free = {name: choices for name, choices in CHOICES.items() if name not in kernel.arg_names}
         self.launcher, self._space = launcher, Space(free | declared.axes | declared.derived, declared.constraint)
-        args, kwargs = launcher.split(args, kwargs)
+        first = min(map(kernel.arg_names.index, launcher.moved), default=len(kernel.arg_names))
+        args, kwargs = args[:first], dict(zip(kernel.arg_names[first:], args[first:], strict=False)) | kwargs
         defaults = {name: one.default for name, one in launcher.parameters.items() if one.default is not one.empty}
         given = USUAL | defaults | {name: value for name, value in kwargs.items() if value is not None}
         written = {name: given.get(name) for name in self._space.names}

@@ -1,6 +1,7 @@
 """Every plain launch comes through here, so a known key must cost next to nothing."""
 
 import inspect
+import math
 import os
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, fields
@@ -20,7 +21,8 @@ from nosa_tune.search.autotune.summary import Row
 from nosa_tune.search.core.workers.fork_server import IN_A_WORKER
 
 Keywords = dict[str, Any]
-DIVISIBLE_BY = 256  # at most: the largest tile whose evenness a key tells
+# For an integer's last byte, the largest tile that divides it. Each is scaled past any bit length.
+TILES = tuple(128 * math.gcd(byte, 256) for byte in range(256))
 
 
 @dataclass(slots=True)
@@ -48,9 +50,9 @@ class Launcher:
         self.declared = declared_for(kernel.fn, options.in_force({}).spaces)
         self.entries, self.searches = dict[Hashable, Entry](), 0
         moved = [name for name in (self.declared.names if self.declared else ()) if name in kernel.arg_names]
-        # With constants that move, the heuristics run again, and later arguments go by name.
+        # With constants that move, the heuristics run again.
         self.following = [(name, rule) for name, rule in rules if moved and name not in (*moved, *LAUNCH_OPTIONS)]
-        self.by_place = min(map(kernel.arg_names.index, moved), default=len(kernel.arg_names))
+        self.moved, self._places = moved, {name: place for place, name in enumerate(kernel.arg_names) if moved}
         self.parameters = inspect.signature(kernel.fn).parameters
         self.exact = [name for name, one in self.parameters.items() if "constexpr" in str(one.annotation)]
         self.exact += [*moved, *(self.declared.needs if self.declared else ())]
@@ -72,19 +74,26 @@ class Launcher:
         entry.row.calls += 1
         if not (self._needs_names or self.kernel.pre_run_hooks):
             args, kwargs = values, settings  # which spares Triton the matching of names that we have just done
-        if entry.changes:
-            kept, changed = self.split(args, kwargs) if len(args) > self.by_place else (args, kwargs)
-            changed = self._ruled(self.following, kept, changed | entry.changes)
+        if changes := entry.changes:
+            if self.following:
+                changes = self._ruled(self.following, args, kwargs | changes)
+            placed, named = self._changed(args, kwargs, changes) if self._places else (args, kwargs | changes)
             try:
-                return self.kernel.run(*kept, grid=grid, warmup=False, **changed)
+                return self.kernel.run(*placed, grid=grid, warmup=False, **named)
             except (CompilationError, OutOfResources, PTXASError):  # before anything ran
                 entry.changes = {}
                 entry.row.as_written("its winner does not compile for every size in its bucket")
         return self.kernel.run(*args, grid=grid, warmup=False, **kwargs)
 
-    def split(self, args: tuple[Any, ...], kwargs: Keywords) -> tuple[tuple[Any, ...], Keywords]:
-        later = zip(self.kernel.arg_names[self.by_place :], args[self.by_place :], strict=False)
-        return args[: self.by_place], dict(later) | kwargs
+    def _changed(self, args: tuple[Any, ...], kwargs: Keywords, changes: Keywords) -> tuple[list[Any], Keywords]:
+        """Each value takes the place of the one that it replaces."""
+        placed, named, count = list(args), kwargs.copy(), len(args)
+        for name, value in changes.items():
+            if (place := self._places.get(name, count)) < count:
+                placed[place] = value
+            else:
+                named[name] = value
+        return placed, named
 
     def _ruled(self, rules: Sequence[tuple[str, Any]], args: tuple[Any, ...], kwargs: Keywords) -> Keywords:
         if rules:
@@ -99,16 +108,17 @@ class Launcher:
         It is generated, as Triton's own is, since a loop over the arguments would take several times as long.
         An integer counts by its power of two. If constants move, it also counts by the tiles that divide it.
         """
-        divisor = f" + 128 * (({{0}} | {DIVISIBLE_BY}) & -({{0}} | {DIVISIBLE_BY}))"
-        size = "({0} - 1).bit_length()" + divisor * by_divisors
+        size = "({0} - 1).bit_length()" + " + _tiles[{0} & 255]" * by_divisors
         other = "None if {0} is None else _kind({0})"
         part = f"({{0}}.dtype if {{0}}.__class__ is _Tensor else {size} if {{0}}.__class__ is _int else {other})"
         parts = "".join((name if name in self.exact else part.format(name)) + ", " for name in self.parameters)
         defaults = {name: one.default for name, one in self.parameters.items() if one.default is not one.empty}
         taken = "".join(name + f"=_defaults[{name!r}]" * (name in defaults) + ", " for name in self.parameters)
-        scope = {"_Tensor": Tensor, "_int": int, "_kind": kind_of, "_grid": grid_bucket, "_defaults": defaults}
+        scope = {"_Tensor": Tensor, "_int": int, "_kind": kind_of, "_grid": grid_bucket, "_tiles": TILES}
         key, values = f"({parts}_grid(_launch), *_options.items())", "".join(name + ", " for name in self.parameters)
-        return eval(f"lambda _launch, /, {taken}**_options: ({key}, ({values}), _options)", scope)
+        return eval(
+            f"lambda _launch, /, {taken}**_options: ({key}, ({values}), _options)", scope | {"_defaults": defaults}
+        )
 
 
 def kind_of(value: Any) -> Any:

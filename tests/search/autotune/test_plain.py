@@ -48,6 +48,7 @@ def tripling(hook=None):
 
     def run(*args, own=triple.run, **kwargs):
         triple.launched.append(dict(zip(["BLOCK"], args[3:], strict=False)) | kwargs)
+        triple.placed = args
         return own(*args, **kwargs)
 
     triple.run, triple.launched = run, []
@@ -78,8 +79,8 @@ def by_warps(**faults):
     return hook
 
 
-def larger_is_faster(*_, **__):
-    time.sleep(0.6 / given()["BLOCK"])
+def larger_is_faster(*args, **_):
+    time.sleep(0.6 / (given().get("BLOCK") or args[3]))
 
 
 def launch(kernel, n=100, x=None, **keywords):
@@ -213,7 +214,7 @@ def test_constants_that_are_given_by_place_move_together(plain, tmp_path):
     plain(spaces=spaces(tmp_path, "{'BLOCK': [64], 'EVEN': lambda n, BLOCK: n % BLOCK == 0, 'num_warps': [4]}"))
     kernel[grid(80)](x := torch.randn(80), out := torch.zeros(80), 80, 16, True)
     torch.testing.assert_close(out, 3 * x)
-    assert [kernel.launched[-1][name] for name in ("BLOCK", "EVEN")] == [64, False]
+    assert kernel.placed[3:] == (64, False)
 
 
 @pytest.mark.parametrize(
