@@ -17,6 +17,7 @@ from nosa_tune.utils.gpu import Gpu
 from nosa_tune.utils.space import Space
 
 COMPILES, CLOSE = 40, 1.03
+SPILLS = 256  # bytes. The best configs often spill a few.
 Outcome = tuple[float | None, Json]  # a config's time, unless it failed, and its facts
 
 
@@ -58,11 +59,7 @@ def by_tpe(recording: Recording, seed: int) -> list[Json]:
 
 
 def by_ours(recording: Recording, seed: int, *, with_facts: bool = True) -> list[Json]:
-    sampler, tried, batch = (
-        Sampler(recording.space, seed, recording.gpu.shared_memory),
-        list[Json](),
-        recording.points[:1],
-    )
+    sampler, tried, batch = Sampler(recording.space, seed, recording.gpu), list[Json](), recording.points[:1]
     while batch:
         for point in batch:
             time, facts = recording.measure(point)
@@ -89,7 +86,7 @@ def lines(recordings: dict[str, Recording], seeds: int) -> Iterator[str]:
             runs = [sampler(one, seed) for seed in range(seeds)]
             close = fmean(one.shortfall(run) <= CLOSE for run in runs)
             outcomes = (one.measure(point) for run in runs for point in run)
-            wasted = fmean(not time or facts.get("spills", 0) > 0 for time, facts in outcomes)
+            wasted = fmean(not time or facts.get("spills", 0) > SPILLS for time, facts in outcomes)
             cells.append(f"{close:.0%} ({wasted:.0%})")
         yield f"| {' | '.join(cells)} |"
 
@@ -100,7 +97,7 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, default=100)
     arguments = parser.parse_args()
     optuna.logging.set_verbosity(optuna.logging.WARNING)
-    print(f"Seeds within {CLOSE - 1:.0%} of the best after {COMPILES} compiles (and compiles that failed or spilled)")
+    print(f"Seeds within {CLOSE - 1:.0%} of the best after {COMPILES} compiles (and those that failed or spilled much)")
     print(*lines({path.stem: Recording(path) for path in arguments.files}, arguments.seeds), sep="\n")
 
 

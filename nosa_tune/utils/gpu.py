@@ -1,5 +1,6 @@
 """The device that kernels are tuned for."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -7,6 +8,14 @@ from dataclasses import dataclass
 import torch
 
 from nosa_tune.errors import CapacityError, InputError
+
+MOST_REGISTERS, THREAD_REGISTERS = 65536, 255  # of a multiprocessor; for one thread
+RESERVED_SHARED, MOST_PROGRAMS = 1024, 32  # beside each program's own; on one multiprocessor
+
+
+def allotted_registers(warps: int, registers: float) -> int:
+    """For a program whose threads have so many each."""
+    return 32 * warps * 8 * math.ceil(registers / 8)
 
 
 @dataclass(frozen=True)
@@ -28,10 +37,11 @@ class Gpu:
         """The bytes that one program may use."""
         return {0: 1 << 30, 80: 166_912, 87: 166_912, 90: 232_448, 100: 232_448, 103: 232_448}.get(self.arch, 101_376)
 
-    @property
-    def resident_warps(self) -> int:
-        """The most that a multiprocessor holds."""
-        return 64 if self.arch in (80, 90, 100, 103) else 48
+    def resident_programs(self, warps: int, registers: float, shared: float) -> int:
+        """How many a multiprocessor holds at once."""
+        by_shared = int((self.shared_memory + RESERVED_SHARED) / (shared + RESERVED_SHARED))
+        by_warps = (64 if self.arch in (80, 90, 100, 103) else 48) // warps
+        return min(MOST_REGISTERS // allotted_registers(warps, registers), by_shared, by_warps, MOST_PROGRAMS)
 
 
 CPU = Gpu("cpu", 0)

@@ -1,4 +1,7 @@
-"""What the compiler is likely to say of configs that it has not seen, going by what it said of others."""
+"""What the compiler is likely to say of configs that it has not seen, going by what it said of others.
+
+The constants are round figures that suit the spaces in `reports/spaces`. They only say where to start.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
@@ -8,17 +11,15 @@ from numpy.typing import NDArray
 
 from nosa_tune.db.records import Json
 from nosa_tune.search.core.surrogate import Array, Process
+from nosa_tune.utils.gpu import MOST_REGISTERS, THREAD_REGISTERS, Gpu
 
-SPILLING = 400  # registers that a thread would like. It can have 255.
+SPILLING = 0.5  # a pressure
+UNTILED_BYTES = 4096  # added to shared memory, of which a kernel may have none
 
 
 def are_whole(facts: Json) -> bool:
     """Not those of a config that compiled nothing, or that an earlier release stored."""
     return facts.keys() >= {"registers", "occupancy"}
-
-
-def _wanted(facts: Json) -> float:
-    return facts["registers"] + facts["spills"] / 4
 
 
 def _tile_sizes(points: Sequence[Json]) -> Iterator[Array]:
@@ -30,35 +31,48 @@ def _tile_sizes(points: Sequence[Json]) -> Iterator[Array]:
 
 
 class Forecast(NamedTuple):
-    """Each is the base-2 logarithm, for each config."""
+    """For each config. All but `fits` are base-2 logarithms."""
 
-    registers: Array  # with those that are spilled
-    shared: Array
-    occupancy: Array
+    pressure: Array  # the registers that a thread wants, over those that it may have
+    in_flight: Array  # the size of a program's tiles, times the programs that a multiprocessor holds
+    fits: NDArray[np.bool_]  # in shared memory
 
     @classmethod
-    def of(cls, points: Sequence[Json], features: Array, facts: Sequence[Json]) -> "Forecast":
+    def of(cls, points: Sequence[Json], features: Array, facts: Sequence[Json], gpu: Gpu) -> "Forecast":
         """The `facts` are of the first points. It learns how they differ from what is usual.
 
         Warps share out the registers, stages add shared memory, and larger tiles need more of both.
         """
         rows = [row for row, one in enumerate(facts) if are_whole(one)]
         warps, stages = (
-            np.log2([one.get(f"num_{name}") or one.get(name) or 1 for one in points]) for name in ("warps", "stages")
+            np.array([one.get(f"num_{name}") or one.get(name) or 4 for one in points]) for name in ("warps", "stages")
         )
+        allowed = np.minimum([one.get("maxnreg") or THREAD_REGISTERS for one in points], MOST_REGISTERS / 32 / warps)
         tiles = sum(_tile_sizes(points), np.zeros(len(points)))
 
-        def forecast(fact: Callable[[Json], float], prior: Array) -> Array:
-            known = np.log2([fact(facts[row]) for row in rows]) - prior[rows]
-            return prior + Process(np.vstack([features[rows], features]), known).mean[len(rows) :]
+        def forecast(fact: Callable[[Json], float], usual: Array) -> Array:
+            departures = np.log2([fact(facts[row]) for row in rows]) - usual[rows]
+            guessed = Process(np.vstack([features[rows], features]), departures).mean[len(rows) :]
+            guessed[rows] = departures
+            return 2 ** (usual + guessed)
 
+        usual = 0.6 * tiles - 0.7 * np.log2(warps) + np.log2(allowed)  # the compiler makes do with what it is allowed
+        wanted = forecast(lambda one: one["registers"] + one["spills"] / 4, usual)
+        shared = forecast(lambda one: one["shared"] + UNTILED_BYTES, 0.5 * (tiles + np.log2(stages))) - UNTILED_BYTES
+        programs = list(map(gpu.resident_programs, warps, np.minimum(wanted, allowed), shared.clip(0)))
         return cls(
-            forecast(_wanted, 0.5 * tiles - 0.7 * warps),
-            forecast(lambda one: one["shared"] + 4096, 0.5 * (tiles + stages)),
-            forecast(lambda one: one["occupancy"] + 1, 0.5 * (warps - tiles)),
+            np.log2(wanted / allowed), tiles + np.log2(np.maximum(programs, 1)), shared < 1.1 * gpu.shared_memory
         )
 
-    def is_hopeless(self, best: Json, most_shared: int) -> NDArray[np.bool_]:
-        """Beside the facts of the fastest so far. Those that spill badly also take the longest to compile."""
-        spills = self.registers > np.log2(max(SPILLING, 1.5 * _wanted(best)))
-        return spills | (self.shared > np.log2(1.1 * most_shared))
+    @property
+    def spills(self) -> Array:
+        return self.pressure.clip(0)
+
+    @property
+    def slowness(self) -> Array:
+        """The logarithm of the time, but for a constant: work in flight hides latency, and spills cost."""
+        return 0.6 * self.spills - 0.4 * self.in_flight
+
+    def is_hopeless(self, best: int) -> NDArray[np.bool_]:
+        """Beside the fastest row so far. Those that spill badly also take the longest to compile."""
+        return ~self.fits | (self.pressure > self.spills[best] + SPILLING)

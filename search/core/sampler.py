@@ -1,7 +1,7 @@
 """Which configs to measure next.
 
 The candidates are a sample of the space, the neighbours of the fastest configs, and Optuna's suggestions. The
-compiler's facts are forecast for all of them. That rules out the hopeless ones, and helps to guess the others' times.
+compiler's facts are forecast for all of them. That rules out the hopeless ones, and guesses the others' times.
 It holds nothing but what it is told, so an interrupted search goes on from its stored measurements.
 """
 
@@ -18,11 +18,13 @@ from optuna.trial import create_trial
 
 from nosa_tune.db.records import Json
 from nosa_tune.search.core.forecast import Forecast, are_whole
-from nosa_tune.search.core.surrogate import Process, columns
+from nosa_tune.search.core.surrogate import Array, Process, columns
+from nosa_tune.utils.gpu import Gpu
 from nosa_tune.utils.space import SMALL, Space
 
 LEADERS, SUGGESTIONS = 3, 16
-SLOWEST = 8  # times the best. A slower config, or one that failed, teaches no more.
+SLOWEST = 4  # times the best. A slower config, or one that failed, teaches no more.
+SCATTER = 0.1  # of the first guess, while there are too few times to learn from
 
 
 class Seen(NamedTuple):
@@ -32,8 +34,8 @@ class Seen(NamedTuple):
 
 
 class Sampler:
-    def __init__(self, space: Space, seed: int, most_shared: int) -> None:
-        self.space, self._chance, self._most_shared = space, random.Random(seed), most_shared
+    def __init__(self, space: Space, seed: int, gpu: Gpu) -> None:
+        self.space, self._chance, self._gpu = space, random.Random(seed), gpu
         self._seen: dict[tuple[Any, ...], Seen] = {}
         self._drawn = list(space.points(self._chance))
 
@@ -54,16 +56,20 @@ class Sampler:
         if not (candidates := self._untried([*near[: count // 2], *self._drawn, *near, *self._suggestions(seen)])):
             return []
 
-        points, axes = [one.values for one in seen] + candidates, self.space.axes
-        features = np.hstack([columns(axes[name], [one.get(name) for one in points]) for name in axes])
-        is_open = np.arange(len(points)) >= len(seen)
-        if leaders and are_whole(leaders[0].facts):
-            forecast = Forecast.of(points, features, [one.facts for one in seen])
-            is_open &= ~forecast.is_hopeless(leaders[0].facts, self._most_shared)
-            features = np.column_stack([features, forecast.registers, forecast.occupancy])
+        points = [one.values for one in seen] + candidates
+        is_open, guess = np.arange(len(points)) >= len(seen), np.zeros(len(points))
+        features = {name: columns(some, [one.get(name) for one in points]) for name, some in self.space.axes.items()}
+        if knows_facts := bool(leaders) and are_whole(leaders[0].facts):
+            if "maxnreg" in features:  # it acts only through the facts
+                features["maxnreg"] *= 0
+            forecast = Forecast.of(points, np.hstack([*features.values()]), [one.facts for one in seen], self._gpu)
+            is_open &= ~forecast.is_hopeless(best=0)
+            features["(spills)"], guess = 2 * forecast.spills[:, None], forecast.slowness
         if len(leaders) < LEADERS:
-            return [points[row] for row in np.flatnonzero(is_open)[:count]]
-        return [points[row] for row in _most_promising(Process(features, _slowness(seen)), is_open, count)]
+            guess = guess + [self._chance.gauss(0, SCATTER * knows_facts) for _ in points]
+            return [points[row] for row in guess.argsort(kind="stable") if is_open[row]][:count]
+        departures = Process(np.hstack([*features.values()]), _slowness(seen) - guess[: len(seen)], apart=4)
+        return [points[row] for row in _most_promising(guess, departures, is_open, count)]
 
     def _neighbours(self, values: Json) -> Iterator[Json]:
         point = {name: values.get(name) for name in self.space.axes}
@@ -93,14 +99,14 @@ class Sampler:
         return tuple(values.get(name) for name in self.space.axes)
 
 
-def _slowness(seen: list[Seen]) -> NDArray[np.float64]:
-    """Of configs that start with the fastest. It stretches the differences near that one, which matter most."""
-    return np.log(0.2 + np.log([min(one.time_us / seen[0].time_us, SLOWEST) for one in seen]))
+def _slowness(seen: list[Seen]) -> Array:
+    """Of configs that start with the fastest, in doublings."""
+    return np.log2([min(one.time_us / seen[0].time_us, SLOWEST) for one in seen])
 
 
-def _most_promising(times: Process, is_open: NDArray[np.bool_], count: int) -> Iterator[int]:
+def _most_promising(guess: Array, departures: Process, is_open: NDArray[np.bool_], count: int) -> Iterator[int]:
     """By the time that each might have. Each choice makes its like less interesting, so a batch spreads out."""
     for _ in range(min(count, is_open.sum())):
-        yield (row := int(np.where(is_open, times.mean - times.spread, np.inf).argmin()))
+        yield (row := int(np.where(is_open, guess + departures.mean - departures.spread, np.inf).argmin()))
         is_open[row] = False
-        times.expect(row)
+        departures.expect(row)

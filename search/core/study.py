@@ -111,7 +111,7 @@ class Study:
     def _sampler(self) -> "Sampler":
         from nosa_tune.search.core.sampler import Sampler  # a search that measures a whole list needs no Optuna
 
-        return Sampler(self.trials.space, self.tuner.seed, self.tuner.gpu.shared_memory)
+        return Sampler(self.trials.space, self.tuner.seed, self.tuner.gpu)
 
     def _propose(self, left: int) -> list[Candidate]:
         for config, one in self.trials.entries.items():

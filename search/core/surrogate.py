@@ -7,7 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 Array = NDArray[np.float64]
-NOISE, REACHES, TRENDS = 0.01, (1.5, 2.5, 4, 7), (0.01, 0.1, 1)
+NOISE, TREND, REACHES = 0.01, 0.01, (1.5, 2.5, 4, 7)
+LEAST_SCALE = 0.1  # the doubt that is left if the first rows all agree
 
 
 def columns(choices: Sequence[Any], values: Sequence[Any]) -> Array:
@@ -19,40 +20,40 @@ def columns(choices: Sequence[Any], values: Sequence[Any]) -> Array:
 
 
 class Process:
-    """A Gaussian process over all rows, fitted to the first ones: a linear trend, and local departures from it."""
+    """A Gaussian process over all rows, fitted to the first ones: a linear trend, and local departures from it.
 
-    def __init__(self, features: Array, known: Array) -> None:
-        count, centred = len(known), features - features[: len(known)].mean(0)
-        centre, scale = known.mean(), known.std() or 1.0
-        self._features, targets = centred, (known - centre) / scale
+    `apart` is the weight of effects that each column has on its own, whatever the others are.
+    """
 
-        def misfit(shape: tuple[float, float]) -> float:
-            among = self._covariance(slice(count), count, *shape) + NOISE * np.eye(count)
+    def __init__(self, features: Array, known: Array, apart: float = 0) -> None:
+        count, centre, scale = len(known), known.mean(), known.std() or 1.0
+        self._features, self._apart = (features - features[:count].mean(0))[:, features.std(0) > 0], apart
+        targets = (known - centre) / scale
+
+        def misfit(reach: float) -> float:
+            among = self._covariance(slice(count), slice(count), reach) + NOISE * np.eye(count)
             return count * np.log(targets @ np.linalg.solve(among, targets) + 1e-9) + np.linalg.slogdet(among)[1]
 
-        self._shape = min(((reach, trend) for reach in REACHES for trend in TRENDS), key=misfit)
-        across = self._covariance(slice(None), count, *self._shape)
+        self._reach = min(REACHES, key=misfit)
+        across = self._covariance(slice(None), slice(count), self._reach)
         root = np.linalg.cholesky(across[:count] + NOISE * np.eye(count))
         self._explained, whitened = np.linalg.solve(root, across.T), np.linalg.solve(root, targets)
-        self._scale = scale * np.sqrt(whitened @ whitened / count + 0.1)
+        self._scale = np.hypot(scale * np.sqrt(whitened @ whitened / count + 0.1), LEAST_SCALE)
         self.mean: Array = centre + scale * whitened @ self._explained
 
     @property
     def spread(self) -> Array:
-        prior = 2 + self._shape[1] * (self._features**2).sum(1)
+        prior = 2 + self._apart + TREND * (self._features**2).sum(1)
         return self._scale * np.sqrt((prior - (self._explained**2).sum(0)).clip(1e-9))
 
     def expect(self, row: int) -> None:
         """Lessens the doubt around a row that is about to be measured."""
-        left = self._between(self._features, self._features[[row]], *self._shape)[:, 0]
+        left = self._covariance(slice(None), slice(row, row + 1), self._reach)[:, 0]
         left -= self._explained[:, row] @ self._explained
         self._explained = np.vstack([self._explained, left / np.sqrt(left[row] + NOISE)])
 
-    def _covariance(self, rows: slice, count: int, reach: float, trend: float) -> Array:
-        return self._between(self._features[rows], self._features[:count], reach, trend)
-
-    @staticmethod
-    def _between(some: Array, others: Array, reach: float, trend: float) -> Array:
-        products = some @ others.T
-        distance = np.sqrt(3 * ((some**2).sum(1)[:, None] + (others**2).sum(1) - 2 * products).clip(0)) / reach
-        return 1 + trend * products + (1 + distance) * np.exp(-distance)
+    def _covariance(self, rows: slice, others: slice, reach: float) -> Array:
+        gaps = abs(self._features[rows, None] - self._features[None, others])
+        distance, trend = np.sqrt(3 * (gaps**2).sum(2)) / reach, self._features[rows] @ self._features[others].T
+        apart = np.exp(-gaps).sum(2) / max(gaps.shape[2], 1)
+        return 1 + TREND * trend + self._apart * apart + (1 + distance) * np.exp(-distance)

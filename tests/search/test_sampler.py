@@ -1,8 +1,9 @@
-"""The sampler, on made-up kernels."""
+"""The sampler, on made-up kernels and on recorded ones."""
 
 import json
 import math
 import random
+from pathlib import Path
 from statistics import median
 
 import pytest
@@ -27,7 +28,7 @@ def product(point):
 
 
 def searched(space, measure, seed, batch, trials):
-    sampler, tried = Sampler(space, seed, H100.shared_memory), []
+    sampler, tried = Sampler(space, seed, H100), []
     while batch:
         for point in batch:
             sampler.tell(point, *measure(point))
@@ -81,3 +82,10 @@ def test_a_replay_gives_each_sampler_the_default_and_as_many_distinct_compiles(t
     tried = replays.SAMPLERS[sampler](recording := replays.Recording(path), 0)
     assert (tried[0], len(set(map(str, tried)))) == (DEFAULT, replays.COMPILES)
     assert 1 <= recording.shortfall(tried) < recording.shortfall([DEFAULT])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["attention", "product", "template"])
+def test_it_ends_close_to_the_best_of_a_recorded_space(name):
+    recording = replays.Recording(Path(__file__).parents[2] / f"reports/spaces/{name}.json")
+    assert median(recording.shortfall(replays.by_ours(recording, seed)) for seed in range(5)) <= replays.CLOSE

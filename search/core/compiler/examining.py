@@ -16,10 +16,9 @@ from nosa_tune.search.core.compiler.compiling import Launch
 from nosa_tune.search.core.compiler.tracing import trace
 from nosa_tune.search.core.problem import Candidate, Problem
 from nosa_tune.search.core.workers.worker import Failure
-from nosa_tune.utils.gpu import Gpu
+from nosa_tune.utils.gpu import MOST_REGISTERS, Gpu, allotted_registers
 
-MOST_THREADS, MOST_REGISTERS, MOST_TENSOR_COLUMNS = 1024, 65536, 512  # for one program
-RESERVED_SHARED, MOST_PROGRAMS = 1024, 32  # beside each program's own; on one multiprocessor
+MOST_THREADS, MOST_TENSOR_COLUMNS = 1024, 512  # for one program
 MATRIX_INSTRUCTIONS = {"tcgen05": "tcgen05.mma", "wgmma": "wgmma.mma_async", "mma": "mma.sync"}
 LARGEST_GRID = (2**31 - 1, 65535, 65535)
 
@@ -60,18 +59,9 @@ def _usage(kernel: CompiledKernel) -> dict[str, int]:
 
 def _shape(launch: Launch, registers: int, gpu: Gpu) -> Json:
     warps, ptx = launch.kernel.metadata.num_warps, launch.kernel.asm["ptx"]
-    resident = min(
-        MOST_REGISTERS // _allotted(registers, warps),
-        (gpu.shared_memory + RESERVED_SHARED) // (launch.kernel.metadata.shared + RESERVED_SHARED),
-        gpu.resident_warps // warps,
-        MOST_PROGRAMS,
-    )
+    resident = gpu.resident_programs(warps, registers, launch.kernel.metadata.shared)
     matrix = next((name for name, instruction in MATRIX_INSTRUCTIONS.items() if instruction in ptx), "")
     return {"matrix": matrix, "programs": math.prod(launch.grid), "occupancy": resident * warps}
-
-
-def _allotted(registers: int, warps: int) -> int:
-    return 32 * warps * 8 * math.ceil(registers / 8)
 
 
 def _flaw(launch: Launch, registers: int, gpu: Gpu) -> Failure | None:
@@ -80,7 +70,7 @@ def _flaw(launch: Launch, registers: int, gpu: Gpu) -> Failure | None:
         return Failure(Status.SHARED_MEMORY, f"{name} needs {metadata.shared} bytes")
     needs = (
         ("threads", 32 * metadata.num_warps, MOST_THREADS),
-        ("registers", _allotted(registers, metadata.num_warps), MOST_REGISTERS),
+        ("registers", allotted_registers(metadata.num_warps, registers), MOST_REGISTERS),
         ("columns of tensor memory", getattr(metadata, "tmem_size", None) or 0, MOST_TENSOR_COLUMNS),
         *(("programs along one axis", size, most) for size, most in zip(launch.grid, LARGEST_GRID, strict=False)),
     )
