@@ -114,11 +114,10 @@ class Launcher:
         parts = "".join((name if name in self.exact else part.format(name)) + ", " for name in self.parameters)
         defaults = {name: one.default for name, one in self.parameters.items() if one.default is not one.empty}
         taken = "".join(name + f"=_defaults[{name!r}]" * (name in defaults) + ", " for name in self.parameters)
-        scope = {"_Tensor": Tensor, "_int": int, "_kind": kind_of, "_grid": grid_bucket, "_tiles": TILES}
+        scope: Keywords = {"_Tensor": Tensor, "_int": int, "_kind": kind_of, "_grid": grid_bucket, "_tiles": TILES}
+        scope["_defaults"] = defaults
         key, values = f"({parts}_grid(_launch), *_options.items())", "".join(name + ", " for name in self.parameters)
-        return eval(
-            f"lambda _launch, /, {taken}**_options: ({key}, ({values}), _options)", scope | {"_defaults": defaults}
-        )
+        return eval(f"lambda _launch, /, {taken}**_options: ({key}, ({values}), _options)", scope)
 
 
 def kind_of(value: Any) -> Any:
