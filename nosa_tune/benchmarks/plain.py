@@ -8,6 +8,7 @@ import tempfile
 import time
 import timeit
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from functools import partial
 from statistics import median
 from typing import Any, NamedTuple
@@ -23,7 +24,7 @@ from nosa_tune.search.core.checking import relative_error
 from nosa_tune.search.core.timing import time_interleaved
 from nosa_tune.utils.gpu import parse_device
 
-ROUNDS, LAUNCHES = 30, 10
+ROUNDS, LAUNCHES = 30, 200
 
 
 class Launch(NamedTuple):
@@ -53,12 +54,11 @@ def tuned_launches(call: Callable[[], list[torch.Tensor]]) -> tuple[list[Launch]
 
 
 def host_cost(one: Launch) -> float:
-    """The microseconds that a tuned launch takes the host, beyond the one as written."""
-
-    def cost(launch: Callable[[], object]) -> float:
-        return timeit.timeit(launch, torch.get_device_module().synchronize, number=LAUNCHES) * 1e6 / LAUNCHES
-
-    return median(cost(one.tuned) - cost(one.as_written) for _ in range(9))
+    """The microseconds that a tuned launch takes the host, beyond the one as written. In a capture none has to run."""
+    on_gpu = torch.cuda.is_available()
+    cost = partial(timeit.timeit, number=(launches := LAUNCHES if on_gpu else 1))
+    with torch.cuda.graph(torch.cuda.CUDAGraph()) if on_gpu else nullcontext():
+        return median(cost(one.tuned) - cost(one.as_written) for _ in range(9)) * 1e6 / launches
 
 
 def lines(name: str) -> Iterator[str]:
