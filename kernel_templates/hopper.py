@@ -46,6 +46,12 @@ def as_floats(products: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
+def thread_sums(weights: gl.tensor) -> gl.tensor:
+    """Of an accumulator's rows, [rows, 4]. Adding up a row's four threads takes slow shuffles, and can wait."""
+    return gl.sum(gl.sum(weights.reshape(weights.shape[0], weights.shape[1] // 8, 4, 2), 3), 1)
+
+
+@gluon.jit
 def integer_operand(queries: gl.tensor, COLUMNS: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
     """Rounded queries in INT8, and their units as a column beside their products."""
     integers, unit = as_integers(queries)

@@ -5,8 +5,6 @@ The tail's partial results are merged between pages, which hides their trip from
 the kernel leaves each row's sum of weights in `totals`, and the Triton kernel redoes any tile that is out of range.
 """
 
-from typing import NamedTuple
-
 import torch
 from torch import Tensor
 from triton.experimental import gluon
@@ -17,6 +15,7 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 from nosa_tune.kernel_templates.attention.hopper_ring import (
     Ring,
     await_step,
+    close,
     in_8_bits,
     load_list,
     load_page,
@@ -24,11 +23,12 @@ from nosa_tune.kernel_templates.attention.hopper_ring import (
     take_queries,
     units_in,
 )
+from nosa_tune.kernel_templates.attention.hopper_work import ROWS, Work, claim_after, claimed_after, locate_work
 from nosa_tune.kernel_templates.attention.reference import Partials
 from nosa_tune.kernel_templates.attention.sparse import CoreLists
 from nosa_tune.kernel_templates.attention.union import Unions, picked
 from nosa_tune.kernel_templates.cache.address import BLOCK
-from nosa_tune.kernel_templates.cache.batch import Batch, load_query_block
+from nosa_tune.kernel_templates.cache.batch import Batch
 from nosa_tune.kernel_templates.cache.view import BLOCK_TOKENS, KVView
 from nosa_tune.kernel_templates.hopper import (
     as_floats,
@@ -41,52 +41,13 @@ from nosa_tune.kernel_templates.hopper import (
     retire,
     row_layout,
     start_products,
+    thread_sums,
     tile_rows,
     tiles,
 )
 from nosa_tune.kernel_templates.tiles import Tile
 from nosa_tune.kernel_templates.workload import multiprocessors
 from nosa_tune.utils.fingerprint import settle_cache_keys
-
-ROWS = gl.constexpr(64)  # per warpgroup. Its queries are as large as a page's values, so they share their buffers.
-
-
-class Work(NamedTuple):
-    """What the tiles are. Dense attention has no `shared` blocks, and only mixed attention has `unions`."""
-
-    table: gl.tensor
-    tiles_per_head: gl.tensor
-    shared: gl.tensor
-    budget_total: gl.tensor
-    tail_size: gl.tensor
-    parts: gl.tensor
-    unions: gl.tensor
-    capacity: gl.tensor
-
-
-@gluon.jit
-def _locate(
-    work: Work, tile: gl.tensor, KV_HEADS: gl.constexpr, HEADS: gl.constexpr, COUNTED: gl.constexpr, UNITE: gl.constexpr
-) -> gl.tuple:
-    """Tiles run KV head by KV head, so that its pages stay in L2, and from the last query block, the longest.
-
-    Returns the head, the tokens as `tile_rows` takes them, the sequence's first entry, the earlier blocks of the core
-    and their number, the union's entry and its size, and the number of partial results.
-    """
-    TOKENS: gl.constexpr = 2 * ROWS // HEADS
-    head, nth = tile // work.tiles_per_head, work.tiles_per_head - 1 - tile % work.tiles_per_head
-    query_block, skipped = nth // (BLOCK // TOKENS), nth % (BLOCK // TOKENS) * TOKENS
-    first_row, position, count, first_entry = load_query_block(work.table, query_block)
-    selects = position // BLOCK >= work.budget_total
-    earlier = gl.where(selects, work.budget_total - 1 - work.tail_size, position // BLOCK)
-    listed = (query_block * KV_HEADS + head) * (work.budget_total - 1)
-    if COUNTED:
-        listed, earlier = listed + 1, gl.load(work.shared + listed)
-    entry, united = work.unions + (nth * KV_HEADS + head) * (1 + 2 * work.capacity), 0
-    if UNITE:
-        united = gl.load(entry)
-    tokens, parts = (first_row, position, count, skipped), gl.where(selects & (united == 0), work.parts, 0)
-    return head, tokens, first_entry, listed, earlier, entry, united, parts
 
 
 @gluon.jit
@@ -96,9 +57,9 @@ def _load(
     SPARSE: gl.constexpr, COUNTED: gl.constexpr, UNITE: gl.constexpr,
 ) -> None:  # fmt: skip
     """The loading warp. For each tile it puts into the ring its queries, its own page, its core and its union."""
-    step = 0
-    for tile in range(gl.program_id(0), work.tiles_per_head * KV_HEADS, gl.num_programs(0)):
-        head, tokens, first_entry, listed, earlier, entry, united, _parts = _locate(
+    step, tile = 0, gl.program_id(0)
+    while tile < work.tiles_per_head * KV_HEADS:
+        head, tokens, first_entry, listed, earlier, entry, united, _parts = locate_work(
             work, tile, KV_HEADS, HEADS, COUNTED, UNITE
         )
         first_row, position, count, skipped = tokens
@@ -113,6 +74,9 @@ def _load(
                 step = load_list(ring, step + 2, cache, homes, head, None, earlier, 1, SPARSE)
             if UNITE:
                 step = load_list(ring, step, cache, homes, head, entry + 1, united, 2, SPARSE)
+        tile = claim_after(work, tile) if COUNTED else tile + gl.num_programs(0)
+    if COUNTED:
+        close(ring, step)
 
 
 @gluon.jit
@@ -161,7 +125,7 @@ def _advance(
 ) -> gl.tuple:  # fmt: skip
     """Weighs the next page, for the `wanted` rows or for all, under the second product of the page that is `held`.
 
-    `state` is each row's sum of weights, its weighted values, and the held page's weights.
+    `state` is each row's sums of weights, its weighted values, and the held page's weights.
     """
     STAGES: gl.constexpr = ring.key_pages.shape[0]
     total, acc, operand = state
@@ -171,7 +135,7 @@ def _advance(
     weights = _weigh(products, ring, stage, scale, SPARSE, 1)
     if wanted is not None:
         weights = gl.where(wanted[:, None], weights, 0.0)
-    total += gl.sum(weights, 1)
+    total += thread_sums(weights)
     await_step(ring, held + 1)  # long since true, but its branch stops ptxas from delaying the softmax
     acc, _, total, weights = hopper.warpgroup_mma_wait(0, [adding, operand, total, weights])
     mbarrier.arrive(ring.freed.index(held % STAGES))
@@ -190,9 +154,10 @@ def _compute(
     STAGES: gl.constexpr = ring.value_pages.shape[0]
     DIM: gl.constexpr = ring.value_pages.shape[2]
     ACC: gl.constexpr = mma_layout(DIM)
-    step, merged = 0, 0
-    for tile in range(gl.program_id(0), work.tiles_per_head * KV_HEADS, gl.num_programs(0)):
-        head, tokens, _first_entry, _listed, earlier, entry, united, parts = _locate(
+    PER_ROW: gl.constexpr = gl.SliceLayout(1, mma_layout(BLOCK))
+    step, merged, tile = 0, 0, gl.program_id(0)
+    while tile < work.tiles_per_head * KV_HEADS:
+        head, tokens, _first_entry, _listed, earlier, entry, united, parts = locate_work(
             work, tile, KV_HEADS, HEADS, COUNTED, UNITE
         )
         first_row, position, count, skipped = tokens
@@ -203,8 +168,8 @@ def _compute(
             queries, scale, step = take_queries(ring, step, logit_scale, NTH)
             weights = _weigh_own_page(queries, ring, step + 1, positions, (position + count) % BLOCK, scale, SPARSE)
             mbarrier.arrive(ring.freed.index(step % STAGES))
-            total, operand = gl.sum(weights, 1), _as_operand(weights, ring.value_pages)
-            acc = gl.zeros([ROWS, DIM], gl.float32, ACC)
+            total, operand = thread_sums(weights), _as_operand(weights, ring.value_pages)
+            acc, of_parts = gl.zeros([ROWS, DIM], gl.float32, ACC), gl.zeros([ROWS], gl.float32, PER_ROW)
             step += 1  # from here on, the step whose weights are in `operand`
 
             # Each round asks for one partial result, works through its share of the pages, and then merges it.
@@ -222,11 +187,11 @@ def _compute(
                 if SPARSE:  # noqa: SIM102 (this one is decided at compile time)
                     if parts > 0:
                         mbarrier.wait(part_filled, merged & 1)
-                        total += gl.exp2(lse)
+                        of_parts += gl.exp2(lse)
                         acc += gl.convert_layout(gl.exp2(lse), gl.SliceLayout(1, ACC))[:, None] * part.load(ACC)
                         merged += 1
             if UNITE:
-                token = (NTH * ROWS + gl.arange(0, ROWS, gl.SliceLayout(1, mma_layout(BLOCK)))) // HEADS
+                token = (NTH * ROWS + gl.arange(0, ROWS, PER_ROW)) // HEADS
                 for index in range(united):
                     wanted = picked(gl.load(entry + 2 * index + 2), token)
                     state = (total, acc, operand)
@@ -237,23 +202,27 @@ def _compute(
             mbarrier.arrive(ring.freed.index(step % STAGES))
             step += 1
 
-            gl.store(totals + rows, total, real)
-            part.store((acc * gl.convert_layout(1.0 / total, gl.SliceLayout(1, ACC))[:, None]).to(part.dtype))
+            whole = of_parts + gl.convert_layout(gl.sum(total, 1), PER_ROW)
+            gl.store(totals + rows, whole, real)
+            part.store((acc * gl.convert_layout(1.0 / whole, gl.SliceLayout(1, ACC))[:, None]).to(part.dtype))
             out_rows, _positions, out_real = tile_rows(head, mine, ROWS, KV_HEADS, GROUP, HEADS, row_layout(DIM))
             at = out_rows.to(gl.int64)[:, None] * DIM + gl.arange(0, DIM, gl.SliceLayout(0, row_layout(DIM)))[None, :]
             gl.store(out + at, part.load(row_layout(DIM)), out_real[:, None])
+        if COUNTED:
+            await_step(ring, step)  # the next tile's queries, or the ring's close
+        tile = claimed_after(work, tile) if COUNTED else tile + gl.num_programs(0)
 
 
 @gluon.jit(do_not_specialize=["tiles_per_head", "budget_total", "tail_size", "parts", "capacity", "all_tokens"])
 def _attend(
     q: tma.tensor_descriptor, k: tma.tensor_descriptor, v: tma.tensor_descriptor, bias: tma.tensor_descriptor,
     units: tma.tensor_descriptor, block_table: gl.tensor, shared: gl.tensor, unions: gl.tensor,
-    part_out: tma.tensor_descriptor, part_lse: gl.tensor, out: gl.tensor, totals: gl.tensor,
+    part_out: tma.tensor_descriptor, part_lse: gl.tensor, out: gl.tensor, totals: gl.tensor, claims: gl.tensor,
     table: gl.tensor, scale: float, tiles_per_head: int, budget_total: int, tail_size: int, parts: int, capacity: int,
     all_tokens: int, KV_HEADS: gl.constexpr, GROUP: gl.constexpr, HEADS: gl.constexpr,
     SPARSE: gl.constexpr, COUNTED: gl.constexpr, UNITE: gl.constexpr, STAGES: gl.constexpr,
 ) -> None:  # fmt: skip
-    """One program per multiprocessor, each taking tiles of 128 rows of one KV head in turn."""
+    """One program per multiprocessor, which takes tiles of 128 rows of one KV head."""
     DIM: gl.constexpr = k.block_shape[3]
     filled, freed, parts_filled = new_barriers(STAGES, 1), new_barriers(STAGES, 2), new_barriers(2, 1)
     keys = gl.allocate_shared_memory(k.dtype, [STAGES, BLOCK, DIM], page_layout(DIM, k.dtype.primitive_bitwidth))
@@ -262,7 +231,7 @@ def _attend(
     biases = gl.allocate_shared_memory(gl.float32, [ROWS_OF_FLOATS, BLOCK], gl.NVMMASharedLayout(0, 32, 1))
     part_buffers = gl.allocate_shared_memory(v.dtype, [2, ROWS, DIM], page_layout())
 
-    work = Work(table, tiles_per_head, shared, budget_total, tail_size, parts, unions, capacity)
+    work = Work(table, tiles_per_head, shared, budget_total, tail_size, parts, unions, capacity, claims)
     ring = Ring(keys, values, biases, filled, freed)
     common = (work, ring, part_buffers, parts_filled, part_out, part_lse, out, totals, scale, all_tokens)
     gl.warp_specialize(
@@ -292,11 +261,13 @@ def attend_unshifted(
     parts = len(tail.out)
     part_out, part_lse = (tail.out.flatten(0, 1), tail.lse) if parts else (q, totals)
     entries, capacity = unions or (batch.table, 0)
+    tiles_per_head = len(batch.table) * tile.per_block
+    claims = batch.table.new_zeros(1 + tiles_per_head * kv.heads) if core.is_counted else batch.table
     bias, units = (None if one is None else tiles(one, [1, 1, BLOCK_TOKENS], swizzle=0) for one in (kv.bias, kv.units))
     _attend[(multiprocessors(q.device),)](
         tiles(q, half_tile), *page_tiles(kv), bias, units, kv.block_table,
         batch.table if core.blocks is None else core.blocks, entries, tiles(part_out, half_tile), part_lse, out, totals,
-        batch.table, scale, len(batch.table) * tile.per_block, core.total, core.tail, parts, capacity, len(q),
+        claims, batch.table, scale, tiles_per_head, core.total, core.tail, parts, capacity, len(q),
         kv.heads, group, tile.heads, core.is_biased, core.is_counted, unions is not None, stages,
         num_warps=4, enable_fp_fusion=True,
     )  # fmt: skip

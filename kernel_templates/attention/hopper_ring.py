@@ -37,6 +37,14 @@ def _claim(ring: Ring, step: gl.tensor, BYTES: gl.constexpr) -> tuple[gl.tensor,
 
 
 @gluon.jit
+def close(ring: Ring, step: gl.tensor) -> None:
+    """A last step, which brings nothing."""
+    STAGES: gl.constexpr = ring.key_pages.shape[0]
+    mbarrier.wait(ring.freed.index(step % STAGES), (step // STAGES & 1) ^ 1)
+    mbarrier.arrive(ring.filled.index(step % STAGES))
+
+
+@gluon.jit
 def await_step(ring: Ring, step: gl.tensor) -> gl.tensor:
     """Waits until this step's buffers are filled, and returns their index."""
     STAGES: gl.constexpr = ring.key_pages.shape[0]

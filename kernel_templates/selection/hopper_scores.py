@@ -15,8 +15,6 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 from nosa_tune.kernel_templates.cache.address import BLOCK, PER_BLOCK, STRIDE
 from nosa_tune.kernel_templates.cache.batch import load_query_block
 from nosa_tune.kernel_templates.hopper import (
-    as_floats,
-    integer_operand,
     load_tile,
     mma_layout,
     new_barriers,
@@ -24,6 +22,7 @@ from nosa_tune.kernel_templates.hopper import (
     page_layout,
     retire,
     start_products,
+    thread_sums,
 )
 from nosa_tune.utils.fingerprint import settle_cache_keys
 
@@ -108,15 +107,12 @@ def _absorb(state: gl.tuple, products: gl.tensor, tile: gl.tensor, seen: gl.tens
 
 @gluon.jit
 def _sum_columns(products: gl.tensor, scale: float, shift: gl.tensor) -> gl.tensor:
-    """The weights, summed within each thread: [ROWS, 4]."""
-    return gl.sum(gl.sum(gl.exp2(products * scale - shift[:, None]).reshape(ROWS, 8, 4, 2), 3), 1)
+    return thread_sums(gl.exp2(products * scale - shift[:, None]))
 
 
 @gluon.jit
-def _sum_rows(products: gl.tensor, units: gl.tensor, scale: float, shift: gl.tensor) -> gl.tensor:
-    """The same along the other axis: [4, 8, COLUMNS]. Products in INT8 have `units` for their columns."""
-    if units is not None:
-        products = as_floats(products) * units[None, :]
+def _sum_rows(products: gl.tensor, scale: float, shift: gl.tensor) -> gl.tensor:
+    """The weights of each thread's two rows, summed: [4, 8, COLUMNS]."""
     return gl.sum(gl.exp2(products * scale - shift[:, None]).reshape(4, 2, 8, COLUMNS), 1)
 
 
@@ -152,7 +148,7 @@ def _normalise(
 
 @gluon.jit
 def _score(
-    queries: gl.tuple, stream: Stream, lse: gl.tuple, scales: gl.tuple, all_units: gl.tensor,
+    queries: gl.tuple, stream: Stream, lse: gl.tuple, scale: float,
     scores: gl.tensor, width: int, tokens: gl.tensor, blocks: gl.tensor, TOKENS: gl.constexpr,
 ) -> None:  # fmt: skip
     """The second pass, into the first `tokens` rows and `blocks` columns of `scores`, whose rows are `width` apart."""
@@ -162,12 +158,11 @@ def _score(
     scores += token * width + nth
     carried, products = gl.zeros([TOKENS, BLOCKS], gl.float32, POOLED), _products(queries[0], stream, stream.turn)
     for step in range(stream.turn, stream.end):
-        units = None if all_units is None else gl.load(all_units + _tile_at(stream, step) * COLUMNS)
         pending = _start(queries[1], stream, step)
-        products, sums = _finish(pending, _sum_rows(products, units, scales[0], lse[0]), stream, step)
+        products, sums = _finish(pending, _sum_rows(products, scale, lse[0]), stream, step)
         _request(stream, step + stream.buffers.shape[0])
         pending = _start(queries[0], stream, step + 1)
-        sums += _sum_rows(products, units, scales[1], lse[1])
+        sums += _sum_rows(products, scale, lse[1])
         summed = gl.sum(sums.reshape(TOKENS, 32 // TOKENS, COLUMNS), 1)
 
         even, odd = gl.split(summed.reshape(TOKENS, 2, 2, BLOCKS).permute(0, 3, 1, 2))
@@ -183,18 +178,16 @@ def _score(
 
 @gluon.jit(do_not_specialize=["budget_total", "budget_local"])
 def hopper_scores(
-    q: gl.tensor, windows: tma.tensor_descriptor, units: gl.tensor, known_lse: gl.tensor, scores: gl.tensor,
+    q: gl.tensor, windows: tma.tensor_descriptor, known_lse: gl.tensor, scores: gl.tensor,
     table: gl.tensor, scale: float, width: int, budget_total: int, budget_local: int,
     KV_HEADS: gl.constexpr, GROUP: gl.constexpr, TOKENS: gl.constexpr, HEADS: gl.constexpr, STAGES: gl.constexpr,
 ) -> None:  # fmt: skip
     """One program: TOKENS tokens of one KV head. `windows` is [4, blocks, KV_HEADS * head_dim], and scale positive.
 
-    With `known_lse` it skips the first pass. The windows may then be in INT8, with `units` [KV_HEADS, windows],
-    whose rows have a tile to spare.
+    With `known_lse` it skips the first pass.
     """
     DIM: gl.constexpr = windows.block_shape[2]
-    BITS: gl.constexpr = windows.dtype.primitive_bitwidth
-    OPERAND: gl.constexpr = operand_layout(COLUMNS, BITS)
+    OPERAND: gl.constexpr = operand_layout(COLUMNS, 16)
     tile, head = gl.num_programs(0) - 1 - gl.program_id(0), gl.program_id(1)
     first_row, position, count, first_entry = load_query_block(table, tile // (BLOCK // TOKENS))
     own, skipped = position // BLOCK, tile % (BLOCK // TOKENS) * TOKENS
@@ -207,17 +200,11 @@ def hopper_scores(
         token, member = _token_and_head(half, HEADS, OPERAND)
         rows = (first + gl.minimum(token, tokens - 1) * KV_HEADS) * GROUP + gl.minimum(member, GROUP - 1)
         queries += (gl.load(q + rows[:, None] * DIM + gl.arange(0, DIM, gl.SliceLayout(0, OPERAND))[None, :]),)
-    scales = scale, scale
-    if units is not None:
-        halves = integer_operand(queries[0], COLUMNS), integer_operand(queries[1], COLUMNS)
-        queries, scales = (halves[0][0], halves[1][0]), (scale * halves[0][1], scale * halves[1][1])
-        column = gl.arange(0, COLUMNS, gl.SliceLayout(0, mma_layout(COLUMNS)))
-        units += (head * (windows.shape[1] + BLOCKS) + first_entry + column % BLOCKS) * PER_BLOCK + column // BLOCKS
     token, member = _token_and_head(0, HEADS, mma_layout(COLUMNS))
     seen = (position + skipped + gl.minimum(token, tokens - 1) + 1) // STRIDE - 1
 
     filled = new_barriers(STAGES, 1)
-    buffers = gl.allocate_shared_memory(windows.dtype, [STAGES, COLUMNS, DIM], page_layout(DIM, BITS))
+    buffers = gl.allocate_shared_memory(windows.dtype, [STAGES, COLUMNS, DIM], page_layout())
     tiles, start, careful = own // BLOCKS + 1, 0, gl.minimum(own // BLOCKS + 1, MASKED_TILES)
     while careful > 0:  # once, unless an early window's logit is far above all the latest ones
         turn = start + tiles if known_lse is None else start
@@ -232,7 +219,7 @@ def hopper_scores(
             overflowed = careful < 0
         # Padding then adds nothing to the sum over heads.
         lse = gl.where(member < GROUP, first_lse, float("inf")), gl.where(member + 2 < GROUP, second_lse, float("inf"))
-        _score(queries, stream, lse, scales, units, scores + first * width, KV_HEADS * width, tokens, blocks, TOKENS)
+        _score(queries, stream, lse, scale, scores + first * width, KV_HEADS * width, tokens, blocks, TOKENS)
         start, careful = stream.end, gl.where(overflowed & (careful < tiles), tiles, 0)
     retire(filled)
 

@@ -15,7 +15,6 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from nosa_tune.kernel_templates.cache.address import BLOCK
 from nosa_tune.kernel_templates.cache.batch import Batch
-from nosa_tune.kernel_templates.cache.rounding import as_integers
 from nosa_tune.kernel_templates.cache.view import BLOCK_TOKENS, STRIDE_TOKENS, WINDOWS_PER_BLOCK, logit_scale
 from nosa_tune.kernel_templates.examples import ATTENTION_SHAPE, attention_inputs
 from nosa_tune.kernel_templates.selection.block_scores import (
@@ -33,7 +32,7 @@ from nosa_tune.utils.gpu import Gpu
 
 @dataclass(frozen=True)
 class QueryScoresConfig(Config):
-    kernel: Literal["triton", "gluon", "gluon_int8"] = "triton"  # a kernel for each pass, or one for both
+    kernel: Literal["triton", "gluon"] = "triton"  # a kernel for each pass, or one for both
     rows: Literal[64, 128, 256] = 128
     windows: Literal[32, 64, 128] = 64
     stages: Literal[2, 3, 4] = 3
@@ -41,9 +40,7 @@ class QueryScoresConfig(Config):
     second_stages: Literal[2, 3, 4] = 2
 
     def flaw(self, workload: Workload, gpu: Gpu) -> str | None:
-        if self.kernel == "gluon_int8" and not (workload.attention_bits == 8 and workload.coarse):
-            return "INT8 is for the second pass over rounded heads"
-        if self.kernel != "triton":
+        if self.kernel == "gluon":
             if self != QueryScoresConfig(kernel=self.kernel, stages=self.stages):
                 return "the Gluon kernel has one shape"
             return gluon_flaw(gpu) if 3 <= workload.group <= 32 else "the group size does not suit its order of rows"
@@ -95,30 +92,6 @@ def normaliser(
     tl.store(lse + rows, top + tl.log2(total), real)
 
 
-@triton.jit(do_not_specialize=["count", "width"])
-def _narrow(
-    windows: tl.tensor, integers: tl.tensor, units: tl.tensor, count: int, width: int,
-    DIM: tl.constexpr, ROWS: tl.constexpr,
-) -> None:  # fmt: skip
-    """One program: ROWS windows of one KV head."""
-    window, head = tl.minimum(tl.program_id(0) * ROWS + tl.arange(0, ROWS), count - 1)[:, None], tl.program_id(1)
-    at = (window.to(tl.int64) * tl.num_programs(1) + head) * DIM + tl.arange(0, DIM)[None, :]
-    narrow, unit = as_integers(tl.load(windows + at))
-    tl.store(integers + at, narrow)
-    tl.store(units + head * width + window, unit)
-
-
-def narrowed(windows: Tensor, spare: int) -> tuple[Tensor, Tensor]:
-    """Rounded windows in INT8, and their units [kv_heads, windows + spare]."""
-    (count, heads, dim), rows = windows.shape, 16
-    integers = torch.empty_like(windows, dtype=torch.int8)
-    units = windows.new_empty(heads, count + spare, dtype=torch.float32)
-    _narrow[triton.cdiv(count, rows), heads](
-        windows, integers, units, count, count + spare, dim, rows, enable_fp_fusion=True
-    )
-    return integers, units
-
-
 class QueryScores(Template):
     """Takes `KVView.gathered_windows`, and returns [tokens, kv_heads, blocks] in float32. The scale must be positive.
 
@@ -150,13 +123,12 @@ class QueryScores(Template):
                 q, windows, batch, budget, lse, scale, config.second_blocks, num_stages=config.second_stages
             )
         from nosa_tune.kernel_templates.hopper import tiles
-        from nosa_tune.kernel_templates.selection.hopper_scores import BLOCKS, COLUMNS, hopper_scores
+        from nosa_tune.kernel_templates.selection.hopper_scores import BLOCKS, hopper_scores
 
         scores = q.new_empty(scores_shape(heads, batch), dtype=torch.float32)
-        windows, units = narrowed(windows, COLUMNS.value) if config.kernel == "gluon_int8" else (windows, None)
         by_place_in_block = windows.flatten(1).unflatten(0, (-1, WINDOWS_PER_BLOCK)).transpose(0, 1)
         hopper_scores[grid](
-            q, tiles(by_place_in_block, [WINDOWS_PER_BLOCK, BLOCKS.value, dim]), units, lse, scores, batch.table,
+            q, tiles(by_place_in_block, [WINDOWS_PER_BLOCK, BLOCKS.value, dim]), lse, scores, batch.table,
             scale, scores.shape[2], budget.total, budget.local, heads, group, *tile, config.stages,
             enable_fp_fusion=True, maxnreg=168,  # three programs to a multiprocessor
         )  # fmt: skip
@@ -169,7 +141,7 @@ class QueryScores(Template):
 
     def starting_points(self) -> list[Config]:
         gluon = QueryScoresConfig(kernel="gluon")
-        return [QueryScoresConfig(), gluon, gluon.but(stages=4), gluon.but(kernel="gluon_int8", stages=4)]
+        return [QueryScoresConfig(), gluon, gluon.but(stages=4)]
 
     def example(self, workload: Workload, device: torch.device) -> Arguments:
         q, kv, batch = attention_inputs(workload, device)

@@ -14,14 +14,13 @@ from nosa_tune.kernel_templates.cache.rounding import as_integers, integers_and_
 from nosa_tune.search.plans.layers import logits_error
 from tests.engine.test_generate import FULL, decode, prefilled, without_graphs
 from tests.support import oracle
-from tests.support.kernels import DEVICE, FAST, GPU, MIXED, ON_GPU, check_against_oracle, random_inputs
+from tests.support.kernels import DEVICE, FAST, MIXED, ON_GPU, check_against_oracle, random_inputs
 from tests.support.models import prompt, tiny
 
 # A last bit can round a channel the other way, so two runs agree less closely than they do in 16 bits.
 CLOSE = 0.02 if ON_GPU else 1e-3
-IN_INT8 = {"query_scores": {"kernel": "gluon_int8", "stages": 4}} if GPU.arch == 90 else {}
 ALGORITHMS = {
-    "block_tail": FAST | IN_INT8,
+    "block_tail": FAST,
     "mixed": MIXED,
     "token_tail": {"sparse_schedule": {"attention": "token_tail"}},
     "per_token": {"sparse_schedule": {"attention": "per_token"}},

@@ -102,7 +102,7 @@ def test_coarse_normalisers_take_the_gluon_kernels_first_pass_away(compiler):
 
 @pytest.mark.parametrize(
     ("name", "arch", "nth"),
-    [("core", 80, 0), ("core", 90, 1), ("core", 100, 0), ("query_scores", 90, 3), ("step_attention", 90, 0)],
+    [("core", 80, 0), ("core", 90, 1), ("core", 100, 0), ("step_attention", 90, 0)],
 )
 def test_products_of_8_bit_heads_are_in_int8(compiler, name, arch, nth):
     config, work = TEMPLATES[name].starting_points()[nth], replace(NOSA, attention_bits=8, coarse=True)
