@@ -7,7 +7,7 @@ import os
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import cached_property
 from importlib import import_module
 from pathlib import Path
 from types import ModuleType
@@ -106,7 +106,7 @@ def with_grid(kernel: Any, grid: Any) -> Callable[..., Any]:
     """`kernel[grid]`. An autotuner launches its kernel without this, so only plain launches are seen here."""
     if (known := launchers.get(id(kernel))) is None:
         known = launchers[id(kernel)] = kernel, slow_path("plain.launcher", "launcher_of")(kernel)
-    return partial(known[1].launch, grid) if known[1] else replaced["__getitem__"](kernel, grid)
+    return known[1].on(grid) if known[1] else replaced["__getitem__"](kernel, grid)
 
 
 def run(tuner: Any, *args: Any, **kwargs: Any) -> Any:

@@ -5,6 +5,7 @@ import math
 import os
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, fields
+from functools import partial
 from typing import Any
 
 import torch
@@ -61,19 +62,26 @@ class Launcher:
         knows_the_options = not (torch.version.hip or torch.version.xpu)
         self._needs_names = not knows_the_options or any(one.name in self.parameters for one in fields(CUDAOptions))
 
-    def launch(self, grid: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if self.rules:
-            kwargs = self._ruled(self.rules, args, kwargs)
+    def on(self, grid: Any) -> Callable[..., Any]:
+        """`kernel[grid]`. A function with `**kwargs` copies them, so most launches go straight to `_bind`."""
+        if self.rules or self._needs_names or self.kernel.pre_run_hooks:
+            return partial(self._launch_by_name, grid)
+        return partial(self._bind, self._launch, grid)
+
+    def _launch_by_name(self, grid: Any, /, *args: Any, **kwargs: Any) -> Any:
+        kwargs = self._ruled(self.rules, args, kwargs)
+        if self._needs_names or self.kernel.pre_run_hooks:
+            return self._bind(lambda grid, key, *_: self._launch(grid, key, args, kwargs), grid, *args, **kwargs)
+        return self._bind(self._launch, grid, *args, **kwargs)
+
+    def _launch(self, grid: Any, key: Hashable, args: tuple[Any, ...], kwargs: Keywords) -> Any:
         try:
-            key, values, settings = self._bind(grid, *args, **kwargs)
             entry = self.entries.get(key)
-        except TypeError:  # such as a missing argument, which Triton will name
+        except TypeError:  # a constant that cannot be hashed
             return self.kernel.run(*args, grid=grid, warmup=False, **kwargs)
         if entry is None or (entry.watch and entry.watch.is_due()):
             entry = self.entries[key] = patch.slow_path("plain.choosing", "entry_for")(self, entry, grid, args, kwargs)
         entry.row.calls += 1
-        if not (self._needs_names or self.kernel.pre_run_hooks):
-            args, kwargs = values, settings  # which spares Triton the matching of names that we have just done
         if changes := entry.changes:
             if self.following:
                 changes = self._ruled(self.following, args, kwargs | changes)
@@ -102,8 +110,8 @@ class Launcher:
                 named[name] = kwargs[name] = rule(named)
         return kwargs
 
-    def _binder(self, *, by_divisors: bool) -> Callable[..., tuple[Hashable, tuple[Any, ...], Keywords]]:
-        """A function that gives a launch's key, its arguments in order, and its options.
+    def _binder(self, *, by_divisors: bool) -> Callable[..., Any]:
+        """A function that hands another a launch's grid, its key, its arguments in order, and its options.
 
         It is generated, as Triton's own is, since a loop over the arguments would take several times as long.
         An integer counts by its power of two. If constants move, it also counts by the tiles that divide it.
@@ -116,8 +124,10 @@ class Launcher:
         taken = "".join(name + f"=_defaults[{name!r}]" * (name in defaults) + ", " for name in self.parameters)
         scope: Keywords = {"_Tensor": Tensor, "_int": int, "_kind": kind_of, "_grid": grid_bucket, "_tiles": TILES}
         scope["_defaults"] = defaults
-        key, values = f"({parts}_grid(_launch), *_options.items())", "".join(name + ", " for name in self.parameters)
-        return eval(f"lambda _launch, /, {taken}**_options: ({key}, ({values}), _options)", scope)
+        key, values = f"({parts}_grid(_sizes), *_options.items())", "".join(name + ", " for name in self.parameters)
+        bind = eval(f"lambda _then, _sizes, /, {taken}**_options: _then(_sizes, {key}, ({values}), _options)", scope)
+        bind.__qualname__ = self.kernel.fn.__name__  # for the error of a missing argument
+        return bind
 
 
 def kind_of(value: Any) -> Any:
