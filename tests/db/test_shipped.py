@@ -72,3 +72,10 @@ def test_every_winner_for_an_h100_is_for_todays_code_on_the_oldest_triton():
         return winner.fingerprint == tunables()[winner.template].fingerprint and "3.6.0" in winner.tritons
 
     assert {one.template for one in shipped().winners if one.gpu == H100.name and not is_fresh(one)} == set()
+
+
+@pytest.mark.parametrize("length", [32768, 131072])
+def test_adaptive_has_exact_plans_for_llama(length):
+    shape, budget = Source("llama-8b").describe(None, open_weights=False)
+    plan = Dispatcher.open(H100).plan(shape.workload(torch.bfloat16, budget, 1, length), METHODS["adaptive"], False)
+    assert (plan.source, plan.choices["listed_core"].config.kernel) == ("shipped", "gluon")
