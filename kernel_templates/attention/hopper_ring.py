@@ -27,11 +27,18 @@ def in_8_bits(keys: gl.dtype) -> bool:
 
 
 @gluon.jit
-def _claim(ring: Ring, step: gl.tensor, BYTES: gl.constexpr) -> tuple[gl.tensor, gl.shared_memory_descriptor]:
-    """Waits until both warpgroups are done with the buffers that this step reuses. Returns their index and barrier."""
+def _await_freed(ring: Ring, step: gl.tensor) -> gl.tensor:
+    """Waits until both warpgroups are done with the buffers that this step reuses, and returns their index."""
     STAGES: gl.constexpr = ring.key_pages.shape[0]
     stage = step % STAGES
     mbarrier.wait(ring.freed.index(stage), (step // STAGES & 1) ^ 1)
+    return stage
+
+
+@gluon.jit
+def _claim(ring: Ring, step: gl.tensor, BYTES: gl.constexpr) -> tuple[gl.tensor, gl.shared_memory_descriptor]:
+    """This step's buffers, for so many bytes: their index and their barrier."""
+    stage = _await_freed(ring, step)
     mbarrier.expect(ring.filled.index(stage), BYTES)
     return stage, ring.filled.index(stage)
 
@@ -39,9 +46,7 @@ def _claim(ring: Ring, step: gl.tensor, BYTES: gl.constexpr) -> tuple[gl.tensor,
 @gluon.jit
 def close(ring: Ring, step: gl.tensor) -> None:
     """A last step, which brings nothing."""
-    STAGES: gl.constexpr = ring.key_pages.shape[0]
-    mbarrier.wait(ring.freed.index(step % STAGES), (step // STAGES & 1) ^ 1)
-    mbarrier.arrive(ring.filled.index(step % STAGES))
+    mbarrier.arrive(ring.filled.index(_await_freed(ring, step)))
 
 
 @gluon.jit
