@@ -55,5 +55,5 @@ class Process:
     def _covariance(self, rows: slice, others: slice, reach: float) -> Array:
         gaps = abs(self._features[rows, None] - self._features[None, others])
         distance, trend = np.sqrt(3 * (gaps**2).sum(2)) / reach, self._features[rows] @ self._features[others].T
-        apart = np.exp(-gaps).sum(2) / max(gaps.shape[2], 1)
+        apart = np.exp(-gaps).sum(2) / max(gaps.shape[2], 1) if self._apart else 0
         return 1 + TREND * trend + self._apart * apart + (1 + distance) * np.exp(-distance)
