@@ -20,6 +20,7 @@ import torch
 from nosa_tune.checkpoint.source import PRESETS
 
 LONGEST, CHUNK, STEPS = 131072, 16384, 192
+FP8_SPREAD = 100  # the deviation of the stored weights, which then fill the format's range
 CONFIG = json.loads(PRESETS["nosa-8b"].read_text()) | {"rope_scaling": None, "max_position_embeddings": 2 * LONGEST}
 CLASSES = {"own": "LlamaForCausalLM", "ours": "SparseLlamaForCausalLM"}
 # FlashInfer is not needed, and in one process the weights can be replaced.
@@ -32,8 +33,10 @@ def randomise(model: torch.nn.Module) -> None:
     for name, parameter in model.named_parameters():
         if name.endswith(".A"):
             parameter.data.uniform_(0.5, 1.0)[1::2].neg_()
-        elif parameter.dtype == torch.float8_e4m3fn:  # its scale stays, so it fills the format's range
-            parameter.data.copy_((100 * torch.randn_like(parameter, dtype=torch.bfloat16)).clamp(-448, 448))
+        elif parameter.dtype == torch.float8_e4m3fn:
+            layer: Any = model.get_submodule(name.rpartition(".")[0])
+            parameter.data.copy_((FP8_SPREAD * torch.randn_like(parameter, dtype=torch.bfloat16)).clamp(-448, 448))
+            layer.weight_scale.data.fill_(layer.input_size**-0.5 / FP8_SPREAD)
         elif "scale" in name:
             continue
         elif parameter.ndim == 1:
