@@ -11,7 +11,8 @@ from nosa_tune.db.records import Json
 from nosa_tune.errors import InputError
 from nosa_tune.search.autotune.call import Call
 from nosa_tune.search.autotune.naming import DTYPES, as_label, plain
-from nosa_tune.search.autotune.plain.launcher import Keywords, Launcher, grid_bucket, kind_of
+from nosa_tune.search.autotune.plain.keys import grid_bucket, kind_of
+from nosa_tune.search.autotune.plain.launcher import Keywords, Launcher
 from nosa_tune.search.autotune.spaces import changed
 from nosa_tune.utils.fingerprint import digest
 from nosa_tune.utils.space import Space

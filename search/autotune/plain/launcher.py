@@ -1,7 +1,6 @@
 """Every plain launch comes through here, so a known key must cost next to nothing."""
 
 import inspect
-import math
 import os
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, fields
@@ -9,7 +8,6 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
 from triton.backends.nvidia.compiler import CUDAOptions
 from triton.compiler import CompilationError
 from triton.runtime import Heuristics, JITFunction
@@ -17,13 +15,12 @@ from triton.runtime.errors import OutOfResources, PTXASError
 from triton.runtime.interpreter import InterpretedFunction
 
 from nosa_tune.search.autotune import options, patch
+from nosa_tune.search.autotune.plain.keys import binder
 from nosa_tune.search.autotune.spaces import LAUNCH_OPTIONS, declared_for
 from nosa_tune.search.autotune.summary import Row
 from nosa_tune.search.core.workers.fork_server import IN_A_WORKER
 
 Keywords = dict[str, Any]
-# For an integer's last byte, the largest tile that divides it. Each is scaled past any bit length.
-TILES = tuple(128 * math.gcd(byte, 256) for byte in range(256))
 
 
 @dataclass(slots=True)
@@ -55,9 +52,9 @@ class Launcher:
         self.following = [(name, rule) for name, rule in rules if moved and name not in (*moved, *LAUNCH_OPTIONS)]
         self.moved, self._places = moved, {name: place for place, name in enumerate(kernel.arg_names) if moved}
         self.parameters = inspect.signature(kernel.fn).parameters
-        self.exact = [name for name, one in self.parameters.items() if "constexpr" in str(one.annotation)]
-        self.exact += [*moved, *(self.declared.needs if self.declared else ())]
-        self._bind = self._binder(by_divisors=bool(moved))
+        exact = [name for name, one in self.parameters.items() if "constexpr" in str(one.annotation)]
+        exact += [*moved, *(self.declared.needs if self.declared else ())]
+        self._bind = binder(kernel.fn, exact, by_divisors=bool(moved))
         # An argument that is named like an option also sets it, but only if it goes by name.
         knows_the_options = not (torch.version.hip or torch.version.xpu)
         self._needs_names = not knows_the_options or any(one.name in self.parameters for one in fields(CUDAOptions))
@@ -109,43 +106,3 @@ class Launcher:
             for name, rule in rules:
                 named[name] = kwargs[name] = rule(named)
         return kwargs
-
-    def _binder(self, *, by_divisors: bool) -> Callable[..., Any]:
-        """A function that hands another a launch's grid, its key, its arguments in order, and its options.
-
-        It is generated, as Triton's own is, since a loop over the arguments would take several times as long.
-        An integer counts by its power of two. If constants move, it also counts by the tiles that divide it.
-        """
-        size = "({0} - 1).bit_length()" + " + _tiles[{0} & 255]" * by_divisors
-        other = "None if {0} is None else _kind({0})"
-        part = f"({{0}}.dtype if {{0}}.__class__ is _Tensor else {size} if {{0}}.__class__ is _int else {other})"
-        parts = "".join((name if name in self.exact else part.format(name)) + ", " for name in self.parameters)
-        defaults = {name: one.default for name, one in self.parameters.items() if one.default is not one.empty}
-        taken = "".join(name + f"=_defaults[{name!r}]" * (name in defaults) + ", " for name in self.parameters)
-        scope: Keywords = {"_Tensor": Tensor, "_int": int, "_kind": kind_of, "_grid": grid_bucket, "_tiles": TILES}
-        scope["_defaults"] = defaults
-        key, values = f"({parts}_grid(_sizes), *_options.items())", "".join(name + ", " for name in self.parameters)
-        bind = eval(f"lambda _then, _sizes, /, {taken}**_options: _then(_sizes, {key}, ({values}), _options)", scope)
-        bind.__qualname__ = self.kernel.fn.__name__  # for the error of a missing argument
-        return bind
-
-
-def kind_of(value: Any) -> Any:
-    """What a key holds of an argument that is not compiled in."""
-    if value is None or type(value) in (float, bool):
-        return type(value)
-    if isinstance(value, int):
-        return (value - 1).bit_length()
-    if isinstance(value, tuple):
-        return tuple(map(kind_of, value))
-    if hasattr(value, "block_shape"):  # a tensor descriptor
-        return value.base.dtype, *value.block_shape, *map(kind_of, value.shape)
-    return getattr(value, "dtype", type(value))
-
-
-def grid_bucket(grid: Any) -> int:
-    """A function's sizes come from the arguments."""
-    programs = 1
-    for size in () if callable(grid) else grid:
-        programs *= size
-    return (int(programs) - 1).bit_length()

@@ -173,6 +173,25 @@ def test_arguments_by_name_reach_their_places_and_an_option_keeps_its_name():
     assert (out[0], seen[-1]["num_warps"]) == (2, 2)
 
 
+def test_options_reach_triton_as_written_and_tell_keys_apart(plain):
+    @triton.jit
+    def fill(out):
+        tl.store(out, 1.0)
+
+    plain(tune=False)
+    run, seen, out = fill.run, [], torch.zeros(1, device=DEVICE)
+    fill.run = lambda *args, grid, warmup, **kwargs: (
+        seen.append(kwargs) or run(*args, grid=grid, warmup=False, **kwargs)
+    )
+    written = [{}, {"num_warps": 2}, {"num_stages": 2}, {"num_warps": 2, "num_stages": 1, "enable_fp_fusion": False}]
+    for given in 2 * written:
+        fill[(1,)](out, **given)
+    assert seen == 2 * written
+    assert [row.calls for row in summary.rows] == [2, 2, 2, 2]
+    with pytest.raises(TypeError, match="positional"):
+        fill[(1,)](out, 2)
+
+
 def test_tritons_own_errors_and_autotuned_kernels_are_left_alone():
     with pytest.raises(TypeError, match="missing"):
         tripling()[(1,)](torch.ones(8, device=DEVICE))
