@@ -79,3 +79,13 @@ def test_adaptive_has_exact_plans_for_llama(length):
     shape, budget = Source("llama-8b").describe(None, open_weights=False)
     plan = Dispatcher.open(H100).plan(shape.workload(torch.bfloat16, budget, 1, length), METHODS["adaptive"], False)
     assert (plan.source, plan.choices["listed_core"].config.kernel) == ("shipped", "gluon")
+
+
+@pytest.mark.parametrize("length", [32768, 131072])
+@pytest.mark.parametrize(
+    "source", [Source("minicpm-8b"), Source("nosa-8b", quantization="fp8", attention_bits=8)], ids=["minicpm", "8 bits"]
+)
+def test_the_coarse_rules_have_exact_plans(source, length):
+    shape, budget = source.describe(None, open_weights=False)
+    plan = Dispatcher.open(H100).plan(shape.workload(torch.bfloat16, budget, 4, length), METHODS["sparse"], False)
+    assert (plan.source, plan.workload.coarse) == ("shipped", True)
