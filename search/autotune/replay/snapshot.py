@@ -138,9 +138,10 @@ def _copying() -> Iterator[None]:
 
 def _write(contents: list[Tensor], file: IO[bytes]) -> None:
     try:
+        staged = torch.empty(CHUNK, dtype=torch.uint8, device="cpu")  # once, since new memory faults page by page
         for region in contents:
             for chunk in region.split(CHUNK):
-                file.write(chunk.cpu().numpy().data)
+                file.write(staged[: len(chunk)].copy_(chunk).numpy().data)
         file.flush()
     finally:
         fcntl.flock(file, fcntl.LOCK_UN)
