@@ -87,9 +87,9 @@ def test_the_first_releases_baseline_still_names_todays_cases():
     assert len(saved & {case.name for cases in cases_of_each_row(H100) for case in cases}) >= 28
 
 
-@pytest.mark.parametrize("gpu", [H100, H200], ids=["H100", "H200"])
-def test_each_cards_baseline_has_just_the_cases_of_its_shipped_plans(gpu, monkeypatch):
-    monkeypatch.setattr(triton, "__version__", "3.6.0")
+@pytest.mark.parametrize(("gpu", "version"), [(H100, "3.6.0"), (H100, "3.9.0"), (H200, "3.6.0")], ids=str)
+def test_each_cards_baseline_has_just_the_cases_of_its_shipped_plans(gpu, version, monkeypatch):
+    monkeypatch.setattr(triton, "__version__", version)
     saved = Baseline.read(Path(__file__).parents[1] / "benchmarks/baselines", gpu.name).microseconds
     assert saved.keys() == {case.name for cases in cases_of_each_row(gpu) for case in cases}
 
