@@ -12,6 +12,8 @@ from nosa_tune.db.store import Store
 from tests.support import released
 
 TOKENS = json.loads((released.FOLDER / "caches/tokens.json").read_text())
+FORMAT_2 = json.loads((released.FOLDER / "caches-2/tokens.json").read_text())
+DATABASES = {"tuned.sql": "export.json", "tuned-0002.sql": "export-0002.json", "tuned-0003.sql": "export-0003.json"}
 pytestmark = pytest.mark.usefixtures("references")
 
 
@@ -33,7 +35,20 @@ def test_a_saved_cache_continues_with_the_same_tokens(tmp_path, method, offload)
         assert model.generate(want["more"], cache=model.load_cache(path), max_new_tokens=8) == want["then"]
 
 
-@pytest.mark.parametrize(("dump", "export"), [("tuned.sql", "export.json"), ("tuned-0002.sql", "export-0002.json")])
+@pytest.mark.parametrize("name", FORMAT_2)
+def test_a_saved_cache_of_format_2_continues_with_the_same_tokens(tmp_path, name):
+    want = FORMAT_2[name]
+    path = released.FOLDER / f"caches-2/{name}.cache"
+    model = nosa_tune.load(released.checkpoint(tmp_path), **want["options"], **released.OPTIONS)
+    assert model.load_cache(path).lengths == want["lengths"]
+    assert model.generate(cache=model.load_cache(path), max_new_tokens=8) == want["continues"]
+
+    answers = model.generate(want["more"], cache=model.load_cache(path), max_new_tokens=8)
+    compared = 1 if name == "infinigen" else 8  # its later steps follow eigenvectors that differ between processors
+    assert [answer[:compared] for answer in answers] == [answer[:compared] for answer in want["then"]]
+
+
+@pytest.mark.parametrize(("dump", "export"), DATABASES.items())
 def test_a_database_is_read_as_it_is_and_migrated_whole(db, dump, export):
     exported = exchange.read(released.FOLDER / export)
     with closing(sqlite3.connect(db)) as connection:

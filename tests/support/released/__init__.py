@@ -6,6 +6,8 @@
 | `export.json`, `bench.json`, the baseline | JSON 1 | `db9a795` |
 | `tuned-0002.sql`, `export-0002.json` | database 0002, with an autotuned kernel | `e318d7a` |
 | `caches/` | saved caches 1, and the tokens that each continued with | `e318d7a` |
+| `tuned-0003.sql`, `export-0003.json` | database 0003, with a plan and the winners of `program/` | `81ba221` |
+| `caches-2/` | saved caches 2, with each one's options and tokens | `81ba221` |
 """
 
 import json
