@@ -1,7 +1,7 @@
 """The JSON files that nosa-tune writes and reads: exports, benchmark results and baselines."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
@@ -15,7 +15,13 @@ from nosa_tune.utils.drafts import write_file
 Document = TypeVar("Document")
 
 
-def read_document(path: Path, kind: type[Document], what: str, newest_format: int) -> Document:
+def read_document(
+    path: Path,
+    kind: type[Document],
+    what: str,
+    newest_format: int,
+    upgrade: Callable[[dict[str, Any]], dict[str, Any]] = dict,
+) -> Document:
     """The file as a `kind`, whose annotations say what is valid. Any fault becomes an error that names the file."""
     try:
         document = json.loads(path.read_bytes())
@@ -23,7 +29,7 @@ def read_document(path: Path, kind: type[Document], what: str, newest_format: in
             raise ValueError("it must be an object whose format is a number")
         if document["format"] > newest_format:
             raise ValueError(f"its format {document['format']} is from a newer nosa-tune")
-        return msgspec.convert(document, kind)
+        return msgspec.convert(upgrade(document), kind)
     except json.JSONDecodeError as error:
         raise InputError(f"cannot read {what} {path}: it is not valid JSON: {error}") from error
     except RecursionError:

@@ -4,13 +4,17 @@ import json
 from dataclasses import asdict, replace
 from functools import cache
 from pathlib import Path
+from typing import TypeVar
 
+from nosa_tune.db import upgrades
 from nosa_tune.db.documents import read_document
-from nosa_tune.db.records import Record, Results, Winner
+from nosa_tune.db.records import Record, Results, TunedPlan, Winner
+from nosa_tune.errors import InputError
 from nosa_tune.utils.drafts import write_file
 
-FORMAT = 1
+FORMAT = 2
 SHIPPED = Path(__file__).parent / "shipped"
+Kind = TypeVar("Kind", bound=Winner | TunedPlan)
 
 
 def dumps(results: Results) -> str:
@@ -26,7 +30,29 @@ def dumps(results: Results) -> str:
 
 
 def read(path: Path) -> Results:
-    return read_document(path, Results, "the export", FORMAT)
+    return read_document(path, Results, "the export", FORMAT, upgrades.document)
+
+
+def update(path: Path, results: Results) -> None:
+    """Adds the results to an export, in place of any older ones with their keys. The file need not exist yet."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error.strerror}") from error
+    held = read(path) if path.exists() and path.stat().st_size else Results((), ())
+    merged = Results(_latest(held.winners, results.winners), _latest(held.plans, results.plans))
+    write_file(path, dumps(merged).encode())
+
+
+def _latest(held: tuple[Kind, ...], incoming: tuple[Kind, ...]) -> tuple[Kind, ...]:
+    by_age = sorted([*held, *incoming], key=lambda record: record.created)
+    return tuple({record.identity: record for record in by_age}.values())
+
+
+def without_local_paths(winner: Winner) -> Winner:
+    """For a winner that is to be shipped."""
+    sources = {file: digest for file, digest in winner.sources.items() if not Path(file).is_absolute()}
+    return replace(winner, sources=sources)
 
 
 @cache

@@ -3,19 +3,9 @@
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from enum import StrEnum
-from typing import TYPE_CHECKING, Annotated, Any
 
-from msgspec import Meta
-
-# These bounds are checked when a record is read, from a file or from the database.
-Text = Annotated[str, Meta(pattern="^[^\ud800-\udfff]*$")]
-Count = Annotated[int, Meta(ge=0, le=2**53)]
-Amount = Annotated[float, Meta(ge=0, le=1e15)]
-Positive = Annotated[float, Meta(ge=1e-9, le=1e15)]
-if TYPE_CHECKING:
-    Json = dict[str, Any]
-else:
-    Json = dict[Text, bool | int | Annotated[float, Meta(ge=-1e300, le=1e300)] | Text | None]
+from nosa_tune.db.evidence import Evidence, Observation
+from nosa_tune.db.values import Amount, Choices, Count, Json, Positive, Text
 
 
 class Status(StrEnum):
@@ -28,6 +18,7 @@ class Status(StrEnum):
     CRASH = "crash"
     TIMEOUT = "timeout"
     WRONG = "wrong result"
+    MAY_RACE = "may race"  # its threads could touch one element in either order
     DISAGREES = "disagrees"  # with the other configs, where there is no reference
 
 
@@ -52,7 +43,8 @@ class Measurement(Record):
     detail: Text = ""
     times_us: list[Positive] = field(default_factory=list)
     compiled: Json = field(default_factory=dict)  # its registers, spills and shared memory, and its launches' digest
-    evidence: Json = field(default_factory=dict)  # for each tensor that it wrote, a tag that agreeing configs share
+    observed: Observation = field(default_factory=Observation)
+    time_limit: Amount = 0  # the seconds that it ran out of, if it did
 
     @property
     def identity(self) -> tuple[object, ...]:
@@ -73,9 +65,9 @@ class Winner(Record):
     # The Triton versions on which it has been confirmed, each with a digest of what it launched there, or "".
     confirmed: dict[Text, Text] = field(default_factory=dict)
     compiled: Json = field(default_factory=dict)  # its registers, spills and shared memory
-    # For an autotuned kernel: what its search had to go on, and a digest of each function that it reaches.
-    basis: Json = field(default_factory=dict)
-    sources: dict[Text, Text] = field(default_factory=dict)
+    choices: Choices = field(default_factory=dict)  # the space that it beat; empty if that was not recorded
+    evidence: Evidence | None = None  # for a user's kernel
+    sources: dict[Text, Text] = field(default_factory=dict)  # a digest of each function that such a kernel reaches
 
     @property
     def identity(self) -> tuple[object, ...]:
@@ -103,6 +95,7 @@ class TunedPlan(Record):
     fingerprint: Text  # of the configs that were timed
     time_us: Positive
     default_us: Positive
+    defaults_won: bool = False  # the winners together were slower, so every template runs its default
 
     @property
     def identity(self) -> tuple[object, ...]:

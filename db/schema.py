@@ -7,7 +7,7 @@ from typing import Any
 
 from sqlalchemy import JSON, Boolean, Column, Float, Index, Integer, MetaData, String, Table
 
-REVISION = "0003"
+REVISION = "0004"
 metadata = MetaData()
 
 
@@ -36,19 +36,24 @@ measurements = _table(
     "measurements",
     key={"template": String, "config": JSON, "fingerprint": String, "triton": String},
     values={"status": String, "detail": String, "times_us": JSON},
-    later=[_later("compiled", JSON, "{}"), _later("evidence", JSON, "{}")],
+    later=[_later("compiled", JSON, "{}"), _later("observed", JSON, "{}"), _later("time_limit", Float, "0")],
 )
 winners = _table(
     "winners",
     key={"template": String},
     values={"config": JSON, "time_us": Float, "default_us": Float, "trials": Integer},
     later=[
-        *(_later(name, JSON, "{}") for name in ("confirmed", "compiled", "basis", "sources")),
+        *(_later(name, JSON, "{}") for name in ("confirmed", "compiled", "choices", "sources")),
+        _later("evidence", JSON, "null"),
         _later("magnitude", Float, "0"),
     ],
 )
 plans = _table(
-    "plans", key={"method": String, "offload": Boolean}, values={"model": String, "time_us": Float, "default_us": Float}
+    "plans",
+    key={"method": String, "offload": Boolean},
+    values={"model": String, "time_us": Float, "default_us": Float},
+    later=[_later("defaults_won", Boolean, "0")],
 )
+RETIRED = {"measurements": "evidence", "winners": "basis"}  # columns that only an older database has
 Index("by_magnitude", winners.c.template, winners.c.magnitude)
 Index("by_status", measurements.c.template, measurements.c.status)

@@ -5,6 +5,7 @@ import os
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import asdict
 from functools import partial
 from itertools import groupby
 from pathlib import Path
@@ -12,11 +13,12 @@ from typing import Any
 
 import msgspec
 import platformdirs
-from sqlalchemy import URL, Connection, NullPool, Select, create_engine, inspect, select, text
+from sqlalchemy import JSON, URL, Connection, NullPool, Select, Table, column, create_engine, inspect, select, text
 from sqlalchemy.exc import DBAPIError
 
-from nosa_tune.db import schema
-from nosa_tune.db.records import Json, Measurement, Record, Results, TunedPlan, Winner
+from nosa_tune.db import schema, upgrades
+from nosa_tune.db.records import Measurement, Record, Results, TunedPlan, Winner
+from nosa_tune.db.values import Json
 from nosa_tune.errors import DatabaseError
 
 MIGRATIONS = Path(__file__).parent / "migrations"
@@ -73,7 +75,7 @@ class Store:
         """Adds the records, in place of any with the same key."""
         with self._transaction(write=True) as connection:
             for kind, alike in groupby(records, type):
-                rows = [vars(record) | {"magnitude": schema.magnitude(record.workload)} for record in alike]
+                rows = [asdict(record) | {"magnitude": schema.magnitude(record.workload)} for record in alike]
                 connection.execute(_TABLES[kind].insert().prefix_with("OR REPLACE"), rows)
 
     def measurements(self, **equal: Any) -> list[Measurement]:
@@ -84,13 +86,15 @@ class Store:
 
     def winners_near(self, workload: Json, **equal: Any) -> list[Winner]:
         """A few of about the workload's size, however many there are."""
-        column, size = schema.winners.c.magnitude, schema.magnitude(workload)
+        magnitude = schema.winners.c.magnitude
+        size = schema.magnitude(workload)
 
         def sides(query: Select[Any]) -> list[Select[Any]]:
-            if column.name not in query.selected_columns:
+            if magnitude.name not in query.selected_columns:
                 return [query]
-            below = query.where(column < size).order_by(column.desc())
-            return [below.limit(NEIGHBOURS), query.where(column >= size).order_by(column).limit(NEIGHBOURS)]
+            below = query.where(magnitude < size).order_by(magnitude.desc())
+            above = query.where(magnitude >= size).order_by(magnitude)
+            return [below.limit(NEIGHBOURS), above.limit(NEIGHBOURS)]
 
         return self._select([Winner], equal, sides)[0]
 
@@ -115,13 +119,12 @@ class Store:
                 return found
             for kind, records in zip(kinds, found, strict=True):
                 table = _TABLES[kind]
-                present = set(connection.scalars(text(f"SELECT name FROM pragma_table_info('{table.name}')")))
-                query = select(*(column for column in table.c if column.name in present or not column.server_default))
-                for row in (
-                    row for part in parts(query.filter_by(**equal)) for row in connection.execute(part).mappings()
-                ):
+                query = _readable_columns(connection, table).filter_by(**equal)
+                rows = (row for part in parts(query) for row in connection.execute(part).mappings())
+                for row in rows:
+                    fields = upgrades.BY_TABLE[table.name]({str(name): value for name, value in row.items()})
                     try:
-                        records.append(msgspec.convert({str(name): value for name, value in row.items()}, kind))
+                        records.append(msgspec.convert(fields, kind))
                     except (ValueError, msgspec.ValidationError) as error:
                         faults.append(f"{table.name}: {error}")
         if faults:
@@ -140,6 +143,14 @@ class Store:
             with self._engine.begin() as connection:
                 connection.exec_driver_sql("BEGIN IMMEDIATE" if write else "BEGIN")
                 yield connection
+
+
+def _readable_columns(connection: Connection, table: Table) -> Select[Any]:
+    """Those that this database's format has."""
+    present = set(connection.scalars(text(f"SELECT name FROM pragma_table_info('{table.name}')")))
+    query = select(*(current for current in table.c if current.name in present or not current.server_default))
+    retired = schema.RETIRED.get(table.name, "")
+    return query.add_columns(column(retired, JSON, _selectable=table)) if retired in present else query
 
 
 @contextmanager

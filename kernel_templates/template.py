@@ -75,6 +75,11 @@ class Tunable(ABC):
     def fingerprint(self) -> str:
         """Changes when the code that is timed does, which makes earlier results stale."""
 
+    @cached_property
+    def choices(self) -> dict[str, list[Value]]:
+        """Its space. A winner is stale once this has grown."""
+        return {name: list(values) for name, values in self.config.space().items()}
+
     @abstractmethod
     def rehearsal(self, config: Config, workload: Workload, device: torch.device) -> Rehearsal:
         """A function that launches what the config does, and realistic arguments for it."""

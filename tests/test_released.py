@@ -1,10 +1,14 @@
 """What a release has written opens whole."""
 
 import json
+import os
 import sqlite3
+import subprocess
+import sys
 from contextlib import closing
 
 import pytest
+import triton
 
 import nosa_tune
 from nosa_tune.db import exchange
@@ -61,3 +65,31 @@ def test_a_database_is_read_as_it_is_and_migrated_whole(db, dump, export):
     migrated = Store(db, writable=True)
     assert (exchange.dumps(migrated.results()), migrated.measurements()) == (exchange.dumps(exported), measurements)
     assert nosa_tune.load("tiny", method="dense", device="cpu").plan(64).source == "database"
+
+
+def test_the_last_releases_autotuned_winner_is_used_and_its_plain_ones_are_never_run_unchecked(db, tmp_path):
+    """Its plain winners passed a check that could miss a race or a wrong tile."""
+    with closing(sqlite3.connect(db)) as connection:
+        connection.executescript((released.FOLDER / "tuned-0003.sql").read_text())
+    winners = {winner.template.rpartition(".")[2]: winner for winner in Store(db, writable=False).winners()}
+    assert [winners[name].evidence.needs_new_check for name in ("triple", "row_sum", "negate")] == [False, True, True]
+    assert winners["row_sum"].evidence.budget == 5
+
+    command = [
+        sys.executable,
+        "-B",
+        "-m",
+        "nosa_tune",
+        "run",
+        "--plain",
+        "--spaces",
+        "spaces.py",
+        "--no-tune",
+        "main.py",
+    ]
+    environment = os.environ | {"TRITON_INTERPRET": "1"}
+    done = subprocess.run(command, cwd=released.FOLDER / "program", env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    is_its_triton = triton.__version__ == winners["triple"].triton
+    assert f"{int(is_its_triton)} from the database" in done.stderr
+    assert "TILE=256" not in done.stderr

@@ -14,6 +14,7 @@ import triton
 import triton.language as tl
 
 from nosa_tune.search.autotune import options, patch
+from nosa_tune.search.autotune.autotuned.state import key_of
 from nosa_tune.search.autotune.decorator import autotune
 
 ROUNDS, LAUNCHES = 41, 500
@@ -33,9 +34,9 @@ def main() -> None:
     launches: dict[str, Callable[[], object]] = {}
     for name, decorator in (("triton.autotune", triton.autotune), ("nosa_tune.autotune", autotune)):
         kernel = decorator(configs, ["n"])(add)
-        kernel.cache[patch.key_of(kernel, arguments, {})] = configs[0]  # the same config for both
+        kernel.cache[key_of(kernel, arguments, {})] = configs[0]  # the same config for both
         launches[name] = partial(kernel[(1,)], *arguments)
-    options.for_all_kernels = {"tune": False}
+    options.for_all_kernels = {"plain": True, "tune": False}
     launches["a plain launch"] = lambda: add[(1,)](*arguments, BLOCK=128)
     launches["the same, tuned"] = lambda: patch.with_grid(add, (1,))(*arguments, BLOCK=128)
     launches["the same, tuned"]()

@@ -20,6 +20,7 @@ from triton.runtime import KernelInterface
 from nosa_tune.benchmarks import vllm_spaces
 from nosa_tune.benchmarks.libraries import CALLS
 from nosa_tune.search.autotune import patch, summary
+from nosa_tune.search.autotune.autotuned.state import tritons_own
 from nosa_tune.search.core.checking import relative_error
 from nosa_tune.search.core.timing import time_interleaved
 from nosa_tune.utils.gpu import parse_device
@@ -37,20 +38,29 @@ class Launch(NamedTuple):
 def tuned_launches(call: Callable[[], list[torch.Tensor]]) -> tuple[list[Launch], float]:
     """Each new key's first launch, and how far the call's results are from those without tuning."""
     launches = list[Launch]()
+    own_getitem = tritons_own["__getitem__"]
 
     def launch(kernel: Any, grid: Any, *args: Any, **kwargs: Any) -> None:
-        known, started = len(summary.rows), time.monotonic()
-        (tuned := lambda: patch.with_grid(kernel, grid)(*args, **kwargs))()
-        if len(summary.rows) > known:
-            seconds, own = time.monotonic() - started, patch.replaced["__getitem__"]
-            launches.append(Launch(summary.rows[-1], seconds, lambda: own(kernel, grid)(*args, **kwargs), tuned))
+        def as_written() -> None:
+            own_getitem(kernel, grid)(*args, **kwargs)
 
-    results = []
-    for getitem in (patch.replaced["__getitem__"], lambda kernel, grid: partial(launch, kernel, grid)):
+        def tuned() -> None:
+            patch.with_grid(kernel, grid)(*args, **kwargs)
+
+        rows_before = len(summary.rows)
+        started = time.monotonic()
+        tuned()
+        if len(summary.rows) > rows_before:
+            launches.append(Launch(summary.rows[-1], time.monotonic() - started, as_written, tuned))
+
+    def results_with(getitem: Callable[..., Any]) -> list[torch.Tensor]:
         with mock.patch.object(KernelInterface, "__getitem__", getitem):
             torch.manual_seed(0)
-            results.append(call())
-    return launches, max(map(relative_error, results[1], results[0]))
+            return call()
+
+    untuned_results = results_with(own_getitem)
+    tuned_results = results_with(lambda kernel, grid: partial(launch, kernel, grid))
+    return launches, max(map(relative_error, tuned_results, untuned_results))
 
 
 def host_cost(one: Launch) -> float:

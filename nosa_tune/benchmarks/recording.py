@@ -1,11 +1,13 @@
 """Measures every config of a large space, for `replays`: `python -m nosa_tune.benchmarks.recording NAME FOLDER`.
 
-It needs a GPU, and vLLM for the product and the attention. The same command continues after an interruption.
+It needs a GPU, and vLLM or SGLang for their kernels. The same command continues after an interruption.
 """
 
 import argparse
 import importlib
 import json
+import random
+from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
@@ -16,12 +18,15 @@ from unittest import mock
 
 import torch
 
-from nosa_tune.benchmarks import libraries, vllm_spaces
+from nosa_tune.benchmarks import libraries, sglang_calls, vllm_spaces
 from nosa_tune.checkpoint.source import Source
-from nosa_tune.db.records import Json
 from nosa_tune.db.store import Store, database_path
+from nosa_tune.db.values import Json
 from nosa_tune.kernel_templates.linear.gate_up import GateUp, GateUpConfig
 from nosa_tune.search.autotune import patch, summary, tuning
+from nosa_tune.search.autotune.decision import Untunable
+from nosa_tune.search.autotune.launch import Launch
+from nosa_tune.search.core.problem import Candidate
 from nosa_tune.search.core.study import Study
 from nosa_tune.search.core.tuner import Tuner
 from nosa_tune.search.core.workers.gpus import local_gpus
@@ -31,14 +36,21 @@ from nosa_tune.utils.space import SMALL, Space
 FACTS = "registers", "spills", "shared", "occupancy", "programs", "matrix"
 LEADERS, RACES = 64, 3  # the fastest are timed again in turns, or the best would only be the luckiest
 _ATTENTION, _PRODUCT = map(Space.of, vllm_spaces.SPACES.values())
+_LORA = {"BLOCK_S": [16, 32, 64, 128], "num_warps": [2, 4, 8, 16], "num_stages": [1, 2, 3, 4]}
 SPACES = {
     "kernel_unified_attention": _ATTENTION.axes | _ATTENTION.derived
     | {"num_warps": [1, 2, 4, 8], "num_stages": [1, 2, 3, 4], "maxnreg": [None, 128, 168, 232]},
     "_w8a8_triton_block_scaled_mm": _PRODUCT.axes | {"num_warps": [2, 4, 8, 16], "num_stages": [1, 2, 3, 4, 5, 6]},
+    "_w8a8_block_int8_matmul": _PRODUCT.axes | {"num_warps": [2, 4, 8, 16], "num_stages": [1, 2, 3, 4, 5, 6]},
+    "_sgemm_lora_a_kernel": _LORA | {"BLOCK_N": [16, 32, 64, 128], "BLOCK_K": [32, 64, 128, 256]},
+    "_qkv_lora_b_kernel": _LORA | {"BLOCK_N": [32, 64, 128, 256], "BLOCK_K": [16, 32, 64, 128]},
 }  # fmt: skip
-CALLS = {
+CALLS: dict[str, Callable[[], object]] = {
     "attention": partial(libraries.unified_attention, 1, 2048, 2048),
     "product": partial(libraries.block_fp8, 4096),
+    "lora_shrink": sglang_calls.lora_shrink,
+    "lora_expand": sglang_calls.lora_expand,
+    "int8_product": sglang_calls.int8_product,
 }
 
 
@@ -58,12 +70,17 @@ class WideGateUp(GateUp):
         return [WideConfig()]
 
 
+def every_config(study: Study) -> list[Candidate]:
+    points = study.trials.space.points(random.Random(0))
+    return list(dict.fromkeys([study.problem.starting_points()[0], *map(study.problem.parse, points)]))
+
+
 def recorded(study: Study) -> Json:
     """Its first row is the launch as written, or the default. A config that failed has no time."""
     trials, axes = study.trials, study.trials.space.axes
-    study.best(SMALL, None)
+    study.trialler.measure([config for config in every_config(study) if config not in trials.entries])
     leaders = trials.ranking()[:LEADERS]
-    raced = zip(leaders, *(study.time_again(leaders) for _ in range(RACES)), strict=True)
+    raced = zip(leaders, *(study.trialler.time_again(leaders) for _ in range(RACES)), strict=True)
     code = {config: one.compiled.get("launches", config) for config, one in trials.entries.items()}  # twins share it
     again = {code[config]: fmean(times) for config, *times in raced}
     first, rows = study.problem.starting_points()[0], []
@@ -84,9 +101,9 @@ def of_template() -> Json:
 def of_call(name: str) -> Json:
     found = list[Json]()
 
-    def record(call: Any, tuner: Tuner, stored: None) -> None:
-        found.append(tuning.with_study(call, tuner, [], SMALL, recorded)[0])
-        raise tuning.Unreplayable("it was only recorded")
+    def record(launch: Launch, tuner: Tuner, stored: None) -> None:
+        found.append(tuning.with_problem(launch, tuner, lambda problem: recorded(Study(tuner, tuner.gpus[0], problem))))
+        raise Untunable("it was only recorded")
 
     patch.patch_triton(plain=True, spaces=__file__, trials=SMALL)
     with mock.patch.object(tuning, "tune", record):

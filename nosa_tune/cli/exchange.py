@@ -1,6 +1,5 @@
 """`nosa-tune export` and `nosa-tune import`."""
 
-from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -14,21 +13,26 @@ def export(
     kernel: Annotated[
         list[str] | None, Option(help="Only the winners of kernels whose names hold this text; may be repeated.")
     ] = None,
+    out: Annotated[
+        Path | None, Option(help="Update this file in place of printing. What it holds for other keys stays.")
+    ] = None,
     db: common.DbFlag = None,
 ) -> None:
-    """Print the database's winners and plans as JSON."""
+    """Print the database's winners and plans as JSON, or update a file with them."""
     from nosa_tune.db import exchange
     from nosa_tune.db.records import Results
     from nosa_tune.db.store import Store, database_path
 
     results = Store(database_path(db), writable=False).results()
     if kernel:
-        if not (named := [one for one in results.winners if any(part in one.template for part in kernel)]):
+        named = [winner for winner in results.winners if any(part in winner.template for part in kernel)]
+        if not named:
             raise InputError(f"no kernel with a winner has {' or '.join(map(repr, kernel))} in its name")
-        # They are to be shipped, so the paths of this machine stay behind.
-        sources = ({file: one.sources[file] for file in one.sources if not Path(file).is_absolute()} for one in named)
-        results = Results(tuple(replace(one, sources=own) for one, own in zip(named, sources, strict=True)), ())
-    print(exchange.dumps(results), end="")
+        results = Results(tuple(map(exchange.without_local_paths, named)), ())
+    if out is None:
+        print(exchange.dumps(results), end="")
+    else:
+        exchange.update(out, results)
 
 
 def import_(

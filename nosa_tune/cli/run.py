@@ -2,15 +2,15 @@
 
 import json
 import os
-import subprocess
-import sys
 import tempfile
+import warnings
 from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Argument, Exit, Option
 
 from nosa_tune.cli import common
+from nosa_tune.cli.program import command_for, wait_for
 from nosa_tune.errors import InputError
 
 # Whatever follows the script's name is the script's.
@@ -18,7 +18,9 @@ SETTINGS = {"allow_interspersed_args": False}
 
 
 def run(
-    program: Annotated[list[str], Argument(metavar="SCRIPT [ARGS]...", help="A Python script, and its arguments.")],
+    program: Annotated[
+        list[str], Argument(metavar="SCRIPT [ARGS]...", help="A Python script or a command, and its arguments.")
+    ],
     module: Annotated[bool, Option("-m", help="SCRIPT is a module's name, as with python -m.")] = False,
     plain: Annotated[
         bool, Option("--plain", help="Also tune the warps and stages of kernels with no autotuner.")
@@ -28,7 +30,7 @@ def run(
         list[Path] | None, Option(help="An export, or a folder of them, to read under the database.")
     ] = None,
     check: Annotated[
-        bool, Option("--check", help="Tune nothing. Exit 1 if a winner is missing, stale, wrong or slower.")
+        bool, Option("--check", help="Tune nothing. Exit 1 if a winner is missing, stale, wrong, slower or unchecked.")
     ] = False,
     buckets: Annotated[bool, Option("--buckets", help="Close sizes in a key share one winner.")] = False,
     widen: Annotated[bool, Option("--widen", help="Also try warps and stages that the author did not list.")] = False,
@@ -45,30 +47,51 @@ def run(
     from nosa_tune.search.autotune import options, summary
     from nosa_tune.search.autotune.spaces import read_spaces
 
-    if not module and not Path(program[0]).exists():
-        raise InputError(f"there is no script {program[0]}; for a module, use -m")
+    command = command_for(program, is_module=module)
     if missing := [path for path in winners or () if not path.exists()]:
         raise InputError(f"there are no winners at {missing[0]}")
     chosen = options.inherited() | options.given(
-        buckets=buckets or None, widen=widen or None, trials=trials, tune=tune, timeout=timeout,
-        tolerance=tolerance, db=db and database_path(db), plain=plain or None, spaces=spaces and spaces.absolute(),
+        buckets=buckets or None,
+        widen=widen or None,
+        trials=trials,
+        tune=tune,
+        timeout=timeout,
+        tolerance=tolerance,
+        db=db and database_path(db),
+        plain=plain or None,
+        spaces=spaces and spaces.absolute(),
         winners=options.paths(winners or None, Path()),
-    )  # fmt: skip
+    )
     if spaces:
         read_spaces(chosen["spaces"])
-    command = [sys.executable, *["-m"] * module, *program]
     if not check:
-        os.execve(sys.executable, command, _environment(chosen) | {summary.FIRST_PROCESS: str(os.getpid())})
+        os.execve(command[0], command, _environment(chosen) | {summary.FIRST_PROCESS: str(os.getpid())})
 
     with tempfile.TemporaryDirectory() as folder:
-        (findings := Path(folder, summary.FINDINGS)).touch()
-        status = subprocess.call(command, env=_environment(chosen | {"check": folder}))
-        found = sorted({tuple(json.loads(line)) for line in findings.read_text().splitlines()})
-    faults = [f"{launch}: {fault}" for launch, fault in found if fault]
-    for fault in faults:
-        summary.say(fault)
-    summary.say(f"{len(found) - len(faults)} of {len(found)} winners pass" if found else "nothing was checked")
-    raise Exit(status or int(bool(faults) or not found))
+        status = wait_for(command, _environment(chosen | {"check": folder}))
+        passed = _report_findings(Path(folder), tuple(chosen.get("winners", ())))
+    raise Exit(status or int(not passed))
+
+
+def _report_findings(folder: Path, exports: tuple[str, ...]) -> bool:
+    """Says what `--check` found, and whether it passed."""
+    from nosa_tune.search.autotune import findings
+    from nosa_tune.search.autotune.exports import read_exports
+    from nosa_tune.search.autotune.findings import Verdict
+    from nosa_tune.search.autotune.summary import say
+
+    with warnings.catch_warnings(action="ignore"):
+        findings.add_unreadable(folder, read_exports(exports).faults)
+    found = findings.read(folder)
+    for finding in found:
+        if finding.verdict == Verdict.NO_WINNER:
+            say(f"{finding.subject} has no winner to check: {finding.detail}")
+        elif finding.verdict.fails:
+            say(f"{finding.subject}: {finding.detail}")
+    passes = sum(finding.verdict == Verdict.PASS for finding in found)
+    failures = sum(finding.verdict.fails for finding in found)
+    say(f"{passes} of {passes + failures} winners pass" if passes + failures else "nothing was checked")
+    return passes > 0 and not failures
 
 
 def _environment(chosen: dict[str, Any]) -> dict[str, str]:

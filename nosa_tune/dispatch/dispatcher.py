@@ -8,11 +8,12 @@ from collections.abc import Callable, Iterable
 from functools import partial
 
 from nosa_tune.db.exchange import shipped
-from nosa_tune.db.records import Json, Results, Winner
+from nosa_tune.db.records import Results, TunedPlan, Winner
 from nosa_tune.db.store import Store
+from nosa_tune.db.values import Json
 from nosa_tune.dispatch.plan import Choice, Plan
 from nosa_tune.dispatch.schedule import Recipe
-from nosa_tune.dispatch.winners import Winners, distance, staleness
+from nosa_tune.dispatch.winners import Origin, Winners, distance, staleness
 from nosa_tune.errors import DatabaseError, InputError, NotTunedError
 from nosa_tune.kernel_templates.template import Tunable, template_of
 from nosa_tune.kernel_templates.workload import OPTIONAL, OWN, Workload
@@ -24,10 +25,24 @@ SIZES = ("tokens", "batch", "queries", "keys")
 
 
 class Dispatcher:
-    def __init__(self, gpu: Gpu, own: Iterable[Winner] = (), packaged: Iterable[Winner] = ()) -> None:
+    def __init__(
+        self,
+        gpu: Gpu,
+        own: Iterable[Winner] = (),
+        packaged: Iterable[Winner] = (),
+        *,
+        own_plans: Iterable[TunedPlan] = (),
+        packaged_plans: Iterable[TunedPlan] = (),
+    ) -> None:
         self.gpu = gpu
         self._plans: dict[tuple[Workload, str, bool], Plan] = {}
         self._winners = Winners(gpu, own, packaged)
+        self._timed = {plan.identity: (plan, Origin.SHIPPED) for plan in packaged_plans}
+        self._timed |= {plan.identity: (plan, Origin.DATABASE) for plan in own_plans}
+
+    @classmethod
+    def over(cls, gpu: Gpu, own: Results, packaged: Results) -> "Dispatcher":
+        return cls(gpu, own.winners, packaged.winners, own_plans=own.plans, packaged_plans=packaged.plans)
 
     @classmethod
     def open(cls, gpu: Gpu, db: str | os.PathLike[str] | None = None) -> "Dispatcher":
@@ -38,11 +53,11 @@ class Dispatcher:
                 own = store.results()
         except DatabaseError as error:
             warnings.warn(f"{error}. Using the shipped or default configs.", stacklevel=3)
-        return cls(gpu, own.winners, shipped().winners)
+        return cls.over(gpu, own, shipped())
 
     def plan(self, workload: Workload, method: Recipe, offload: bool, *, strict: bool = False) -> Plan:
         if (plan := self._plans.get((workload, method.name, offload))) is None:
-            plan = assemble(workload, self.gpu, method, offload, lambda tunable: self.choose(tunable, workload))
+            plan = self._assemble(workload, method, offload)
             self._plans[workload, method.name, offload] = plan
         if strict and not plan.exact:
             untuned = ", ".join(name for name, choice in plan.choices.items() if not choice.exact)
@@ -69,6 +84,22 @@ class Dispatcher:
             if config.flaw(workload, self.gpu) is None:
                 return Choice(config, source, staleness(winner, tunable))
         return Choice(tunable.config())
+
+    def _assemble(self, workload: Workload, method: Recipe, offload: bool) -> Plan:
+        """The plan of the winners, unless a search found the plan of all defaults to be faster."""
+        plan = assemble(workload, self.gpu, method, offload, partial(self.choose, workload=workload))
+        identity = self.gpu.name, method.name, offload, frozenset(method.schedule.plan_key(workload).items())
+        if identity not in self._timed:
+            return plan
+        timed, origin = self._timed[identity]
+        has_own_winners = any(choice.source == Origin.DATABASE for choice in plan.choices.values())
+        if not timed.defaults_won or (origin == Origin.SHIPPED and has_own_winners):
+            return plan
+
+        def default(tunable: Tunable) -> Choice:
+            return Choice(tunable.config(), origin, self.choose(tunable, workload).stale)
+
+        return assemble(workload, self.gpu, method, offload, default)
 
 
 def assemble(

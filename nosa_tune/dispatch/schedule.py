@@ -32,6 +32,10 @@ class Schedule(Tunable):
     def key(self, workload: Workload) -> Key:
         return super().key(workload) | {"batch": sequences_that_matter(workload)}
 
+    def plan_key(self, workload: Workload) -> Key:
+        """That of a whole plan, which is timed at its very batch."""
+        return self.key(workload) | {"batch": workload.batch}
+
     @abstractmethod
     def templates(self, config: ScheduleConfig, workload: Workload) -> Templates:
         """Those that attention can launch under this config."""

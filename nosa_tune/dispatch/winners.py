@@ -8,7 +8,8 @@ from typing import Protocol
 
 import triton
 
-from nosa_tune.db.records import Json, Winner
+from nosa_tune.db.records import Winner
+from nosa_tune.db.values import Choices, Json, Scalar
 from nosa_tune.utils.gpu import Gpu
 
 
@@ -31,11 +32,34 @@ class Tuned(Protocol):
     @property
     def fingerprint(self) -> str: ...
 
+    @property
+    def choices(self) -> Choices:
+        """The space that a search would try now."""
 
-def staleness(winner: Winner, tuned: Tuned) -> str | None:
-    if winner.fingerprint != tuned.fingerprint:
+
+def staleness(winner: Winner, tuned: Tuned | None) -> str | None:
+    """Why the winner no longer stands, if it does not. Without the code at hand, only the record itself can tell."""
+    if winner.evidence and winner.evidence.needs_new_check:
+        return "it was tuned before configs were checked as they are now"
+    if tuned and winner.fingerprint != tuned.fingerprint:
         return "the kernel has changed"
-    return None if triton.__version__ in winner.tritons else f"tuned with Triton {', '.join(winner.tritons)}"
+    if tuned and (unmet := unmet_choices(winner, tuned)):
+        name, value = unmet[0]
+        return f"it has not met {name}={value}"
+    if triton.__version__ not in winner.tritons:
+        return f"tuned with Triton {', '.join(winner.tritons)}"
+    return None
+
+
+def unmet_choices(winner: Winner, tuned: Tuned) -> list[tuple[str, Scalar]]:
+    """What its space has gained since the winner's search."""
+    met = winner.choices
+    if winner.evidence and not winner.evidence.budget:  # it beat a list, and no space
+        met = {name: [value] for name, value in winner.config.items()}
+    elif not met:  # an earlier release did not record them, so only a name that its config lacks shows as new
+        met = {name: tuned.choices.get(name, []) for name in winner.config}
+    choices = ((name, value) for name, values in tuned.choices.items() for value in values)
+    return [(name, value) for name, value in choices if value not in met.get(name, ())]
 
 
 def distance(wanted: Json, stored: Json, is_size: Callable[[str], object], must_match: Collection[str]) -> float:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from nosa_tune.db.records import Winner
 from nosa_tune.kernel_templates.linear.fp8_products import Product
 from nosa_tune.kernel_templates.template import Template, Tunable
-from nosa_tune.search.autotune.naming import is_autotuned
+from nosa_tune.search.autotune.keys import is_autotuned
 from nosa_tune.search.core.timing import is_at_memory_speed
 from nosa_tune.search.plans.catalogue import workload_of
 

@@ -1,18 +1,19 @@
 """Stored plans and winners, as `show` lists them."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from statistics import median
 from typing import Any
 
 from nosa_tune.db.exchange import shipped
-from nosa_tune.db.records import Json, Measurement, Status, Winner
+from nosa_tune.db.records import Measurement, Status, Winner
 from nosa_tune.db.store import Store
+from nosa_tune.db.values import Json
 from nosa_tune.dispatch.winners import Origin, staleness
 from nosa_tune.engine.methods import tunables
 from nosa_tune.kernel_templates.template import Template, Tunable
 from nosa_tune.report.bounds import bound_of
-from nosa_tune.search.autotune.naming import is_autotuned
+from nosa_tune.search.autotune.keys import is_autotuned
 from nosa_tune.search.autotune.sources import why_stale
 from nosa_tune.search.plans.catalogue import Entry, entries
 from nosa_tune.utils.arguments import format_length
@@ -115,11 +116,11 @@ class Listing:
             "gpu": Gpu.of(parse_device(None)).name,
             "plans": list(map(plan, self.plans)),
             "winners": [
-                vars(one) | {"stale": stale, "bound": bound_of(one, self.known.get(one.template))}
+                asdict(one) | {"stale": stale, "bound": bound_of(one, self.known.get(one.template))}
                 for one, stale in self.winners
             ],
-            "failures": [vars(one) for one in self.measurements if one.status != Status.OK],
-            "measurements": list(map(vars, self.measurements)),
+            "failures": [asdict(one) for one in self.measurements if one.status != Status.OK],
+            "measurements": list(map(asdict, self.measurements)),
         }
 
     def _own(self, entry: Entry) -> dict[str, Winner]:

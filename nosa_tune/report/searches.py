@@ -1,17 +1,18 @@
 """The searches that a report is about, kept in its folder as `search.json` so that no later report loses one."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from nosa_tune.db import upgrades
 from nosa_tune.db.documents import read_document
 from nosa_tune.db.exchange import shipped
 from nosa_tune.db.records import Measurement, Results, TunedPlan, Winner
 from nosa_tune.db.store import Store
 from nosa_tune.utils.drafts import write_file
 
-FORMAT = 1
+FORMAT = 2
 FILE = "search.json"
 
 
@@ -24,7 +25,9 @@ class Searches:
     @classmethod
     def gather(cls, folder: Path, store: Store | None, benchmarked: set[str]) -> "Searches":
         """The database's over the folder's, over the package's: those of the `benchmarked` GPUs, or failing any."""
-        layers = [read_document(folder / FILE, cls, "the searches", FORMAT)] if (folder / FILE).exists() else []
+        layers = []
+        if (folder / FILE).exists():
+            layers.append(read_document(folder / FILE, cls, "the searches", FORMAT, upgrades.document))
         if store:
             layers.append(cls(**vars(store.results()), measurements=tuple(store.measurements())))
         known = {winner.gpu for layer in layers for winner in layer.winners}
@@ -44,7 +47,7 @@ class Searches:
     def write(self, folder: Path) -> None:
         """One record a line."""
         lists = (
-            f'"{name}": [\n' + ",\n".join(json.dumps(vars(one), separators=(",", ":")) for one in records) + "\n]"
+            f'"{name}": [\n' + ",\n".join(json.dumps(asdict(one), separators=(",", ":")) for one in records) + "\n]"
             for name, records in vars(self).items()
         )
         write_file(folder / FILE, (f'{{"format": {FORMAT},\n' + ",\n".join(lists) + "}\n").encode())

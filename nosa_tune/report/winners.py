@@ -3,7 +3,8 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from nosa_tune.db.records import Json, Measurement, Results, TunedPlan, Winner
+from nosa_tune.db.records import Measurement, Results, TunedPlan, Winner
+from nosa_tune.db.values import Json
 from nosa_tune.engine.methods import tunables
 from nosa_tune.kernel_templates import TEMPLATES
 from nosa_tune.kernel_templates.workload import OWN
@@ -12,12 +13,14 @@ from nosa_tune.report.bounds import peaks_of, shares_of_peak
 from nosa_tune.report.document import Heading, Part, Plot, Table
 from nosa_tune.report.listing import describe_compiled
 from nosa_tune.report.words import budget_in_words, method_in_words
-from nosa_tune.search.autotune.naming import as_label, is_autotuned
+from nosa_tune.search.autotune.keys import is_autotuned
 from nosa_tune.search.plans.catalogue import workload_of
 from nosa_tune.search.plans.history import History, histories
 from nosa_tune.utils.arguments import format_length
 from nosa_tune.utils.gpu import Gpu
 from nosa_tune.utils.text import counted, pairs
+
+Items = frozenset[tuple[str, object]]
 
 
 def tuning_parts(gpu: Gpu, results: Results, measurements: Sequence[Measurement], prefix: str) -> Iterator[Part]:
@@ -40,12 +43,14 @@ def tuning_parts(gpu: Gpu, results: Results, measurements: Sequence[Measurement]
 
 
 def _kernels(winners: Sequence[Winner], measurements: Sequence[Measurement]) -> Iterator[Part]:
-    latest = defaultdict[tuple[str, str], dict[str, str]](dict)
+    latest = defaultdict[tuple[str, Items], dict[Items, str]](dict)
     for measured in measurements:
-        latest[measured.template, as_label(measured.workload)][as_label(measured.config)] = measured.status
+        latest[measured.template, frozenset(measured.workload.items())][frozenset(measured.config.items())] = (
+            measured.status
+        )
     rows = []
     for one in sorted(winners, key=lambda one: one.template):
-        counts = counted(latest[one.template, as_label(one.workload)].values()) or str(one.trials)
+        counts = counted(latest[one.template, frozenset(one.workload.items())].values()) or str(one.trials)
         speed = f"{one.time_us:,.1f}", f"{one.default_us / one.time_us:.2f}×"
         rows.append(
             [one.template, pairs(one.workload), pairs(one.config), *speed, describe_compiled(one.compiled), counts]

@@ -1,5 +1,9 @@
 """The tuner's client for any Triton kernel, in place of `triton.autotune`.
 
-A launch goes through `patch`. If its key is new, `choosing` finds a config for the `call`: in the `database`, or by
-`tuning` it in the `session`'s workers, which `replay` the call on a copy of its arguments.
+    autotuned/, plain/   the two front ends. Each launches a known key at once, and describes a new one as a `Launch`.
+    deciding.decide      turns a `Launch` into a `Decision`, from what is `stored` or by `tuning`
+    replay/              what the workers do with a copy of the call
+    analysis/            what the kernel's source and IR say
+
+`patch` and `decorator` put the front ends in Triton's place.
 """

@@ -1,7 +1,6 @@
-"""The tensors among a call's arguments, and what their contents say before any config runs."""
+"""The tensors among a call's arguments: where they lie, and what their contents say before any config runs."""
 
-import bisect
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,31 +10,54 @@ from torch import Tensor
 from nosa_tune.search.core.checking import tensors_in
 
 LOWEST_ADDRESS = 1 << 40  # sizes and offsets lie below it
-LARGEST_TABLE = 1 << 20  # of addresses
+
+
+def span_of(tensor: Tensor) -> tuple[int, int]:
+    """Where it starts and stops, in bytes of its storage."""
+    first = int(tensor.storage_offset())
+    last = first + sum(max(size - 1, 0) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return first * tensor.itemsize, (last + 1) * tensor.itemsize
 
 
 def writable(tensor: Tensor) -> Tensor:
-    """The same memory, without the repeats of an expanded dimension, and unseen by autograd."""
-    return tensor.data[tuple(slice(None) if stride else slice(1) for stride in tensor.stride())]
+    """The same memory, with each element once, and unseen by autograd."""
+    unexpanded = tensor.data[tuple(slice(None) if stride else slice(1) for stride in tensor.stride())]
+    start, stop = span_of(unexpanded)
+    if unexpanded.nbytes > stop - start:  # its rows overlap, as after `unfold`
+        return unexpanded.as_strided([(stop - start) // tensor.itemsize], [1])
+    return unexpanded
 
 
-def is_blank(tensor: Tensor) -> bool:
-    """Whether it is all zeros, or holds a NaN or an infinity. Right and wrong code make much the same of those."""
-    if not tensor.numel():
-        return False
-    if tensor.dtype in (torch.float16, torch.bfloat16, torch.float32, torch.float64):
-        return not 0 < torch.linalg.vector_norm(tensor.detach(), torch.inf).item() < torch.inf
-    return not tensor.detach().unsqueeze(-1).view(torch.uint8).any()
+def is_all_zeros(tensor: Tensor) -> bool:
+    return not writable(tensor).unsqueeze(-1).view(torch.uint8).any()
+
+
+def share_memory(arguments: Iterable[Any]) -> bool:
+    storages = [value.untyped_storage().data_ptr() for value in arguments if isinstance(value, Tensor)]
+    return len(set(storages)) < len(storages)
 
 
 def holds_addresses(arguments: Mapping[str, Any]) -> bool:
     """Whether some argument points into this process's memory, as a grouped product's do. No worker can follow it."""
-    tables = [[value] for value in arguments.values() if type(value) is int]
-    for _, tensor in tensors_in(arguments):
-        if tensor.dtype in (torch.int64, torch.uint64) and tensor.numel() <= LARGEST_TABLE:
-            tables.append([value for value in tensor.flatten().tolist() if value])
-    if not (tables := [table for table in tables if table and min(table) >= LOWEST_ADDRESS]):
+    suspects = [numbers for numbers in _wide_integers(arguments) if (numbers >= LOWEST_ADDRESS).any()]
+    if not suspects:
         return False
-    lines = Path("/proc/self/maps").read_text(errors="replace").splitlines()
-    edges = [int(edge, 16) for line in lines for edge in line.split()[0].split("-")]
-    return any(all(bisect.bisect(edges, address) % 2 for address in table) for table in tables)
+    mappings = Path("/proc/self/maps").read_text(errors="replace").splitlines()
+    edges = [int(edge, 16) for mapping in mappings for edge in mapping.split()[0].split("-")]
+    sorted_edges = torch.tensor([edge for edge in edges if edge < 1 << 63], device="cpu")
+    for numbers in suspects:
+        large = numbers[numbers >= LOWEST_ADDRESS].cpu()
+        is_mapped = torch.searchsorted(sorted_edges, large, right=True) % 2
+        if is_mapped.any():
+            return True
+    return False
+
+
+def _wide_integers(arguments: Mapping[str, Any]) -> Iterator[Tensor]:
+    for _, tensor in tensors_in(arguments):
+        if tensor.dtype in (torch.int64, torch.uint64):
+            yield writable(tensor).view(torch.int64)
+    for value in arguments.values():
+        items = value if isinstance(value, tuple) else (value,)
+        numbers = [item for item in items if type(item) is int and 0 <= item < 1 << 63]
+        yield torch.tensor(numbers, dtype=torch.int64, device="cpu")

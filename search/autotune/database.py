@@ -1,42 +1,29 @@
 """The store as an autotuned kernel uses it. One that cannot be used costs a warning, never the program or a check."""
 
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
 
 from filelock import Timeout
 
-from nosa_tune.db import exchange
 from nosa_tune.db.documents import lock_for
-from nosa_tune.db.records import Json, Measurement, Record, Status, Winner
+from nosa_tune.db.records import Measurement, Record, Winner
 from nosa_tune.db.store import Store
+from nosa_tune.db.values import Json
 from nosa_tune.errors import DatabaseError
-from nosa_tune.search.autotune.naming import as_label
 from nosa_tune.search.autotune.summary import say
-from nosa_tune.utils.gpu import Gpu
 
-HARMFUL = Status.WRONG, Status.DISAGREES, Status.CRASH, Status.TIMEOUT
 QUIET_SECONDS = 2  # of waiting for another process
 Row = TypeVar("Row")
 
 
-@cache
-def read_winners(paths: tuple[str, ...]) -> list[Winner]:
-    """Those that a library ships, in files or folders of exports."""
-    files = list[Path]()
-    for path in map(Path, paths):
-        if not path.exists():
-            warnings.warn(f"there are no winners at {path}, so kernels are tuned here", stacklevel=1)
-        files += [path] if path.is_file() else sorted(path.glob("*.json"))
-    return [winner for file in files for winner in exchange.read(file).winners]
-
-
 class Database:
     def __init__(self, path: Path) -> None:
-        self.path, self._stores, self._has_warned = path, dict[bool, Store](), False
+        self.path = path
+        self._stores: dict[bool, Store] = {}
+        self._has_warned = False
 
     def winners(self, **equal: Any) -> list[Winner]:
         return self._read(lambda store: store.winners(**equal))
@@ -47,9 +34,8 @@ class Database:
     def measurements(self, **equal: Any) -> list[Measurement]:
         return self._read(lambda store: store.measurements(**equal))
 
-    def harmful(self, gpu: Gpu, kernel: str, code: str) -> set[str]:
-        """The labels of the configs that have done harm under any key."""
-        return set(map(as_label, self._read(lambda store: store.configs_with(HARMFUL, gpu.name, kernel, code))))
+    def configs_with(self, statuses: Sequence[str], gpu: str, kernel: str, code: str) -> list[Json]:
+        return self._read(lambda store: store.configs_with(statuses, gpu, kernel, code))
 
     def save(self, *records: Record) -> None:
         with self._at_worst_a_warning():

@@ -1,6 +1,5 @@
 """`nosa_tune.autotune`."""
 
-import inspect
 import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -9,14 +8,18 @@ from typing import Any
 import triton
 
 from nosa_tune.errors import InputError
-from nosa_tune.search.autotune import options, patch
+from nosa_tune.search.autotune import options
+from nosa_tune.search.autotune.autotuned import methods
+from nosa_tune.search.autotune.autotuned.state import state_of
+from nosa_tune.search.autotune.candidates import changed
+from nosa_tune.search.autotune.launch import reference_inputs
 from nosa_tune.search.autotune.options import Paths
-from nosa_tune.search.autotune.spaces import changed, check_names
+from nosa_tune.search.autotune.spaces import check_names
 from nosa_tune.utils.space import Space
 
 
 class Autotuner(triton.runtime.Autotuner):
-    run = patch.run
+    run = methods.run
 
 
 def autotune(
@@ -61,38 +64,44 @@ def autotune(
     if isinstance(space, Space):
         configs = [changed(triton.Config({}), {name: choices[0] for name, choices in space.axes.items()})]
     own = options.given(
-        reference=reference, tolerance=tolerance, buckets=buckets, widen=widen, trials=trials, tune=tune,
-        timeout=timeout, db=db, space=space,
-    )  # fmt: skip
+        reference=reference,
+        tolerance=tolerance,
+        buckets=buckets,
+        widen=widen,
+        trials=trials,
+        tune=tune,
+        timeout=timeout,
+        db=db,
+        space=space,
+    )
 
     def decorate(kernel: Any) -> Autotuner:
         if not hasattr(kernel, "arg_names"):
             raise InputError("nosa_tune.autotune must stand above triton.jit")
         if reference is not None:
-            inputs_of(reference, kernel.arg_names)
+            reference_inputs(reference, kernel.arg_names)
         if not isinstance(buckets, bool | None) and (unknown := [name for name in buckets if name not in key]):
             raise InputError(f"buckets names {unknown[0]!r}, which is not in key")
         tuner = Autotuner(
-            kernel, kernel.arg_names, configs, key, reset_to_zero, restore_value, pre_hook=pre_hook,
-            post_hook=post_hook, prune_configs_by=prune_configs_by, warmup=warmup, rep=rep,
-            use_cuda_graph=use_cuda_graph, do_bench=do_bench, cache_results=cache_results,
-        )  # fmt: skip
+            kernel,
+            kernel.arg_names,
+            configs,
+            key,
+            reset_to_zero,
+            restore_value,
+            pre_hook=pre_hook,
+            post_hook=post_hook,
+            prune_configs_by=prune_configs_by,
+            warmup=warmup,
+            rep=rep,
+            use_cuda_graph=use_cuda_graph,
+            do_bench=do_bench,
+            cache_results=cache_results,
+        )
         if isinstance(space, Space):
             check_names(space, tuner.base_fn.__name__, kernel.arg_names, key)
         folder = Path(tuner.base_fn.__code__.co_filename).parent
-        patch.state_of(tuner).options = own | options.given(winners=options.paths(winners, folder))
+        state_of(tuner).options = own | options.given(winners=options.paths(winners, folder))
         return tuner
 
     return decorate
-
-
-def inputs_of(reference: Callable[..., Any], arguments: Sequence[str]) -> list[str]:
-    """The kernel's arguments that the reference takes."""
-    if not callable(reference):
-        raise InputError(f"the reference must be a function, not {reference!r}")
-    taken = inspect.signature(reference).parameters
-    for name, one in taken.items():
-        if name not in arguments and one.default is one.empty and one.kind != one.VAR_KEYWORD:
-            raise InputError(f"the reference takes {name!r}, but the kernel's arguments are {', '.join(arguments)}")
-    takes_all = any(one.kind == one.VAR_KEYWORD for one in taken.values())
-    return [name for name in arguments if takes_all or name in taken]

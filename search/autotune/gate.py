@@ -1,57 +1,91 @@
-"""`nosa-tune run --check`: whether each launch has a winner that is fresh, right, and as fast as it was."""
+"""`nosa-tune run --check`: whether a launch's winner is right, and as fast as it was."""
 
-import json
+from functools import partial
 from pathlib import Path
 
-from triton import Config
-
-from nosa_tune.db.records import Winner
-from nosa_tune.dispatch.winners import staleness
+from nosa_tune.db.records import Status, Winner
 from nosa_tune.errors import SearchError
-from nosa_tune.search.autotune import session, tuning
-from nosa_tune.search.autotune.call import Call
-from nosa_tune.search.autotune.naming import MEASURED_AS, label_of
-from nosa_tune.search.autotune.summary import FINDINGS
+from nosa_tune.search.autotune import findings, session, tuning
+from nosa_tune.search.autotune.candidates import Candidate
+from nosa_tune.search.autotune.decision import Untunable
+from nosa_tune.search.autotune.exports import Exports
+from nosa_tune.search.autotune.findings import Finding, Verdict
+from nosa_tune.search.autotune.launch import Launch
+from nosa_tune.search.autotune.replay.call import SentConfig
+from nosa_tune.search.autotune.replay.problem import KernelProblem
 from nosa_tune.search.core.study import Study
+from nosa_tune.search.core.tuner import Tuner
 
-SLOWER, NOISE_US = 1.1, 2.0
-
-
-def passes(call: Call, winner: Winner | None, config: Config | None) -> bool:
-    """`config` is the winner's, if that could be used without tuning."""
-    folder = Path(str(call.options.check))
-    if winner is None:
-        fault = "missing"
-    elif config is None:
-        fault = f"stale: {staleness(winner, call) or 'it would be tuned again'}"
-    else:
-        fault = _measured_fault(call, winner, config, folder / "measurements.db")
-    with (folder / FINDINGS).open("a") as findings:
-        print(json.dumps([call.title, fault]), file=findings)
-    return not fault
+SLOWER = 1.1
+NOISE_US = 2.0
 
 
-def _measured_fault(call: Call, winner: Winner, config: Config, scratch: Path) -> str:
-    """It is measured into a database of its own, so that no earlier result can stand in."""
+def report(launch: Launch, verdict: Verdict, detail: str = "") -> None:
+    findings.add(Path(str(launch.options.check)), Finding(launch.title, verdict, detail, str(launch.identity)))
 
-    def fault(study: Study) -> str:
-        ours = study.problem.parse(json.loads(label_of(config)))
-        try:
-            study.first_right([ours])
-        except SearchError:
-            return f"wrong: {study.trials.entries[ours].detail}"
-        if study.problem.device.type == "cpu" and not call.timer:  # the interpreter's times say nothing
-            return ""
-        now, *first = study.time_again([ours, *filter(study.trials.time, list(call.listed)[:1])])
-        bounds = [*first, *[winner.time_us] * (winner.basis.get(MEASURED_AS) == call.measured_as)]
-        bound = min(bounds, default=now)
-        return f"slower: {now:.1f} µs, against {bound:.1f}" if now > SLOWER * bound + NOISE_US else ""
 
-    assert call.device
-    if call.is_captured:
-        return "unchecked: its first launch is in a CUDA graph's capture"
+def report_unreadable(launch: Launch, exports: Exports) -> None:
+    findings.add_unreadable(Path(str(launch.options.check)), exports.faults)
+
+
+def may_launch(launch: Launch, winner: Winner, candidate: Candidate) -> bool:
+    """Reports the winner's verdict. One that could not be checked still runs, as it would in production."""
+    verdict, detail = _judge(launch, winner, candidate)
+    report(launch, verdict, detail)
+    return verdict in (Verdict.PASS, Verdict.UNCHECKED)
+
+
+def _judge(launch: Launch, winner: Winner, candidate: Candidate) -> tuple[Verdict, str]:
+    if launch.is_plain and candidate.listed_as is None:  # the launch as written is its own standard
+        return Verdict.PASS, ""
+    if launch.is_captured:
+        return Verdict.UNCHECKED, "unchecked: its first launch is in a CUDA graph's capture"
+    # It is measured into a database of its own, so that no earlier result can stand in.
+    scratch = session.current().database(Path(str(launch.options.check), "measurements.db"))
     try:
-        with session.current().tuner(session.current().database(scratch), call.device) as tuner:
-            return tuning.with_study(call, tuner, [config], len(call.listed), fault)[0]
-    except tuning.Unreplayable as error:
-        return f"unchecked: {error}"
+        with session.current().tuner(scratch, launch.device) as tuner:
+            return tuning.with_problem(launch, tuner, partial(_measure, tuner, winner, candidate), [candidate])
+    except (Untunable, SearchError) as error:
+        return Verdict.UNCHECKED, f"unchecked: {error}"
+
+
+def _measure(tuner: Tuner, winner: Winner, candidate: Candidate, problem: KernelProblem) -> tuple[Verdict, str]:
+    launch = problem.launch
+    study = Study(tuner, tuner.gpus[0], problem)
+    config = problem.sent(candidate)
+    try:
+        study.first_right([config])
+    except SearchError:
+        if config not in study.trials.entries:
+            raise
+        entry = study.trials.entries[config]
+        was_right_here = winner.evidence is not None and launch.sizes in winner.evidence.sizes
+        if launch.is_plain and candidate.moves_constants and not was_right_here:
+            return Verdict.NO_WINNER, "its winner is not used at these sizes"
+        if entry.status in (Status.WRONG, Status.DISAGREES) or study.trials.ranking():
+            tuning.warn_of_rejected(launch, study.trials)
+            return Verdict.FAULT, f"wrong: {entry.detail}"
+        raise
+
+    if slowdown := _slowdown(study, launch, winner, config):
+        return Verdict.FAULT, slowdown
+    observed = study.trials.entries[config].observed
+    if unchecked := tuning.unchecked_in(study.trials, config):
+        return Verdict.UNCHECKED, f"unchecked: nothing shows that its {', '.join(unchecked)} is right"
+    if not observed.shown:
+        return Verdict.UNCHECKED, "unchecked: it wrote nothing"
+    if len(study.trials.entries) == 1 and not launch.options.reference:
+        return Verdict.UNCHECKED, "unchecked: it has no reference, and no other config to be compared with"
+    return Verdict.PASS, ""
+
+
+def _slowdown(study: Study, launch: Launch, winner: Winner, config: SentConfig) -> str | None:
+    """Against the default, and against its own stored time if that was for such a call."""
+    if launch.device.type == "cpu" and not launch.hooks.do_bench:  # the interpreter's times say nothing
+        return None
+    default = study.problem.starting_points()[0]
+    now, *bounds = study.trialler.time_again([config, default] if study.trials.time(default) else [config])
+    if winner.evidence and winner.evidence.measured_as == launch.measured_as:
+        bounds.append(winner.time_us)
+    bound = min(bounds, default=now)
+    return f"slower: {now:.1f} µs, against {bound:.1f}" if now > SLOWER * bound + NOISE_US else None

@@ -4,6 +4,7 @@ import atexit
 import os
 import sys
 import threading
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
@@ -13,8 +14,8 @@ import torch
 from nosa_tune.search.autotune.database import Database
 from nosa_tune.search.core import measuring
 from nosa_tune.search.core.tuner import Tuner
-from nosa_tune.search.core.workers.gpus import GpuWorkers, workers_for
-from nosa_tune.search.core.workers.worker import Failure, Stopped
+from nosa_tune.search.core.workers.gpus import GpuWorkers, compiler_pool, workers_for
+from nosa_tune.search.core.workers.worker import Failure, Pool, Stopped
 
 IDLE_SECONDS = 20  # a measuring worker holds a CUDA context, and each compiler holds PyTorch
 
@@ -22,25 +23,36 @@ IDLE_SECONDS = 20  # a measuring worker holds a CUDA context, and each compiler 
 class Session:
     def __init__(self) -> None:
         self.database = cache(Database)
-        self._lock, self._idle = threading.Lock(), threading.Timer(0, self.close)
+        self._kept = defaultdict[Database, set[str]](set)
+        self._lock = threading.Lock()
+        self._idle = threading.Timer(0, self.close)
         self._workers: tuple[object, GpuWorkers] | None = None
+        self._lone_compiler: Pool | None = None
+
+    def kept(self, database: Database) -> set[str]:
+        """The kernels whose exported winners have been copied into it."""
+        return self._kept[database]
+
+    def lone_compiler(self) -> Pool:
+        """For reading a kernel's IR where the interpreter's workers compile nothing."""
+        self._lone_compiler = self._lone_compiler or compiler_pool(cores=1)
+        return self._lone_compiler
 
     @contextmanager
     def tuner(self, database: Database, device: torch.device) -> Iterator[Tuner]:
         """One thread at a time gets one."""
         if device.type == "cuda":
             torch.cuda.current_stream().synchronize()  # before the locks, as this may wait for another process
-        with self._lock, database.turn():
+        with self._lock:
             self._idle.cancel()
-            tuner = Tuner([self._workers_for(device)], database, seed=0)
+            tuner = Tuner([self._workers_for(device)], database, seed=0)  # they start while the database is opened
             try:
-                yield tuner
+                with database.turn():
+                    yield tuner
+                    _release_memory(tuner)
             except BaseException:
                 self.close()
                 raise
-            with tuner.gpus[0].measurer.borrow() as worker, suppress(Failure, Stopped):
-                if worker.is_running:
-                    worker.call(tuner.measure_seconds, measuring.release)
             self._idle = threading.Timer(IDLE_SECONDS, self._close_if_idle)
             self._idle.daemon = True
             self._idle.start()
@@ -50,7 +62,11 @@ class Session:
         settings = device, list(sys.path), {name: value for name, value in os.environ.items() if "TRITON" in name}
         if self._workers is None or self._workers[0] != settings:
             self.close()
-            self._workers = settings, workers_for([device])[0]
+            [workers] = workers_for([device])
+            self._workers = settings, workers
+            workers.measurer.start_early(measuring.open_device, device)
+            if workers.compilers:
+                workers.compilers.start_early()
         return self._workers[1]
 
     def _close_if_idle(self) -> None:
@@ -61,7 +77,16 @@ class Session:
     def close(self) -> None:
         if self._workers:
             self._workers[1].close()
+        if self._lone_compiler:
+            self._lone_compiler.close()
         self._workers = None
+        self._lone_compiler = None
+
+
+def _release_memory(tuner: Tuner) -> None:
+    with tuner.gpus[0].measurer.borrow() as worker, suppress(Failure, Stopped):
+        if worker.is_running:
+            worker.call(tuner.measure_seconds, measuring.release)
 
 
 current = cache(Session)

@@ -9,9 +9,8 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-import triton
-
 from nosa_tune.db.records import Winner
+from nosa_tune.dispatch.winners import staleness
 from nosa_tune.utils.fingerprint import digest, functions_reached
 
 
@@ -29,16 +28,16 @@ def sources_of(kernel: Any) -> dict[str, str]:
 
 
 def why_stale(winner: Winner) -> str | None:
-    """A file that is not on this machine says nothing."""
-    if not winner.basis:
-        return "it was tuned before configs were checked as they are now"
+    """`staleness`, with the source files in place of the kernel. A file that is not on this machine says nothing."""
     for source, expected in winner.sources.items():
         file, _, name = source.rpartition(":")
-        if path := next(filter(Path.is_file, (Path(folder, file) for folder in sys.path)), None):
-            linecache.checkcache(str(path))
-            if _digest("".join(linecache.getlines(str(path))), name) != expected:
-                return f"{name} has changed in {file}"
-    return None if triton.__version__ in winner.tritons else f"tuned with Triton {', '.join(winner.tritons)}"
+        path = next(filter(Path.is_file, (Path(folder, file) for folder in sys.path)), None)
+        if path is None:
+            continue
+        linecache.checkcache(str(path))
+        if _digest("".join(linecache.getlines(str(path))), name) != expected:
+            return f"{name} has changed in {file}"
+    return staleness(winner, None)
 
 
 @cache

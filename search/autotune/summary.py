@@ -1,4 +1,4 @@
-"""What this process has tuned, as told on stderr."""
+"""What this process has decided, as told on stderr."""
 
 import atexit
 import os
@@ -9,16 +9,16 @@ from dataclasses import dataclass
 from functools import cache
 
 from nosa_tune.search.autotune import options
+from nosa_tune.search.autotune.decision import Decision, Source
 from nosa_tune.search.autotune.spaces import read_spaces, sought
-from nosa_tune.utils.text import aligned
+from nosa_tune.utils.text import aligned, pairs
 
 FIRST_PROCESS = "NOSA_TUNE_RUN_PID"
-FINDINGS = "findings.jsonl"  # of `run --check`, from all of the program's processes
 
 
 @dataclass(slots=True)
 class Row:
-    """One key of a plain kernel. The times are of one launch, as they were raced."""
+    """One decision on a plain kernel. The times are of one launch, as they were raced."""
 
     kernel: str
     outcome: str = ""
@@ -27,14 +27,57 @@ class Row:
     calls: int = 0
 
     def as_written(self, reason: str) -> None:
-        self.outcome, self.after_us = f"as written: {reason}", self.before_us
+        self.outcome = f"as written: {reason}"
+        self.after_us = self.before_us
 
 
-totals, rows = Counter[str](), list[Row]()
+totals = Counter[str]()
+rows = list[Row]()
 
 
 def say(text: str) -> None:
     print(f"nosa-tune: {text}", file=sys.stderr, flush=True)
+
+
+def count(decision: Decision) -> None:
+    has_its_own_winner = decision.source in (Source.TUNED, Source.STORED)
+    totals.update([decision.source if has_its_own_winner else "untuned"])
+    totals.update(milliseconds=round(1000 * decision.seconds))
+
+
+def row_of(kernel: str, decision: Decision) -> Row:
+    from nosa_tune.search.core.timing import is_at_memory_speed  # it imports PyTorch, which `run` must not wait for
+
+    winner = decision.winner
+    if winner is None:
+        return row_as_written(kernel, decision.reason)
+    row = Row(kernel)
+    if decision.source != Source.BORROWED:  # another key's times are not this launch's
+        row.before_us = winner.default_us
+        row.after_us = winner.time_us
+    if changes := decision.candidate.changes:
+        row.outcome = f"borrowed: {pairs(changes)}" if decision.source == Source.BORROWED else pairs(changes)
+    elif decision.source == Source.BORROWED:
+        row.as_written("so is the nearest key")
+    elif is_at_memory_speed(winner.default_us, winner.compiled.get("memory_us")):
+        row.as_written("it is at the memory's speed")
+    elif winner.evidence and winner.evidence.restriction:
+        row.as_written(winner.evidence.restriction)
+    else:
+        row.as_written("nothing was both right and clearly faster")
+    rows.append(row)
+    return row
+
+
+def row_as_written(kernel: str, reason: str) -> Row:
+    """Launches that are left alone for one reason share a row, however many there are."""
+    row = Row(kernel)
+    row.as_written(reason)
+    for earlier in rows:
+        if (earlier.kernel, earlier.outcome, earlier.before_us) == (kernel, row.outcome, 0):
+            return earlier
+    rows.append(row)
+    return row
 
 
 @cache
@@ -48,9 +91,10 @@ def table() -> Iterator[str]:
     for row in sorted(rows, key=lambda row: -row.calls * row.before_us):
         alike[row.kernel, row.outcome].append(row)
     lines = [["kernel", "calls", "before, µs", "after, µs", "gain", "what changed"]]
-    for (kernel, outcome), some in alike.items():
-        calls = sum(row.calls for row in some)
-        before, after = (sum(row.calls * getattr(row, name) for row in some) for name in ("before_us", "after_us"))
+    for (kernel, outcome), merged in alike.items():
+        calls = sum(row.calls for row in merged)
+        before = sum(row.calls * row.before_us for row in merged)
+        after = sum(row.calls * row.after_us for row in merged)
         times = [f"{before / calls:,.1f}", f"{after / calls:,.1f}", f"{before / after:.2f}x"] if after else [""] * 3
         lines.append([kernel, f"{calls:,}", *times, outcome])
     return aligned(lines)
@@ -59,12 +103,13 @@ def table() -> Iterator[str]:
 def _print_totals() -> None:
     """The processes that the program started speak only if they launched a kernel."""
     if totals or os.environ.get(FIRST_PROCESS) == str(os.getpid()):
-        untuned = f", {totals['untuned']} not tuned" * bool(totals["untuned"])
+        untuned = f", {totals['untuned']} not tuned" if totals["untuned"] else ""
         say(
-            f"kernels and keys: {totals['tuned']} tuned ({totals['measurements']} new measurements in "
-            f"{totals['milliseconds'] / 1000:.1f} s), {totals['stored']} from the database{untuned}"
+            f"kernels and keys: {totals[Source.TUNED]} tuned ({totals['measurements']} new measurements in "
+            f"{totals['milliseconds'] / 1000:.1f} s), {totals[Source.STORED]} from the database{untuned}"
         )
-    if totals and (path := options.in_force({}).spaces) and (names := sorted(read_spaces(path).keys() - sought)):
+    path = options.in_force({}).spaces
+    if totals and path and (names := sorted(read_spaces(path).keys() - sought)):
         say(f"{path} names kernels that this process did not tune: {', '.join(names)}")
     if rows:
         print(*table(), sep="\n", file=sys.stderr)

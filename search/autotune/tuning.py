@@ -1,28 +1,29 @@
-"""Tuning or checking one call in the workers, and telling the user how it goes."""
+"""Tuning or checking one launch in the workers, and telling the user how it goes."""
 
-import json
 import time
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 
 import torch
-from triton import Config
 
-from nosa_tune.db.records import Json, Status, Winner
+from nosa_tune.db.evidence import Evidence
+from nosa_tune.db.records import Status, Winner
 from nosa_tune.errors import SearchError
+from nosa_tune.search.autotune import limits
 from nosa_tune.search.autotune.arguments import holds_addresses
-from nosa_tune.search.autotune.as_triton import timings_of
-from nosa_tune.search.autotune.call import Call
-from nosa_tune.search.autotune.database import HARMFUL
-from nosa_tune.search.autotune.naming import BLANK, BUDGET, MEASURED_AS, as_label, blank_in, label_of
-from nosa_tune.search.autotune.replay.problem import problem_of
+from nosa_tune.search.autotune.candidates import Candidate
+from nosa_tune.search.autotune.decision import Decision, Idle, Scope, Source, Uncopyable, Untunable
+from nosa_tune.search.autotune.launch import Launch
+from nosa_tune.search.autotune.replay.call import SentConfig
+from nosa_tune.search.autotune.replay.problem import KernelProblem, problem_of
 from nosa_tune.search.autotune.replay.snapshot import copied_bytes
 from nosa_tune.search.autotune.sources import sources_of
 from nosa_tune.search.autotune.summary import say, totals
 from nosa_tune.search.core.checking import tensors_in
 from nosa_tune.search.core.study import Study
-from nosa_tune.search.core.trials import TIME_LIMIT, Trials
+from nosa_tune.search.core.trials import Trials
 from nosa_tune.search.core.tuner import Tuner
 from nosa_tune.search.core.workers.worker import Result
 from nosa_tune.utils import host
@@ -30,108 +31,154 @@ from nosa_tune.utils.text import counted, pairs
 
 PROGRESS_SECONDS = 5
 SPARE_BYTES = 2 << 30  # for the measuring worker's CUDA context and its ballast
-COPIES = 8  # of the arguments, that it may hold while it compares results
+COPIES = 12  # of the arguments, that it may hold while it compares results
+HANGS = "it hangs in a worker, as a kernel that waits for another process does"
+WRITES_NOTHING = "it has had nothing to do yet, as in a warm-up whose lengths are zero"
 
 
-class Unreplayable(Exception):
-    """No worker can launch the call, which says nothing against any config."""
-
-
-def tune(call: Call, tuner: Tuner, stored: Winner | None) -> Winner:
+def tune(launch: Launch, tuner: Tuner, stored: Winner | None) -> Decision:
+    """Finds the key's winner, and stores it."""
     started = time.monotonic()
-    held = stored and call.config_of(stored.config, stored.fingerprint)
-    goal = call.budget or len(call.listed)
-    say(f"tuning {call.title}: {'up to ' * call.searches}{goal} configs")
+    count = f"up to {launch.budget}" if launch.budget else str(len(launch.candidates.listed))
+    say(f"tuning {launch.title}: {count} configs")
+    decision, trials = with_problem(launch, tuner, partial(_search, tuner, stored))
 
-    def search(study: Study) -> Winner:
-        winner = study.best(call.budget, stored)
-        basis: Json = {MEASURED_AS: call.measured_as, BUDGET: call.budget}
-        if any(one.status == Status.TIMEOUT for one in study.trials.entries.values()):
-            basis[TIME_LIMIT] = call.options.timeout
-        if blank := study.trials.entries[as_label(winner.config)].evidence.get(BLANK):
-            basis[BLANK] = blank
-        tuner.store.save(winner := replace(winner, basis=basis, sources=sources_of(call.tuner.fn)))
-        return winner
-
-    winner, trials = with_study(call, tuner, [held] if held else [], goal, search)
-    call.tuner.bench_time = seconds = time.monotonic() - started
-    tried = {label: call.variations.config_at(one.config) for label, one in trials.entries.items()}
-    call.tuner.configs_timings = timings_of(tried | call.listed, trials.entries.values())
-    totals.update(tuned=1, measurements=len(tuner.outcomes), milliseconds=round(1000 * seconds))
-    outcomes = counted(one.status for one in trials.entries.values())
-    say(f"  chose {pairs(winner.config)}: {winner.time_us:g} µs. Configs: {outcomes}; {seconds:.1f} s")
-    return winner
+    seconds = time.monotonic() - started
+    totals.update(measurements=len(tuner.outcomes))
+    outcomes = counted(entry.status for entry in trials.entries.values())
+    assert decision.winner
+    say(
+        f"  chose {pairs(decision.winner.config)}: {decision.winner.time_us:g} µs. Configs: {outcomes}; {seconds:.1f} s"
+    )
+    warn_of_rejected(launch, trials)
+    return replace(decision, seconds=seconds)
 
 
-def first_right(call: Call, configs: Sequence[Config], tuner: Tuner) -> tuple[Config, frozenset[str]]:
-    """The first of these that passes the checks, and the tensors that had no data for them."""
-    say(f"checking {call.name}" + f" for {pairs(call.exact_key)}" * (not call.is_plain))
-    labels = {label_of(config): config for config in configs}
+def first_right(launch: Launch, tuner: Tuner, candidates: Sequence[Candidate]) -> Candidate:
+    """The first of these that passes the checks at this call's sizes."""
+    say(f"checking {launch.name} for {pairs(launch.sizes or launch.key)}")
 
-    def check(study: Study) -> str:
-        return study.first_right([study.problem.parse(json.loads(label)) for label in labels])
+    def check(problem: KernelProblem) -> tuple[SentConfig, Trials]:
+        study = Study(tuner, tuner.gpus[0], problem)
+        right = _explaining(study.trials, lambda: study.first_right(map(problem.sent, candidates)))
+        _insist_on_work(launch, study.trials)
+        return right, study.trials
 
-    label, trials = with_study(call, tuner, configs, len(labels), check)
-    return labels[label], blank_in(trials.entries[label].evidence)
+    right, trials = with_problem(launch, tuner, check, admitted=candidates)
+    warn_of_rejected(launch, trials)
+    return next(candidate for candidate in candidates if candidate.items == right.items)
 
 
-def has_room(call: Call) -> bool:
+def with_problem(
+    launch: Launch, tuner: Tuner, task: Callable[[KernelProblem], Result], admitted: Sequence[Candidate] = ()
+) -> Result:
+    """Copies the call for the workers, and runs the task on it."""
+
+    def run(launch: Launch) -> Result:
+        if tuner.device.type == "cuda":
+            torch.cuda.set_device(tuner.device)  # for this thread
+        if not has_room(launch) and launch.is_plain:  # an autotuned kernel has no launch to fall back on, so it tries
+            raise Uncopyable("its arguments are too large to copy")
+        with problem_of(launch, admitted) as problem:
+            return task(problem)
+
+    if holds_addresses(launch.arguments):
+        raise Untunable("its arguments hold addresses, which mean nothing to another process")
+    tuner.measure_seconds = launch.options.timeout
+    tuner.on_measurement = _Progress(tuner)
+    # In a thread, the caller's modes of PyTorch see nothing of the search, and Ctrl-C ends it at once.
+    return tuner.in_threads(run, [launch], 1)[0]
+
+
+def has_room(launch: Launch) -> bool:
     """For the copies of its arguments that a worker makes."""
-    needed = COPIES * copied_bytes(tensor for _, tensor in tensors_in(call.arguments))
-    if call.device == torch.device("cpu"):
+    needed = COPIES * copied_bytes(tensor for _, tensor in tensors_in(launch.arguments))
+    if launch.device.type == "cpu":
         return needed < host.free_memory()
     if torch.cuda.mem_get_info()[0] < needed + SPARE_BYTES:
         torch.cuda.empty_cache()
     return needed + SPARE_BYTES < torch.cuda.mem_get_info()[0]
 
 
-def with_study(
-    call: Call, tuner: Tuner, borrowed: Sequence[Config], goal: int, task: Callable[[Study], Result]
-) -> tuple[Result, Trials]:
-    if holds_addresses(call.arguments):
-        raise Unreplayable("its arguments hold addresses, which mean nothing to another process")
-    spoke, studies = time.monotonic(), list[Study]()
+def unchecked_in(trials: Trials, config: SentConfig) -> list[str]:
+    """The tensors of which the config's check says nothing sure."""
+    observed = trials.entries[config].observed
+    doubted = observed.shown if observed.doubt else ()
+    return sorted({*trials.unchecked, *observed.blank, *doubted})
 
-    def progress() -> None:
-        nonlocal spoke
-        if time.monotonic() > spoke + PROGRESS_SECONDS:
-            spoke = time.monotonic()
-            say(f"  {len(studies[0].trials.entries)} of {goal}")
 
-    def run(call: Call) -> Result:
-        if tuner.device.type == "cuda":
-            torch.cuda.set_device(tuner.device)  # for this thread
-        if not has_room(call) and call.is_plain:  # an autotuned kernel has no launch to fall back on, so it tries
-            raise Unreplayable("its arguments are too large to copy")
-        with problem_of(call, borrowed) as problem:
-            studies.append(Study(tuner, tuner.gpus[0], problem))
-            return task(studies[0])
+def _search(tuner: Tuner, stored: Winner | None, problem: KernelProblem) -> tuple[Decision, Trials]:
+    launch = problem.launch
+    problem, restriction = limits.restricted(problem, tuner)
+    study = Study(tuner, tuner.gpus[0], problem)
+    trials = study.trials
+    objection_to = partial(limits.objection_to, problem, tuner)
+    winner = _explaining(trials, lambda: study.best(launch.budget, stored, objection_to=objection_to))
+    _insist_on_work(launch, trials)
 
-    tuner.on_measurement, tuner.measure_seconds = progress, call.options.timeout
-    try:  # In a thread, the caller's modes of PyTorch see nothing of the search, and Ctrl-C ends it at once.
-        [result] = tuner.in_threads(run, [call], 1)
+    candidate = problem.candidate_at(winner.config)
+    assert candidate
+    ran_out_of_time = any(entry.status == Status.TIMEOUT for entry in trials.entries.values())
+    evidence = Evidence(
+        standard=launch.standard,
+        sizes=[launch.sizes],
+        unchecked=unchecked_in(trials, problem.sent(candidate)),
+        tolerance=launch.stored_tolerance,
+        measured_as=launch.measured_as,
+        budget=launch.budget,
+        time_limit=launch.options.timeout if ran_out_of_time else None,
+        buckets=launch.bucketed_names,
+        restriction=restriction,
+    )
+    winner = replace(winner, evidence=evidence, sources=sources_of(launch.kernel.wrapped))
+    tuner.store.save(winner)
+
+    measured = {problem.candidate_at(entry.config): trials.time(config) for config, entry in trials.entries.items()}
+    times = {other: time_us or float("inf") for other, time_us in measured.items() if other}
+    return Decision(candidate, Source.TUNED, winner, scope=launch.scope_of(candidate), times_us=times), trials
+
+
+def _explaining(trials: Trials, search: Callable[[], Result]) -> Result:
+    """Where nothing works, only a wrong result is the kernel's own fault. All else may be due to the worker."""
+    try:
+        return search()
     except SearchError as error:
-        if studies and any(one.status in HARMFUL for one in studies[0].trials.entries.values()):
+        statuses = {entry.status for entry in trials.entries.values()}
+        if Status.WRONG in statuses:
             raise
-        raise Unreplayable(error) from error
-    if not call.is_plain:
-        _warn(call, studies[0].trials)
-    return result, studies[0].trials
+        if statuses <= {Status.OUT_OF_MEMORY}:  # no config has run
+            raise Uncopyable(str(error)) from error
+        if Status.TIMEOUT in statuses:
+            raise Untunable(HANGS) from error
+        raise Untunable(str(error)) from error
 
 
-def _warn(call: Call, trials: Trials) -> None:
+def _insist_on_work(launch: Launch, trials: Trials) -> None:
+    """Indices cannot be redrawn. If those that are zero may be why nothing was written, a later call is judged."""
+    if launch.zero_indices and not any(entry.observed.shown for entry in trials.entries.values()):
+        launch.history.idle[launch.identity] = Idle(launch.zero_indices)
+        raise Untunable(WRITES_NOTHING, Scope.CALL)
+
+
+def warn_of_rejected(launch: Launch, trials: Trials) -> None:
     faults = Status.WRONG, Status.DISAGREES
-    if bad := [one for one in trials.entries.values() if one.status in faults and as_label(one.config) in call.listed]:
-        how = "give another result than the reference" if call.options.reference else "disagree with the others"
-        warnings.warn(
-            f"{len(bad)} of the {len(call.listed)} configs of {call.name} {how}, and were not chosen. "
-            f"The first is {pairs(bad[0].config)}: {bad[0].detail}. `nosa-tune show --failures` lists them all.",
-            stacklevel=1,
-        )
-    if unchecked := [name for name in trials.unchecked if name not in call.state.unchecked]:
-        call.state.unchecked.update(unchecked)
-        warnings.warn(
-            f"{', '.join(unchecked)} of {call.name} went unchecked: no one result is that of most configs, as with "
-            "partial sums and scratch space. The fastest config was taken. A reference would settle it.",
-            stacklevel=1,
-        )
+    rejected = [entry for config, entry in trials.entries.items() if config.is_listed and entry.status in faults]
+    if not rejected or launch.is_plain:
+        return
+    how = "give another result than the reference" if launch.options.reference else "disagree with the others"
+    warnings.warn(
+        f"{len(rejected)} of the {len(launch.candidates.listed)} configs of {launch.name} {how}, and were not chosen. "
+        f"The first is {pairs(rejected[0].config)}: {rejected[0].detail}. `nosa-tune show --failures` lists them all.",
+        stacklevel=1,
+    )
+
+
+class _Progress:
+    def __init__(self, tuner: Tuner) -> None:
+        self._outcomes = tuner.outcomes
+        self._last_spoke = time.monotonic()
+
+    def __call__(self) -> None:
+        if time.monotonic() > self._last_spoke + PROGRESS_SECONDS:
+            self._last_spoke = time.monotonic()
+            say(f"  {len(self._outcomes)} measured")

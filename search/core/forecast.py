@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from nosa_tune.db.records import Json
+from nosa_tune.db.values import Json
 from nosa_tune.search.core.surrogate import Array, Process
 from nosa_tune.utils.gpu import MOST_REGISTERS, THREAD_REGISTERS, Gpu
 

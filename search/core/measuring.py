@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 import torch
 
-from nosa_tune.db.records import Json
+from nosa_tune.db.evidence import Observation
 from nosa_tune.search.core.problem import Candidate, Problem, Testbed
 from nosa_tune.search.core.timing import BALLAST_SECONDS
 
@@ -13,6 +13,13 @@ FEWEST_ROUNDS, MOST_ROUNDS = 4, 100
 
 # Several studies take turns on the worker, so it keeps the latest testbed of each while there is room.
 _testbeds: dict[str, tuple[Problem, Testbed]] = {}
+
+
+def open_device(device: torch.device) -> None:
+    """Takes the second or two that a CUDA context and cuBLAS cost. It does too little to disturb another's times."""
+    if device.type == "cuda":
+        small = torch.zeros(64, 64, dtype=torch.bfloat16, device=device)
+        torch.mm(small, small)
 
 
 def prepare(problem: Problem) -> None:
@@ -46,15 +53,21 @@ def verify(problem: Problem, config: Candidate) -> None:
 
 
 def measure(
-    problem: Problem, config: Candidate, hopeless_us: float, peers: Mapping[Candidate, Json]
-) -> tuple[list[float], Json]:
-    """The config's times, few if it is that slow, and its evidence. The check also warms it up."""
+    problem: Problem, config: Candidate, hopeless_us: float, peers: Mapping[Candidate, Observation]
+) -> tuple[list[float], Observation]:
+    """The config's times, few if it is that slow, and what its check saw. The check also warms it up."""
     testbed = _testbed(problem)
-    evidence, run, first_rounds = testbed.check(config, peers), testbed.run(config), min(testbed.rounds, 2)
+    observed = testbed.check(config, peers)
+    run = testbed.run(config)
+    first_rounds = min(testbed.rounds, 2)
     [times] = testbed.time([run], first_rounds)
     if min(times) < hopeless_us and testbed.rounds > first_rounds:
         times += testbed.time([run], testbed.rounds - first_rounds)[0]
-    return times, evidence
+    return times, observed
+
+
+def repeat(problem: Problem, config: Candidate, observed: Observation) -> None:
+    _testbed(problem).repeat(config, observed)
 
 
 def memory_time(problem: Problem, config: Candidate) -> float | None:

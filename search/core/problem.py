@@ -1,19 +1,32 @@
 """What a client of the tuner provides: a problem, and the testbed that a worker builds from it."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 
-from nosa_tune.db.records import Json, Status
+from nosa_tune.db.evidence import Observation
+from nosa_tune.db.records import Status
+from nosa_tune.db.values import Choices, Json
 from nosa_tune.search.core.timing import LEAST_GAIN, Run, time_interleaved
 from nosa_tune.search.core.workers.worker import Failure
 from nosa_tune.utils.gpu import Gpu
 from nosa_tune.utils.space import Space
 
 Candidate = Any  # a config, as any hashable value that its problem understands
+
+
+class Outcome(NamedTuple):
+    time_us: float | None  # None for a config that cannot win
+    facts: Json
+
+    @property
+    def value(self) -> float:
+        """A logarithm, so that slow configs are no outliers. Optuna learns nothing from a failed trial."""
+        return math.inf if self.time_us is None else math.log2(self.time_us)
 
 
 class Testbed(ABC):
@@ -28,8 +41,12 @@ class Testbed(ABC):
         """The launch to time."""
 
     @abstractmethod
-    def check(self, config: Candidate, peers: Mapping[Candidate, Json]) -> Json:
-        """Raises if the reference shows it to be wrong. Gives its evidence, in the terms of its peers' evidence."""
+    def check(self, config: Candidate, peers: Mapping[Candidate, Observation]) -> Observation:
+        """Raises if the reference shows it to be wrong. A result that a peer shares gets that peer's tag."""
+
+    def repeat(self, config: Candidate, observed: Observation) -> None:
+        """Raises unless many more launches give what the check saw."""
+        raise NotImplementedError
 
     def memory_time(self, config: Candidate) -> float | None:
         """The microseconds that it takes just to move the launch's tensors."""
@@ -48,9 +65,9 @@ class ReferenceTestbed(Testbed):
     def error(self, config: Candidate) -> float:
         """How far the config's result is from the reference's."""
 
-    def check(self, config: Candidate, peers: Mapping[Candidate, Json]) -> Json:
+    def check(self, config: Candidate, peers: Mapping[Candidate, Observation]) -> Observation:
         self.insist_on(self.error(config))
-        return {}
+        return Observation()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,12 +76,14 @@ class Problem(ABC):
 
     device: torch.device
     finalists = 3
-    race_seconds, most_races = 0.25, 1
+    race_seconds = 0.25
+    most_races = 1
     least_gain = LEAST_GAIN  # for which the incumbent gives way
     has_reference = True  # if not, the configs are checked against each other
     rehearses_exactly = True  # if not, a rehearsal that raises says nothing against its config
     needs_its_default = False  # if so, no other config can be judged once the required ones have failed
     knows_its_traffic = False  # whether its testbed has a `memory_time`
+    may_wait_for_others = False  # if so, a kernel that hangs or crashes in a worker may still be sound
     compiles_ahead = True  # whether the compilers see each config before it is measured
 
     @property
@@ -80,6 +99,11 @@ class Problem(ABC):
     @abstractmethod
     def fingerprint(self) -> str:
         """A winner is stale once this has changed."""
+
+    @property
+    @abstractmethod
+    def choices(self) -> Choices:
+        """A winner is stale once these have grown."""
 
     @property
     def measured_as(self) -> str:
@@ -101,6 +125,9 @@ class Problem(ABC):
 
     @abstractmethod
     def space(self, gpu: Gpu) -> Space: ...
+
+    def admits(self, config: Candidate, space: Space) -> bool:
+        return self.values(config) in space
 
     @abstractmethod
     def values(self, config: Candidate) -> Json:
@@ -126,9 +153,9 @@ class Problem(ABC):
         """The same for configs that differ only in how they are compiled, and so share a vote."""
         return None
 
-    def still_shows(self, evidence: Json) -> bool:
-        """Whether a stored check proves as much as a new one would."""
-        return True
+    def must_repeat(self, config: Candidate) -> bool:
+        """Whether it may win only once its testbed's `repeat` has passed."""
+        return False
 
     @abstractmethod
     def rehearsal(self, config: Candidate) -> tuple[Callable[..., Any], tuple[Any, ...]]:

@@ -1,8 +1,7 @@
-"""Which configs to measure next.
+"""An Optuna sampler that learns from the compiler as well as from the times.
 
-The candidates are a sample of the space, the neighbours of the fastest configs, and Optuna's suggestions. The
-compiler's facts are forecast for all of them. That rules out the hopeless ones, and guesses the others' times.
-It holds nothing but what it is told, so an interrupted search goes on from its stored measurements.
+Its candidates are a sample of the space, and the neighbours of the fastest configs. The compiler's facts are forecast
+for all of them. That rules out the hopeless ones, and guesses the others' times. A Gaussian process corrects the guess.
 """
 
 import math
@@ -13,100 +12,130 @@ from typing import Any, NamedTuple
 import numpy as np
 import optuna
 from numpy.typing import NDArray
-from optuna.distributions import CategoricalDistribution
-from optuna.trial import create_trial
+from optuna.distributions import BaseDistribution
+from optuna.samplers import BaseSampler
+from optuna.trial import FrozenTrial, TrialState
 
-from nosa_tune.db.records import Json
+from nosa_tune.db.values import Json
 from nosa_tune.search.core.forecast import Forecast, are_whole
+from nosa_tune.search.core.proposing import FACTS, Exhausted, distributions_of
 from nosa_tune.search.core.surrogate import Array, Process, columns
 from nosa_tune.utils.gpu import Gpu
-from nosa_tune.utils.space import SMALL, Space
+from nosa_tune.utils.space import Space
 
-LEADERS, SUGGESTIONS = 3, 16
-SLOWEST = 4  # times the best. A slower config, or one that failed, teaches no more.
+LEADERS = 3  # the fastest configs, whose neighbours are candidates
+FIRST_NEIGHBOURS = 4  # that are proposed before any other, where nothing tells the candidates apart
+SLOWEST = 2  # doublings of the best time. A slower config, or one that failed, teaches no more.
 SCATTER = 0.1  # of the first guess, while there are too few times to learn from
 
 
 class Seen(NamedTuple):
-    values: Json
-    time_us: float  # infinite for a failure
+    point: Json
+    log_time: float  # infinite for a failure
     facts: Json
 
+    @classmethod
+    def of(cls, trial: FrozenTrial) -> "Seen":
+        log_time = math.inf if trial.value is None else trial.value
+        return cls(trial.params, log_time, trial.user_attrs.get(FACTS, {}))
 
-class Sampler:
-    def __init__(self, space: Space, seed: int, gpu: Gpu) -> None:
-        self.space, self._chance, self._gpu = space, random.Random(seed), gpu
-        self._seen: dict[tuple[Any, ...], Seen] = {}
-        self._drawn = list(space.points(self._chance))
 
-    def tell(self, values: Json, time_us: float | None, facts: Json) -> None:
-        self._seen[self._key(values)] = Seen(values, time_us or math.inf, facts)
+class CompilerAwareSampler(BaseSampler):
+    """A trial's value is the base-2 logarithm of its time, and its attribute `facts` is what the compiler said.
 
-    def rest(self, most: int) -> list[Json]:
-        """All that is left, if that is no more than so many."""
-        rest = self._untried(self._drawn) if self.space.size <= SMALL else []
-        return rest if len(rest) <= most else []
+    Trials that are asked for together spread out. It raises `Exhausted` once the rest would fail or spill badly.
+    """
 
-    def ask(self, count: int) -> list[Json]:
-        """Fewer, or none, if the rest are expected to fail or to spill badly."""
-        seen = sorted(self._seen.values(), key=lambda one: one.time_us)
-        leaders = [one for one in seen[:LEADERS] if one.time_us < math.inf]
-        near = self._untried(point for one in leaders for point in self._neighbours(one.values))
-        self._chance.shuffle(near)
-        if not (candidates := self._untried([*near[: count // 2], *self._drawn, *near, *self._suggestions(seen)])):
-            return []
+    def __init__(self, space: Space, gpu: Gpu, seed: int) -> None:
+        self._space = space
+        self._gpu = gpu
+        self._chance = random.Random(seed)
+        self._sample: list[Json] = []
+        self._ranking: Iterator[Json] = iter(())
+        self._ranked_after: list[Seen] | None = None
 
-        points = [one.values for one in seen] + candidates
-        is_open, guess = np.arange(len(points)) >= len(seen), np.zeros(len(points))
-        features = {name: columns(some, [one.get(name) for one in points]) for name, some in self.space.axes.items()}
-        if knows_facts := bool(leaders) and are_whole(leaders[0].facts):
+    def infer_relative_search_space(self, study: optuna.Study, trial: FrozenTrial) -> dict[str, BaseDistribution]:
+        return distributions_of(self._space)
+
+    def sample_relative(
+        self, study: optuna.Study, trial: FrozenTrial, search_space: dict[str, BaseDistribution]
+    ) -> dict[str, Any]:
+        finished = study.get_trials(deepcopy=False, states=(TrialState.COMPLETE, TrialState.PRUNED))
+        seen = sorted(map(Seen.of, finished), key=lambda known: known.log_time)
+        if seen != self._ranked_after:
+            self._ranking = self._rank(seen)
+            self._ranked_after = seen
+        point = next(self._ranking, None)
+        if point is None:
+            raise Exhausted
+        return {name: point[name] for name in search_space}
+
+    def sample_independent(
+        self, study: optuna.Study, trial: FrozenTrial, param_name: str, param_distribution: BaseDistribution
+    ) -> Any:
+        raise ValueError(f"{param_name} is not in this sampler's space")
+
+    def _rank(self, seen: list[Seen]) -> Iterator[Json]:
+        """The untried candidates, from the most promising. `seen` starts with the fastest."""
+        leaders = [known for known in seen[:LEADERS] if known.log_time < math.inf]
+        candidates = self._candidates(seen, leaders)
+        if not candidates:
+            return
+
+        # Each of these has one row for each point.
+        points = [known.point for known in seen] + candidates
+        is_open = np.arange(len(points)) >= len(seen)
+        guess = np.zeros(len(points))
+        features = {
+            name: columns(choices, [point.get(name) for point in points]) for name, choices in self._space.axes.items()
+        }
+
+        knows_facts = bool(leaders) and are_whole(leaders[0].facts)
+        if knows_facts:
             if "maxnreg" in features:  # it acts only through the facts
                 features["maxnreg"] *= 0
-            forecast = Forecast.of(points, np.hstack([*features.values()]), [one.facts for one in seen], self._gpu)
+            facts = [known.facts for known in seen]
+            forecast = Forecast.of(points, np.hstack([*features.values()]), facts, self._gpu)
             is_open &= ~forecast.is_hopeless(best=0)
-            features["(spills)"], guess = 2 * forecast.spills[:, None], forecast.slowness
+            features["(spills)"] = 2 * forecast.spills[:, None]
+            guess = forecast.slowness
+
         if len(leaders) < LEADERS:
-            guess = guess + [self._chance.gauss(0, SCATTER * knows_facts) for _ in points]
-            return [points[row] for row in guess.argsort(kind="stable") if is_open[row]][:count]
-        departures = Process(np.hstack([*features.values()]), _slowness(seen) - guess[: len(seen)], apart=4)
-        return [points[row] for row in _most_promising(guess, departures, is_open, count)]
-
-    def _neighbours(self, values: Json) -> Iterator[Json]:
-        point = {name: values.get(name) for name in self.space.axes}
-        changes = (point | {name: one} for name, choices in self.space.axes.items() for one in choices)
-        return filter(None, map(self.space.completed, changes))
-
-    def _suggestions(self, seen: list[Seen]) -> Iterator[Json]:
-        """TPE combines the good configs' values, which a sample of a large space would rarely do."""
-        if self.space.size <= SMALL or len(seen) < LEADERS or seen[0].time_us == math.inf:
+            if knows_facts:
+                guess = guess + [self._chance.gauss(0, SCATTER) for _ in points]
+            yield from (points[row] for row in guess.argsort(kind="stable") if is_open[row])
             return
-        optuna.logging.set_verbosity(optuna.logging.WARNING)
-        tpe = optuna.samplers.TPESampler(seed=self._chance.getrandbits(32), n_startup_trials=0)
-        study, axes = optuna.create_study(sampler=tpe), self.space.axes
-        choices: Any = {name: CategoricalDistribution(range(len(axes[name]))) for name in axes}
-        for one, slowness in zip(seen, _slowness(seen), strict=True):
-            indices = {name: axes[name].index(one.values.get(name)) for name in axes}
-            study.add_trial(create_trial(value=slowness, params=indices, distributions=choices))
-        for _ in range(SUGGESTIONS):
-            indices = study.ask(choices).params
-            if point := self.space.completed({name: axes[name][indices[name]] for name in axes}):
-                yield point
+        slowness = np.array([min(known.log_time - seen[0].log_time, SLOWEST) for known in seen])
+        departures = Process(np.hstack([*features.values()]), slowness - guess[: len(seen)], apart=4)
+        yield from (points[row] for row in _most_promising(guess, departures, is_open))
 
-    def _untried(self, points: Iterable[Json]) -> list[Json]:
-        return [one for key, one in {self._key(one): one for one in points}.items() if key not in self._seen]
+    def _candidates(self, seen: list[Seen], leaders: list[Seen]) -> list[Json]:
+        self._sample = self._sample or list(self._space.points(self._chance))
+        near = self._untried((point for leader in leaders for point in self._neighbours(leader.point)), seen)
+        self._chance.shuffle(near)
+        return self._untried([*near[:FIRST_NEIGHBOURS], *self._sample, *near], seen)
 
-    def _key(self, values: Json) -> tuple[Any, ...]:
-        return tuple(values.get(name) for name in self.space.axes)
+    def _neighbours(self, point: Json) -> Iterator[Json]:
+        """The valid configs that differ from it on one axis."""
+        for name, choices in self._space.axes.items():
+            for choice in choices:
+                if neighbour := self._space.completed(point | {name: choice}):
+                    yield neighbour
+
+    def _untried(self, points: Iterable[Json], seen: list[Seen]) -> list[Json]:
+        def coordinates(point: Json) -> tuple[Any, ...]:
+            return tuple(point.get(name) for name in self._space.axes)
+
+        tried = {coordinates(known.point) for known in seen}
+        distinct = {coordinates(point): point for point in points}
+        return [point for place, point in distinct.items() if place not in tried]
 
 
-def _slowness(seen: list[Seen]) -> Array:
-    """Of configs that start with the fastest, in doublings."""
-    return np.log2([min(one.time_us / seen[0].time_us, SLOWEST) for one in seen])
-
-
-def _most_promising(guess: Array, departures: Process, is_open: NDArray[np.bool_], count: int) -> Iterator[int]:
-    """By the time that each might have. Each choice makes its like less interesting, so a batch spreads out."""
-    for _ in range(min(count, is_open.sum())):
-        yield (row := int(np.where(is_open, guess + departures.mean - departures.spread, np.inf).argmin()))
+def _most_promising(guess: Array, departures: Process, is_open: NDArray[np.bool_]) -> Iterator[int]:
+    """Rows by the time that each might have. Each choice makes its like less interesting, so a batch spreads out."""
+    while is_open.any():
+        hoped_for = guess + departures.mean - departures.spread
+        row = int(np.where(is_open, hoped_for, np.inf).argmin())
+        yield row
         is_open[row] = False
         departures.expect(row)

@@ -5,13 +5,18 @@ from dataclasses import replace
 from statistics import median
 from typing import Any
 
-from nosa_tune.db.records import Json, Measurement, Status
-from nosa_tune.search.core.problem import Candidate, Problem
+from nosa_tune.db.evidence import Observation, Place, Result
+from nosa_tune.db.records import Measurement, Status
+from nosa_tune.db.values import Json
+from nosa_tune.errors import SearchError
+from nosa_tune.search.core.problem import Candidate, Outcome, Problem
 from nosa_tune.search.core.tuner import Tuner
 from nosa_tune.search.core.verdict import Witness, judge
 from nosa_tune.utils.text import pairs
 
-TIME_LIMIT = "(seconds)"  # in the evidence of a config that ran out of time
+# If nothing worked, other failures may be the machine's (no C compiler, say). These cost too much to repeat.
+LASTING = Status.TIMEOUT, Status.CRASH
+MOST_HANGS = 2  # before any config has worked
 
 
 class Trials:
@@ -21,54 +26,59 @@ class Trials:
     """
 
     def __init__(self, tuner: Tuner, problem: Problem) -> None:
-        self.tuner, self.problem, self.space = tuner, problem, problem.space(tuner.gpu)
+        self.tuner = tuner
+        self.problem = problem
+        self.space = problem.space(tuner.gpu)
         self.identity: dict[str, Any] = tuner.stamp | {"template": problem.name, "workload": problem.key}
         self.unchecked: list[str] = []  # the tensors on which the vote says nothing
-        key = {name: self.identity[name] for name in ("gpu", "triton", "template", "workload")}
-        stored = list(filter(self._still_holds, tuner.store.measurements(**key, fingerprint=problem.measured_as)))
-        # If nothing worked, the machine was at fault (no C compiler, say), and may since have been put right.
-        stored = stored if any(one.times_us for one in stored) else []
-        self.entries: dict[Candidate, Measurement] = {
-            config: one for one in stored if self.admits(config := problem.parse(one.config))
-        }
+        self.entries: dict[Candidate, Measurement] = {}
+        for measurement in self._stored():
+            config = problem.parse(measurement.config)
+            if self.admits(config) and measurement.config.items() <= problem.values(config).items():
+                self.entries[config] = measurement
 
     def admits(self, config: Candidate | None) -> bool:
-        return config is not None and self.problem.values(config) in self.space
-
-    def _still_holds(self, one: Measurement) -> bool:
-        if one.status == Status.TIMEOUT:
-            return one.evidence.get(TIME_LIMIT, 0) >= self.tuner.measure_seconds
-        return one.status != Status.OUT_OF_MEMORY and self.problem.still_shows(one.evidence)
+        return config is not None and self.problem.admits(config, self.space)
 
     def record(self, config: Candidate, status: str, **outcome: Any) -> None:
         if status == Status.TIMEOUT:
-            outcome["evidence"] = {TIME_LIMIT: self.tuner.measure_seconds}
-        values, fingerprint = self.problem.values(config), self.problem.measured_as
+            outcome["time_limit"] = self.tuner.measure_seconds
         self.entries[config] = Measurement(
-            **self.identity, fingerprint=fingerprint, config=values, status=status, **outcome
+            **self.identity,
+            fingerprint=self.problem.measured_as,
+            config=self.problem.values(config),
+            status=status,
+            **outcome,
         )
         self.tuner.record(self.entries[config])
 
     def record_as_twin(self, config: Candidate, compiled: Json) -> bool:
         """Gives the config the outcome of its twin, if one has been measured."""
-        for other, one in self.entries.items():
-            if self._code(other, one.compiled) == self._code(config, compiled):
-                detail = one.detail or f"the same code as {pairs(one.config)}"
+        for other, twin in self.entries.items():
+            if self._code(other, twin.compiled) == self._code(config, compiled):
                 self.record(
-                    config, one.status, times_us=one.times_us, evidence=one.evidence, compiled=compiled, detail=detail
+                    config,
+                    twin.status,
+                    times_us=twin.times_us,
+                    observed=twin.observed,
+                    compiled=compiled,
+                    detail=twin.detail or f"the same code as {pairs(twin.config)}",
                 )
                 return True
         return False
 
     def time(self, config: Candidate) -> float | None:
         """None unless it has been measured and may win."""
-        one = self.entries.get(config)
-        return median(one.times_us) if one and one.status == Status.OK else None
+        entry = self.entries.get(config)
+        return median(entry.times_us) if entry and entry.status == Status.OK else None
+
+    def outcome(self, config: Candidate) -> Outcome:
+        return Outcome(self.time(config), self.entries[config].compiled)
 
     def ranking(self) -> list[Candidate]:
         """The configs that may win, from the fastest."""
-        times = {config: time for config in self.entries if (time := self.time(config))}
-        return self.without_twins(sorted(times, key=times.__getitem__))
+        working = filter(self.time, self.entries)
+        return self.without_twins(sorted(working, key=lambda config: self.time(config) or 0))
 
     def without_twins(self, configs: Iterable[Candidate]) -> list[Candidate]:
         firsts: dict[object, Candidate] = {}
@@ -76,23 +86,54 @@ class Trials:
             firsts.setdefault(self._code(config, self.entries[config].compiled), config)
         return list(firsts.values())
 
-    def peers(self) -> dict[Candidate, Json]:
-        """Configs that between them show every result so far, with their evidence."""
-        timed = {config: one.evidence for config, one in self.entries.items() if one.times_us}
-        names = {name for evidence in timed.values() for name in evidence}
-        firsts = {(name, timed[config].get(name)): config for config in reversed(timed) for name in names}
-        showing = set(firsts.values())
-        return {config: evidence for config, evidence in timed.items() if config in showing}
+    def all_hang(self) -> bool:
+        """Whether the kernel seems to wait for something that no worker has, such as another rank's signal."""
+        if not self.problem.may_wait_for_others or any(entry.times_us for entry in self.entries.values()):
+            return False
+        return sum(entry.status == Status.TIMEOUT for entry in self.entries.values()) >= MOST_HANGS
+
+    def nothing_works(self) -> SearchError:
+        last = list(self.entries.values())[-1].detail if self.entries else "none is valid"
+        return SearchError(f"no config of {self.problem.name} works here; the last: {last}")
+
+    def peers(self) -> dict[Candidate, Observation]:
+        """Configs that between them show every result so far."""
+        timed = {config: entry.observed for config, entry in self.entries.items() if entry.times_us}
+        places = {result.place for observed in timed.values() for result in observed.results}
+        shown = set[tuple[Place, Result | None]]()
+        peers = {}
+        for config, observed in timed.items():
+            own = {(place, observed.result_at(place)) for place in places}
+            if not own <= shown:
+                peers[config] = observed
+                shown |= own
+        return peers
 
     def judge(self) -> None:
         """New evidence can change any earlier config's status, either way."""
-        timed = {config: one for config, one in self.entries.items() if one.times_us}
-        witnesses = {config: Witness(self.problem.family(config), one.evidence) for config, one in timed.items()}
+        timed = {config: entry for config, entry in self.entries.items() if entry.times_us}
+        witnesses = {config: Witness(self.problem.family(config), entry.observed) for config, entry in timed.items()}
         rejected, self.unchecked = judge(witnesses, self.problem.voters(list(timed)))
-        for config, one in timed.items():
-            if (status := Status.DISAGREES if config in rejected else Status.OK) != one.status:
-                self.entries[config] = replace(one, status=status, detail=rejected.get(config, ""))
+        for config, entry in timed.items():
+            status = Status.DISAGREES if config in rejected else Status.OK
+            if status != entry.status:
+                self.entries[config] = replace(entry, status=status, detail=rejected.get(config, ""))
                 self.tuner.store.save(self.entries[config])
+
+    def _stored(self) -> list[Measurement]:
+        key = {name: self.identity[name] for name in ("gpu", "triton", "template", "workload")}
+        stored = self.tuner.store.measurements(**key, fingerprint=self.problem.measured_as)
+        holding = list(filter(self._still_holds, stored))
+        if any(measurement.times_us for measurement in holding):
+            return holding
+        return [
+            measurement for measurement in holding if self.problem.may_wait_for_others and measurement.status in LASTING
+        ]
+
+    def _still_holds(self, measurement: Measurement) -> bool:
+        if measurement.status == Status.TIMEOUT:
+            return measurement.time_limit >= self.tuner.measure_seconds
+        return measurement.status != Status.OUT_OF_MEMORY
 
     def _code(self, config: Candidate, compiled: Json) -> object:
         """Equal for twins. A config that compiled no kernel has no twin, since a trace says too little of it."""

@@ -1,91 +1,139 @@
-"""Which configs may win, going by what they wrote. Only evidence overrules the fastest.
+"""Which configs may win, going by what their checks saw. Only evidence overrules the fastest.
 
-A config's evidence gives a *result* for each tensor that it wrote: a tag that is the same for configs that agree.
+A check gives a *result* for each *place* that a config wrote: a tag that is the same for configs that agree.
 
-1. A config that writes around a tensor, where another that does some work does not, is rejected.
-2. Configs with the same meta-parameters are a *family*, which has one vote. Warps and stages add no votes.
-3. Where more than half the votes are for one result, any other is rejected.
-4. Elsewhere the tensor goes unchecked, but a config must still agree with more than half of its own family.
-5. A config that its author did not list has no vote. Its results must repeat, and match a standing voter's.
+1. A config that writes outside a tensor is rejected, if another that does some work does not.
+2. A config that the reference casts doubt on is rejected, if another is free of doubt.
+3. Configs with the same meta-parameters are a *family*, which has one vote. Warps and stages add no votes.
+4. Where more than half the votes are for one result, any other is rejected.
+5. Elsewhere the tensor goes unchecked, but a config must still agree with more than half of its own family.
+6. A config that its author did not list has no vote. Its results must repeat, and match a standing voter's.
 """
 
-from collections import Counter, defaultdict
-from collections.abc import Collection, Hashable, Mapping
+from collections import defaultdict
+from collections.abc import Collection, Hashable, Iterable, Mapping
 from fractions import Fraction
 from typing import NamedTuple
 
-from nosa_tune.db.records import Json
+from nosa_tune.db.evidence import Observation, Place
 
-AROUND = "around "  # starts the name of the memory beside a tensor, which belongs to no argument
-VARIES = "varies"  # a result that changes from one launch to the next
-REARRANGED = "~"  # ends the tag of partial sums that lie differently but have the same total
-NOTE = "("  # starts the name of evidence that is no result
+Ballot = str | None  # a result's tag
+UNTOUCHED: Ballot = ""
+VARYING: Ballot = None
+Reasons = dict[Hashable, str]  # for each config that is rejected
 
 
 class Witness(NamedTuple):
     family: Hashable
-    evidence: Json
+    observed: Observation
 
     @property
-    def tensors(self) -> set[str]:
-        return {name for name in self.evidence if not name.startswith(NOTE)}
+    def places(self) -> set[Place]:
+        return {result.place for result in self.observed.results}
 
-    def result(self, tensor: str) -> str:
-        """Empty if it left the tensor alone."""
-        return self.evidence.get(tensor, "").removesuffix(REARRANGED)
+    def ballot(self, place: Place) -> Ballot:
+        result = self.observed.result_at(place)
+        return result.tag if result else UNTOUCHED
+
+
+Witnesses = Mapping[Hashable, Witness]
 
 
 class Verdict(NamedTuple):
-    rejected: dict[Hashable, str]  # with the reason
+    rejected: Reasons
     unchecked: list[str]  # tensors
 
 
-def judge(witnesses: Mapping[Hashable, Witness], voters: Collection[Hashable]) -> Verdict:
-    strays = _strays(witnesses)
-    standing = {config: one for config, one in witnesses.items() if config in voters and config not in strays}
-    outvoted, unchecked = dict[Hashable, str](), list[str]()
-    for tensor in (tensors := sorted({name for one in witnesses.values() for name in one.tensors})):
-        families = defaultdict[Hashable, list[str]](list)
-        for one in standing.values():
-            families[one.family].append(one.result(tensor))
-        most = _majority(list(families.values()))
-        if most in (None, VARIES) or any(one.evidence.get(tensor, "")[-1:] == REARRANGED for one in standing.values()):
-            unchecked.append(tensor)
-        for config, one in standing.items():
-            if most is None and one.result(tensor) != _majority([families[one.family]]):
-                outvoted.setdefault(config, f"its {tensor} changes with the warps or stages alone")
-            elif most not in (None, VARIES, one.result(tensor)):
-                outvoted.setdefault(config, f"its {tensor} differs from that of most configs")
+def judge(witnesses: Witnesses, voters: Collection[Hashable]) -> Verdict:
+    barred = _strays(witnesses) | _doubted(witnesses)
+    standing = {config: witness for config, witness in witnesses.items() if config in voters and config not in barred}
+    places = sorted({place for witness in witnesses.values() for place in witness.places})
+
+    outvoted: Reasons = {}
+    unsettled = set[Place]()
+    for place in places:
+        majority = _majority(standing.values(), place)
+        outvoted = _outvoted_at(place, standing) | outvoted
+        if majority in ([], [VARYING]):
+            unsettled.add(place)
     if len(outvoted) == len(standing):  # then the evidence is for none of them
-        outvoted, unchecked = {}, tensors
+        outvoted = {}
+        unsettled = set(places)
 
-    trusted = [one for config, one in standing.items() if config not in outvoted]
-    for config in witnesses.keys() - standing.keys():
-        if not tensors:
-            outvoted[config] = "nothing was written that could be compared"
-        for tensor in tensors:
-            if (result := witnesses[config].evidence.get(tensor)) == VARIES:
-                outvoted.setdefault(config, f"its {tensor} changes from launch to launch")
-            elif all(result != one.evidence.get(tensor) for one in trusted):
-                outvoted.setdefault(config, f"its {tensor} differs from that of the listed configs")
-    return Verdict(outvoted | strays, unchecked)
+    trusted = [witness for config, witness in standing.items() if config not in outvoted]
+    for witness in trusted:
+        unsettled |= {result.place for result in witness.observed.results if result.is_rearranged}
+    for config, witness in witnesses.items():
+        if config not in standing and (fault := _fault_of_unlisted(witness, trusted, places)):
+            outvoted[config] = fault
+    return Verdict(outvoted | barred, sorted({place.tensor for place in unsettled}))
 
 
-def _strays(witnesses: Mapping[Hashable, Witness]) -> dict[Hashable, str]:
-    around = {config: {name for name in one.tensors if name.startswith(AROUND)} for config, one in witnesses.items()}
-    working = [around[config] for config, one in witnesses.items() if one.tensors]
-    allowed = set.intersection(*working) if working else set()
+def _strays(witnesses: Witnesses) -> Reasons:
+    overruns = {
+        config: {place.tensor for place in witness.places if place.is_outside}
+        for config, witness in witnesses.items()
+        if witness.places
+    }
+    made_by_all = set.intersection(*overruns.values()) if overruns else set()
     return {
-        config: f"it writes outside {min(names - allowed).removeprefix(AROUND)}"
-        for config, names in around.items()
-        if names - allowed
+        config: f"it writes outside {min(tensors - made_by_all)}"
+        for config, tensors in overruns.items()
+        if tensors - made_by_all
     }
 
 
-def _majority(families: list[list[str]]) -> str | None:
-    """A family that is of two minds splits its vote."""
-    votes = Counter[str]()
-    for results in families:
-        for result in results:
-            votes[result] += Fraction(1, len(results))  # type: ignore[assignment]
-    return next((result for result, count in votes.items() if 2 * count > len(families)), None)
+def _doubted(witnesses: Witnesses) -> Reasons:
+    doubts = {config: witness.observed.doubt for config, witness in witnesses.items() if witness.observed.doubt}
+    return doubts if len(doubts) < len(witnesses) else {}
+
+
+def _outvoted_at(place: Place, standing: Witnesses) -> Reasons:
+    majority = _majority(standing.values(), place)
+    if majority == [VARYING]:
+        return {}
+    if majority:
+        reason = f"{_describe(place)} differs from that of most configs"
+        return {config: reason for config, witness in standing.items() if witness.ballot(place) not in majority}
+
+    families = _families(standing.values())
+    within_family = {family: _majority(members, place) for family, members in families.items()}
+    return {
+        config: f"{_describe(place)} changes with the warps or stages alone"
+        for config, witness in standing.items()
+        if witness.ballot(place) not in within_family[witness.family]
+    }
+
+
+def _fault_of_unlisted(witness: Witness, trusted: list[Witness], places: list[Place]) -> str | None:
+    if not places:
+        return "nothing was written that could be compared"
+    for place in places:
+        if witness.ballot(place) == VARYING:
+            return f"{_describe(place)} changes from launch to launch"
+        result = witness.observed.result_at(place)
+        if all(result != voter.observed.result_at(place) for voter in trusted):
+            return f"{_describe(place)} differs from that of the listed configs"
+    return None
+
+
+def _majority(witnesses: Iterable[Witness], place: Place) -> list[Ballot]:
+    """The ballot with more than half the votes, if there is one. A family that is of two minds splits its vote."""
+    families = _families(witnesses)
+    votes = defaultdict[Ballot, Fraction](Fraction)
+    for members in families.values():
+        for witness in members:
+            votes[witness.ballot(place)] += Fraction(1, len(members))
+    return [ballot for ballot, count in votes.items() if 2 * count > len(families)]
+
+
+def _families(witnesses: Iterable[Witness]) -> dict[Hashable, list[Witness]]:
+    families = defaultdict[Hashable, list[Witness]](list)
+    for witness in witnesses:
+        families[witness.family].append(witness)
+    return families
+
+
+def _describe(place: Place) -> str:
+    what = f"what it writes around {place.tensor}" if place.is_outside else f"its {place.tensor}"
+    return f"on redrawn data, {what}" if place.is_redrawn else what

@@ -8,7 +8,8 @@ from typing import Annotated, Literal
 import msgspec
 import torch
 
-from nosa_tune.db.records import Json, Results, TunedPlan, Winner
+from nosa_tune.db.records import Results, TunedPlan, Winner
+from nosa_tune.db.values import Json
 from nosa_tune.dispatch.dispatcher import Dispatcher
 from nosa_tune.dispatch.plan import Plan
 from nosa_tune.dispatch.winners import Origin, staleness
@@ -17,7 +18,7 @@ from nosa_tune.errors import InputError
 from nosa_tune.kernel_templates.selection.budget import Budget
 from nosa_tune.kernel_templates.template import Template
 from nosa_tune.kernel_templates.workload import OPTIONAL, OWN, Phase, Sizes, Workload
-from nosa_tune.search.autotune.naming import is_autotuned
+from nosa_tune.search.autotune.keys import is_autotuned
 from nosa_tune.utils.gpu import Gpu
 
 Size = Annotated[int, msgspec.Meta(ge=1, le=2**31)]
@@ -45,8 +46,10 @@ class Entry:
 
 
 def entries(results: Results, source: Origin) -> list[Entry]:
-    winners = ([], results.winners) if source == Origin.SHIPPED else (results.winners, [])
-    dispatchers = {gpu: Dispatcher(gpu, *winners) for gpu in {Gpu(plan.gpu, plan.arch) for plan in results.plans}}
+    nothing = Results((), ())
+    own, packaged = (nothing, results) if source == Origin.SHIPPED else (results, nothing)
+    gpus = {Gpu(plan.gpu, plan.arch) for plan in results.plans}
+    dispatchers = {gpu: Dispatcher.over(gpu, own, packaged) for gpu in gpus}
 
     def entry(record: TunedPlan) -> Entry:
         dispatcher, method = dispatchers[Gpu(record.gpu, record.arch)], stored_method(record.method)

@@ -13,9 +13,11 @@ import optuna
 from optuna.distributions import CategoricalDistribution
 from optuna.trial import create_trial
 
-from nosa_tune.db.records import Json, Measurement
+from nosa_tune.db.records import Measurement
+from nosa_tune.db.values import Json
 from nosa_tune.errors import InputError
 from nosa_tune.kernel_templates.template import Config, Tunable
+from nosa_tune.search.core.proposing import new_study
 
 
 @dataclass(frozen=True)
@@ -32,8 +34,7 @@ class History:
         points = [(asdict(config), time) for config, time in self.times.items() if time]
         if len(points) < 5:
             return {}
-        optuna.logging.set_verbosity(optuna.logging.WARNING)
-        study = optuna.create_study()
+        study = new_study()
         tried = {name: [getattr(one, name) for one in self.times] for name in points[0][0]}
         choices: Any = {name: CategoricalDistribution(list(dict.fromkeys(values))) for name, values in tried.items()}
         study.add_trials(create_trial(value=time, params=point, distributions=choices) for point, time in points)

@@ -7,14 +7,15 @@ from statistics import geometric_mean
 
 import triton
 
-from nosa_tune.db.records import Json, Winner
+from nosa_tune.db.records import Winner
+from nosa_tune.db.values import Json
 from nosa_tune.dispatch.dispatcher import Dispatcher
 from nosa_tune.dispatch.schedule import Schedule, ScheduleConfig
-from nosa_tune.dispatch.winners import staleness
+from nosa_tune.dispatch.winners import staleness, unmet_choices
 from nosa_tune.engine.methods import tunables
 from nosa_tune.errors import InputError
 from nosa_tune.kernel_templates.template import Config, Template, Tunable, template_of
-from nosa_tune.search.autotune.naming import is_autotuned
+from nosa_tune.search.autotune.keys import is_autotuned
 from nosa_tune.search.autotune.sources import why_stale
 from nosa_tune.search.core import measuring
 from nosa_tune.search.core.compiler.examining import examine
@@ -24,6 +25,7 @@ from nosa_tune.search.plans.catalogue import workload_of
 from nosa_tune.search.plans.templates import TemplateProblem
 from nosa_tune.utils import host
 from nosa_tune.utils.gpu import Gpu
+from nosa_tune.utils.text import pairs
 
 SLOWER, NOISE_US = 1.15, 3.0  # the most that a winner may lose to its recorded time, and to the default
 RACE_SECONDS = 0.08
@@ -82,6 +84,10 @@ class Refresher:
 
     def _doubt(self, winner: Winner, launches: str, current: dict[tuple[object, ...], Winner]) -> str | None:
         tunable = self.known[winner.template]
+        if unmet := unmet_choices(winner, tunable):
+            return f"it has not met {pairs(dict(unmet))}, so it needs a new search"
+        if isinstance(tunable, Schedule) and not winner.choices and winner.fingerprint != tunable.fingerprint:
+            return "the algorithms that it beat were not recorded, so it needs a new search"
         if launches and launches in winner.confirmed.values():
             return None
         config = tunable.config.parse(winner.config)

@@ -80,7 +80,7 @@ class PlanSearch:
             plain = replace(problem, method=target.schedule_owner.name, offload=False)  # offload changes no logits
             config = self._winner(plain, min(self.trials, SCHEDULE_TRIALS))
 
-        key = schedule.key(workload) | {"batch": workload.batch}
+        key = schedule.plan_key(workload)
         identity: dict[str, Any] = {"method": target.method, "offload": target.offload, "workload": key}
         fingerprint = digest([*(f"{one.fingerprint} {winner}" for one, winner in winners), str(config)])
         wanted = identity | {"fingerprint": fingerprint} | {name: self.tuner.stamp[name] for name in ("gpu", "triton")}
@@ -90,7 +90,13 @@ class PlanSearch:
         raced = self.tuner.on_a_gpu(partial(_confirm, str(target), problem, config))
         tuned, default = (round(geometric_mean(times) / math.prod(problem.size), 4) for times in raced)
         plan = TunedPlan(
-            **self.tuner.stamp, **identity, model=self.model, fingerprint=fingerprint, time_us=tuned, default_us=default
+            **self.tuner.stamp,
+            **identity,
+            model=self.model,
+            fingerprint=fingerprint,
+            time_us=min(tuned, default),
+            default_us=default,
+            defaults_won=default < tuned,
         )
         self.tuner.store.save(plan)
         return plan

@@ -9,7 +9,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from nosa_tune.db.records import Json
+from nosa_tune.db.values import Choices, Json
 from nosa_tune.errors import InputError
 from nosa_tune.kernel_templates.cache.view import BLOCK_TOKENS
 from nosa_tune.kernel_templates.template import Config, Rehearsal, Template, Tunable
@@ -40,6 +40,10 @@ class TunableProblem(Problem):
     @property
     def fingerprint(self) -> str:
         return self.tunable.fingerprint
+
+    @property
+    def choices(self) -> Choices:
+        return self.tunable.choices
 
     def space(self, gpu: Gpu) -> Space:
         kind = self.tunable.config

@@ -7,11 +7,12 @@ import torch
 
 from nosa_tune.benchmarks import plain as gains
 from nosa_tune.benchmarks import recording, replays
+from tests.search.autotune.conftest import plain  # noqa: F401
 from tests.search.autotune.kernels import grid
-from tests.search.autotune.test_plain import plain, tripling  # noqa: F401 (it undoes the patches)
+from tests.search.autotune.plain_kernels import tripling
 from tests.support.kernels import DEVICE
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("plain")]
 
 
 def triple():
@@ -36,4 +37,4 @@ def test_a_recording_has_every_config_and_can_be_replayed(monkeypatch, tmp_path)
     recorded = replays.Recording(tmp_path / "new/mine.json")
     assert recorded.points[0]["num_warps"] == 4  # as written
     assert sorted(point["num_warps"] for point in recorded.points) == [2, 4, 8, 16]
-    assert recorded.shortfall(replays.by_ours(recorded, 0)) == 1
+    assert recorded.shortfall(replays.replay(recorded, replays.ENTRANTS["Ours"], 0)) == 1

@@ -2,7 +2,7 @@ import pytest
 
 from nosa_tune.kernel_templates import TEMPLATES
 from nosa_tune.report.bounds import bound_of
-from nosa_tune.search.autotune.naming import DTYPES
+from nosa_tune.search.autotune.keys import DTYPES
 from tests.support.kernels import workload
 from tests.support.records import H100, winner
 

@@ -82,12 +82,12 @@ def test_import_keeps_a_held_winner_unless_the_new_one_is_fresher_or_faster(run,
     [
         ('"stages": 2', '"stages": 77', "stages=77 is not one of"),
         ('"template": "core"', '"template": "other"', "no template named 'other'"),
-        ('"format": 1', '"format": 2', "newer nosa-tune"),
+        ('"format": 2', '"format": 3', "newer nosa-tune"),
         ('"time_us": 10.0', '"time_us": "fast"', "got `str` - at `$.winners[0].time_us`"),
         ('"time_us": 2.0', '"time_us": 0', "Expected `float` >="),
         ('"keys": 1024', '"keys": 0', "invalid workload"),
         ('"phase": "prefill"', '"phase": "Prefill"', "invalid workload"),
-        ('"format": 1', '"format": "1"', "format is a number"),
+        ('"format": 2', '"format": "2"', "format is a number"),
         ('"winners"', '"losers"', "missing required field `winners`"),
     ],
 )
@@ -97,3 +97,25 @@ def test_an_invalid_export_is_refused_whole(run, store, tmp_path, old, new, caus
     assert result.code == 2
     assert cause in result.err
     assert not (tmp_path / "other.db").exists()
+
+
+def test_refresh_does_not_restamp_a_schedule_that_never_met_an_algorithm(run, db):
+    schedule = winner("sparse_schedule", replace(WORK, dtype=torch.bfloat16), replace(H100, name="Absent"))
+    without_mixed = schedule.choices | {"attention": ["block_tail", "token_tail", "per_token"]}
+    for changes, cause in [
+        ({"choices": without_mixed}, "has not met attention=mixed"),
+        ({"choices": {}}, "not recorded"),
+    ]:
+        Store(db, writable=True).save(replace(schedule, fingerprint="older", **changes))
+        result = run("refresh")
+        assert (result.code, cause in result.out) == (1, True)
+
+
+def test_a_plan_that_lost_to_the_defaults_runs_the_defaults(store):
+    store.save(winner("core", WORK, H100, {"stages": 3}))
+    [plan] = store.results().plans
+    plan = replace(plan, workload=METHODS["sparse"].schedule.plan_key(WORK))
+    for defaults_won, stages in ((False, 3), (True, 2)):
+        store.save(replace(plan, defaults_won=defaults_won))
+        dispatched = Dispatcher.open(H100).plan(WORK, METHODS["sparse"], False, strict=True)
+        assert dispatched.choices["core"].config.stages == stages

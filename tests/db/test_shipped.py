@@ -11,6 +11,7 @@ from nosa_tune.bench.published import TOKENS_PER_SECOND
 from nosa_tune.checkpoint.source import Source
 from nosa_tune.db.exchange import SHIPPED, dumps, read, shipped
 from nosa_tune.dispatch.dispatcher import Dispatcher
+from nosa_tune.dispatch.winners import unmet_choices
 from nosa_tune.engine.methods import METHODS, tunables
 from tests.support.records import H100, H200
 
@@ -89,3 +90,13 @@ def test_the_coarse_rules_have_exact_plans(source, length):
     shape, budget = source.describe(None, open_weights=False)
     plan = Dispatcher.open(H100).plan(shape.workload(torch.bfloat16, budget, 4, length), METHODS["sparse"], False)
     assert (plan.source, plan.workload.coarse) == ("shipped", True)
+
+
+def test_every_winner_knows_its_space_and_has_met_all_of_it():
+    assert all(winner.choices for winner in shipped().winners)
+    unmet = {winner.template for winner in shipped().winners if unmet_choices(winner, tunables()[winner.template])}
+    assert unmet == set()
+
+
+def test_no_winner_and_no_plan_is_slower_than_the_default():
+    assert [record for record in (*shipped().winners, *shipped().plans) if record.time_us > record.default_us] == []

@@ -6,11 +6,14 @@ import random
 from pathlib import Path
 from statistics import median
 
+import optuna
 import pytest
 
 from nosa_tune import Space
 from nosa_tune.benchmarks import replays
-from nosa_tune.search.core.sampler import Sampler
+from nosa_tune.search.core.problem import Outcome
+from nosa_tune.search.core.proposing import FACTS, Proposer, new_study
+from nosa_tune.search.core.sampler import CompilerAwareSampler
 from tests.support.records import H100
 
 TILES = {"M": [16, 32, 64, 128, 256], "N": [16, 32, 64, 128, 256], "num_warps": [1, 2, 4, 8, 16]}
@@ -27,14 +30,39 @@ def product(point):
     return time * (1.1 if point["order"] == "rows" else 1) if shared <= H100.shared_memory else None, facts
 
 
-def searched(space, measure, seed, batch, trials):
-    sampler, tried = Sampler(space, seed, H100), []
+def searched(space, measure, seed, first, trials):
+    proposer = Proposer(space, CompilerAwareSampler(space, H100, seed))
+    tried = []
+    batch = proposer.ask_for(first)
     while batch:
-        for point in batch:
-            sampler.tell(point, *measure(point))
+        proposer.tell((point, Outcome(*measure(point))) for point in batch)
         tried += batch
-        batch = sampler.ask(min(8, trials - len(tried)))
+        batch = proposer.ask(min(8, trials - len(tried)))
     return tried
+
+
+def test_it_serves_a_study_that_optuna_itself_drives():
+    def objective(trial):
+        time, facts = product({name: trial.suggest_categorical(name, choices) for name, choices in TILES.items()})
+        trial.set_user_attr(FACTS, facts)
+        if time is None:
+            raise optuna.TrialPruned
+        return math.log2(time)
+
+    study = new_study(CompilerAwareSampler(Space(TILES), H100, seed=0))
+    study.enqueue_trial(DEFAULT)
+    study.optimize(objective, n_trials=20)
+    assert len({str(trial.params) for trial in study.trials}) == 20
+    assert product(study.best_params)[0] < 0.7 * product(DEFAULT)[0]
+
+
+def test_an_outcome_that_a_vote_overturns_is_told_again():
+    proposer = Proposer(Space(TILES), optuna.samplers.RandomSampler(seed=0))
+    fast, slow = proposer.ask(2)
+    proposer.tell([(fast, Outcome(1.0, {})), (slow, Outcome(4.0, {}))])
+    assert proposer.study.best_params == fast
+    proposer.tell([(fast, Outcome(None, {}))])
+    assert (proposer.study.best_params, len(proposer.study.trials)) == (slow, 2)
 
 
 def test_without_facts_each_valid_config_is_proposed_once():
@@ -73,13 +101,14 @@ def test_it_gets_closer_to_the_floor_of_a_huge_bowl_than_chance():
     assert ours <= 1.2 < chance
 
 
-@pytest.mark.parametrize("sampler", replays.SAMPLERS)
+@pytest.mark.slow
+@pytest.mark.parametrize("sampler", replays.ENTRANTS)
 def test_a_replay_gives_each_sampler_the_default_and_as_many_distinct_compiles(tmp_path, sampler):
     points = [DEFAULT, *(one for one in Space(TILES).points(random.Random(0)) if one != DEFAULT and one["M"] > 16)]
     rows = [[*one.values(), product(one)[0], *product(one)[1].values()] for one in points]
     held = {"gpu": H100.name, "arch": 90, "axes": TILES, "facts": list(product(DEFAULT)[1]), "rows": rows}
     (path := tmp_path / "product.json").write_text(json.dumps(held))
-    tried = replays.SAMPLERS[sampler](recording := replays.Recording(path), 0)
+    tried = replays.replay(recording := replays.Recording(path), replays.ENTRANTS[sampler], 0)
     assert (tried[0], len(set(map(str, tried)))) == (DEFAULT, replays.COMPILES)
     assert 1 <= recording.shortfall(tried) < recording.shortfall([DEFAULT])
 
@@ -88,4 +117,5 @@ def test_a_replay_gives_each_sampler_the_default_and_as_many_distinct_compiles(t
 @pytest.mark.parametrize("name", ["attention", "product", "template"])
 def test_it_ends_close_to_the_best_of_a_recorded_space(name):
     recording = replays.Recording(Path(__file__).parents[2] / f"reports/spaces/{name}.json")
-    assert median(recording.shortfall(replays.by_ours(recording, seed)) for seed in range(5)) <= replays.CLOSE
+    runs = [replays.replay(recording, replays.ENTRANTS["Ours"], seed) for seed in range(5)]
+    assert median(map(recording.shortfall, runs)) <= replays.CLOSE

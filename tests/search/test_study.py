@@ -5,13 +5,17 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass
 from typing import Literal
 
+import optuna
 import pytest
 
 from nosa_tune.db.store import Store
+from nosa_tune.dispatch.winners import staleness
 from nosa_tune.kernel_templates import TEMPLATES
 from nosa_tune.kernel_templates.linear.rms_norm import RmsNorm, RmsNormConfig
+from nosa_tune.search.core.sampler import CompilerAwareSampler
 from nosa_tune.search.core.study import Study
 from nosa_tune.search.core.timing import beats, knock_out
+from nosa_tune.search.core.trialling import Trialler
 from nosa_tune.search.core.tuner import Tuner
 from nosa_tune.search.core.workers.gpus import local_gpus
 from nosa_tune.search.plans.templates import TemplateProblem
@@ -117,3 +121,56 @@ def test_entrants_race_again_until_a_small_gain_shows():
         "holder",
         {"holder": 1.0, "tied": 0.999},
     )
+
+
+@pytest.mark.parametrize("name", ["rms_norm", "keep"])
+def test_every_config_of_a_built_in_template_is_a_trial_that_optuna_asked_for_and_heard_of(
+    workers, db, monkeypatch, name
+):
+    asked, studies, sampled = [], set(), []
+    ask, sample = optuna.Study.ask, CompilerAwareSampler.sample_relative
+
+    def noting_ask(study, *arguments):
+        asked.append(ask(study, *arguments))
+        studies.add(study)
+        return asked[-1]
+
+    def noting_sample(*arguments):
+        sampled.append(sample(*arguments))
+        return sampled[-1]
+
+    monkeypatch.setattr(optuna.Study, "ask", noting_ask)
+    monkeypatch.setattr(CompilerAwareSampler, "sample_relative", noting_sample)
+    configs = [measurement.config for measurement in search(workers, db, TEMPLATES[name], trials=10)[2].measurements()]
+    assert sorted(map(str, configs)) == sorted(str(dict(sorted(trial.params.items()))) for trial in asked)
+    assert len(sampled) == 9  # all but the default
+    assert all(config in configs for config in sampled)
+    [study] = studies
+    assert [trial.state for trial in study.trials] == [optuna.trial.TrialState.COMPLETE] * 10
+
+
+def test_a_winner_is_stale_once_its_space_grows_and_then_meets_each_new_choice_whatever_the_trials(workers, db):
+    [narrow] = search(workers, db, Narrow(), trials=2)[2].winners()
+    assert staleness(narrow, Narrow()) is None
+    grown = type("Grown", (RmsNorm,), {"fingerprint": narrow.fingerprint})()
+    assert staleness(narrow, grown) == "it has not met tokens=1"
+
+    store = search(workers, db, RmsNorm(), trials=2)[2]
+    assert {measurement.config["tokens"] for measurement in store.measurements()} == {*RmsNorm().choices["tokens"]}
+    assert staleness(store.winners()[0], RmsNorm()) is None
+
+
+def test_an_incumbent_that_is_slower_than_the_default_gives_way_however_small_the_gap(workers, db, monkeypatch):
+    default = RmsNormConfig()
+
+    def race_with(default_us):
+        monkeypatch.setattr(
+            Trialler,
+            "race",
+            lambda self, worker, problem, configs: [[default_us if c == default else 10] for c in configs],
+        )
+
+    race_with(20)
+    assert search(workers, db, RmsNorm(), trials=2)[0] != default
+    race_with(9.99)
+    assert search(workers, db, RmsNorm(), trials=3)[0] == default

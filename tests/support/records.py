@@ -22,6 +22,7 @@ def winner(name, work, gpu, config=None, **changes):
         "workload": tunable.key(work),
         "fingerprint": tunable.fingerprint,
         "config": asdict(tunable.config()) | (config or {}),
+        "choices": tunable.choices,
         "time_us": 10.0,
         "default_us": 20.0,
         "trials": 3,

@@ -1,1 +1,1 @@
-"""Tuning launches of kernels that have no autotuner. The launch as written is the reference and the incumbent."""
+"""The front end for a kernel that has no autotuner. The launch as written is the standard and the incumbent."""

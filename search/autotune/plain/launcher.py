@@ -1,12 +1,13 @@
 """Every plain launch comes through here, so a known key must cost next to nothing."""
 
-import inspect
 import os
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, fields
 from functools import partial
+from operator import itemgetter
 from typing import Any
 
+import msgspec
 import torch
 from triton.backends.nvidia.compiler import CUDAOptions
 from triton.compiler import CompilationError
@@ -14,95 +15,188 @@ from triton.runtime import Heuristics, JITFunction
 from triton.runtime.errors import OutOfResources, PTXASError
 from triton.runtime.interpreter import InterpretedFunction
 
-from nosa_tune.search.autotune import options, patch
-from nosa_tune.search.autotune.plain.keys import binder
-from nosa_tune.search.autotune.spaces import LAUNCH_OPTIONS, declared_for
+from nosa_tune.errors import InputError
+from nosa_tune.search.autotune import options, summary
+from nosa_tune.search.autotune.arguments import share_memory
+from nosa_tune.search.autotune.deciding import decide
+from nosa_tune.search.autotune.decision import Decision, History, Scope, Untunable
+from nosa_tune.search.autotune.dynamo import untraced
+from nosa_tune.search.autotune.exports import read_exports
+from nosa_tune.search.autotune.kernel import Kernel, Keywords
+from nosa_tune.search.autotune.launch import sizes_in
+from nosa_tune.search.autotune.naming import full_name
+from nosa_tune.search.autotune.plain.binding import binder
+from nosa_tune.search.autotune.plain.describing import describe
+from nosa_tune.search.autotune.spaces import declared_for
 from nosa_tune.search.autotune.summary import Row
 from nosa_tune.search.core.workers.fork_server import IN_A_WORKER
 
-Keywords = dict[str, Any]
+Arguments = tuple[Any, ...]  # every one, in the kernel's order
+MOST_SIZES = 256  # for one signature, after which new ones run as written without a look in the database
 
 
 @dataclass(slots=True)
 class Entry:
-    """What is done with one key's launches."""
+    """What is done with the launches of one signature, or of one size."""
 
     row: Row
     changes: Keywords = field(default_factory=dict)
-    watch: patch.Watch | None = None  # if it is to be looked at again
+    moves_constants: bool = False
+    # A launch that was written for one warp may rely on its order, even between two arguments that share memory.
+    needs_distinct_tensors: bool = False
+    # Where the decision does not hold for the whole signature: the entry for each of its sizes that has one.
+    by_sizes: "dict[Hashable, Entry] | None" = None
+    sizes_of: Callable[[Arguments], Hashable] = len
 
 
-def launcher_of(kernel: Any) -> "Launcher | None":
+def launcher_of(wrapped: Any) -> "Launcher | None":
     """None for an autotuner, for a wrapper or a subclass that we do not know, and for our own templates."""
-    rules = list[tuple[str, Any]]()
-    while type(kernel) is Heuristics:
-        rules, kernel = [*rules, *kernel.values.items()], kernel.fn
-    if type(kernel) not in (JITFunction, InterpretedFunction) or IN_A_WORKER in os.environ:
+    jit = wrapped
+    while type(jit) is Heuristics:
+        jit = jit.fn
+    if type(jit) not in (JITFunction, InterpretedFunction) or IN_A_WORKER in os.environ:
         return None
-    return None if kernel.fn.__module__.startswith("nosa_tune.kernel_templates.") else Launcher(kernel, rules)
+    kernel = Kernel(wrapped)
+    name = full_name(jit.fn)
+    usual_kinds = all(
+        each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY) for each in kernel.parameters.values()
+    )
+    if name.startswith("nosa_tune.kernel_templates.") or not usual_kinds:
+        return None
+
+    chosen = options.in_force({})
+    if chosen.plain:
+        return Launcher(kernel, chosen)
+    if any(winner.template.partition("#")[0] == name for winner in read_exports(chosen.winners).winners):
+        return Launcher(kernel, msgspec.structs.replace(chosen, tune=False))  # an export is all that production needs
+    return None
 
 
 class Launcher:
-    def __init__(self, kernel: Any, rules: Sequence[tuple[str, Any]]) -> None:
-        self.kernel, self.rules, self.state = kernel, rules, patch.State()
-        self.declared = declared_for(kernel.fn, options.in_force({}).spaces)
-        self.entries, self.searches = dict[Hashable, Entry](), 0
-        moved = [name for name in (self.declared.names if self.declared else ()) if name in kernel.arg_names]
-        # With constants that move, the heuristics run again.
-        self.following = [(name, rule) for name, rule in rules if moved and name not in (*moved, *LAUNCH_OPTIONS)]
-        self.moved, self._places = moved, {name: place for place, name in enumerate(kernel.arg_names) if moved}
-        self.parameters = inspect.signature(kernel.fn).parameters
-        exact = [name for name, one in self.parameters.items() if "constexpr" in str(one.annotation)]
-        exact += [*moved, *(self.declared.needs if self.declared else ())]
-        self._bind = binder(kernel.fn, exact, by_divisors=bool(moved))
+    def __init__(self, kernel: Kernel, chosen: options.Options) -> None:
+        self.entries: dict[Hashable, Entry] = {}
+        self._kernel = kernel
+        self._jit = kernel.jit
+        self._options = chosen
+        self._history = History()
+        self._places = {name: place for place, name in enumerate(kernel.parameters)}
+        self._declared = declared_for(kernel.jit.fn, chosen.spaces, kernel.parameters, kernel.parameters)
+        declared_names = [*self._declared.names, *self._declared.needs] if self._declared else []
+        self._bind = binder(kernel.jit.fn.__name__, kernel.parameters, exact={*kernel.constants, *declared_names})
+
         # An argument that is named like an option also sets it, but only if it goes by name.
         knows_the_options = not (torch.version.hip or torch.version.xpu)
-        self._needs_names = not knows_the_options or any(one.name in self.parameters for one in fields(CUDAOptions))
+        is_named_like_an_option = any(option.name in kernel.parameters for option in fields(CUDAOptions))
+        has_keyword_only = any(each.kind == each.KEYWORD_ONLY for each in kernel.parameters.values())
+        self._needs_names = is_named_like_an_option or has_keyword_only or not knows_the_options
+        self._is_indirect = self._needs_names or bool(kernel.rules)
+        self._bind_and_launch = partial(partial, self._bind, self._launch)
 
     def on(self, grid: Any) -> Callable[..., Any]:
         """`kernel[grid]`. A function with `**kwargs` copies them, so most launches go straight to `_bind`."""
-        if self.rules or self._needs_names or self.kernel.pre_run_hooks:
+        if self._is_indirect or self._jit.pre_run_hooks:
             return partial(self._launch_by_name, grid)
-        return partial(self._bind, self._launch, grid)
+        return self._bind_and_launch(grid)
 
     def _launch_by_name(self, grid: Any, /, *args: Any, **kwargs: Any) -> Any:
-        kwargs = self._ruled(self.rules, args, kwargs)
-        if self._needs_names or self.kernel.pre_run_hooks:
-            return self._bind(lambda grid, key, *_: self._launch(grid, key, args, kwargs), grid, *args, **kwargs)
-        return self._bind(self._launch, grid, *args, **kwargs)
+        if self._kernel.rules:
+            named = self._kernel.named(args, kwargs) | {"grid": grid, "warmup": False}
+            for name, rule in self._kernel.rules:
+                named[name] = kwargs[name] = rule(named)
+        if not (self._needs_names or self._jit.pre_run_hooks):
+            return self._bind(self._launch, grid, *args, **kwargs)
 
-    def _launch(self, grid: Any, key: Hashable, args: tuple[Any, ...], kwargs: Keywords) -> Any:
+        def launch_as_given(grid: Any, signature: Hashable, arguments: Arguments, _: Keywords) -> Any:
+            return self._launch(grid, signature, args, kwargs, arguments)
+
+        return self._bind(launch_as_given, grid, *args, **kwargs)
+
+    def _launch(
+        self, grid: Any, signature: Hashable, args: Arguments, kwargs: Keywords, arguments: Arguments | None = None
+    ) -> Any:
+        """`arguments` are all of them in order, if `args` are not."""
         try:
-            entry = self.entries.get(key)
+            entry = self.entries.get(signature)
         except TypeError:  # a constant that cannot be hashed
-            return self.kernel.run(*args, grid=grid, warmup=False, **kwargs)
-        if entry is None or (entry.watch and entry.watch.is_due()):
-            entry = self.entries[key] = patch.slow_path("plain.choosing", "entry_for")(self, entry, grid, args, kwargs)
+            return self._jit.run(*args, grid=grid, warmup=False, **kwargs)
+        if entry is not None and entry.by_sizes is not None:
+            entry = entry.by_sizes.get((entry.sizes_of(arguments or args), None if callable(grid) else tuple(grid)))
+        if entry is None:
+            entry = untraced(self._new_entry)(grid, signature, args, kwargs, arguments or args)
         entry.row.calls += 1
-        if changes := entry.changes:
-            if self.following:
-                changes = self._ruled(self.following, args, kwargs | changes)
-            placed, named = self._changed(args, kwargs, changes) if self._places else (args, kwargs | changes)
+
+        changes = entry.changes
+        if changes and not (entry.needs_distinct_tensors and share_memory(arguments or args)):
+            if entry.moves_constants:
+                positional, keywords = self._with_constants(args, kwargs, changes)
+            else:
+                positional, keywords = args, kwargs | changes
             try:
-                return self.kernel.run(*placed, grid=grid, warmup=False, **named)
+                return self._jit.run(*positional, grid=grid, warmup=False, **keywords)
             except (CompilationError, OutOfResources, PTXASError):  # before anything ran
                 entry.changes = {}
                 entry.row.as_written("its winner does not compile for every size in its bucket")
-        return self.kernel.run(*args, grid=grid, warmup=False, **kwargs)
+        return self._jit.run(*args, grid=grid, warmup=False, **kwargs)
 
-    def _changed(self, args: tuple[Any, ...], kwargs: Keywords, changes: Keywords) -> tuple[list[Any], Keywords]:
+    def _with_constants(self, args: Arguments, kwargs: Keywords, changes: Keywords) -> tuple[Sequence[Any], Keywords]:
         """Each value takes the place of the one that it replaces."""
-        placed, named, count = list(args), kwargs.copy(), len(args)
+        if self._kernel.rules:
+            changes = self._kernel.following(args, kwargs, changes)
+        positional = list(args)
+        keywords = kwargs.copy()
+        count = len(args)
         for name, value in changes.items():
-            if (place := self._places.get(name, count)) < count:
-                placed[place] = value
+            place = self._places.get(name, count)
+            if place < count:
+                positional[place] = value
             else:
-                named[name] = value
-        return placed, named
+                keywords[name] = value
+        return positional, keywords
 
-    def _ruled(self, rules: Sequence[tuple[str, Any]], args: tuple[Any, ...], kwargs: Keywords) -> Keywords:
-        if rules:
-            named = dict(zip(self.kernel.arg_names, args, strict=False)) | kwargs
-            for name, rule in rules:
-                named[name] = kwargs[name] = rule(named)
-        return kwargs
+    def _new_entry(
+        self, grid: Any, signature: Hashable, args: Arguments, kwargs: Keywords, arguments: Arguments
+    ) -> Entry:
+        outer = self.entries.get(signature)
+        if outer and outer.by_sizes and len(outer.by_sizes) >= MOST_SIZES:
+            return self._as_written(f"{MOST_SIZES} of its sizes have been met in this process")
+        try:
+            keywords = kwargs | {"grid": grid, "warmup": False}
+            launch = describe(self._kernel, args, keywords, self._declared, self._options, self._history)
+            decision = decide(launch)
+            entry, scope = self._entry_of(decision), decision.scope
+        except InputError:
+            raise
+        except Exception as error:  # tuning is a favour, and must not end the program
+            summary.totals.update(untuned=1)
+            entry = self._as_written(str(error).partition("\n")[0])
+            scope = error.scope if isinstance(error, Untunable) else Scope.KEY
+
+        if scope == Scope.KEY:
+            self.entries[signature] = entry
+        elif scope == Scope.SIZES:
+            outer = outer or Entry(entry.row, by_sizes={}, sizes_of=self._reader_of_sizes(arguments))
+            assert outer.by_sizes is not None
+            outer.by_sizes[outer.sizes_of(arguments), None if callable(grid) else tuple(grid)] = entry
+            self.entries[signature] = outer
+        return entry
+
+    def _entry_of(self, decision: Decision) -> Entry:
+        candidate = decision.candidate
+        written_warps = (candidate.listed_as or candidate).values.get("num_warps")
+        return Entry(
+            row=summary.row_of(self._jit.fn.__name__, decision),
+            changes=candidate.changes,
+            moves_constants=candidate.moves_constants,
+            needs_distinct_tensors=written_warps == 1 and bool(candidate.changes.get("num_warps")),
+        )
+
+    def _as_written(self, reason: str) -> Entry:
+        return Entry(summary.row_as_written(self._jit.fn.__name__, reason))
+
+    def _reader_of_sizes(self, arguments: Arguments) -> Callable[[Arguments], Hashable]:
+        """It picks out what `Launch.sizes` holds. The kinds of the arguments are the same for a whole signature."""
+        steering = self._kernel.roles.steering - {*self._kernel.constants}
+        places = [self._places[name] for name in steering if sizes_in(arguments[self._places[name]]) is not None]
+        if places and all(type(arguments[place]) is int for place in places):
+            return itemgetter(*places)
+        return lambda arguments: tuple(sizes_in(arguments[place]) for place in places)

@@ -18,6 +18,7 @@ import torch
 from torch import Tensor
 
 from nosa_tune.errors import SearchError
+from nosa_tune.search.autotune.arguments import span_of
 from nosa_tune.search.autotune.replay.pickling import KernelPickler
 
 MARGIN = 64 << 20  # a kernel gets bare pointers, and may reach this far outside a view into its storage
@@ -154,7 +155,7 @@ def _lay_out(tensors: list[Tensor], in_file: int) -> tuple[tuple[Region, ...], t
         sharing.setdefault((tensor.device, tensor.untyped_storage().data_ptr()), []).append(index)
     regions, views, contents = list[Region](), dict[int, View](), list[Tensor]()
     for (device, address), indices in sharing.items():
-        first, spans = tensors[indices[0]], {index: _span(tensors[index]) for index in indices}
+        first, spans = tensors[indices[0]], {index: span_of(tensors[index]) for index in indices}
         storage = max((tensors[index].untyped_storage() for index in indices), key=len)
         start = min(max(min(low for low, _ in spans.values()) - MARGIN, 0), len(storage))
         stop = min(max(high for _, high in spans.values()) + MARGIN, len(storage))
@@ -167,10 +168,3 @@ def _lay_out(tensors: list[Tensor], in_file: int) -> tuple[tuple[Region, ...], t
         regions.append(region)
         in_file += region.size
     return tuple(regions), tuple(views[index] for index in range(len(tensors))), contents
-
-
-def _span(tensor: Tensor) -> tuple[int, int]:
-    """In bytes of its storage."""
-    first = int(tensor.storage_offset())
-    last = first + sum(max(size - 1, 0) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return first * tensor.itemsize, (last + 1) * tensor.itemsize

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from unittest import mock
 
 from triton.backends.compiler import GPUTarget
+from triton.backends.nvidia.compiler import CUDABackend
 from triton.compiler import CompiledKernel
 from triton.runtime import Autotuner, JITFunction, driver
 
@@ -59,3 +60,20 @@ def compile_only(
         mock.patch.object(driver, "_active", _AbsentGpu(arch)),
     ):
         yield kernels
+
+
+def triton_ir_of(launch: Callable[[], object], arch: int) -> str:
+    """The IR of the kernel that this launches, before any layout is chosen. The slow stages are left out."""
+
+    class Lowered(Exception):
+        pass
+
+    def stop(module: Any, *arguments: Any) -> None:
+        raise Lowered(str(module))
+
+    try:
+        with mock.patch.object(CUDABackend, "make_ttgir", staticmethod(stop)), compile_only(arch) as kernels:
+            launch()
+    except Lowered as lowered:
+        return str(lowered)
+    return kernels[0].asm["ttir"]  # it was in Triton's cache

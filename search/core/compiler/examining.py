@@ -11,7 +11,8 @@ import triton
 from triton.backends.nvidia import driver
 from triton.compiler import CompiledKernel
 
-from nosa_tune.db.records import Json, Status
+from nosa_tune.db.records import Status
+from nosa_tune.db.values import Json
 from nosa_tune.search.core.compiler.compiling import Launch
 from nosa_tune.search.core.compiler.tracing import trace
 from nosa_tune.search.core.problem import Candidate, Problem

@@ -131,6 +131,15 @@ class Pool:
         finally:
             self._idle.put(worker)
 
+    def start_early(self, function: Callable[..., object] = os.getpid, *arguments: Any) -> None:
+        """Starts one worker in the background, since its imports take seconds. A failure shows again in a real call."""
+
+        def start() -> None:
+            with self.borrow() as worker, suppress(Failure, Stopped):
+                worker.call(START_SECONDS, function, *arguments)
+
+        threading.Thread(target=start, daemon=True).start()
+
     def close(self) -> None:
         for worker in self._workers:
             worker.close()

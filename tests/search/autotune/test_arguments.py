@@ -2,7 +2,6 @@
 
 import inspect
 import json
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -12,7 +11,8 @@ import triton.testing
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 import nosa_tune
-from nosa_tune.search.autotune.call import Call
+from nosa_tune.search.autotune.autotuned.describing import describe
+from nosa_tune.search.autotune.kernel import Kernel
 from tests.search.autotune.kernels import (
     LARGEST_WINS,
     accumulate,
@@ -103,7 +103,7 @@ def test_reset_to_zero_and_restore_value_act_around_each_timed_launch_and_may_na
 
     named = {option: ["total", "extra"]} if option else {}
     nosa_tune.autotune(blocks(16, 32), ["n"], do_bench=thrice, **named)(jitted)[grid(40)](x, total, None, 40)
-    *while_tuning, real = (value for (value,) in logged())
+    *while_tuning, real = (value for (value,) in logged() if value.is_integer())  # the others are of redrawn data
     assert (set(while_tuning), real) == (seen, 1 if option == "reset_to_zero" else 6)
     assert total.tolist() == [real] * 40
 
@@ -117,7 +117,9 @@ def test_pre_hook_and_post_hook_surround_each_trial_launch(tmp_path):
     x, total = torch.ones(40, device=DEVICE), torch.full([40], 5.0, device=DEVICE)
     nosa_tune.autotune(blocks(16, 32), ["n"], **hooks)(accumulate)[grid(40)](x, total, None, 40)
     assert logged()[-1][0] == "pre"  # with reset_only, before the real launch
-    assert set(zip(logged()[:-1:2], logged()[1::2], strict=True)) == {
+    trials = set(zip(logged()[:-1:2], logged()[1::2], strict=True))
+    assert {(before[0], after[0]) for before, after in trials} == {("pre", "post")}
+    assert {(before, after) for before, after in trials if before[2] == 5} == {  # the others start from other data
         (("pre", block, 5), ("post", block, 6, None)) for block in (16, 32)
     }
     assert total.tolist() == [6.0] * 40
@@ -173,9 +175,9 @@ def test_warmup_rep_and_use_cuda_graph_set_tritons_timer_on_a_gpu(db, monkeypatc
     assert outcomes(db) == {16: "ok", 32: "ok"}
 
     monkeypatch.setattr(triton.testing, timer, lambda launch, quantiles, **given: given)
-    on_gpu = Call(tuner(), (None, None, 1), {"grid": (1,)})
-    on_gpu.device = SimpleNamespace(type="cuda")
-    assert on_gpu.timer(None, quantiles=None) == settings
+    monkeypatch.setattr(Kernel, "device", torch.device("cuda"))
+    on_gpu = describe(tuner(), (None, None, 1), {"grid": (1,)})
+    assert on_gpu.hooks.do_bench(None, quantiles=None) == settings
 
 
 @pytest.mark.parametrize("cache_results", [False, True])

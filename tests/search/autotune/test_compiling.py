@@ -3,6 +3,7 @@
 import os
 from contextlib import closing
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -12,7 +13,8 @@ import triton.language as tl
 import nosa_tune
 from nosa_tune.db.store import Store
 from nosa_tune.kernel_templates import TEMPLATES
-from nosa_tune.search.autotune.call import Call
+from nosa_tune.search.autotune.autotuned.describing import describe
+from nosa_tune.search.autotune.kernel import Kernel
 from nosa_tune.search.autotune.tuning import tune
 from nosa_tune.search.core.compiler.compiling import compile_only
 from nosa_tune.search.core.study import Study
@@ -56,10 +58,10 @@ def tune_and_compile_again(db):
     """Gives the entries that this process's own launch adds to Triton's disk cache."""
     x = torch.randn(257).half()[1:]  # not aligned, which Triton compiles for
     kernel = nosa_tune.autotune(list(CONFIGS.values()), [])(_square)
-    call = Call(kernel, (x, torch.zeros(256)), {"grid": lambda meta: (1, meta["LANES"]), "warmup": False})
-    call.device = CPU
+    with mock.patch.object(Kernel, "device", CPU):
+        call = describe(kernel, (x, torch.zeros(256)), {"grid": lambda meta: (1, meta["LANES"]), "warmup": False})
     with tuner_for(db) as tuner:
-        config = call.config_of(tune(call, tuner, None).config, call.fingerprint)
+        config = tune(call, tuner, None).candidate.config
     cached = set(Path(os.environ["TRITON_CACHE_DIR"]).iterdir())
     with compile_only(90) as kernels:
         _square[(1,)](*call.args, **config.all_kwargs())

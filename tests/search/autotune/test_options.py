@@ -158,11 +158,11 @@ def test_a_database_that_cannot_be_used_costs_a_warning_and_is_left_alone(db):
 def test_threads_tune_a_key_once(db, capfd, monkeypatch):
     kernel = doubling(blocks(16, 32))
     launched = []  # the interpreter cannot itself launch from two threads at once
-    monkeypatch.setattr("nosa_tune.search.autotune.patch.launch", lambda tuner, config, *_: launched.append(config))
+    monkeypatch.setattr(kernel.fn, "run", lambda *_, BLOCK, **more: launched.append(BLOCK))
     x = torch.ones(50, device=DEVICE)
     with ThreadPoolExecutor(4) as threads:
         list(threads.map(lambda _: kernel[grid(50)](x, torch.zeros_like(x), 50), range(4)))
-    assert launched == [kernel.configs[1]] * 4
+    assert launched == [32] * 4
     assert capfd.readouterr().err.count("tuning") == 1
 
 

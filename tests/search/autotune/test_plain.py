@@ -1,9 +1,4 @@
-"""Launches with no autotuner. The interpreter ignores warps and stages, so a hook plants their times and faults."""
-
-import os
-import sys
-import time
-from functools import partial
+"""Launches with no autotuner."""
 
 import pytest
 import torch
@@ -12,91 +7,14 @@ import triton.language as tl
 
 import nosa_tune
 from nosa_tune.db.store import Store
-from nosa_tune.search.autotune import options, patch, summary, tuning
-from nosa_tune.search.autotune.call import Call
-from nosa_tune.search.autotune.plain import call as plain_call
-from nosa_tune.search.autotune.plain import choosing
+from nosa_tune.search.autotune import deciding, patch, summary, tuning
+from nosa_tune.search.autotune.launch import Launch
 from tests.search.autotune.kernels import grid, measured
+from tests.search.autotune.plain_kernels import by_warps, larger_is_faster, launch, planted, spaces, tripling
 from tests.support.kernels import DEVICE, ON_GPU
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+pytestmark = [pytest.mark.filterwarnings("error::UserWarning"), pytest.mark.usefixtures("plain")]
 FP8 = torch.finfo(torch.float8_e4m3fn)
-planted = pytest.mark.skipif(ON_GPU, reason="a GPU does not wait for a hook")
-
-
-@pytest.fixture(autouse=True)
-def plain(monkeypatch):
-    """Patches Triton with these options for one test. Calling it again is like starting another process."""
-    monkeypatch.setattr(plain_call, "CHOICES", {"num_warps": (2, 4, 8, 16), "num_stages": (3,)})
-    monkeypatch.setattr(summary, "print_at_exit", lambda: None)
-    monkeypatch.setattr(options, "for_all_kernels", {})
-    monkeypatch.setattr(patch, "replaced", dict(patch.replaced))
-    for name in ("run", "_bench"):
-        monkeypatch.setattr(triton.runtime.Autotuner, name, getattr(triton.runtime.Autotuner, name))
-    monkeypatch.setattr(triton.KernelInterface, "__getitem__", triton.KernelInterface.__getitem__)
-    summary.rows.clear()
-    (start := partial(nosa_tune.patch_triton, plain=True))()
-    yield start
-    summary.rows.clear()
-
-
-def tripling(hook=None):
-    @triton.jit
-    def triple(x, out, n, BLOCK: tl.constexpr, EVEN: tl.constexpr = False):
-        at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-        tl.store(out + at, 3 * tl.load(x + at, at < n), at < (n // BLOCK * BLOCK if EVEN else n))
-
-    def run(*args, own=triple.run, **kwargs):
-        triple.launched.append(dict(zip(["BLOCK"], args[3:], strict=False)) | kwargs)
-        triple.placed = args
-        return own(*args, **kwargs)
-
-    triple.run, triple.launched = run, []
-    triple.pre_run_hooks += filter(None, [hook])
-    return triple
-
-
-def given():
-    """The launch's keywords, which the interpreter keeps from its hooks."""
-    frame = sys._getframe()
-    while not (frame.f_code.co_name == "run" and "kwargs" in frame.f_locals):
-        frame = frame.f_back
-    return {"num_warps": 4} | frame.f_locals["kwargs"]
-
-
-def by_warps(**faults):
-    """More warps are faster."""
-
-    def hook(x, out, *_, **__):
-        warps = given()["num_warps"]
-        fault = faults.get(f"warps{warps}")
-        time.sleep(600 if fault == "hangs" else 0.16 / warps)
-        if fault == "aborts":
-            os.abort()
-        if fault == "is wrong":
-            x.mul_(2)
-
-    return hook
-
-
-def larger_is_faster(*args, **_):
-    time.sleep(0.6 / (given().get("BLOCK") or args[3]))
-
-
-def launch(kernel, n=100, x=None, **keywords):
-    """The keywords that the kernel got, once it is seen to have run once, with the right result."""
-    x = torch.randn(n, device=DEVICE) if x is None else x
-    want, inner = 3 * x, kernel.fn if isinstance(kernel, triton.runtime.Heuristics) else kernel
-    before = len(inner.launched)
-    kernel[grid(n)](x, out := torch.zeros_like(x), n, **{"BLOCK": 16} | keywords)
-    torch.testing.assert_close(out, want)
-    assert len(inner.launched) == before + 1
-    return {name: value for name, value in inner.launched[-1].items() if name not in ("grid", "warmup")}
-
-
-def spaces(folder, text):
-    (path := folder / "spaces.py").write_text(f"import nosa_tune\nSPACES = {{'triple': {text}}}")
-    return path
 
 
 @planted
@@ -112,7 +30,9 @@ def test_a_clearly_faster_launch_is_taken_and_kept_for_its_bucket(plain, db):
     assert (line.split()[:2], line.split()[-1]) == (["triple", "4"], "num_warps=16")
 
     plain(tune=False)
-    assert [launch(kernel, 129), launch(kernel, num_warps=2)] == [{"BLOCK": 16}, {"BLOCK": 16, "num_warps": 2}]
+    assert launch(kernel, 129) == {"BLOCK": 16, "num_warps": 16}
+    assert summary.rows[-1].outcome == "borrowed: num_warps=16"
+    assert launch(kernel, num_warps=2) == {"BLOCK": 16, "num_warps": 2}
     assert summary.rows[-1].outcome == "as written: tuning is off"
     plain(plain=False)
     assert launch(kernel) == {"BLOCK": 16}
@@ -141,10 +61,10 @@ def test_a_launch_whose_result_does_not_repeat_stays_as_written(db):
 def test_a_launch_that_cannot_be_tuned_runs_as_written_and_says_why(monkeypatch, db):
     kernel = tripling()
     with monkeypatch.context() as captured:
-        captured.setattr(Call, "is_captured", True)
+        captured.setattr(Launch, "is_captured", True)
         assert [launch(kernel) for _ in range(2)] == [{"BLOCK": 16}] * 2
     monkeypatch.setattr(tuning, "COPIES", 2**50)
-    monkeypatch.setattr(choosing, "MOST_SEARCHES", 1)
+    monkeypatch.setattr(deciding, "MOST_KEYS", 1)
     assert [launch(kernel, n) for n in (100, 100, 300)] == [{"BLOCK": 16}] * 3
     assert [(row.calls, row.outcome.removeprefix("as written: ")) for row in summary.rows] == [
         (2, "it was in a CUDA graph's capture"),
@@ -187,7 +107,7 @@ def test_options_reach_triton_as_written_and_tell_keys_apart(plain):
     for given in 2 * written:
         fill[(1,)](out, **given)
     assert seen == 2 * written
-    assert [row.calls for row in summary.rows] == [2, 2, 2, 2]
+    assert [entry.row.calls for entry in patch.launchers[id(fill)][1].entries.values()] == [8] * 4
     with pytest.raises(TypeError, match="positional"):
         fill[(1,)](out, 2)
 
@@ -249,7 +169,7 @@ def test_constants_that_are_given_by_place_move_together(plain, tmp_path):
 )
 def test_a_faulty_space_is_named(plain, tmp_path, text, cause):
     with pytest.raises(nosa_tune.InputError, match=cause):  # noqa: PT012
-        plain(spaces=spaces(tmp_path, text))
+        plain(spaces=spaces(tmp_path, text, "tests.search.autotune.plain_kernels.triple"))
         launch(tripling(), 1 << 22 if ON_GPU else 4096)  # far from the memory's speed
 
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -137,3 +138,73 @@ def test_the_example_runs(db):
     result = subprocess.run([sys.executable, example], capture_output=True, text=True, check=True)
     assert float(result.stdout.split()[-1]) < 1e-3
     assert [one.status for one in measured(db)] == ["ok"] * 5
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("command", ["pytest", "./job.sh"])
+def test_a_command_runs_and_its_python_is_patched(start, tmp_path, command):
+    (tmp_path / "pytest").mkdir()  # a folder of that name is no script
+    (tmp_path / "test_it.py").write_text(
+        "import triton\ndef test_it():\n    assert triton.runtime.Autotuner.run.__module__.startswith('nosa_tune')\n"
+    )
+    (tmp_path / "job.sh").write_text(f'#!/bin/sh\nexec {sys.executable} -m pytest "$@"\n')
+    (tmp_path / "job.sh").chmod(0o755)
+    assert "1 passed" in finish(start("run", "--plain", command, "-q", "test_it.py"))[0]
+
+
+@pytest.mark.parametrize("flags", [[], ["--check"]], ids=str)
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGHUP], ids=lambda number: number.name)
+def test_a_signal_reaches_the_program_and_nothing_is_left_behind(start, tmp_path, flags, number):
+    (tmp_path / "temporary").mkdir()
+    (tmp_path / "waits.py").write_text(
+        f"import signal, sys, time\nsignal.signal({int(number)}, lambda *_: sys.exit(7))\n"
+        "print(flush=True)\ntime.sleep(300)\n"
+    )
+    process = start("run", *flags, "waits.py", TMPDIR=str(tmp_path / "temporary"))
+    process.stdout.readline()
+    process.send_signal(number)
+    finish(process, code=7)
+    assert list((tmp_path / "temporary").iterdir()) == []
+
+
+RANK = """
+import os, sys, time, torch, triton, triton.language as tl, nosa_tune
+from pathlib import Path
+rank = int(sys.argv[1])
+n = (100, 120)[rank]
+
+def total(x, out, n, BLOCK: tl.constexpr):
+    sums = tl.zeros([BLOCK], tl.float32)
+    for start in range(0, n, BLOCK):
+        at = start + tl.arange(0, BLOCK)
+        sums += tl.load(x + at, at < n, 0.0)
+    tl.store(out, tl.sum(sums))
+
+def each_rank_favours_another(x, out, n, BLOCK):
+    time.sleep(0.001 if BLOCK == (128, 256)[n == 120] else 0.05)
+    if os.getpid() == PROGRAM:
+        print(BLOCK)
+
+PROGRAM = os.getpid()
+plain = triton.jit(total)
+plain.add_pre_run_hook(each_rank_favours_another)
+autotuned = nosa_tune.autotune([triton.Config({"BLOCK": b}) for b in (128, 256)], ["n"], buckets=True)(plain)
+Path(f"ready{rank}").touch()
+while not Path(f"ready{1 - rank}").exists():
+    time.sleep(0.01)
+autotuned[(1,)](torch.ones(n), torch.zeros(1), n)
+plain[(1,)](torch.ones(n), torch.zeros(1), n, 64)
+"""
+
+
+@pytest.mark.slow
+def test_ranks_that_meet_a_bucket_together_end_with_one_winner_that_is_tuned_once(start, tmp_path):
+    (tmp_path / "rank.py").write_text(RANK)
+    (tmp_path / "spaces.py").write_text(
+        "SPACES = {'total': {'BLOCK': [128, 256], 'num_warps': [4], 'num_stages': [3]}}"
+    )
+    ranks = [start("run", "--plain", "--spaces", "spaces.py", "rank.py", rank) for rank in (0, 1)]
+    (first, first_log), (second, second_log) = map(finish, ranks)
+    assert first == second
+    assert set(first.split()) <= {"128", "256"}
+    assert (first_log + second_log).count("nosa-tune: tuning") == 2  # once for each front end

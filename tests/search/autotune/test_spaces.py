@@ -13,7 +13,7 @@ from typer.testing import CliRunner
 
 import nosa_tune
 from nosa_tune.cli.main import app
-from nosa_tune.search.autotune import options, summary
+from nosa_tune.search.autotune import findings, options
 from tests.search.autotune.kernels import LARGEST_WINS, block_of, blocks, call, double, doubling, measured, timed_by
 from tests.support.kernels import ON_GPU
 
@@ -110,7 +110,7 @@ def test_the_check_tunes_nothing_and_names_each_fault(shipped, tmp_path, monkeyp
     (shipped / "here.json").write_text(json.dumps(exported))
     monkeypatch.setattr(options, "for_all_kernels", {"check": str(tmp_path)})
     call(doubling(blocks(16, 64), winners=shipped))
-    assert json.loads((tmp_path / summary.FINDINGS).read_text())[1].partition(":")[0] == fault
+    assert findings.read(tmp_path)[0].detail.partition(":")[0] == fault
     assert not db.exists()
 
 
@@ -127,7 +127,7 @@ def test_the_check_finds_a_winner_that_is_wrong_here_and_does_not_launch_it(tmp_
     monkeypatch.setattr(options, "for_all_kernels", {"check": str(tmp_path)})
     with pytest.warns(UserWarning, match="disagree"):
         assert block_of(kernel()) == 16
-    assert json.loads((tmp_path / summary.FINDINGS).read_text())[1].startswith("wrong")
+    assert findings.read(tmp_path)[0].detail.startswith("wrong")
 
 
 @pytest.mark.slow

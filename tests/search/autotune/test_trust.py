@@ -195,3 +195,26 @@ def test_no_contents_of_a_tensor_are_stored(db):
         dump = "".join(connection.iterdump())
     assert "tensor[4]" in dump
     assert "31337." not in dump
+
+
+@pytest.mark.parametrize("same_process", [False, True])
+def test_a_reference_is_met_at_each_size_that_the_key_leaves_out(same_process):
+    def unkeyed():
+        checked = {"reference": lambda x, out: out.copy_(x.sum()[None])} | SMALLEST_WINS
+        return nosa_tune.autotune(blocks(32, 64, 128), [], **checked)(_row_sum)
+
+    kernel = unkeyed()
+    assert [sum_of(kernel if same_process else unkeyed(), n) for n in (30, 100, 50, 30)] == [30, 100, 50, 30]
+    assert len(kernel.cache) == int(same_process)
+
+
+def test_a_widened_search_leaves_alone_a_kernel_that_reads_what_it_wrote(db):
+    @triton.jit
+    def reverse(x, BLOCK: tl.constexpr):
+        at = tl.arange(0, BLOCK)
+        tl.store(x + 63 - at, tl.load(x + at, at < 64), at < 64)
+
+    more_warps_win = timed_by(lambda named: 1 / named["num_warps"])
+    kernel = nosa_tune.autotune(blocks(64, num_warps=1), [], widen=True, **more_warps_win)(reverse)
+    kernel[(1,)](torch.arange(64.0, device=DEVICE))
+    assert (kernel.best_config.num_warps, len(measured(db))) == (1, 1)

@@ -2,15 +2,31 @@
 
 import pytest
 
-from nosa_tune.search.core.verdict import VARIES, Witness, judge
+from nosa_tune.db.evidence import Observation, Place, Result
+from nosa_tune.search.core.verdict import Witness, judge
+
+VARIES = None
+
+
+def observation(tags):
+    """A tag that ends in ~ is of rearranged partial sums."""
+    results = []
+    for name, tag in (tags if isinstance(tags, dict) else {"out": tags}).items():
+        place = Place(name.removeprefix("around "), is_outside=name.startswith("around "))
+        results.append(Result(place, tag and tag.removesuffix("~"), is_rearranged=bool(tag and tag.endswith("~"))))
+    return Observation(tuple(results))
 
 
 def verdict(unlisted=(), **evidence):
-    witnesses = {
-        name: Witness(name[0], one if isinstance(one, dict) else {"out": one}) for name, one in evidence.items()
-    }
+    witnesses = {name: Witness(name[0], observation(tags)) for name, tags in evidence.items()}
     rejected, unchecked = judge(witnesses, witnesses.keys() - set(unlisted))
     return sorted(rejected), unchecked
+
+
+def test_a_doubt_counts_only_beside_a_config_that_is_free_of_it():
+    doubted = Witness("a", Observation(doubt="on redrawn data"))
+    assert judge({"a": doubted, "b": Witness("b", Observation())}, "ab").rejected == {"a": "on redrawn data"}
+    assert judge({"a": doubted, "b": doubted}, "ab").rejected == {}
 
 
 @pytest.mark.parametrize(

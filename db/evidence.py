@@ -1,0 +1,63 @@
+"""What checks have seen of a user's kernel. Our own templates need none of this, since each has a reference."""
+
+from dataclasses import dataclass, field
+from enum import StrEnum
+
+from nosa_tune.db.values import Amount, Count, Json, Text
+
+
+class Standard(StrEnum):
+    """What counts as the right result."""
+
+    REFERENCE = "reference"
+    AS_WRITTEN = "as written"
+    VOTE = "vote"
+
+
+@dataclass(frozen=True, order=True)
+class Place:
+    """Where a check looks for a result."""
+
+    tensor: Text
+    is_outside: bool = False  # the memory around the tensor, which belongs to no argument
+    is_redrawn: bool = False  # after a launch on redrawn data, and not on the call's own
+
+
+@dataclass(frozen=True)
+class Result:
+    """What one config left in one place."""
+
+    place: Place
+    tag: Text | None  # Configs that agree share it. It is None if the result changes from launch to launch.
+    is_rearranged: bool = False  # partial sums that lie differently, but have the same total
+
+
+@dataclass(frozen=True)
+class Observation:
+    """What the check of one config saw."""
+
+    results: tuple[Result, ...] = ()
+    shown: tuple[Text, ...] = ()  # outputs that held data to compare
+    blank: tuple[Text, ...] = ()  # outputs that held only zeros or NaN, on which right and wrong code agree
+    doubt: Text = ""  # how it misses its reference, where the kernel and the reference may both be right
+
+    def result_at(self, place: Place) -> Result | None:
+        """None if the config left that place alone."""
+        return next((result for result in self.results if result.place == place), None)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Evidence:
+    """What a kernel's winner rests on."""
+
+    standard: Standard
+    sizes: list[Json] = field(default_factory=list)  # of each call on which it was checked
+    unchecked: list[Text] = field(default_factory=list)  # tensors on which the checks say nothing
+    tolerance: Amount | None = None  # None for the default
+    needs_new_check: bool = False  # an earlier release's check, of a kind that could miss a wrong result
+
+    measured_as: Text = ""  # the fingerprint of its search's measurements
+    budget: Count = 0  # the configs that its search was allowed
+    time_limit: Amount | None = None  # in seconds, if some config ran out of it
+    buckets: list[Text] = field(default_factory=list)  # the names in its key that were rounded up
+    restriction: Text = ""  # why its search tried fewer configs than were asked for

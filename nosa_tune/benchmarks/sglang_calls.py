@@ -1,0 +1,59 @@
+"""Calls of SGLang's own functions, at sizes of an 8B model. Each gives the tensors that it computed."""
+
+import pkgutil
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nosa_tune.benchmarks.libraries import DEVICE, HIDDEN, integers, randn
+
+REQUESTS, REQUEST_TOKENS = 16, 512
+ADAPTERS, RANK = 8, 64
+KV_WIDTH = 1024
+SCALE_BLOCK = 128
+
+
+def sglang(name: str) -> Any:
+    return pkgutil.resolve_name(f"sglang.kernels.ops.{name}")
+
+
+def lora_shrink() -> list[Tensor]:
+    """The first product of LoRA, for q, k and v together."""
+    x = randn(REQUESTS * REQUEST_TOKENS, HIDDEN)
+    weights = randn(ADAPTERS, 3 * RANK, HIDDEN) * HIDDEN**-0.5
+    return [sglang("lora.dense.sgemm_lora_a:sgemm_lora_a_fwd")(x, weights, _lora_batch(), stack_num=3)]
+
+
+def lora_expand() -> list[Tensor]:
+    """The second, which adds to the base model's q, k and v."""
+    tokens = REQUESTS * REQUEST_TOKENS
+    width = HIDDEN + 2 * KV_WIDTH
+    x = randn(tokens, 3 * RANK)
+    weights = randn(ADAPTERS, width, RANK) * RANK**-0.5
+    edges = integers([0, HIDDEN, HIDDEN + KV_WIDTH, width])
+    expand = sglang("lora.dense.qkv_lora_b:qkv_lora_b_fwd")
+    return [expand(x, weights, _lora_batch(), edges, HIDDEN, randn(tokens, width))]
+
+
+def int8_product(rows: int = 2048, columns: int = 4096) -> list[Tensor]:
+    """With a scale for each block of 128 × 128 weights."""
+    x, weights = ((30 * randn(count, HIDDEN)).clamp(-127, 127).to(torch.int8) for count in (rows, columns))
+    x_scales = torch.rand(rows, HIDDEN // SCALE_BLOCK, device=DEVICE)
+    weight_scales = torch.rand(columns // SCALE_BLOCK, HIDDEN // SCALE_BLOCK, device=DEVICE)
+    multiply = sglang("gemm.int8_kernel:w8a8_block_int8_matmul")
+    return [multiply(x, weights, x_scales, weight_scales, [SCALE_BLOCK, SCALE_BLOCK], torch.bfloat16)]
+
+
+def _lora_batch() -> SimpleNamespace:
+    return SimpleNamespace(
+        bs=REQUESTS,
+        max_len=REQUEST_TOKENS,
+        permutation=None,
+        seg_lens=integers([REQUEST_TOKENS] * REQUESTS),
+        seg_indptr=integers(range(0, REQUESTS * REQUEST_TOKENS + 1, REQUEST_TOKENS)),
+        weight_indices=integers([request % ADAPTERS for request in range(REQUESTS)]),
+        lora_ranks=integers([RANK] * ADAPTERS),
+        scalings=torch.full([ADAPTERS], 0.5, device=DEVICE),
+    )

@@ -1,0 +1,59 @@
+"""The user's program under `nosa-tune run`: finding it, and waiting for it."""
+
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+from types import FrameType
+
+from nosa_tune.errors import InputError
+
+FORWARDED = signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2
+FROM_THE_KEYBOARD = signal.SIGINT, signal.SIGQUIT
+KILLED = 128  # plus the signal's number is the status that a shell gives
+
+
+def command_for(program: list[str], *, is_module: bool) -> list[str]:
+    """A Python script runs in this interpreter. A command is sought beside this interpreter, and then on `PATH`."""
+    name, *arguments = program
+    if is_module:
+        return [sys.executable, "-m", *program]
+    if _is_python(Path(name)):
+        return [sys.executable, *program]
+    executable = shutil.which(name, path=Path(sys.executable).parent) or shutil.which(name)
+    if executable is None:
+        raise InputError(f"there is no script {name}, and no such command; for a module, use -m")
+    return [executable, *arguments]
+
+
+def wait_for(command: list[str], environment: dict[str, str]) -> int:
+    """The program's exit status. Signals that are meant to end the job reach it."""
+    process = subprocess.Popen(command, env=environment)
+
+    def forward(number: int, frame: FrameType | None) -> None:
+        if not (number in FROM_THE_KEYBOARD and _is_in_the_foreground()):  # then the terminal has sent it one too
+            process.send_signal(number)
+
+    for number in FORWARDED:
+        signal.signal(number, forward)
+    status = process.wait()
+    return KILLED - status if status < 0 else status
+
+
+def _is_python(path: Path) -> bool:
+    if path.is_dir():
+        return (path / "__main__.py").exists()
+    if not path.is_file() or path.suffix == ".py" or not os.access(path, os.X_OK):
+        return path.exists()
+    with path.open("rb") as file:
+        first_line = file.readline(256)
+    return b"python" in first_line or not first_line.startswith((b"#!", b"\x7fELF"))
+
+
+def _is_in_the_foreground() -> bool:
+    try:
+        return os.tcgetpgrp(sys.stderr.fileno()) == os.getpgrp()
+    except OSError:  # it has no terminal
+        return False

@@ -1,0 +1,51 @@
+"""What is kept on each autotuner, and the launch itself. A known key needs no more, so this imports nothing heavy."""
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from nosa_tune.search.autotune import options
+from nosa_tune.search.autotune.decision import History
+
+if TYPE_CHECKING:
+    from nosa_tune.search.autotune.kernel import Kernel
+
+Key = tuple[Any, ...]
+Config = Any  # Triton's
+tritons_own: dict[str, Callable[..., Any]] = {}  # the methods of its autotuner that have been replaced
+
+
+@dataclass
+class State:
+    options: dict[str, Any] = field(default_factory=dict)  # the decorator's
+    kernel: "Kernel | None" = None
+    history: History = field(default_factory=History)
+    # For the keys whose config in the autotuner's `cache` does not hold for every call: the config for each size.
+    by_sizes: dict[Key, dict[Hashable, Config]] = field(default_factory=dict)
+    sizes_of: Callable[[tuple[Any, ...], dict[str, Any]], Hashable] = lambda args, kwargs: None
+    chosen: dict[Key, Config] = field(default_factory=dict)  # for a subclass that asks about one config at a time
+
+    @cached_property
+    def examines_a_lone_config(self) -> bool:
+        chosen = options.in_force(self.options)
+        return any((chosen.widen, chosen.reference, chosen.space, chosen.spaces, chosen.winners))
+
+
+def state_of(tuner: Any) -> State:
+    return vars(tuner).get("nosa_tune") or vars(tuner).setdefault("nosa_tune", State())
+
+
+def key_of(tuner: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Key:
+    """The same as Triton's, since libraries read and fill `cache`."""
+    named = dict(zip(tuner.arg_names, args, strict=False), **kwargs)
+    dtypes = [str(value.dtype) for value in named.values() if hasattr(value, "dtype")]
+    return *[named[name] for name in tuner.keys if name in named], *dtypes
+
+
+def launch_with(tuner: Any, config: Config, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    tuner.best_config = config
+    chosen = config.all_kwargs()
+    if config.pre_hook is not None:
+        config.pre_hook(dict(zip(tuner.arg_names, args, strict=False)) | kwargs | chosen)
+    return tuner.fn.run(*args, **kwargs, **chosen)

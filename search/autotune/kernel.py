@@ -1,0 +1,88 @@
+"""A user's `@triton.jit` function, and what is worked out about it once."""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import torch
+from triton.runtime import Heuristics, JITFunction
+from triton.runtime.interpreter import InterpretedFunction
+
+from nosa_tune.search.autotune.analysis.roles import Roles, roles_of
+from nosa_tune.search.autotune.naming import numbered_name
+from nosa_tune.utils.fingerprint import fingerprint
+
+Keywords = dict[str, Any]
+Rule = tuple[str, Callable[[Keywords], Any]]  # of `triton.heuristics`: an argument's name, and what computes it
+
+
+class Kernel:
+    def __init__(self, wrapped: Any) -> None:
+        """`wrapped` is the function, with any heuristics around it."""
+        self.wrapped = wrapped
+        self.jit = wrapped
+        self.rules: list[Rule] = []
+        while isinstance(self.jit, Heuristics):
+            self.rules += self.jit.values.items()
+            self.jit = self.jit.fn
+        self._codes: dict[str, str] = {}
+
+    @property
+    def device(self) -> torch.device | None:
+        """None for what is left to Triton: another maker's GPU, or a kernel inside a wrapper that we do not know."""
+        if isinstance(self.jit, InterpretedFunction):
+            return torch.device("cpu")
+        if isinstance(self.jit, JITFunction) and torch.version.cuda and torch.cuda.is_available():
+            return torch.device("cuda", torch.cuda.current_device())
+        return None
+
+    @property
+    def code(self) -> str:
+        """The fingerprint of all that it reaches. A library may rewrite a kernel's source as it runs."""
+        source = getattr(self.jit, "src", "")
+        if source not in self._codes:
+            self._codes[source] = fingerprint(self.wrapped)
+        return self._codes[source]
+
+    @property
+    def name(self) -> str:
+        return numbered_name(self.jit.fn, self.code)
+
+    @cached_property
+    def parameters(self) -> Mapping[str, inspect.Parameter]:
+        return inspect.signature(self.jit.fn).parameters
+
+    @cached_property
+    def defaults(self) -> Keywords:
+        parameters = self.parameters.items()
+        return {name: parameter.default for name, parameter in parameters if parameter.default is not parameter.empty}
+
+    @cached_property
+    def constants(self) -> list[str]:
+        """The parameters that are compiled in."""
+        return [name for name, parameter in self.parameters.items() if "constexpr" in str(parameter.annotation)]
+
+    @cached_property
+    def roles(self) -> Roles:
+        return roles_of(self.jit)
+
+    def named(self, args: Sequence[Any], kwargs: Keywords) -> Keywords:
+        return dict(zip(self.jit.arg_names, args, strict=False)) | kwargs
+
+    def following(self, args: Sequence[Any], kwargs: Keywords, changes: Keywords) -> Keywords:
+        """The changes to a plain launch, with its heuristics worked out again for the constants that have moved."""
+        named = self.named(args, kwargs) | changes
+        followed = dict(changes)
+        for name, rule in self.rules:
+            if name not in changes:
+                named[name] = followed[name] = rule(named)
+        return followed
+
+
+def placed(names: Sequence[str], args: Sequence[Any], kwargs: Keywords) -> tuple[list[Any], Keywords]:
+    """A keyword for a parameter that is given by position takes that argument's place."""
+    keywords = dict(kwargs)
+    return [keywords.pop(name, value) for name, value in zip(names, args, strict=False)] + [
+        *args[len(names) :]
+    ], keywords

@@ -1,0 +1,226 @@
+"""One launch whose config is not known yet. Both front ends describe it so, and `decide` needs nothing else."""
+
+import inspect
+import os
+import re
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from numbers import Integral
+from typing import Any
+
+import torch
+
+from nosa_tune.db.evidence import Standard
+from nosa_tune.db.values import Choices, Json
+from nosa_tune.errors import InputError
+from nosa_tune.search.autotune.arguments import is_all_zeros
+from nosa_tune.search.autotune.candidates import Candidate, Candidates
+from nosa_tune.search.autotune.decision import History, Scope
+from nosa_tune.search.autotune.kernel import Kernel, Keywords
+from nosa_tune.search.autotune.keys import GRID
+from nosa_tune.search.autotune.naming import stored_form
+from nosa_tune.search.autotune.options import Options
+from nosa_tune.search.core.checking import tensors_in
+from nosa_tune.search.core.workers.fork_server import IN_A_WORKER
+from nosa_tune.utils.buckets import bucket
+from nosa_tune.utils.fingerprint import VALUES, digest, fingerprint
+from nosa_tune.utils.text import pairs
+
+Hook = Callable[..., Any]
+OPTION_TRIALS = 24  # that a search of warps and stages adds, by default
+SPACE_TRIALS = 40  # and one of a declared space
+LARGEST_TOLERANCE = 1e15  # that can be stored
+
+
+@dataclass(frozen=True)
+class TrialHooks:
+    """The arguments of `triton.autotune` that act around each trial launch."""
+
+    reset_to_zero: Sequence[str] = ()
+    restore_value: Sequence[str] = ()
+    pre_hook: Hook | None = None
+    post_hook: Hook | None = None
+    do_bench: Hook | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Launch:
+    kernel: Kernel
+    args: tuple[Any, ...]
+    kwargs: Keywords  # with the grid
+    device: torch.device
+
+    key: Json  # launches with equal keys share a winner
+    scalable: frozenset[str]  # the names in the key in which a borrowed winner's may differ
+    bucketed_names: list[str] = field(default_factory=list)  # those that are rounded up at the user's wish
+    fingerprint: str  # a winner is stale once this has changed
+    judged_code: str  # the fingerprint of all that decides one config's result or time
+
+    candidates: Candidates
+    declares_space: bool  # whether its author or a file says what may move
+    budget: int  # the configs that a search may measure, or 0 if it measures just the listed ones
+    standard: Standard
+    hooks: TrialHooks = field(default_factory=TrialHooks)
+
+    options: Options
+    history: History
+    refused: frozenset[Candidate] = frozenset()  # those that Triton could not launch for this very call
+
+    @property
+    def name(self) -> str:
+        return self.kernel.name
+
+    @property
+    def identity(self) -> tuple[tuple[str, Any], ...]:
+        """Its key, hashable."""
+        return tuple(sorted(self.key.items()))
+
+    @property
+    def title(self) -> str:
+        sizes = {name: value for name, value in self.key.items() if name in self.scalable}
+        return f"{self.name} for {pairs(sizes if self.is_plain else self.key)}"
+
+    @property
+    def is_plain(self) -> bool:
+        return self.standard == Standard.AS_WRITTEN
+
+    @property
+    def has_a_choice(self) -> bool:
+        """Otherwise it has one config, and nothing to check it against."""
+        return len(self.candidates.listed) > 1 or self.budget > 0 or self.standard == Standard.REFERENCE
+
+    @property
+    def is_captured(self) -> bool:
+        return self.device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+    @property
+    def may_use_workers(self) -> bool:
+        """Not if it only compiles, or if a worker itself makes it."""
+        return not self.kwargs.get("warmup") and IN_A_WORKER not in os.environ
+
+    @property
+    def may_tune(self) -> bool:
+        return self.options.tune and not self.options.check and self.may_use_workers
+
+    @property
+    def choices(self) -> Choices:
+        """The space that a search would try. Where nothing is searched, no winner is stale for a lack of it."""
+        return self.candidates.choices if self.budget and self.may_tune else {}
+
+    @property
+    def stored_tolerance(self) -> float | None:
+        tolerance = self.options.tolerance
+        return None if tolerance is None else min(tolerance, LARGEST_TOLERANCE)
+
+    @cached_property
+    def arguments(self) -> Keywords:
+        """Those that the caller gave, in the kernel's order."""
+        given = self.kernel.named(self.args, self.kwargs)
+        return {name: given[name] for name in self.kernel.jit.arg_names if name in given}
+
+    @cached_property
+    def sizes(self) -> Json:
+        """All that tells this call's sizes from another's. A check holds for these alone."""
+        sizes = {name: stored_form(value) for name, value in exact_sizes(self.kernel, self.arguments).items()}
+        if self.standard == Standard.REFERENCE:  # which reads the tensors' shapes
+            sizes |= {name: stored_form(tensor) for name, tensor in tensors_in(self.arguments)}
+        if self.is_plain:
+            sizes[GRID] = stored_form(self.grid_of(self.candidates.default))
+        else:
+            sizes |= {
+                name: stored_form(self.arguments[name]) for name in self.kernel.constants if name in self.arguments
+            }
+        return sizes
+
+    @cached_property
+    def measured_as(self) -> str:
+        """Measurements count only for calls with the same sizes and compile-time arguments, which a key may omit."""
+        fixed = {
+            name: stored_form(value)
+            for name, value in self.arguments.items()
+            if not isinstance(value, int | float) or name in self.kernel.constants
+        }
+        circumstances = [self.options.tolerance, fixed, self.sizes, self.zero_indices]
+        return f"{self.kernel.code}-{digest([self.judged_code, str(circumstances)])}"
+
+    @cached_property
+    def zero_indices(self) -> list[str]:
+        """The tensors of indices or lengths that are all zeros. Nothing can be read while a graph is captured."""
+        if self.is_captured or not self.may_use_workers:
+            return []
+        integers = {name: tensor for name, tensor in tensors_in(self.arguments) if not tensor.is_floating_point()}
+        return [name for name, tensor in integers.items() if self.holds_indices(name) and is_all_zeros(tensor)]
+
+    def scope_of(self, candidate: Candidate) -> Scope:
+        """An author vouches for a config at any size. A reference's word, or a moved constant's check, is for one."""
+        moves_unvouched_constants = candidate.moves_constants and not self.options.space
+        return Scope.SIZES if self.standard == Standard.REFERENCE or moves_unvouched_constants else Scope.KEY
+
+    def holds_indices(self, tensor: str) -> bool:
+        """Whether a tensor's contents steer the kernel. Its name may be that of a tuple's item, as in `tables[0]`."""
+        return re.split(r"[.\[]", tensor)[0] in self.kernel.roles.indices
+
+    def keywords_of(self, candidate: Candidate) -> Keywords:
+        """What a config adds to the call. A plain launch's heuristics have already run, and follow a moved constant."""
+        if not self.is_plain:
+            return candidate.config.all_kwargs()
+        if candidate.moves_constants:
+            return self.kernel.following(self.args, self.kwargs, candidate.changes)
+        return candidate.changes
+
+    def grid_of(self, candidate: Candidate) -> tuple[int, ...]:
+        named = self.kernel.defaults | self.kernel.named(self.args, self.kwargs) | self.keywords_of(candidate)
+        return evaluated(self.kwargs["grid"], named)
+
+
+def bucketed(key: Json, names: Collection[str]) -> Json:
+    """The key with these integers rounded up."""
+    return {
+        name: bucket(size) if name in names and type(size) is int and size > 0 else size for name, size in key.items()
+    }
+
+
+def exact_sizes(kernel: Kernel, arguments: Keywords) -> Keywords:
+    """The integers, also in tuples and descriptors, that have a say in which elements the kernel touches."""
+    steering = kernel.roles.steering
+    sizes = {name: sizes_in(value) for name, value in arguments.items() if name in steering}
+    return {name: size for name, size in sizes.items() if size is not None and name not in kernel.constants}
+
+
+def sizes_in(value: Any) -> Any:
+    if isinstance(value, Integral):
+        return value
+    if isinstance(value, tuple):
+        return tuple(map(sizes_in, value))
+    if hasattr(value, "block_shape"):  # a tensor descriptor
+        return *value.shape, *value.strides
+    return None
+
+
+def evaluated(grid: Any, named: Keywords) -> tuple[int, ...]:
+    return tuple(map(int, grid(named) if callable(grid) else grid))
+
+
+def fingerprint_of_grid(grid: Any) -> str:
+    """The sizes that a function holds are the call's, and no part of its code."""
+    return fingerprint(grid, ignoring=VALUES) if callable(grid) else ""
+
+
+def wants_equal_bits() -> bool:
+    """Whether the program has asked PyTorch or vLLM for results that never vary."""
+    batch_invariance = os.environ.get("VLLM_BATCH_INVARIANT", "0").strip().lower()
+    return torch.are_deterministic_algorithms_enabled() or batch_invariance not in ("", "0", "false")
+
+
+def reference_inputs(reference: Callable[..., Any], arguments: Sequence[str]) -> list[str]:
+    """The kernel's arguments that the reference takes."""
+    if not callable(reference):
+        raise InputError(f"the reference must be a function, not {reference!r}")
+    taken = inspect.signature(reference).parameters
+    for name, parameter in taken.items():
+        is_required = parameter.default is parameter.empty and parameter.kind != parameter.VAR_KEYWORD
+        if is_required and name not in arguments:
+            raise InputError(f"the reference takes {name!r}, but the kernel's arguments are {', '.join(arguments)}")
+    takes_all = any(parameter.kind == parameter.VAR_KEYWORD for parameter in taken.values())
+    return [name for name in arguments if takes_all or name in taken]
