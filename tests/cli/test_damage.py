@@ -160,7 +160,9 @@ def test_the_commands_take_the_first_releases_files(run, db, tmp_path):
     assert len(Measured.read(RELEASED).cells) == 1
 
     assert run("show", "--check").code == 1  # their fingerprints are of another kind
-    assert run("refresh", "--device=cpu").code == run("show", "--check").code == 0
+    [stays, summary] = run("refresh", "--device=cpu").out.splitlines()
+    assert stays.startswith("dense_schedule")  # that release did not record which algorithms a schedule had met
+    assert summary == "Refreshed 4 of 5 stale winners."
 
 
 @pytest.mark.parametrize(
