@@ -4,7 +4,7 @@ import math
 import warnings
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Generic, TypeVar, Unpack, cast, overload
@@ -223,11 +223,9 @@ class Model:
         ids = [self.vocabulary.encode_chat(one, **variables) for one in conversations]
         cache, sequences = self._prompts(ids, None, cache)
         options = {"max_new_tokens": CHAT_TOKENS} | {name: given[name] for name in given.keys() - variables.keys()}
-        return (
-            cache,
-            request_for(self.engine, self.vocabulary, len(ids), **self.as_the_checkpoint_answers(options)),
-            sequences,
-        )
+        request = request_for(self.engine, self.vocabulary, len(ids), **self.as_the_checkpoint_answers(options))
+        has_tools = any(value for name, value in variables.items() if name.endswith("tools"))
+        return cache, replace(request, shows_markers=has_tools), sequences
 
     def as_the_checkpoint_answers(self, options: Mapping[str, Any]) -> Options:
         """For any that the options leave out: its own sampling, and every token that ends its turn. Not public."""

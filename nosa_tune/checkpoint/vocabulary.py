@@ -20,6 +20,8 @@ FILES = (
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
     *("chat_template.jinja", "additional_chat_templates/tool_use.jinja"),
 )
+TOOL_ROLES = ("tool", "ipython", "function")
+_PROBE = "probe-of-parts"
 Messages = Sequence[Mapping[str, Any]]
 
 
@@ -97,12 +99,9 @@ class Vocabulary:
                 if name not in ("tools", "documents"):
                     raise InputError(f"{name} is neither an option of chat nor a variable of the chat template")
                 warnings.warn(f"the chat template of {self.source.name} has no place for {name}", stacklevel=4)
-        given = self.markers.escaped({"conversation": list(map(self._checked, messages))} | variables)
-        try:
-            answers = not variables.get("continue_final_message")
-            text = self.pretrained.apply_chat_template(**{"add_generation_prompt": answers} | given, tokenize=False)
-        except Exception as error:  # a template can raise anything
-            raise InputError(f"the chat template refuses these messages: {error}") from error
+        for message in messages:
+            _check_message(message)
+        text = self._applied(self._as_the_template_takes(messages, variables), variables)
         return self.markers.tidied(text)
 
     @cached_property
@@ -120,16 +119,55 @@ class Vocabulary:
     def decode(self, token: int) -> str | None:
         return self.tokenizer and self.tokenizer.decode([token], skip_special_tokens=False)
 
-    def _checked(self, message: Any) -> Mapping[str, Any]:
-        """Content in parts is joined for a template that knows only strings, which would print the list."""
-        if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
-            raise InputError('messages must be a list of objects, each with a "role" and a "content"')
-        content = message.get("content")
-        if isinstance(content, str) or (content is None and message.get("tool_calls")):
-            return message
-        if not isinstance(content, list) or not all(
-            isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in content
-        ):
-            raise InputError('a message\'s "content" must be a string, or a list of parts that each have a "text"')
-        takes_parts = re.search(r"""\.text\b|\[["']text["']\]""", self.template)
-        return message if takes_parts else {**message, "content": "".join(part["text"] for part in content)}
+    def _as_the_template_takes(self, messages: Messages, variables: Mapping[str, Any]) -> Messages:
+        """Content in parts is joined, unless the template walks the parts of that role. It would print the list."""
+        roles = {message["role"] for message in messages if _is_in_parts(message)}
+        walked = {role for role in roles if self._walks_parts(role, messages, variables)}
+        return [message if message["role"] in walked else _joined(message) for message in messages]
+
+    def _walks_parts(self, role: str, messages: Messages, variables: Mapping[str, Any]) -> bool:
+        parts = [{"type": "text", "text": _PROBE}]
+        probes = [
+            {**message, "content": parts} if message["role"] == role and _is_in_parts(message) else _joined(message)
+            for message in messages
+        ]
+        try:
+            text = self._applied(probes, variables)
+        except InputError:
+            return False
+        return _PROBE in text and not re.search(rf"""text["']: ["']{_PROBE}""", text)
+
+    def _applied(self, messages: Messages, variables: Mapping[str, Any]) -> str:
+        answers = not variables.get("continue_final_message")
+        given = self.markers.escaped({"add_generation_prompt": answers, "conversation": messages, **variables})
+        try:
+            return self.pretrained.apply_chat_template(**given, tokenize=False)
+        except Exception as error:  # a template can raise anything
+            raise InputError(f"the chat template refuses these messages: {error}") from error
+
+
+def _check_message(message: Any) -> None:
+    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
+        raise InputError('messages must be a list of objects, each with a "role" and a "content"')
+    content = message.get("content")
+    is_call = content is None and message.get("tool_calls")
+    is_result = message["role"] in TOOL_ROLES and "content" in message  # which may be any value
+    if not (isinstance(content, str) or _is_in_parts(message) or is_call or is_result):
+        raise InputError('a message\'s "content" must be a string, or a list of parts that each have a "text"')
+
+
+def _is_in_parts(message: Mapping[str, Any]) -> bool:
+    content = message.get("content")
+    if not isinstance(content, list):
+        return False
+    if not all(isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in content):
+        return False
+    if message["role"] in TOOL_ROLES:  # a result may be a list of records that happen to have a "text"
+        return bool(content) and all(part.get("type") == "text" for part in content)
+    return True
+
+
+def _joined(message: Mapping[str, Any]) -> Mapping[str, Any]:
+    if not _is_in_parts(message):
+        return message
+    return {**message, "content": "".join(part["text"] for part in message["content"])}

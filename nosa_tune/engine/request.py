@@ -23,20 +23,25 @@ class Request:
     stop_ids: frozenset[int]
     stops: list[str]
     pool_blocks: int | None
+    shows_markers: bool = False  # with tools, a special token may be what makes an answer a call
 
 
 class Ending:
     """Follows one sequence to its limit, a stop token or a stop string. Its text leaves out any stop string.
 
-    Special tokens have no text. One that a stop string spells out stands as a mark while stops are looked for.
+    Special tokens have no text, unless the request shows them. One that a stop string spells out stands as a mark
+    while stops are looked for.
     """
 
     def __init__(self, request: Request, sequence: int, stream: TextStream | None) -> None:
         self._stop_ids, self.left, self._stream = request.stop_ids, request.limits[sequence], stream
         self._held, self.reached = "", False
         self._stops, self._marks = list(request.stops), dict[int, str]()
+        self._shown: dict[int, str] = {}
         for token, spelling in stream.special.items() if stream else ():
-            if spelt_in := [stop for stop in self._stops if spelling in stop]:
+            if request.shows_markers and token not in request.stop_ids:
+                self._shown[token] = spelling
+            elif spelt_in := [stop for stop in self._stops if spelling in stop]:
                 self._marks[token] = chr(0xD800 + len(self._marks))  # a surrogate, which no text has
                 self._stops += [stop.replace(spelling, self._marks[token]) for stop in spelt_in]
 
@@ -48,6 +53,8 @@ class Ending:
         text = self._held + self._stream.step(token)
         if token in self._marks:
             text += self._stream.flush() + self._marks[token]
+        elif token in self._shown:
+            text += self._stream.flush() + self._shown[token]
         return self._release(text, self._stream).translate(dict.fromkeys(map(ord, self._marks.values())))
 
     def _release(self, text: str, stream: TextStream) -> str:

@@ -151,3 +151,30 @@ for model in map(nosa_tune.load, ["tiny", {str(tmp_path)!r}]):
     model.generate(cache=model.prefill([[1, 2]]).cache, max_new_tokens=2), model.score([[1]], [[2]])
 sys.exit("transformers" in sys.modules)"""
     assert subprocess.run([sys.executable, "-c", program]).returncode == 0
+
+
+@pytest.mark.parametrize("printed", ["m.content", "m.content | tojson"])
+def test_parts_are_joined_only_for_the_roles_whose_parts_the_template_does_not_walk(tmp_path, printed):
+    template = RICH.replace(
+        "{% if m.content is", f"{{% if m.role == 'tool' %}}{{{{ {printed} }}}}{{% elif m.content is"
+    )
+    ours, parts = vocabulary_of(tmp_path, byte_tokenizer(), template), [{"type": "text", "text": "a "}] * 2
+    asked = {"role": "user", "content": parts}
+    want = theirs(tmp_path, [asked, {"role": "tool", "content": "a a "}])
+    assert ours.encode_chat([asked, {"role": "tool", "content": parts}]) == want
+
+
+@pytest.mark.parametrize("result", [{"metres": 12}, [1, 2], [], [{"text": "a", "rank": 1}], 3.5, True])
+def test_a_tools_result_may_be_any_value(tmp_path, result):
+    ours = vocabulary_of(tmp_path, byte_tokenizer(), CHATML.replace("m.content", "m.content | tojson"))
+    messages = [*ASK, {"role": "tool", "content": result}]
+    assert ours.encode_chat(messages) == theirs(tmp_path, messages)
+    assert ours.encode_chat([{"role": "tool", "content": {"a": ["<|im_end|>"]}}]).count(STOP) == 1
+
+
+def test_with_tools_an_answer_keeps_the_marker_of_its_call_but_not_that_of_its_end(tmp_path):
+    chatty(tmp_path, RICH, script="\nA<|im_start|>f()<|im_end|>")
+    model = nosa_tune.load(tmp_path)
+    assert model.chat(ASK, tools=TOOLS) == "A<|im_start|>f()"
+    assert model.chat(ASK, tools=TOOLS, stop="<|im_start|>f") == "A"
+    assert model.chat(ASK) == "Af()"
