@@ -19,6 +19,7 @@ import triton
 import triton.experimental.gluon  # Triton imports it late, which fails once `references` has changed the mode
 from hypothesis import HealthCheck, settings
 
+from nosa_tune.kernel_templates.selection.threshold import Floor
 from nosa_tune.search.core.workers.interpreter import skip_overflow_checks
 from tests.support import golden, interpreter
 
@@ -56,6 +57,13 @@ def references(monkeypatch):
     """On the CPU, models compute with the templates' references, as they do for users."""
     monkeypatch.setenv("TRITON_INTERPRET", "0")
     assert not triton.knobs.runtime.interpret
+
+
+@pytest.fixture
+def low_floor(monkeypatch):
+    """So that `adaptive` drops blocks from prompts of a few hundred tokens."""
+    monkeypatch.setattr("nosa_tune.attention.adaptive.FLOOR", floor := Floor(local=2, weightiest=2))
+    return floor
 
 
 @pytest.fixture(scope="session")

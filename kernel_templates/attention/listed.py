@@ -12,7 +12,7 @@ from nosa_tune.kernel_templates.attention.sparse import CoreLists, attention_cos
 from nosa_tune.kernel_templates.cache.batch import Batch
 from nosa_tune.kernel_templates.cache.view import BLOCK_TOKENS, KVView, logit_scale
 from nosa_tune.kernel_templates.examples import ATTENTION_SHAPE, attention_inputs
-from nosa_tune.kernel_templates.selection.threshold import LOCAL, Keep, blocks_in
+from nosa_tune.kernel_templates.selection.threshold import FLOOR, Keep, blocks_in
 from nosa_tune.kernel_templates.template import Arguments, Config, Cost, Template
 from nosa_tune.kernel_templates.workload import Workload
 
@@ -49,5 +49,6 @@ class ListedCore(Template):
         return [arguments[-2]]
 
     def cost(self, workload: Workload) -> Cost:
-        every, forced = attention_cost(workload, None), attention_cost(workload, LOCAL.value + 2)
-        return every._replace(flops=forced.flops + (every.flops - forced.flops) / 6)
+        every = attention_cost(workload, None)
+        floor = attention_cost(workload, FLOOR.blocks + 1)
+        return every._replace(flops=max(floor.flops, every.flops / 6))

@@ -142,10 +142,6 @@ class KVView:
         torch.index_select(self.windows.transpose(1, 2), 0, self.block_table, out=gathered[:entries])
         return gathered.flatten(0, 1)[1 : 1 + WINDOWS_PER_BLOCK * entries]
 
-    def block_means(self) -> Tensor:
-        """[entries, kv_heads, head_dim]: each full block's mean key. Its second and fourth windows are its halves."""
-        return self.windows[:, :, 1::2].index_select(0, self.block_table).mean(2)
-
     def coarse_windows(self) -> Tensor:
         """[entries, kv_heads, head_dim]: the mean key of the 128 tokens that start with each block."""
         halves = self.windows[:, :, 1::2].index_select(0, self.block_table).sum(2, dtype=torch.float32)

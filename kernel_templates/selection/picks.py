@@ -190,9 +190,11 @@ class Selection(Template):
         block = torch.arange(max(batch.blocks, budget.total), device=batch.device)
 
         def best(values: Tensor, own: Tensor, count: int) -> Tensor:
-            values = values.masked_fill((block < budget.init) | (block >= own - budget.local), -torch.inf)
             bits = (values + 0.0).view(torch.int32)  # as `ordered` has them, and of equals the lower block first
-            return ((bits ^ (bits >> 31 & NO_BLOCK.value)).long() << 32).sub_(block).topk(count).indices
+            ranks = (bits ^ (bits >> 31 & NO_BLOCK.value)).long()
+            is_candidate = (block >= budget.init) & (block < own - budget.local)
+            ranks = ranks.where(is_candidate, 1 - 2**31)  # below even a candidate's minus infinity
+            return ((ranks << 32) - block).topk(count).indices
 
         _, position, _, first_entry = batch.table.long().unbind(1)
         own, slot = position[:, None, None] // BLOCK_TOKENS, block[: budget.total - 1]

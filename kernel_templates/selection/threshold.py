@@ -1,114 +1,45 @@
 """Selection by a threshold. A query block's tokens share one list, whose length follows from how they attend.
 
-Each head weighs each earlier block by exp(q · its mean key), summed over the tokens. A block is kept if any head of the
-group weighs it at `threshold` times its best or more. The first block and the LOCAL latest ones always are.
+A block is kept if any head of the group weighs it at `threshold` times its best block or more. That keeps enough for
+the layers that attend widely. Whatever the threshold, the *floor* is kept too: the first block, the latest ones, and
+those that the whole group weighs most. That keeps the facts that only a few tokens look for.
 
-A query block with any of a call's last QUESTION tokens keeps everything. Those ask for a fact that nothing before them
-needed, and a block's mean key can hide it.
+A query block with any of a call's last QUESTION_TOKENS tokens keeps everything, because those ask for the answer.
 """
 
-import math
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.tools.tensor_descriptor import TensorDescriptor
 
 from nosa_tune.kernel_templates.attention.softmax import new_tally
 from nosa_tune.kernel_templates.cache.address import BLOCK
 from nosa_tune.kernel_templates.cache.batch import Batch, load_query_block
-from nosa_tune.kernel_templates.cache.view import BLOCK_TOKENS, LOG2_E, logit_scale
-from nosa_tune.kernel_templates.examples import HEAD_SHAPE, attention_inputs, positions_seen, query_bytes, typical_batch
+from nosa_tune.kernel_templates.cache.view import BLOCK_TOKENS
+from nosa_tune.kernel_templates.examples import positions_seen, typical_batch
+from nosa_tune.kernel_templates.selection.run_means import RUN, RUN_TOKENS
 from nosa_tune.kernel_templates.template import Arguments, Config, Cost, Template
-from nosa_tune.kernel_templates.tiles import load_rows
 from nosa_tune.kernel_templates.workload import Workload
-from nosa_tune.utils.gpu import Gpu
 
-LOCAL, QUESTION = tl.constexpr(4), tl.constexpr(64)
-
-
-@dataclass(frozen=True)
-class BlockWeightsConfig(Config):
-    heads: Literal[1, 2, 4] = 1
-    blocks: Literal[64, 128] = 64
-    stages: Literal[2, 3, 4] = 2
-
-    def flaw(self, workload: Workload, gpu: Gpu) -> str | None:
-        if self.heads > triton.next_power_of_2(workload.group):
-            return "the group has fewer heads"
-        rows = self.heads * BLOCK_TOKENS + self.stages * self.blocks
-        too_large = rows * workload.head_dim * workload.dtype.itemsize > gpu.shared_memory
-        return "the tiles do not fit shared memory" if too_large else None
+QUESTION_TOKENS = 64
+QUESTION = tl.constexpr(QUESTION_TOKENS)
 
 
-@triton.jit
-def _block_weights(
-    q: tl.tensor, means: tl.tensor_descriptor, weights: tl.tensor, table: tl.tensor, scale: float, width: int,
-    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, HEADS: tl.constexpr, BLOCKS: tl.constexpr,
-) -> None:  # fmt: skip
-    """One program: one query block and HEADS heads of a group. Tokens are columns, so a warp sums them by itself."""
-    query_block, head = tl.num_programs(0) - 1 - tl.program_id(0), tl.program_id(1)
-    first_row, position, count, first_entry = load_query_block(table, query_block)
-    lane, own, first_member = tl.arange(0, HEADS * BLOCK), position // BLOCK, tl.program_id(2) * HEADS
-    row = (first_row + tl.minimum(lane % BLOCK, count - 1)).to(tl.int64) * KV_HEADS + head
-    queries = load_rows(q, row * GROUP + tl.minimum(first_member + lane // BLOCK, GROUP - 1), DIM, False)
-    padding = tl.where(lane % BLOCK < count, 0.0, -float("inf"))[None, :]
-    member = first_member + tl.arange(0, HEADS)[None, :]
-    weights += ((query_block.to(tl.int64) * KV_HEADS + head) * GROUP + member) * width
-    for start in range(0, own, BLOCKS):
-        logits = tl.dot(means.load([first_entry + start, head * DIM]), queries.T) * scale + padding
-        by_head = logits.reshape(BLOCKS, HEADS, BLOCK)
-        top, block = tl.max(by_head, 2), start + tl.arange(0, BLOCKS)[:, None]
-        summed = top + tl.log2(tl.sum(tl.exp2(by_head - top[:, :, None]), 2))
-        tl.store(weights + block, summed, (block < own) & (member < GROUP))
+class Floor(NamedTuple):
+    """The earlier blocks that every query block keeps, besides the first."""
+
+    local: int  # the latest
+    weightiest: int  # of the rest, and any that tie with the last of them
+
+    @property
+    def blocks(self) -> int:
+        return 1 + self.local + self.weightiest
 
 
-class BlockWeights(Template):
-    """Takes `KVView.block_means`. Returns the weights' logarithms [query blocks, kv_heads, group, blocks] in float32.
-
-    Only those of the blocks before the query block's own are specified.
-    """
-
-    name = "block_weights"
-    config = BlockWeightsConfig
-    depends_on = (*HEAD_SHAPE, "tokens", "keys")
-
-    def launch(self, config: BlockWeightsConfig, q: Tensor, means: Tensor, batch: Batch, scale: float) -> Tensor:
-        weights = _new_weights(q, means, batch)
-        query_blocks, heads, group, width = weights.shape
-        _block_weights[query_blocks, heads, triton.cdiv(group, config.heads)](
-            q, TensorDescriptor.from_tensor(means.flatten(1), [config.blocks, q.shape[2]]), weights, batch.table,
-            scale, width, heads, group, q.shape[2], config.heads, config.blocks,
-            num_warps=config.blocks // 16, num_stages=config.stages, enable_fp_fusion=True,
-        )  # fmt: skip
-        return weights
-
-    def reference(self, q: Tensor, means: Tensor, batch: Batch, scale: float) -> Tensor:
-        weights = _new_weights(q, means, batch).fill_(torch.nan)
-        for target, (row, position, count, first) in zip(weights, batch.table.tolist(), strict=True):
-            keys, queries = means[first : first + position // BLOCK_TOKENS].float(), q[row : row + count].float()
-            logits = torch.einsum("tghd,bgd->ghbt", queries.unflatten(1, target.shape[:2]), keys) * (scale / LOG2_E)
-            target[..., : len(keys)] = logits.logsumexp(3) * LOG2_E
-        return weights
-
-    def starting_points(self) -> list[Config]:
-        return [BlockWeightsConfig(), BlockWeightsConfig(heads=2, blocks=128, stages=3)]
-
-    def example(self, workload: Workload, device: torch.device) -> Arguments:
-        q, kv, batch = attention_inputs(workload, device)
-        return q, kv.block_means(), batch, logit_scale(workload.head_dim)
-
-    def cost(self, workload: Workload) -> Cost:
-        products = positions_seen(workload) / BLOCK_TOKENS * workload.q_heads
-        return Cost(flops=2 * products * workload.head_dim, bytes=query_bytes(workload) + 4 * products / BLOCK_TOKENS)
-
-
-def _new_weights(q: Tensor, means: Tensor, batch: Batch) -> Tensor:
-    heads = means.shape[1]
-    return q.new_empty(len(batch.table), heads, q.shape[1] // heads, batch.width, dtype=torch.float32)
+FLOOR = Floor(local=16, weightiest=47)
 
 
 @dataclass(frozen=True)
@@ -118,38 +49,73 @@ class KeepConfig(Config):
 
 
 @triton.jit
+def _nth_largest(sums: tl.tensor, stop: tl.tensor, nth: int, COLUMNS: tl.constexpr) -> tl.tensor:
+    """Of `sums[1:stop]`, or 0 if there are fewer. They are floats' bits, which sort as the floats do."""
+    found = 0
+    for step in range(31):
+        trial = found | (1 << (30 - step))
+        reaching = tl.zeros([COLUMNS], tl.int32)
+        for start in range(0, stop, COLUMNS):
+            block = start + tl.arange(0, COLUMNS)
+            reaching += ((tl.load(sums + block, block < stop, 0) >= trial) & (block > 0)).to(tl.int32)
+        found = tl.where(tl.sum(reaching) >= nth, trial, found)
+    return found
+
+
+@triton.jit(do_not_specialize=["local", "weightiest"])
 def _keep(
-    weights: tl.tensor, kept: tl.tensor, tally: tl.tensor, table: tl.tensor, followers: tl.tensor,
-    log_threshold: float, width: int,
-    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HEADS: tl.constexpr, COLUMNS: tl.constexpr,
-) -> None:  # fmt: skip
-    """One program: one query block and KV head. It finds each head's best, and then lists what comes close."""
+    weights: tl.tensor,
+    sums: tl.tensor,
+    kept: tl.tensor,
+    tally: tl.tensor,
+    table: tl.tensor,
+    followers: tl.tensor,
+    threshold: float,
+    local: int,
+    weightiest: int,
+    width: int,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    HEADS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    """One program: one query block and KV head. `sums` is scratch for the group's weight of each block."""
     _, position, tokens, _ = load_query_block(table, tl.program_id(0))
-    own, program = position // BLOCK, tl.program_id(0).to(tl.int64) * KV_HEADS + tl.program_id(1)
-    weights += (program * GROUP + tl.minimum(tl.arange(0, HEADS), GROUP - 1)[:, None]) * width
-    best = tl.full([HEADS, COLUMNS], -float("inf"), tl.float32)
+    own = position // BLOCK
+    weighed = tl.cdiv((position + tokens) // RUN * RUN, BLOCK)  # with its own block, if that has a complete run
+    program = tl.program_id(0).to(tl.int64) * KV_HEADS + tl.program_id(1)
+    member = tl.arange(0, HEADS)[:, None]
+    weights += (program * GROUP + member) * width
+    sums += program * width
+    kept += program * width
+
+    best = tl.zeros([HEADS, 1], tl.float32)
+    for start in range(0, weighed, COLUMNS):
+        block = start + tl.arange(0, COLUMNS)
+        by_head = tl.load(weights + block[None, :], (block[None, :] < weighed) & (member < GROUP), 0.0)
+        best = tl.maximum(best, tl.max(by_head, 1, keep_dims=True))
+        tl.store(sums + block, tl.sum(by_head, 0).to(tl.int32, bitcast=True), block < own)
+    tl.debug_barrier()  # other threads read these sums
+
+    asks = tl.load(followers + tl.program_id(0)) < QUESTION
+    first_local = tl.where(asks, 0, own - local)
+    least_sum = _nth_largest(sums, first_local, weightiest, COLUMNS)
+    count = 0
     for start in range(0, own, COLUMNS):
-        block = start + tl.arange(0, COLUMNS)[None, :]
-        best = tl.maximum(best, tl.load(weights + block, block < own, -float("inf")))
-    least, count = tl.max(best, 1, keep_dims=True) + log_threshold, 0
-    latest = tl.where(tl.load(followers + tl.program_id(0)) < QUESTION, 0, own - LOCAL)
-    for start in range(0, own, COLUMNS):
-        nth = start + tl.arange(0, COLUMNS)
-        close = tl.max((tl.load(weights + nth[None, :], nth[None, :] < own, 0.0) >= least).to(tl.int32), 0) > 0
-        chosen = (close | (nth == 0) | (nth >= latest)) & (nth < own)
-        tl.store(kept + program * width + count + tl.cumsum(chosen.to(tl.int32)), nth, chosen)
+        block = start + tl.arange(0, COLUMNS)
+        by_head = tl.load(weights + block[None, :], (block[None, :] < own) & (member < GROUP), -1.0)
+        is_close = tl.max((by_head >= threshold * best).to(tl.int32), 0) > 0
+        is_weighty = tl.load(sums + block, block < own, 0) >= least_sum
+        chosen = (is_close | is_weighty | (block == 0) | (block >= first_local)) & (block < own)
+        tl.store(kept + count + tl.cumsum(chosen.to(tl.int32)), block, chosen)
         count += tl.sum(chosen.to(tl.int32))
-    tl.store(kept + program * width, count)
+    tl.store(kept, count)
     tl.atomic_add(tally + 2, tokens * count, sem="relaxed")
     tl.atomic_add(tally + 3, tokens * (own - count), sem="relaxed")
 
 
-def _log(threshold: float) -> float:
-    return math.log2(threshold) if threshold else -math.inf
-
-
 class Keep(Template):
-    """Returns [query blocks, kv_heads, width] in int32: a count, and then so many blocks in order.
+    """Takes `BlockWeights`' result. Returns [query blocks, kv_heads, width] in int32: a count, then so many blocks.
 
     It adds each token's kept and dropped blocks to `tally`.
     """
@@ -158,35 +124,64 @@ class Keep(Template):
     config = KeepConfig
     depends_on = ("q_heads", "kv_heads", "tokens", "keys")
 
-    def launch(self, config: KeepConfig, weights: Tensor, batch: Batch, threshold: float, tally: Tensor) -> Tensor:
-        query_blocks, heads, group, width = weights.shape
-        kept = batch.table.new_empty(query_blocks, heads, width)
-        _keep[query_blocks, heads](
-            weights, kept, tally, batch.table, batch.followers, _log(threshold), width,
-            heads, group, triton.next_power_of_2(group), config.columns, num_warps=config.warps, enable_fp_fusion=True,
-        )  # fmt: skip
+    def launch(
+        self, config: KeepConfig, weights: Tensor, batch: Batch, threshold: float, floor: Floor, tally: Tensor
+    ) -> Tensor:
+        query_blocks, kv_heads, group, width = weights.shape
+        kept = batch.table.new_empty(query_blocks, kv_heads, width)
+        _keep[query_blocks, kv_heads](
+            weights=weights,
+            sums=torch.empty_like(kept),
+            kept=kept,
+            tally=tally,
+            table=batch.table,
+            followers=batch.followers,
+            threshold=threshold,
+            local=floor.local,
+            weightiest=floor.weightiest,
+            width=width,
+            KV_HEADS=kv_heads,
+            GROUP=group,
+            HEADS=triton.next_power_of_2(group),
+            COLUMNS=config.columns,
+            num_warps=config.warps,
+            enable_fp_fusion=True,
+        )
         return kept
 
-    def reference(self, weights: Tensor, batch: Batch, threshold: float, tally: Tensor) -> Tensor:
-        _, position, tokens, _ = batch.table[:, None, None].unbind(3)
-        own, block = position // BLOCK_TOKENS, torch.arange(weights.shape[3], device=weights.device)
-        weights = weights.masked_fill((block >= own)[:, None], -torch.inf)
-        close = (weights >= weights.amax(3, keepdim=True) + _log(threshold)).any(2)
-        asks = batch.followers[:, None, None] < QUESTION.value
-        chosen = (close | asks | (block == 0) | (block >= own - LOCAL.value)) & (block < own)
+    def reference(self, weights: Tensor, batch: Batch, threshold: float, floor: Floor, tally: Tensor) -> Tensor:
+        _, position, tokens, _ = batch.table[:, None, None].unbind(3)  # each [query blocks, 1, 1]
+        own = position // BLOCK_TOKENS
+        block = torch.arange(weights.shape[3], device=weights.device)
+        is_weighed = block * BLOCK_TOKENS + RUN_TOKENS <= position + tokens
+        weights = weights.where(is_weighed[:, None], 0.0)
+        is_close = (weights >= threshold * weights.amax(3, keepdim=True)).any(2)
+
+        asks = batch.followers[:, None, None] < QUESTION_TOKENS
+        is_forced = asks | (block == 0) | (block >= own - floor.local)
+        sums = weights.sum(2).masked_fill(is_forced, 0.0)
+        least_sum = sums.topk(min(floor.weightiest, len(block))).values[..., -1:]
+
+        chosen = (is_close | is_forced | (sums >= least_sum)) & (block < own)
         count = chosen.sum(2, keepdim=True)
         tally[2:] += torch.stack([(tokens * count).sum(), (tokens * (own - count)).sum()])
-        return torch.cat([count, (~chosen).byte().argsort(dim=2, stable=True)[..., :-1]], 2).int()
+        chosen_first = (~chosen).byte().argsort(dim=2, stable=True)
+        return torch.cat([count, chosen_first[..., :-1]], 2).int()
 
     def comparable(self, result: Tensor) -> list[Tensor]:
         return [result[..., 0], blocks_in(result)]
 
     def example(self, workload: Workload, device: torch.device) -> Arguments:
-        """The heads agree, and keep about a sixth of the blocks. It is a chunk that others follow."""
+        """The heads agree, and the threshold keeps about a sixth of the blocks. It is a chunk that others follow.
+
+        The weights are whole numbers, so that their sums are the same in any order.
+        """
         pieces = typical_batch(workload, device).pieces
-        batch = Batch(pieces, device, tuple(piece._replace(stop=2 * piece.stop) for piece in pieces))
-        shared = 6 * torch.rand(len(batch.table), workload.kv_heads, 1, batch.width, device=device)
-        return shared + 0.1 * torch.rand_like(shared.repeat(1, 1, workload.group, 1)), batch, 0.5, new_tally(device)
+        batch = Batch(pieces, device, whole=tuple(piece._replace(stop=2 * piece.stop) for piece in pieces))
+        shape = len(batch.table), workload.kv_heads, workload.group, batch.width
+        shared = 6 * torch.rand(*shape[:2], 1, batch.width, device=device)
+        weights = (10 + shared + 0.1 * torch.rand(shape, device=device)).exp2().round()
+        return weights, batch, 0.5, FLOOR, new_tally(device)
 
     def cost(self, workload: Workload) -> Cost:
         weights = positions_seen(workload) / BLOCK_TOKENS**2 * workload.q_heads

@@ -12,6 +12,7 @@ from nosa_tune.api.prompts import Prompts
 from nosa_tune.checkpoint.architecture import Architecture
 from nosa_tune.checkpoint.source import PathLike, Source
 from nosa_tune.dispatch.dispatcher import Dispatcher
+from nosa_tune.engine.eight_bits import check_eight_bits
 from nosa_tune.engine.engine import Engine
 from nosa_tune.engine.memory import Need
 from nosa_tune.engine.methods import parse_method
@@ -104,4 +105,6 @@ def read_weights(
         else:
             weights = Weights.empty(shape, dtype, device, forecasts=forecasts)
         source.fill(weights.named())
+        if shape.attention_bits == 8 and not source.is_preset:
+            check_eight_bits(weights)
     return weights

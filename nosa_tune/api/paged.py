@@ -56,8 +56,10 @@ class PagedKeys:
         context = Context(kernels, self._storage.view(0), logit_scale(layout.head_dim, scale), new_tally(device))
         backend.summarise(context, self._batch_from(self._summarised))
         self._summarised = lengths
-        batch = self._batch_from([length - count for length, count in zip(lengths, counts, strict=True)])
-        return backend.prefill(context, aligned(q), batch, q.new_empty(q.shape))
+        return backend.prefill(context, aligned(q), self.last_tokens(counts), q.new_empty(q.shape))
+
+    def last_tokens(self, counts: Sequence[int]) -> Batch:
+        return self._batch_from([length - count for length, count in zip(self._storage.lengths, counts, strict=True)])
 
     def _batch_from(self, starts: Sequence[int]) -> Batch:
         pieces = map(Piece, self._storage.first_entries, starts, self._storage.lengths)

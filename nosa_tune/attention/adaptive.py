@@ -1,4 +1,4 @@
-"""Adaptive: in prefill, each query block keeps the blocks that come close to its best. Decode is dense."""
+"""Adaptive: in prefill, each query block keeps the blocks that it weighs most. Decode is dense."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -8,20 +8,28 @@ import torch
 from torch import Tensor
 
 from nosa_tune.attention.backend import Backend, Context
+from nosa_tune.dispatch.kernels import Kernels
 from nosa_tune.dispatch.schedule import Schedule, ScheduleConfig, Templates
 from nosa_tune.errors import InputError
+from nosa_tune.kernel_templates.attention.dense import Dense
 from nosa_tune.kernel_templates.attention.listed import ListedCore
 from nosa_tune.kernel_templates.cache.batch import Batch
-from nosa_tune.kernel_templates.cache.compress import Compress
 from nosa_tune.kernel_templates.cache.view import BLOCK_TOKENS, blocks_for
 from nosa_tune.kernel_templates.decode.attention import StepDense
 from nosa_tune.kernel_templates.decode.step import Step
-from nosa_tune.kernel_templates.selection.threshold import BlockWeights, Keep
+from nosa_tune.kernel_templates.selection.block_weights import BlockWeights, Normalisers
+from nosa_tune.kernel_templates.selection.run_means import RUN_TOKENS, RunMeans
+from nosa_tune.kernel_templates.selection.threshold import FLOOR, QUESTION_TOKENS, Keep
 from nosa_tune.kernel_templates.template import Config, Rehearsal
 from nosa_tune.kernel_templates.workload import Workload
 from nosa_tune.utils.fingerprint import fingerprint
 
 THRESHOLD = 0.05
+
+
+def _is_beyond_floor(length: int) -> bool:
+    """Whether a sequence's last token has more earlier blocks than the floor keeps anyway."""
+    return blocks_for(length) > FLOOR.blocks + 1
 
 
 class AdaptiveSchedule(Schedule):
@@ -33,12 +41,16 @@ class AdaptiveSchedule(Schedule):
         return fingerprint(AdaptiveBackend.prefill)
 
     def templates(self, config: ScheduleConfig, workload: Workload) -> Templates:
-        return Compress, BlockWeights, Keep, ListedCore
+        if not _is_beyond_floor(workload.keys):
+            return (Dense,)
+        return Dense, RunMeans, Normalisers, BlockWeights, Keep, ListedCore
 
     def attention_bytes(self, config: ScheduleConfig, workload: Workload, tokens: int) -> int:
-        weights = 4 * (workload.q_heads + workload.kv_heads) * blocks_for(workload.keys) // BLOCK_TOKENS
-        width = workload.hidden + 3 * workload.q_heads * workload.head_dim
-        return min(tokens, config.chunk) * (width * workload.dtype.itemsize + weights)
+        itemsize = workload.dtype.itemsize
+        activations = (workload.hidden + 3 * workload.q_heads * workload.head_dim) * itemsize
+        weights_and_lists = 4 * (workload.q_heads + 2 * workload.kv_heads) * blocks_for(workload.keys) // BLOCK_TOKENS
+        means = workload.batch * workload.keys // RUN_TOKENS * workload.kv_heads * workload.head_dim * itemsize
+        return min(tokens, config.chunk) * (activations + weights_and_lists) + means
 
     def rehearsal(self, config: Config, workload: Workload, device: torch.device) -> Rehearsal:
         return AdaptiveBackend().rehearsal(config, workload, device)
@@ -47,7 +59,10 @@ class AdaptiveSchedule(Schedule):
 @dataclass(frozen=True)
 class AdaptiveBackend(Backend):
     threshold: float = THRESHOLD
-    name, schedule, selects = "adaptive", AdaptiveSchedule(), False
+    name = "adaptive"
+    schedule = AdaptiveSchedule()
+    selects = False
+    has_windows = False
 
     def with_threshold(self, threshold: float | None) -> Backend:
         if threshold is None:
@@ -59,15 +74,30 @@ class AdaptiveBackend(Backend):
     def templates(self, workload: Workload, offload: bool, schedule: ScheduleConfig | None) -> Templates:
         return (StepDense,) if schedule is None else self.schedule.templates(schedule, workload)
 
-    def summarise(self, context: Context, batch: Batch) -> None:
-        context.kernels[Compress](context.kv, batch)
+    def looks_ahead(self, batch: Batch) -> bool:
+        """Otherwise it is plain from the lengths alone that no block will be dropped."""
+        return self.threshold > 0 and any(
+            piece.tokens > QUESTION_TOKENS and _is_beyond_floor(piece.stop) for piece in batch.whole or batch.pieces
+        )
+
+    def rehearsed_tokens(self, kernels: Kernels) -> list[tuple[int, int]]:
+        """One prefill that keeps everything and, if the plan is for enough keys, one that selects."""
+        if not _is_beyond_floor(kernels.plan.workload.keys):
+            return [(0, BLOCK_TOKENS)]
+        dense_tokens = (FLOOR.blocks + 1) * BLOCK_TOKENS
+        return [(0, BLOCK_TOKENS), (dense_tokens, 2 * QUESTION_TOKENS)]
 
     def prefill(self, context: Context, q: Tensor, batch: Batch, out: Tensor) -> Tensor:
         kernels, kv, scale, tally = context
-        means = kv.block_means()
-        for rows, span in self.chunks(kernels, batch):
-            kept = kernels[Keep](kernels[BlockWeights](q[rows], means, span, scale), span, self.threshold, tally)
-            kernels[ListedCore](q[rows], kv, span, kept, scale, out[rows], tally)
+        if not self.looks_ahead(batch):
+            kernels[Dense](q, kv, batch, scale, out, tally)
+            return out
+        means = kernels[RunMeans](kv, batch)
+        for rows, chunk in self.chunks(kernels, batch):
+            lse = kernels[Normalisers](q[rows], means, chunk, scale)
+            weights = kernels[BlockWeights](q[rows], means, lse, chunk, scale)
+            kept = kernels[Keep](weights, chunk, self.threshold, FLOOR, tally)
+            kernels[ListedCore](q[rows], kv, chunk, kept, scale, out[rows], tally)
         return out
 
     def step(self, context: Context, q: Tensor, step: Step, out: Tensor) -> None:

@@ -13,7 +13,7 @@ from nosa_tune.dispatch.schedule import Schedule, ScheduleConfig, Templates
 from nosa_tune.errors import InputError
 from nosa_tune.kernel_templates.attention.softmax import new_tally
 from nosa_tune.kernel_templates.cache.batch import Batch
-from nosa_tune.kernel_templates.cache.view import KVView, logit_scale
+from nosa_tune.kernel_templates.cache.view import BLOCK_TOKENS, KVView, blocks_for, logit_scale
 from nosa_tune.kernel_templates.decode.step import Step
 from nosa_tune.kernel_templates.examples import attention_inputs
 from nosa_tune.kernel_templates.template import Config, Rehearsal, Tunable
@@ -51,6 +51,16 @@ class Backend(ABC):
     def chunks(self, kernels: Kernels, batch: Batch) -> list[tuple[slice, Batch]]:
         """The parts of a long batch that it takes best at a time, with their rows."""
         return batch.split(kernels.plan.schedule.chunk)
+
+    def looks_ahead(self, batch: Batch) -> bool:
+        """Whether, in a prefill of this batch, later tokens may have a say in what earlier ones attend to."""
+        return False
+
+    def rehearsed_tokens(self, kernels: Kernels) -> list[tuple[int, int]]:
+        """First positions and counts that launch all that any prefill does: the blocks on both sides of selection."""
+        last = min(kernels.first_to_select, blocks_for(kernels.plan.workload.keys) - 1)
+        first = max(min(last, blocks_for(kernels.dense_len) - 1), 0) if kernels.dense_len else last
+        return [(first * BLOCK_TOKENS, (last + 1 - first) * BLOCK_TOKENS)]
 
     def summarise(self, context: Context, batch: Batch) -> None:
         """Sees every token that a prefill adds, even one whose query is never attended."""

@@ -18,6 +18,7 @@ from nosa_tune.kernel_templates.selection.block_scores import scores_shape
 from nosa_tune.kernel_templates.template import template_of
 from nosa_tune.kernel_templates.workload import Phase
 from nosa_tune.utils.arguments import imported
+from nosa_tune.utils.fingerprint import digest, fingerprint
 
 SCORED_TOKENS = 512  # at a time, which bounds whatever a rule makes for each token and block
 
@@ -53,13 +54,28 @@ class RuleScorer(Scorer):
         scorer = cls(rule)
         try:  # on the `meta` device, which also catches whatever would wait for the GPU
             summaries = (one := scorer.summary(64, torch.bfloat16)).expand(3, 5, *one.shape)
-            score = next((template_of(kind).reference for kind in scorer.templates("prefill")), rule.score)
-            shape = score(summaries.new_empty(3, 7, 2, 64, dtype=torch.bfloat16), summaries).shape
+            shape = scorer.plain_score(summaries.new_empty(3, 7, 2, 64, dtype=torch.bfloat16), summaries).shape
         except Exception as error:
             raise InputError(f"the rule {name} fails on a small example: {error!r}") from error
         if shape != (3, 7, 5):
             raise InputError(f"the rule {name} must give scores of [n, tokens, blocks] = [3, 7, 5], not {list(shape)}")
         return scorer
+
+    @property
+    def plain_score(self) -> Callable[[Tensor, Tensor], Tensor]:
+        """The rule's own method, or its template's reference."""
+        return next((template_of(kind).reference for kind in self.templates("prefill")), self.rule.score)
+
+    def behaviour(self, group: int, head_dim: int, dtype: torch.dtype, device: torch.device) -> str:
+        """A digest of its scoring code, and of its results on seeded inputs, which show any tensors that it uses."""
+        seeded = torch.Generator().manual_seed(0)
+        keys = torch.randn(16, BLOCK_TOKENS, head_dim, generator=seeded).to(device, dtype)
+        q = torch.randn(1, 16, group, head_dim, generator=seeded).to(device, dtype)
+        summaries = self.rule.summarise(keys)
+        score = self.plain_score
+        scores = score(q, summaries[None].contiguous())
+        code = fingerprint(getattr(score, "__func__", score), self.rule)
+        return digest([code, str(summaries.tolist()), str(scores.tolist())])
 
     def templates(self, phase: Phase) -> Templates:
         return (score,) if isinstance(score := cast(Any, self.rule).score, type) else ()

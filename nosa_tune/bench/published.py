@@ -29,6 +29,8 @@ def flops_per_token(
     covered = min(seqlen, budget.total * BLOCK_TOKENS) if method.selects else seqlen
     keys, tail = covered - covered**2 / (2 * seqlen), budget.tail * BLOCK_TOKENS * (1 - covered / seqlen)
     windows = (seqlen**2 - covered**2) / (2 * seqlen) / STRIDE_TOKENS
+    if method.backend.threshold:  # adaptive's runs are as far apart as windows, and it scores every token
+        windows = seqlen / 2 / STRIDE_TOKENS
     multiplies = {
         "gate_up": 2 * shape.hidden * shape.mlp,
         "other products": shape.hidden * (2 * q_width + (2 + method.forecasts) * kv_width + shape.mlp),

@@ -1,16 +1,20 @@
 """What a method, a budget or a number format costs against dense attention, on one model and one text."""
 
+import itertools
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass
-from operator import attrgetter
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from nosa_tune.api.cache import Cache
 from nosa_tune.api.model import Model
+from nosa_tune.bench.answers import Answer, Score, ask, verdict
+from nosa_tune.bench.prefill import timed
+from nosa_tune.bench.questions import KINDS, Author, Document
 from nosa_tune.engine.scoring import predict
 
 DEPTHS = (0.1, 0.5, 0.9)  # how far into the text a needle lies
@@ -35,6 +39,9 @@ class Quality:
     density: float
     decoded_kl_divergence: float | None  # for a method whose steps compute something else than its prefill
     needles: list[Needle]
+    seconds: float  # to read the text
+    answers: dict[str, Score]  # to each kind of question, and to "all"
+    verdict: str | None  # the baseline has none
 
 
 def label_of(model: Model) -> str:
@@ -53,34 +60,90 @@ def _divergence(logprobs: Tensor, baseline: Tensor) -> float:
     return round(F.kl_div(logprobs, baseline, reduction="batchmean", log_target=True).item(), 6)
 
 
-class Examiner:
-    """The first model that it examines is the baseline for the rest. The text's last `scored` tokens are judged."""
+def _scores(answers: list[Answer], baseline: list[Answer]) -> dict[str, Score]:
+    if not answers:
+        return {}
+    scores = {"all": Score.of(answers, baseline)}
+    for kind in KINDS:
+        ours = [answer for answer in answers if answer.kind == kind]
+        theirs = [answer for answer in baseline if answer.kind == kind]
+        scores[kind] = Score.of(ours, theirs)
+    return scores
 
-    def __init__(self, ids: list[int], scored: int, needle_lengths: Sequence[int]) -> None:
-        self.ids, self.scored, self.needle_lengths = ids, min(scored, len(ids) - 1), needle_lengths
-        self._baseline: Tensor | None = None
+
+@dataclass(frozen=True)
+class _Baseline:
+    logprobs: Tensor
+    answers: list[Answer]
+
+
+class Examiner:
+    """The first model that it examines is the baseline for the rest.
+
+    The text's last `scored` tokens are judged. At each of `needle_lengths`, so many `documents` of each kind are asked
+    their questions.
+    """
+
+    def __init__(self, ids: list[int], scored: int, needle_lengths: Sequence[int], documents: int = 1) -> None:
+        self.ids = ids
+        self.scored = min(scored, len(ids) - 1)
+        self.needle_lengths = needle_lengths
+        self._seeds = range(documents)
+        self._documents: list[Document] = []
+        self._baseline: _Baseline | None = None
 
     def examine(self, model: Model) -> Quality:
-        logits, density = attrgetter("logits", "density")(model.prefill([self.ids[:-1]], logits_to_keep=self.scored))
-        logprobs = logits[0].log_softmax(1)
-        baseline = self._baseline = logprobs if self._baseline is None else self._baseline
+        seconds, density = self._read(model)
+        logprobs = self._logprobs(model)
+        answers = [answer for document in self._written_for(model) for answer in ask(model, document)]
+        is_baseline = self._baseline is None
+        baseline = self._baseline = self._baseline or _Baseline(logprobs, answers)
+
         loss = F.nll_loss(logprobs, torch.tensor(self.ids[-self.scored :], device=logprobs.device))
+        divergence = _divergence(logprobs, baseline.logprobs)
+        decoded = None
+        if model.engine.method.for_continuations:
+            decoded = _divergence(logprobs[:DECODED], baseline.logprobs[:DECODED])
+        scores = _scores(answers, baseline.answers)
+        baseline_score = _scores(baseline.answers, baseline.answers).get("all")
+        judged = verdict(scores.get("all"), baseline_score, divergence if decoded is None else decoded)
         return Quality(
             label=label_of(model),
             perplexity=round(loss.clamp(max=80).exp().item(), 4),
-            kl_divergence=_divergence(logprobs, baseline),
-            top_agreement=round((logprobs.argmax(1) == baseline.argmax(1)).float().mean().item(), 4),
+            kl_divergence=divergence,
+            top_agreement=round((logprobs.argmax(1) == baseline.logprobs.argmax(1)).float().mean().item(), 4),
             density=round(density, 4),
-            decoded_kl_divergence=self._decoded(model, baseline) if model.engine.method.for_continuations else None,
+            decoded_kl_divergence=decoded,
             needles=[self._needle(model, length, depth) for length in self.needle_lengths for depth in DEPTHS],
+            seconds=round(seconds, 4),
+            answers=scores,
+            verdict=None if is_baseline else judged,
         )
 
-    def _decoded(self, model: Model, baseline: Tensor) -> float:
-        """The text's last tokens, as if they were generated after the rest."""
-        count = min(DECODED, self.scored)
-        logits = baseline.new_empty(count + 1, baseline.shape[1])
-        predict(model.runner, [np.array(self.ids)], [count], logits.__setitem__)
-        return _divergence(logits[:count].log_softmax(1), baseline[-count:])
+    def _read(self, model: Model) -> tuple[float, float]:
+        """The seconds that the whole text takes once its kernels are compiled, and its density."""
+        storage = model.engine.new_storage([len(self.ids)])
+        if model.device.type == "cuda":
+            model.runner.warm_up(storage, [np.array(self.ids)])
+        cache = Cache(storage, model.engine)
+        densities = []
+        seconds = timed(lambda: densities.append(model.prefill([self.ids], cache=cache).density), model.device)
+        return seconds, densities[0]
+
+    def _logprobs(self, model: Model) -> Tensor:
+        """[scored, vocab], as if those tokens were generated after the rest. So none depends on a later one."""
+        logits = torch.empty(self.scored + 1, model.engine.shape.vocab, device=model.device)
+        predict(model.runner, [np.array(self.ids)], [self.scored], logits.__setitem__)
+        if not logits[: self.scored].sum().isfinite():
+            raise model.engine.weights.not_finite()
+        return logits[: self.scored].log_softmax(1)
+
+    def _written_for(self, model: Model) -> list[Document]:
+        if self.needle_lengths and not self._documents:
+            author = Author(model.vocabulary)
+            for length, seed in itertools.product(self.needle_lengths, self._seeds):
+                self._documents += author.documents(self.ids, length, seed)
+        return self._documents
 
     def _needle(self, model: Model, length: int, depth: float) -> Needle:
         """The answer is generated, so that decode has a say too."""
@@ -91,7 +154,8 @@ class Examiner:
         text = before + NEEDLE.format(number) + after + QUESTION
         if vocabulary.template:
             ids = vocabulary.encode(
-                vocabulary.render([{"role": "user", "content": text}]) + ANSWER, add_special_tokens=False
+                vocabulary.render([{"role": "user", "content": text}], enable_thinking=False) + ANSWER,
+                add_special_tokens=False,
             )
         else:
             ids = vocabulary.encode_document(f"{text} {ANSWER}")

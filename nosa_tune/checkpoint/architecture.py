@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from nosa_tune.checkpoint.families import family_of, has_cis, refuse_unsupported, sliding_window
+from nosa_tune.checkpoint.families import family_of, has_cis, layers_without_rope, refuse_unsupported, sliding_window
 from nosa_tune.checkpoint.quantised import check_quantization_config
 from nosa_tune.checkpoint.rope import Rope, longest_sequence, make_rope, rope_settings
 from nosa_tune.errors import CheckpointError, InputError
@@ -36,6 +36,7 @@ class Architecture:
     window: int | None = None  # a sliding window that covers the trained length. No sequence may be longer.
     coarse: bool = False  # as in `Workload`
     dense_len: int = 0
+    layers_without_rope: frozenset[int] = frozenset()
     qkv_bias: bool = False
     qk_norm: bool = False  # an RMSNorm over each head of q and of k
     # muP's factors on the embedding, on each branch that is added to the residual stream, and on the logits.
@@ -63,7 +64,7 @@ class Architecture:
         if hidden % 8 or mlp % 8:
             raise CheckpointError("hidden_size and intermediate_size must be multiples of 8")
         try:
-            settings: dict[str, Any] = rope_settings(config) | (
+            settings: dict[str, Any] = rope_settings(config, family.rope_theta) | (
                 {} if rope_theta is None else {"rope_theta": rope_theta}
             )
             rope, eps = make_rope(settings, head_dim), float(config.get("rms_norm_eps", 1e-6))
@@ -92,6 +93,7 @@ class Architecture:
             window=sliding_window(family, config, longest),
             tied=bool(config.get("tie_word_embeddings")),
             has_cis=has_cis(config),
+            layers_without_rope=layers_without_rope(family, config, layers),
             qkv_bias=family.qkv_bias,
             qk_norm=family.qk_norm,
             **(_mup_scales(config, hidden, layers) if family.mup else {}),

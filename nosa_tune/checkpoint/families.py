@@ -13,9 +13,11 @@ Settings = dict[str, Any]
 class Family:
     name: str  # as in "<name>ForCausalLM"; in lower case it is the `model_type`
     defaults: Settings = field(default_factory=dict)  # what the family's own code takes for a missing key
+    rope_theta: float = 10000.0  # likewise
     qkv_bias: bool = False
     qk_norm: bool = False
     mup: bool = False
+    skips_rope: bool = False  # whether `no_rope_layers` has a say
     window_switch: bool = True  # whether `use_sliding_window` has a say
     budget: Budget | None = None  # that it was trained with, if NOSA's are not its own
     dense_len: int | None = None  # if it has OpenBMB's rule: dense up to here, and then with coarse normalisers
@@ -24,11 +26,19 @@ class Family:
 _QWEN = {"max_position_embeddings": 32768, "num_key_value_heads": 32}
 _QWEN |= {"use_sliding_window": False, "sliding_window": 4096, "max_window_layers": 28}
 _MISTRAL = {"max_position_embeddings": 131072, "num_key_value_heads": 8, "sliding_window": 4096}
+_SMOLLM3 = {
+    "max_position_embeddings": 32768,
+    "num_key_value_heads": 4,
+    "tie_word_embeddings": True,
+    "use_sliding_window": False,
+    "no_rope_layer_interval": 4,
+}
 FAMILIES = (
     Family("Llama"),
     Family("Mistral", _MISTRAL, window_switch=False),
     Family("Qwen2", _QWEN, qkv_bias=True),
     Family("Qwen3", _QWEN | {"head_dim": 128}, qk_norm=True),
+    Family("SmolLM3", _SMOLLM3, skips_rope=True, rope_theta=2e6),
     Family("MiniCPM", {"tie_word_embeddings": True}, mup=True, budget=Budget.parse("96,63,32,1"), dense_len=8192),
 )
 
@@ -77,6 +87,21 @@ def refuse_unsupported(family: Family, config: Settings) -> None:
     for name, (feature, values) in harmless.items():
         if config.get(name) not in (None, *values):
             raise CheckpointError(f"{feature} is not supported (the config has, or implies, {name}={config[name]!r})")
+
+
+def layers_without_rope(family: Family, config: Settings, layers: int) -> frozenset[int]:
+    """In spite of its name, `no_rope_layers` has a 1 for each layer that has RoPE."""
+    if not family.skips_rope:
+        return frozenset()
+    has_rope = config.get("no_rope_layers")
+    if has_rope is None:
+        interval = config["no_rope_layer_interval"]
+        if type(interval) is not int or interval < 1:
+            raise CheckpointError(f"the config's no_rope_layer_interval must be a positive integer, not {interval!r}")
+        return frozenset(range(interval - 1, layers, interval))
+    if not isinstance(has_rope, list) or len(has_rope) < layers or any(flag not in (0, 1) for flag in has_rope):
+        raise CheckpointError(f"the config's no_rope_layers must have a 0 or a 1 for each of its {layers} layers")
+    return frozenset(layer for layer in range(layers) if not has_rope[layer])
 
 
 def sliding_window(family: Family, config: Settings, longest: int) -> int | None:

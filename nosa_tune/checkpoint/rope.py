@@ -37,7 +37,7 @@ class Rope:
         return rotation
 
 
-def rope_settings(config: dict[str, Any]) -> dict[str, Any]:
+def rope_settings(config: dict[str, Any], usual_theta: float = 10000.0) -> dict[str, Any]:
     """The RoPE keys in one place. As in transformers, `rope_scaling` replaces `rope_parameters`."""
 
     def given(source: dict[str, Any], *names: str) -> dict[str, Any]:
@@ -47,7 +47,7 @@ def rope_settings(config: dict[str, Any]) -> dict[str, Any]:
     inner = config.get("rope_scaling") or newer
     if any(isinstance(value, dict) for value in inner.values()):
         raise CheckpointError("RoPE settings for each type of layer are not supported")
-    settings = {"rope_theta": 10000.0, "original_max_position_embeddings": longest}
+    settings = {"rope_theta": usual_theta, "original_max_position_embeddings": longest}
     settings |= given(config, "rope_theta", "partial_rotary_factor") | given(inner)
     if newer.get("rope_theta") not in (None, settings["rope_theta"]) and "rope_theta" not in inner:
         raise CheckpointError(

@@ -20,7 +20,8 @@ def quality(
     threshold: Annotated[list[float] | None, Option(help="For adaptive; may be repeated.")] = None,
     seqlen: Annotated[str | None, Option(help="The tokens of the text to read. Default: all, up to 32K.")] = None,
     scored: Annotated[int, Option(help="How many of the last of them are judged.")] = 2048,
-    needles: Annotated[str | None, Option(help="Lengths for needles, or none. Default: half and all.")] = None,
+    needles: Annotated[str | None, Option(help="Lengths for questions, or none. Default: half and all.")] = None,
+    documents: Annotated[int, Option(help="Of each kind at each of those lengths. More give less noise.")] = 1,
     out: Annotated[Path | None, Option(help="A folder for quality.json, quality.md and a plot.")] = None,
     as_json: common.JsonFlag = False,
 ) -> None:
@@ -50,7 +51,9 @@ def quality(
     lengths = list(map(arguments.parse_length, given))
     if not 2 <= length <= len(ids) or any(one > length for one in lengths):
         raise InputError(f"{text} has {len(ids):,} tokens; --seqlen must be 2 to that, and --needles at most --seqlen")
-    examiner, results = Examiner(ids[:length], arguments.check_count("--scored", scored), lengths), list[Quality]()
+    scored = arguments.check_count("--scored", scored)
+    examiner = Examiner(ids[:length], scored, lengths, arguments.check_count("--documents", documents))
+    results: list[Quality] = []
     in_force = (source.describe(options.parse_budget(one), open_weights=True)[1] for one in arguments.listed(budget))
     budgets = list(dict.fromkeys(in_force))
     if out is not None:

@@ -14,6 +14,7 @@ from nosa_tune.kernel_templates.decode.pool import Admit, FetchPages
 from nosa_tune.kernel_templates.decode.step import Listed, Pool, Step
 from nosa_tune.kv_cache.storage import Storage
 from nosa_tune.models.forward import Add, Attention, Project
+from nosa_tune.models.rotations import Rotations
 from nosa_tune.models.weights import Weights
 
 
@@ -36,10 +37,11 @@ class Decode(Attention):
 
     def __call__(self, layer: int, x: Tensor, project: Project, add: Add) -> Tensor:
         if layer == 0:
-            self._rotation = self._rotation_at(self.step.positions, lambda: self.step.positions + 1)
+            rope = self._rotation_at(self.step.positions, lambda: self.step.positions + 1)
+            self.rotations = Rotations(self.shape, rope)
         context, pool, channels = self.contexts[layer], self.pool(layer), self.storage.tensors.get("channels")
         q, forecasts = self.kernels[Append](
-            project(x), self._rotation, self.weights.layers[layer].heads, context.kv, self.step,
+            project(x), self.rotations.of(layer), self.weights.layers[layer].heads, context.kv, self.step,
             pool, None if channels is None else channels[layer],
         )  # fmt: skip
         self.attend(layer, q, forecasts, out := torch.empty_like(q))
@@ -101,8 +103,9 @@ class LookaheadDecode(SelectingDecode):
             main.wait_stream(self._side)
             selected = self._ahead
         if layer + 1 < len(self.weights.layers):
+            forecast = self.rotations.for_next_layer(layer, forecasts[0])
             self._side.wait_stream(main)
-            self._in_use = forecasts  # or the main stream would reuse their memory meanwhile
+            self._in_use = forecast  # or the main stream would reuse its memory meanwhile
             with self._streams.stream(self._side):
-                self._ahead: Selected = self.select(layer + 1, self.foresee(layer + 1, forecasts[0]))
+                self._ahead: Selected = self.select(layer + 1, self.foresee(layer + 1, forecast))
         return selected

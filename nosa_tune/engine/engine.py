@@ -17,7 +17,7 @@ from nosa_tune.engine.wave import OffloadedWave, Wave, split_into_waves
 from nosa_tune.kernel_templates.cache.batch import upload
 from nosa_tune.kernel_templates.selection.budget import Budget
 from nosa_tune.kernel_templates.workload import dtype_name
-from nosa_tune.kv_cache.file import Owner
+from nosa_tune.kv_cache.file import RULE_BEHAVIOUR, Owner
 from nosa_tune.kv_cache.storage import Layout, Storage
 from nosa_tune.models.forward import forward
 from nosa_tune.models.weights import Weights
@@ -65,13 +65,17 @@ class Engine:
             "quantization": shape.quantization or None,
             "attention_bits": shape.attention_bits,
             "rms_norm_eps": shape.eps,
+            "layers without RoPE": sorted(shape.layers_without_rope) or None,
             "muP scaling": [shape.embedding_scale, round(shape.residual_scale, 9)],
             "calibration": method.calibration_digest,
             "rule's summaries": method.rule_digest,
+            RULE_BEHAVIOUR: method.rule_behaviour(shape, self.dtype, self.device),
             "weights": self.weights.digest(forecasts=method.forecasts),
         }
         frequencies = torch.tensor([rope.attention_factor, *rope.frequencies, *rope.short_frequencies])
-        return Owner(settings, frequencies, shape.vocab, method.backend.has_windows)
+        return Owner(
+            settings, frequencies, shape.vocab, method.backend.has_windows, method.for_continuations is not None
+        )
 
     def prepared(self, calibration: np.ndarray | None = None) -> "Engine":
         """Ready to run: with whatever its method works out from the weights."""

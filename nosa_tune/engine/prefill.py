@@ -10,6 +10,7 @@ from nosa_tune.kernel_templates.cache.batch import Batch, upload
 from nosa_tune.kernel_templates.cache.rope_cis import RopeCis
 from nosa_tune.kernel_templates.cache.view import KVView
 from nosa_tune.models.forward import Add, Attention, Project
+from nosa_tune.models.rotations import Rotations
 from nosa_tune.models.weights import Weights
 
 Rows = slice | Tensor  # of the wave's tokens
@@ -22,7 +23,7 @@ class Prefill(Attention):
         super().__init__(weights, wave.kernels)
         self.backend, self.wave, self.chunk, device = backend, wave, wave.kernels.plan.schedule.chunk, wave.batch.device
         self._chunks = backend.chunks(self.kernels, wave.batch)
-        self._rotation = self.shape.rope.on(device)(wave.batch.positions, wave.lengths)
+        self.rotations = Rotations(self.shape, self.shape.rope.on(device)(wave.batch.positions, wave.lengths))
         self._wanted, self._wanted_rows = wanted, upload(wanted, device)
 
     def __call__(self, layer: int, x: Tensor, project: Project, add: Add) -> Tensor:
@@ -31,7 +32,8 @@ class Prefill(Attention):
             context, weights = Context(kernels, kv, self.scale, tally), self.weights.layers[layer].heads
 
             def queries(rows: slice, chunk: Batch) -> Tensor:
-                q, forecasts = kernels[RopeCis](project(x[rows]), self._rotation[rows], weights, kv, chunk)
+                rotation = self.rotations.of(layer)[rows]
+                q, forecasts = kernels[RopeCis](project(x[rows]), rotation, weights, kv, chunk)
                 self.backend.summarise(context, chunk)
                 self.observe(layer, rows, q, forecasts, chunk)
                 return q

@@ -24,7 +24,7 @@ from nosa_tune.engine.methods.method import Method
 from nosa_tune.engine.overflow import Overflows, Watch
 from nosa_tune.engine.request import Ending, Request, Token
 from nosa_tune.engine.sampling import draw_tokens
-from nosa_tune.kernel_templates.cache.batch import upload
+from nosa_tune.kernel_templates.cache.batch import Batch, Piece, upload
 from nosa_tune.kernel_templates.cache.view import BLOCK_TOKENS, blocks_for
 from nosa_tune.kv_cache.contents import Contents
 from nosa_tune.kv_cache.storage import Storage, with_room
@@ -73,6 +73,9 @@ class Runner:
         plan = self.prefill_plan(len(counts), max(counts), max(lengths) - max(counts))
         Need.of_prefill(engine.shape, storage, engine.method.schedule, plan, counts, kept.size).check(engine.device)
         self._make_room(contents, lengths)
+        for sequence, (start, stop) in enumerate(zip(starts, lengths, strict=True)):
+            is_joint = engine.method.backend.looks_ahead(Batch((Piece(0, start, stop),), engine.device))
+            contents.note_read(sequence, range(start, stop), is_joint=is_joint)
         with self.watching(plan, counts, later) as watch:
             logits = engine.run(watch.kernels, storage, unread, kept, watch)
         if not logits.sum().isfinite():

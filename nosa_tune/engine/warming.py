@@ -12,12 +12,12 @@ import numpy as np
 import torch
 import triton
 from triton.runtime import JITFunction, driver
+from triton.runtime.jit import KernelParam
 
 from nosa_tune.dispatch.kernels import Kernels
 from nosa_tune.engine.decoder import Decoder
 from nosa_tune.engine.engine import Engine
 from nosa_tune.kernel_templates.cache.address import Strided
-from nosa_tune.kernel_templates.cache.view import BLOCK_TOKENS, blocks_for
 from nosa_tune.models.forward import forward
 from nosa_tune.utils import host
 from nosa_tune.utils.gpu import computing_on
@@ -39,11 +39,11 @@ def compiling(device: torch.device) -> Iterator[None]:
     seen = set[object]()
 
     def compile_instead(compile_kernel: partial[Any], kernel: JITFunction, *arguments: Any, **options: Any) -> None:
-        pairs = zip(kernel.params, arguments, strict=False)
-        kinds = (
-            value if one.is_constexpr else value[1:] if type(value) is Strided else type(value) for one, value in pairs
-        )
-        if (key := (kernel.fn, *kinds, *(item for item in options.items() if item[0] != "grid"))) not in seen:
+        given = dict(zip(kernel.arg_names, arguments, strict=False)) | options
+        kinds = [_as_compiled(parameter, given.pop(parameter.name, None)) for parameter in kernel.params]
+        del given["grid"]
+        key = (kernel.fn, *kinds, *given.items())
+        if key not in seen:
             seen.add(key)
             threads.submit(_compile, compile_kernel, device)
 
@@ -55,6 +55,13 @@ def compiling(device: torch.device) -> Iterator[None]:
         computing_on(device),
     ):
         yield
+
+
+def _as_compiled(parameter: KernelParam, value: Any) -> object:
+    """What, of an argument, decides which kernel is compiled."""
+    if parameter.is_constexpr:
+        return value
+    return value[1:] if type(value) is Strided else type(value)
 
 
 def _compile(compile_kernel: partial[Any], device: torch.device) -> None:
@@ -70,17 +77,10 @@ def _compile(compile_kernel: partial[Any], device: torch.device) -> None:
 def rehearse_prefill(engine: Engine, kernels: Kernels) -> None:
     """Two layers launch all that any model does."""
     engine = _two_layers(engine)
-    held, count = rehearsed_tokens(kernels)
-    storage = engine.new_storage([held + count])
-    storage.lengths = [held]
-    engine.run(kernels, storage, [np.zeros(count, np.int64)], np.full((1, 1), count - 1))
-
-
-def rehearsed_tokens(kernels: Kernels) -> tuple[int, int]:
-    """A first position and a count that launch all that any prefill does: the blocks on both sides of selection."""
-    last = min(kernels.first_to_select, blocks_for(kernels.plan.workload.keys) - 1)
-    first = max(min(last, blocks_for(kernels.dense_len) - 1), 0) if kernels.dense_len else last
-    return first * BLOCK_TOKENS, (last + 1 - first) * BLOCK_TOKENS
+    for held, count in engine.method.backend.rehearsed_tokens(kernels):
+        storage = engine.new_storage([held + count])
+        storage.lengths = [held]
+        engine.run(kernels, storage, [np.zeros(count, np.int64)], np.full((1, 1), count - 1))
 
 
 def rehearse_step(engine: Engine, kernels: Kernels, batch: int, blocks: int, pool_blocks: int | None) -> None:

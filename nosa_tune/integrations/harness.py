@@ -92,6 +92,12 @@ class NosaTuneLM(TemplateLM):
         return results
 
     def loglikelihood_rolling(self, requests: Sequence[Instance], disable_tqdm: bool = False) -> list[float]:
+        if self.model.engine.method.for_continuations:
+            raise InputError(
+                f"{self.model.method} has no rolling perplexity of its own: it reads every scored token densely, so "
+                "the figure would be dense's. `nosa-tune quality` measures the text that follows a long context."
+            )
+
         def total(text: str) -> float:
             windows = get_rolling_token_windows(self.tok_encode(text), self.prefix_token_id, self.max_length, 1)
             return sum(

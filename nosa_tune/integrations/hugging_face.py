@@ -1,9 +1,7 @@
 """`attn_implementation="nosa_tune"`: sparse attention inside any causal model of transformers."""
 
 import sys
-import weakref
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any, cast
 
@@ -19,12 +17,14 @@ from nosa_tune.attention import ADAPTIVE, SPARSE
 from nosa_tune.attention.backend import Backend
 from nosa_tune.checkpoint.architecture import HEAD_DIMS
 from nosa_tune.errors import InputError
+from nosa_tune.integrations.cache_copies import WATCHERS, Checksums, Copy, watcher_of
 from nosa_tune.kernel_templates.selection.budget import Budget
 from nosa_tune.utils.gpu import computing_on
 
 NAME = "nosa_tune"
 # Tensors that models hand on to attention, which does not use them. Any other may be a family's own picks or bias.
 _HARMLESS = {"position_ids", "cache_position", "token_type_ids", "input_ids", "num_items_in_batch", "logits_to_keep"}
+_HARMLESS |= {"labels", "shift_labels"}
 _REFUSED = {
     "softcap": "a soft cap on the logits",
     "s_aux": "attention sinks",
@@ -50,7 +50,7 @@ def register_transformers(
     attend = partial(_attend, backend.with_threshold(threshold), in_force)
     AttentionInterface.register(NAME, torch.compiler.disable(attend))
     AttentionMaskInterface.register(NAME, torch.compiler.disable(_mask))
-    _refuse_families_that_attend_by_themselves()
+    _check_models_that_choose_it()
 
 
 def _refusal(feature: str) -> InputError:
@@ -58,16 +58,31 @@ def _refusal(feature: str) -> InputError:
 
 
 @cache
-def _refuse_families_that_attend_by_themselves() -> None:
+def _check_models_that_choose_it() -> None:
     """transformers lets any model load with any registered attention, even one that will never call it."""
     from transformers import PreTrainedModel
 
     def checked(choose: Callable[..., str], model: Any, arguments: Any, keywords: Any) -> str:
-        if (chosen := choose(*arguments, **keywords)) == NAME and _attends_by_itself(model):
+        chosen = choose(*arguments, **keywords)
+        if chosen != NAME:
+            return chosen
+        if _attends_by_itself(model):
             raise _refusal(f"{model.config.model_type} ({type(model).__name__}), which has attention of its own")
+        if _refuse_a_loss_that_peeks not in model._forward_hooks.values():  # noqa: SLF001
+            model.register_forward_hook(_refuse_a_loss_that_peeks, with_kwargs=True)
         return chosen
 
     wrapt.wrap_function_wrapper(PreTrainedModel, "get_correct_attn_implementation", checked)
+
+
+def _refuse_a_loss_that_peeks(model: Any, arguments: Any, keywords: dict[str, Any], output: Any) -> None:
+    has_loss = keywords.get("labels") is not None or getattr(output, "loss", None) is not None
+    if not has_loss or model.config._attn_implementation != NAME:  # noqa: SLF001
+        return
+    if any(WATCHERS[module].looked_ahead for module in model.modules() if module in WATCHERS):
+        raise _refusal(
+            "a loss under adaptive, in whose prefill a token's logits depend on later tokens; `Model.score` does"
+        )
 
 
 def _attends_by_itself(model: Any) -> bool:
@@ -116,62 +131,64 @@ def _has_not_slid(sees: Any, batch_size: int, tokens: int, sizes: Any) -> bool:
     return bool(sees(sequence, head, query, query * 0).all() & ~sees(sequence, head, query[:, :-1], query[:, 1:]).any())
 
 
-@dataclass
-class _Paged:
-    """Our copy of one layer of a cache, as it was after the latest call."""
-
-    keys: PagedKeys
-    real: np.ndarray  # [batch, tokens]
-    source: weakref.ref[Tensor]  # the cache's own keys, which it replaces when it is reordered or cropped
-
-
-class _Watcher:
-    """Sees an attention module's cache before the module adds to it. Our copy lasts as long as that cache does."""
-
-    def __init__(self, module: torch.nn.Module) -> None:
-        self.copies = weakref.WeakKeyDictionary[Any, _Paged]()
-        self.layer: Any = lambda: None
-        module.register_forward_pre_hook(torch.compiler.disable(self._note), with_kwargs=True)
-
-    def _note(self, module: torch.nn.Module, arguments: Any, keywords: dict[str, Any]) -> None:
-        caches = (value for value in (*arguments, *keywords.values()) if hasattr(value, "get_seq_length"))
-        layers, index = getattr(next(caches, None), "layers", ()), getattr(module, "layer_idx", None)
-        layer = layers[index] if index is not None and index < len(layers) else None
-        self.layer = (lambda: None) if layer is None else weakref.ref(layer)
-        if layer is not None and layer in self.copies and self.copies[layer].source() is not layer.keys:
-            del self.copies[layer]
-
-
-_watchers = weakref.WeakKeyDictionary[torch.nn.Module, _Watcher]()
-
-
 def _attend(
-    backend: Backend, budget: Budget, module: torch.nn.Module, q: Tensor, k: Tensor, v: Tensor,
-    attention_mask: Tensor | None, scaling: float | None = None, dropout: float = 0.0, **options: Any,
-) -> tuple[Tensor, None]:  # fmt: skip
+    backend: Backend,
+    budget: Budget,
+    module: torch.nn.Module,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    attention_mask: Tensor | None,
+    scaling: float | None = None,
+    dropout: float = 0.0,
+    **options: Any,
+) -> tuple[Tensor, None]:
     """q, k and v are [batch, heads, length, head_dim], and the result [batch, length, heads, head_dim]."""
     _refuse_unsupported(module, q, k, v, attention_mask, dropout, options)
-    q, k, v = (x.transpose(1, 2) for x in (q, k, v))
-    real = np.ones(k.shape[:2], bool) if attention_mask is None else cast(Any, attention_mask).real_tokens
-    first_query = real.shape[1] - q.shape[1]
-    watcher = _watchers.get(module) or _watchers.setdefault(module, _Watcher(module))
-    # A copy stands for the cache's own K and V. A module may pass others, or call more than once with parts of them.
-    if (layer := watcher.layer()) is not None and not all(map(_is_all_of, (k, v), _keys_and_values(layer))):
-        layer = None
-    paged = None if layer is None else watcher.copies.pop(layer, None)
-    continues = paged is not None and np.array_equal(paged.real, real[:, :first_query])
-    keys, first_key = (paged.keys, first_query) if paged and continues else (PagedKeys(len(q), k), 0)
+    dtype = _computed_in(q, k, v)
+    real = np.ones((len(k), k.shape[2]), bool) if attention_mask is None else cast(Any, attention_mask).real_tokens
+    tokens = real.shape[1]
+    first_query = tokens - q.shape[2]
 
+    # A copy stands for the cache's own K and V. A module may pass others, or call more than once with parts of them.
+    watcher = watcher_of(module)
+    layer = watcher.layer()
+    is_cached = layer is not None and all(map(_is_all_of, (k, v), _keys_and_values(layer)))
+    copy = watcher.copies.pop(layer, None) if is_cached else None
+    keeps_copy = is_cached and first_query > 0  # a prefill keeps none, in case no step follows
+    checksums = [Checksums.of(x[:, :, :tokens]) for x in (k, v)] if keeps_copy else []
+    keys = PagedKeys(len(q), k.new_empty(k.shape[1], k.shape[3], dtype=dtype))
+    first_key = 0
+    if copy is not None and keeps_copy:
+        latest = [Checksums.of(x[:, :, first_query:tokens]) for x in (k, v)]
+        earlier = list(map(Checksums.without, checksums, latest))
+        if copy.is_same_as(dtype, real[:, :first_query], earlier):
+            keys = copy.keys
+            first_key = first_query
+
+    q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+    new = real[:, first_key:]
+    asked = real[:, first_query:]
+    counts = asked.sum(1).tolist()
     with computing_on(q.device):
-        new, asked = real[:, first_key:], real[:, first_query:]
-        k, v = (_packed(x[:, first_key : real.shape[1]], new) for x in (k, v))
+        k, v = (_packed(x[:, first_key:tokens], new).to(dtype) for x in (k, v))
         keys.append(k, v, None, new.sum(1).tolist())
-        out = keys.attend(_packed(q, asked), asked.sum(1).tolist(), budget, scaling, backend)
+        out = keys.attend(_packed(q, asked).to(dtype), counts, budget, scaling, backend)
         if not asked.all():
-            out = q.new_zeros(q.shape).index_put_(tuple(map(torch.from_numpy, asked.nonzero())), out)
-    if layer is not None and first_query:  # a prefill keeps no copy, in case no step follows
-        watcher.copies[layer] = _Paged(keys, real, weakref.ref(layer.keys))
+            out = out.new_zeros(q.shape).index_put_(tuple(map(torch.from_numpy, asked.nonzero())), out)
+    watcher.looked_ahead = backend.looks_ahead(keys.last_tokens(counts))
+    if keeps_copy:
+        watcher.copies[layer] = Copy(keys, dtype, real, checksums)
     return out.view(q.shape), None
+
+
+def _computed_in(q: Tensor, k: Tensor, v: Tensor) -> torch.dtype:
+    """As in SDPA, autocast decides."""
+    if torch.is_autocast_enabled(q.device.type):
+        return torch.get_autocast_dtype(q.device.type)
+    if not q.dtype == k.dtype == v.dtype:
+        raise _refusal("q, k and v of different types")
+    return q.dtype
 
 
 def _keys_and_values(layer: Any) -> list[Tensor | None]:
@@ -179,8 +196,7 @@ def _keys_and_values(layer: Any) -> list[Tensor | None]:
 
 
 def _is_all_of(given: Tensor, held: Tensor | None) -> bool:
-    """`held` is [batch, heads, length, head_dim], and `given` has its heads and its length the other way round."""
-    return held is not None and held.ndim == 4 and given.transpose(1, 2).is_set_to(held)
+    return held is not None and held.ndim == 4 and given.is_set_to(held)
 
 
 def _packed(x: Tensor, real: np.ndarray) -> Tensor:
@@ -204,7 +220,6 @@ def _refuse_unsupported(
         "attention weights as an output": bool(options.get("output_attentions")),
         "gradients; use torch.no_grad()": torch.is_grad_enabled() and any(x.requires_grad for x in (q, k, v)),
         f"heads of {k.shape[3]} and {v.shape[3]} channels": k.shape != v.shape or k.shape[3] not in HEAD_DIMS,
-        "q, k and v of different types": not q.dtype == k.dtype == v.dtype,
     }
     for feature, present in faults.items():
         if present:

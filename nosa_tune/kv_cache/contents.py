@@ -6,6 +6,8 @@ from itertools import zip_longest
 import numpy as np
 from torch import Tensor
 
+from nosa_tune.kernel_templates.cache.view import BLOCK_TOKENS
+from nosa_tune.kernel_templates.selection.threshold import QUESTION_TOKENS
 from nosa_tune.kv_cache.storage import Storage
 
 
@@ -20,6 +22,8 @@ class Contents:
     storage: Storage
     logits: Tensor | None = None  # [batch, vocab] after the last tokens, if they are known
     drawn: list[list[int]] = field(default_factory=list)  # by a generation that is under way, and not yet in `ids`
+    # By sequence: the positions of each prefill in which later tokens had a say in the keys of earlier ones.
+    joint_reads: dict[int, list[range]] = field(default_factory=dict)
 
     @property
     def lengths(self) -> list[int]:
@@ -32,12 +36,31 @@ class Contents:
             self.logits = None
         self.ids = ids
         # The keys of a sequence that is cut back must be those of its new length.
-        self.storage.rewind(common, list(map(min, self.storage.lengths, common)))
+        limits = [self._untouched_by_later_tokens(sequence, length) for sequence, length in enumerate(common)]
+        self.storage.rewind(limits, list(map(min, self.storage.lengths, common)))
+
+    def note_read(self, sequence: int, positions: range, *, is_joint: bool) -> None:
+        """A prefill replaces whatever was read from its start on. If it starts inside another, it completes that."""
+        reads = [read for read in self.joint_reads.get(sequence, []) if read.start < positions.start]
+        if reads and positions.start < reads[-1].stop:
+            reads[-1] = range(reads[-1].start, positions.stop)
+        elif is_joint:
+            reads.append(positions)
+        self.joint_reads[sequence] = reads
+
+    def _untouched_by_later_tokens(self, sequence: int, length: int) -> int:
+        """How many of the first `length` tokens have the keys that they would have had if no others had followed."""
+        for read in self.joint_reads.get(sequence, []):
+            if read.start < length < read.stop:
+                return max(read.start, (length - QUESTION_TOKENS) // BLOCK_TOKENS * BLOCK_TOKENS)
+        return length
 
     def select(self, sequences: list[int], capacities: list[int]) -> "Contents":
         """A copy of each of these, in so many blocks."""
         logits = None if self.logits is None else self.logits[sequences]
-        return Contents([self.ids[index] for index in sequences], self.storage.select(sequences, capacities), logits)
+        ids = [self.ids[index] for index in sequences]
+        joint_reads = {target: self.joint_reads.get(source, []) for target, source in enumerate(sequences)}
+        return Contents(ids, self.storage.select(sequences, capacities), logits, joint_reads=joint_reads)
 
 
 def _common_prefix(ours: np.ndarray, theirs: np.ndarray) -> int:

@@ -21,6 +21,7 @@ from nosa_tune.utils.tensor_file import Damaged, Lazy, read_metadata, read_tenso
 FORMAT = 2  # the first has no checksums
 _SUMMARIES = "windows", "importance"
 HEADER = "nosa_tune_cache"  # in the metadata
+RULE_BEHAVIOUR = "rule's behaviour"  # the setting that can differ by a device's rounding alone, so it refuses nothing
 _OPTIONS = ("method", "budget", "threshold", "dtype", "quantization", "attention_bits")  # of `load`, among the settings
 
 
@@ -31,6 +32,7 @@ class Owner(NamedTuple):
     rope: Tensor  # the factor and the frequencies
     vocab: int
     has_windows: bool
+    looks_ahead: bool  # whether its prefill lets later tokens have a say in the keys of earlier ones
 
 
 def _parts(storage: Storage) -> Iterator[tuple[str, Part, int, Tensor]]:
@@ -77,6 +79,9 @@ def write_cache(path: Path, contents: Contents, owner: Owner, notes: Mapping[str
         raise InputError(f"a note cannot be named {HEADER}")
     small = {f"{sequence}.ids": torch.tensor(ids) for sequence, ids in enumerate(contents.ids)}
     small |= {"rope": owner.rope} | ({} if contents.logits is None else {"logits": contents.logits})
+    for sequence in range(len(contents.ids)) if owner.looks_ahead else ():
+        edges = [(read.start, read.stop) for read in contents.joint_reads.get(sequence, [])]
+        small[f"{sequence}.joint_reads"] = torch.tensor([(0, 0), *edges])  # the first keeps it from being empty
     tensors = {name: Lazy(tensor, tensor.cpu) for name, tensor in small.items()}
     for name, part, length, tensor in _parts(storage):
         if owner.has_windows or not name.endswith(_SUMMARIES):
@@ -126,7 +131,7 @@ def read_cache(path: Path, owner: Owner, new_storage: Callable[[list[int]], Stor
         # Format 1 has neither of these.
         saved = {"attention_bits": 16, "dense_len": owner.settings["dense_len"]} | header.settings
         for name, ours in owner.settings.items():
-            if (theirs := saved.get(name)) != ours:
+            if name != RULE_BEHAVIOUR and (theirs := saved.get(name)) != ours:
                 remedy = f"; load the model with {name}={json.dumps(theirs)}, or --{name.replace('_', '-')} {theirs}"
                 cause = f"the cache {path} differs from this model in its {name}: {theirs}, not {ours}"
                 raise InputError(cause + remedy * (name in _OPTIONS and bool(theirs)))
@@ -148,7 +153,8 @@ def _contents(
             raise ValueError("its tokens do not fit its lengths or the vocabulary")
     storage = new_storage([with_room(len(one)) for one in ids])
     # Keys from an earlier release may have the wrong ones of longrope's factors, or come from before MiniCPM's rule.
-    other_rule = header.settings.get("dense_len") != owner.settings["dense_len"]
+    # Or a user's rule has changed. Then the tokens are read again.
+    other_rule = any(header.settings.get(name) != owner.settings[name] for name in ("dense_len", RULE_BEHAVIOUR))
     if other_rule or (header.format == 1 and storage.layout.short_length):
         return Contents(ids, storage)
     rope = owner.rope
@@ -162,4 +168,14 @@ def _contents(
         if stored[name].shape != part.shape:
             raise ValueError(f"{name} has shape {list(stored[name].shape)}")
         part.copy_(stored[name])
-    return Contents(ids, storage, parts.get("logits"))
+    joint_reads = _joint_reads(stored, header.read) if owner.looks_ahead else {}
+    return Contents(ids, storage, parts.get("logits"), joint_reads=joint_reads)
+
+
+def _joint_reads(stored: dict[str, Tensor], lengths: list[int]) -> dict[int, list[range]]:
+    """Where a file does not say, all of a sequence may have been read together."""
+    reads = {}
+    for sequence, length in enumerate(lengths):
+        edges = stored.get(f"{sequence}.joint_reads", torch.tensor([(0, length)]))
+        reads[sequence] = [range(start, stop) for start, stop in edges.long().view(-1, 2).tolist() if start < stop]
+    return reads

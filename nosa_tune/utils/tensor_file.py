@@ -20,7 +20,24 @@ from nosa_tune.utils import host
 
 CHECKSUMS = "checksums"  # [1 + tensors, 8] bytes: the header's XXH3, and then each tensor's in the order of their names
 MOST_HEADER_BYTES = 100_000_000  # the library's limit
-_DTYPES = {torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16", torch.int64: "I64", torch.uint8: "U8"}
+_DTYPES = {
+    torch.bool: "BOOL",
+    torch.uint8: "U8",
+    torch.uint16: "U16",
+    torch.uint32: "U32",
+    torch.uint64: "U64",
+    torch.int8: "I8",
+    torch.int16: "I16",
+    torch.int32: "I32",
+    torch.int64: "I64",
+    torch.float8_e4m3fn: "F8_E4M3",
+    torch.float8_e5m2: "F8_E5M2",
+    torch.float16: "F16",
+    torch.bfloat16: "BF16",
+    torch.float32: "F32",
+    torch.float64: "F64",
+    torch.complex64: "C64",
+}
 
 
 class Damaged(Exception):
@@ -41,6 +58,8 @@ def write_tensors(file: BinaryIO, tensors: Mapping[str, Lazy], metadata: Mapping
     likes = {name: tensors[name].like for name in names}
     entries, end = dict[str, object](__metadata__=metadata), 0
     for name, like in (likes | {CHECKSUMS: torch.empty(1 + len(names), 8, dtype=torch.uint8)}).items():
+        if like.dtype not in _DTYPES:
+            raise OSError(0, f"safetensors cannot hold {name}, which is in {like.dtype}")
         offsets = [end, end := end + like.nbytes]
         entries[name] = {"dtype": _DTYPES[like.dtype], "shape": list(like.shape), "data_offsets": offsets}
     try:

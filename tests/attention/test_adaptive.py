@@ -5,21 +5,28 @@ import torch
 import transformers
 
 import nosa_tune
+from nosa_tune.attention import adaptive
 from nosa_tune.attention.adaptive import AdaptiveBackend
 from nosa_tune.attention.backend import Context
+from nosa_tune.bench.quality import Examiner
 from nosa_tune.dispatch.dispatcher import assemble
 from nosa_tune.dispatch.kernels import Kernels
 from nosa_tune.kernel_templates.attention.core import GLUON
 from nosa_tune.kernel_templates.attention.softmax import new_tally
 from nosa_tune.kernel_templates.cache.batch import Batch, Piece
 from nosa_tune.kernel_templates.cache.view import logit_scale
+from nosa_tune.kernel_templates.selection.block_weights import Normalisers
+from nosa_tune.kernel_templates.selection.threshold import FLOOR
 from nosa_tune.search.core.checking import TOLERANCES, relative_error
+from nosa_tune.utils.buckets import bucket
 from tests.support import oracle, peers
 from tests.support.kernels import DEVICE, GPU, ON_GPU, chooser, random_inputs, scattered_cache, workload
 from tests.support.models import assert_same_logits, prompt
 
+pytestmark = pytest.mark.usefixtures("low_floor")
 THRESHOLD, IDS = 0.9, prompt(900)  # random weights attend evenly
-CONFIGS = [{"block_weights": {"heads": 2}, "keep": {"columns": 128}}, {"listed_core": vars(GLUON)}][: 1 + ON_GPU]
+TWO_HEADS = {"block_weights": {"heads": 2}, "normalisers": {"heads": 2}, "keep": {"columns": 128}}
+CONFIGS = [TWO_HEADS, {"listed_core": vars(GLUON)}][: 1 + ON_GPU]
 
 
 @pytest.mark.parametrize("configs", CONFIGS, ids=lambda one: "")
@@ -30,6 +37,29 @@ def test_a_ragged_and_continued_prefill_equals_the_oracle(layout, q_heads, thres
     assert bool(check_adaptive(sequences, [start for start, _ in spans], threshold, configs, layout)) == bool(threshold)
 
 
+def test_one_token_of_a_block_finds_a_needle_that_the_others_do_not_look_for(monkeypatch):
+    """At the real floor. The other tokens' logits are far larger, and the needle is a quarter of its block."""
+    monkeypatch.setattr(adaptive, "FLOOR", FLOOR)
+    q, k, v, cis = (0.1 * part for part in random_inputs(64 * 82, 2))
+    asker, needle = 64 * 80 + 7, slice(64 * 3 + 16, 64 * 3 + 32)
+    k[64 * 5 : 64 * 62, :, 0] = 16 + torch.rand(57, device=DEVICE).repeat_interleave(64)[:, None]
+    q[:, :, 0] = 8
+    q[asker, :, 0], q[asker, :, 1], k[needle, :, 1] = 0, 8, 10
+    rows = torch.arange(64 * 80, 64 * 82, device=DEVICE)
+    kept = oracle.keep(q[rows].float(), k.float(), rows, 0.05, *FLOOR)
+    assert kept[:, 7, :5].tolist() == [[True, False, False, True, False]] * 2
+    assert check_adaptive([(q, k, v, cis)], [64 * 80], 0.05, {})
+
+
+@pytest.mark.parametrize("size", [1, 100, -100])
+def test_normalisers_are_right_however_far_an_early_run_lies_from_the_latest(size):
+    template = Normalisers()
+    q, means, batch, scale = template.example(workload(queries=4, keys=64 * 40), DEVICE)
+    means[:4] *= size
+    got = template.launch(template.config(), q, means, batch, scale)
+    assert relative_error(got, template.reference(q, means, batch, scale)) < 1e-4
+
+
 def check_adaptive(sequences, starts, threshold, configs, layout="ours"):
     """Packs the sequences' queries from `starts` on into one call. Returns the number of blocks that were dropped."""
     spans = [(start, len(one[0])) for start, one in zip(starts, sequences, strict=True)]
@@ -37,19 +67,20 @@ def check_adaptive(sequences, starts, threshold, configs, layout="ours"):
     batch = Batch(tuple(Piece(first, *span) for first, span in zip(firsts, spans, strict=False)), DEVICE)
     whole = Batch(tuple(piece._replace(start=0) for piece in batch.pieces), DEVICE)
     kv.write(whole.slots, *(torch.cat([one[part] for one in sequences]) for part in (1, 2, 3)))
-    backend, work = AdaptiveBackend(threshold), workload(q_heads=sequences[0][0].shape[1], kv_heads=kv.heads)
+    backend = AdaptiveBackend(threshold)
+    work = workload(q_heads=sequences[0][0].shape[1], kv_heads=kv.heads, keys=bucket(max(stop for _, stop in spans)))
     kernels = Kernels(assemble(work, GPU, backend, False, chooser(work, configs)), launch=True)
     backend.summarise(context := Context(kernels, kv, logit_scale(64), new_tally(DEVICE)), whole)
     q = torch.cat([one[0][start:] for one, (start, _) in zip(sequences, spans, strict=True)])
     out, errors, kept = backend.prefill(context, q, batch, torch.empty_like(q)), [], 0
     for (rows, _), (_, k, v, cis) in zip(batch, sequences, strict=True):
         positions, (k, v) = batch.positions[rows], (k.float(), v.float())
-        mask = oracle.keep(q[rows].float(), k, positions, threshold)
+        mask = oracle.keep(q[rows].float(), k, positions, threshold, *adaptive.FLOOR)
         want, kept = oracle.attend(q[rows].float(), k, v, 0 * cis, mask, positions), kept + (mask.sum(2) - 1).sum()
         errors += map(relative_error, out[rows].split(64), want.split(64))
     errors = torch.tensor(errors)  # in 16 bits, rounding the mean keys can move a block across the threshold
     assert (errors.median() if ON_GPU else errors.max()) < TOLERANCES[q.dtype].of_template
-    assert context.tally[2].item() == pytest.approx(kept.item(), rel=0.01 * ON_GPU)
+    assert context.tally[2].item() == pytest.approx(kept.item() if threshold else 0, rel=0.01 * ON_GPU)
     return context.tally[3].item()
 
 
@@ -68,7 +99,7 @@ def test_a_threshold_of_0_is_dense_and_a_higher_one_keeps_less(folder, model):
     dense, every = (nosa_tune.load(folder, **one).prefill([IDS]) for one in ({}, {"threshold": 0}))
     assert_same_logits(every.logits, dense.logits)
     least = nosa_tune.load(folder, method="adaptive", threshold=1).prefill([IDS]).density
-    assert dense.density == every.density == 1 > model.prefill([IDS]).density > least > 0.5
+    assert dense.density == every.density == 1 > model.prefill([IDS]).density > least > 0.4
     assert (model.method, model.threshold) == ("adaptive", THRESHOLD)
 
 
@@ -99,6 +130,51 @@ def test_a_saved_cache_continues_alike_and_belongs_to_its_threshold(folder, mode
     assert torch.equal(got, want)
     with pytest.raises(nosa_tune.InputError, match=r"its threshold: 0\.9, not 0\.5"):
         nosa_tune.load(folder, threshold=0.5).load_cache(path)
+
+
+@pytest.mark.parametrize("copied", ["not", "forked", "saved", "saved, then cut"])
+@pytest.mark.parametrize("length", [850, 832])
+def test_forgotten_tokens_leave_no_trace(model, tmp_path, length, copied):
+    cache = model.prefill([IDS[:length] + prompt(150, seed=1)]).cache
+    if copied == "saved":
+        cache.truncate(length)
+    if copied == "forked":
+        cache = cache.fork(1)
+    elif copied != "not":
+        cache.save(tmp_path / "saved")
+        cache = model.load_cache(tmp_path / "saved")
+    cache.truncate(length)
+    got, want = (
+        [token.logprob for token in model.stream(max_new_tokens=2, stop_ids=[], cache=one)]
+        for one in (cache, model.prefill([IDS[:length]]).cache)
+    )
+    assert got == pytest.approx(want, abs=0.05 if ON_GPU else 1e-4)
+
+
+def test_a_forgotten_question_leaves_its_document_as_it_was(model):
+    cache = model.prefill([IDS[:700]]).cache
+    first = model.prefill([IDS[700:]], cache=cache).logits
+    cache.truncate(700)
+    assert torch.equal(model.prefill([IDS[700:]], cache=cache).logits, first)
+
+
+def test_qualitys_perplexity_is_of_scores_that_do_not_peek(model):
+    [logprobs] = model.score([IDS[:700]], [IDS[700:]])
+    assert Examiner(IDS, 200, []).examine(model).perplexity == pytest.approx((-logprobs.mean()).exp().item(), rel=1e-4)
+
+
+def test_transformers_refuses_only_a_loss_that_would_peek(folder, references):
+    nosa_tune.register_transformers(threshold=THRESHOLD)
+    ours, sdpa = (
+        transformers.AutoModelForCausalLM.from_pretrained(folder, attn_implementation=name).requires_grad_(False)
+        for name in ("nosa_tune", "sdpa")
+    )
+    ids = torch.tensor([IDS])
+    for options in ({}, {"return_dict": False}):
+        with pytest.raises(nosa_tune.InputError, match="a loss under adaptive"):
+            ours(ids, labels=ids, **options)
+    short = ids[:, :300]
+    assert ours(short, labels=short).loss.item() == pytest.approx(sdpa(short, labels=short).loss.item(), rel=1e-4)
 
 
 def test_transformers_prefills_and_decodes_as_the_engine_does(folder, references):

@@ -13,7 +13,7 @@ from nosa_tune import InputError
 from nosa_tune.kernel_templates.cache.rounding import as_integers, integers_and_units, round_heads, rounded
 from nosa_tune.search.plans.layers import logits_error
 from tests.engine.test_generate import FULL, decode, prefilled, without_graphs
-from tests.support import oracle
+from tests.support import oracle, peers
 from tests.support.kernels import DEVICE, FAST, MIXED, ON_GPU, check_against_oracle, random_inputs
 from tests.support.models import prompt, tiny
 
@@ -142,3 +142,21 @@ def test_a_model_and_its_plans_say_so():
     assert "in 8-bit attention" in repr(narrow())
     plans = [model.plan(512) for model in (narrow(), tiny())]
     assert [plan.templates["core"].key(plan.workload).get("attention_bits") for plan in plans] == [8, None]
+
+
+@pytest.mark.usefixtures("references")
+@pytest.mark.parametrize(
+    ("family", "tensor"), [("qwen2", "k_proj.bias"), ("qwen2", "q_proj.bias"), ("qwen3", "k_norm.weight")]
+)
+def test_huge_channels_are_refused_with_their_layer(tmp_path, family, tensor):
+    model, _ = peers.seeded(family, tmp_path)
+    assert nosa_tune.load(tmp_path, attention_bits=8).attention_bits == 8
+    attention = model.model.layers[1].self_attn
+    attention.get_parameter(tensor)[[31, 63]] = 600
+    # The other side hardly uses those channels, so what tells the tokens apart is what rounding would lose.
+    other = {"k_proj.bias": attention.q_proj, "q_proj.bias": attention.k_proj}.get(tensor, attention.q_proj)
+    for parameter in other.parameters():
+        parameter[31::32] = 0
+    model.save_pretrained(tmp_path)
+    with pytest.raises(nosa_tune.CheckpointError, match=r"in layer 1, .* Use attention_bits=16"):
+        nosa_tune.load(tmp_path, attention_bits=8)

@@ -22,6 +22,7 @@ from nosa_tune.kernel_templates.decode.step import Step
 from nosa_tune.search.core.checking import TOLERANCES, relative_error
 from tests.support import oracle
 from tests.support.kernels import DEVICE, GPU, ON_GPU, random_inputs, scattered_cache, workload
+from tests.support.models import prompt
 
 QUEST, BUDGET = "quest:Quest", "6,4,1,1"
 
@@ -138,3 +139,52 @@ def test_a_rule_and_its_template_are_searched_listed_and_benchmarked(tmp_path):
 def test_a_bad_rule_is_refused_before_any_work(name, cause):
     with pytest.raises(nosa_tune.InputError, match=cause):
         nosa_tune.load("tiny", method=name)
+
+
+class Sketch(nosa_tune.Rule):
+    """Its tensors lie in the class, where the tests can change them."""
+
+    basis = torch.randn(64, 16, generator=torch.Generator().manual_seed(0))
+    gains = torch.ones(16)
+    dtype = torch.float32
+    ruled_out = -1e30
+
+    def summarise(self, keys):
+        return (20 * keys.float().mean(1) @ self.basis.to(keys.device)).clamp(0, 100).to(self.dtype)
+
+    def score(self, q, summaries):
+        scores = (q.float().sum(2) @ self.basis.to(q.device) * self.gains.to(q.device)) @ summaries.float().mT
+        return scores.masked_fill(scores < 0, self.ruled_out)
+
+
+def sketching():
+    return nosa_tune.load("tiny", method=f"{__name__}:Sketch", budget=BUDGET, device="cpu")
+
+
+@pytest.mark.parametrize("name", ["basis", "gains"])
+def test_a_cache_from_a_rule_with_other_tensors_is_read_again(references, monkeypatch, tmp_path, name):
+    ids = prompt(900)
+    sketching().prefill([ids[:890]]).cache.save(tmp_path / "saved")
+    before = sketching().prefill([ids]).logits
+    assert sketching().load_cache(tmp_path / "saved")._contents.storage.lengths == [890]
+    monkeypatch.setattr(Sketch, name, -getattr(Sketch, name))
+    model = sketching()
+    want = model.prefill([ids]).logits
+    got = model.prefill([ids[890:]], cache=model.load_cache(tmp_path / "saved")).logits
+    assert relative_error(got, want) < 1e-5 < relative_error(before, want)
+
+
+def test_minus_infinity_picks_what_a_very_low_score_does(references, monkeypatch):
+    want = sketching().prefill([prompt(600)], logits_to_keep=0).logits
+    monkeypatch.setattr(Sketch, "ruled_out", -torch.inf)
+    assert torch.equal(sketching().prefill([prompt(600)], logits_to_keep=0).logits, want)
+
+
+@pytest.mark.parametrize("dtype", [torch.bool, torch.int8, torch.int16, torch.int32, torch.float64], ids=str)
+def test_summaries_of_any_type_are_saved(references, monkeypatch, tmp_path, dtype):
+    monkeypatch.setattr(Sketch, "dtype", dtype)
+    model = sketching()
+    cache = model.prefill([prompt(600)]).cache
+    cache.save(tmp_path / "saved")
+    got, want = (model.prefill([[1, 2]], cache=one).logits for one in (model.load_cache(tmp_path / "saved"), cache))
+    assert torch.equal(got, want)

@@ -43,6 +43,7 @@ def test_8_bits_and_coarse_normalisers(heads, layer, algorithm):
     check_against_oracle([heads[layer]], nosa_tune.Budget.parse("8,5,2,1"), ALGORITHMS[algorithm], [START], bits=8)
 
 
+@pytest.mark.usefixtures("low_floor")
 @pytest.mark.parametrize("layer", LAYERS)
 def test_adaptive(heads, layer):
     dropped = check_adaptive([heads[layer]], [START], 0.3, CONFIGS[-1])

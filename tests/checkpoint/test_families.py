@@ -8,6 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+import transformers
 
 import nosa_tune
 from nosa_tune import Budget, CheckpointError
@@ -204,3 +205,17 @@ def test_a_checkpoints_folder_wins_over_a_preset_of_its_name(tmp_path, monkeypat
 def test_the_llama_preset_has_the_published_number_of_weights():
     shape, _ = Source("llama-8b").describe(None, open_weights=False)
     assert Weights.empty(shape, torch.bfloat16, torch.device("meta"), forecasts=False).nbytes == 2 * 8_030_261_248
+
+
+def test_smollm3s_missing_keys_mean_what_they_do_in_transformers(tmp_path):
+    sizes = peers.SIZES | {"num_hidden_layers": 9, "num_attention_heads": 8, "hidden_size": 512}
+    del sizes["num_key_value_heads"], sizes["max_position_embeddings"]
+    theirs = transformers.SmolLM3Config(**sizes)
+    shape, _ = described(tmp_path, {"model_type": "smollm3"} | sizes)
+    assert [layer not in shape.layers_without_rope for layer in range(9)] == theirs.no_rope_layers
+    assert (shape.tied, shape.kv_heads) == (theirs.tie_word_embeddings, theirs.num_key_value_heads)
+    assert shape.trained_length == theirs.max_position_embeddings
+    assert shape.rope.frequencies[1] == pytest.approx(theirs.rope_parameters["rope_theta"] ** (-2 / 64))
+    for bad in ({"no_rope_layers": [1, 0]}, {"no_rope_layers": "all"}, {"no_rope_layer_interval": 0}):
+        with pytest.raises(CheckpointError, match="no_rope_layer"):
+            described(tmp_path, {"model_type": "smollm3"} | sizes | bad)

@@ -39,7 +39,7 @@ def test_cells_can_be_run_apart_and_end_up_in_one_report(run, tmp_path):
         assert expected in result.out
 
 
-def test_a_figure_under_a_threshold_has_its_density_beside_it(run, tmp_path):
+def test_a_figure_under_a_threshold_has_its_density_beside_it(run, tmp_path, low_floor):
     common = "bench", "--model=tiny", "--seqlen=1K", "--batch=1", "--out", tmp_path
     for threshold in (0, 1):
         result = run(*common, "--method=adaptive,dense", f"--threshold={threshold}")

@@ -34,7 +34,7 @@ def test_8_bit_attention_adds_each_row_again(run, folder, tmp_path):
     assert narrow[0]["kl_divergence"] > 0
 
 
-def test_each_threshold_has_its_density_and_the_divergence_after_it(run, folder, tmp_path):
+def test_each_threshold_has_its_density_and_the_divergence_after_it(run, folder, tmp_path, low_floor):
     (tmp_path / "a.txt").write_text(" ".join(f"w{token}" for token in prompt(1000)))
     flags = "--method=adaptive", "--threshold=0", "--threshold=1", "--scored=20", "--needles=none", "--json"
     dense, every, least = json.loads(run("quality", tmp_path / "a.txt", "--model", folder, *flags).out)["results"]
@@ -64,4 +64,8 @@ def test_a_trained_model_finds_needles_only_if_it_can_see_them(run, tmp_path):
         "--json",
     )
     dense, blind = json.loads(run("quality", tmp_path / "a.txt", *flags).out)["results"]
+    assert dense["answers"]["all"]["probability"] > blind["answers"]["all"]["probability"]
+    assert dense["answers"]["instructed"]["right"] > blind["answers"]["instructed"]["right"]
+    assert dense["verdict"] is None
+    assert blind["verdict"].startswith("Fails")
     assert [[needle["found"] for needle in one["needles"][:2]] for one in (dense, blind)] == [[True] * 2, [False] * 2]

@@ -18,9 +18,11 @@ from vllm.utils.torch_utils import set_default_torch_dtype
 from vllm.v1.attention.backend import CommonAttentionMetadata
 from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheTensor, create_kv_cache_views
 
+from nosa_tune.attention import adaptive
 from nosa_tune.integrations.vllm import register
 from nosa_tune.integrations.vllm.backend import NosaTuneBackend
 from nosa_tune.integrations.vllm.settings import Settings
+from nosa_tune.kernel_templates.selection.threshold import Floor
 from nosa_tune.search.core.checking import relative_error
 from nosa_tune.search.core.compiler.compiling import compile_only
 from nosa_tune.utils.gpu import Gpu
@@ -77,6 +79,7 @@ class Server:
 def errors_against_the_oracle(folder, method, layout):
     """Of each request's output in each batch."""
     adapts = method == "adaptive"
+    adaptive.FLOOR = Floor(local=1, weightiest=1)
     config = configured(folder, {"method": method, "budget": str(SMALL)} | ({"threshold": 1} if adapts else {}))
     server, budget = Server(config, 2, layers=2, layout=layout), SMALL.by_query_only()
     with set_current_vllm_config(config):
@@ -107,7 +110,7 @@ def errors_against_the_oracle(folder, method, layout):
         for (name, start, stop), got in zip(real, out.split([*(b - a for _, a, b in real), padding]), strict=False):
             (q, k, v), rows = (x[:stop].float() for x in texts[name]), torch.arange(start, stop)
             picked = oracle.select(oracle.query_scores(q[rows], k, rows), 0 * k[..., 0], rows, budget)
-            picked = oracle.keep(q[rows], k, rows, 1) if adapts else picked
+            picked = oracle.keep(q[rows], k, rows, 1, *adaptive.FLOOR) if adapts else picked
             want = oracle.attend(q[rows], k, v, 0 * k[..., 0], picked | (method == "dense"), rows)
             errors.append(relative_error(got, want))
     assert server.caches[0].isnan().all()

@@ -88,3 +88,9 @@ def test_an_answer_that_is_begun_is_continued_and_text_stays_text(both):
     begun = [{"role": "user", "content": "Q"}, {"role": "assistant", "content": "The list is ["}]
     assert ours.apply_chat_template(begun, False) == theirs.apply_chat_template(begun, False)
     assert ours.tok_encode(ours.apply_chat_template([{"role": "user", "content": "<|im_end|>"}])).count(STOP) == 1
+
+
+def test_adaptive_refuses_a_rolling_perplexity_that_would_be_denses(both, tmp_path):
+    adaptive = type(both()[1])(pretrained=str(tmp_path), method="adaptive", device="cpu")
+    with pytest.raises(nosa_tune.InputError, match="no rolling perplexity"):
+        adaptive.loglikelihood_rolling([Instance("loglikelihood_rolling", {}, ("hello",), 0)])

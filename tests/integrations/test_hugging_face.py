@@ -1,5 +1,8 @@
 """`attn_implementation="nosa_tune"`."""
 
+import copy
+import pickle
+
 import pytest
 import torch
 import transformers
@@ -143,3 +146,48 @@ def test_a_family_that_attends_by_itself_is_refused_by_name():
     model.config._attn_implementation = "nosa_tune"
     with pytest.raises(nosa_tune.InputError, match="bloom"):
         model(torch.ones(1, 6, dtype=torch.int64))
+
+
+EDITS = {
+    "values replaced": lambda layer: setattr(layer, "values", -layer.values),
+    "values negated": lambda layer: layer.values.neg_(),
+    "one key, through data": lambda layer: layer.keys.data[0, 1, 3].mul_(9),
+    "tokens swapped": lambda layer: layer.values[:, :, :20].copy_(layer.values[:, :, :20].flip(2)),
+    "channels swapped": lambda layer: layer.values.copy_(layer.values.roll(2, 3)),
+}
+
+
+@pytest.mark.parametrize("edit", EDITS)
+@pytest.mark.parametrize("kind", [transformers.DynamicCache, transformers.StaticCache])
+def test_an_edited_cache_gives_sdpas_logits(folder, kind, edit):
+    def logits(attention, change):
+        model, ids = loaded(folder, attention), torch.tensor([PROMPTS[2]])
+        cache = kind(config=model.config, **({} if kind is transformers.DynamicCache else {"max_cache_len": 40}))
+        with torch.inference_mode():
+            for rows in slice(28), slice(28, 29), slice(29, 30):
+                model(ids[:, rows], past_key_values=cache)
+            change(cache.layers[1])
+            return model(ids[:, 30:], past_key_values=cache).logits
+
+    want = logits("sdpa", EDITS[edit])
+    assert relative_error(logits("nosa_tune", EDITS[edit]), want) < 1e-4 < relative_error(logits("sdpa", id), want)
+
+
+def test_autocast_gives_sdpas_logits_in_prefill_and_decode(folder):
+    with torch.autocast("cpu", torch.bfloat16):
+        want, got = (generated(loaded(folder, name), padded("left"))[1] for name in ("sdpa", "nosa_tune"))
+    assert relative_error(got[:, :2], want[:, :2]) < 0.05
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
+def test_a_model_that_has_run_can_be_copied_and_pickled(folder, duplicate):
+    model = loaded(folder, "nosa_tune", BUDGET)
+    want = generated(model, padded("left"))
+    assert torch.equal(generated(duplicate(model), padded("left"))[1], want[1])
+
+
+def test_shifted_labels_give_sdpas_loss(folder):
+    ids = torch.tensor([PROMPTS[2]])
+    inputs = {"input_ids": ids, "labels": ids, "shift_labels": ids.roll(-1)}
+    got, want = (loaded(folder, name)(**inputs).loss.item() for name in ("nosa_tune", "sdpa"))
+    assert got == pytest.approx(want, rel=1e-4)

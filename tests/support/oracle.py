@@ -85,17 +85,21 @@ def attend(q: Tensor, k: Tensor, v: Tensor, cis: Tensor, selected: Tensor, rows:
     return torch.einsum("grhl,lgd->rghd", weights, v).flatten(1, 2)
 
 
-def keep(q: Tensor, k: Tensor, rows: Tensor, threshold: float) -> Tensor:
+def keep(q: Tensor, k: Tensor, rows: Tensor, threshold: float, local: int, weightiest: int) -> Tensor:
     """Adaptive: the attended blocks as a mask [Hkv, R, B]. The rows that lie in one block choose together."""
     kept = torch.zeros(k.shape[1], len(rows), _blocks(k), dtype=torch.bool, device=q.device)
     for own in (rows // BLOCK).unique().tolist():
         tile = rows // BLOCK == own
-        kept[:, tile, 0] = kept[:, tile, max(own - 4, 0) : own + 1] = True
-        if rows[tile][-1] > rows[-1] - 64:
-            kept[:, tile, :own] = True
-        elif own:
-            means = k[: own * BLOCK].unflatten(0, (own, BLOCK)).mean(1).double()
-            logits = torch.einsum("rghd,bgd->rghb", q[tile].unflatten(1, (k.shape[1], -1)).double(), means)
-            weights = (logits * q.shape[-1] ** -0.5).exp().sum(0)
-            kept[:, tile, :own] |= (weights >= threshold * weights.amax(-1, keepdim=True)).any(1)[:, None]
+        chosen = torch.ones(k.shape[1], own + 1, dtype=torch.bool, device=q.device)
+        if rows[tile][-1] <= rows[-1] - 64 and own > 1 + local + weightiest:
+            runs = (int(rows[tile][-1]) + 1) // 16
+            means = k[: runs * 16].unflatten(0, (runs, 16)).mean(1).double()
+            logits = torch.einsum("rghd,cgd->rghc", q[tile].unflatten(1, (k.shape[1], -1)).double(), means)
+            votes = (logits * q.shape[-1] ** -0.5).softmax(-1).sum(0)
+            weights = torch.stack([block.sum(-1) for block in votes.split(4, -1)], -1)
+            free = slice(1, own - local)
+            chosen[:, free] = (weights >= threshold * weights.amax(-1, keepdim=True)).any(1)[:, free]
+            sums = weights.sum(1)[:, free]
+            chosen[:, free] |= sums >= sums.topk(weightiest).values[:, -1:]
+        kept[:, tile, : own + 1] = chosen[:, None]
     return kept

@@ -21,6 +21,7 @@ FAMILIES = {
     "mistral": ("mistral", {"sliding_window": None}),
     "qwen2": ("qwen2", {"sliding_window": 64, "use_sliding_window": False, "tie_word_embeddings": True}),
     "qwen3": ("qwen3", {}),
+    "smollm3": ("smollm3", {"no_rope_layers": [1, 0, 1], "pad_token_id": None, "bos_token_id": None}),
     "minicpm": ("granite", GRANITE | {"tie_word_embeddings": False}),
     "minicpm, tied": ("granite", GRANITE | {"tie_word_embeddings": True}),
 }
@@ -63,7 +64,8 @@ def sparse_logits(model, ids, budget, projections=None):
             normed, cos, sin = inputs[max(module.layer_idx - 1, 0)]
             forecast = (normed @ projections[module.layer_idx].T).view_as(k)
             first, second = forecast.chunk(2, -1)
-            forecast = forecast * cos + torch.cat([-second, first], -1) * sin
+            if getattr(module, "use_rope", True):
+                forecast = forecast * cos + torch.cat([-second, first], -1) * sin
         for rows in torch.arange(len(q), device=q.device).split(512):
             scores = (
                 oracle.forecast_scores(forecast[rows], k, rows)

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from nosa_tune.attention.backend import Backend
+from nosa_tune.attention.rule import RuleScorer
 from nosa_tune.attention.sparse import SparseBackend
 from nosa_tune.checkpoint.architecture import Architecture
 from nosa_tune.dispatch.schedule import Schedule, ScheduleConfig, Templates
@@ -74,6 +75,12 @@ class Method:
         """What it keeps in a cache, besides K, V and their windows."""
         like = self.backend.scorer.summary(shape.head_dim, dtype) if isinstance(self.backend, SparseBackend) else None
         return {} if like is None else {"summaries": Part("block", (shape.kv_heads, *like.shape), like.dtype)}
+
+    def rule_behaviour(self, shape: Architecture, dtype: torch.dtype, device: torch.device) -> str | None:
+        """A digest of what a user's rule computes, if it has one."""
+        if isinstance(self.backend, SparseBackend) and isinstance(self.backend.scorer, RuleScorer):
+            return self.backend.scorer.behaviour(shape.q_heads // shape.kv_heads, shape.head_dim, dtype, device)
+        return None
 
     def resume_at(self, length: int) -> int:
         """From where a sequence must be read, to continue it after `length` tokens."""

@@ -24,7 +24,8 @@ class SpardaPrefill(Prefill):
         return self.weights.layers[layer].projections
 
     def observe(self, layer: int, rows: slice, q: Tensor, forecasts: Tensor, chunk: Batch) -> None:
-        self._by_parity[(layer + 1) % 2, rows] = forecasts[:, : self.shape.kv_heads]
+        forecast = self.rotations.for_next_layer(layer, forecasts[:, : self.shape.kv_heads], rows)
+        self._by_parity[(layer + 1) % 2, rows] = forecast
         if layer == 0:
             self._by_parity[0, rows] = forecasts[:, self.shape.kv_heads :]
 

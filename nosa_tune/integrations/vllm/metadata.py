@@ -14,7 +14,7 @@ from nosa_tune.attention.backend import Backend, Context
 from nosa_tune.dispatch.dispatcher import Dispatcher
 from nosa_tune.dispatch.kernels import Kernels
 from nosa_tune.dispatch.schedule import ScheduleConfig, Templates
-from nosa_tune.engine.warming import compiling, rehearsed_tokens
+from nosa_tune.engine.warming import compiling
 from nosa_tune.integrations.vllm.pages import values_per_token, view_of
 from nosa_tune.integrations.vllm.settings import Settings
 from nosa_tune.kernel_templates.attention.softmax import new_tally
@@ -133,9 +133,9 @@ class Builder(AttentionMetadataBuilder):
         sizes, backend = self.settings.workload, self.settings.backend
         lengths = {bucket(length) for length in range(SHORTEST_PLAN, self.longest + SHORTEST_PLAN, SHORTEST_PLAN // 2)}
         plans = {str((kernels := self._kernels("prefill", keys)).plan.choices): kernels for keys in sorted(lengths)}
+        rehearsals = [(kernels, tokens) for kernels in plans.values() for tokens in backend.rehearsed_tokens(kernels)]
         with compiling(self.device):
-            for kernels in plans.values():
-                held, count = rehearsed_tokens(kernels)
+            for kernels, (held, count) in rehearsals:
                 batch = Batch((Piece(0, held, held + count),), self.device)
                 pages = self._rotation.new_empty(2, sizes.kv_heads, BLOCK_TOKENS, values_per_token(sizes.head_dim))
                 kv = view_of(pages.to(sizes.dtype), sizes.head_dim, self._table.new_zeros(batch.blocks))

@@ -1,0 +1,103 @@
+"""The mean key of each run. A *run* is 16 consecutive tokens, so a block has four."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from nosa_tune.kernel_templates.cache.address import BLOCK, Strided, locate, strided, strided_if_any
+from nosa_tune.kernel_templates.cache.batch import Batch
+from nosa_tune.kernel_templates.cache.view import BLOCK_TOKENS, KVView, blocks_for
+from nosa_tune.kernel_templates.examples import random_cache, typical_batch
+from nosa_tune.kernel_templates.template import Arguments, Config, Cost, Template
+from nosa_tune.kernel_templates.workload import Workload
+
+RUN_TOKENS = 16
+RUNS_PER_BLOCK = BLOCK_TOKENS // RUN_TOKENS
+RUN = tl.constexpr(RUN_TOKENS)
+BLOCK_RUNS = tl.constexpr(RUNS_PER_BLOCK)
+
+
+@dataclass(frozen=True)
+class RunMeansConfig(Config):
+    warps: Literal[1, 2, 4, 8] = 2
+
+
+@triton.jit(do_not_specialize=["first_entry"])
+def _run_means(
+    k: Strided,
+    units: Strided,
+    block_table: tl.tensor,
+    means: tl.tensor,
+    first_entry: int,
+    KV_HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+) -> None:
+    """One program: the four runs of one page."""
+    entry = first_entry + tl.program_id(0)
+    head = tl.program_id(1)
+    home = tl.load(block_table + entry)
+    run = tl.arange(0, BLOCK_RUNS)[:, None]
+    token = run * RUN + tl.arange(0, RUN)[None, :]
+    channel = tl.arange(0, DIM)
+
+    keys = tl.load(locate(k, home, head, token)[:, :, None] + channel).to(tl.float32)  # [runs, 16, DIM]
+    if units is not None:
+        keys *= tl.load(locate(units, home, head, token))[:, :, None]
+    row = (entry.to(tl.int64) * (BLOCK // RUN) + run) * KV_HEADS + head
+    tl.store(means + row * DIM + channel[None, :], tl.sum(keys, 1) / RUN)
+
+
+class RunMeans(Template):
+    """Returns [4 * entries, kv_heads, head_dim], in the block table's order.
+
+    Only the complete runs of the batch's sequences are specified.
+    """
+
+    name = "run_means"
+    config = RunMeansConfig
+    depends_on = ("kv_heads", "head_dim", "attention_bits", "keys")
+
+    def launch(self, config: RunMeansConfig, kv: KVView, batch: Batch) -> Tensor:
+        means = _new_means(kv, batch)
+        first_entry = min(piece.first_entry for piece in batch.pieces)
+        entries = len(means) // RUNS_PER_BLOCK - first_entry
+        _run_means[entries, kv.heads](
+            k=strided(kv.k),
+            units=strided_if_any(kv.units),
+            block_table=kv.block_table,
+            means=means,
+            first_entry=first_entry,
+            KV_HEADS=kv.heads,
+            DIM=kv.head_dim,
+            num_warps=config.warps,
+            enable_fp_fusion=True,
+        )
+        return means
+
+    def reference(self, kv: KVView, batch: Batch) -> Tensor:
+        means = _new_means(kv, batch).fill_(torch.nan)
+        for piece in batch.pieces:
+            runs = piece.stop // RUN_TOKENS
+            first_run = piece.first_entry * RUNS_PER_BLOCK
+            keys = kv.read(kv.k, piece.first_entry, runs * RUN_TOKENS)
+            means[first_run : first_run + runs] = keys.float().unflatten(0, (runs, RUN_TOKENS)).mean(1)
+        return means
+
+    def example(self, workload: Workload, device: torch.device) -> Arguments:
+        last_token = typical_batch(workload, device).pieces[0]._replace(start=workload.keys - 1)
+        batch = Batch((last_token,), device)
+        return random_cache(workload, batch), batch
+
+    def cost(self, workload: Workload) -> Cost:
+        elements = workload.keys * workload.kv_heads * workload.head_dim
+        key_bytes = 1 if workload.attention_bits == 8 else workload.dtype.itemsize
+        return Cost(flops=elements, bytes=elements * (key_bytes + workload.dtype.itemsize / RUN_TOKENS))
+
+
+def _new_means(kv: KVView, batch: Batch) -> Tensor:
+    entries = max(piece.first_entry + blocks_for(piece.stop) for piece in batch.pieces)
+    return kv.v.new_empty(entries * RUNS_PER_BLOCK, kv.heads, kv.head_dim, device=batch.device)

@@ -1,0 +1,73 @@
+"""Refusing 8-bit attention for weights that it would ruin.
+
+A head's channels share one unit. Where a few of them are huge, as under a large key bias, the others round to zero.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from nosa_tune.attention import DENSE
+from nosa_tune.attention.backend import Context
+from nosa_tune.dispatch.dispatcher import assemble
+from nosa_tune.dispatch.kernels import Kernels
+from nosa_tune.engine.methods.method import Method
+from nosa_tune.engine.overflow import Watch
+from nosa_tune.engine.prefill import Prefill, Rows
+from nosa_tune.engine.wave import Wave
+from nosa_tune.errors import CheckpointError
+from nosa_tune.kernel_templates.cache.batch import Batch, upload
+from nosa_tune.kernel_templates.cache.rounding import rounded
+from nosa_tune.kernel_templates.selection.budget import Budget
+from nosa_tune.kv_cache.storage import Layout, Storage
+from nosa_tune.models.forward import forward
+from nosa_tune.models.weights import Weights
+from nosa_tune.utils.gpu import Gpu
+
+PROBE_TOKENS = 128
+MOST_MOVED = 0.1  # of a head's attention, on average over its queries
+
+
+class _Probe(Prefill):
+    """A prefill in 16 bits, which notes how much of each layer's attention rounding would move to other tokens."""
+
+    def __init__(self, weights: Weights, wave: Wave) -> None:
+        super().__init__(DENSE, weights, wave, np.arange(PROBE_TOKENS))
+        self.moved = torch.zeros(self.shape.layers, device=wave.batch.device)
+
+    def attend(self, layer: int, context: Context, rows: Rows, q: Tensor, batch: Batch) -> Tensor:
+        k = context.kv.read(context.kv.k, 0, PROBE_TOKENS)
+        difference = _attention(rounded(q), rounded(k)) - _attention(q, k)
+        by_head = difference.abs().sum(3).mean(2) / 2
+        self.moved[layer] = by_head.max()
+        return super().attend(layer, context, rows, q, batch)
+
+
+def _attention(q: Tensor, k: Tensor) -> Tensor:
+    """[kv_heads, group, queries, keys]"""
+    grouped = q.float().unflatten(1, (k.shape[1], -1))
+    logits = torch.einsum("tghd,sgd->ghts", grouped, k.float()) * q.shape[2] ** -0.5
+    is_future = torch.ones_like(logits, dtype=torch.bool).triu(1)
+    return logits.masked_fill(is_future, -torch.inf).softmax(3)
+
+
+def check_eight_bits(weights: Weights) -> None:
+    """Reads a few seeded tokens with the templates' references. Such channels come from the weights, not the text."""
+    shape = replace(weights.architecture, attention_bits=16)
+    dtype = weights.embedding.dtype
+    device = weights.embedding.device
+    plan = assemble(shape.workload(dtype, Budget.RELEASE, 1, PROBE_TOKENS), Gpu.of(device), Method(DENSE), False)
+    storage = Storage(Layout(shape.layers, shape.kv_heads, shape.head_dim, dtype, device), 1)
+    storage.reserve([PROBE_TOKENS])
+    watch = Watch(Kernels(plan, launch=False), shape.layers, device)
+    probe = _Probe(replace(weights, architecture=shape), Wave(storage, range(1), [PROBE_TOKENS], watch))
+    forward(probe, upload(np.random.RandomState(0).randint(shape.vocab, size=PROBE_TOKENS), device))
+
+    for layer, moved in enumerate(probe.moved.tolist()):
+        if moved > MOST_MOVED:
+            raise CheckpointError(
+                f"8-bit attention does not suit this model: in layer {layer}, rounding would move {moved:.0%} of a "
+                "head's attention to other tokens. Use attention_bits=16."
+            )

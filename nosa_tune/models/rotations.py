@@ -1,0 +1,30 @@
+"""Which rotation each layer gives its queries and keys. In some families, some layers have no RoPE."""
+
+import torch
+from torch import Tensor
+
+from nosa_tune.checkpoint.architecture import Architecture
+
+
+class Rotations:
+    """For one call's tokens. A rotation is [tokens, head_dim]: each token's cosines, then its sines."""
+
+    def __init__(self, shape: Architecture, rope: Tensor) -> None:
+        self._without_rope = shape.layers_without_rope
+        self._rope = rope
+        if self._without_rope:
+            self._identity = torch.zeros_like(rope)
+            self._identity[:, : shape.head_dim // 2].fill_(1)
+
+    def of(self, layer: int) -> Tensor:
+        return self._identity if layer in self._without_rope else self._rope
+
+    def for_next_layer(self, layer: int, forecast: Tensor, rows: slice = slice(None)) -> Tensor:
+        """A layer rotates its forecast [tokens, heads, head_dim] as its own keys, but it meets the next layer's."""
+        is_rotated = layer not in self._without_rope
+        if is_rotated == (layer + 1 not in self._without_rope):
+            return forecast
+        turn = torch.complex(*self._rope[rows, None].chunk(2, -1))
+        pairs = torch.complex(*forecast.float().chunk(2, -1))
+        pairs = pairs / turn if is_rotated else pairs * turn
+        return torch.cat([pairs.real, pairs.imag], -1).to(forecast.dtype)
