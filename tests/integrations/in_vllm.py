@@ -3,7 +3,9 @@
 All of it is vLLM's own code but for the scheduler, whose batches the tests make up.
 """
 
+import os
 import pickle
+import warnings
 from itertools import pairwise
 from unittest import mock
 
@@ -19,6 +21,7 @@ from vllm.v1.attention.backend import CommonAttentionMetadata
 from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheTensor, create_kv_cache_views
 
 from nosa_tune.attention import adaptive
+from nosa_tune.errors import InputError
 from nosa_tune.integrations.vllm import register
 from nosa_tune.integrations.vllm.backend import NosaTuneBackend
 from nosa_tune.integrations.vllm.settings import Settings
@@ -154,3 +157,31 @@ def with_other_version(folder):
 
 def pickled_back_end():
     return pickle.dumps(register())
+
+
+def nosas_rope(folder, asked, options):
+    """With the warnings about its length."""
+    with mock.patch.dict(os.environ, VLLM_ALLOW_LONG_MAX_MODEL_LEN="1"):
+        config = configured(folder, asked, **options)
+    with warnings.catch_warnings(record=True) as warned:
+        warnings.simplefilter("always")
+        return Settings.of(config).rope, sum("not stretched" in str(one.message) for one in warned)
+
+
+def built_as_other_loaders_do(folder, cases):
+    """On the meta device, and then with new parameters. For each case, the refusal or the gains that attention has."""
+    with set_current_vllm_config(configured(folder, attention_backend=None)):
+        init_distributed_environment(1, 0, f"file://{folder}/ranks", 0, "gloo")
+        initialize_model_parallel(1)
+    outcomes = []
+    for options in cases:
+        config = configured(folder, attention_backend=None, **options)
+        try:
+            with set_default_torch_dtype(config.model_config.dtype), torch.device("meta"):
+                attention = initialize_model(config).model.layers[0].self_attn
+        except InputError as error:
+            outcomes.append(str(error))
+        else:
+            attention.register_parameter("A", torch.nn.Parameter(torch.tensor([2.0, 3.0])))
+            outcomes.append(attention.attn.impl.head_weights().gain.tolist())
+    return outcomes

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import nosa_tune
-from nosa_tune.checkpoint.source import PRESETS
+from nosa_tune.checkpoint.source import PRESETS, Source
 from nosa_tune.search.core.checking import TOLERANCES
 from nosa_tune.search.core.workers.fork_server import ForkServer
 from nosa_tune.search.core.workers.worker import Failure, Worker
@@ -87,6 +87,7 @@ def test_a_model_gets_its_own_rule_or_the_one_that_was_asked_for(call, tmp_path,
         (LLAMA, None, {}, "Llama was trained dense"),
         ({}, {"method": "sparda"}, {}, "'sparda' - at `..method`"),
         ({}, {"buget": "paper"}, {}, "unknown field `buget`"),
+        (LLAMA, {"method": "dense", "rope_theta": 4e4}, {}, "rope_theta for Llama"),
         ({}, "sparse", {}, "must be an object"),
         ({}, None, {"kv_cache_dtype": "fp8"}, "a quantised cache"),
         ({}, None, {"tensor_parallel_size": 4}, "4 ranks for 2 KV heads"),
@@ -102,6 +103,24 @@ def test_a_model_gets_its_own_rule_or_the_one_that_was_asked_for(call, tmp_path,
 def test_what_is_not_supported_is_refused_by_name(call, tmp_path, config, asked, options, cause):
     with pytest.raises(Failure, match=f"InputError: .*{cause}"):
         call("settings", checkpoints.write(tmp_path, **config), asked, options)
+
+
+@pytest.mark.parametrize(
+    ("asked", "options", "theta"),
+    [({"rope_theta": 4e4}, {}, 4e4), (None, {"hf_overrides": {"rope_theta": 4e4}}, 4e4), (None, {}, None)],
+)
+def test_nosa_takes_a_rope_theta_and_otherwise_warns_beyond_its_length(call, tmp_path, asked, options, theta):
+    folder = checkpoints.write(tmp_path, max_position_embeddings=512)
+    want, _ = Source(str(folder), rope_theta=theta).describe(None, open_weights=False)
+    assert call("nosas_rope", folder, asked, options) == (want.rope, int(theta is None))
+
+
+def test_nosa_is_validated_and_follows_parameters_that_a_loader_replaces(tmp_path):
+    cases = [{}, {"dtype": "float32"}, {"block_size": 16}, {"attention_config": {"use_non_causal": True}}]
+    gains, *refusals = fresh("built_as_other_loaders_do", checkpoints.write(tmp_path), cases)
+    assert gains == [2, 3]
+    for refusal, cause in zip(refusals, ["dtype", "block_size", "non-causal"], strict=True):
+        assert cause in refusal
 
 
 def test_another_version_of_vllm_is_refused(call, tmp_path):

@@ -37,7 +37,9 @@ class Layer(AttentionImpl):
         if unsupported := [feature for feature, value in asked.items() if value is not None]:
             raise refusal(unsupported[0])
         self.num_heads, self.num_kv_heads, self.head_size, self.scale = num_heads, num_kv_heads, head_size, scale
-        self.kv_cache_dtype, self.weights = kv_cache_dtype, HeadWeights()  # NOSA's layers give their own
+        self.kv_cache_dtype = kv_cache_dtype
+        # NOSA's layers give their own. It is a function, since some loaders replace a module's parameters.
+        self.head_weights: Callable[[], HeadWeights] = HeadWeights
 
     def forward(
         self, layer: Any, query: Tensor, key: Tensor, value: Tensor, kv_cache: Tensor, attn_metadata: Metadata | None,
@@ -48,7 +50,9 @@ class Layer(AttentionImpl):
             query.new_empty(SCRATCH_BYTES + 2 * query.nbytes, dtype=torch.uint8)
             return output.zero_()
         backend, decode, prefill = attn_metadata.backend, attn_metadata.decode, attn_metadata.prefill
-        delta, scale = self.weights.delta, logit_scale(self.head_size, self.scale)
+        weights = self.head_weights()
+        delta = weights.delta
+        scale = logit_scale(self.head_size, self.scale)
         is_split = delta is not None and delta.shape[1] > self.num_kv_heads * self.head_size
         all_v = tensor_model_parallel_all_gather(value.contiguous(), 1) if is_split else value
 
@@ -56,7 +60,7 @@ class Layer(AttentionImpl):
             kv, q = view_of(kv_cache, self.head_size, phase.block_table), query[phase.rows]
             unrotated = q[:, :0] if phase.rotation is None else q
             heads = Heads(unrotated, key[phase.rows], value[phase.rows], q[:, :0], all_v[phase.rows])
-            rotated, _ = launch(heads, phase.rotation, self.weights, kv, phase.tokens)
+            rotated, _ = launch(heads, phase.rotation, weights, kv, phase.tokens)
             return Context(phase.kernels, kv, scale, attn_metadata.tally), rotated if rotated.numel() else aligned(q)
 
         if prefill:

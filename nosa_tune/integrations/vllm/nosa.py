@@ -6,10 +6,14 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from vllm import envs
 from vllm.config import VllmConfig
 from vllm.model_executor.model_loader.weight_utils import sharded_weight_loader
 from vllm.model_executor.models.llama import LlamaAttention, LlamaDecoderLayer, LlamaForCausalLM
 from vllm.model_executor.utils import set_weight_attrs
+from vllm.platforms import current_platform
+from vllm.platforms.interface import DeviceCapability
+from vllm.v1.attention.backend import AttentionType
 
 from nosa_tune.checkpoint.files import FORECAST_NAMES
 from nosa_tune.integrations.vllm import NAME
@@ -29,7 +33,10 @@ class NosaAttention(LlamaAttention):
         super().__init__(**sizes, attn_backend=NosaTuneBackend)
         self.A, self.delta = _by_kv_head(self.num_kv_heads), nn.Module()
         self.delta.weight = _by_kv_head(self.num_kv_heads, self.total_num_kv_heads * self.head_dim)
-        self.attn.impl.weights = HeadWeights(self.delta.weight, self.A)
+        self.attn.impl.head_weights = self._head_weights
+
+    def _head_weights(self) -> HeadWeights:
+        return HeadWeights(self.delta.weight, self.A)
 
     def _init_rotary_emb(self, *arguments: Any, **keywords: Any) -> None:
         """vLLM's tables have 16 bits, end at the trained length, and ignore NOSA's `attention_factor`."""
@@ -39,10 +46,34 @@ class NosaAttention(LlamaAttention):
         return self.o_proj(self.attn(q, k, v))[0]
 
 
+def _validate_back_end(config: VllmConfig) -> None:
+    """vLLM checks only a back end that it has selected itself, and NOSA's layers name theirs."""
+    cache = config.cache_config
+    reasons = NosaTuneBackend.validate_configuration(
+        head_size=config.model_config.get_head_size(),
+        dtype=config.model_config.dtype,
+        kv_cache_dtype=cache.cache_dtype,
+        block_size=cache.block_size if cache.user_specified_block_size else None,
+        use_mla=False,
+        has_sink=False,
+        use_sparse=False,
+        use_mm_prefix=False,
+        use_per_head_quant_scales=False,
+        device_capability=current_platform.get_device_capability() or DeviceCapability(8, 0),  # a CPU has none
+        attn_type=AttentionType.DECODER,
+        use_non_causal=config.attention_config.use_non_causal,
+        use_batch_invariant=envs.VLLM_BATCH_INVARIANT,
+        use_rswa=config.model_config.rswa_window is not None,
+    )
+    if reasons:
+        raise refusal(f"NOSA with these settings: {'; '.join(reasons)}")
+
+
 class NosaForCausalLM(LlamaForCausalLM):
     def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
         if (chosen := vllm_config.attention_config.backend) is not None and chosen.name != NAME:
             raise refusal(f"NOSA with --attention-backend {chosen.name}, which has no cis")
+        _validate_back_end(vllm_config)
         layer = partial(LlamaDecoderLayer, attn_layer_type=NosaAttention)
         super().__init__(vllm_config=vllm_config, prefix=prefix, layer_type=layer)
 

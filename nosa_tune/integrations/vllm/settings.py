@@ -1,9 +1,11 @@
 """What vLLM's config asks of our attention. Whatever that would compute wrongly is refused here, at start-up."""
 
+import warnings
 from dataclasses import dataclass
-from typing import Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
+import torch
 import vllm
 from vllm.config import VllmConfig
 
@@ -29,6 +31,7 @@ class Asked(msgspec.Struct, forbid_unknown_fields=True):
     budget: str | None = None
     threshold: float | None = None
     db: str | None = None
+    rope_theta: Annotated[float, msgspec.Meta(gt=1)] | None = None
 
 
 @dataclass(frozen=True)
@@ -58,10 +61,28 @@ class Settings:
             head_dim=model.get_head_size(), dtype=model.dtype, budget=budget if nosa else budget.by_query_only(),
             batch=1, queries=1, keys=1, **stated_rule(described, [sparse_config], has_cis=nosa),
         )  # fmt: skip
-        rope = Architecture.from_config(described | {"quantization_config": None}).rope if nosa else None
-        if rope and rope.short_length:
-            raise refusal("longrope with unequal factors in NOSA")
+        if asked.rope_theta is not None and not nosa:
+            raise refusal(f"rope_theta for {family.name}, whose RoPE is vLLM's own; use --hf-overrides")
+        rope = _nosas_rope(config, described, asked.rope_theta) if nosa else None
         return cls(BACKENDS[method or "sparse"].with_threshold(asked.threshold), workload, rope, asked.db)
+
+
+def _nosas_rope(config: VllmConfig, described: dict[str, Any], rope_theta: float | None) -> Rope:
+    """transformers would let the config's `rope_parameters` win over a `rope_theta` in --hf-overrides."""
+    model = config.model_config
+    if rope_theta is None and isinstance(model.hf_overrides, dict):
+        rope_theta = model.hf_overrides.get("rope_theta")
+    with torch.device("cpu"):  # some of vLLM's loaders build a model on the meta device
+        shape = Architecture.from_config(described | {"quantization_config": None}, rope_theta)
+    if shape.rope.short_length:
+        raise refusal("longrope with unequal factors in NOSA")
+    if rope_theta is None and model.max_model_len > shape.trained_length:
+        warnings.warn(
+            f"NOSA's config provides for {shape.trained_length} tokens, and RoPE is not stretched further. "
+            "The option rope_theta changes it (SparDA's benchmark sets 40000 for NOSA-8B).",
+            stacklevel=1,
+        )
+    return shape.rope
 
 
 def refusal(feature: str) -> InputError:
