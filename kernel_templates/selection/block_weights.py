@@ -4,7 +4,7 @@ Every token takes a softmax over the mean keys of the runs, up to the end of its
 sum of that over the block's runs and the query block's tokens. Each token thus has one vote, and the few that look for
 a distant fact are not drowned by the rest.
 
-It takes two passes over the means: `Normalisers` finds each token's log-sum-exp, and `BlockWeights` uses it.
+It takes two passes over the means: `Normalisers` finds each token's log-sum-exp, and `BlockVotes` uses it.
 """
 
 from collections.abc import Iterator
@@ -229,13 +229,13 @@ class Normalisers(Template):
         return _pass_cost(workload)
 
 
-class BlockWeights(Template):
+class BlockVotes(Template):
     """Takes `RunMeans`' and `Normalisers`' results. Returns [query blocks, kv_heads, group, width] in float32.
 
     Only the weights of the blocks with a run that the query block sees are specified.
     """
 
-    name = "block_weights"
+    name = "block_votes"
     config = PassConfig
     depends_on = (*HEAD_SHAPE, "tokens", "keys")
 

@@ -115,7 +115,7 @@ def _keep(
 
 
 class Keep(Template):
-    """Takes `BlockWeights`' result. Returns [query blocks, kv_heads, width] in int32: a count, then so many blocks.
+    """Takes `BlockVotes`' result. Returns [query blocks, kv_heads, width] in int32: a count, then so many blocks.
 
     It adds each token's kept and dropped blocks to `tally`.
     """

@@ -17,7 +17,7 @@ from nosa_tune.kernel_templates.cache.batch import Batch
 from nosa_tune.kernel_templates.cache.view import BLOCK_TOKENS, blocks_for
 from nosa_tune.kernel_templates.decode.attention import StepDense
 from nosa_tune.kernel_templates.decode.step import Step
-from nosa_tune.kernel_templates.selection.block_weights import BlockWeights, Normalisers
+from nosa_tune.kernel_templates.selection.block_weights import BlockVotes, Normalisers
 from nosa_tune.kernel_templates.selection.run_means import RUN_TOKENS, RunMeans
 from nosa_tune.kernel_templates.selection.threshold import FLOOR, QUESTION_TOKENS, Keep
 from nosa_tune.kernel_templates.template import Config, Rehearsal
@@ -43,7 +43,7 @@ class AdaptiveSchedule(Schedule):
     def templates(self, config: ScheduleConfig, workload: Workload) -> Templates:
         if not _is_beyond_floor(workload.keys):
             return (Dense,)
-        return Dense, RunMeans, Normalisers, BlockWeights, Keep, ListedCore
+        return Dense, RunMeans, Normalisers, BlockVotes, Keep, ListedCore
 
     def attention_bytes(self, config: ScheduleConfig, workload: Workload, tokens: int) -> int:
         itemsize = workload.dtype.itemsize
@@ -95,7 +95,7 @@ class AdaptiveBackend(Backend):
         means = kernels[RunMeans](kv, batch)
         for rows, chunk in self.chunks(kernels, batch):
             lse = kernels[Normalisers](q[rows], means, chunk, scale)
-            weights = kernels[BlockWeights](q[rows], means, lse, chunk, scale)
+            weights = kernels[BlockVotes](q[rows], means, lse, chunk, scale)
             kept = kernels[Keep](weights, chunk, self.threshold, FLOOR, tally)
             kernels[ListedCore](q[rows], kv, chunk, kept, scale, out[rows], tally)
         return out

@@ -43,7 +43,7 @@ def floors(plan: Plan, flops: dict[str, float]) -> dict[str, float]:
         "gate_up": ["gate_up"],
         "core": [] if by_cudnn else ["core", "per_token", "mixed", "dense", "listed_core"],
         "tail": ["block_tail", "token_tail", "per_token", "mixed"],
-        "scoring": ["query_scores", "forecast_scores", "block_weights"],
+        "scoring": ["query_scores", "forecast_scores", "block_votes"],
     }
     least: dict[str, float] = defaultdict(float)
     for stage, count in flops.items():

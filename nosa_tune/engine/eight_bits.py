@@ -11,20 +11,15 @@ from torch import Tensor
 
 from nosa_tune.attention import DENSE
 from nosa_tune.attention.backend import Context
-from nosa_tune.dispatch.dispatcher import assemble
-from nosa_tune.dispatch.kernels import Kernels
-from nosa_tune.engine.methods.method import Method
-from nosa_tune.engine.overflow import Watch
 from nosa_tune.engine.prefill import Prefill, Rows
+from nosa_tune.engine.probing import wave_of_references
 from nosa_tune.engine.wave import Wave
 from nosa_tune.errors import CheckpointError
 from nosa_tune.kernel_templates.cache.batch import Batch, upload
 from nosa_tune.kernel_templates.cache.rounding import rounded
 from nosa_tune.kernel_templates.selection.budget import Budget
-from nosa_tune.kv_cache.storage import Layout, Storage
 from nosa_tune.models.forward import forward
 from nosa_tune.models.weights import Weights
-from nosa_tune.utils.gpu import Gpu
 
 PROBE_TOKENS = 128
 MOST_MOVED = 0.1  # of a head's attention, on average over its queries
@@ -55,15 +50,10 @@ def _attention(q: Tensor, k: Tensor) -> Tensor:
 
 def check_eight_bits(weights: Weights) -> None:
     """Reads a few seeded tokens with the templates' references. Such channels come from the weights, not the text."""
-    shape = replace(weights.architecture, attention_bits=16)
-    dtype = weights.embedding.dtype
-    device = weights.embedding.device
-    plan = assemble(shape.workload(dtype, Budget.RELEASE, 1, PROBE_TOKENS), Gpu.of(device), Method(DENSE), False)
-    storage = Storage(Layout(shape.layers, shape.kv_heads, shape.head_dim, dtype, device), 1)
-    storage.reserve([PROBE_TOKENS])
-    watch = Watch(Kernels(plan, launch=False), shape.layers, device)
-    probe = _Probe(replace(weights, architecture=shape), Wave(storage, range(1), [PROBE_TOKENS], watch))
-    forward(probe, upload(np.random.RandomState(0).randint(shape.vocab, size=PROBE_TOKENS), device))
+    unrounded = replace(weights, architecture=replace(weights.architecture, attention_bits=16))
+    probe = _Probe(unrounded, wave_of_references(unrounded, DENSE, Budget.RELEASE, PROBE_TOKENS))
+    ids = np.random.RandomState(0).randint(weights.architecture.vocab, size=PROBE_TOKENS)
+    forward(probe, upload(ids, weights.embedding.device))
 
     for layer, moved in enumerate(probe.moved.tolist()):
         if moved > MOST_MOVED:

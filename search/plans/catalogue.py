@@ -97,10 +97,15 @@ def workload_of(key: Json) -> Workload:
         raise InputError(f"invalid workload {key}: {error}") from error
 
 
+RETIRED = {"block_weights"}  # templates of earlier releases, whose winners are kept but never run
+
+
 def check_records(incoming: Results, custom: Iterable[Template] = ()) -> None:
     """Raises unless every winner and plan is one that could be dispatched."""
     known = tunables() | {template.name: template for template in custom}
     for winner in itertools.filterfalse(is_autotuned, incoming.winners):  # a kernel checks its own as it launches
+        if winner.template in RETIRED:
+            continue
         if winner.template not in known:
             raise InputError(f"there is no template named {winner.template!r}; if it is yours, give --template")
         try:
@@ -124,7 +129,7 @@ def worth_importing(incoming: Results, held: Results, custom: Iterable[Template]
         return merit(record) > merit(rival)
 
     def merit(record: Winner | TunedPlan) -> tuple[bool, float]:
-        return isinstance(record, Winner) and staleness(record, known[record.template]) is None, -record.time_us
+        return isinstance(record, Winner) and staleness(record, known.get(record.template)) is None, -record.time_us
 
     records: list[Winner | TunedPlan] = [*held.winners, *held.plans]
     best, taken = {record.identity: record for record in records}, {}

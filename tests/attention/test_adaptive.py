@@ -25,7 +25,7 @@ from tests.support.models import assert_same_logits, prompt
 
 pytestmark = pytest.mark.usefixtures("low_floor")
 THRESHOLD, IDS = 0.9, prompt(900)  # random weights attend evenly
-TWO_HEADS = {"block_weights": {"heads": 2}, "normalisers": {"heads": 2}, "keep": {"columns": 128}}
+TWO_HEADS = {"block_votes": {"heads": 2}, "normalisers": {"heads": 2}, "keep": {"columns": 128}}
 CONFIGS = [TWO_HEADS, {"listed_core": vars(GLUON)}][: 1 + ON_GPU]
 
 

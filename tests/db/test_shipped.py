@@ -4,15 +4,19 @@ import itertools
 
 import pytest
 import torch
+from typer.testing import CliRunner
 
 from nosa_tune import Budget
 from nosa_tune.api.options import LENGTHS
 from nosa_tune.bench.published import TOKENS_PER_SECOND
 from nosa_tune.checkpoint.source import Source
+from nosa_tune.cli.main import app
 from nosa_tune.db.exchange import SHIPPED, dumps, read, shipped
+from nosa_tune.db.store import Store
 from nosa_tune.dispatch.dispatcher import Dispatcher
 from nosa_tune.dispatch.winners import unmet_choices
 from nosa_tune.engine.methods import METHODS, tunables
+from tests.support import released
 from tests.support.records import H100, H200
 
 
@@ -100,3 +104,14 @@ def test_every_winner_knows_its_space_and_has_met_all_of_it():
 
 def test_no_winner_and_no_plan_is_slower_than_the_default():
     assert [record for record in (*shipped().winners, *shipped().plans) if record.time_us > record.default_us] == []
+
+
+def test_winners_of_the_last_releases_adaptive_kernels_are_kept_and_not_run(db):
+    path = released.FOLDER / "export-adaptive.json"
+    for _ in range(2):
+        assert CliRunner().invoke(app, ["import", str(path)]).exit_code == 0
+    assert dumps(Store(db, writable=False).results()) == dumps(read(path))
+    assert CliRunner().invoke(app, ["show"]).exit_code == 0
+    shape, budget = Source("llama-8b").describe(None, open_weights=False)
+    plan = Dispatcher.open(H100).plan(shape.workload(torch.bfloat16, budget, 1, 32768), METHODS["adaptive"], False)
+    assert not plan.stale

@@ -15,25 +15,23 @@ from torch.nn import functional as F
 
 from nosa_tune.attention import SPARSE
 from nosa_tune.checkpoint.architecture import Architecture
-from nosa_tune.dispatch.dispatcher import assemble
 from nosa_tune.dispatch.kernels import Kernels
 from nosa_tune.dispatch.schedule import ScheduleConfig, Templates
 from nosa_tune.engine.decode import Decode, LookaheadDecode, Stepping
 from nosa_tune.engine.methods.method import Method
-from nosa_tune.engine.overflow import Watch
 from nosa_tune.engine.prefill import Prefill
+from nosa_tune.engine.probing import wave_of_references
 from nosa_tune.engine.wave import Wave
 from nosa_tune.kernel_templates.cache.batch import Batch, upload
 from nosa_tune.kernel_templates.cache.view import BLOCK_TOKENS, PARTIAL_CHANNELS, KVView, blocks_for
 from nosa_tune.kernel_templates.decode.forecasts import StepSpeculation
 from nosa_tune.kernel_templates.selection.budget import Budget
 from nosa_tune.kernel_templates.workload import Workload
-from nosa_tune.kv_cache.storage import Layout, Part, Storage
+from nosa_tune.kv_cache.storage import Part
 from nosa_tune.models.forward import Projection, forward
 from nosa_tune.models.linear import Norm
 from nosa_tune.models.weights import Layer, Weights
 from nosa_tune.utils.fingerprint import digest
-from nosa_tune.utils.gpu import Gpu
 
 CALIBRATION_TOKENS = 2048
 
@@ -139,16 +137,12 @@ class InfiniGen(Method):
 
     def prepared(self, weights: Weights, budget: Budget, calibration: np.ndarray | None) -> Self:
         """The references compute the basis, so that no plan has a say in it."""
-        shape, dtype, device = weights.architecture, weights.embedding.dtype, weights.embedding.device
+        shape = weights.architecture
         if calibration is None:  # this stream is fixed across numpy's versions
             calibration = np.random.RandomState(0).randint(shape.vocab, size=CALIBRATION_TOKENS)
         ids = calibration[:CALIBRATION_TOKENS]
-        plan = assemble(shape.workload(dtype, budget, 1, len(ids)), Gpu.of(device), Method(SPARSE), False)
-        storage = Storage(Layout(shape.layers, shape.kv_heads, shape.head_dim, dtype, device), 1)
-        storage.reserve([len(ids)])
-        watch = Watch(Kernels(plan, launch=False), shape.layers, device)
-        calibrating = Calibration(weights, Wave(storage, range(1), [len(ids)], watch))
-        forward(calibrating, upload(ids, device))
+        calibrating = Calibration(weights, wave_of_references(weights, SPARSE, budget, len(ids)))
+        forward(calibrating, upload(ids, weights.embedding.device))
         guesses = tuple(_summed_queries(shape, layer) for layer in weights.layers[1:])
         tokens = digest(map(str, ids.tolist()))
         return replace(self, basis=calibrating.basis(), guesses=guesses, calibration_digest=tokens)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -36,7 +36,7 @@ class NosaAttention(LlamaAttention):
         self.attn.impl.head_weights = self._head_weights
 
     def _head_weights(self) -> HeadWeights:
-        return HeadWeights(self.delta.weight, self.A)
+        return HeadWeights(cast(Tensor, self.delta.weight), self.A)
 
     def _init_rotary_emb(self, *arguments: Any, **keywords: Any) -> None:
         """vLLM's tables have 16 bits, end at the trained length, and ignore NOSA's `attention_factor`."""
