@@ -45,7 +45,7 @@ def by_warps(**faults):
     def hook(x, out, *_, **__):
         warps = given()["num_warps"]
         fault = faults.get(f"warps{warps}")
-        time.sleep(600 if fault == "hangs" else 0.08 / warps)
+        time.sleep(600 if fault == "hangs" else 0.32 / warps)
         if fault == "aborts":
             os.abort()
         if fault == "is wrong":
