@@ -75,7 +75,7 @@ class AdaptiveBackend(Backend):
         return (StepDense,) if schedule is None else self.schedule.templates(schedule, workload)
 
     def looks_ahead(self, batch: Batch) -> bool:
-        """Otherwise it is plain from the lengths alone that no block will be dropped."""
+        """It does not where the floor covers each sequence, or its few new tokens keep everything anyway."""
         return self.threshold > 0 and any(
             piece.tokens > QUESTION_TOKENS and _is_beyond_floor(piece.stop) for piece in batch.whole or batch.pieces
         )

@@ -37,7 +37,7 @@ class Rope:
         return rotation
 
 
-def rope_settings(config: dict[str, Any], usual_theta: float = 10000.0) -> dict[str, Any]:
+def rope_settings(config: dict[str, Any], usual_theta: float) -> dict[str, Any]:
     """The RoPE keys in one place. As in transformers, `rope_scaling` replaces `rope_parameters`."""
 
     def given(source: dict[str, Any], *names: str) -> dict[str, Any]:

@@ -73,9 +73,8 @@ class Engine:
             "weights": self.weights.digest(forecasts=method.forecasts),
         }
         frequencies = torch.tensor([rope.attention_factor, *rope.frequencies, *rope.short_frequencies])
-        return Owner(
-            settings, frequencies, shape.vocab, method.backend.has_windows, method.for_continuations is not None
-        )
+        looks_ahead = method.for_continuations is not None
+        return Owner(settings, frequencies, shape.vocab, method.backend.has_windows, looks_ahead)
 
     def prepared(self, calibration: np.ndarray | None = None) -> "Engine":
         """Ready to run: with whatever its method works out from the weights."""

@@ -23,8 +23,16 @@ from nosa_tune.utils.gpu import computing_on
 
 NAME = "nosa_tune"
 # Tensors that models hand on to attention, which does not use them. Any other may be a family's own picks or bias.
-_HARMLESS = {"position_ids", "cache_position", "token_type_ids", "input_ids", "num_items_in_batch", "logits_to_keep"}
-_HARMLESS |= {"labels", "shift_labels"}
+_HARMLESS = {
+    "position_ids",
+    "cache_position",
+    "token_type_ids",
+    "input_ids",
+    "num_items_in_batch",
+    "logits_to_keep",
+    "labels",
+    "shift_labels",
+}
 _REFUSED = {
     "softcap": "a soft cap on the logits",
     "s_aux": "attention sinks",
@@ -80,9 +88,7 @@ def _refuse_a_loss_that_peeks(model: Any, arguments: Any, keywords: dict[str, An
     if not has_loss or model.config._attn_implementation != NAME:  # noqa: SLF001
         return
     if any(WATCHERS[module].looked_ahead for module in model.modules() if module in WATCHERS):
-        raise _refusal(
-            "a loss under adaptive, in whose prefill a token's logits depend on later tokens; `Model.score` does"
-        )
+        raise _refusal("a loss under adaptive, where a token's logits depend on later tokens. Use `Model.score`.")
 
 
 def _attends_by_itself(model: Any) -> bool:
@@ -156,15 +162,20 @@ def _attend(
     is_cached = layer is not None and all(map(_is_all_of, (k, v), _keys_and_values(layer)))
     copy = watcher.copies.pop(layer, None) if is_cached else None
     keeps_copy = is_cached and first_query > 0  # a prefill keeps none, in case no step follows
+    if not keeps_copy:
+        copy = None
     checksums = [Checksums.of(x[:, :, :tokens]) for x in (k, v)] if keeps_copy else []
-    keys = PagedKeys(len(q), k.new_empty(k.shape[1], k.shape[3], dtype=dtype))
-    first_key = 0
-    if copy is not None and keeps_copy:
+    if copy is not None:
         latest = [Checksums.of(x[:, :, first_query:tokens]) for x in (k, v)]
         earlier = list(map(Checksums.without, checksums, latest))
-        if copy.is_same_as(dtype, real[:, :first_query], earlier):
-            keys = copy.keys
-            first_key = first_query
+        if not copy.is_same_as(dtype, real[:, :first_query], earlier):
+            copy = None
+    if copy is not None:
+        keys = copy.keys
+        first_key = first_query
+    else:
+        keys = PagedKeys(len(q), k.new_empty(k.shape[1], k.shape[3], dtype=dtype))
+        first_key = 0
 
     q, k, v = (x.transpose(1, 2) for x in (q, k, v))
     new = real[:, first_key:]
