@@ -20,7 +20,7 @@ from nosa_tune.kernel_templates.attention.sparse import CoreLists, SparseAttenti
 from nosa_tune.kernel_templates.attention.union import Unions, union_tile
 from nosa_tune.kernel_templates.cache.address import BLOCK, Strided, strided, strided_if_any
 from nosa_tune.kernel_templates.cache.batch import Batch, load_query_block
-from nosa_tune.kernel_templates.cache.view import BLOCK_TOKENS, KVView
+from nosa_tune.kernel_templates.cache.view import BLOCK_TOKENS, WIDE_HEAD, KVView
 from nosa_tune.kernel_templates.selection.budget import Budget
 from nosa_tune.kernel_templates.selection.picks import Picks
 from nosa_tune.kernel_templates.template import Arguments, Config, Cost
@@ -45,21 +45,33 @@ class TileConfig(Config):
             return "a warp needs 16 or 32 rows"
         if self.q_in_registers and self.rows > 16 * min(self.warps, 8) and workload.head_dim > 64:
             return "q and the accumulator do not both fit the registers"
+        is_wide = workload.head_dim == WIDE_HEAD
         if self.kernel == "gluon":
-            if self != GLUON.but(stages=self.stages) or self.stages < 3:
+            if self != (GLUON_WIDE if is_wide else GLUON).but(stages=self.stages) or self.stages < 3:
                 return "the Gluon kernel has one shape"
             if not 2 <= workload.group <= 64:
                 return "the group size does not fill both warpgroups"
         elif self.stages > 4:
             return "Triton's loop gains nothing from more stages"
-        rows = self.stages * 2 * BLOCK_TOKENS + self.rows * (self.kernel == "gluon" or not self.q_in_registers)
+        elif is_wide and self.rows > 64:
+            return "the tiles do not fit shared memory"
+        buffers = self.stages if is_wide and self.kernel == "gluon" else 2 * self.stages
+        rows = buffers * BLOCK_TOKENS + self.rows * (self.kernel == "gluon" or not self.q_in_registers)
         if rows * workload.head_dim * workload.dtype.itemsize > gpu.shared_memory:
             return "the tiles do not fit shared memory"
         return gluon_flaw(gpu) if self.kernel == "gluon" else None
 
 
 GLUON = TileConfig(kernel="gluon", rows=128, shifted=False, warps=8, stages=5)
-STARTING_POINTS: list[Config] = [TileConfig(), GLUON, GLUON.but(stages=4), GLUON.but(stages=6)]
+GLUON_WIDE = GLUON.but(shifted=True, q_in_registers=False)  # for heads of 256 channels
+STARTING_POINTS: list[Config] = [
+    TileConfig(),
+    GLUON,
+    GLUON.but(stages=4),
+    GLUON.but(stages=6),
+    GLUON_WIDE,
+    GLUON_WIDE.but(stages=4),
+]
 REDO = TileConfig(rows=256, q_in_registers=False, warps=16)  # for the tiles that the Gluon kernel leaves out of range
 
 
@@ -116,6 +128,11 @@ def attend_core(
     config: TileConfig, q: Tensor, kv: KVView, batch: Batch, scale: float, out: Tensor, tally: Tensor,
     core: CoreLists, tail: Partials, unions: Unions | None = None,
 ) -> None:  # fmt: skip
+    if config.kernel == "gluon" and kv.head_dim == WIDE_HEAD:
+        from nosa_tune.kernel_templates.attention.hopper_wide import attend_wide
+
+        attend_wide(config.stages, q, kv, batch, scale, out, core.blocks)
+        return
     totals, group = None, q.shape[1] // kv.heads
     if config.kernel == "gluon":
         from nosa_tune.kernel_templates.attention.hopper_core import attend_unshifted

@@ -18,6 +18,8 @@ from nosa_tune.kernel_templates.cache.rounding import from_integers, integers_an
 
 BLOCK_TOKENS, WINDOW_TOKENS, STRIDE_TOKENS = 64, 32, 16
 WINDOWS_PER_BLOCK = BLOCK_TOKENS // STRIDE_TOKENS
+HEAD_DIMS = (64, 128, 256)
+WIDE_HEAD = 256  # channels. Only dense and adaptive attention take such heads.
 PARTIAL_CHANNELS = 32  # of InfiniGen's partial keys
 LOG2_E = math.log2(math.e)
 

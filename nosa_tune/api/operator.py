@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from nosa_tune.api.paged import PagedKeys
-from nosa_tune.checkpoint.architecture import HEAD_DIMS
 from nosa_tune.errors import InputError
 from nosa_tune.kernel_templates.selection.budget import Budget
 from nosa_tune.utils.arguments import plain
@@ -73,7 +72,7 @@ def _lengths(
         raise InputError(f"q, k and v must be {layout}, but are {list(q.shape)}, {list(k.shape)} and {list(v.shape)}")
     if cis is not None and cis.shape != k.shape[:-1]:
         raise InputError(f"cis must have shape {list(k.shape[:-1])}, not {list(cis.shape)}")
-    if q.shape[-1] not in HEAD_DIMS or not k.shape[-2] or q.shape[-2] % k.shape[-2]:
+    if q.shape[-1] not in (64, 128) or not k.shape[-2] or q.shape[-2] % k.shape[-2]:
         raise InputError("head_dim must be 64 or 128, and the query heads a multiple of the KV heads")
     if len({x.dtype for x in (q, k, v)}) > 1 or len({x.device for x in (q, k, v, cis) if x is not None}) > 1:
         raise InputError("q, k and v must share a dtype, and with cis a device")

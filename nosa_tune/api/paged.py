@@ -11,6 +11,7 @@ from nosa_tune.attention import SPARSE
 from nosa_tune.attention.backend import Backend, Context, aligned
 from nosa_tune.dispatch.dispatcher import Dispatcher
 from nosa_tune.dispatch.kernels import Kernels
+from nosa_tune.engine.methods.method import summary_parts
 from nosa_tune.kernel_templates.attention.softmax import new_tally
 from nosa_tune.kernel_templates.cache.batch import Batch, Piece
 from nosa_tune.kernel_templates.cache.view import logit_scale
@@ -25,11 +26,13 @@ from nosa_tune.utils.gpu import Gpu, parse_device
 class PagedKeys:
     """Sequences that can be added to. `like` is any tensor of keys [..., kv_heads, head_dim]."""
 
-    def __init__(self, batch: int, like: Tensor) -> None:
+    def __init__(self, batch: int, like: Tensor, backend: Backend = SPARSE) -> None:
         device = parse_device(like.device)
-        self._storage = Storage(
-            Layout(1, like.shape[-2], like.shape[-1], parse_dtype(like.dtype, device), device), batch
-        )
+        dtype = parse_dtype(like.dtype, device)
+        kv_heads, head_dim = like.shape[-2:]
+        extras = summary_parts(backend, kv_heads, head_dim, dtype)
+        self._backend = backend
+        self._storage = Storage(Layout(1, kv_heads, head_dim, dtype, device, extras=extras), batch)
         self._summarised = [0] * batch
 
     def append(self, k: Tensor, v: Tensor, cis: Tensor | None, counts: Sequence[int]) -> None:
@@ -41,12 +44,11 @@ class PagedKeys:
         if len(k):
             storage.view(0).write(self._batch_from(held).slots, k, v, cis)
 
-    def attend(
-        self, q: Tensor, counts: Sequence[int], budget: Budget, scale: float | None, backend: Backend = SPARSE
-    ) -> Tensor:
+    def attend(self, q: Tensor, counts: Sequence[int], budget: Budget, scale: float | None) -> Tensor:
         """For the packed queries of each sequence's last so many tokens."""
         if not len(q):
             return torch.empty_like(q)
+        backend = self._backend
         layout, lengths, device = self._storage.layout, self._storage.lengths, self._storage.device
         workload = Workload(
             q_heads=q.shape[1], kv_heads=layout.kv_heads, head_dim=layout.head_dim, dtype=layout.dtype, budget=budget,
@@ -56,7 +58,7 @@ class PagedKeys:
         context = Context(kernels, self._storage.view(0), logit_scale(layout.head_dim, scale), new_tally(device))
         backend.summarise(context, self._batch_from(self._summarised))
         self._summarised = lengths
-        return backend.prefill(context, aligned(q), self.last_tokens(counts), q.new_empty(q.shape))
+        return backend.prefill(context, aligned(q), self.last_tokens(counts), q.new_empty(q.shape)).contiguous()
 
     def last_tokens(self, counts: Sequence[int]) -> Batch:
         return self._batch_from([length - count for length, count in zip(self._storage.lengths, counts, strict=True)])

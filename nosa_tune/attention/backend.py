@@ -48,6 +48,10 @@ class Backend(ABC):
             raise InputError(f"a threshold is for the adaptive method, not for {self.name}")
         return self
 
+    def summary(self, head_dim: int, dtype: torch.dtype) -> Tensor | None:
+        """Like what it keeps for each page in the view's `summaries`, on the `meta` device."""
+        return None
+
     def chunks(self, kernels: Kernels, batch: Batch) -> list[tuple[slice, Batch]]:
         """The parts of a long batch that it takes best at a time, with their rows."""
         return batch.split(kernels.plan.schedule.chunk)

@@ -12,6 +12,7 @@ from nosa_tune.attention.backend import Backend, Context
 from nosa_tune.attention.scorers import ForecastScorer, Scorer
 from nosa_tune.dispatch.kernels import Kernels
 from nosa_tune.dispatch.schedule import Schedule, ScheduleConfig, Templates
+from nosa_tune.errors import InputError
 from nosa_tune.kernel_templates.attention.block_tail import BlockTail
 from nosa_tune.kernel_templates.attention.core import Core
 from nosa_tune.kernel_templates.attention.dense import Dense
@@ -20,7 +21,7 @@ from nosa_tune.kernel_templates.attention.per_token import PerToken, Tail, Token
 from nosa_tune.kernel_templates.attention.reference import Partials
 from nosa_tune.kernel_templates.cache.batch import Batch
 from nosa_tune.kernel_templates.cache.compress import Compress
-from nosa_tune.kernel_templates.cache.view import BLOCK_TOKENS, keys_and_values
+from nosa_tune.kernel_templates.cache.view import BLOCK_TOKENS, WIDE_HEAD, keys_and_values
 from nosa_tune.kernel_templates.decode.attention import StepAttention
 from nosa_tune.kernel_templates.decode.selection import StepSelection
 from nosa_tune.kernel_templates.decode.step import RECENT_BLOCKS, Listed, Pool, Step
@@ -50,9 +51,14 @@ class SparseBackend(Backend):
         self.name, self.scorer, self.schedule = name, scorer, SparseSchedule(schedule, self)
 
     def templates(self, workload: Workload, offload: bool, schedule: ScheduleConfig | None) -> Templates:
+        if workload.head_dim == WIDE_HEAD:
+            raise InputError(f"heads of {WIDE_HEAD} channels run with dense and adaptive, but not with {self.name}")
         if schedule is None:
             return StepSelection, StepAttention, *self.scorer.templates("decode")
         return self.schedule.templates(schedule, workload)
+
+    def summary(self, head_dim: int, dtype: torch.dtype) -> Tensor | None:
+        return self.scorer.summary(head_dim, dtype)
 
     def chunks(self, kernels: Kernels, batch: Batch) -> list[tuple[slice, Batch]]:
         return batch.split(min(kernels.plan.schedule.chunk, MOST_QUERIES))

@@ -11,12 +11,10 @@ from nosa_tune.checkpoint.families import family_of, has_cis, layers_without_rop
 from nosa_tune.checkpoint.quantised import check_quantization_config
 from nosa_tune.checkpoint.rope import Rope, longest_sequence, make_rope, rope_settings
 from nosa_tune.errors import CheckpointError, InputError
-from nosa_tune.kernel_templates.cache.view import BLOCK_TOKENS, STRIDE_TOKENS, WINDOW_TOKENS
+from nosa_tune.kernel_templates.cache.view import BLOCK_TOKENS, HEAD_DIMS, STRIDE_TOKENS, WINDOW_TOKENS
 from nosa_tune.kernel_templates.selection.budget import Budget
 from nosa_tune.kernel_templates.workload import Workload, lossy_name
 from nosa_tune.utils.buckets import bucket
-
-HEAD_DIMS = (64, 128)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,7 +56,7 @@ class Architecture:
         kv_heads, head_dim = _size(config, "num_key_value_heads", q_heads), _size(config, "head_dim", hidden // q_heads)
         mlp, layers = _size(config, "intermediate_size"), _size(config, "num_hidden_layers")
         if head_dim not in HEAD_DIMS:
-            raise CheckpointError(f"head_dim {head_dim} is not supported, only 64 and 128")
+            raise CheckpointError(f"head_dim {head_dim} is not supported, only 64, 128 and 256")
         if q_heads % kv_heads:
             raise CheckpointError(f"{q_heads} query heads do not divide into {kv_heads} groups")
         if hidden % 8 or mlp % 8:

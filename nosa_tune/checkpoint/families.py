@@ -54,6 +54,16 @@ def has_cis(config: Settings) -> bool:
     return any("sparse" in name.lower() or "nosa" in name.lower() for name in class_names(config))
 
 
+def was_trained_sparse(config: Settings) -> bool:
+    """It takes the config of any model, even one whose family we do not have."""
+    if has_cis(config) or config.get("sparse_config") is not None:
+        return True
+    try:
+        return family_of(config).budget is not None
+    except CheckpointError:
+        return False
+
+
 def family_of(config: Settings) -> Family:
     """By `model_type`, as in transformers. MiniCPM may have none, and goes by its class."""
     by_type, names = {family.name.lower(): family for family in FAMILIES}, class_names(config)

@@ -18,6 +18,7 @@ from nosa_tune.checkpoint.files import FORECAST_NAMES, read_indexer, read_json, 
 from nosa_tune.checkpoint.hub import HubRepo
 from nosa_tune.checkpoint.quantised import Stored, with_scales
 from nosa_tune.errors import CheckpointError, InputError
+from nosa_tune.kernel_templates.cache.view import WIDE_HEAD
 from nosa_tune.kernel_templates.linear.scaled import Scaled, values_of
 from nosa_tune.kernel_templates.selection.budget import Budget
 
@@ -87,6 +88,8 @@ class Source:
         names = [*self._indexer[0], *(self._tensors if open_weights and not self.is_preset else ())]
         if self.quantization and (shape.hidden % 16 or shape.mlp % 16):
             raise CheckpointError("in FP8, hidden_size and intermediate_size must be multiples of 16")
+        if self.attention_bits == 8 and shape.head_dim == WIDE_HEAD:
+            raise CheckpointError(f"8-bit attention does not take heads of {WIDE_HEAD} channels")
         shape = replace(
             shape,
             quantization=self.quantization,

@@ -13,11 +13,11 @@ from torch.utils._pytree import tree_leaves
 
 from nosa_tune.api.options import parse_budget
 from nosa_tune.api.paged import PagedKeys
-from nosa_tune.attention import ADAPTIVE, SPARSE
 from nosa_tune.attention.backend import Backend
-from nosa_tune.checkpoint.architecture import HEAD_DIMS
+from nosa_tune.engine.methods import parse_attention
 from nosa_tune.errors import InputError
 from nosa_tune.integrations.cache_copies import WATCHERS, Checksums, Copy, watcher_of
+from nosa_tune.kernel_templates.cache.view import HEAD_DIMS
 from nosa_tune.kernel_templates.selection.budget import Budget
 from nosa_tune.utils.gpu import computing_on
 
@@ -47,15 +47,14 @@ def register_transformers(
 ) -> None:
     """Makes `attn_implementation="nosa_tune"` known to transformers.
 
-    The method is "sparse", with every free pick by query score, or "adaptive", which a threshold implies.
+    The method is as in `load`, but for "sparda" and "infinigen". By default it is "sparse", with every free pick by
+    query score, or "adaptive" if there is a threshold.
     """
     from transformers import AttentionInterface, AttentionMaskInterface
 
-    name = ("sparse" if threshold is None else "adaptive") if method is None else str(method).strip().lower()
-    if (backend := {"sparse": SPARSE, "adaptive": ADAPTIVE}.get(name)) is None:
-        raise InputError(f"in transformers, the method must be sparse or adaptive, not {method!r}")
+    backend = parse_attention(method, threshold)
     in_force = (parse_budget(budget) or Budget.RELEASE).by_query_only()
-    attend = partial(_attend, backend.with_threshold(threshold), in_force)
+    attend = partial(_attend, backend, in_force)
     AttentionInterface.register(NAME, torch.compiler.disable(attend))
     AttentionMaskInterface.register(NAME, torch.compiler.disable(_mask))
     _check_models_that_choose_it()
@@ -174,7 +173,7 @@ def _attend(
         keys = copy.keys
         first_key = first_query
     else:
-        keys = PagedKeys(len(q), k.new_empty(k.shape[1], k.shape[3], dtype=dtype))
+        keys = PagedKeys(len(q), k.new_empty(k.shape[1], k.shape[3], dtype=dtype), backend)
         first_key = 0
 
     q, k, v = (x.transpose(1, 2) for x in (q, k, v))
@@ -184,7 +183,7 @@ def _attend(
     with computing_on(q.device):
         k, v = (_packed(x[:, first_key:tokens], new).to(dtype) for x in (k, v))
         keys.append(k, v, None, new.sum(1).tolist())
-        out = keys.attend(_packed(q, asked).to(dtype), counts, budget, scaling, backend)
+        out = keys.attend(_packed(q, asked).to(dtype), counts, budget, scaling)
         if not asked.all():
             out = out.new_zeros(q.shape).index_put_(tuple(map(torch.from_numpy, asked.nonzero())), out)
     watcher.looked_ahead = backend.looks_ahead(keys.last_tokens(counts))

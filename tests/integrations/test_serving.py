@@ -21,7 +21,9 @@ from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, models
 
 import nosa_tune
+from nosa_tune.attention.adaptive import THRESHOLD
 from nosa_tune.search.plans.layers import logits_error
+from tests.integrations import seeded_models
 from tests.support import golden
 
 pytestmark = [pytest.mark.gpu, pytest.mark.slow, pytest.mark.skipif(find_spec("vllm") is None, reason="needs vLLM")]
@@ -77,7 +79,7 @@ def serving(folder, longest, blocks, *flags):
         server.wait()
 
 
-def ask(address, prompts, tokens, *, top=20, shared=True):
+def ask(address, prompts, tokens, *, top=20, shared=True, logprobs_of_prompt=False):
     """All at once. For each: the new tokens, the likeliest ones at each step, and the tokens found in the cache."""
     from openai import OpenAI
 
@@ -85,10 +87,13 @@ def ask(address, prompts, tokens, *, top=20, shared=True):
 
     def one(prompt):
         extra = {"ignore_eos": True} | ({} if shared else {"cache_salt": uuid.uuid4().hex})
-        *chunks, last = client.completions.create(
-            model="model", prompt=prompt, max_tokens=tokens, temperature=1, seed=0, logprobs=top, extra_body=extra,
-            stream=True, stream_options={"include_usage": True},
-        )  # fmt: skip
+        options = {"model": "model", "prompt": prompt, "max_tokens": tokens, "seed": 0, "logprobs": top}
+        if logprobs_of_prompt:  # which cannot be streamed
+            last = client.completions.create(**options, temperature=1, extra_body=extra | {"prompt_logprobs": 0})
+            chunks = [last]
+        else:
+            streaming = {"stream": True, "stream_options": {"include_usage": True}}
+            *chunks, last = client.completions.create(**options, **streaming, temperature=1, extra_body=extra)
         steps = [chunk.choices[0].logprobs for chunk in chunks]
         new = [token_of(name) for step in steps for name in step.tokens]
         tops = [{token_of(name): p for name, p in found.items()} for step in steps for found in step.top_logprobs]
@@ -152,3 +157,37 @@ def test_answers_are_our_engines_with_and_without_prefix_hits_and_under_preempti
             error = logits_error(got - got.mean(1, keepdim=True), want - want.mean(1, keepdim=True))
             print(f"against upstream: {error:.4f}")
             assert error < TOLERANCE
+
+
+@pytest.mark.parametrize("threshold", [0, THRESHOLD])
+@pytest.mark.parametrize("kind", seeded_models.KINDS)
+def test_in_front_of_other_models_it_gives_vllms_logprobs_at_0_and_our_operators_by_default(tmp_path, kind, threshold):
+    model = seeded_models.seeded(kind)
+    folder = seeded_models.write(model, tmp_path / "model")
+    prompts = [seeded_models.prompt(seed) for seed in range(4)]
+    model = model.cuda()
+    dense, sparse = (
+        torch.stack([seeded_models.logprobs(model, ids, rule) for ids in prompts]) for rule in (0, THRESHOLD)
+    )
+
+    flags = ["--additional-config", json.dumps({"nosa_tune": {"threshold": threshold}}), "--enforce-eager"]
+    flags += ["--max-num-batched-tokens", "16384", "--gdn-prefill-backend", "triton", "--tokenizer-mode", "hf"]
+    with serving(folder, 16384, 4000, "--attention-backend", "NOSA_TUNE", *flags) as address:
+
+        def served(**extra):
+            answers = [ask(address, [ids], 1, top=seeded_models.VOCAB, shared=False, **extra)[0] for ids in prompts]
+            return torch.tensor([[top[token] for token in sorted(top)] for _, [top], _ in answers])
+
+        ours = served()
+        vllms_own = served(logprobs_of_prompt=True)  # such a request stays with its attention
+
+    def gap(got, want):
+        return (got - want).square().mean().sqrt().item()
+
+    print(f"{kind} at {threshold}: {gap(ours, vllms_own)=:.4f} {gap(ours, sparse)=:.4f} {gap(vllms_own, dense)=:.4f}")
+    assert not torch.equal(ours, vllms_own)
+    assert gap(vllms_own, dense) < min(TOLERANCE, gap(vllms_own, sparse))
+    if threshold:
+        assert gap(ours, sparse) < min(TOLERANCE, gap(ours, dense))
+    else:
+        assert gap(ours, vllms_own) < min(TOLERANCE, gap(ours, sparse))

@@ -84,10 +84,10 @@ def test_a_model_gets_its_own_rule_or_the_one_that_was_asked_for(call, tmp_path,
 @pytest.mark.parametrize(
     ("config", "asked", "options", "cause"),
     [
-        (LLAMA, None, {}, "Llama was trained dense"),
-        ({}, {"method": "sparda"}, {}, "'sparda' - at `..method`"),
+        (LLAMA, None, {}, "this model was trained dense"),
+        ({}, {"method": "sparda"}, {}, "sparda needs the layer before"),
         ({}, {"buget": "paper"}, {}, "unknown field `buget`"),
-        (LLAMA, {"method": "dense", "rope_theta": 4e4}, {}, "rope_theta for Llama"),
+        (LLAMA, {"method": "dense", "rope_theta": 4e4}, {}, "rope_theta for a model whose"),
         ({}, "sparse", {}, "must be an object"),
         ({}, None, {"kv_cache_dtype": "fp8"}, "a quantised cache"),
         ({}, None, {"tensor_parallel_size": 4}, "4 ranks for 2 KV heads"),

@@ -15,12 +15,16 @@ SHAPES = {
     "nosa": {"q_heads": 32, "head_dim": 128, "hidden": 256, "mlp": 512},
     "normed group of 3 in float16": {"q_heads": 9, "kv_heads": 3, "dtype": torch.float16, "qk_norm": True},
     "8 bits": {"q_heads": 12, "qk_norm": True, "attention_bits": 8, "coarse": True},
+    "wide, group of 6": {"q_heads": 12, "head_dim": 256},
 }
+FOR_WIDE_HEADS = {"dense", "listed_core", "run_means", "normalisers", "block_votes", "repage"}
+FOR_WIDE_HEADS |= {"rope_cis", "append", "step_dense"}
 CASES = [
     (name, shape)
     for name, template in TEMPLATES.items()
     for shape in SHAPES
     if shape != "8 bits" or "attention_bits" in template.depends_on
+    if "wide" not in shape or name in FOR_WIDE_HEADS
 ]
 
 

@@ -1,6 +1,7 @@
 """The methods, by name."""
 
 from nosa_tune.attention import ADAPTIVE, DENSE, SPARDA, SPARSE
+from nosa_tune.attention.backend import Backend
 from nosa_tune.attention.rule import Rule, RuleScorer
 from nosa_tune.attention.sparse import SparseBackend
 from nosa_tune.engine.methods.adaptive import Adaptive
@@ -33,6 +34,16 @@ def parse_method(name: str) -> Method:
     if method := METHODS.get(text.lower()):
         return method
     raise InputError(f"the method must be one of {', '.join(METHODS)}, or a rule as module:Class, not {name!r}")
+
+
+def parse_attention(name: str | None, threshold: float | None) -> Backend:
+    """A method's attention, for a model that another library runs. With no name, a threshold means `adaptive`."""
+    if name is None:
+        name = "sparse" if threshold is None else "adaptive"
+    method = parse_method(name)
+    if method.needs_engine:
+        raise InputError(f"{method.name} needs the layer before each attention, so it runs only in nosa_tune.load")
+    return method.backend.with_threshold(threshold)
 
 
 def stored_method(name: str) -> Method:

@@ -120,6 +120,7 @@ class InfiniGen(Method):
     basis: Tensor | None = None
     guesses: tuple[Projection, ...] = ()  # from each layer's input, to the next one's summed queries
 
+    needs_engine = True
     steps_equal_prefill = False
 
     def templates(self, workload: Workload, offload: bool, schedule: ScheduleConfig | None) -> Templates:

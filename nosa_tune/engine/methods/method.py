@@ -34,6 +34,7 @@ class Method:
     rule_digest: str | None = None  # of a rule's `summarise`
 
     forecasts: ClassVar[bool] = False  # whether it needs SparDA's projections
+    needs_engine: ClassVar[bool] = False  # whether it needs more of a model than one layer's q, k and v
     steps_equal_prefill: ClassVar[bool] = True  # otherwise generated tokens are read again before any that follow
 
     @property
@@ -73,8 +74,7 @@ class Method:
 
     def extras(self, shape: Architecture, dtype: torch.dtype) -> dict[str, Part]:
         """What it keeps in a cache, besides K, V and their windows."""
-        like = self.backend.scorer.summary(shape.head_dim, dtype) if isinstance(self.backend, SparseBackend) else None
-        return {} if like is None else {"summaries": Part("block", (shape.kv_heads, *like.shape), like.dtype)}
+        return summary_parts(self.backend, shape.kv_heads, shape.head_dim, dtype)
 
     def rule_behaviour(self, shape: Architecture, dtype: torch.dtype, device: torch.device) -> str | None:
         """A digest of what a user's rule computes, if it has one."""
@@ -99,6 +99,11 @@ class Method:
 
     def decode(self, weights: Weights, stepping: Stepping) -> Decode:
         return (SelectingDecode if self.selects else Decode)(self.backend, weights, stepping)
+
+
+def summary_parts(backend: Backend, kv_heads: int, head_dim: int, dtype: torch.dtype) -> dict[str, Part]:
+    like = backend.summary(head_dim, dtype)
+    return {} if like is None else {"summaries": Part("block", (kv_heads, *like.shape), like.dtype)}
 
 
 def layout_of(

@@ -40,6 +40,7 @@ class SpardaDecode(LookaheadDecode):
 
 class Sparda(Method):
     forecasts = True
+    needs_engine = True
 
     def prefill(self, weights: Weights, wave: Wave, wanted: np.ndarray) -> Prefill:
         return SpardaPrefill(self.backend, weights, wave, wanted)

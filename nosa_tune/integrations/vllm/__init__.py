@@ -1,11 +1,18 @@
 """A plugin for vLLM: `vllm serve MODEL --attention-backend NOSA_TUNE`.
 
-vLLM calls `register` in each of its processes. That only names two classes, which are imported if they are asked for.
+It has two ways in. `adaptive` stands in front of vLLM's own attention (the package `front`). The other methods keep
+their own pages in the cache, so they replace that attention (`backend`).
+
+vLLM calls `register` in each of its processes. Nothing else of ours is imported until it is asked for.
 """
 
+from collections.abc import Callable
 from typing import Any
 
+import wrapt
+
 NAME = "NOSA_TUNE"
+KEY = "nosa_tune"  # in --additional-config
 
 
 def register() -> Any:
@@ -16,4 +23,31 @@ def register() -> Any:
         member = AttentionBackendEnum.register(NAME, f"{__name__}.backend.NosaTuneBackend")
         member.__reduce_ex__ = lambda protocol: (register, ())  # a new process reads its config before its plugins
         ModelRegistry.register_model("SparseLlamaForCausalLM", f"{__name__}.nosa:NosaForCausalLM")
+        _wrap_when_imported("vllm.engine.arg_utils", "EngineArgs.create_engine_config", _create_engine_config)
+        _wrap_when_imported("vllm.v1.worker.gpu_worker", "Worker.load_model", _load_model)
     return AttentionBackendEnum.__members__.get(NAME)
+
+
+def has_options(holder: Any) -> bool:
+    """Whether vLLM's arguments, or its config, have any options for us."""
+    return isinstance(holder.additional_config, dict) and KEY in holder.additional_config
+
+
+def _wrap_when_imported(module_name: str, method: str, wrapper: Callable[..., Any]) -> None:
+    wrapt.register_post_import_hook(lambda module: wrapt.wrap_function_wrapper(module, method, wrapper), module_name)
+
+
+def _create_engine_config(create: Callable[..., Any], engine_args: Any, arguments: Any, keywords: Any) -> Any:
+    if has_options(engine_args):
+        from nosa_tune.integrations.vllm.options import choose_back_end
+
+        choose_back_end(engine_args)
+    return create(*arguments, **keywords)
+
+
+def _load_model(load: Callable[..., None], worker: Any, arguments: Any, keywords: Any) -> None:
+    load(*arguments, **keywords)
+    if has_options(worker.vllm_config):
+        from nosa_tune.integrations.vllm.loaded import adapt_layers
+
+        adapt_layers(worker.vllm_config, worker.device, worker.model_runner)

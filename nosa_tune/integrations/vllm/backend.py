@@ -1,25 +1,31 @@
-"""The attention back end, as vLLM's layers call it."""
+"""The attention back end with our own pages, as vLLM's layers call it."""
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from vllm.config import get_current_vllm_config
 from vllm.distributed import tensor_model_parallel_all_gather
-from vllm.v1.attention.backend import AttentionBackend, AttentionImpl, AttentionType
+from vllm.v1.attention.backend import (
+    AttentionBackend,
+    AttentionImpl,
+    AttentionType,
+    subclass_attention_backend_with_overrides,
+)
 from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheLayout
 
 from nosa_tune.attention.backend import Context, aligned
 from nosa_tune.attention.sparse import SCRATCH_BYTES
-from nosa_tune.checkpoint.architecture import HEAD_DIMS
 from nosa_tune.integrations.vllm import NAME
 from nosa_tune.integrations.vllm.metadata import Builder, Metadata, Phase
+from nosa_tune.integrations.vllm.options import refusal
 from nosa_tune.integrations.vllm.pages import values_per_token, view_of
-from nosa_tune.integrations.vllm.settings import Settings, refusal
+from nosa_tune.integrations.vllm.settings import Settings
 from nosa_tune.kernel_templates.cache.rope_cis import Heads, HeadWeights, RopeCis
-from nosa_tune.kernel_templates.cache.view import BLOCK_TOKENS, logit_scale
+from nosa_tune.kernel_templates.cache.view import BLOCK_TOKENS, HEAD_DIMS, KVView, logit_scale
 from nosa_tune.kernel_templates.decode.append import Append
 
 
@@ -30,7 +36,9 @@ class Layer(AttentionImpl):
         attn_type: str = AttentionType.DECODER, kv_sharing_target_layer_name: str | None = None, **others: Any,
     ) -> None:  # fmt: skip
         config = get_current_vllm_config()
-        self.settings, self.chunk = Settings.of(config), config.scheduler_config.max_num_batched_tokens
+        self.settings = Settings.of(config)
+        if sliding_window is not None and sliding_window >= self.settings.longest:
+            sliding_window = None  # it never slides
         asked = {"ALiBi": alibi_slopes, "a sliding window": sliding_window, "a soft cap": logits_soft_cap}
         asked |= {"layers that share a cache": kv_sharing_target_layer_name, **others}
         asked["a quantised cache"] = None if kv_cache_dtype in NosaTuneBackend.supported_kv_cache_dtypes else True
@@ -40,6 +48,8 @@ class Layer(AttentionImpl):
         self.kv_cache_dtype = kv_cache_dtype
         # NOSA's layers give their own. It is a function, since some loaders replace a module's parameters.
         self.head_weights: Callable[[], HeadWeights] = HeadWeights
+        self._summary = self.settings.summary
+        self._viewed: tuple[object, KVView] | None = None
 
     def forward(
         self, layer: Any, query: Tensor, key: Tensor, value: Tensor, kv_cache: Tensor, attn_metadata: Metadata | None,
@@ -47,9 +57,11 @@ class Layer(AttentionImpl):
     ) -> Tensor:  # fmt: skip
         """All tokens are written before any attends, since one request may share blocks that another fills now."""
         if attn_metadata is None:  # vLLM is finding out how much memory it must leave beside the cache
-            query.new_empty(SCRATCH_BYTES + 2 * query.nbytes, dtype=torch.uint8)
+            table_bytes = self.settings.most_entries * self.settings.bytes_per_entry
+            query.new_empty(SCRATCH_BYTES + table_bytes + 2 * query.nbytes, dtype=torch.uint8)
             return output.zero_()
-        backend, decode, prefill = attn_metadata.backend, attn_metadata.decode, attn_metadata.prefill
+        backend = attn_metadata.backend
+        decode = attn_metadata.decode
         weights = self.head_weights()
         delta = weights.delta
         scale = logit_scale(self.head_size, self.scale)
@@ -57,23 +69,32 @@ class Layer(AttentionImpl):
         all_v = tensor_model_parallel_all_gather(value.contiguous(), 1) if is_split else value
 
         def write(launch: Callable[..., Any], phase: Phase) -> tuple[Context, Tensor]:
-            kv, q = view_of(kv_cache, self.head_size, phase.block_table), query[phase.rows]
+            kv = self._view(kv_cache, phase.block_table)
+            q = query[phase.rows]
             unrotated = q[:, :0] if phase.rotation is None else q
             heads = Heads(unrotated, key[phase.rows], value[phase.rows], q[:, :0], all_v[phase.rows])
             rotated, _ = launch(heads, phase.rotation, weights, kv, phase.tokens)
             return Context(phase.kernels, kv, scale, attn_metadata.tally), rotated if rotated.numel() else aligned(q)
 
-        if prefill:
-            context, q = write(prefill.kernels[RopeCis], prefill)
+        written = [write(prefill.kernels[RopeCis], prefill) for prefill in attn_metadata.prefills]
         if decode:
             stepping = write(decode.kernels[Append], decode)
-        if prefill:
+        for prefill, (context, _) in zip(attn_metadata.prefills, written, strict=True):
             backend.summarise(context, prefill.tokens)
-            if (result := backend.prefill(context, q, prefill.tokens, out := output[prefill.rows])) is not out:
+        for prefill, (context, q) in zip(attn_metadata.prefills, written, strict=True):
+            out = output[prefill.rows]
+            result = backend.prefill(context, q, prefill.tokens, out)
+            if result is not out:
                 out.copy_(result)
         if decode:
             backend.step(*stepping, decode.tokens, output[decode.rows])
         return output
+
+    def _view(self, kv_cache: Tensor, block_table: Tensor) -> KVView:
+        """Cutting the cache into its parts takes longer than a launch, so that is done once."""
+        if self._viewed is None or self._viewed[0] is not kv_cache:
+            self._viewed = kv_cache, view_of(kv_cache, self.head_size, block_table, self._summary)
+        return replace(self._viewed[1], block_table=block_table)
 
 
 class NosaTuneBackend(AttentionBackend):
@@ -102,6 +123,11 @@ class NosaTuneBackend(AttentionBackend):
         return capability.major >= 8
 
     @classmethod
+    def supports_sliding_window(cls) -> bool:
+        """A layer refuses one that is shorter than the longest sequence."""
+        return True
+
+    @classmethod
     def supports_kv_connector(cls) -> bool:
         return False
 
@@ -111,4 +137,16 @@ class NosaTuneBackend(AttentionBackend):
 
     @classmethod
     def customize_spec(cls, spec: AttentionSpec) -> AttentionSpec:
-        return replace(spec, state_content_bytes=values_per_token(spec.head_size) * spec.dtype.itemsize)
+        return _with_our_pages(spec, None)
+
+
+def make_room_for_summaries(layer: Any) -> None:
+    """A user's rule needs larger pages, and vLLM asks for their size without saying which method it is for."""
+    summary = layer.impl.settings.summary
+    if summary is not None:
+        overrides = {"customize_spec": staticmethod(partial(_with_our_pages, summary=summary))}
+        layer.attn_backend = subclass_attention_backend_with_overrides("Rule", NosaTuneBackend, overrides)
+
+
+def _with_our_pages(spec: AttentionSpec, summary: Tensor | None) -> AttentionSpec:
+    return replace(spec, state_content_bytes=values_per_token(spec.head_size, summary) * spec.dtype.itemsize)

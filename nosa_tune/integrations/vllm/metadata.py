@@ -1,5 +1,6 @@
 """From vLLM's description of a batch to ours, once for all layers. Nothing here waits for the GPU."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any, Generic, TypeVar
@@ -13,9 +14,9 @@ from vllm.v1.attention.backend import AttentionCGSupport, AttentionMetadataBuild
 from nosa_tune.attention.backend import Backend, Context
 from nosa_tune.dispatch.dispatcher import Dispatcher
 from nosa_tune.dispatch.kernels import Kernels
-from nosa_tune.dispatch.schedule import ScheduleConfig, Templates
 from nosa_tune.engine.warming import compiling
 from nosa_tune.integrations.vllm.pages import values_per_token, view_of
+from nosa_tune.integrations.vllm.plans import WithTemplates, key_buckets
 from nosa_tune.integrations.vllm.settings import Settings
 from nosa_tune.kernel_templates.attention.softmax import new_tally
 from nosa_tune.kernel_templates.cache.batch import Batch, Piece
@@ -23,7 +24,6 @@ from nosa_tune.kernel_templates.cache.rope_cis import RopeCis
 from nosa_tune.kernel_templates.cache.view import BLOCK_TOKENS, blocks_for
 from nosa_tune.kernel_templates.decode.append import Append
 from nosa_tune.kernel_templates.decode.step import Step
-from nosa_tune.kernel_templates.workload import Workload
 from nosa_tune.utils.buckets import bucket
 from nosa_tune.utils.gpu import Gpu
 
@@ -46,20 +46,8 @@ class Phase(Generic[Tokens]):
 class Metadata:
     backend: Backend
     decode: Phase[Step] | None
-    prefill: Phase[Batch] | None
+    prefills: list[Phase[Batch]]
     tally: Tensor
-
-
-@dataclass(frozen=True)
-class _WithWrites:
-    """A back end's plans, with the templates that write the cache."""
-
-    backend: Backend
-    name = property(lambda self: self.backend.name)
-    schedule = property(lambda self: self.backend.schedule)
-
-    def templates(self, workload: Workload, offload: bool, schedule: ScheduleConfig | None) -> Templates:
-        return RopeCis if schedule else Append, *self.backend.templates(workload, offload, schedule)
 
 
 class Builder(AttentionMetadataBuilder):
@@ -77,6 +65,7 @@ class Builder(AttentionMetadataBuilder):
         self._dispatcher, self._kernels = Dispatcher.open(Gpu.of(device), self.settings.db), cache(self._plan)
         self._rotation_at, self._tally = self.settings.rope and self.settings.rope.on(device), new_tally(device)
 
+        self._most_entries = self.settings.most_entries
         most = max(scheduler.max_num_seqs, vllm_config.compilation_config.max_cudagraph_capture_size or 0)
         self._table = torch.zeros(most, blocks_for(self.longest), dtype=torch.int32, device=device)
         self._first_entries = torch.arange(most, dtype=torch.int32, device=device) * self._table.shape[1]
@@ -92,8 +81,8 @@ class Builder(AttentionMetadataBuilder):
         counts = np.diff(common.query_start_loc_cpu[: common.num_reqs + 1].numpy())
         steps = min(int(np.append(counts > 1, True).argmax()), common.num_actual_tokens)
         decode = self._decode(common, steps) if steps else None
-        prefill = self._prefill(common, steps, counts) if counts[steps:].any() else None
-        return Metadata(self.settings.backend, decode, prefill, self._tally)
+        prefills = list(self._prefills(common, steps, counts))
+        return Metadata(self.settings.backend, decode, prefills, self._tally)
 
     def _decode(self, common: CommonAttentionMetadata, count: int) -> Phase[Step]:
         """A request that only pads the batch has no tokens. It goes to vLLM's null block, which holds no one's."""
@@ -105,16 +94,37 @@ class Builder(AttentionMetadataBuilder):
         step = Step(positions, self._first_entries[:count], table.shape[1])
         return Phase(slice(count), step, self._table.view(-1), rotation, self._kernels("decode", bucket(count)))
 
-    def _prefill(self, common: CommonAttentionMetadata, first: int, counts: np.ndarray) -> Phase[Batch]:
-        """Its block table has just the blocks in use, since scoring and the tail take memory for each entry."""
-        lengths, pieces, homes = common.seq_lens_cpu_upper_bound.tolist(), list[Piece](), list[Tensor]()
+    def _prefills(self, common: CommonAttentionMetadata, first: int, counts: np.ndarray) -> Iterator[Phase[Batch]]:
+        """The requests from the `first` on, in as few parts as keep each part's block table within its scratch."""
+        if not counts[first:].any():
+            return
+        lengths = common.seq_lens_cpu_upper_bound.tolist()
+        pieces: list[Piece] = []
+        homes: list[Tensor] = []
+        first_row = first
+        entries = 0
         for request in first + np.flatnonzero(counts[first:]):
-            pieces.append(Piece(sum(map(len, homes)), lengths[request] - int(counts[request]), lengths[request]))
-            homes.append(common.block_table_tensor[request, : blocks_for(lengths[request])])
+            blocks = blocks_for(lengths[request])
+            if entries + blocks > self._most_entries:
+                yield self._prefill(first_row, pieces, homes)
+                first_row += sum(piece.tokens for piece in pieces)
+                pieces = []
+                homes = []
+                entries = 0
+            pieces.append(Piece(entries, lengths[request] - int(counts[request]), lengths[request]))
+            homes.append(common.block_table_tensor[request, :blocks])
+            entries += blocks
+        yield self._prefill(first_row, pieces, homes)
+
+    def _prefill(self, first_row: int, pieces: list[Piece], homes: list[Tensor]) -> Phase[Batch]:
         batch = Batch(tuple(pieces), self.device)
-        kernels = self._kernels("prefill", bucket(max(SHORTEST_PLAN, *(piece.stop for piece in pieces))))
+        keys = max(SHORTEST_PLAN, *(piece.stop for piece in pieces))
         return Phase(
-            slice(first, first + batch.tokens), batch, torch.cat(homes), self._rotate(batch.positions), kernels
+            rows=slice(first_row, first_row + batch.tokens),
+            tokens=batch,
+            block_table=torch.cat(homes),
+            rotation=self._rotate(batch.positions),
+            kernels=self._kernels("prefill", bucket(keys)),
         )
 
     def _rotate(self, positions: Tensor) -> Tensor | None:
@@ -126,19 +136,22 @@ class Builder(AttentionMetadataBuilder):
             workload = replace(self.settings.workload, phase="decode", batch=size, keys=bucket(self.longest))
         else:
             workload = replace(self.settings.workload, queries=min(bucket(self.chunk), size), keys=size)
-        return Kernels.on(self._dispatcher.plan(workload, _WithWrites(self.settings.backend), False), self.device)
+        with_writes = WithTemplates(self.settings.backend, prefill=(RopeCis,), decode=(Append,))
+        return Kernels.on(self._dispatcher.plan(workload, with_writes, False), self.device)
 
     def _compile_ahead(self) -> None:
         """vLLM warms up with short prompts, and the first long one would stall the server for each new kernel."""
         sizes, backend = self.settings.workload, self.settings.backend
-        lengths = {bucket(length) for length in range(SHORTEST_PLAN, self.longest + SHORTEST_PLAN, SHORTEST_PLAN // 2)}
-        plans = {str((kernels := self._kernels("prefill", keys)).plan.choices): kernels for keys in sorted(lengths)}
+        summary = self.settings.summary
+        page_shape = sizes.kv_heads, BLOCK_TOKENS, values_per_token(sizes.head_dim, summary)
+        lengths = key_buckets(SHORTEST_PLAN, self.longest)
+        plans = {str((kernels := self._kernels("prefill", keys)).plan.choices): kernels for keys in lengths}
         rehearsals = [(kernels, tokens) for kernels in plans.values() for tokens in backend.rehearsed_tokens(kernels)]
         with compiling(self.device):
             for kernels, (held, count) in rehearsals:
                 batch = Batch((Piece(0, held, held + count),), self.device)
-                pages = self._rotation.new_empty(2, sizes.kv_heads, BLOCK_TOKENS, values_per_token(sizes.head_dim))
-                kv = view_of(pages.to(sizes.dtype), sizes.head_dim, self._table.new_zeros(batch.blocks))
+                pages = self._rotation.new_empty(2, *page_shape, dtype=sizes.dtype)
+                kv = view_of(pages, sizes.head_dim, self._table.new_zeros(batch.blocks), summary)
                 q = kv.k.new_empty(count, sizes.q_heads, sizes.head_dim)
                 context = Context(kernels, kv, 1.0, self._tally)
                 backend.summarise(context, batch)

@@ -18,7 +18,7 @@ from vllm.v1.attention.backend import AttentionType
 from nosa_tune.checkpoint.files import FORECAST_NAMES
 from nosa_tune.integrations.vllm import NAME
 from nosa_tune.integrations.vllm.backend import NosaTuneBackend
-from nosa_tune.integrations.vllm.settings import refusal
+from nosa_tune.integrations.vllm.options import refusal
 from nosa_tune.kernel_templates.cache.rope_cis import HeadWeights
 
 

@@ -1,37 +1,25 @@
-"""What vLLM's config asks of our attention. Whatever that would compute wrongly is refused here, at start-up."""
+"""What vLLM's config asks of the back end with our own pages. What that would compute wrongly is refused here."""
 
 import warnings
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal
+from typing import Any
 
-import msgspec
 import torch
-import vllm
+from torch import Tensor
 from vllm.config import VllmConfig
 
 from nosa_tune.api.options import parse_budget
-from nosa_tune.attention import ADAPTIVE, DENSE, SPARSE
 from nosa_tune.attention.backend import Backend
 from nosa_tune.checkpoint.architecture import Architecture, stated_budget, stated_rule
-from nosa_tune.checkpoint.families import family_of, has_cis
+from nosa_tune.checkpoint.families import has_cis, was_trained_sparse
 from nosa_tune.checkpoint.rope import Rope
 from nosa_tune.errors import InputError
-from nosa_tune.kernel_templates.cache.view import BLOCK_TOKENS
+from nosa_tune.integrations.vllm.options import EXAMPLE, Options, refusal
+from nosa_tune.kernel_templates.cache.view import BLOCK_TOKENS, WINDOWS_PER_BLOCK, blocks_for
+from nosa_tune.kernel_templates.selection.budget import Budget
 from nosa_tune.kernel_templates.workload import Workload
-from nosa_tune.utils.arguments import checked
 
-VERSION = "0.36."
-KEY = "nosa_tune"  # in --additional-config
-BACKENDS = {backend.name: backend for backend in (DENSE, SPARSE, ADAPTIVE)}
-EXAMPLE = """--additional-config '{"nosa_tune": {"method": "adaptive"}}'"""
-
-
-class Asked(msgspec.Struct, forbid_unknown_fields=True):
-    method: Literal["dense", "sparse", "adaptive"] | None = None
-    budget: str | None = None
-    threshold: float | None = None
-    db: str | None = None
-    rope_theta: Annotated[float, msgspec.Meta(gt=1)] | None = None
+TABLE_SCRATCH_BYTES = 512 << 20  # for what a prefill gathers and counts for each entry of its block table
 
 
 @dataclass(frozen=True)
@@ -40,31 +28,61 @@ class Settings:
     workload: Workload  # for this rank's heads, and for one token
     rope: Rope | None  # NOSA's, which our kernels apply as they write the cache
     db: str | None
+    longest: int  # sequence
 
     @classmethod
     def of(cls, config: VllmConfig) -> "Settings":
+        options = Options.of(config)
         _refuse_unsupported(config)
-        model, parallel, extra = config.model_config, config.parallel_config, config.additional_config
-        given = extra.get(KEY, {}) if isinstance(extra, dict) else {}
-        if not isinstance(given, dict):
-            raise InputError(f"nosa-tune's options must be an object, as in {EXAMPLE}")
-        asked, described = checked(Asked, given), model.hf_config.to_dict()
-        family, nosa, sparse_config = family_of(described), has_cis(described), described.get("sparse_config")
-        method = asked.method or (None if asked.threshold is None else "adaptive")
-        if not (method or asked.budget or nosa or family.budget or sparse_config is not None):
-            raise InputError(f"{family.name} was trained dense, so choose a method, as in {EXAMPLE}")
-        stated = stated_budget(described, [sparse_config], has_cis=nosa)
-        budget = parse_budget(asked.budget) or stated
+        model = config.model_config
+        described = model.hf_text_config.to_dict()
+        is_nosa = has_cis(described)
+        if options.rope_theta is not None and not is_nosa:
+            raise refusal("rope_theta for a model whose RoPE is vLLM's own; use --hf-overrides")
+
+        if was_trained_sparse(described):
+            sparse_configs = [described.get("sparse_config")]
+            own_budget = stated_budget(described, sparse_configs, has_cis=is_nosa)
+            own_rule = stated_rule(described, sparse_configs, has_cis=is_nosa)
+        elif options.method is None and options.threshold is None and options.budget is None:
+            raise InputError(f"this model was trained dense, so choose a method, as in {EXAMPLE}")
+        else:
+            own_budget = Budget.RELEASE
+            own_rule = {}
+        budget = parse_budget(options.budget) or own_budget
+        mlp = described.get("intermediate_size")
         workload = Workload(
-            hidden=described["hidden_size"], mlp=described["intermediate_size"],
-            q_heads=model.get_num_attention_heads(parallel), kv_heads=model.get_num_kv_heads(parallel),
-            head_dim=model.get_head_size(), dtype=model.dtype, budget=budget if nosa else budget.by_query_only(),
-            batch=1, queries=1, keys=1, **stated_rule(described, [sparse_config], has_cis=nosa),
-        )  # fmt: skip
-        if asked.rope_theta is not None and not nosa:
-            raise refusal(f"rope_theta for {family.name}, whose RoPE is vLLM's own; use --hf-overrides")
-        rope = _nosas_rope(config, described, asked.rope_theta) if nosa else None
-        return cls(BACKENDS[method or "sparse"].with_threshold(asked.threshold), workload, rope, asked.db)
+            hidden=model.get_hidden_size(),
+            mlp=mlp if isinstance(mlp, int) else 0,
+            q_heads=model.get_num_attention_heads(config.parallel_config),
+            kv_heads=model.get_num_kv_heads(config.parallel_config),
+            head_dim=model.get_head_size(),
+            dtype=model.dtype,
+            budget=budget if is_nosa else budget.by_query_only(),
+            batch=1,
+            queries=1,
+            keys=1,
+            **own_rule,
+        )
+        rope = _nosas_rope(config, described, options.rope_theta) if is_nosa else None
+        return cls(options.backend, workload, rope, options.db, model.max_model_len)
+
+    @property
+    def summary(self) -> Tensor | None:
+        """Like what a user's rule keeps of each page."""
+        return self.backend.summary(self.workload.head_dim, self.workload.dtype)
+
+    @property
+    def bytes_per_entry(self) -> int:
+        """Of a prefill's block table: its windows and any summaries are gathered, and copies are made of those."""
+        windows = WINDOWS_PER_BLOCK * self.workload.head_dim * self.workload.dtype.itemsize
+        summary = 0 if self.summary is None else self.summary.nbytes
+        return self.workload.kv_heads * (4 * windows + 2 * summary)
+
+    @property
+    def most_entries(self) -> int:
+        """In the block table of one prefill. Requests that share a document each have entries for all of it."""
+        return max(TABLE_SCRATCH_BYTES // self.bytes_per_entry, blocks_for(self.longest))
 
 
 def _nosas_rope(config: VllmConfig, described: dict[str, Any], rope_theta: float | None) -> Rope:
@@ -85,19 +103,14 @@ def _nosas_rope(config: VllmConfig, described: dict[str, Any], rope_theta: float
     return shape.rope
 
 
-def refusal(feature: str) -> InputError:
-    return InputError(f"nosa-tune's attention in vLLM does not support {feature}")
-
-
 def _refuse_unsupported(config: VllmConfig) -> None:
-    if not vllm.__version__.startswith(VERSION):
-        raise refusal(f"vLLM {vllm.__version__}, only {VERSION}x")
     parallel, cache = config.parallel_config, config.cache_config
     ranks, kv_heads = parallel.tensor_parallel_size, config.model_config.get_total_num_kv_heads()
+    longest = config.model_config.max_model_len
     faults = {
         "speculative decoding": config.speculative_config is not None,
         f"a quantised cache ({cache.cache_dtype})": cache.cache_dtype not in ("auto", "float16", "bfloat16"),
-        "a sliding window": cache.sliding_window is not None,
+        "a sliding window": (cache.sliding_window or longest) < longest,
         "a KV connector": config.kv_transfer_config is not None,
         "context parallelism": max(parallel.decode_context_parallel_size, parallel.prefill_context_parallel_size) > 1,
         f"{ranks} ranks for {kv_heads} KV heads, since a rank needs whole groups of heads": kv_heads % ranks,

@@ -1,0 +1,257 @@
+"""Dense and listed attention for heads of 256 channels on Hopper, in Gluon: one warp loads, two warpgroups compute.
+
+An accumulator this wide takes half of a thread's registers, so the queries stay in shared memory. That leaves room for
+five buffers of 64 tokens, too few to hold keys and values in pairs. So they go through the ring one after the other.
+
+Each page has twice the products that it has with 128 channels, and the same softmax. One warpgroup's products hide the
+other's softmax, even with a running maximum. So this kernel is right for any logits, and no tile is ever redone.
+"""
+
+from typing import NamedTuple
+
+from torch import Tensor
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia import hopper
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
+
+from nosa_tune.kernel_templates.attention.hopper_work import ROWS
+from nosa_tune.kernel_templates.cache.address import BLOCK
+from nosa_tune.kernel_templates.cache.batch import Batch, load_query_block
+from nosa_tune.kernel_templates.cache.view import KVView
+from nosa_tune.kernel_templates.hopper import (
+    load_part,
+    load_tile,
+    mma_layout,
+    new_barriers,
+    operand_layout,
+    page_layout,
+    page_tiles,
+    retire,
+    row_layout,
+    start_products,
+    thread_sums,
+    tile_rows,
+    tiles,
+)
+from nosa_tune.kernel_templates.tiles import Tile
+from nosa_tune.utils.fingerprint import settle_cache_keys
+
+
+class Buffers(NamedTuple):
+    """Step 2n of the ring holds the nth page's keys, and step 2n + 1 its values. The tile's own page is the first."""
+
+    queries: gl.shared_memory_descriptor  # [2, 64, 256]: each warpgroup's, and at the end its output
+    queries_filled: gl.shared_memory_descriptor
+    ring: gl.shared_memory_descriptor  # [stages, 64, 256]
+    filled: gl.shared_memory_descriptor
+    freed: gl.shared_memory_descriptor
+
+
+@gluon.jit
+def _put(buffers: Buffers, step: gl.tensor, part: tma.tensor_descriptor, home: gl.tensor, head: gl.tensor) -> None:
+    """Starts loading a page's keys or values, once both warpgroups are done with the buffer."""
+    STAGES: gl.constexpr = buffers.ring.shape[0]
+    stage = step % STAGES
+    mbarrier.wait(buffers.freed.index(stage), (step // STAGES & 1) ^ 1)
+    mbarrier.expect(buffers.filled.index(stage), part.block_type.nbytes)
+    load_part(part, home, head, buffers.filled.index(stage), buffers.ring.index(stage))
+
+
+@gluon.jit
+def _take(buffers: Buffers, step: gl.tensor) -> gl.shared_memory_descriptor:
+    STAGES: gl.constexpr = buffers.ring.shape[0]
+    mbarrier.wait(buffers.filled.index(step % STAGES), step // STAGES & 1)
+    return buffers.ring.index(step % STAGES)
+
+
+@gluon.jit
+def _free(buffers: Buffers, step: gl.tensor) -> None:
+    STAGES: gl.constexpr = buffers.ring.shape[0]
+    mbarrier.arrive(buffers.freed.index(step % STAGES))
+
+
+@gluon.jit
+def _load(
+    buffers: Buffers,
+    sources: gl.tuple,
+    homes: gl.tensor,
+    listed: gl.tensor,
+    head: gl.tensor,
+    tokens: gl.tuple,
+    earlier: gl.tensor,
+    GROUP: gl.constexpr,
+    LISTED: gl.constexpr,
+) -> None:
+    """The loading warp: the tile's queries, its own page, and then its `earlier` pages."""
+    q, k, v = sources
+    first_row, position, _count, skipped = tokens
+    for half in gl.static_range(2):
+        corner = [first_row + skipped + half * q.block_shape[0], head * GROUP, 0]
+        filled = buffers.queries_filled.index(half)
+        mbarrier.expect(filled, q.block_type.nbytes)
+        load_tile(q, corner, filled, buffers.queries.index(half).reshape(q.block_shape))
+
+    home = gl.load(homes + position // BLOCK)
+    for page in range(earlier + 1):
+        next_block = gl.load(listed + page, page < earlier, 0) if LISTED else page
+        next_home = gl.load(homes + next_block)  # asked for early, so that no page waits for it
+        _put(buffers, 2 * page, k, home, head)
+        _put(buffers, 2 * page + 1, v, home, head)
+        home = next_home
+
+
+@gluon.jit
+def _products(buffers: Buffers, queries: gl.shared_memory_descriptor, page: gl.tensor) -> gl.tensor:
+    pending = start_products(queries, _take(buffers, 2 * page))
+    products = hopper.warpgroup_mma_wait(0, [pending])
+    _free(buffers, 2 * page)
+    return products
+
+
+@gluon.jit
+def _absorb(state: gl.tuple, buffers: Buffers, logits: gl.tensor, page: gl.tensor) -> gl.tuple:
+    """`state` is each row's largest logit, its threads' sums of weights, and its weighted values."""
+    top, total, acc = state
+    DIM: gl.constexpr = acc.shape[1]
+    new_top = gl.maximum(top, gl.max(logits, 1))
+    decay = gl.exp2(top - new_top)
+    weights = gl.exp2(logits - new_top[:, None])
+    sums = thread_sums(weights)
+    total = total * gl.convert_layout(decay, gl.SliceLayout(1, sums.type.layout))[:, None] + sums
+    acc *= gl.convert_layout(decay, gl.SliceLayout(1, mma_layout(DIM)))[:, None]
+
+    operand = gl.convert_layout(weights.to(buffers.ring.dtype), operand_layout(DIM, 16))
+    pending = hopper.warpgroup_mma(operand, _take(buffers, 2 * page + 1), acc, is_async=True)
+    acc, operand = hopper.warpgroup_mma_wait(0, [pending, operand])
+    _free(buffers, 2 * page + 1)
+    return new_top, total, acc
+
+
+@gluon.jit
+def _clear_unwritten(values: gl.shared_memory_descriptor, written: gl.tensor) -> None:
+    """Slots that no token has reached may hold NaN, which a weight of 0 would not cancel."""
+    LAYOUT: gl.constexpr = row_layout(values.shape[1])
+    is_written = gl.arange(0, BLOCK, gl.SliceLayout(1, LAYOUT))[:, None] < written
+    values.store(gl.where(is_written, values.load(LAYOUT), 0.0))
+    hopper.fence_async_shared()
+
+
+@gluon.jit
+def _compute(
+    common: gl.tuple, HALF: gl.constexpr, KV_HEADS: gl.constexpr, GROUP: gl.constexpr, HEADS: gl.constexpr
+) -> None:
+    """One computing warpgroup, with its half of the tile."""
+    buffers, out, scale, head, tokens, earlier = common
+    first_row, position, count, skipped = tokens
+    DIM: gl.constexpr = buffers.ring.shape[2]
+    LOGITS: gl.constexpr = mma_layout(BLOCK)
+    own_tokens = (first_row, position, count, skipped + HALF * ROWS // HEADS)
+    own_page = gl.to_tensor(0)
+
+    written = (position + count) % BLOCK
+    if written != 0:
+        _clear_unwritten(_take(buffers, own_page + 1), written)
+    mbarrier.wait(buffers.queries_filled.index(HALF), 0)
+    queries = buffers.queries.index(HALF)
+
+    _rows, positions, _real = tile_rows(head, own_tokens, ROWS, KV_HEADS, GROUP, HEADS, LOGITS)
+    is_seen = gl.arange(0, BLOCK, gl.SliceLayout(0, LOGITS))[None, :] <= (positions % BLOCK)[:, None]
+    logits = gl.where(is_seen, _products(buffers, queries, own_page) * scale, -float("inf"))
+    top = gl.full([ROWS], -float("inf"), gl.float32, gl.SliceLayout(1, LOGITS))
+    total = thread_sums(gl.zeros([ROWS, BLOCK], gl.float32, LOGITS))
+    acc = gl.zeros([ROWS, DIM], gl.float32, mma_layout(DIM))
+    top, total, acc = _absorb((top, total, acc), buffers, logits, own_page)
+    for page in range(1, earlier + 1):
+        top, total, acc = _absorb((top, total, acc), buffers, _products(buffers, queries, page) * scale, page)
+
+    # The output passes through shared memory, so that each thread stores sixteen bytes at a time.
+    normaliser = gl.convert_layout(1.0 / gl.sum(total, 1), gl.SliceLayout(1, mma_layout(DIM)))
+    queries.store((acc * normaliser[:, None]).to(queries.dtype))
+    rows, _positions, real = tile_rows(head, own_tokens, ROWS, KV_HEADS, GROUP, HEADS, row_layout(DIM))
+    channel = gl.arange(0, DIM, gl.SliceLayout(0, row_layout(DIM)))
+    gl.store(out + rows.to(gl.int64)[:, None] * DIM + channel[None, :], queries.load(row_layout(DIM)), real[:, None])
+
+
+@gluon.jit(do_not_specialize=["width"])
+def _attend_wide(
+    q: tma.tensor_descriptor,
+    k: tma.tensor_descriptor,
+    v: tma.tensor_descriptor,
+    block_table: gl.tensor,
+    lists: gl.tensor,
+    out: gl.tensor,
+    table: gl.tensor,
+    scale: float,
+    width: int,
+    KV_HEADS: gl.constexpr,
+    GROUP: gl.constexpr,
+    HEADS: gl.constexpr,
+    LISTED: gl.constexpr,
+    STAGES: gl.constexpr,
+) -> None:
+    """One program: a tile of 128 rows of one KV head, against its own block and all or the LISTED earlier ones."""
+    DIM: gl.constexpr = k.block_shape[3]
+    TOKENS: gl.constexpr = 2 * ROWS // HEADS
+    head = gl.program_id(0)
+    tile = gl.num_programs(1) - 1 - gl.program_id(1)  # late tiles have the most work, so they start first
+    query_block = tile // (BLOCK // TOKENS)
+    skipped = tile % (BLOCK // TOKENS) * TOKENS
+    first_row, position, count, first_entry = load_query_block(table, query_block)
+    if skipped >= count:
+        return
+    tokens = (first_row, position, count, skipped)
+    counted_list = lists + (query_block * KV_HEADS + head) * width
+    earlier = gl.load(counted_list) if LISTED else position // BLOCK
+
+    queries_filled = new_barriers(2, 1)
+    filled = new_barriers(STAGES, 1)
+    freed = new_barriers(STAGES, 2)
+    queries = gl.allocate_shared_memory(v.dtype, [2, ROWS, DIM], page_layout())
+    ring = gl.allocate_shared_memory(v.dtype, [STAGES, BLOCK, DIM], page_layout())
+    buffers = Buffers(queries, queries_filled, ring, filled, freed)
+
+    common = (buffers, out, scale, head, tokens, earlier)
+    homes = block_table + first_entry
+    gl.warp_specialize(
+        [
+            (_compute, (common, 0, KV_HEADS, GROUP, HEADS)),
+            (_compute, (common, 1, KV_HEADS, GROUP, HEADS)),
+            (_load, (buffers, (q, k, v), homes, counted_list + 1, head, tokens, earlier, GROUP, LISTED)),
+        ],
+        worker_num_warps=[4, 1],
+        worker_num_regs=[232, 40],
+    )
+    retire(queries_filled)
+    retire(filled)
+    retire(freed)
+
+
+def attend_wide(
+    stages: int, q: Tensor, kv: KVView, batch: Batch, scale: float, out: Tensor, kept: Tensor | None
+) -> None:
+    """Writes `out`. `kept` is `Keep`'s result, or None for every block."""
+    group = q.shape[1] // kv.heads
+    tile = Tile.of(2 * ROWS.value, group)
+    k, v = page_tiles(kv)
+    _attend_wide[kv.heads, len(batch.table) * tile.per_block](
+        q=tiles(q, [tile.tokens // 2, tile.heads, kv.head_dim]),
+        k=k,
+        v=v,
+        block_table=kv.block_table,
+        lists=batch.table if kept is None else kept,  # unread, but it needs a tensor of its type
+        out=out,
+        table=batch.table,
+        scale=scale,
+        width=0 if kept is None else kept.shape[2],
+        KV_HEADS=kv.heads,
+        GROUP=group,
+        HEADS=tile.heads,
+        LISTED=kept is not None,
+        STAGES=stages,
+        num_warps=4,
+        enable_fp_fusion=True,
+    )
+
+
+settle_cache_keys(__name__)
