@@ -22,7 +22,7 @@ K = 1024
 STEPS = 128
 SHORT_QUESTIONS = 256
 DOCUMENT_TOKENS = 60 * K
-REREAD_TOKENS = 1536  # before each question, so that it comes at the end of a chunk that is long enough to be ours
+REREAD_TOKENS = 2048  # before each question, so that it comes at the end of a chunk that is long enough to be ours
 PREEMPTIONS = 2  # for each document
 Figures = Iterator[tuple[str, str]]
 
@@ -50,8 +50,8 @@ class Client:
         self.complete(prompts, tokens, salt or new_salt())
         return time.perf_counter() - started
 
-    def passages(self, count: int, length: int) -> list[list[int]]:
-        return [self.text[start : start + length] for start in range(0, count * 500, 500)]
+    def passages(self, count: int, length: int, first: int = 0) -> list[list[int]]:
+        return [self.text[start : start + length] for start in range(first, first + count * 500, 500)]
 
     def preempt_all(self) -> None:
         self._api.post(f"{self._url}/reset_prefix_cache?reset_running_requests=true", cast_to=object)
@@ -70,6 +70,17 @@ def first_tokens(client: Client) -> Figures:
     for length, times in {2: 21, 12: 3, 16: 3, 32: 3, 62: 3}.items():
         prompts = client.passages(1, length * K)
         yield f"first token, {length}K", f"{median(partial(client.seconds, prompts), times):.4f} s"
+
+
+def continuations(client: Client) -> Figures:
+    """New tokens after a cached prefix, on both sides of the least chunk that is ours."""
+    [document] = client.passages(1, DOCUMENT_TOKENS)
+    salt = new_salt()
+    client.seconds([document], 1, salt)
+    for cached, new in (12, 3), (12, 8), (32, 2), (32, 4), (56, 1), (56, 2):
+        prompts = [document[: cached * K] + passage for passage in client.passages(3, new * K, first=100 * new)]
+        seconds = min(client.seconds([prompt], 1, salt) for prompt in prompts)
+        yield f"first token, {new}K after {cached}K", f"{seconds:.4f} s"
 
 
 def decode(client: Client) -> Figures:
@@ -123,7 +134,7 @@ def answers(client: Client, vocabulary: Vocabulary, case: str) -> Figures:
 
 
 def main() -> None:
-    speeds = {"first": first_tokens, "decode": decode, "short": short_questions}
+    speeds = {"first": first_tokens, "continued": continuations, "decode": decode, "short": short_questions}
     cases = [*speeds, "cached", "reread", "preempted"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("url", help="Such as http://localhost:8000.")

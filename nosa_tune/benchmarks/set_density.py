@@ -96,7 +96,7 @@ def llama() -> None:
 def wide(q_heads: int, kv_heads: int) -> None:
     from vllm.vllm_flash_attn import flash_attn_varlen_func
 
-    from nosa_tune.integrations.vllm.front.install import LIMITS
+    from nosa_tune.integrations.vllm.front.install import limits_for
     from nosa_tune.integrations.vllm.front.reader import Reader, Request
 
     device = torch.device("cuda")
@@ -112,7 +112,7 @@ def wide(q_heads: int, kv_heads: int) -> None:
         q_heads=q_heads, kv_heads=kv_heads, head_dim=WIDE_HEAD, dtype=q.dtype, budget=Budget.RELEASE,
         batch=1, queries=1, keys=1,
     )  # fmt: skip
-    limits = LIMITS._replace(most_keys=TOKENS)
+    limits = limits_for(heads, TOKENS)
     reader = Reader(ADAPTIVE.with_threshold(1), heads, limits, CHUNK, Dispatcher.open(Gpu.of(device)), device)
     reader.compile_ahead(q.dtype)
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig, LlamaForCausalLM
 
-from nosa_tune import Budget, load
+from nosa_tune import Budget, NosaTuneError, load
 from nosa_tune.search.core.checking import relative_error
 from tests.support import peers
 from tests.support.models import prompt
@@ -117,3 +117,20 @@ def test_a_config_edited_by_hand_means_what_it_does_to_transformers(tmp_path, ch
         want = AutoModelForCausalLM.from_pretrained(tmp_path)(ids).logits
     got = load(tmp_path, method="dense", device="cpu").prefill(ids, logits_to_keep=0).logits
     assert relative_error(got, want) < 1e-4
+
+
+def test_heads_of_256_channels_run_densely_and_adaptively_and_are_refused_otherwise(tmp_path):
+    sizes = {"hidden_size": 128, "intermediate_size": 136, "num_attention_heads": 2, "num_key_value_heads": 1}
+    torch.manual_seed(0)
+    theirs = LlamaForCausalLM(LlamaConfig(**sizes, head_dim=256, num_hidden_layers=2, vocab_size=512))
+    theirs.save_pretrained(tmp_path)
+    ids = torch.tensor([prompt(150)])
+    with torch.no_grad():
+        want = theirs(ids).logits
+    for method in ("dense", "adaptive"):
+        got = load(tmp_path, method=method, device="cpu").prefill(ids, logits_to_keep=0).logits
+        assert relative_error(got, want) < 1e-4
+    with pytest.raises(NosaTuneError, match="256 channels run with dense and adaptive, but not with sparse"):
+        load(tmp_path, method="sparse", device="cpu").prefill(ids)
+    with pytest.raises(NosaTuneError, match="8-bit attention does not take"):
+        load(tmp_path, attention_bits=8, device="cpu")

@@ -115,3 +115,11 @@ def test_winners_of_the_last_releases_adaptive_kernels_are_kept_and_not_run(db):
     shape, budget = Source("llama-8b").describe(None, open_weights=False)
     plan = Dispatcher.open(H100).plan(shape.workload(torch.bfloat16, budget, 1, 32768), METHODS["adaptive"], False)
     assert not plan.stale
+
+
+@pytest.mark.parametrize("length", [32768, 131072])
+def test_heads_of_256_channels_have_exact_plans_for_vllms_chunks(length):
+    shape, budget = Source("wide-heads").describe(None, open_weights=False)
+    chunk = shape.workload(torch.bfloat16, budget, 1, 8192, length - 8192)
+    plan = Dispatcher.open(H100).plan(chunk, METHODS["adaptive"], False)
+    assert (plan.source, plan.choices["listed_core"].config.kernel) == ("shipped", "gluon")

@@ -9,9 +9,12 @@ from functools import cache
 from types import SimpleNamespace
 from unittest import mock
 
+import numpy as np
 import torch
+import transformers
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 from vllm import SamplingParams
-from vllm.config import set_current_vllm_config
+from vllm.config import VllmConfig, set_current_vllm_config
 from vllm.distributed import init_distributed_environment, initialize_model_parallel
 from vllm.model_executor.model_loader.utils import initialize_model
 from vllm.model_executor.models import registry
@@ -20,15 +23,21 @@ from vllm.utils.torch_utils import set_default_torch_dtype
 from vllm.v1.attention.backend import CommonAttentionMetadata
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
-from nosa_tune.attention import adaptive
+from nosa_tune.attention import ADAPTIVE, adaptive
+from nosa_tune.dispatch.dispatcher import Dispatcher
 from nosa_tune.errors import InputError
 from nosa_tune.integrations.vllm.front import install
 from nosa_tune.integrations.vllm.front.division import Limits
+from nosa_tune.integrations.vllm.front.reader import Reader, Request
 from nosa_tune.integrations.vllm.loaded import adapt_layers
+from nosa_tune.kernel_templates.cache.batch import Batch, Piece
+from nosa_tune.kernel_templates.cache.repage import ForeignCache
 from nosa_tune.kernel_templates.selection.threshold import Floor
 from nosa_tune.search.core.checking import relative_error
-from tests.integrations.in_vllm import CPU, configured
+from tests.integrations.in_vllm import CPU, Peak, configured, launching_nothing_on_an_h100
 from tests.support import oracle
+from tests.support.kernels import workload
+from tests.support.records import H100
 
 registry._run_in_subprocess = lambda task: task()  # it only saves time
 PAGES = 200
@@ -41,8 +50,9 @@ def as_on_a_gpu(selected_backend, attn_selector_config, num_heads=None):
 
 @cache
 def start_one_rank():
-    init_distributed_environment(1, 0, f"file://{tempfile.mkdtemp()}/ranks", 0, "gloo")
-    initialize_model_parallel(1)
+    with set_current_vllm_config(VllmConfig()):  # with no model, it makes the groups for experts too
+        init_distributed_environment(1, 0, f"file://{tempfile.mkdtemp()}/ranks", 0, "gloo")
+        initialize_model_parallel(1)
 
 
 class Runner:
@@ -89,7 +99,7 @@ class Server:
         config = configured(folder, {"threshold": threshold}, kv_cache_dtype=cache_dtype, block_size=page_tokens)
         build(config, "cpu")
         self.runner = Runner()
-        with mock.patch.object(install, "LIMITS", SMALL_LIMITS):
+        with mock.patch.object(install, "limits_for", return_value=SMALL_LIMITS):
             adapt_layers(config, CPU, self.runner)
         name, self.layer = next(iter(config.compilation_config.static_forward_context.items()))
         spec = self.layer.get_kv_cache_config(config).spec
@@ -188,3 +198,37 @@ def which_are_ours(folder, cases):
     requests = [(text, torch.arange(50), 0, 3), (text, torch.arange(50, 100), 256, 400)]
     with mock.patch.object(server.layer.impl, "forward"):
         return [server.run(requests, **case)[1] for case in cases]
+
+
+def admitted(q_heads, chunks):
+    """For each chunk's queries and keys."""
+    limits = install.limits_for(workload(q_heads=q_heads, head_dim=128), longest=131072)
+    return limits.admit(*np.array(chunks).T).tolist()
+
+
+def sweep(folder, changes):
+    """The outcome for each causal model that both libraries have, with transformers' default config."""
+    supported = registry.ModelRegistry.get_supported_archs()
+    outcomes = {}
+    for kind, name in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.items():
+        if name in supported:
+            config = transformers.AutoConfig.for_model(kind)
+            config.update({"architectures": [name]} | changes.get(kind, {}))
+            config.save_pretrained(folder / kind)
+            outcomes[kind] = outcome(folder / kind, {})
+    return outcomes
+
+
+def reserved_and_taken(head_dim, kv_heads):
+    """The scratch for the longest chunk, with the copy of q that an FP8 cache or a fused projection needs."""
+    heads = workload(q_heads=32, kv_heads=kv_heads, head_dim=head_dim, dtype=torch.bfloat16)
+    meta = torch.device("meta")
+    q = torch.empty(8192, 64, head_dim, dtype=heads.dtype, device=meta)[:, :32]
+    cache = ForeignCache(q.new_empty(8192, kv_heads, 16, 2 * head_dim))
+    request = Request(Batch((Piece(0, 131072 - 8192, 131072),), meta), q.new_empty(8192, dtype=torch.int32))
+    out = q.new_empty(q.shape)
+    with launching_nothing_on_an_h100():
+        reader = Reader(ADAPTIVE, heads, install.limits_for(heads, 131072), 8192, Dispatcher.open(H100), meta)
+        with Peak() as taken:
+            reader.attend(q, cache, request, 1.0, out)
+    return reader.scratch_bytes(), taken.bytes

@@ -6,11 +6,16 @@ All of it is vLLM's own code but for the scheduler, whose batches the tests make
 import os
 import pickle
 import warnings
+import weakref
+from contextlib import contextmanager
 from itertools import pairwise
+from types import SimpleNamespace
 from unittest import mock
 
 import torch
 from safetensors.torch import load_file
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 from vllm.config import set_current_vllm_config
 from vllm.distributed import init_distributed_environment, initialize_model_parallel
 from vllm.engine.arg_utils import EngineArgs
@@ -20,15 +25,18 @@ from vllm.utils.torch_utils import set_default_torch_dtype
 from vllm.v1.attention.backend import CommonAttentionMetadata
 from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheTensor, create_kv_cache_views
 
+from examples.quest import Quest
 from nosa_tune.attention import adaptive
 from nosa_tune.errors import InputError
 from nosa_tune.integrations.vllm import register
-from nosa_tune.integrations.vllm.backend import NosaTuneBackend
+from nosa_tune.integrations.vllm.backend import NosaTuneBackend, make_room_for_summaries
+from nosa_tune.integrations.vllm.pages import values_per_token
 from nosa_tune.integrations.vllm.settings import Settings
 from nosa_tune.kernel_templates.selection.threshold import Floor
 from nosa_tune.search.core.checking import relative_error
 from nosa_tune.search.core.compiler.compiling import compile_only
 from nosa_tune.utils.gpu import Gpu
+from nosa_tune.utils.launches import intercepting
 from tests.support import interpreter, oracle
 from tests.support.kernels import SMALL, random_inputs
 from tests.support.records import H100
@@ -55,9 +63,9 @@ def settings(folder, asked, options):
 class Server:
     """A cache full of NaN, and the builder."""
 
-    def __init__(self, config, kv_heads, layers=1, layout=0):
+    def __init__(self, config, kv_heads, layers=1, layout=0, back_end=NosaTuneBackend):
         plain = AttentionSpec(block_size=64, num_kv_heads=kv_heads, head_size=64, dtype=torch.float16)
-        spec, layout = NosaTuneBackend.customize_spec(plain), NosaTuneBackend.supported_kv_cache_layouts()[layout]
+        spec, layout = back_end.customize_spec(plain), NosaTuneBackend.supported_kv_cache_layouts()[layout]
         page = spec.page_size_bytes
         strides = (HOMES * page, page) if layout.is_layer_compact else (page, layers * page)
         tensor = KVCacheTensor(layers * HOMES * page, [""] * layers, *strides)
@@ -79,14 +87,25 @@ class Server:
         return self.builder.build(0, common)
 
 
+def quests_scores(q, k):
+    """[kv_heads, queries, blocks]"""
+    blocks = torch.nn.functional.pad(k, (0, 0, 0, 0, 0, -len(k) % 64)).unflatten(0, (-1, 64)).permute(2, 0, 1, 3)
+    summaries = Quest().summarise(blocks.flatten(0, 1)).unflatten(0, blocks.shape[:2])
+    return Quest().score(q.unflatten(1, (2, -1)).transpose(0, 1), summaries)
+
+
 def errors_against_the_oracle(folder, method, layout):
-    """Of each request's output in each batch."""
+    """Of each request's output in each batch. In the second layout, a prefill's table holds just one request."""
     adapts = method == "adaptive"
     adaptive.FLOOR = Floor(local=1, weightiest=1)
     config = configured(folder, {"method": method, "budget": str(SMALL)} | ({"threshold": 1} if adapts else {}))
-    server, budget = Server(config, 2, layers=2, layout=layout), SMALL.by_query_only()
+    budget = SMALL.by_query_only()
     with set_current_vllm_config(config):
         layer = NosaTuneBackend.get_impl_cls()(8, 64, 64**-0.5, 2)
+    attention = SimpleNamespace(impl=layer, attn_backend=NosaTuneBackend)
+    make_room_for_summaries(attention)
+    with mock.patch.object(Settings, "most_entries", 9 if layout else 100):
+        server = Server(config, 2, layers=2, layout=layout, back_end=attention.attn_backend)
     texts = {name: random_inputs(530, dtype=torch.float16, seed=ord(name))[:3] for name in "abc"}
     for ours, theirs in zip(texts["b"], texts["a"], strict=True):
         ours[:448] = theirs[:448]
@@ -112,7 +131,8 @@ def errors_against_the_oracle(folder, method, layout):
         assert out.isfinite().all()
         for (name, start, stop), got in zip(real, out.split([*(b - a for _, a, b in real), padding]), strict=False):
             (q, k, v), rows = (x[:stop].float() for x in texts[name]), torch.arange(start, stop)
-            picked = oracle.select(oracle.query_scores(q[rows], k, rows), 0 * k[..., 0], rows, budget)
+            scores = quests_scores(q[rows], k) if ":" in method else oracle.query_scores(q[rows], k, rows)
+            picked = oracle.select(scores, 0 * k[..., 0], rows, budget)
             picked = oracle.keep(q[rows], k, rows, 1, *adaptive.FLOOR) if adapts else picked
             want = oracle.attend(q[rows], k, v, 0 * k[..., 0], picked | (method == "dense"), rows)
             errors.append(relative_error(got, want))
@@ -185,3 +205,55 @@ def built_as_other_loaders_do(folder, cases):
             attention.register_parameter("A", torch.nn.Parameter(torch.tensor([2.0, 3.0])))
             outcomes.append(attention.attn.impl.head_weights().gain.tolist())
     return outcomes
+
+
+class Peak(TorchDispatchMode):
+    """The most bytes that the tensors made inside it hold at a time."""
+
+    def __init__(self):
+        super().__init__()
+        self.live = {}
+        self.bytes = 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        given = {id(x.untyped_storage()) for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)}
+        result = function(*args, **kwargs or {})
+        for storage in (x.untyped_storage() for x in tree_leaves(result) if isinstance(x, torch.Tensor)):
+            if id(storage) not in given and id(storage) not in self.live:
+                self.live[id(storage)] = storage.nbytes()
+                weakref.finalize(storage, self.live.pop, id(storage))
+        self.bytes = max(self.bytes, sum(self.live.values()))
+        return result
+
+
+@contextmanager
+def launching_nothing_on_an_h100():
+    with (
+        mock.patch.object(Gpu, "of", return_value=H100),
+        mock.patch("nosa_tune.dispatch.kernels.launches_kernels"),
+        intercepting(lambda *arguments, **options: None),
+    ):
+        yield
+
+
+def reserved_and_taken(folder, method, requests):
+    """The scratch of one layer, for a batch of 8,192 tokens that all follow one cached document of 128,000."""
+    config = configured(folder, {"method": method}, dtype="bfloat16", max_model_len=140000, max_num_seqs=requests)
+    kv_heads = config.model_config.get_total_num_kv_heads()
+    cache = torch.empty(4000, kv_heads, 64, values_per_token(128), dtype=torch.bfloat16, device="meta")
+    q, k, v, out = (cache.new_empty(8192, heads, 128) for heads in (32, kv_heads, kv_heads, 32))
+    edges = torch.arange(0, 8193, 8192 // requests, dtype=torch.int32)
+    lengths = 128000 + edges.diff()
+    table = torch.empty(requests, 2200, dtype=torch.int32, device="meta")
+    common = CommonAttentionMetadata(
+        edges, edges, lengths, requests, 8192, 8192 // requests, int(lengths[0]), table,
+        slot_mapping=None, seq_lens_cpu_upper_bound=lengths,
+    )  # fmt: skip
+    with set_current_vllm_config(config), launching_nothing_on_an_h100():
+        layer = NosaTuneBackend.get_impl_cls()(32, 128, 128**-0.5, kv_heads)
+        described = NosaTuneBackend.get_builder_cls()(None, [], config, cache.device).build(0, common)
+        with Peak() as reserved:
+            layer.forward(None, q, k, v, cache, None, out)
+        with Peak() as taken:
+            layer.forward(None, q, k, v, cache, described, out)
+    return reserved.bytes, taken.bytes

@@ -71,8 +71,8 @@ def seeded(kind):
     return model
 
 
-def prompt(seed, length=14000):
-    """Runs of one token."""
+def prompt(seed, length=20000):
+    """Runs of one token. With so few heads, a shorter prompt would be left to vLLM."""
     random = torch.Generator().manual_seed(seed)
     return torch.randint(3, VOCAB, [length // 48 + 1], generator=random).repeat_interleave(48)[:length].tolist()
 

@@ -191,3 +191,14 @@ def test_shifted_labels_give_sdpas_loss(folder):
     inputs = {"input_ids": ids, "labels": ids, "shift_labels": ids.roll(-1)}
     got, want = (loaded(folder, name)(**inputs).loss.item() for name in ("nosa_tune", "sdpa"))
     assert got == pytest.approx(want, rel=1e-4)
+
+
+@pytest.mark.parametrize("method", ["dense", "examples.quest:Quest"])
+def test_it_takes_the_engines_methods_and_a_users_rule(folder, method):
+    model = loaded(folder, "nosa_tune")
+    nosa_tune.register_transformers(method=method, budget=BUDGET)
+    tokens, logits = generated(model, {"input_ids": torch.tensor(PROMPTS[:1])})
+    ours = nosa_tune.load(folder, method=method, budget=BUDGET, device="cpu")
+    assert relative_error(logits, ours.prefill([PROMPTS[0] + tokens[0][:-1]], logits_to_keep=5).logits) < 1e-4
+    with pytest.raises(nosa_tune.InputError, match="sparda needs the layer before"):
+        nosa_tune.register_transformers(method="sparda")

@@ -171,8 +171,8 @@ def test_in_front_of_other_models_it_gives_vllms_logprobs_at_0_and_our_operators
     )
 
     flags = ["--additional-config", json.dumps({"nosa_tune": {"threshold": threshold}}), "--enforce-eager"]
-    flags += ["--max-num-batched-tokens", "16384", "--gdn-prefill-backend", "triton", "--tokenizer-mode", "hf"]
-    with serving(folder, 16384, 4000, "--attention-backend", "NOSA_TUNE", *flags) as address:
+    flags += ["--max-num-batched-tokens", "20480", "--gdn-prefill-backend", "triton", "--tokenizer-mode", "hf"]
+    with serving(folder, 20480, 6000, "--attention-backend", "NOSA_TUNE", *flags) as address:
 
         def served(**extra):
             answers = [ask(address, [ids], 1, top=seeded_models.VOCAB, shared=False, **extra)[0] for ids in prompts]

@@ -27,6 +27,8 @@ pytestmark = [
 ENVIRONMENT = {"VLLM_TARGET_DEVICE": "cpu", "VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
 ENVIRONMENT |= {"GLOO_SOCKET_IFNAME": "lo", "HF_HUB_OFFLINE": "1"}
 LLAMA = {"architectures": ["LlamaForCausalLM"], "sparse_config": None}
+GRANITE = LLAMA | {"architectures": ["GraniteForCausalLM"], "model_type": "granite", "hidden_size": 512}
+MISTRAL = LLAMA | {"architectures": ["MistralForCausalLM"], "model_type": "mistral"}
 MINICPM = {"architectures": ["MiniCPMForCausalLM"], "sparse_config": None, "scale_emb": 12, "scale_depth": 1.4}
 
 
@@ -46,7 +48,9 @@ def call():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("method", "layout"), [("sparse", 0), ("dense", 1), ("adaptive", 0)])
+@pytest.mark.parametrize(
+    ("method", "layout"), [("sparse", 1), ("dense", 1), ("adaptive", 0), ("examples.quest:Quest", 0)]
+)
 def test_shuffled_shared_mixed_padded_and_reused_blocks_equal_the_oracle(call, tmp_path, method, layout):
     errors = call("errors_against_the_oracle", checkpoints.write(tmp_path, **LLAMA), method, layout)
     assert len(errors) == 12
@@ -74,6 +78,8 @@ def test_nosa_has_our_own_logits_on_one_rank_and_on_two(tmp_path, references, ra
         (MINICPM, None, ("sparse", "96,63,32,1", False)),
         (LLAMA, {"budget": "32,2,8,1"}, ("sparse", "32,23,8,1", False)),
         (LLAMA, {"method": "dense"}, ("dense", "64,47,16,1", False)),
+        (GRANITE, {"method": "sparse"}, ("sparse", "64,47,16,1", False)),
+        (MISTRAL | {"sliding_window": 1024}, {"method": "sparse"}, ("sparse", "64,47,16,1", False)),
     ],
 )
 def test_a_model_gets_its_own_rule_or_the_one_that_was_asked_for(call, tmp_path, config, asked, expected):
@@ -92,12 +98,7 @@ def test_a_model_gets_its_own_rule_or_the_one_that_was_asked_for(call, tmp_path,
         ({}, None, {"kv_cache_dtype": "fp8"}, "a quantised cache"),
         ({}, None, {"tensor_parallel_size": 4}, "4 ranks for 2 KV heads"),
         ({}, None, {"speculative_config": {"method": "ngram_gpu", "num_speculative_tokens": 2}}, "speculative"),
-        (
-            {"architectures": ["MistralForCausalLM"], "model_type": "mistral", "sliding_window": 256},
-            {"method": "sparse"},
-            {},
-            "a sliding window",
-        ),
+        (MISTRAL | {"sliding_window": 256}, {"method": "sparse"}, {}, "a sliding window"),
     ],
 )
 def test_what_is_not_supported_is_refused_by_name(call, tmp_path, config, asked, options, cause):
@@ -121,6 +122,16 @@ def test_nosa_is_validated_and_follows_parameters_that_a_loader_replaces(tmp_pat
     assert gains == [2, 3]
     for refusal, cause in zip(refusals, ["dtype", "block_size", "non-causal"], strict=True):
         assert cause in refusal
+
+
+def test_a_prefills_scratch_stays_within_what_was_reserved(tmp_path):
+    cases = [("nosa-8b", 256), ("minicpm-8b", 256), ("llama-8b", 256), ("llama-8b", 1)]
+    with closing(Worker(ForkServer(ENVIRONMENT | {"TRITON_INTERPRET": "0"}))) as worker:
+        for preset, requests in cases:
+            config = json.loads(PRESETS[preset].read_text()) | {"max_position_embeddings": 2**18, "rope_scaling": None}
+            (tmp_path / "config.json").write_text(json.dumps(config | {"model_type": "llama"}))
+            reserved, taken = worker.call(600, in_vllm, "reserved_and_taken", tmp_path, "sparse", requests)
+            assert reserved / 8 < taken <= reserved, (preset, requests)
 
 
 def test_another_version_of_vllm_is_refused(call, tmp_path):

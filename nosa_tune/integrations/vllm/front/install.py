@@ -3,6 +3,7 @@
 from collections import defaultdict
 from typing import Any
 
+import numpy as np
 import torch
 from vllm import envs
 from vllm.config import CUDAGraphMode, VllmConfig, get_layers_from_vllm_config
@@ -16,9 +17,14 @@ from nosa_tune.integrations.vllm.front.reader import Reader
 from nosa_tune.integrations.vllm.front.scored import ScoredRequests
 from nosa_tune.integrations.vllm.front.wrapping import DividingForward, dividing_back_end
 from nosa_tune.integrations.vllm.options import Options, refusal
+from nosa_tune.kernel_templates.workload import Workload
 from nosa_tune.utils.gpu import Gpu
 
-LIMITS = Limits(least_queries=1024, least_keys=12288, least_pairs=2**25, most_keys=2**20)
+LEAST_QUERIES = 1024
+LEAST_KEYS = 12288
+MOST_KEYS = 2**20
+# Queries x keys x channels of q. Our launches take the host about as long as FlashAttention takes an H100 for this.
+LEAST_WORK = 2 * 10**11
 
 logger = init_logger("vllm.nosa_tune")  # vLLM prints only the loggers under its own name
 
@@ -32,24 +38,22 @@ def stand_in_front(config: VllmConfig, options: Options, device: torch.device, r
     if all(obstacles.values()):
         raise refusal(f"this model, since {describe(obstacles)}")
 
-    limits = _limits(config)
-    most_queries = config.scheduler_config.max_num_batched_tokens
-    logger.info(
-        "nosa-tune reads chunks of %d tokens or more, once a prompt has %d. Attention is %s.",
-        limits.least_queries,
-        limits.least_keys,
-        describe(obstacles),
-    )
-    if limits.most_keys < limits.least_keys or most_queries < limits.least_queries:
-        logger.warning("--max-model-len or --max-num-batched-tokens is too small for nosa-tune to read any chunk.")
-        return
+    logger.info("nosa-tune: attention is %s.", describe(obstacles))
 
+    most_queries = config.scheduler_config.max_num_batched_tokens
     alike = defaultdict(list)
     for name, layer in layers.items():
         if obstacles[name] is None:
             alike[workload_of(layer), layer.attn_backend, layer.kv_cache_dtype].append(layer)
     scored = ScoredRequests(runner)
     for nth, ((heads, their_back_end, cache_dtype), group) in enumerate(alike.items()):
+        limits = limits_for(heads, config.model_config.max_model_len, _most_graphed_tokens(config))
+        if not limits.admit(np.array(min(most_queries, limits.most_keys)), np.array(limits.most_keys)):
+            logger.warning(
+                "nosa-tune: no chunk will be long enough to be ours, so nothing gets faster. "
+                "Raise --max-num-batched-tokens or --max-model-len."
+            )
+            continue
         reader = Reader(options.backend, heads, limits, most_queries, Dispatcher.open(gpu, options.db), device)
         if device.type == "cuda":
             reader.compile_ahead(FP8_CACHES.get(cache_dtype, heads.dtype))
@@ -60,15 +64,22 @@ def stand_in_front(config: VllmConfig, options: Options, device: torch.device, r
             layer.impl.fused_output_quant_supported = lambda quant_key: False  # our kernels write 16 bits
 
 
-def _limits(config: VllmConfig) -> Limits:
-    least_queries = LIMITS.least_queries
-    compilation = config.compilation_config
-    if compilation.cudagraph_mode.mixed_mode() == CUDAGraphMode.FULL:  # such a graph replays attention too
-        least_queries = max(least_queries, (compilation.max_cudagraph_capture_size or 0) + 1)
-    most_keys = min(LIMITS.most_keys, config.model_config.max_model_len)
-    return LIMITS._replace(
-        least_queries=least_queries, least_keys=max(LIMITS.least_keys, least_queries), most_keys=most_keys
+def limits_for(heads: Workload, longest: int, most_graphed_tokens: int = 0) -> Limits:
+    least_queries = max(LEAST_QUERIES, most_graphed_tokens + 1)
+    return Limits(
+        least_queries=least_queries,
+        least_keys=max(LEAST_KEYS, least_queries),
+        least_pairs=LEAST_WORK // (heads.q_heads * heads.head_dim),
+        most_keys=min(MOST_KEYS, longest),
     )
+
+
+def _most_graphed_tokens(config: VllmConfig) -> int:
+    """In a prefill that vLLM replays from a graph with its attention inside, where we have no say."""
+    compilation = config.compilation_config
+    if compilation.cudagraph_mode.mixed_mode() != CUDAGraphMode.FULL:
+        return 0
+    return compilation.max_cudagraph_capture_size or 0
 
 
 def _refuse_unsupported(config: VllmConfig, options: Options) -> None:
