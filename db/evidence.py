@@ -61,3 +61,8 @@ class Evidence:
     time_limit: Amount | None = None  # in seconds, if some config ran out of it
     buckets: list[Text] = field(default_factory=list)  # the names in its key that were rounded up
     restriction: Text = ""  # why its search tried fewer configs than were asked for
+
+    # For whoever reads an export. A launch works the last two out again from its kernel's source.
+    written: Json = field(default_factory=dict)  # the values that the winner's took the place of
+    grid: list[Text] = field(default_factory=list)  # how the grid follows the tiles that have moved
+    guards: list[Text] = field(default_factory=list)  # a launch for which one is false runs as written

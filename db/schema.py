@@ -7,7 +7,7 @@ from typing import Any
 
 from sqlalchemy import JSON, Boolean, Column, Float, Index, Integer, MetaData, String, Table
 
-REVISION = "0004"
+REVISION = "0005"
 metadata = MetaData()
 
 
@@ -54,6 +54,7 @@ plans = _table(
     values={"model": String, "time_us": Float, "default_us": Float},
     later=[_later("defaults_won", Boolean, "0")],
 )
+jobs = Table("jobs", metadata, Column("id", Integer, primary_key=True), Column("job", JSON, nullable=False))
 RETIRED = {"measurements": "evidence", "winners": "basis"}  # columns that only an older database has
 Index("by_magnitude", winners.c.template, winners.c.magnitude)
 Index("by_status", measurements.c.template, measurements.c.status)

@@ -17,11 +17,13 @@ from sqlalchemy import JSON, URL, Connection, NullPool, Select, Table, column, c
 from sqlalchemy.exc import DBAPIError
 
 from nosa_tune.db import schema, upgrades
+from nosa_tune.db.jobs import Job
 from nosa_tune.db.records import Measurement, Record, Results, TunedPlan, Winner
 from nosa_tune.db.values import Json
 from nosa_tune.errors import DatabaseError
 
 MIGRATIONS = Path(__file__).parent / "migrations"
+KEPT_JOBS = 20
 NEIGHBOURS = 32  # on each side of a workload
 _TABLES = {Measurement: schema.measurements, Winner: schema.winners, TunedPlan: schema.plans}
 
@@ -77,6 +79,22 @@ class Store:
             for kind, alike in groupby(records, type):
                 rows = [asdict(record) | {"magnitude": schema.magnitude(record.workload)} for record in alike]
                 connection.execute(_TABLES[kind].insert().prefix_with("OR REPLACE"), rows)
+
+    def save_job(self, job: Job) -> None:
+        with self._transaction(write=True) as connection:
+            number = connection.execute(schema.jobs.insert().values(job=asdict(job))).lastrowid
+            connection.execute(schema.jobs.delete().where(schema.jobs.c.id <= number - KEPT_JOBS))
+
+    def latest_job(self) -> Job | None:
+        with self._transaction(write=False) as connection:
+            if not inspect(connection).has_table(schema.jobs.name):
+                return None
+            stored = connection.scalar(select(schema.jobs.c.job).order_by(schema.jobs.c.id.desc()))
+        try:
+            return msgspec.convert(stored, Job | None)
+        except msgspec.ValidationError as error:
+            warnings.warn(f"left out the latest run's table in {self.path}, which is damaged: {error}", stacklevel=2)
+            return None
 
     def measurements(self, **equal: Any) -> list[Measurement]:
         return self._select([Measurement], equal)[0]

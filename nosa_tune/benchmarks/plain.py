@@ -76,16 +76,18 @@ def lines(name: str) -> Iterator[str]:
     for one in launches:
         before, after = map(median, time_interleaved([one.as_written, one.tuned], ROUNDS, parse_device(None)))
         times = f"{before:,.1f} | {after:,.1f} | {before / after:.2f} | {one.seconds:.1f} | {host_cost(one):+.1f}"
-        yield f"| {name} | `{one.row.kernel}` | {times} | {error:.1e} | {one.row.outcome} |"
+        yield f"| {name} | `{one.row.line.kernel.rpartition('.')[2]}` | {times} | {error:.1e} | {one.row.outcome} |"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("calls", nargs="*", help=f"Some of {', '.join(CALLS)}. Default: all.")
     parser.add_argument("--spaces", action="store_true", help="With the constants of vllm_spaces.py too.")
+    parser.add_argument("--find", action="store_true", help="With the tiles that it finds by itself.")
     arguments = parser.parse_args()
+    spaces = vllm_spaces.__file__ if arguments.spaces else None
     with tempfile.TemporaryDirectory() as folder:
-        patch.patch_triton(plain=True, spaces=vllm_spaces.__file__ if arguments.spaces else None, db=f"{folder}/db")
+        patch.patch_triton(plain=True, find=arguments.find, spaces=spaces, db=f"{folder}/db")
         print("| Call | Kernel | As written, µs | Tuned, µs | Gain | Tuning, s | Host, µs | Error | What changed |")
         print("|---" * 9 + "|")
         for name in arguments.calls or CALLS:

@@ -1,17 +1,23 @@
 """The user's program under `nosa-tune run`: finding it, and waiting for it."""
 
+import ctypes
 import os
+import resource
 import shutil
 import signal
 import subprocess
 import sys
 from pathlib import Path
 from types import FrameType
+from typing import NoReturn
+
+from typer import Exit
 
 from nosa_tune.errors import InputError
 
 FORWARDED = signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2
 FROM_THE_KEYBOARD = signal.SIGINT, signal.SIGQUIT
+PR_SET_PDEATHSIG = 1  # Linux sends the program this signal when we end
 KILLED = 128  # plus the signal's number is the status that a shell gives
 
 
@@ -29,8 +35,14 @@ def command_for(program: list[str], *, is_module: bool) -> list[str]:
 
 
 def wait_for(command: list[str], environment: dict[str, str]) -> int:
-    """The program's exit status. Signals that are meant to end the job reach it."""
-    process = subprocess.Popen(command, env=environment)
+    """The program's exit status, or minus the signal that ended it. Signals that are meant to end the job reach it."""
+    prctl = ctypes.CDLL(None).prctl
+    process = subprocess.Popen(
+        command,
+        env=environment,
+        close_fds=False,  # the program may be meant to read one, as with `<(…)` in a shell
+        preexec_fn=lambda: prctl(PR_SET_PDEATHSIG, signal.SIGKILL),
+    )
 
     def forward(number: int, frame: FrameType | None) -> None:
         if not (number in FROM_THE_KEYBOARD and _is_in_the_foreground()):  # then the terminal has sent it one too
@@ -38,7 +50,20 @@ def wait_for(command: list[str], environment: dict[str, str]) -> int:
 
     for number in FORWARDED:
         signal.signal(number, forward)
-    status = process.wait()
+    return process.wait()
+
+
+def end_as_it_did(status: int) -> NoReturn:
+    """Ends this process with the program's status, or by its signal."""
+    if status < 0:
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # the program has left its own dump
+        if -status != signal.SIGKILL:
+            signal.signal(-status, signal.SIG_DFL)
+        signal.raise_signal(-status)
+    raise Exit(shell_status(status))
+
+
+def shell_status(status: int) -> int:
     return KILLED - status if status < 0 else status
 
 

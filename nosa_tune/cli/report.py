@@ -14,12 +14,13 @@ def report(
     ] = None,
     db: common.DbFlag = None,
 ) -> None:
-    """Write report.md and report.html, on the benchmarks in a folder and the search in the database."""
+    """Write report.md and report.html, on the benchmarks in a folder or the latest run, and on the search."""
     from nosa_tune.bench.results import Measured
     from nosa_tune.db.documents import updating
     from nosa_tune.db.store import Store
     from nosa_tune.errors import InputError
     from nosa_tune.report.document import Plot, to_html, to_markdown
+    from nosa_tune.report.job import job_parts
     from nosa_tune.report.searches import Searches
     from nosa_tune.report.summary import summary_parts
     from nosa_tune.report.throughput import throughput_parts
@@ -27,14 +28,18 @@ def report(
     from nosa_tune.utils.drafts import write_file
     from nosa_tune.utils.gpu import Gpu
 
-    if folder is not None and db is None and not folder.exists():
+    store = Store.if_any(db)
+    job = store.latest_job() if store else None
+    if folder is not None and db is None and job is None and not folder.exists():
         raise InputError(f"there is no folder {folder}; `nosa-tune bench --out {folder}` makes one")
-    folder, store = folder or Path("report"), Store.if_any(db)
+    folder = folder or Path("report")
     with updating(folder / "report.md"):
         measured = Measured.read(folder)
         searches = Searches.gather(folder, store, measured.gpus)
         parts = [*summary_parts(measured), *throughput_parts(measured, with_plots=True)]
-        if not measured.cells or not measured.stages:
+        if job and not measured.cells:
+            parts += job_parts(job)
+        elif not measured.cells or not measured.stages:
             parts.append(
                 "nosa-tune bench --out adds the throughput to this folder, and with --stages where the time goes."
             )

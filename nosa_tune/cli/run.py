@@ -10,7 +10,7 @@ from typing import Annotated, Any
 from typer import Argument, Exit, Option
 
 from nosa_tune.cli import common
-from nosa_tune.cli.program import command_for, wait_for
+from nosa_tune.cli.program import command_for, end_as_it_did, shell_status, wait_for
 from nosa_tune.errors import InputError
 
 # Whatever follows the script's name is the script's.
@@ -25,6 +25,10 @@ def run(
     plain: Annotated[
         bool, Option("--plain", help="Also tune the warps and stages of kernels with no autotuner.")
     ] = False,
+    find: Annotated[bool, Option("--find", help="As --plain, and also move the tiles that are free to.")] = False,
+    profile: Annotated[bool, Option("--profile", help="Tune nothing, and show where the GPU's time goes.")] = False,
+    only: Annotated[list[str] | None, Option(help="Tune only the kernels whose names hold this text.")] = None,
+    skip: Annotated[list[str] | None, Option(help="Never tune the kernels whose names hold this text.")] = None,
     spaces: Annotated[Path | None, Option(help="A Python file whose SPACES names the constants that may move.")] = None,
     winners: Annotated[
         list[Path] | None, Option(help="An export, or a folder of them, to read under the database.")
@@ -34,7 +38,7 @@ def run(
     ] = False,
     buckets: Annotated[bool, Option("--buckets", help="Close sizes in a key share one winner.")] = False,
     widen: Annotated[bool, Option("--widen", help="Also try warps and stages that the author did not list.")] = False,
-    trials: Annotated[int | None, Option(help="Unlisted configs for each key. Default: 24, or 40 in a space.")] = None,
+    trials: Annotated[int | None, Option(help="Unlisted configs for each key. Default: 24 to 80.")] = None,
     tune: Annotated[
         bool | None, Option("--tune/--no-tune", help="--no-tune takes the nearest winner, or the first config.")
     ] = None,
@@ -44,7 +48,7 @@ def run(
 ) -> None:
     """Run a Python program, and tune each of its triton.autotune kernels as nosa_tune.autotune does."""
     from nosa_tune.db.store import database_path
-    from nosa_tune.search.autotune import options, summary
+    from nosa_tune.search.autotune import ledger, options, summary, table
     from nosa_tune.search.autotune.spaces import read_spaces
 
     command = command_for(program, is_module=module)
@@ -59,18 +63,32 @@ def run(
         tolerance=tolerance,
         db=db and database_path(db),
         plain=plain or None,
+        find=find or None,
+        profile=profile or None,
+        only=only or None,
+        skip=skip or None,
         spaces=spaces and spaces.absolute(),
         winners=options.paths(winners or None, Path()),
     )
     if spaces:
         read_spaces(chosen["spaces"])
-    if not check:
-        os.execve(command[0], command, _environment(chosen) | {summary.FIRST_PROCESS: str(os.getpid())})
+    if check and profile:
+        raise InputError("--check and --profile do not go together")
+    first_process = {summary.FIRST_PROCESS: str(os.getpid())}
+    in_force = options.in_force(chosen)
+    if check:
+        with tempfile.TemporaryDirectory() as folder:
+            status = wait_for(command, _environment(chosen | {"check": folder}))
+            passed = _report_findings(Path(folder), in_force.winners)
+        raise Exit(shell_status(status) or int(not passed))
+    if not in_force.keeps_its_table:  # in production, nothing of ours stands between the program and its caller
+        os.execve(command[0], command, _environment(chosen) | first_process)
 
-    with tempfile.TemporaryDirectory() as folder:
-        status = wait_for(command, _environment(chosen | {"check": folder}))
-        passed = _report_findings(Path(folder), tuple(chosen.get("winners", ())))
-    raise Exit(status or int(not passed))
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        status = wait_for(command, _environment(chosen | {"job": folder}) | first_process)
+        lines = table.merged(ledger.lines_in(Path(folder)))
+    summary.conclude(lines, program, in_force)
+    end_as_it_did(status)
 
 
 def _report_findings(folder: Path, exports: tuple[str, ...]) -> bool:

@@ -83,6 +83,21 @@ class Candidates:
     def only_moving(self, *names: str) -> "Candidates":
         return replace(self, movable=Space({name: axis for name, axis in self.movable.axes.items() if name in names}))
 
+    def without(self, *names: str) -> "Candidates":
+        """Those in which these are as listed."""
+
+        def is_pruned(listed: Config, variation: Config) -> bool:
+            moves_one = any(listed.kwargs.get(name) != variation.kwargs.get(name) for name in names)
+            return moves_one or self.is_pruned(listed, variation)
+
+        return replace(self, is_pruned=is_pruned)
+
+    def only_where(self, is_allowed: Callable[[Candidate], bool]) -> "Candidates":
+        def is_pruned(listed: Config, variation: Config) -> bool:
+            return self.is_pruned(listed, variation) or not is_allowed(Candidate.of(variation, Candidate.of(listed)))
+
+        return replace(self, is_pruned=is_pruned)
+
     def at(self, point: Json) -> Candidate | None:
         """The candidate at this point of the space. Derived values are worked out anew."""
         if point.keys() - {*self._axes, *self.movable.derived}:

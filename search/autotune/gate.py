@@ -60,7 +60,7 @@ def _measure(tuner: Tuner, winner: Winner, candidate: Candidate, problem: Kernel
             raise
         entry = study.trials.entries[config]
         was_right_here = winner.evidence is not None and launch.sizes in winner.evidence.sizes
-        if launch.is_plain and candidate.moves_constants and not was_right_here:
+        if launch.is_plain and launch.checked_moves(candidate) and not was_right_here:
             return Verdict.NO_WINNER, "its winner is not used at these sizes"
         if entry.status in (Status.WRONG, Status.DISAGREES) or study.trials.ranking():
             tuning.warn_of_rejected(launch, study.trials)

@@ -6,11 +6,13 @@ from functools import cached_property
 from typing import Any
 
 import torch
+import triton.language as tl
 from triton.runtime import Heuristics, JITFunction
 from triton.runtime.interpreter import InterpretedFunction
 
 from nosa_tune.search.autotune.analysis.roles import Roles, roles_of
-from nosa_tune.search.autotune.naming import numbered_name
+from nosa_tune.search.autotune.analysis.tiles.finding import Tiles, find_tiles
+from nosa_tune.search.autotune.naming import numbered_name, stored_form
 from nosa_tune.utils.fingerprint import fingerprint
 
 Keywords = dict[str, Any]
@@ -27,6 +29,7 @@ class Kernel:
             self.rules += self.jit.values.items()
             self.jit = self.jit.fn
         self._codes: dict[str, str] = {}
+        self._tiles: dict[str, Tiles] = {}
 
     @property
     def device(self) -> torch.device | None:
@@ -67,6 +70,18 @@ class Kernel:
     def roles(self) -> Roles:
         return roles_of(self.jit)
 
+    def tiles(self, named: Keywords) -> Tiles:
+        """Of a launch with these arguments. It takes a twentieth of a second for each new set of constants."""
+        if missing := [name for name in self.jit.arg_names if name not in named]:
+            return Tiles(unfollowed=f"a launch without {missing[0]}")
+        kinds = [
+            stored_form(named[name]) if name in self.constants else _kind(named[name]) for name in self.jit.arg_names
+        ]
+        key = f"{self.code} {kinds}"
+        if key not in self._tiles:
+            self._tiles[key] = find_tiles(self.jit, named, self.constants)
+        return self._tiles[key]
+
     def named(self, args: Sequence[Any], kwargs: Keywords) -> Keywords:
         return dict(zip(self.jit.arg_names, args, strict=False)) | kwargs
 
@@ -78,6 +93,17 @@ class Kernel:
             if name not in changes:
                 named[name] = followed[name] = rule(named)
         return followed
+
+
+def _kind(argument: Any) -> Any:
+    """All of a run-time argument that the analysis of tiles looks at."""
+    if isinstance(argument, tuple):
+        return list(map(_kind, argument))
+    return (
+        type(argument),
+        getattr(argument, "block_shape", None),
+        argument if isinstance(argument, tl.constexpr) else None,
+    )
 
 
 def placed(names: Sequence[str], args: Sequence[Any], kwargs: Keywords) -> tuple[list[Any], Keywords]:

@@ -14,11 +14,14 @@ import torch
 from nosa_tune.db.evidence import Standard
 from nosa_tune.db.values import Choices, Json
 from nosa_tune.errors import InputError
+from nosa_tune.search.autotune.analysis.tiles.finding import Tiles
+from nosa_tune.search.autotune.analysis.tiles.following import Following, following
 from nosa_tune.search.autotune.arguments import is_all_zeros
 from nosa_tune.search.autotune.candidates import Candidate, Candidates
 from nosa_tune.search.autotune.decision import History, Scope
 from nosa_tune.search.autotune.kernel import Kernel, Keywords
 from nosa_tune.search.autotune.keys import GRID
+from nosa_tune.search.autotune.moving import constants_in, doubted, free_among
 from nosa_tune.search.autotune.naming import stored_form
 from nosa_tune.search.autotune.options import Options
 from nosa_tune.search.core.checking import tensors_in
@@ -29,7 +32,8 @@ from nosa_tune.utils.text import pairs
 
 Hook = Callable[..., Any]
 OPTION_TRIALS = 24  # that a search of warps and stages adds, by default
-SPACE_TRIALS = 40  # and one of a declared space
+SPACE_TRIALS = 40  # and one of an author's own space
+TILE_TRIALS = 80  # and one of warps, stages and constants, of which the first two come first
 LARGEST_TOLERANCE = 1e15  # that can be stored
 
 
@@ -58,6 +62,7 @@ class Launch:
     judged_code: str  # the fingerprint of all that decides one config's result or time
 
     candidates: Candidates
+    find_tiles: Callable[[], Tiles]  # called only if a constant is to move
     declares_space: bool  # whether its author or a file says what may move
     budget: int  # the configs that a search may measure, or 0 if it measures just the listed ones
     standard: Standard
@@ -77,9 +82,13 @@ class Launch:
         return tuple(sorted(self.key.items()))
 
     @property
+    def shown_key(self) -> Json:
+        """The part of its key that tells a reader which launch it is."""
+        return {name: value for name, value in self.key.items() if name in self.scalable}
+
+    @property
     def title(self) -> str:
-        sizes = {name: value for name, value in self.key.items() if name in self.scalable}
-        return f"{self.name} for {pairs(sizes if self.is_plain else self.key)}"
+        return f"{self.name} for {pairs(self.shown_key if self.is_plain else self.key)}"
 
     @property
     def is_plain(self) -> bool:
@@ -152,9 +161,41 @@ class Launch:
         integers = {name: tensor for name, tensor in tensors_in(self.arguments) if not tensor.is_floating_point()}
         return [name for name, tensor in integers.items() if self.holds_indices(name) and is_all_zeros(tensor)]
 
+    @cached_property
+    def tiles(self) -> Tiles:
+        return self.find_tiles()
+
+    def free_moves(self, candidate: Candidate) -> dict[str, int]:
+        """The tiles that it moves, and that are right at every length."""
+        if not candidate.moves_constants:
+            return {}
+        moves = free_among(candidate.changes, self.tiles)
+        if self.is_plain and self.kernel.rules:  # the analysis took the heuristics' values as they are
+            named = self.kernel.named(self.args, self.kwargs)
+            followed = self.kernel.following(self.args, self.kwargs, moves)
+            if any(value != named.get(name) for name, value in followed.items() if name not in moves):
+                return {}
+        return moves
+
+    def checked_moves(self, candidate: Candidate) -> Keywords:
+        """Its other constants, which only a check at each size can vouch for."""
+        free = self.free_moves(candidate)
+        return {name: value for name, value in constants_in(candidate.changes).items() if name not in free}
+
+    def permits(self, candidate: Candidate) -> bool:
+        """Whether each constant that it moves is either right at every length, or can be checked at each."""
+        if self.options.space:
+            return True
+        return not any(doubted(name, self.kernel, self.tiles) for name in self.checked_moves(candidate))
+
+    def following(self, candidate: Candidate) -> Following | None:
+        """None where the launch's own grid serves, at every size."""
+        moves = self.free_moves(candidate) if self.is_plain else {}
+        return following(self.tiles, moves) if moves else None
+
     def scope_of(self, candidate: Candidate) -> Scope:
         """An author vouches for a config at any size. A reference's word, or a moved constant's check, is for one."""
-        moves_unvouched_constants = candidate.moves_constants and not self.options.space
+        moves_unvouched_constants = not self.options.space and self.checked_moves(candidate)
         return Scope.SIZES if self.standard == Standard.REFERENCE or moves_unvouched_constants else Scope.KEY
 
     def holds_indices(self, tensor: str) -> bool:
@@ -162,16 +203,24 @@ class Launch:
         return re.split(r"[.\[]", tensor)[0] in self.kernel.roles.indices
 
     def keywords_of(self, candidate: Candidate) -> Keywords:
-        """What a config adds to the call. A plain launch's heuristics have already run, and follow a moved constant."""
+        """What a config adds to the call. For a plain launch, that is nothing where a moved tile's guard fails."""
         if not self.is_plain:
             return candidate.config.all_kwargs()
-        if candidate.moves_constants:
-            return self.kernel.following(self.args, self.kwargs, candidate.changes)
-        return candidate.changes
+        checked = self.checked_moves(candidate)
+        if checked:  # the heuristics have already run, and must follow
+            checked = self.kernel.following(self.args, self.kwargs, checked)
+        keywords = candidate.changes | checked
+        formulas = self.following(candidate)
+        if formulas is None:
+            return keywords
+        named = self.kernel.defaults | self.kernel.named(self.args, self.kwargs) | checked
+        follow = formulas.compiled(self.kernel.jit.arg_names)
+        grid = follow(evaluated(self.kwargs["grid"], named), [named[name] for name in self.kernel.jit.arg_names])
+        return {} if grid is None else keywords | {"grid": grid}
 
     def grid_of(self, candidate: Candidate) -> tuple[int, ...]:
         named = self.kernel.defaults | self.kernel.named(self.args, self.kwargs) | self.keywords_of(candidate)
-        return evaluated(self.kwargs["grid"], named)
+        return evaluated(named["grid"], named)
 
 
 def bucketed(key: Json, names: Collection[str]) -> Json:

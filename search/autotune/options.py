@@ -24,12 +24,32 @@ class Options(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     space: Any = None
     spaces: str | None = None  # a file
     plain: bool = False
+    find: bool = False
+    only: tuple[str, ...] = ()  # texts, one of which a kernel's name must hold
+    skip: tuple[str, ...] = ()  # and those that it must not
+    profile: bool = False
+    job: str | None = None  # the folder in which `run` collects its table
     trials: Annotated[int, msgspec.Meta(ge=1)] | None = None
     tune: bool = True
     timeout: Annotated[float, msgspec.Meta(gt=0, le=1e6)] = 30
     db: str | None = None
     winners: tuple[str, ...] = ()
     check: str | None = None  # the folder in which `run --check` collects its findings
+
+    @property
+    def takes_plain_launches(self) -> bool:
+        return self.plain or self.find
+
+    @property
+    def keeps_its_table(self) -> bool:
+        return self.profile or (self.tune and not self.check)
+
+    def for_kernel(self, name: str) -> "Options":
+        """A kernel that is left out, or that is only being timed, runs as it would in production."""
+        is_named = not self.only or any(text in name for text in self.only)
+        if is_named and not self.profile and not any(text in name for text in self.skip):
+            return self
+        return msgspec.structs.replace(self, tune=False)
 
 
 def given(**options: Any) -> dict[str, Any]:

@@ -14,6 +14,7 @@ import wrapt
 from nosa_tune.search.autotune import options, summary
 from nosa_tune.search.autotune.autotuned import methods
 from nosa_tune.search.autotune.autotuned.state import tritons_own
+from nosa_tune.search.autotune.direct import watch_direct_launches
 from nosa_tune.search.autotune.dynamo import untraced
 from nosa_tune.search.autotune.spaces import read_spaces
 
@@ -23,6 +24,9 @@ launchers: dict[int, tuple[Any, Any]] = {}  # by a kernel's id: it, and its `Lau
 def patch_triton(
     *,
     plain: bool | None = None,
+    find: bool | None = None,
+    only: str | Sequence[str] | None = None,
+    skip: str | Sequence[str] | None = None,
     spaces: str | os.PathLike[str] | None = None,
     winners: options.Paths | None = None,
     tolerance: float | None = None,
@@ -37,10 +41,15 @@ def patch_triton(
 
     The options replace those of an earlier call. They are `autotune`'s, and:
         plain: also tunes the warps and stages of kernels that have no autotuner.
+        find: as `plain`, and also moves the tiles that it finds to be free, around an autotuner's configs too.
+        only, skip: tunes only, or never, the kernels whose names hold such a text.
         spaces: a Python file whose `SPACES` maps kernels' names to the constants that may move too.
     """
     chosen = options.given(
         plain=plain,
+        find=find,
+        only=[only] if isinstance(only, str) else only,
+        skip=[skip] if isinstance(skip, str) else skip,
         spaces=spaces and Path(spaces).absolute(),
         winners=options.paths(winners, Path()),
         tolerance=tolerance,
@@ -53,7 +62,7 @@ def patch_triton(
     )
     if spaces:
         read_spaces(chosen["spaces"])
-    if plain:
+    if plain or find:
         summary.print_at_exit()
     options.for_all_kernels = chosen
     launchers.clear()
@@ -67,7 +76,8 @@ def _patch(module: ModuleType) -> None:
             setattr(module.Autotuner, name, method)
     own = tritons_own.setdefault("__getitem__", module.KernelInterface.__getitem__)
     chosen = options.in_force({})
-    module.KernelInterface.__getitem__ = with_grid if chosen.plain or chosen.winners else own
+    module.KernelInterface.__getitem__ = with_grid if chosen.takes_plain_launches or chosen.winners else own
+    watch_direct_launches(with_grid, is_plain=chosen.takes_plain_launches, is_profiled=chosen.profile)
 
 
 def with_grid(kernel: Any, grid: Any) -> Callable[..., Any]:

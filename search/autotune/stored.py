@@ -170,6 +170,8 @@ class Stored:
         if candidate and candidate.listed_as and not (launch.is_plain or launch.options.space):
             is_trusted = has_hazard_check and not wants_equal_bits()
             candidate = candidate if is_trusted else None
+        if candidate and not launch.permits(candidate):
+            candidate = None
         return Held(winner, None if candidate in launch.refused else candidate, stale)
 
     def _candidate(self, values: Json, may_adopt: tuple[str, ...] | list[str]) -> Candidate | None:

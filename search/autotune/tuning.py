@@ -16,10 +16,12 @@ from nosa_tune.search.autotune.arguments import holds_addresses
 from nosa_tune.search.autotune.candidates import Candidate
 from nosa_tune.search.autotune.decision import Decision, Idle, Scope, Source, Uncopyable, Untunable
 from nosa_tune.search.autotune.launch import Launch
+from nosa_tune.search.autotune.moving import LENGTHS_IN_TENSORS, constants_in, doubted, reasons_to_stay
 from nosa_tune.search.autotune.replay.call import SentConfig
 from nosa_tune.search.autotune.replay.problem import KernelProblem, problem_of
 from nosa_tune.search.autotune.replay.snapshot import copied_bytes
 from nosa_tune.search.autotune.sources import sources_of
+from nosa_tune.search.autotune.stages import after_first_stages
 from nosa_tune.search.autotune.summary import say, totals
 from nosa_tune.search.core.checking import tensors_in
 from nosa_tune.search.core.study import Study
@@ -110,6 +112,7 @@ def unchecked_in(trials: Trials, config: SentConfig) -> list[str]:
 def _search(tuner: Tuner, stored: Winner | None, problem: KernelProblem) -> tuple[Decision, Trials]:
     launch = problem.launch
     problem, restriction = limits.restricted(problem, tuner)
+    problem, dropped = after_first_stages(problem, tuner)
     study = Study(tuner, tuner.gpus[0], problem)
     trials = study.trials
     objection_to = partial(limits.objection_to, problem, tuner)
@@ -119,6 +122,7 @@ def _search(tuner: Tuner, stored: Winner | None, problem: KernelProblem) -> tupl
     candidate = problem.candidate_at(winner.config)
     assert candidate
     ran_out_of_time = any(entry.status == Status.TIMEOUT for entry in trials.entries.values())
+    formulas = launch.following(candidate)
     evidence = Evidence(
         standard=launch.standard,
         sizes=[launch.sizes],
@@ -128,7 +132,10 @@ def _search(tuner: Tuner, stored: Winner | None, problem: KernelProblem) -> tupl
         budget=launch.budget,
         time_limit=launch.options.timeout if ran_out_of_time else None,
         buckets=launch.bucketed_names,
-        restriction=restriction,
+        restriction=restriction or _why_constants_stay(launch, dropped),
+        written={name: candidate.listed_as.values.get(name) for name in candidate.changes if candidate.listed_as},
+        grid=formulas.changed_axes if formulas else [],
+        guards=formulas.guards if formulas else [],
     )
     winner = replace(winner, evidence=evidence, sources=sources_of(launch.kernel.wrapped))
     tuner.store.save(winner)
@@ -136,6 +143,19 @@ def _search(tuner: Tuner, stored: Winner | None, problem: KernelProblem) -> tupl
     measured = {problem.candidate_at(entry.config): trials.time(config) for config, entry in trials.entries.items()}
     times = {other: time_us or float("inf") for other, time_us in measured.items() if other}
     return Decision(candidate, Source.TUNED, winner, scope=launch.scope_of(candidate), times_us=times), trials
+
+
+def _why_constants_stay(launch: Launch, dropped: list[str]) -> str:
+    reasons = [f"{name} stays: it changed the result" for name in dropped]
+    if launch.declares_space and not launch.options.space:
+        declared = constants_in(launch.candidates.choices)
+        unsafe = [name for name in declared if name not in launch.tiles.movable]
+        reasons += [
+            f"{name} stays: {LENGTHS_IN_TENSORS}" for name in unsafe if doubted(name, launch.kernel, launch.tiles)
+        ]
+    elif launch.options.find and not launch.declares_space:
+        reasons.append(reasons_to_stay(launch.tiles))
+    return "; ".join(filter(None, reasons))
 
 
 def _explaining(trials: Trials, search: Callable[[], Result]) -> Result:

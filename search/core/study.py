@@ -58,20 +58,33 @@ class Study:
         known_before = len(entries)
         held = self.problem.parse(stored.config) if stored else None
         incumbent = held if self.trials.admits(held) else packaged
-
-        self.trials.judge()
-        self._try(self._untried([*self.problem.required(), *self._newcomers(stored)]))
-        default, *algorithms = self.problem.starting_points()
-        firsts = self._untried([default, incumbent, *algorithms, *hints])
-        if self._may_gain():
-            self._try(firsts[: max(budget - len(entries), 0)])
-        while len(entries) < budget and self._may_gain() and self._try_proposed(budget - len(entries)):
-            pass
+        self.explore(budget, self._newcomers(stored), incumbent, hints)
 
         nothing_is_new = stored and stored.trials == known_before == len(entries)
         if stored and nothing_is_new and not staleness(stored, self.problem) and self.trials.time(held):
             return stored
         return Finals(self.trialler, objection_to).crown(incumbent, stored, lambda: self._memory_time)
+
+    def explore(
+        self,
+        budget: int,
+        newcomers: Iterable[Candidate] = (),
+        incumbent: Candidate = None,
+        hints: Iterable[Candidate] = (),
+    ) -> None:
+        """Measures, and chooses nothing. The `newcomers` are tried whatever the budget."""
+        entries = self.trials.entries
+        self.trials.judge()
+        self._try(self._untried([*self.problem.required(), *newcomers]))
+        default, *algorithms = self.problem.starting_points()
+        if self.may_gain():
+            self.measure([default, incumbent, *algorithms, *hints], most=budget - len(entries))
+        while len(entries) < budget and self.may_gain() and self._try_proposed(budget - len(entries)):
+            pass
+
+    def measure(self, configs: Iterable[Candidate], most: int) -> None:
+        """The first so many of these that are new."""
+        self._try(self._untried(configs)[: max(most, 0)])
 
     def first_right(self, configs: Iterable[Candidate]) -> Candidate:
         """The first of these that passes its checks. It measures no more than it takes to know."""
@@ -128,7 +141,7 @@ class Study:
             newcomers.append(with_it[0] if with_it else self.problem.parse(stored.config | {name: value}))
         return newcomers
 
-    def _may_gain(self) -> bool:
+    def may_gain(self) -> bool:
         ranking = self.trials.ranking()
         if not ranking:
             return not (self.problem.needs_its_default or self.trials.all_hang())

@@ -90,7 +90,7 @@ def test_any_mutation_of_an_export(run, store, tmp_path, data):
 @settings(max_examples=70)
 @given(data=st.data())
 def test_any_mutation_of_a_database_row(run, store, tmp_path, data):
-    table = data.draw(st.sampled_from(schema.metadata.sorted_tables))
+    table = data.draw(st.sampled_from([schema.measurements, schema.plans, schema.winners]))
     column = data.draw(st.sampled_from([*table.c.keys(), *["workload"] * 8]))
     with closing(sqlite3.connect(other := shutil.copy(store.path, tmp_path / "other.db"))) as connection, connection:
         row, held = data.draw(st.sampled_from(connection.execute(f"SELECT rowid, {column} FROM {table}").fetchall()))

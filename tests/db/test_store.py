@@ -10,7 +10,8 @@ from sqlalchemy import create_engine
 
 from nosa_tune import DatabaseError
 from nosa_tune.db import schema
-from nosa_tune.db.store import Store
+from nosa_tune.db.jobs import Job, Line
+from nosa_tune.db.store import KEPT_JOBS, Store
 from tests.support.kernels import workload
 from tests.support.records import H100, winner
 
@@ -65,3 +66,18 @@ def test_a_file_that_is_not_ours_to_write_is_left_alone(db, statement, cause):
     with pytest.raises(DatabaseError, match=cause):
         Store(db, writable=True)
     assert db.read_bytes() == before
+
+
+def test_the_latest_jobs_are_kept_and_a_damaged_one_costs_a_warning(db):
+    store = Store(db, writable=True)
+    assert store.latest_job() is None
+    jobs = [
+        Job(command=f"run {nth}", created="", lines=[Line(kernel="a.b", calls=nth)]) for nth in range(KEPT_JOBS + 3)
+    ]
+    for job in jobs:
+        store.save_job(job)
+    assert store.latest_job() == jobs[-1]
+    with closing(sqlite3.connect(db)) as connection, connection:
+        assert connection.execute("UPDATE jobs SET job = '{'").rowcount == KEPT_JOBS
+    with pytest.warns(UserWarning, match="damaged"):
+        assert store.latest_job() is None

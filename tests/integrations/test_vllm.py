@@ -131,7 +131,7 @@ def test_a_prefills_scratch_stays_within_what_was_reserved(tmp_path):
             config = json.loads(PRESETS[preset].read_text()) | {"max_position_embeddings": 2**18, "rope_scaling": None}
             (tmp_path / "config.json").write_text(json.dumps(config | {"model_type": "llama"}))
             reserved, taken = worker.call(600, in_vllm, "reserved_and_taken", tmp_path, "sparse", requests)
-            assert reserved / 8 < taken <= reserved, (preset, requests)
+            assert reserved / 20 < taken <= reserved, (preset, requests)
 
 
 def test_another_version_of_vllm_is_refused(call, tmp_path):

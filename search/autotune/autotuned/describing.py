@@ -5,6 +5,7 @@ import itertools
 import json
 import random
 from collections.abc import Callable
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -14,19 +15,22 @@ from nosa_tune.db.evidence import Standard
 from nosa_tune.errors import InputError
 from nosa_tune.search.autotune import options
 from nosa_tune.search.autotune.autotuned.state import state_of
+from nosa_tune.search.autotune.autotuned.tiles import tiles_around
 from nosa_tune.search.autotune.candidates import FIXED, Candidates, changed
 from nosa_tune.search.autotune.kernel import Kernel, Keywords
 from nosa_tune.search.autotune.keys import DTYPES
 from nosa_tune.search.autotune.launch import (
     OPTION_TRIALS,
     SPACE_TRIALS,
+    TILE_TRIALS,
     Launch,
     TrialHooks,
     bucketed,
     fingerprint_of_grid,
     wants_equal_bits,
 )
-from nosa_tune.search.autotune.naming import dtypes_of, stored_form, values_of
+from nosa_tune.search.autotune.moving import space_of
+from nosa_tune.search.autotune.naming import dtypes_of, full_name, stored_form, values_of
 from nosa_tune.search.autotune.spaces import declared_for
 from nosa_tune.utils.fingerprint import STATE, digest, fingerprint
 from nosa_tune.utils.space import Space
@@ -45,7 +49,7 @@ def describe(tuner: Any, args: tuple[Any, ...], kwargs: Keywords) -> Launch | No
     if device is None:
         return None
 
-    chosen = options.in_force(state.options)
+    chosen = options.in_force(state.options).for_kernel(full_name(kernel.jit.fn))
     positional = kernel.named(args, {})
     named = positional | kwargs
     arguments = {name: named[name] for name in tuner.arg_names if name in named}
@@ -60,7 +64,11 @@ def describe(tuner: Any, args: tuple[Any, ...], kwargs: Keywords) -> Launch | No
     if conflicts := named.keys() & tuned_names:
         raise InputError(f"Conflicting meta-parameters: {', '.join(sorted(conflicts))} are both given and tuned")
 
+    find_tiles = cache(partial(tiles_around, kernel, named, listed))
     movable = declared or (WIDENED if chosen.widen else FIXED)
+    if chosen.find and not declared:
+        movable = Space(WIDENED.axes | space_of(find_tiles()).axes)
+        trials = chosen.trials or (TILE_TRIALS if find_tiles().free else OPTION_TRIALS)
     if wants_equal_bits() and not chosen.space:  # its author vouches for the listed configs alone
         movable = FIXED
     candidates = Candidates.of(listed, movable=movable, given=readable, is_pruned=_pruning(tuner, positional, kwargs))
@@ -81,6 +89,7 @@ def describe(tuner: Any, args: tuple[Any, ...], kwargs: Keywords) -> Launch | No
         fingerprint=_fingerprint(tuner, judged_code, chosen.space),
         judged_code=digest([judged_code, str(exact_key)]),
         candidates=candidates,
+        find_tiles=find_tiles,
         declares_space=declared is not None,
         budget=0 if movable is FIXED else added_to + trials,
         standard=Standard.REFERENCE if chosen.reference else Standard.VOTE,

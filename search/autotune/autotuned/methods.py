@@ -16,6 +16,8 @@ def run(tuner: Any, *args: Any, **kwargs: Any) -> Any:
         config = state.by_sizes[key].get(state.sizes_of(args, kwargs))
     if config is None:
         return untraced(_first_launch)(tuner, args, kwargs)
+    if state.rows and key in state.rows:
+        state.rows[key].count[0] += 1
     return launch_with(tuner, config, args, kwargs)
 
 

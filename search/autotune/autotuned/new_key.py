@@ -8,6 +8,7 @@ from typing import Any
 
 from triton import Config
 
+from nosa_tune.search.autotune import summary
 from nosa_tune.search.autotune.autotuned import as_triton
 from nosa_tune.search.autotune.autotuned.describing import describe
 from nosa_tune.search.autotune.autotuned.state import Key, key_of, launch_with, state_of
@@ -72,6 +73,10 @@ def _remember(tuner: Any, launch: Launch, key: Key, decision: Decision) -> None:
         if decision.scope == Scope.SIZES:
             by_sizes[state.sizes_of(launch.args, launch.kwargs)] = config
     tuner.cache[key] = config
+    if launch.options.job or launch.options.takes_plain_launches:
+        if key not in state.rows or decision.scope != Scope.CALL:
+            state.rows[key] = summary.row_of(launch, decision)
+        state.rows[key].count[0] += 1
 
 
 def _sizes_of(kernel: Kernel, args: tuple[Any, ...], kwargs: Keywords) -> Hashable:

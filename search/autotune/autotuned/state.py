@@ -10,10 +10,13 @@ from nosa_tune.search.autotune.decision import History
 
 if TYPE_CHECKING:
     from nosa_tune.search.autotune.kernel import Kernel
+    from nosa_tune.search.autotune.summary import Row
 
 Key = tuple[Any, ...]
 Config = Any  # Triton's
 tritons_own: dict[str, Callable[..., Any]] = {}  # the methods of its autotuner that have been replaced
+# Triton's own `run` of a kernel, by what has taken its place to see direct calls. Our launches need not be seen again.
+unwatched: dict[Callable[..., Any], Callable[..., Any]] = {}
 
 
 @dataclass
@@ -24,12 +27,13 @@ class State:
     # For the keys whose config in the autotuner's `cache` does not hold for every call: the config for each size.
     by_sizes: dict[Key, dict[Hashable, Config]] = field(default_factory=dict)
     sizes_of: Callable[[tuple[Any, ...], dict[str, Any]], Hashable] = lambda args, kwargs: None
+    rows: "dict[Key, Row]" = field(default_factory=dict)  # of the job's table, if there is one
     chosen: dict[Key, Config] = field(default_factory=dict)  # for a subclass that asks about one config at a time
 
     @cached_property
     def examines_a_lone_config(self) -> bool:
         chosen = options.in_force(self.options)
-        return any((chosen.widen, chosen.reference, chosen.space, chosen.spaces, chosen.winners))
+        return any((chosen.widen, chosen.find, chosen.reference, chosen.space, chosen.spaces, chosen.winners))
 
 
 def state_of(tuner: Any) -> State:

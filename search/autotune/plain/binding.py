@@ -60,6 +60,7 @@ def binder(name: str, parameters: Mapping[str, inspect.Parameter], exact: Collec
         "defaults": defaults,
     }
     scope: dict[str, Any] = {own + helper: value for helper, value in helpers.items()}
+    scope["__name__"] = __name__  # so that its frame is not taken for the launch's call site
     exec("\n".join(lines), scope)
     bind = scope[f"{own}bind"]
     bind.__qualname__ = name  # for the error of a missing argument

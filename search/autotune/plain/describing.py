@@ -1,6 +1,7 @@
 """A plain launch as a `Launch`, whose one listed config is the launch as written."""
 
 import math
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,12 +16,13 @@ from nosa_tune.search.autotune.kernel import Kernel, Keywords
 from nosa_tune.search.autotune.keys import BITS, DTYPES, PROGRAMS, SPACE, UNIT_STRIDES
 from nosa_tune.search.autotune.launch import (
     OPTION_TRIALS,
-    SPACE_TRIALS,
+    TILE_TRIALS,
     Launch,
     evaluated,
     fingerprint_of_grid,
     wants_equal_bits,
 )
+from nosa_tune.search.autotune.moving import space_of
 from nosa_tune.search.autotune.naming import dtypes_of, stored_form
 from nosa_tune.search.autotune.options import Options
 from nosa_tune.utils.fingerprint import digest
@@ -40,13 +42,14 @@ def describe(
     if kwargs.get("launch_cooperative_grid"):
         raise Untunable("its programs must all fit the GPU at once")
     named = kernel.defaults | kernel.named(args, kwargs)
-    programs = math.prod(evaluated(kwargs["grid"], named))
-    if not programs:
+    grid = evaluated(kwargs["grid"], named)
+    if not math.prod(grid):
         raise Untunable("its grid is empty", Scope.CALL if callable(kwargs["grid"]) else Scope.KEY)
 
     # An option that the kernel also takes as an argument is a constant, and no constant moves unasked.
     free = {name: choices for name, choices in CHOICES.items() if name not in kernel.parameters}
-    added = declared or FIXED
+    find_tiles = partial(kernel.tiles, named)
+    added = declared or (space_of(find_tiles()) if options.find else FIXED)
     movable = Space(free | added.axes | added.derived, added.constraint)
     readable = {name: named[name] for name in added.needs if name in named}
     if tensors := [name for name, value in readable.items() if isinstance(value, torch.Tensor)]:
@@ -55,7 +58,7 @@ def describe(
     no_options = Config({}, num_warps=None, num_stages=None, num_ctas=None)
     written = changed(no_options, {name: given.get(name) for name in movable.names})
 
-    sizes = _sizes(kernel, named) | {PROGRAMS: _rounded_up(programs)}
+    sizes = sizes_of(kernel, named, grid)
     key = sizes | _fixed_part_of_key(kernel, named, readable)
     if constants := [name for name in added.names if name in kernel.parameters]:
         key[SPACE] = ",".join(constants)
@@ -70,15 +73,16 @@ def describe(
         fingerprint=judged_code,
         judged_code=judged_code,
         candidates=Candidates.of([written], movable=movable, given=readable),
+        find_tiles=find_tiles,
         declares_space=declared is not None,
-        budget=1 + (options.trials or (SPACE_TRIALS if declared else OPTION_TRIALS)),
+        budget=1 + (options.trials or (TILE_TRIALS if added.axes else OPTION_TRIALS)),
         standard=Standard.AS_WRITTEN,
         options=options,
         history=history,
     )
 
 
-def _sizes(kernel: Kernel, named: Keywords) -> Json:
+def sizes_of(kernel: Kernel, named: Keywords, grid: tuple[int, ...]) -> Json:
     """The integers that set the amount of work. A step, a seed or an offset is none of them."""
     sizes: Json = {}
     for name in sorted(kernel.roles.sizes - {*kernel.constants}):
@@ -87,7 +91,7 @@ def _sizes(kernel: Kernel, named: Keywords) -> Json:
             sizes |= {f"{name}[{index}]": _rounded_up(item) for index, item in enumerate(value) if type(item) is int}
         elif type(value) is int:
             sizes[name] = _rounded_up(value)
-    return sizes
+    return sizes | {PROGRAMS: _rounded_up(math.prod(grid))}
 
 
 def _fixed_part_of_key(kernel: Kernel, named: Keywords, readable: Keywords) -> Json:

@@ -17,13 +17,15 @@ from triton.runtime.interpreter import InterpretedFunction
 
 from nosa_tune.errors import InputError
 from nosa_tune.search.autotune import options, summary
+from nosa_tune.search.autotune.analysis.tiles.following import Follower
 from nosa_tune.search.autotune.arguments import share_memory
+from nosa_tune.search.autotune.autotuned.state import unwatched
 from nosa_tune.search.autotune.deciding import decide
 from nosa_tune.search.autotune.decision import Decision, History, Scope, Untunable
 from nosa_tune.search.autotune.dynamo import untraced
 from nosa_tune.search.autotune.exports import read_exports
 from nosa_tune.search.autotune.kernel import Kernel, Keywords
-from nosa_tune.search.autotune.launch import sizes_in
+from nosa_tune.search.autotune.launch import Launch, sizes_in
 from nosa_tune.search.autotune.naming import full_name
 from nosa_tune.search.autotune.plain.binding import binder
 from nosa_tune.search.autotune.plain.describing import describe
@@ -42,6 +44,8 @@ class Entry:
     row: Row
     changes: Keywords = field(default_factory=dict)
     moves_constants: bool = False
+    checked_moves: Keywords = field(default_factory=dict)  # the constants that the heuristics and the grid get to see
+    follow: Follower | None = None  # gives the grid for the other constants, which are free tiles
     # A launch that was written for one warp may rely on its order, even between two arguments that share memory.
     needs_distinct_tensors: bool = False
     # Where the decision does not hold for the whole signature: the entry for each of its sizes that has one.
@@ -64,8 +68,8 @@ def launcher_of(wrapped: Any) -> "Launcher | None":
     if name.startswith("nosa_tune.kernel_templates.") or not usual_kinds:
         return None
 
-    chosen = options.in_force({})
-    if chosen.plain:
+    chosen = options.in_force({}).for_kernel(name)
+    if chosen.takes_plain_launches:
         return Launcher(kernel, chosen)
     if any(winner.template.partition("#")[0] == name for winner in read_exports(chosen.winners).winners):
         return Launcher(kernel, msgspec.structs.replace(chosen, tune=False))  # an export is all that production needs
@@ -115,33 +119,44 @@ class Launcher:
         self, grid: Any, signature: Hashable, args: Arguments, kwargs: Keywords, arguments: Arguments | None = None
     ) -> Any:
         """`arguments` are all of them in order, if `args` are not."""
+        run = self._jit.run
+        if getattr(run, "__func__", None) in unwatched:
+            run = unwatched[run.__func__].__get__(self._jit)
         try:
             entry = self.entries.get(signature)
         except TypeError:  # a constant that cannot be hashed
-            return self._jit.run(*args, grid=grid, warmup=False, **kwargs)
+            return run(*args, grid=grid, warmup=False, **kwargs)
         if entry is not None and entry.by_sizes is not None:
             entry = entry.by_sizes.get((entry.sizes_of(arguments or args), None if callable(grid) else tuple(grid)))
         if entry is None:
             entry = untraced(self._new_entry)(grid, signature, args, kwargs, arguments or args)
-        entry.row.calls += 1
+        entry.row.count[0] += 1
 
         changes = entry.changes
         if changes and not (entry.needs_distinct_tensors and share_memory(arguments or args)):
-            if entry.moves_constants:
-                positional, keywords = self._with_constants(args, kwargs, changes)
-            else:
-                positional, keywords = args, kwargs | changes
             try:
-                return self._jit.run(*positional, grid=grid, warmup=False, **keywords)
+                if not entry.moves_constants:
+                    return run(*args, grid=grid, warmup=False, **kwargs | changes)
+                if entry.checked_moves and self._kernel.rules:
+                    changes = changes | self._kernel.following(args, kwargs, entry.checked_moves)
+                moved_grid = self._grid_for(entry, grid, arguments or args) if entry.follow else grid
+                if moved_grid is not None:
+                    positional, keywords = self._with_constants(args, kwargs, changes)
+                    return run(*positional, grid=moved_grid, warmup=False, **keywords)
             except (CompilationError, OutOfResources, PTXASError):  # before anything ran
                 entry.changes = {}
                 entry.row.as_written("its winner does not compile for every size in its bucket")
-        return self._jit.run(*args, grid=grid, warmup=False, **kwargs)
+        return run(*args, grid=grid, warmup=False, **kwargs)
+
+    def _grid_for(self, entry: Entry, grid: Any, arguments: Arguments) -> Any:
+        """None if a guard fails. The launch's own function sees the tiles as written, and the formula does the rest."""
+        assert entry.follow
+        if callable(grid):
+            grid = grid(dict(zip(self._places, arguments, strict=True)) | entry.checked_moves)
+        return entry.follow(grid, arguments)
 
     def _with_constants(self, args: Arguments, kwargs: Keywords, changes: Keywords) -> tuple[Sequence[Any], Keywords]:
         """Each value takes the place of the one that it replaces."""
-        if self._kernel.rules:
-            changes = self._kernel.following(args, kwargs, changes)
         positional = list(args)
         keywords = kwargs.copy()
         count = len(args)
@@ -163,7 +178,7 @@ class Launcher:
             keywords = kwargs | {"grid": grid, "warmup": False}
             launch = describe(self._kernel, args, keywords, self._declared, self._options, self._history)
             decision = decide(launch)
-            entry, scope = self._entry_of(decision), decision.scope
+            entry, scope = self._entry_of(launch, decision), decision.scope
         except InputError:
             raise
         except Exception as error:  # tuning is a favour, and must not end the program
@@ -180,18 +195,21 @@ class Launcher:
             self.entries[signature] = outer
         return entry
 
-    def _entry_of(self, decision: Decision) -> Entry:
+    def _entry_of(self, launch: Launch, decision: Decision) -> Entry:
         candidate = decision.candidate
         written_warps = (candidate.listed_as or candidate).values.get("num_warps")
+        formulas = launch.following(candidate)
         return Entry(
-            row=summary.row_of(self._jit.fn.__name__, decision),
+            row=summary.row_of(launch, decision),
             changes=candidate.changes,
             moves_constants=candidate.moves_constants,
+            checked_moves=launch.checked_moves(candidate),
+            follow=formulas.compiled(self._jit.arg_names) if formulas else None,
             needs_distinct_tensors=written_warps == 1 and bool(candidate.changes.get("num_warps")),
         )
 
     def _as_written(self, reason: str) -> Entry:
-        return Entry(summary.row_as_written(self._jit.fn.__name__, reason))
+        return Entry(summary.row_as_written(self._kernel.name, reason))
 
     def _reader_of_sizes(self, arguments: Arguments) -> Callable[[Arguments], Hashable]:
         """It picks out what `Launch.sizes` holds. The kinds of the arguments are the same for a whole signature."""

@@ -103,7 +103,9 @@ class KernelProblem(Problem):
         index = self.candidates.listed.index(candidate.listed_as or candidate)
         if candidate.listed_as is None:
             return SentConfig(candidate.items, index)
-        changes = self.launch.keywords_of(candidate) | candidate.changes
+        changes = self.launch.keywords_of(candidate)
+        if not self.launch.is_plain:
+            changes |= candidate.changes
         if not candidate.config.pre_hook:
             with suppress(Exception):  # the measuring worker will say why
                 call = _call_of(self.launch, [candidate])
@@ -171,7 +173,7 @@ def problem_of(launch: Launch, admitted: Sequence[Candidate] = ()) -> Iterator[K
         yield KernelProblem(
             device=launch.device,
             launch=launch,
-            candidates=launch.candidates,
+            candidates=launch.candidates.only_where(partial(_is_worth_trying, launch)),
             admitted=tuple(admitted),
             kernel_name=launch.name,
             snapshot=snapshot,
@@ -180,6 +182,14 @@ def problem_of(launch: Launch, admitted: Sequence[Candidate] = ()) -> Iterator[K
             needs_its_default=not (launch.options.space or launch.options.reference),
             least_gain=CLEAR_GAIN if launch.is_plain else LEAST_GAIN,
         )
+
+
+def _is_worth_trying(launch: Launch, candidate: Candidate) -> bool:
+    """A tile that was found, and not declared, moves only on the analysis's word."""
+    if not candidate.moves_constants:
+        return True
+    is_vouched_for = launch.declares_space or not launch.checked_moves(candidate)
+    return is_vouched_for and launch.permits(candidate) and bool(launch.keywords_of(candidate))
 
 
 @contextmanager

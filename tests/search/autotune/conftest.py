@@ -2,6 +2,7 @@ from functools import partial
 
 import pytest
 import triton
+from triton.runtime.interpreter import InterpretedFunction
 
 import nosa_tune
 from nosa_tune.search.autotune import options, summary
@@ -19,6 +20,8 @@ def plain(monkeypatch):
     for name in ("run", "_bench"):
         monkeypatch.setattr(triton.runtime.Autotuner, name, getattr(triton.runtime.Autotuner, name))
     monkeypatch.setattr(triton.KernelInterface, "__getitem__", triton.KernelInterface.__getitem__)
+    for kind in triton.JITFunction, InterpretedFunction:
+        monkeypatch.setattr(kind, "run", kind.run)
     summary.rows.clear()
     (start := partial(nosa_tune.patch_triton, plain=True))()
     yield start

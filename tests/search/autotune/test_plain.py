@@ -25,13 +25,12 @@ def test_a_clearly_faster_launch_is_taken_and_kept_for_its_bucket(plain, db):
     plain()
     assert [launch(kernel, n)["num_warps"] for n in (65, 100, 128)] == [16] * 3
     assert measured(db) == first
-    header, line = summary.table()
-    assert header.split()[:2] == ["kernel", "calls"]
-    assert (line.split()[:2], line.split()[-1]) == (["triple", "4"], "num_warps=16")
+    [line] = summary.own_lines()
+    assert (line.kernel.rpartition(".")[2], line.calls, line.outcome) == ("triple", 4, "num_warps 4 → 16")
 
     plain(tune=False)
     assert launch(kernel, 129) == {"BLOCK": 16, "num_warps": 16}
-    assert summary.rows[-1].outcome == "borrowed: num_warps=16"
+    assert summary.rows[-1].outcome == "borrowed: num_warps 4 → 16"
     assert launch(kernel, num_warps=2) == {"BLOCK": 16, "num_warps": 2}
     assert summary.rows[-1].outcome == "as written: tuning is off"
     plain(plain=False)
@@ -86,7 +85,7 @@ def test_arguments_by_name_reach_their_places_and_an_option_keeps_its_name():
     x, out = torch.tensor([-900.0, -1, 1, 900], device=DEVICE), torch.zeros(4, device=DEVICE)
     clamp[(1,)](high=0.5, out=out, x=x)
     assert out.tolist() == [-448, -1, 0.5, 0.5]
-    assert summary.rows[-1].before_us  # a worker could be sent the kernel
+    assert summary.rows[-1].line.before_us  # a worker could be sent the kernel
     run, seen = warps.run, []
     warps.run = lambda *args, **kwargs: seen.append(kwargs) or run(*args, **kwargs)
     warps[(1,)](out, num_warps=2)

@@ -79,10 +79,12 @@ def test_a_script_survives_an_abort_and_a_hang_and_a_second_process_tunes_nothin
     assert outcomes(db) == {"wrong": "disagrees", "abort": "crash", "slow": "ok", "hang": "timeout", "quick": "ok"}
     assert "1 of the 5 configs of script.increment disagree" in err
     assert "1 tuned (5 new measurements" in err
-    assert finish(start(*command)) == (
-        out,
-        "nosa-tune: kernels and keys: 0 tuned (0 new measurements in 0.0 s), 1 from the database\n",
-    )
+    out_again, err_again = finish(start(*command))
+    totals, _header, row = err_again.splitlines()
+    assert out_again == out
+    assert totals == "nosa-tune: kernels and keys: 0 tuned (0 new measurements in 0.0 s), 1 from the database"
+    assert row.split()[:2] == ["100%", "script.increment"]
+    assert "its listed FAULT=quick" in row
 
 
 @pytest.mark.slow

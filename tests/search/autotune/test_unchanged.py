@@ -79,7 +79,7 @@ def _nearly_copy(x, out, n, BLOCK: tl.constexpr):
 def test_it_is_held_to_rounding_in_its_outputs_type(plain, tmp_path, dtype, moves):
     plain(spaces=spaces(tmp_path, "{'BLOCK': [64], 'num_warps': [4]}", "_nearly_copy"))
     hooked(_nearly_copy, larger_is_faster)[(1,)](torch.randn(16), torch.zeros(16, dtype=dtype), 16, 16)
-    assert (summary.rows[-1].outcome == "BLOCK=64") == moves
+    assert (summary.rows[-1].outcome == "BLOCK 16 → 64") == moves
 
 
 def _row_sums(x, out, n, BLOCK: tl.constexpr):
@@ -99,7 +99,7 @@ def test_a_deterministic_mode_keeps_the_order_of_a_sum(plain, tmp_path, monkeypa
     x = torch.rand(1, 256)
     start()
     kernel[(1,)](x, torch.zeros(1), 256, 16)
-    assert summary.rows[-1].outcome == "BLOCK=256"
+    assert summary.rows[-1].outcome == "BLOCK 16 → 256"
     if mode == "torch":  # which a program may turn on at any time
         request.addfinalizer(lambda: torch.use_deterministic_algorithms(False))
         torch.use_deterministic_algorithms(True)
@@ -141,6 +141,8 @@ def test_a_launch_for_one_warp_stays_so_where_its_arguments_share_memory():
 
 
 def _by_tuple(x, out, shape, BLOCK: tl.constexpr):
+    if BLOCK < 0:  # a tile that chooses the code is not taken to be free
+        return
     for tile in range(shape[0] // BLOCK):
         at = tile * BLOCK + tl.arange(0, BLOCK)
         tl.store(out + at, 3 * tl.load(x + at))
@@ -154,9 +156,9 @@ def test_a_moved_constant_is_checked_at_each_size_even_in_a_tuple(plain, tmp_pat
         kernel[(1,)](x := torch.randn(n), out := torch.zeros(n), (n,), 64)
         assert torch.equal(out, 3 * x)
     assert [row.outcome for row in summary.rows] == [
-        "BLOCK=512",
+        "BLOCK 64 → 512",
         "as written: its winner is wrong at these sizes",
-        "BLOCK=512",
+        "BLOCK 64 → 512",
     ]
     [winner] = Store(db, writable=False).winners()
     assert [sizes["shape"] for sizes in winner.evidence.sizes] == ["(2048)", "(1536)"]
@@ -209,7 +211,7 @@ def test_an_empty_grid_settles_nothing_for_the_launches_after_it(plain):
     x = torch.ones(32, device=DEVICE)
     for programs in (0, 2):
         kernel[(programs,)](x, torch.zeros_like(x), 32, 16)
-    assert [bool(row.before_us) for row in summary.rows] == [False, True]
+    assert [bool(row.line.before_us) for row in summary.rows] == [False, True]
 
 
 def test_a_space_without_a_module_spares_a_namesake_that_lacks_its_constant(plain, tmp_path):
