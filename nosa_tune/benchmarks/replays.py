@@ -17,8 +17,7 @@ from optuna.samplers import BaseSampler
 from nosa_tune.db.values import Json
 from nosa_tune.search.core.problem import Outcome
 from nosa_tune.search.core.proposing import Proposer
-from nosa_tune.search.core.sampler import CompilerAwareSampler
-from nosa_tune.search.core.trialling import BATCH
+from nosa_tune.search.core.sampler import CompilerAwareSampler, batch_for
 from nosa_tune.utils.gpu import Gpu
 from nosa_tune.utils.space import Space
 
@@ -51,7 +50,7 @@ class Recording:
 
 class Entrant(NamedTuple):
     sampler: Callable[[Recording, int], BaseSampler]  # for a seed
-    batch: int = 1  # Optuna's own samplers do best when they hear of each result before the next trial
+    asks_in_batches: bool = False  # Optuna's own samplers do best when they hear of each result before the next trial
     hears_facts: bool = True
 
 
@@ -63,8 +62,8 @@ ENTRANTS = {
     "Random": Entrant(lambda recording, seed: optuna.samplers.RandomSampler(seed=seed)),
     "TPE": Entrant(lambda recording, seed: optuna.samplers.TPESampler(seed=seed)),
     "GP": Entrant(lambda recording, seed: optuna.samplers.GPSampler(seed=seed, deterministic_objective=True)),
-    "Ours, without facts": Entrant(_ours, BATCH, hears_facts=False),
-    "Ours": Entrant(_ours, BATCH),
+    "Ours, without facts": Entrant(_ours, asks_in_batches=True, hears_facts=False),
+    "Ours": Entrant(_ours, asks_in_batches=True),
 }
 
 
@@ -79,7 +78,8 @@ def replay(recording: Recording, entrant: Entrant, seed: int) -> list[Json]:
             outcomes = [Outcome(outcome.time_us, {}) for outcome in outcomes]
         proposer.tell(zip(batch, outcomes, strict=True))
         tried += batch
-        batch = proposer.ask(min(entrant.batch, COMPILES - len(tried)))
+        batch_size = batch_for(recording.space, len(tried)) if entrant.asks_in_batches else 1
+        batch = proposer.ask(min(batch_size, COMPILES - len(tried)))
     return tried
 
 

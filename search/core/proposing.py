@@ -53,6 +53,11 @@ class Proposer:
         self._told: dict[Coordinates, Outcome] = {}
         self._running: dict[Coordinates, Trial] = {}
 
+    @property
+    def told(self) -> int:
+        """How many configs it has heard the outcome of."""
+        return len(self._told)
+
     def ask_for(self, points: Iterable[Json]) -> list[Json]:
         """Starts a trial for each of these, such as the default."""
         proposed = []

@@ -26,6 +26,8 @@ from nosa_tune.utils.space import Space
 LEADERS = 3  # the fastest configs, whose neighbours are candidates
 FIRST_NEIGHBOURS = 4  # that are proposed before any other, where nothing tells the candidates apart
 SLOWEST = 2  # doublings of the best time. A slower config, or one that failed, teaches no more.
+CLOSE = 0.3  # doublings of the best time. Differences among slower configs count for less and less.
+SMALL_SPACE = 256  # points
 SCATTER = 0.1  # of the first guess, while there are too few times to learn from
 
 
@@ -106,7 +108,9 @@ class CompilerAwareSampler(BaseSampler):
             yield from (points[row] for row in guess.argsort(kind="stable") if is_open[row])
             return
         slowness = np.array([min(known.log_time - seen[0].log_time, SLOWEST) for known in seen])
-        departures = Process(np.hstack([*features.values()]), slowness - guess[: len(seen)], apart=4)
+        slowness = CLOSE * np.log1p(slowness / CLOSE)
+        guess = guess * _trust_in(guess[: len(seen)], slowness)
+        departures = Process(np.hstack([*features.values()]), slowness - guess[: len(seen)])
         yield from (points[row] for row in _most_promising(guess, departures, is_open))
 
     def _candidates(self, seen: list[Seen], leaders: list[Seen]) -> list[Json]:
@@ -129,6 +133,18 @@ class CompilerAwareSampler(BaseSampler):
         tried = {coordinates(known.point) for known in seen}
         distinct = {coordinates(point): point for point in points}
         return [point for place, point in distinct.items() if place not in tried]
+
+
+def batch_for(space: Space, tried: int) -> int:
+    """The configs to propose at a time. More compile side by side, but a large space needs more rounds of learning."""
+    is_learning = tried >= LEADERS
+    return 4 if is_learning and space.size > SMALL_SPACE else 8
+
+
+def _trust_in(guess: Array, slowness: Array) -> float:
+    """From 0 to 1: how far the times so far bear the first guess out. It is a ridge regression's slope."""
+    centred = guess - guess.mean()
+    return float(np.clip(centred @ (slowness - slowness.mean()) / (centred @ centred + 1), 0, 1))
 
 
 def _most_promising(guess: Array, departures: Process, is_open: NDArray[np.bool_]) -> Iterator[int]:

@@ -12,7 +12,7 @@ from nosa_tune.search.core import measuring
 from nosa_tune.search.core.finals import Finals
 from nosa_tune.search.core.problem import Candidate, Problem
 from nosa_tune.search.core.timing import is_at_memory_speed
-from nosa_tune.search.core.trialling import BATCH, Trialler
+from nosa_tune.search.core.trialling import Trialler
 from nosa_tune.search.core.trials import Trials
 from nosa_tune.search.core.tuner import Tuner
 from nosa_tune.search.core.workers.gpus import PATIENCE_SECONDS, GpuWorkers
@@ -110,9 +110,12 @@ class Study:
 
     def _try_proposed(self, trials_left: int) -> bool:
         """Measures the sampler's next batch, or all that is left if the trials cover it. False if there was none."""
+        from nosa_tune.search.core.sampler import batch_for
+
         proposer = self._proposer
         self._tell()
-        points = proposer.ask_for(proposer.rest(trials_left)) or proposer.ask(min(BATCH, trials_left))
+        batch_size = batch_for(self.trials.space, proposer.told)
+        points = proposer.ask_for(proposer.rest(trials_left)) or proposer.ask(min(batch_size, trials_left))
         self._measure(points)
         return bool(points)
 

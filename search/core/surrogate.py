@@ -20,14 +20,11 @@ def columns(choices: Sequence[Any], values: Sequence[Any]) -> Array:
 
 
 class Process:
-    """A Gaussian process over all rows, fitted to the first ones: a linear trend, and local departures from it.
+    """A Gaussian process over all rows, fitted to the first ones: a linear trend, and local departures from it."""
 
-    `apart` is the weight of effects that each column has on its own, whatever the others are.
-    """
-
-    def __init__(self, features: Array, known: Array, apart: float = 0) -> None:
+    def __init__(self, features: Array, known: Array) -> None:
         count, centre, scale = len(known), known.mean(), known.std() or 1.0
-        self._features, self._apart = (features - features[:count].mean(0))[:, features.std(0) > 0], apart
+        self._features = (features - features[:count].mean(0))[:, features.std(0) > 0]
         targets = (known - centre) / scale
 
         def misfit(reach: float) -> float:
@@ -43,7 +40,7 @@ class Process:
 
     @property
     def spread(self) -> Array:
-        prior = 2 + self._apart + TREND * (self._features**2).sum(1)
+        prior = 2 + TREND * (self._features**2).sum(1)
         return self._scale * np.sqrt((prior - (self._explained**2).sum(0)).clip(1e-9))
 
     def expect(self, row: int) -> None:
@@ -55,5 +52,4 @@ class Process:
     def _covariance(self, rows: slice, others: slice, reach: float) -> Array:
         gaps = abs(self._features[rows, None] - self._features[None, others])
         distance, trend = np.sqrt(3 * (gaps**2).sum(2)) / reach, self._features[rows] @ self._features[others].T
-        apart = np.exp(-gaps).sum(2) / max(gaps.shape[2], 1) if self._apart else 0
-        return 1 + TREND * trend + self._apart * apart + (1 + distance) * np.exp(-distance)
+        return 1 + TREND * trend + (1 + distance) * np.exp(-distance)

@@ -16,7 +16,7 @@ from nosa_tune.search.core.trials import Trials
 from nosa_tune.search.core.workers.gpus import PATIENCE_SECONDS, GpuWorkers, insist
 from nosa_tune.search.core.workers.worker import Failure, Result, Worker
 
-BATCH = 8  # configs that are proposed together, and then measured in one turn on the GPU
+BATCH = 8  # configs that are measured in one turn on the GPU
 HOPELESS = 1.5  # times the best so far
 
 

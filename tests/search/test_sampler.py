@@ -114,7 +114,7 @@ def test_a_replay_gives_each_sampler_the_default_and_as_many_distinct_compiles(t
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["attention", "product", "template"])
+@pytest.mark.parametrize("name", ["attention", "product", "template", "lora_shrink", "lora_expand"])
 def test_it_ends_close_to_the_best_of_a_recorded_space(name):
     recording = replays.Recording(Path(__file__).parents[2] / f"reports/spaces/{name}.json")
     runs = [replays.replay(recording, replays.ENTRANTS["Ours"], seed) for seed in range(5)]
