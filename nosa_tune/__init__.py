@@ -17,6 +17,7 @@ from nosa_tune.errors import (
 
 if TYPE_CHECKING:
     from nosa_tune.api.cache import Cache
+    from nosa_tune.api.fitting import fit_indexer
     from nosa_tune.api.loading import load
     from nosa_tune.api.model import Model, PrefillOutput
     from nosa_tune.api.operator import sparse_attention
@@ -37,6 +38,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 _HOMES = {
     "api.cache": ("Cache",),
+    "api.fitting": ("fit_indexer",),
     "api.loading": ("load",),
     "api.model": ("Model", "PrefillOutput"),
     "api.operator": ("sparse_attention",),

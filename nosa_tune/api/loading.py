@@ -105,6 +105,8 @@ def read_weights(
         else:
             weights = Weights.empty(shape, dtype, device, forecasts=forecasts)
         source.fill(weights.named())
+        if source.indexer is not None:
+            source.check_indexer(weights.sketch())
         if shape.attention_bits == 8 and not source.is_preset:
             check_eight_bits(weights)
     return weights

@@ -93,15 +93,7 @@ def read_weights(model: str, find: Callable[[str], Path | None]) -> dict[str, Te
     raise CheckpointError(f"{model} has no weights here: neither {' nor '.join(WEIGHT_FILES)}, whole or sharded")
 
 
-def read_indexer(path: Path) -> tuple[dict[str, Tensor], dict[str, Any] | None]:
-    """SparDA's projections, with any prefix taken off their names, and the file's `sparse_config`."""
-    contents = read_file(path)
-    state = contents.get("model_state_dict") or contents.get("state_dict") or contents
-    tensors = {
-        "model.layers." + name.rpartition("layers.")[2]: tensor
-        for name, tensor in state.items()
-        if str(name).endswith(FORECAST_NAMES)
-    }
-    if not tensors:
-        raise CheckpointError(f"{path} holds none of SparDA's projections (q_future_proj, q_curr_proj)")
-    return tensors, contents.get("sparse_config")
+def read_metadata(path: Path, key: str) -> Any:
+    """A JSON value from a safetensors file's header, or None."""
+    with _reading(path), safetensors.safe_open(path, "pt") as file:
+        return json.loads((file.metadata() or {}).get(key, "null"))

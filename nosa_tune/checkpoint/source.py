@@ -14,8 +14,9 @@ from rich.progress import track
 from torch import Tensor
 
 from nosa_tune.checkpoint.architecture import Architecture, stated_budget, stated_rule
-from nosa_tune.checkpoint.files import FORECAST_NAMES, read_indexer, read_json, read_weights
+from nosa_tune.checkpoint.files import FORECAST_NAMES, read_json, read_weights
 from nosa_tune.checkpoint.hub import HubRepo
+from nosa_tune.checkpoint.indexer import Indexer
 from nosa_tune.checkpoint.quantised import Stored, with_scales
 from nosa_tune.errors import CheckpointError, InputError
 from nosa_tune.kernel_templates.cache.view import WIDE_HEAD
@@ -71,7 +72,7 @@ class Source:
 
     def own_method(self, shape: Architecture, *, has_budget: bool) -> str:
         """What the checkpoint's own code computes, unless the user has given a budget."""
-        configured = any(found is not None for found in (self.config.get("sparse_config"), self._indexer[1]))
+        configured = any(found is not None for found in (self.config.get("sparse_config"), self._indexer.sparse_config))
         return "sparse" if has_budget or shape.has_cis or configured else "dense"
 
     def file(self, name: str) -> Path | None:
@@ -85,7 +86,7 @@ class Source:
     def describe(self, budget: Budget | None, *, open_weights: bool) -> tuple[Architecture, Budget]:
         """The shape and the budget in force. With `open_weights`, the checkpoint's tensors have a say too."""
         shape = Architecture.from_config(self.config, self.rope_theta and float(self.rope_theta))
-        names = [*self._indexer[0], *(self._tensors if open_weights and not self.is_preset else ())]
+        names = [*self._indexer.projections, *(self._tensors if open_weights and not self.is_preset else ())]
         if self.quantization and (shape.hidden % 16 or shape.mlp % 16):
             raise CheckpointError("in FP8, hidden_size and intermediate_size must be multiples of 16")
         if self.attention_bits == 8 and shape.head_dim == WIDE_HEAD:
@@ -101,7 +102,7 @@ class Source:
         if shape.tied and open_weights and not self.is_preset and self._has_own_head:
             shape = replace(shape, tied=False)
         implied: Any = {} if any(name.endswith(FORECAST_NAMES) for name in names) else None  # SparDA's budget
-        sparse_configs = [implied, self.config.get("sparse_config"), self._indexer[1]]
+        sparse_configs = [implied, self.config.get("sparse_config"), self._indexer.sparse_config]
         stated = stated_budget(self.config, sparse_configs, has_cis=shape.has_cis)
         shape = replace(shape, **stated_rule(self.config, sparse_configs, has_cis=shape.has_cis))
         budget = budget or stated
@@ -124,10 +125,18 @@ class Source:
         missing = [] if self.is_preset else [name for name in wanted if name not in stored]
         if missing and all(name.endswith(FORECAST_NAMES) for name in missing):
             raise CheckpointError(
-                f"sparda needs forecast projections, but {missing[0]} is missing; pass an indexer file"
+                f"sparda needs forecast projections, but {missing[0]} is missing; "
+                "`nosa-tune fit` writes a file to pass as the indexer"
             )
         if missing:
             raise CheckpointError(f"{self.name} lacks the tensor {missing[0]}")
+
+    def check_indexer(self, sketch: Tensor) -> None:
+        """Raises if the indexer was fitted to other weights than those with this sketch."""
+        if not self._indexer.suits(sketch):
+            raise CheckpointError(
+                f"{self.indexer} was fitted to other weights than {self.name}'s; make a new one with `nosa-tune fit`"
+            )
 
     def fill(self, targets: dict[str, Tensor | Scaled]) -> None:
         """Copies the checked tensors in, one at a time, and quantises those whose targets are in FP8."""
@@ -140,7 +149,7 @@ class Source:
 
     @cached_property
     def _stored(self) -> dict[str, Stored]:
-        return with_scales(({} if self.is_preset else self._tensors) | self._indexer[0])
+        return with_scales(({} if self.is_preset else self._tensors) | self._indexer.projections)
 
     @cached_property
     def _tensors(self) -> dict[str, Tensor]:
@@ -166,5 +175,7 @@ class Source:
         return HubRepo(self.name, self.revision)
 
     @cached_property
-    def _indexer(self) -> tuple[dict[str, Tensor], dict[str, Any] | None]:
-        return ({}, None) if self.indexer is None else read_indexer(Path(os.path.expanduser(self.indexer)))  # noqa: PTH111
+    def _indexer(self) -> Indexer:
+        if self.indexer is None:
+            return Indexer({})
+        return Indexer.read(Path(os.path.expanduser(self.indexer)))  # noqa: PTH111

@@ -16,6 +16,7 @@ from nosa_tune import __version__
 from nosa_tune.cli.bench import bench
 from nosa_tune.cli.chat import chat
 from nosa_tune.cli.exchange import export, import_
+from nosa_tune.cli.fit import fit
 from nosa_tune.cli.flags import spread
 from nosa_tune.cli.generate import generate
 from nosa_tune.cli.prefill import prefill
@@ -29,7 +30,7 @@ from nosa_tune.cli.show import show
 from nosa_tune.errors import NosaTuneError, NotFiniteError, SearchError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (search, show, refresh, prefill, generate, chat, quality, bench, regress, report, export, import_):
+for command in (search, show, refresh, prefill, generate, chat, fit, quality, bench, regress, report, export, import_):
     app.command(command.__name__.rstrip("_"))(spread(command))
 app.command(context_settings=SETTINGS)(run)
 

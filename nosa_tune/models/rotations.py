@@ -24,7 +24,23 @@ class Rotations:
         is_rotated = layer not in self._without_rope
         if is_rotated == (layer + 1 not in self._without_rope):
             return forecast
-        turn = torch.complex(*self._rope[rows, None].chunk(2, -1))
-        pairs = torch.complex(*forecast.float().chunk(2, -1))
-        pairs = pairs / turn if is_rotated else pairs * turn
-        return torch.cat([pairs.real, pairs.imag], -1).to(forecast.dtype)
+        turn = unrotated if is_rotated else rotated
+        return turn(forecast, self._rope[rows]).to(forecast.dtype)
+
+
+def rotated(heads: Tensor, rotation: Tensor) -> Tensor:
+    """[tokens, heads, head_dim] after RoPE, in float32."""
+    return _as_halves(_as_complex(heads) * _as_complex(rotation[:, None]))
+
+
+def unrotated(heads: Tensor, rotation: Tensor) -> Tensor:
+    """The inverse of `rotated`."""
+    return _as_halves(_as_complex(heads) / _as_complex(rotation[:, None]))
+
+
+def _as_complex(halves: Tensor) -> Tensor:
+    return torch.complex(*halves.float().chunk(2, -1))
+
+
+def _as_halves(pairs: Tensor) -> Tensor:
+    return torch.cat([pairs.real, pairs.imag], -1)

@@ -17,6 +17,8 @@ from nosa_tune.kernel_templates.linear.scaled import Scaled, values_of
 from nosa_tune.kernel_templates.workload import dtype_name
 from nosa_tune.models.linear import OUTPUT, Linear, Norm
 
+SKETCHED_COLUMNS = 64
+
 
 @dataclass(frozen=True)
 class Layer:
@@ -126,6 +128,13 @@ class Weights:
                 bits = torch.atleast_2d(tensor).view(torch.int32)
                 hasher.update(torch.cat([bits.sum(axis, dtype=torch.int32) for axis in (0, 1)]).cpu().numpy().tobytes())
         return hasher.hexdigest()[:32]
+
+    def sketch(self) -> Tensor:
+        """[layers, values] on the host: a few weights of each head of q, k and v, which tell one model from another."""
+        shape = self.architecture
+        first_rows = slice(0, shape.qkv_width, shape.head_dim)
+        by_layer = [layer.projections[first_rows].weight.float()[:, :SKETCHED_COLUMNS] for layer in self.layers]
+        return torch.stack(by_layer).flatten(1).cpu()
 
     def first_layers(self, count: int) -> "Weights":
         return replace(self, layers=self.layers[:count])
