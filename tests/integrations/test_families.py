@@ -41,6 +41,11 @@ OTHERS = {
     "xmod": {"default_language": "en_XX"},
     "zaya": {"num_experts_per_tok": 1},
 }
+# These may be neither refused nor skipped.
+SERVED = {
+    "cohere", "gemma", "glm4", "gpt2", "gpt_neox", "granite", "llama", "mistral", "mixtral", "olmo2", "opt", "phi",
+    "phi3", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe", "smollm3", "stablelm", "starcoder2",
+}  # fmt: skip
 IDS = torch.randint(3, 200, (2, 24), generator=torch.Generator().manual_seed(1))
 MASK = (torch.arange(24) >= torch.tensor([[0], [7]])).long()
 
@@ -57,7 +62,7 @@ def shrunk(settings, layers):
             value = SIZES[name]
         elif isinstance(value, list) and len(value) == depth:
             value = value[:layers]
-        if name == "head_dim" and settings.get("qk_rope_head_dim") == settings[name]:
+        if name == "head_dim" and settings[name] and settings.get("qk_rope_head_dim") == settings[name]:
             value = SIZES["qk_rope_head_dim"]
         small[name] = True if name == "is_decoder" else value
     return small
@@ -89,6 +94,7 @@ def eager_results(kind):
             return config, results(built(config, "eager"))
         except Exception as error:
             cause = error
+    assert kind not in SERVED
     pytest.skip(f"transformers does not run a small {kind}: {locals().get('cause', 'it is too large')!r:.200}")
 
 
@@ -103,7 +109,7 @@ def test_eagers_logits_or_a_refusal(kind, record_property):
         got = results(built(config, "nosa_tune"))
     except nosa_tune.InputError as refusal:
         record_property("refusal", str(refusal))
-        if not str(refusal).startswith('attn_implementation="nosa_tune" does not compute'):
+        if kind in SERVED or not str(refusal).startswith('attn_implementation="nosa_tune" does not compute'):
             raise
     else:
         assert max(map(relative_error, got, want)) < 1e-4

@@ -61,12 +61,16 @@ def test_shuffled_shared_mixed_padded_and_reused_blocks_equal_the_oracle(call, t
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_nosa_has_our_own_logits_on_one_rank_and_on_two(tmp_path, references, ranks):
     tensors, projections = checkpoints.tiny_tensors()
-    folder, ids = checkpoints.write(tmp_path, tensors | projections), torch.randint(100, [452]).tolist()
+    folder = checkpoints.write(tmp_path, tensors | projections)
+    ids = torch.randint(100, [452], generator=torch.Generator().manual_seed(0)).tolist()
     with ThreadPoolExecutor(ranks) as threads:
         got, *_ = threads.map(lambda rank: fresh("nosa_logits", folder, ids, rank, ranks), range(ranks))
     want = nosa_tune.load(folder).prefill([ids], logits_to_keep=0).logits[0]
     errors = (torch.from_numpy(got) - want).norm(dim=1) / want.norm(dim=1)
-    assert max(errors[:384].max(), errors[384:].median(), errors[-2:].min()) < 0.01  # float16 flips a few picks
+    before_selection, selecting, decoded = errors[:384], errors[384:-2], errors[-2:]
+    assert before_selection.max() < 0.01
+    assert selecting.median() < 0.01  # float16 flips a few picks
+    assert decoded.max() < 0.01
 
 
 @pytest.mark.slow
