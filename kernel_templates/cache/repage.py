@@ -97,6 +97,7 @@ class Repage(Template):
             DIM=target.head_dim,
             TOKENS=config.tokens,
             num_warps=config.warps,
+            enable_fp_fusion=True,
         )
 
     def reference(self, cache: ForeignCache, page_table: Tensor, length: int, target: KVView) -> None:

@@ -193,7 +193,7 @@ def test_the_default_method_is_what_the_checkpoints_own_code_computes(tmp_path):
     assert nosa_tune.load(tmp_path).method == "sparse"
     sources = map(Source, PRESETS)
     methods = {one.name: one.own_method(one.describe(None, open_weights=False)[0], has_budget=False) for one in sources}
-    assert methods == dict.fromkeys(PRESETS, "sparse") | {"llama-8b": "dense"}
+    assert methods == dict.fromkeys(PRESETS, "sparse") | {"llama-8b": "dense", "wide-heads": "dense"}
 
 
 def test_a_checkpoints_folder_wins_over_a_preset_of_its_name(tmp_path, monkeypatch):
