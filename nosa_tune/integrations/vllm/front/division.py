@@ -69,7 +69,7 @@ def the_rest(
     if not len(requests):
         return [], None
 
-    request_runs = _runs(requests.tolist())
+    request_runs = consecutive_runs(requests.tolist())
     row_runs = [slice(int(edges[run.start]), int(edges[run.stop])) for run in request_runs]
     new_edges = np.concatenate([[0], counts[requests].cumsum()]).astype(np.int32)
     lengths = joined(common.seq_lens_cpu_upper_bound, request_runs)
@@ -102,7 +102,8 @@ def _edges(common: CommonAttentionMetadata) -> np.ndarray:
     return common.query_start_loc_cpu[: common.num_reqs + 1].numpy()
 
 
-def _runs(numbers: list[int]) -> list[slice]:
+def consecutive_runs(numbers: list[int]) -> list[slice]:
+    """The ascending numbers as slices, with a new one at each gap."""
     runs = []
     for _, pairs in groupby(enumerate(numbers), lambda pair: pair[1] - pair[0]):
         run = [number for _, number in pairs]

@@ -1,7 +1,6 @@
 """Which of a model's layers can be ours. That goes by what each layer computes, never by the model's name."""
 
 from collections import defaultdict
-from itertools import groupby
 from typing import Any
 
 import torch
@@ -11,6 +10,7 @@ from vllm.model_executor.models.utils import extract_layer_index
 from vllm.v1.attention.backend import AttentionType
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
+from nosa_tune.integrations.vllm.front.division import consecutive_runs
 from nosa_tune.kernel_templates.attention.core import TileConfig
 from nosa_tune.kernel_templates.cache.view import HEAD_DIMS
 from nosa_tune.kernel_templates.selection.budget import Budget
@@ -111,7 +111,7 @@ def _listed(names: list[str]) -> str:
     except AssertionError:  # a name has no number, or several
         return f"{len(names)} layers from {names[0]} on"
     ranges = []
-    for _, pairs in groupby(enumerate(indices), lambda pair: pair[1] - pair[0]):
-        run = [index for _, index in pairs]
-        ranges.append(str(run[0]) if len(run) == 1 else f"{run[0]}-{run[-1]}")
+    for run in consecutive_runs(indices):
+        last = run.stop - 1
+        ranges.append(str(last) if run.start == last else f"{run.start}-{last}")
     return f"{'layer' if len(indices) == 1 else 'layers'} {', '.join(ranges)}"
