@@ -1,1 +1,3 @@
-"""Stored results: the schema and its migrations, the store, and the configs that ship with the package."""
+"""Stored results: the schema and its migrations, the store, and the configs that ship with the
+package.
+"""

@@ -22,7 +22,10 @@ def read_document(
     newest_format: int,
     upgrade: Callable[[dict[str, Any]], dict[str, Any]] = dict,
 ) -> Document:
-    """The file as a `kind`, whose annotations say what is valid. Any fault becomes an error that names the file."""
+    """The file as a `kind`, whose annotations say what is valid.
+
+    Any fault becomes an error that names the file.
+    """
     try:
         document = json.loads(path.read_bytes())
         if not isinstance(document, dict) or not isinstance(document.get("format"), int | float):
@@ -44,7 +47,10 @@ def lock_for(path: Path) -> FileLock:
 
 @contextmanager
 def updating(path: Path) -> Iterator[None]:
-    """Around reading a file and writing it again, so that processes take turns. Fails if the folder is read-only."""
+    """Around reading a file and writing it again, so that processes take turns.
+
+    Fails if the folder is read-only.
+    """
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with lock_for(path):

@@ -1,4 +1,7 @@
-"""What checks have seen of a user's kernel. Our own templates need none of this, since each has a reference."""
+"""What checks have seen of a user's kernel.
+
+Our own templates need none of this, since each has a reference.
+"""
 
 from dataclasses import dataclass, field
 from enum import StrEnum
@@ -28,7 +31,8 @@ class Result:
     """What one config left in one place."""
 
     place: Place
-    tag: Text | None  # Configs that agree share it. It is None if the result changes from launch to launch.
+    # Configs that agree share it. It is None if the result changes from launch to launch.
+    tag: Text | None
     is_rearranged: bool = False  # partial sums that lie differently, but have the same total
 
 
@@ -38,8 +42,10 @@ class Observation:
 
     results: tuple[Result, ...] = ()
     shown: tuple[Text, ...] = ()  # outputs that held data to compare
-    blank: tuple[Text, ...] = ()  # outputs that held only zeros or NaN, on which right and wrong code agree
-    doubt: Text = ""  # how it misses its reference, where the kernel and the reference may both be right
+    # Outputs that held only zeros or NaN, on which right and wrong code agree.
+    blank: tuple[Text, ...] = ()
+    # How it misses its reference, where the kernel and the reference may both be right.
+    doubt: Text = ""
 
     def result_at(self, place: Place) -> Result | None:
         """None if the config left that place alone."""
@@ -54,7 +60,8 @@ class Evidence:
     sizes: list[Json] = field(default_factory=list)  # of each call on which it was checked
     unchecked: list[Text] = field(default_factory=list)  # tensors on which the checks say nothing
     tolerance: Amount | None = None  # None for the default
-    needs_new_check: bool = False  # an earlier release's check, of a kind that could miss a wrong result
+    # An earlier release's check, of a kind that could miss a wrong result.
+    needs_new_check: bool = False
 
     measured_as: Text = ""  # the fingerprint of its search's measurements
     budget: Count = 0  # the configs that its search was allowed
@@ -65,4 +72,5 @@ class Evidence:
     # For whoever reads an export. A launch works the last two out again from its kernel's source.
     written: Json = field(default_factory=dict)  # the values that the winner's took the place of
     grid: list[Text] = field(default_factory=list)  # how the grid follows the tiles that have moved
-    guards: list[Text] = field(default_factory=list)  # a launch for which one is false runs as written
+    # A launch for which one is false runs as written.
+    guards: list[Text] = field(default_factory=list)

@@ -20,12 +20,14 @@ Kind = TypeVar("Kind", bound=Winner | TunedPlan)
 def dumps(results: Results) -> str:
     def lines(records: tuple[Record, ...], *leading: str) -> str:
         ordered = (
-            dict.fromkeys(("gpu", *leading, "workload")) | json.loads(json.dumps(asdict(r), sort_keys=True))
+            dict.fromkeys(("gpu", *leading, "workload"))
+            | json.loads(json.dumps(asdict(r), sort_keys=True))
             for r in records
         )
         return ",\n".join(sorted(f"  {json.dumps(record)}" for record in ordered))
 
-    winners, plans = lines(results.winners, "template"), lines(results.plans, "method", "offload")
+    winners = lines(results.winners, "template")
+    plans = lines(results.plans, "method", "offload")
     return f'{{\n"format": {FORMAT},\n"winners": [\n{winners}\n],\n"plans": [\n{plans}\n]\n}}\n'
 
 
@@ -34,7 +36,10 @@ def read(path: Path) -> Results:
 
 
 def update(path: Path, results: Results) -> None:
-    """Adds the results to an export, in place of any older ones with their keys. The file need not exist yet."""
+    """Adds the results to an export, in place of any older ones with their keys.
+
+    The file need not exist yet.
+    """
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
     except OSError as error:
@@ -51,7 +56,9 @@ def _latest(held: tuple[Kind, ...], incoming: tuple[Kind, ...]) -> tuple[Kind, .
 
 def without_local_paths(winner: Winner) -> Winner:
     """For a winner that is to be shipped."""
-    sources = {file: digest for file, digest in winner.sources.items() if not Path(file).is_absolute()}
+    sources = {
+        file: digest for file, digest in winner.sources.items() if not Path(file).is_absolute()
+    }
     return replace(winner, sources=sources)
 
 
@@ -68,11 +75,15 @@ class ShippedFiles:
 
     def results(self) -> Results:
         files = self._files.values()
-        return Results(sum((file.winners for file in files), ()), sum((file.plans for file in files), ()))
+        return Results(
+            sum((file.winners for file in files), ()), sum((file.plans for file in files), ())
+        )
 
     def save(self, winner: Winner) -> None:
         for path, file in self._files.items():
-            winners = tuple(winner if held.identity == winner.identity else held for held in file.winners)
+            winners = tuple(
+                winner if held.identity == winner.identity else held for held in file.winners
+            )
             if winners != file.winners:
                 self._files[path] = replace(file, winners=winners)
                 write_file(path, dumps(self._files[path]).encode())

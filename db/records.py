@@ -1,4 +1,7 @@
-"""What the store holds, as plain values. Workloads and configs are JSON objects that it does not interpret."""
+"""What the store holds, as plain values.
+
+Workloads and configs are JSON objects that it does not interpret.
+"""
 
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
@@ -42,7 +45,8 @@ class Measurement(Record):
     status: Text
     detail: Text = ""
     times_us: list[Positive] = field(default_factory=list)
-    compiled: Json = field(default_factory=dict)  # its registers, spills and shared memory, and its launches' digest
+    # Its registers, spills and shared memory, and its launches' digest.
+    compiled: Json = field(default_factory=dict)
     observed: Observation = field(default_factory=Observation)
     time_limit: Amount = 0  # the seconds that it ran out of, if it did
 
@@ -54,7 +58,9 @@ class Measurement(Record):
 
 @dataclass(frozen=True, kw_only=True)
 class Winner(Record):
-    """The best config for one template's or schedule's workload, timed side by side with the default."""
+    """The best config for one template's or schedule's workload, timed side by side with the
+    default.
+    """
 
     template: Text
     fingerprint: Text
@@ -62,12 +68,15 @@ class Winner(Record):
     time_us: Positive
     default_us: Positive
     trials: Count
-    # The Triton versions on which it has been confirmed, each with a digest of what it launched there, or "".
+    # The Triton versions on which it has been confirmed, each with a digest of what it launched
+    # there, or "".
     confirmed: dict[Text, Text] = field(default_factory=dict)
     compiled: Json = field(default_factory=dict)  # its registers, spills and shared memory
-    choices: Choices = field(default_factory=dict)  # the space that it beat; empty if that was not recorded
+    # The space that it beat; empty if that was not recorded.
+    choices: Choices = field(default_factory=dict)
     evidence: Evidence | None = None  # for a user's kernel
-    sources: dict[Text, Text] = field(default_factory=dict)  # a digest of each function that such a kernel reaches
+    # A digest of each function that such a kernel reaches.
+    sources: dict[Text, Text] = field(default_factory=dict)
 
     @property
     def identity(self) -> tuple[object, ...]:
@@ -80,7 +89,11 @@ class Winner(Record):
 
     def confirmed_with(self, other: "Winner | None") -> dict[str, str]:
         """Its own confirmations and, if that is the same config of the same code, the other's."""
-        if other is None or other is self or (other.config, other.fingerprint) != (self.config, self.fingerprint):
+        if (
+            other is None
+            or other is self
+            or (other.config, other.fingerprint) != (self.config, self.fingerprint)
+        ):
             return self.confirmed
         return dict.fromkeys({other.triton} - {self.triton}, "") | other.confirmed | self.confirmed
 
@@ -95,7 +108,8 @@ class TunedPlan(Record):
     fingerprint: Text  # of the configs that were timed
     time_us: Positive
     default_us: Positive
-    defaults_won: bool = False  # the winners together were slower, so every template runs its default
+    # The winners together were slower, so every template runs its default.
+    defaults_won: bool = False
 
     @property
     def identity(self) -> tuple[object, ...]:

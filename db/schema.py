@@ -12,11 +12,16 @@ metadata = MetaData()
 
 
 def is_revision(value: object) -> bool:
-    return isinstance(value, str) and re.fullmatch("[0-9]{4}", value) is not None and value != "0000"
+    return (
+        isinstance(value, str) and re.fullmatch("[0-9]{4}", value) is not None and value != "0000"
+    )
 
 
 def magnitude(workload: Mapping[str, Any]) -> float:
-    """The doublings in all its sizes. Workloads that are close have close magnitudes, so an index finds them."""
+    """The doublings in all its sizes.
+
+    Workloads that are close have close magnitudes, so an index finds them.
+    """
     return sum(math.log2(size) for size in workload.values() if type(size) is int and size > 0)
 
 
@@ -25,10 +30,21 @@ def _later(name: str, kind: Any, default: str) -> Column[Any]:
     return Column(name, kind, nullable=False, server_default=default)
 
 
-def _table(name: str, key: dict[str, Any], values: dict[str, Any], later: Sequence[Column[Any]] = ()) -> Table:
+def _table(
+    name: str, key: dict[str, Any], values: dict[str, Any], later: Sequence[Column[Any]] = ()
+) -> Table:
     key = {"gpu": String, "workload": JSON} | key
-    shared = {"arch": Integer, "triton": String, "torch": String, "fingerprint": String, "created": String}
-    first = (Column(n, kind, primary_key=n in key, nullable=False) for n, kind in (key | shared | values).items())
+    shared = {
+        "arch": Integer,
+        "triton": String,
+        "torch": String,
+        "fingerprint": String,
+        "created": String,
+    }
+    first = (
+        Column(n, kind, primary_key=n in key, nullable=False)
+        for n, kind in (key | shared | values).items()
+    )
     return Table(name, metadata, *first, *later)
 
 
@@ -36,7 +52,11 @@ measurements = _table(
     "measurements",
     key={"template": String, "config": JSON, "fingerprint": String, "triton": String},
     values={"status": String, "detail": String, "times_us": JSON},
-    later=[_later("compiled", JSON, "{}"), _later("observed", JSON, "{}"), _later("time_limit", Float, "0")],
+    later=[
+        _later("compiled", JSON, "{}"),
+        _later("observed", JSON, "{}"),
+        _later("time_limit", Float, "0"),
+    ],
 )
 winners = _table(
     "winners",
@@ -54,7 +74,10 @@ plans = _table(
     values={"model": String, "time_us": Float, "default_us": Float},
     later=[_later("defaults_won", Boolean, "0")],
 )
-jobs = Table("jobs", metadata, Column("id", Integer, primary_key=True), Column("job", JSON, nullable=False))
-RETIRED = {"measurements": "evidence", "winners": "basis"}  # columns that only an older database has
+jobs = Table(
+    "jobs", metadata, Column("id", Integer, primary_key=True), Column("job", JSON, nullable=False)
+)
+# Columns that only an older database has.
+RETIRED = {"measurements": "evidence", "winners": "basis"}
 Index("by_magnitude", winners.c.template, winners.c.magnitude)
 Index("by_status", measurements.c.template, measurements.c.status)

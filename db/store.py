@@ -1,4 +1,7 @@
-"""The SQLite database. Every write is its own transaction, so an interruption loses nothing that was finished."""
+"""The SQLite database.
+
+Every write is its own transaction, so an interruption loses nothing that was finished.
+"""
 
 import json
 import os
@@ -13,7 +16,19 @@ from typing import Any
 
 import msgspec
 import platformdirs
-from sqlalchemy import JSON, URL, Connection, NullPool, Select, Table, column, create_engine, inspect, select, text
+from sqlalchemy import (
+    JSON,
+    URL,
+    Connection,
+    NullPool,
+    Select,
+    Table,
+    column,
+    create_engine,
+    inspect,
+    select,
+    text,
+)
 from sqlalchemy.exc import DBAPIError
 
 from nosa_tune.db import schema, upgrades
@@ -29,11 +44,17 @@ _TABLES = {Measurement: schema.measurements, Winner: schema.winners, TunedPlan: 
 
 
 def database_path(chosen: str | os.PathLike[str] | None = None) -> Path:
-    path = Path(chosen or os.environ.get("NOSA_TUNE_DB") or platformdirs.user_data_path("nosa-tune") / "tuned.db")
+    path = Path(
+        chosen
+        or os.environ.get("NOSA_TUNE_DB")
+        or platformdirs.user_data_path("nosa-tune") / "tuned.db"
+    )
     try:
         return path.expanduser().absolute()
     except RuntimeError:
-        raise DatabaseError(f"cannot use the database {path}: {path.parts[0]} is nobody's home folder") from None
+        raise DatabaseError(
+            f"cannot use the database {path}: {path.parts[0]} is nobody's home folder"
+        ) from None
 
 
 def _as_written(query: Select[Any]) -> list[Select[Any]]:
@@ -41,30 +62,46 @@ def _as_written(query: Select[Any]) -> list[Select[Any]]:
 
 
 class Store:
-    """Opening for writing creates or migrates the database. One that is not ours, or is newer, is never touched."""
+    """Opening for writing creates or migrates the database.
+
+    One that is not ours, or is newer, is never touched.
+    """
 
     def __init__(self, path: Path, *, writable: bool) -> None:
         self.path = path
-        # Even a reader may have to roll back what a killed writer left. SQLite itself falls back to read-only.
-        url = URL.create("sqlite", database=path.as_uri(), query={"uri": "true", "mode": "rwc" if writable else "rw"})
+        # Even a reader may have to roll back what a killed writer left. SQLite itself falls back to
+        # read-only.
+        url = URL.create(
+            "sqlite",
+            database=path.as_uri(),
+            query={"uri": "true", "mode": "rwc" if writable else "rw"},
+        )
         self._engine = create_engine(
             url,
             poolclass=NullPool,
-            json_serializer=partial(json.dumps, sort_keys=True),  # equal objects are equal text, and can be in a key
+            # Equal objects are equal text, and can be in a key.
+            json_serializer=partial(json.dumps, sort_keys=True),
             json_deserializer=_parsed,
             connect_args={"timeout": 30},
         )
         with self._transaction(write=writable) as connection:
             tables = inspect(connection).get_table_names()
-            revision = connection.scalar(text("SELECT * FROM alembic_version")) if "alembic_version" in tables else None
+            revision = (
+                connection.scalar(text("SELECT * FROM alembic_version"))
+                if "alembic_version" in tables
+                else None
+            )
             if tables and not (schema.winners.name in tables and schema.is_revision(revision)):
                 raise DatabaseError(f"{path} is not a nosa-tune database")
             if revision and revision > schema.REVISION:
-                raise DatabaseError(f"{path} has format {revision}, from a newer nosa-tune; upgrade to use it")
+                raise DatabaseError(
+                    f"{path} has format {revision}, from a newer nosa-tune; upgrade to use it"
+                )
             if writable and revision != schema.REVISION:
                 _migrate(connection)
             if writable:
-                connection.execute(text("UPDATE alembic_version SET version_num = version_num"))  # fails if read-only
+                # Fails if read-only.
+                connection.execute(text("UPDATE alembic_version SET version_num = version_num"))
 
     @classmethod
     def if_any(cls, chosen: str | os.PathLike[str] | None) -> "Store | None":
@@ -77,7 +114,10 @@ class Store:
         """Adds the records, in place of any with the same key."""
         with self._transaction(write=True) as connection:
             for kind, alike in groupby(records, type):
-                rows = [asdict(record) | {"magnitude": schema.magnitude(record.workload)} for record in alike]
+                rows = [
+                    asdict(record) | {"magnitude": schema.magnitude(record.workload)}
+                    for record in alike
+                ]
                 connection.execute(_TABLES[kind].insert().prefix_with("OR REPLACE"), rows)
 
     def save_job(self, job: Job) -> None:
@@ -93,7 +133,10 @@ class Store:
         try:
             return msgspec.convert(stored, Job | None)
         except msgspec.ValidationError as error:
-            warnings.warn(f"left out the latest run's table in {self.path}, which is damaged: {error}", stacklevel=2)
+            warnings.warn(
+                f"left out the latest run's table in {self.path}, which is damaged: {error}",
+                stacklevel=2,
+            )
             return None
 
     def measurements(self, **equal: Any) -> list[Measurement]:
@@ -116,10 +159,16 @@ class Store:
 
         return self._select([Winner], equal, sides)[0]
 
-    def configs_with(self, statuses: Sequence[str], gpu: str, template: str, fingerprint_start: str) -> list[Json]:
+    def configs_with(
+        self, statuses: Sequence[str], gpu: str, template: str, fingerprint_start: str
+    ) -> list[Json]:
         """The distinct configs that have had one of these outcomes, under any workload."""
         columns = schema.measurements.c
-        query = select(columns.config).distinct().where(columns.template == template, columns.status.in_(statuses))
+        query = (
+            select(columns.config)
+            .distinct()
+            .where(columns.template == template, columns.status.in_(statuses))
+        )
         query = query.where(columns.gpu == gpu, columns.fingerprint.startswith(fingerprint_start))
         with self._transaction(write=False) as connection:
             return list(connection.scalars(query)) if inspect(connection).get_table_names() else []
@@ -128,10 +177,17 @@ class Store:
         return Results(*map(tuple, self._select([Winner, TunedPlan], {})))
 
     def _select(
-        self, kinds: list[Any], equal: dict[str, Any], parts: Callable[[Select[Any]], list[Select[Any]]] = _as_written
+        self,
+        kinds: list[Any],
+        equal: dict[str, Any],
+        parts: Callable[[Select[Any]], list[Select[Any]]] = _as_written,
     ) -> list[list[Any]]:
-        """Each kind's records. A column that an older format lacks takes its default, and a damaged row is left out."""
-        found, faults = [list[Any]() for _ in kinds], []
+        """Each kind's records.
+
+        A column that an older format lacks takes its default, and a damaged row is left out.
+        """
+        found = [list[Any]() for _ in kinds]
+        faults = []
         with self._transaction(write=False) as connection:
             if not inspect(connection).get_table_names():  # its first writer did not get that far
                 return found
@@ -140,13 +196,18 @@ class Store:
                 query = _readable_columns(connection, table).filter_by(**equal)
                 rows = (row for part in parts(query) for row in connection.execute(part).mappings())
                 for row in rows:
-                    fields = upgrades.BY_TABLE[table.name]({str(name): value for name, value in row.items()})
+                    fields = upgrades.BY_TABLE[table.name](
+                        {str(name): value for name, value in row.items()}
+                    )
                     try:
                         records.append(msgspec.convert(fields, kind))
                     except (ValueError, msgspec.ValidationError) as error:
                         faults.append(f"{table.name}: {error}")
         if faults:
-            warnings.warn(f"left out {len(faults)} damaged rows of {self.path}, the first in {faults[0]}", stacklevel=4)
+            warnings.warn(
+                f"left out {len(faults)} damaged rows of {self.path}, the first in {faults[0]}",
+                stacklevel=4,
+            )
         return found
 
     @contextmanager
@@ -166,9 +227,13 @@ class Store:
 def _readable_columns(connection: Connection, table: Table) -> Select[Any]:
     """Those that this database's format has."""
     present = set(connection.scalars(text(f"SELECT name FROM pragma_table_info('{table.name}')")))
-    query = select(*(current for current in table.c if current.name in present or not current.server_default))
+    query = select(
+        *(current for current in table.c if current.name in present or not current.server_default)
+    )
     retired = schema.RETIRED.get(table.name, "")
-    return query.add_columns(column(retired, JSON, _selectable=table)) if retired in present else query
+    return (
+        query.add_columns(column(retired, JSON, _selectable=table)) if retired in present else query
+    )
 
 
 @contextmanager
@@ -176,7 +241,9 @@ def _using(path: Path) -> Iterator[None]:
     try:
         yield
     except (DBAPIError, OSError) as error:
-        raise DatabaseError(f"cannot use the database {path}: {getattr(error, 'orig', error)}") from error
+        raise DatabaseError(
+            f"cannot use the database {path}: {getattr(error, 'orig', error)}"
+        ) from error
 
 
 def _parsed(stored: Any) -> Any:

@@ -1,4 +1,7 @@
-"""Records that earlier releases wrote, in today's form. Migrations, older databases and older exports all use these."""
+"""Records that earlier releases wrote, in today's form.
+
+Migrations, older databases and older exports all use these.
+"""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -32,7 +35,9 @@ def measurement(fields: Fields) -> Fields:
     evidence = fields.get("evidence")
     if not isinstance(evidence, dict):
         return fields
-    results = [_result(name, str(tag)) for name, tag in evidence.items() if not name.startswith("(")]
+    results = [
+        _result(name, str(tag)) for name, tag in evidence.items() if not name.startswith("(")
+    ]
     observed = {"results": results, "blank": _names(evidence.get("(blank)", ""))}
     return fields | {"observed": observed, "time_limit": evidence.get("(seconds)", 0)}
 
@@ -41,12 +46,20 @@ def plan(fields: Fields) -> Fields:
     """A plan that had lost to the defaults used to be stored, and run, like any other."""
     tuned_us = fields.get("time_us")
     default_us = fields.get("default_us")
-    if "defaults_won" in fields or not isinstance(tuned_us, int | float) or not isinstance(default_us, int | float):
+    if (
+        "defaults_won" in fields
+        or not isinstance(tuned_us, int | float)
+        or not isinstance(default_us, int | float)
+    ):
         return fields
     return fields | {"defaults_won": tuned_us > default_us}
 
 
-BY_TABLE: Mapping[str, Callable[[Fields], Fields]] = {"winners": winner, "measurements": measurement, "plans": plan}
+BY_TABLE: Mapping[str, Callable[[Fields], Fields]] = {
+    "winners": winner,
+    "measurements": measurement,
+    "plans": plan,
+}
 
 
 def document(fields: Fields) -> Fields:
@@ -54,7 +67,9 @@ def document(fields: Fields) -> Fields:
     upgraded = dict(fields)
     for name, upgrade in BY_TABLE.items():
         if isinstance(fields.get(name), list):
-            upgraded[name] = [upgrade(record) if isinstance(record, dict) else record for record in fields[name]]
+            upgraded[name] = [
+                upgrade(record) if isinstance(record, dict) else record for record in fields[name]
+            ]
     return upgraded
 
 

@@ -1,4 +1,7 @@
-"""The types of stored values. Their bounds are checked when a record is read, from a file or from the database."""
+"""The types of stored values.
+
+Their bounds are checked when a record is read, from a file or from the database.
+"""
 
 from typing import TYPE_CHECKING, Annotated, Any
 

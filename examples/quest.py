@@ -12,7 +12,9 @@ import nosa_tune
 
 
 class Quest(nosa_tune.Rule):
-    """A block's least and greatest key in each channel bound the logit that any of its keys can have."""
+    """A block's least and greatest key in each channel bound the logit that any of its keys can
+    have.
+    """
 
     def summarise(self, keys: Tensor) -> Tensor:
         """[n, 64, head_dim] -> [n, 2, head_dim]"""
@@ -24,4 +26,6 @@ class Quest(nosa_tune.Rule):
         A group's heads share their blocks, so their bounds are added.
         """
         least, greatest = summaries.float().unbind(2)
-        return q.float().clamp(max=0).sum(2) @ least.mT + q.float().clamp(min=0).sum(2) @ greatest.mT
+        return (
+            q.float().clamp(max=0).sum(2) @ least.mT + q.float().clamp(min=0).sum(2) @ greatest.mT
+        )

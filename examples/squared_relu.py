@@ -37,7 +37,9 @@ class SquaredRelu(nosa_tune.Template):
 
     def launch(self, config: SquaredReluConfig, x: torch.Tensor) -> torch.Tensor:
         out = torch.empty_like(x)
-        _squared_relu[(triton.cdiv(x.numel(), config.width),)](x, out, x.numel(), config.width, num_warps=config.warps)
+        _squared_relu[(triton.cdiv(x.numel(), config.width),)](
+            x, out, x.numel(), config.width, num_warps=config.warps
+        )
         return out
 
     def reference(self, x: torch.Tensor) -> torch.Tensor:
@@ -55,4 +57,8 @@ if __name__ == "__main__":
     kernel = nosa_tune.TunedKernel("squared_relu:SquaredRelu")
     seqlen = 32768 if kernel.device.type == "cuda" else 512
     print(kernel.choice(seqlen))
-    print(kernel(torch.arange(-2, 4, dtype=kernel.dtype, device=kernel.device), seqlen=seqlen).tolist())
+    print(
+        kernel(
+            torch.arange(-2, 4, dtype=kernel.dtype, device=kernel.device), seqlen=seqlen
+        ).tolist()
+    )

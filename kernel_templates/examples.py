@@ -18,7 +18,8 @@ def randn(workload: Workload, device: torch.device, *shape: int) -> Tensor:
 
 def typical_batch(workload: Workload, device: torch.device) -> Batch:
     """`workload.tokens` queries at the end of their sequences."""
-    length, stop = min(workload.tokens, workload.keys), workload.keys
+    length = min(workload.tokens, workload.keys)
+    stop = workload.keys
     starts = range(0, workload.tokens, length)
     pieces = (
         Piece(index * blocks_for(workload.keys), stop - min(length, workload.tokens - row), stop)
@@ -34,7 +35,12 @@ def positions_seen(workload: Workload) -> int:
 
 
 def random_pages(workload: Workload, device: torch.device, *counts: int) -> Tensor:
-    return randn(workload, device, *counts, *page_shape(workload.head_dim, workload.dtype, workload.attention_bits))
+    return randn(
+        workload,
+        device,
+        *counts,
+        *page_shape(workload.head_dim, workload.dtype, workload.attention_bits),
+    )
 
 
 def page_bytes(workload: Workload) -> int:
@@ -50,7 +56,10 @@ def random_cache(workload: Workload, batch: Batch) -> KVView:
     """Its homes are in the opposite order to their blocks."""
     blocks = max(piece.first_entry + blocks_for(piece.stop) for piece in batch.pieces)
     pages = random_pages(workload, batch.device, blocks, workload.kv_heads)
-    kv = KVView.around(*keys_and_values(pages), torch.arange(blocks, dtype=torch.int32, device=batch.device).flip(0))
+    kv = KVView.around(
+        *keys_and_values(pages),
+        torch.arange(blocks, dtype=torch.int32, device=batch.device).flip(0),
+    )
     kv.bias.normal_()
     kv.windows.normal_(std=0.5)
     kv.importance.normal_()

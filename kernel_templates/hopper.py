@@ -1,4 +1,7 @@
-"""What the Gluon kernels share. They are for Hopper alone, and each has a plain Triton twin for everything else."""
+"""What the Gluon kernels share.
+
+They are for Hopper alone, and each has a plain Triton twin for everything else.
+"""
 
 from torch import Tensor
 from triton.experimental import gluon
@@ -12,17 +15,23 @@ from nosa_tune.kernel_templates.cache.rounding import as_integers
 from nosa_tune.kernel_templates.cache.view import BLOCK_TOKENS, KVView
 from nosa_tune.utils.fingerprint import settle_cache_keys
 
-# Asynchronous copies into shared memory: of a descriptor's tile, and through pointers. Triton 3.9 has only the first
-# name, and 3.6 only the second.
+# Asynchronous copies into shared memory: of a descriptor's tile, and through pointers. Triton 3.9
+# has only the first name, and 3.6 only the second.
 load_tile, load_gathered = (
-    getattr(module, "async_load", None) or module.async_copy_global_to_shared for module in (tma, async_copy)
+    getattr(module, "async_load", None) or module.async_copy_global_to_shared
+    for module in (tma, async_copy)
 )
 
 
 @gluon.constexpr_function
 def mma_layout(columns: int, bits: int = 16) -> gl.NVMMADistributedLayout:
-    """One warpgroup's accumulator, for operands of so many bits. A thread holds the same elements with any."""
-    return gl.NVMMADistributedLayout(version=[3, 0], warps_per_cta=[4, 1], instr_shape=[16, columns, 256 // bits])
+    """One warpgroup's accumulator, for operands of so many bits.
+
+    A thread holds the same elements with any.
+    """
+    return gl.NVMMADistributedLayout(
+        version=[3, 0], warps_per_cta=[4, 1], instr_shape=[16, columns, 256 // bits]
+    )
 
 
 @gluon.constexpr_function
@@ -36,18 +45,26 @@ def start_products(queries: gl.tensor, keys: gl.shared_memory_descriptor) -> gl.
     """Of each row of one with each of the other, in 16 bits or in INT8."""
     BITS: gl.constexpr = keys.dtype.primitive_bitwidth
     SHAPE: gl.constexpr = [queries.shape[0], keys.shape[0]]
-    nothing = gl.zeros(SHAPE, gl.int32 if BITS == 8 else gl.float32, mma_layout(keys.shape[0], BITS))
-    return hopper.warpgroup_mma(queries, keys.permute((1, 0)), nothing, use_acc=False, is_async=True)
+    nothing = gl.zeros(
+        SHAPE, gl.int32 if BITS == 8 else gl.float32, mma_layout(keys.shape[0], BITS)
+    )
+    return hopper.warpgroup_mma(
+        queries, keys.permute((1, 0)), nothing, use_acc=False, is_async=True
+    )
 
 
 @gluon.jit
 def as_floats(products: gl.tensor) -> gl.tensor:
-    return gl.convert_layout(products.to(gl.float32), mma_layout(products.shape[1]), assert_trivial=True)
+    return gl.convert_layout(
+        products.to(gl.float32), mma_layout(products.shape[1]), assert_trivial=True
+    )
 
 
 @gluon.jit
 def thread_sums(weights: gl.tensor) -> gl.tensor:
-    """Of an accumulator's rows, [rows, 4]. Adding up a row's four threads takes slow shuffles, and can wait."""
+    """Of an accumulator's rows, [rows, 4]. Adding up a row's four threads takes slow shuffles, and
+    can wait.
+    """
     return gl.sum(gl.sum(weights.reshape(weights.shape[0], weights.shape[1] // 8, 4, 2), 3), 1)
 
 
@@ -55,12 +72,16 @@ def thread_sums(weights: gl.tensor) -> gl.tensor:
 def integer_operand(queries: gl.tensor, COLUMNS: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
     """Rounded queries in INT8, and their units as a column beside their products."""
     integers, unit = as_integers(queries)
-    return integers, gl.convert_layout(unit.reshape(queries.shape[0]), gl.SliceLayout(1, mma_layout(COLUMNS)))[:, None]
+    return integers, gl.convert_layout(
+        unit.reshape(queries.shape[0]), gl.SliceLayout(1, mma_layout(COLUMNS))
+    )[:, None]
 
 
 @gluon.constexpr_function
 def row_layout(dim: int) -> gl.BlockedLayout:
-    """For loads and stores: sixteen bytes per thread along the rows, and sixteen consecutive rows per warp."""
+    """For loads and stores: sixteen bytes per thread along the rows, and sixteen consecutive rows
+    per warp.
+    """
     return gl.BlockedLayout([dim // 16, 8], [256 // dim, dim // 8], [4, 1], [1, 0])
 
 
@@ -76,7 +97,8 @@ def new_barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.shared_memor
 def retire(barriers: gl.shared_memory_descriptor) -> None:
     """Every kernel must end its barriers' life this way.
 
-    The compiler reuses their memory after their last mention, and a barrier that is still valid can corrupt it.
+    The compiler reuses their memory after their last mention, and a barrier that is still valid can
+    corrupt it.
     """
     COUNT: gl.constexpr = barriers.shape[0]
     for index in gl.static_range(COUNT):
@@ -85,18 +107,26 @@ def retire(barriers: gl.shared_memory_descriptor) -> None:
 
 @gluon.jit
 def tile_rows(
-    head: gl.tensor, tokens: gl.tuple, ROWS: gl.constexpr,
-    KV_HEADS: gl.constexpr, GROUP: gl.constexpr, HEADS: gl.constexpr, LAYOUT: gl.constexpr,
-) -> tuple[gl.tensor, gl.tensor, gl.tensor]:  # fmt: skip
+    head: gl.tensor,
+    tokens: gl.tuple,
+    ROWS: gl.constexpr,
+    KV_HEADS: gl.constexpr,
+    GROUP: gl.constexpr,
+    HEADS: gl.constexpr,
+    LAYOUT: gl.constexpr,
+) -> tuple[gl.tensor, gl.tensor, gl.tensor]:
     """As `locate_tile` gives them: each row's index in q, its position, and whether it is real.
 
-    `tokens` is the query block's first row, position and count, and the tokens to skip. HEADS is GROUP rounded up.
+    `tokens` is the query block's first row, position and count, and the tokens to skip. HEADS is
+    GROUP rounded up.
     """
     first_row, position, count, skipped = tokens
     lane = gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT))
-    token, member = skipped + lane // HEADS, lane % HEADS
+    token = skipped + lane // HEADS
+    member = lane % HEADS
     real = (token < count) & (member < GROUP)
-    token, member = gl.minimum(token, count - 1), gl.minimum(member, GROUP - 1)
+    token = gl.minimum(token, count - 1)
+    member = gl.minimum(member, GROUP - 1)
     return ((first_row + token) * KV_HEADS + head) * GROUP + member, position + token, real
 
 
@@ -107,9 +137,12 @@ def page_layout(dim: int = 64, bits: int = 16) -> gl.NVMMASharedLayout:
 
 @gluon.jit
 def load_part(
-    part: tma.tensor_descriptor, home: gl.tensor, head: gl.tensor, filled: gl.shared_memory_descriptor,
+    part: tma.tensor_descriptor,
+    home: gl.tensor,
+    head: gl.tensor,
+    filled: gl.shared_memory_descriptor,
     buffer: gl.shared_memory_descriptor,
-) -> None:  # fmt: skip
+) -> None:
     """Starts loading one page's keys or values."""
     load_tile(part, [home, head, 0, 0], filled, buffer.reshape(part.block_shape))
 
@@ -119,7 +152,9 @@ def page_tiles(kv: KVView) -> list[TensorDescriptor]:
 
 
 def tiles(tensor: Tensor, shape: list[int], swizzle: int = 128) -> TensorDescriptor:
-    layout = gl.NVMMASharedLayout(min(swizzle, shape[-1] * tensor.itemsize), 8 * tensor.itemsize, len(shape))
+    layout = gl.NVMMASharedLayout(
+        min(swizzle, shape[-1] * tensor.itemsize), 8 * tensor.itemsize, len(shape)
+    )
     return TensorDescriptor.from_tensor(tensor, shape, layout)
 
 

@@ -23,9 +23,12 @@ Rehearsal = tuple[Callable[..., Any], Arguments]
 
 @dataclass(frozen=True)
 class Config:
-    """A point in a template's space. Each field's type, `Literal[...]` or `bool`, lists its choices.
+    """A point in a template's space.
 
-    The fields' defaults are the template's default, which is valid for every supported workload and GPU.
+    Each field's type, `Literal[...]` or `bool`, lists its choices.
+
+    The fields' defaults are the template's default, which is valid for every supported workload and
+    GPU.
     """
 
     def flaw(self, workload: Workload, gpu: Gpu) -> str | None:
@@ -35,14 +38,22 @@ class Config:
     @classmethod
     @cache
     def space(cls) -> dict[str, tuple[Value, ...]]:
-        return {name: (False, True) if kind is bool else get_args(kind) for name, kind in get_type_hints(cls).items()}
+        return {
+            name: (False, True) if kind is bool else get_args(kind)
+            for name, kind in get_type_hints(cls).items()
+        }
 
     @classmethod
     def parse(cls, values: Mapping[str, Value]) -> Self:
-        """The config with these stored values, which must lie in the space. A newer field takes its default."""
+        """The config with these stored values, which must lie in the space.
+
+        A newer field takes its default.
+        """
         space = cls.space()
         if not values.keys() <= space.keys():
-            raise InputError(f"expected the parameters {', '.join(space)}, but got {', '.join(values)}")
+            raise InputError(
+                f"expected the parameters {', '.join(space)}, but got {', '.join(values)}"
+            )
         for name, value in values.items():
             if not any(value == choice and type(value) is type(choice) for choice in space[name]):
                 raise InputError(f"{name}={value!r} is not one of {space[name]}")
@@ -68,7 +79,8 @@ class Tunable(ABC):
     name: str
     config: type[Config]
     depends_on: tuple[str, ...]  # the attributes of a workload that its speed depends on
-    own_sizes: Mapping[str, int] = {}  # and any sizes that a model does not have, with their defaults
+    # And any sizes that a model does not have, with their defaults.
+    own_sizes: Mapping[str, int] = {}
 
     @property
     @abstractmethod
@@ -101,13 +113,16 @@ class Tunable(ABC):
         for name in self.depends_on:
             if (value := getattr(workload, name)) != OPTIONAL.get(name):
                 key[name] = value if isinstance(value, int) else str(value)
-        return key | {OWN + name: workload.sizes.get(name, usual) for name, usual in self.own_sizes.items()}
+        return key | {
+            OWN + name: workload.sizes.get(name, usual) for name, usual in self.own_sizes.items()
+        }
 
 
 class Template(Tunable):
     """A kernel with its space, reference, example and cost.
 
-    `launch(config, *arguments)` and `reference(*arguments)` compute the same thing, so either can run a model.
+    `launch(config, *arguments)` and `reference(*arguments)` compute the same thing, so either can
+    run a model.
     """
 
     launch: ClassVar[Callable[..., Any]]
@@ -127,7 +142,10 @@ class Template(Tunable):
 
     @abstractmethod
     def example(self, workload: Workload, device: torch.device) -> Arguments:
-        """Realistic arguments. They depend on `key(workload)` alone, and can be made on the `meta` device."""
+        """Realistic arguments.
+
+        They depend on `key(workload)` alone, and can be made on the `meta` device.
+        """
 
     @abstractmethod
     def cost(self, workload: Workload) -> Cost: ...

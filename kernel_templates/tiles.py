@@ -1,4 +1,7 @@
-"""Tiles of queries. A tile's rows are some tokens of one query block times the query heads of one KV head."""
+"""Tiles of queries.
+
+A tile's rows are some tokens of one query block times the query heads of one KV head.
+"""
 
 import importlib
 from functools import cache
@@ -14,7 +17,8 @@ from nosa_tune.utils.gpu import HOPPER, Gpu
 
 MIN_ROWS = 16  # the smallest matrix that the tensor cores take
 
-# The sums of unshifted exponentials that float32 and bfloat16 hold safely lie within 2 ** ±SAFE_EXPONENT.
+# The sums of unshifted exponentials that float32 and bfloat16 hold safely lie within 2 **
+# ±SAFE_EXPONENT.
 SAFE_EXPONENT = tl.constexpr(60.0)
 
 
@@ -39,31 +43,49 @@ class Tile(NamedTuple):
 
 @triton.jit
 def locate_tile(
-    table: tl.tensor, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, TOKENS: tl.constexpr, HEADS: tl.constexpr
+    table: tl.tensor,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    TOKENS: tl.constexpr,
+    HEADS: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
     """This program's tile, in a grid of (query blocks * tiles per block, KV heads).
 
-    Returns the query block, its own block, its sequence's first entry and whether the tile has any token; then for
-    each row its index in q [tokens * q_heads, head_dim], its position, and whether it is real. Padding repeats a
-    real row, so only stores need a mask.
+    Returns the query block, its own block, its sequence's first entry and whether the tile has any
+    token; then for each row its index in q [tokens * q_heads, head_dim], its position, and whether
+    it is real. Padding repeats a real row, so only stores need a mask.
     """
-    tile = tl.num_programs(0) - 1 - tl.program_id(0)  # late tiles have the most work, so they start first
-    query_block, skipped = tile // (BLOCK // TOKENS), tile % (BLOCK // TOKENS) * TOKENS
+    # Late tiles have the most work, so they start first.
+    tile = tl.num_programs(0) - 1 - tl.program_id(0)
+    query_block = tile // (BLOCK // TOKENS)
+    skipped = tile % (BLOCK // TOKENS) * TOKENS
     first_row, position, count, first_entry = load_query_block(table, query_block)
     lane = tl.arange(0, TOKENS * HEADS)
-    token, member = skipped + lane // HEADS, lane % HEADS
+    token = skipped + lane // HEADS
+    member = lane % HEADS
     real = (token < count) & (member < GROUP)
-    token, member = tl.minimum(token, count - 1), tl.minimum(member, GROUP - 1)
+    token = tl.minimum(token, count - 1)
+    member = tl.minimum(member, GROUP - 1)
     rows = ((first_row + token).to(tl.int64) * KV_HEADS + tl.program_id(1)) * GROUP + member
-    return query_block, position // BLOCK, first_entry, skipped < count, rows, position + token, real
+    return (
+        query_block,
+        position // BLOCK,
+        first_entry,
+        skipped < count,
+        rows,
+        position + token,
+        real,
+    )
 
 
 @triton.jit
-def load_rows(q: tl.tensor, rows: tl.tensor, DIM: tl.constexpr, IN_REGISTERS: tl.constexpr) -> tl.tensor:
+def load_rows(
+    q: tl.tensor, rows: tl.tensor, DIM: tl.constexpr, IN_REGISTERS: tl.constexpr
+) -> tl.tensor:
     tile = tl.load(q + rows[:, None] * DIM + tl.arange(0, DIM)[None, :])
     if IN_REGISTERS:
-        # Triton keeps a loaded wgmma operand in shared memory and a computed one in registers, which halves the
-        # shared-memory traffic of a product with 64 columns. No row is negative.
+        # Triton keeps a loaded wgmma operand in shared memory and a computed one in registers,
+        # which halves the shared-memory traffic of a product with 64 columns. No row is negative.
         tile = tl.where(rows[:, None] >= 0, tile, 0.0)
     return tile
 
@@ -82,7 +104,9 @@ def already_done(totals: tl.tensor, rows: tl.tensor) -> tl.tensor:
 
 @cache
 def gluon_flaw(gpu: Gpu) -> str | None:
-    """Gluon is experimental, so only the configs that use it import it, and they give way if it has changed."""
+    """Gluon is experimental, so only the configs that use it import it, and they give way if it has
+    changed.
+    """
     if gpu.arch != HOPPER:
         return "the Gluon kernels are for Hopper"
     try:

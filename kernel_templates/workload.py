@@ -12,7 +12,8 @@ from nosa_tune.utils.buckets import bucket
 Phase = Literal["prefill", "decode"]
 OWN = "sizes."  # in a key, it starts the names of a template's own sizes
 SAMPLE_TOKENS = 8192  # the most tokens in one timed launch: enough to fill any GPU many times over
-INTERPRETED_TOKENS = 8  # the same on the CPU: the interpreter is some million times slower than a GPU
+# The same on the CPU: the interpreter is some million times slower than a GPU.
+INTERPRETED_TOKENS = 8
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -33,7 +34,10 @@ class Sizes(dict[str, int]):
 
 @dataclass(frozen=True, kw_only=True)
 class Workload:
-    """One layer's shape and a call's size. `batch`, `queries` and `keys` are buckets, of the longest sequence."""
+    """One layer's shape and a call's size.
+
+    `batch`, `queries` and `keys` are buckets, of the longest sequence.
+    """
 
     hidden: int = 0  # none, for attention on its own
     mlp: int = 0
@@ -82,13 +86,25 @@ class Workload:
 
     def timed_on(self, device: torch.device) -> "Workload":
         """All of it on a GPU, and a few tokens of one sequence on the CPU."""
-        return self if device.type == "cuda" else replace(self, batch=1, queries=min(self.queries, INTERPRETED_TOKENS))
+        return (
+            self
+            if device.type == "cuda"
+            else replace(self, batch=1, queries=min(self.queries, INTERPRETED_TOKENS))
+        )
 
 
 # A key leaves these out where they have their default, so that adding one loses no stored winner.
-OPTIONAL = {one.name: one.default for one in fields(Workload) if one.default is not MISSING and one.name != "phase"}
+OPTIONAL = {
+    one.name: one.default
+    for one in fields(Workload)
+    if one.default is not MISSING and one.name != "phase"
+}
 
 
 def multiprocessors(device: torch.device) -> int:
     """The grid of a persistent kernel. Off the GPU any number will do."""
-    return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 3
+    return (
+        torch.cuda.get_device_properties(device).multi_processor_count
+        if device.type == "cuda"
+        else 3
+    )

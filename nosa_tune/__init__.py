@@ -1,4 +1,7 @@
-"""A kernel autotuner and runtime for long-context sparse attention. What `__all__` lists is public."""
+"""A kernel autotuner and runtime for long-context sparse attention.
+
+What `__all__` lists is public.
+"""
 
 import importlib
 import sys
@@ -56,14 +59,20 @@ _HOMES = {
     "utils.gpu": ("Gpu",),
     "utils.space": ("Space",),
 }
-__all__ = sorted([*(name for name in globals() if name.endswith("Error")), *sum(_HOMES.values(), ())])
+__all__ = sorted(
+    [*(name for name in globals() if name.endswith("Error")), *sum(_HOMES.values(), ())]
+)
 
 
 def __getattr__(name: str) -> Any:
-    """Each name is imported when it is first used, so that the command starts at once and a model needs no Optuna."""
+    """Each name is imported when it is first used, so that the command starts at once and a model
+    needs no Optuna.
+    """
     for home, names in _HOMES.items():
         if name in names:
-            return globals().setdefault(name, getattr(importlib.import_module(f"{__name__}.{home}"), name))
+            return globals().setdefault(
+                name, getattr(importlib.import_module(f"{__name__}.{home}"), name)
+            )
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
@@ -71,7 +80,7 @@ def __dir__() -> list[str]:
     return sorted({*globals(), *__all__})
 
 
-# With PyTorch there is little to save, and the custom op is registered before any compiling. vLLM imports this package
-# whether or not it is to use it.
+# With PyTorch there is little to save, and the custom op is registered before any compiling. vLLM
+# imports this package whether or not it is to use it.
 if "torch" in sys.modules and "vllm" not in sys.modules:
     __getattr__("sparse_attention")

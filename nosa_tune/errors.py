@@ -26,7 +26,9 @@ class DatabaseError(NosaTuneError):
 
 
 class NotTunedError(NosaTuneError):
-    """`strict=True` found no exact tuned plan, or a kernel would have to be tuned while a graph is captured."""
+    """`strict=True` found no exact tuned plan, or a kernel would have to be tuned while a graph is
+    captured.
+    """
 
 
 class SearchError(NosaTuneError):

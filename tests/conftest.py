@@ -1,22 +1,30 @@
-"""With a GPU the kernels are compiled and run on it. Without one they run in Triton's interpreter."""
+"""With a GPU the kernels are compiled and run on it.
+
+Without one they run in Triton's interpreter.
+"""
 
 import gc
 import os
 
 if "PYTEST_XDIST_WORKER" in os.environ:
-    os.environ["OMP_NUM_THREADS"] = "1"  # for numpy and subprocesses too, whose idle threads would spin
+    # For numpy and subprocesses too, whose idle threads would spin.
+    os.environ["OMP_NUM_THREADS"] = "1"
 
 import pytest
 import torch
 
 if not torch.cuda.is_available():
-    os.environ["TRITON_INTERPRET"] = "1"  # read when a kernel is defined, so before any import of the package
+    # Read when a kernel is defined, so before any import of the package.
+    os.environ["TRITON_INTERPRET"] = "1"
 os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # its pool of processes is slow to shut down
-os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # on Linux too, this is what keeps Ray on loopback
+# On Linux too, this is what keeps Ray on loopback.
+os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
 os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
 
 import triton
-import triton.experimental.gluon  # Triton imports it late, which fails once `references` has changed the mode
+
+# Triton imports it late, which fails once `references` has changed the mode.
+import triton.experimental.gluon
 from hypothesis import HealthCheck, settings
 
 from nosa_tune.kernel_templates.selection.threshold import Floor
@@ -24,7 +32,11 @@ from nosa_tune.search.core.workers.interpreter import skip_overflow_checks
 from tests.support import golden, interpreter
 
 settings.register_profile(
-    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
 interpreter.patch_once_a_launch()

@@ -25,9 +25,14 @@ for given in (one_by_one, together):
 @pytest.mark.hub
 @pytest.mark.parametrize("page", CHECKS)
 def test_the_examples_run(page, tmp_path):
-    examples = re.findall(r"^```python\n(.*?)^```", (ROOT / page).read_text(), re.MULTILINE | re.DOTALL)
+    examples = re.findall(
+        r"^```python\n(.*?)^```", (ROOT / page).read_text(), re.MULTILINE | re.DOTALL
+    )
     (tmp_path / "examples.py").write_text("\n".join([*examples, CHECKS[page]]))
     done = subprocess.run(
-        [sys.executable, "examples.py"], cwd=tmp_path, env=os.environ | {"TRITON_INTERPRET": "0"}, capture_output=True
+        [sys.executable, "examples.py"],
+        cwd=tmp_path,
+        env=os.environ | {"TRITON_INTERPRET": "0"},
+        capture_output=True,
     )
     assert done.returncode == 0, done.stderr.decode()

@@ -1,8 +1,8 @@
 """The tail, block by block: each page meets all the tokens that picked it.
 
-Token by token, every pick loads 32 KiB of keys and values for 16 rows of work. Turned round, it loads 4 KiB of
-queries and writes 4 KiB of partial output, in tiles tall enough for wgmma. Keys in 8 bits are widened,
-once for each job, since narrower products would not shorten those writes.
+Token by token, every pick loads 32 KiB of keys and values for 16 rows of work. Turned round, it
+loads 4 KiB of queries and writes 4 KiB of partial output, in tiles tall enough for wgmma. Keys in 8
+bits are widened, once for each job, since narrower products would not shorten those writes.
 """
 
 from dataclasses import dataclass
@@ -32,7 +32,8 @@ class BlockTailConfig(Config):
     kernel: Literal["triton", "gluon"] = "triton"
     rows: Literal[64, 128] = 64
     segment: Literal[1024, 2048, 4096, 8192] = 2048  # tokens whose queries share L2
-    job_size: Literal[32, 64, 128, 256] = 64  # picks per program, so that a popular page is shared out
+    # Picks per program, so that a popular page is shared out.
+    job_size: Literal[32, 64, 128, 256] = 64
     stages: Literal[1, 2, 3, 4] = 3
 
     def flaw(self, workload: Workload, gpu: Gpu) -> str | None:
@@ -46,21 +47,39 @@ class BlockTailConfig(Config):
 
 @triton.jit(do_not_specialize=["part_rows"])
 def _block_tail(
-    q: tl.tensor, k: tl.tensor_descriptor, v: tl.tensor_descriptor, bias: Strided, units: Strided,
-    jobs: tl.tensor, filed: tl.tensor, part_out: tl.tensor, part_lse: tl.tensor, scale: float, part_rows: tl.int64,
-    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, TOKENS: tl.constexpr, HEADS: tl.constexpr,
-) -> None:  # fmt: skip
+    q: tl.tensor,
+    k: tl.tensor_descriptor,
+    v: tl.tensor_descriptor,
+    bias: Strided,
+    units: Strided,
+    jobs: tl.tensor,
+    filed: tl.tensor,
+    part_out: tl.tensor,
+    part_lse: tl.tensor,
+    scale: float,
+    part_rows: tl.int64,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    DIM: tl.constexpr,
+    TOKENS: tl.constexpr,
+    HEADS: tl.constexpr,
+) -> None:
     """One program: one job's page against its picks, TOKENS at a time."""
     page, first, end = load_job(jobs, tl.program_id(0))
     if first == end:
         return
-    home, head = page // KV_HEADS, page % KV_HEADS
-    keys, values = load_page(k, home, head), load_page(v, home, head)
+    home = page // KV_HEADS
+    head = page % KV_HEADS
+    keys = load_page(k, home, head)
+    values = load_page(v, home, head)
     if units is not None:
-        keys = (keys * tl.load(locate(units, home, head, tl.arange(0, BLOCK)))[:, None]).to(values.dtype)
+        keys = (keys * tl.load(locate(units, home, head, tl.arange(0, BLOCK)))[:, None]).to(
+            values.dtype
+        )
     key_bias = tl.load(locate(bias, home, head, tl.arange(0, BLOCK)))[None, :]
 
-    lane, channel = tl.arange(0, TOKENS * HEADS), tl.arange(0, DIM)[None, :]
+    lane = tl.arange(0, TOKENS * HEADS)
+    channel = tl.arange(0, DIM)[None, :]
     query_head = head * GROUP + tl.minimum(lane % HEADS, GROUP - 1)
     for index in range(first, end, TOKENS):
         real = (index + lane // HEADS < end) & (lane % HEADS < GROUP)
@@ -81,11 +100,21 @@ def attend_by_block(
     config: BlockTailConfig, q: Tensor, kv: KVView, batch: Batch, tail: Tensor, scale: float
 ) -> Partials:
     jobs, filed = make_jobs(tail, kv, batch, config.segment, config.job_size)
-    group, partials = q.shape[1] // kv.heads, Partials.empty(tail.shape[2], q)
+    group = q.shape[1] // kv.heads
+    partials = Partials.empty(tail.shape[2], q)
     arguments = (
-        strided(kv.bias), strided_if_any(kv.units), jobs, filed, *partials, scale, q.shape[0] * q.shape[1],
-        kv.heads, group, kv.head_dim, *Tile.of(config.rows, group),
-    )  # fmt: skip
+        strided(kv.bias),
+        strided_if_any(kv.units),
+        jobs,
+        filed,
+        *partials,
+        scale,
+        q.shape[0] * q.shape[1],
+        kv.heads,
+        group,
+        kv.head_dim,
+        *Tile.of(config.rows, group),
+    )
     if config.kernel == "gluon":
         from nosa_tune.kernel_templates.attention.hopper_tail import hopper_tail
         from nosa_tune.kernel_templates.hopper import page_tiles
@@ -93,11 +122,18 @@ def attend_by_block(
         registers = 128  # for four programs to a multiprocessor
         k, v = page_tiles(kv)
         hopper_tail[(len(jobs),)](
-            q, k if kv.units is None else strided(kv.k), v, *arguments, config.stages,
-            maxnreg=registers, enable_fp_fusion=True,
-        )  # fmt: skip
+            q,
+            k if kv.units is None else strided(kv.k),
+            v,
+            *arguments,
+            config.stages,
+            maxnreg=registers,
+            enable_fp_fusion=True,
+        )
     else:
-        _block_tail[(len(jobs),)](q, *kv.page_tiles(), *arguments, num_stages=config.stages, enable_fp_fusion=True)
+        _block_tail[(len(jobs),)](
+            q, *kv.page_tiles(), *arguments, num_stages=config.stages, enable_fp_fusion=True
+        )
     return partials
 
 
@@ -108,10 +144,23 @@ class BlockTail(Tail):
     config = BlockTailConfig
 
     def launch(
-        self, config: BlockTailConfig, q: Tensor, kv: KVView, batch: Batch, picks: Picks, budget: Budget, scale: float
+        self,
+        config: BlockTailConfig,
+        q: Tensor,
+        kv: KVView,
+        batch: Batch,
+        picks: Picks,
+        budget: Budget,
+        scale: float,
     ) -> Partials:
         return attend_by_block(config, q, kv, batch, picks.tail, scale)
 
     def starting_points(self) -> list[Config]:
         gluon = BlockTailConfig(kernel="gluon", stages=1)
-        return [BlockTailConfig(), gluon, gluon.but(segment=1024), gluon.but(segment=4096), gluon.but(stages=2)]
+        return [
+            BlockTailConfig(),
+            gluon,
+            gluon.but(segment=1024),
+            gluon.but(segment=4096),
+            gluon.but(stages=2),
+        ]

@@ -47,7 +47,10 @@ class TileConfig(Config):
             return "q and the accumulator do not both fit the registers"
         is_wide = workload.head_dim == WIDE_HEAD
         if self.kernel == "gluon":
-            if self != (GLUON_WIDE if is_wide else GLUON).but(stages=self.stages) or self.stages < 3:
+            if (
+                self != (GLUON_WIDE if is_wide else GLUON).but(stages=self.stages)
+                or self.stages < 3
+            ):
                 return "the Gluon kernel has one shape"
             if not 2 <= workload.group <= 64:
                 return "the group size does not fill both warpgroups"
@@ -56,7 +59,9 @@ class TileConfig(Config):
         elif is_wide and self.rows > 64:
             return "the tiles do not fit shared memory"
         buffers = self.stages if is_wide and self.kernel == "gluon" else 2 * self.stages
-        rows = buffers * BLOCK_TOKENS + self.rows * (self.kernel == "gluon" or not self.q_in_registers)
+        rows = buffers * BLOCK_TOKENS + self.rows * (
+            self.kernel == "gluon" or not self.q_in_registers
+        )
         if rows * workload.head_dim * workload.dtype.itemsize > gpu.shared_memory:
             return "the tiles do not fit shared memory"
         return gluon_flaw(gpu) if self.kernel == "gluon" else None
@@ -72,41 +77,85 @@ STARTING_POINTS: list[Config] = [
     GLUON_WIDE,
     GLUON_WIDE.but(stages=4),
 ]
-REDO = TileConfig(rows=256, q_in_registers=False, warps=16)  # for the tiles that the Gluon kernel leaves out of range
+# For the tiles that the Gluon kernel leaves out of range.
+REDO = TileConfig(rows=256, q_in_registers=False, warps=16)
 
 
 @triton.jit(do_not_specialize=["budget_total", "tail_size", "parts", "part_rows", "capacity"])
 def _core(
-    q: tl.tensor, k: tl.tensor_descriptor, v: tl.tensor_descriptor, bias: Strided, units: Strided,
-    block_table: tl.tensor, shared: tl.tensor, unions: tl.tensor, part_out: tl.tensor, part_lse: tl.tensor,
-    out: tl.tensor, totals: tl.tensor, tally: tl.tensor, table: tl.tensor,
-    scale: float, budget_total: int, tail_size: int, parts: int, part_rows: tl.int64, capacity: int,
-    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, TOKENS: tl.constexpr, HEADS: tl.constexpr,
-    UNITED: tl.constexpr, COUNTED: tl.constexpr, SHIFTED: tl.constexpr, Q_IN_REGISTERS: tl.constexpr,
-) -> None:  # fmt: skip
-    """One program: a tile of queries against its core, and then its union or the `parts` partial results of its tails.
+    q: tl.tensor,
+    k: tl.tensor_descriptor,
+    v: tl.tensor_descriptor,
+    bias: Strided,
+    units: Strided,
+    block_table: tl.tensor,
+    shared: tl.tensor,
+    unions: tl.tensor,
+    part_out: tl.tensor,
+    part_lse: tl.tensor,
+    out: tl.tensor,
+    totals: tl.tensor,
+    tally: tl.tensor,
+    table: tl.tensor,
+    scale: float,
+    budget_total: int,
+    tail_size: int,
+    parts: int,
+    part_rows: tl.int64,
+    capacity: int,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    DIM: tl.constexpr,
+    TOKENS: tl.constexpr,
+    HEADS: tl.constexpr,
+    UNITED: tl.constexpr,
+    COUNTED: tl.constexpr,
+    SHIFTED: tl.constexpr,
+    Q_IN_REGISTERS: tl.constexpr,
+) -> None:
+    """One program: a tile of queries against its core, and then its union or the `parts` partial
+    results of its tails.
 
-    With no `shared` list the core is every earlier block, and a COUNTED one starts with its length. A union is for
-    UNITED tokens, a multiple of TOKENS.
+    With no `shared` list the core is every earlier block, and a COUNTED one starts with its length.
+    A union is for UNITED tokens, a multiple of TOKENS.
     """
-    query_block, own, first_entry, occupied, rows, positions, real = locate_tile(table, KV_HEADS, GROUP, TOKENS, HEADS)
+    query_block, own, first_entry, occupied, rows, positions, real = locate_tile(
+        table, KV_HEADS, GROUP, TOKENS, HEADS
+    )
     if not occupied or already_done(totals, rows):
         return
     if totals is not None:
         count_redone(tally, real)
-    head, selects = tl.program_id(1), own >= budget_total
-    listed: tl.tensor = None if shared is None else shared + (query_block * KV_HEADS + head) * (budget_total - 1)
-    count, parts = tl.where(selects, budget_total - 1 - tail_size, own), tl.where(selects, parts, 0)
+    head = tl.program_id(1)
+    selects = own >= budget_total
+    listed: tl.tensor = (
+        None if shared is None else shared + (query_block * KV_HEADS + head) * (budget_total - 1)
+    )
+    count = tl.where(selects, budget_total - 1 - tail_size, own)
+    parts = tl.where(selects, parts, 0)
     if COUNTED:
         listed, count = listed + 1, tl.load(listed)
     token = positions - load_query_block(table, query_block)[1]
     if unions is not None:
-        unions += ((query_block * (BLOCK // UNITED) + tl.min(token) // UNITED) * KV_HEADS + head) * (1 + 2 * capacity)
+        unions += (
+            (query_block * (BLOCK // UNITED) + tl.min(token) // UNITED) * KV_HEADS + head
+        ) * (1 + 2 * capacity)
         parts = tl.where(tl.load(unions) > 0, 0, parts)
     pages = Pages(k, v, bias, units, block_table + first_entry, head)
     queries, scale = to_match_keys(load_rows(q, rows, DIM, Q_IN_REGISTERS), scale, units)
     top, total, acc = attend_optimistically(
-        queries, positions, pages, own, listed, count, unions, token % UNITED, scale, tally, real, SHIFTED
+        queries,
+        positions,
+        pages,
+        own,
+        listed,
+        count,
+        unions,
+        token % UNITED,
+        scale,
+        tally,
+        real,
+        SHIFTED,
     )
 
     core_lse = top + tl.log2(total)
@@ -119,39 +168,76 @@ def _core(
     for part in tl.range(parts, num_stages=3):
         at = part * part_rows + rows
         weight = tl.exp2(tl.load(part_lse + at) - highest)
-        acc += weight[:, None] * tl.load(part_out + at[:, None] * DIM + channel, eviction_policy="evict_first")
+        acc += weight[:, None] * tl.load(
+            part_out + at[:, None] * DIM + channel, eviction_policy="evict_first"
+        )
         weight_sum += weight
     tl.store(out + rows[:, None] * DIM + channel, acc * (1.0 / weight_sum)[:, None], real[:, None])
 
 
 def attend_core(
-    config: TileConfig, q: Tensor, kv: KVView, batch: Batch, scale: float, out: Tensor, tally: Tensor,
-    core: CoreLists, tail: Partials, unions: Unions | None = None,
-) -> None:  # fmt: skip
+    config: TileConfig,
+    q: Tensor,
+    kv: KVView,
+    batch: Batch,
+    scale: float,
+    out: Tensor,
+    tally: Tensor,
+    core: CoreLists,
+    tail: Partials,
+    unions: Unions | None = None,
+) -> None:
     if config.kernel == "gluon" and kv.head_dim == WIDE_HEAD:
         from nosa_tune.kernel_templates.attention.hopper_wide import attend_wide
 
         attend_wide(config.stages, q, kv, batch, scale, out, core.blocks)
         return
-    totals, group = None, q.shape[1] // kv.heads
+    totals = None
+    group = q.shape[1] // kv.heads
     if config.kernel == "gluon":
         from nosa_tune.kernel_templates.attention.hopper_core import attend_unshifted
 
-        totals, config = attend_unshifted(config.stages, q, kv, batch, scale, out, core, tail, unions), REDO
+        totals = attend_unshifted(config.stages, q, kv, batch, scale, out, core, tail, unions)
+        config = REDO
     united = union_tile(group)
     tile = Tile.of(min(config.rows, united.rows) if unions else config.rows, group)
     entries, capacity = unions or (None, 0)
     _core[(len(batch.table) * tile.per_block, kv.heads)](
-        q, *kv.page_tiles(), strided(kv.bias) if core.is_biased else None, strided_if_any(kv.units), kv.block_table,
-        core.blocks, entries, *tail, out, totals, tally, batch.table, scale, core.total, core.tail, len(tail.out),
-        q[..., 0].numel(), capacity, kv.heads, group, kv.head_dim, *tile, united.tokens, core.is_counted,
-        config.shifted, config.q_in_registers,
-        num_warps=min(config.warps, max(tile.rows // 16, 4)), num_stages=config.stages, enable_fp_fusion=True,
-    )  # fmt: skip
+        q,
+        *kv.page_tiles(),
+        strided(kv.bias) if core.is_biased else None,
+        strided_if_any(kv.units),
+        kv.block_table,
+        core.blocks,
+        entries,
+        *tail,
+        out,
+        totals,
+        tally,
+        batch.table,
+        scale,
+        core.total,
+        core.tail,
+        len(tail.out),
+        q[..., 0].numel(),
+        capacity,
+        kv.heads,
+        group,
+        kv.head_dim,
+        *tile,
+        united.tokens,
+        core.is_counted,
+        config.shifted,
+        config.q_in_registers,
+        num_warps=min(config.warps, max(tile.rows // 16, 4)),
+        num_stages=config.stages,
+        enable_fp_fusion=True,
+    )
 
 
 class Core(SparseAttention):
-    """Also takes the tail's partial results, of which there may be none, and writes the finished `out`.
+    """Also takes the tail's partial results, of which there may be none, and writes the finished
+    `out`.
 
     Tiles that are computed twice are added to `tally`.
     """
@@ -160,19 +246,38 @@ class Core(SparseAttention):
     config = TileConfig
 
     def launch(
-        self, config: TileConfig,
-        q: Tensor, kv: KVView, batch: Batch, picks: Picks, budget: Budget, scale: float, tail: Partials, out: Tensor,
+        self,
+        config: TileConfig,
+        q: Tensor,
+        kv: KVView,
+        batch: Batch,
+        picks: Picks,
+        budget: Budget,
+        scale: float,
+        tail: Partials,
+        out: Tensor,
         tally: Tensor,
-    ) -> None:  # fmt: skip
+    ) -> None:
         attend_core(config, q, kv, batch, scale, out, tally, CoreLists.within(picks, budget), tail)
 
     def reference(
         self,
-        q: Tensor, kv: KVView, batch: Batch, picks: Picks, budget: Budget, scale: float, tail: Partials, out: Tensor,
+        q: Tensor,
+        kv: KVView,
+        batch: Batch,
+        picks: Picks,
+        budget: Budget,
+        scale: float,
+        tail: Partials,
+        out: Tensor,
         tally: Tensor,
-    ) -> None:  # fmt: skip
+    ) -> None:
         core = attend(q, kv, batch, scale, core_mask(picks, batch, budget))
-        both = Partials(*map(torch.cat, zip(core, tail.merged(), strict=True))) if len(tail.out) else core
+        both = (
+            Partials(*map(torch.cat, zip(core, tail.merged(), strict=True)))
+            if len(tail.out)
+            else core
+        )
         selects = batch.positions[:, None, None] >= budget.total * BLOCK_TOKENS
         out.copy_(torch.where(selects, both.merged().out[0], core.out[0]))
 

@@ -1,4 +1,6 @@
-"""Dense causal attention, with no bias: the core's kernel for any batch, and cuDNN for the start of a long sequence."""
+"""Dense causal attention, with no bias: the core's kernel for any batch, and cuDNN for the start of
+a long sequence.
+"""
 
 import torch
 from torch import Tensor
@@ -17,11 +19,15 @@ from nosa_tune.kernel_templates.workload import Workload
 
 
 def cudnn_attention(q: Tensor, kv: KVView, first_entry: int, scale: float) -> Tensor:
-    """Attention for the first `len(q)` tokens of one sequence. cuDNN builds a kernel for each new length."""
+    """Attention for the first `len(q)` tokens of one sequence. cuDNN builds a kernel for each new
+    length.
+    """
     k, v = (kv.read(part, first_entry, len(q)) for part in (kv.k, kv.v))
     q, k, v = (x.contiguous().transpose(0, 1)[None] for x in (q, k, v))
     with sdpa_kernel([SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION], set_priority=True):
-        out = F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale / LOG2_E, enable_gqa=True)
+        out = F.scaled_dot_product_attention(
+            q, k, v, is_causal=True, scale=scale / LOG2_E, enable_gqa=True
+        )
     return out[0].transpose(0, 1)
 
 
@@ -33,11 +39,20 @@ class Dense(Template):
     depends_on = (*ATTENTION_SHAPE, "tokens", "keys")
 
     def launch(
-        self, config: TileConfig, q: Tensor, kv: KVView, batch: Batch, scale: float, out: Tensor, tally: Tensor
+        self,
+        config: TileConfig,
+        q: Tensor,
+        kv: KVView,
+        batch: Batch,
+        scale: float,
+        out: Tensor,
+        tally: Tensor,
     ) -> None:
         attend_core(config, q, kv, batch, scale, out, tally, CoreLists(), Partials.empty(0, q))
 
-    def reference(self, q: Tensor, kv: KVView, batch: Batch, scale: float, out: Tensor, tally: Tensor) -> None:
+    def reference(
+        self, q: Tensor, kv: KVView, batch: Batch, scale: float, out: Tensor, tally: Tensor
+    ) -> None:
         out.copy_(attend(q, kv, batch, scale, None).out[0])
 
     def starting_points(self) -> list[Config]:

@@ -1,8 +1,9 @@
 """Core and dense attention for Hopper, in Gluon: one warp loads, and two warpgroups compute.
 
-The warpgroups never wait for each other, and each takes a page's softmax under the previous page's second product.
-The tail's partial results are merged between pages, which hides their trip from memory. The softmax is unshifted:
-the kernel leaves each row's sum of weights in `totals`, and the Triton kernel redoes any tile that is out of range.
+The warpgroups never wait for each other, and each takes a page's softmax under the previous page's
+second product. The tail's partial results are merged between pages, which hides their trip from
+memory. The softmax is unshifted: the kernel leaves each row's sum of weights in `totals`, and the
+Triton kernel redoes any tile that is out of range.
 """
 
 import torch
@@ -23,7 +24,13 @@ from nosa_tune.kernel_templates.attention.hopper_ring import (
     take_queries,
     units_in,
 )
-from nosa_tune.kernel_templates.attention.hopper_work import ROWS, Work, claim_after, claimed_after, locate_work
+from nosa_tune.kernel_templates.attention.hopper_work import (
+    ROWS,
+    Work,
+    claim_after,
+    claimed_after,
+    locate_work,
+)
 from nosa_tune.kernel_templates.attention.reference import Partials
 from nosa_tune.kernel_templates.attention.sparse import CoreLists
 from nosa_tune.kernel_templates.attention.union import Unions, picked
@@ -52,24 +59,40 @@ from nosa_tune.utils.fingerprint import settle_cache_keys
 
 @gluon.jit
 def _load(
-    work: Work, ring: Ring, q: tma.tensor_descriptor, cache: gl.tuple, block_table: gl.tensor,
-    KV_HEADS: gl.constexpr, GROUP: gl.constexpr, HEADS: gl.constexpr,
-    SPARSE: gl.constexpr, COUNTED: gl.constexpr, UNITE: gl.constexpr,
-) -> None:  # fmt: skip
-    """The loading warp. For each tile it puts into the ring its queries, its own page, its core and its union."""
-    step, tile = 0, gl.program_id(0)
+    work: Work,
+    ring: Ring,
+    q: tma.tensor_descriptor,
+    cache: gl.tuple,
+    block_table: gl.tensor,
+    KV_HEADS: gl.constexpr,
+    GROUP: gl.constexpr,
+    HEADS: gl.constexpr,
+    SPARSE: gl.constexpr,
+    COUNTED: gl.constexpr,
+    UNITE: gl.constexpr,
+) -> None:
+    """The loading warp.
+
+    For each tile it puts into the ring its queries, its own page, its core and its union.
+    """
+    step = 0
+    tile = gl.program_id(0)
     while tile < work.tiles_per_head * KV_HEADS:
         head, tokens, first_entry, listed, earlier, entry, united, _parts = locate_work(
             work, tile, KV_HEADS, HEADS, COUNTED, UNITE
         )
         first_row, position, count, skipped = tokens
         if skipped < count:
-            homes, row, column = block_table + first_entry, first_row + skipped, head * GROUP
+            homes = block_table + first_entry
+            row = first_row + skipped
+            column = head * GROUP
             own_home = gl.load(homes + position // BLOCK)
             step = load_queries(ring, step, q, row, column)
             load_page(ring, step + 1, cache, own_home, head, SPARSE)
             if SPARSE or COUNTED:
-                step = load_list(ring, step + 2, cache, homes, head, work.shared + listed, earlier, 1, SPARSE)
+                step = load_list(
+                    ring, step + 2, cache, homes, head, work.shared + listed, earlier, 1, SPARSE
+                )
             else:
                 step = load_list(ring, step + 2, cache, homes, head, None, earlier, 1, SPARSE)
             if UNITE:
@@ -81,7 +104,12 @@ def _load(
 
 @gluon.jit
 def _weigh(
-    pending: gl.base_value, ring: Ring, stage: gl.tensor, scale: float, SPARSE: gl.constexpr, BEHIND: gl.constexpr
+    pending: gl.base_value,
+    ring: Ring,
+    stage: gl.tensor,
+    scale: float,
+    SPARSE: gl.constexpr,
+    BEHIND: gl.constexpr,
 ) -> gl.tensor:
     """A page's weights, once its products are done. BEHIND later products may still be running."""
     if SPARSE:
@@ -103,27 +131,42 @@ def _as_operand(weights: gl.tensor, values: gl.shared_memory_descriptor) -> gl.t
 
 @gluon.jit
 def _weigh_own_page(
-    queries: gl.tensor, ring: Ring, step: gl.tensor, positions: gl.tensor, written: gl.tensor, scale: float,
+    queries: gl.tensor,
+    ring: Ring,
+    step: gl.tensor,
+    positions: gl.tensor,
+    written: gl.tensor,
+    scale: float,
     SPARSE: gl.constexpr,
-) -> gl.tensor:  # fmt: skip
+) -> gl.tensor:
     """Causal weights. `written` is the number of slots that hold a token, or 0 if all do."""
     stage = await_step(ring, step)
     if written != 0:  # the other slots may hold NaN, which a weight of 0 would not cancel
         values = ring.value_pages.index(stage)
-        keep = gl.arange(0, BLOCK, gl.SliceLayout(1, row_layout(values.shape[1])))[:, None] < written
+        keep = (
+            gl.arange(0, BLOCK, gl.SliceLayout(1, row_layout(values.shape[1])))[:, None] < written
+        )
         values.store(gl.where(keep, values.load(row_layout(values.shape[1])), 0.0))
         hopper.fence_async_shared()
-    weights = _weigh(start_products(queries, ring.key_pages.index(stage)), ring, stage, scale, SPARSE, 0)
+    weights = _weigh(
+        start_products(queries, ring.key_pages.index(stage)), ring, stage, scale, SPARSE, 0
+    )
     key = gl.arange(0, BLOCK, gl.SliceLayout(0, mma_layout(BLOCK)))
     return gl.where(key[None, :] <= (positions % BLOCK)[:, None], weights, 0.0)
 
 
 @gluon.jit
 def _advance(
-    state: gl.tuple, queries: gl.tensor, ring: Ring, held: gl.tensor, wanted: gl.tensor, scale: float,
+    state: gl.tuple,
+    queries: gl.tensor,
+    ring: Ring,
+    held: gl.tensor,
+    wanted: gl.tensor,
+    scale: float,
     SPARSE: gl.constexpr,
-) -> gl.tuple:  # fmt: skip
-    """Weighs the next page, for the `wanted` rows or for all, under the second product of the page that is `held`.
+) -> gl.tuple:
+    """Weighs the next page, for the `wanted` rows or for all, under the second product of the page
+    that is `held`.
 
     `state` is each row's sums of weights, its weighted values, and the held page's weights.
     """
@@ -131,12 +174,15 @@ def _advance(
     total, acc, operand = state
     stage = await_step(ring, held + 1)
     products = start_products(queries, ring.key_pages.index(stage))
-    adding = hopper.warpgroup_mma(operand, ring.value_pages.index(held % STAGES), acc, is_async=True)
+    adding = hopper.warpgroup_mma(
+        operand, ring.value_pages.index(held % STAGES), acc, is_async=True
+    )
     weights = _weigh(products, ring, stage, scale, SPARSE, 1)
     if wanted is not None:
         weights = gl.where(wanted[:, None], weights, 0.0)
     total += thread_sums(weights)
-    await_step(ring, held + 1)  # long since true, but its branch stops ptxas from delaying the softmax
+    # Long since true, but its branch stops ptxas from delaying the softmax.
+    await_step(ring, held + 1)
     acc, _, total, weights = hopper.warpgroup_mma_wait(0, [adding, operand, total, weights])
     mbarrier.arrive(ring.freed.index(held % STAGES))
     return total, acc, _as_operand(weights, ring.value_pages)
@@ -144,18 +190,37 @@ def _advance(
 
 @gluon.jit
 def _compute(
-    common: gl.tuple, NTH: gl.constexpr,
-    KV_HEADS: gl.constexpr, GROUP: gl.constexpr, HEADS: gl.constexpr,
-    SPARSE: gl.constexpr, COUNTED: gl.constexpr, UNITE: gl.constexpr,
-) -> None:  # fmt: skip
+    common: gl.tuple,
+    NTH: gl.constexpr,
+    KV_HEADS: gl.constexpr,
+    GROUP: gl.constexpr,
+    HEADS: gl.constexpr,
+    SPARSE: gl.constexpr,
+    COUNTED: gl.constexpr,
+    UNITE: gl.constexpr,
+) -> None:
     """The NTH computing warpgroup: its half of each tile."""
-    work, ring, part_buffers, parts_filled, part_out, part_lse, out, totals, logit_scale, all_tokens = common
-    part, part_filled = part_buffers.index(NTH), parts_filled.index(NTH)
+    (
+        work,
+        ring,
+        part_buffers,
+        parts_filled,
+        part_out,
+        part_lse,
+        out,
+        totals,
+        logit_scale,
+        all_tokens,
+    ) = common
+    part = part_buffers.index(NTH)
+    part_filled = parts_filled.index(NTH)
     STAGES: gl.constexpr = ring.value_pages.shape[0]
     DIM: gl.constexpr = ring.value_pages.shape[2]
     ACC: gl.constexpr = mma_layout(DIM)
     PER_ROW: gl.constexpr = gl.SliceLayout(1, mma_layout(BLOCK))
-    step, merged, tile = 0, 0, gl.program_id(0)
+    step = 0
+    merged = 0
+    tile = gl.program_id(0)
     while tile < work.tiles_per_head * KV_HEADS:
         head, tokens, _first_entry, _listed, earlier, entry, united, parts = locate_work(
             work, tile, KV_HEADS, HEADS, COUNTED, UNITE
@@ -164,81 +229,177 @@ def _compute(
         if skipped < count:
             skipped += NTH * ROWS // HEADS
             mine = (first_row, position, count, skipped)
-            rows, positions, real = tile_rows(head, mine, ROWS, KV_HEADS, GROUP, HEADS, mma_layout(BLOCK))
+            rows, positions, real = tile_rows(
+                head, mine, ROWS, KV_HEADS, GROUP, HEADS, mma_layout(BLOCK)
+            )
             queries, scale, step = take_queries(ring, step, logit_scale, NTH)
-            weights = _weigh_own_page(queries, ring, step + 1, positions, (position + count) % BLOCK, scale, SPARSE)
+            weights = _weigh_own_page(
+                queries, ring, step + 1, positions, (position + count) % BLOCK, scale, SPARSE
+            )
             mbarrier.arrive(ring.freed.index(step % STAGES))
-            total, operand = thread_sums(weights), _as_operand(weights, ring.value_pages)
-            acc, of_parts = gl.zeros([ROWS, DIM], gl.float32, ACC), gl.zeros([ROWS], gl.float32, PER_ROW)
+            total = thread_sums(weights)
+            operand = _as_operand(weights, ring.value_pages)
+            acc = gl.zeros([ROWS, DIM], gl.float32, ACC)
+            of_parts = gl.zeros([ROWS], gl.float32, PER_ROW)
             step += 1  # from here on, the step whose weights are in `operand`
 
-            # Each round asks for one partial result, works through its share of the pages, and then merges it.
-            rounds, own_step = gl.maximum(parts, 1), step
+            # Each round asks for one partial result, works through its share of the pages, and then
+            # merges it.
+            rounds = gl.maximum(parts, 1)
+            own_step = step
             for nth in range(rounds):
                 if SPARSE:
                     corner = [nth * all_tokens + first_row + skipped, head * GROUP, 0]
                     mbarrier.expect(part_filled, part_out.block_type.nbytes, pred=parts > 0)
-                    load_tile(part_out, corner, part_filled, part.reshape(part_out.block_shape), pred=parts > 0)
+                    load_tile(
+                        part_out,
+                        corner,
+                        part_filled,
+                        part.reshape(part_out.block_shape),
+                        pred=parts > 0,
+                    )
                     lse = gl.load(part_lse + nth * all_tokens * KV_HEADS * GROUP + rows, parts > 0)
                 end = own_step + (nth + 1) * earlier // rounds
                 for held in range(step, end):
-                    total, acc, operand = _advance((total, acc, operand), queries, ring, held, None, scale, SPARSE)
+                    total, acc, operand = _advance(
+                        (total, acc, operand), queries, ring, held, None, scale, SPARSE
+                    )
                 step = end
                 if SPARSE:  # noqa: SIM102 (this one is decided at compile time)
                     if parts > 0:
                         mbarrier.wait(part_filled, merged & 1)
                         of_parts += gl.exp2(lse)
-                        acc += gl.convert_layout(gl.exp2(lse), gl.SliceLayout(1, ACC))[:, None] * part.load(ACC)
+                        acc += gl.convert_layout(gl.exp2(lse), gl.SliceLayout(1, ACC))[
+                            :, None
+                        ] * part.load(ACC)
                         merged += 1
             if UNITE:
                 token = (NTH * ROWS + gl.arange(0, ROWS, PER_ROW)) // HEADS
                 for index in range(united):
                     wanted = picked(gl.load(entry + 2 * index + 2), token)
                     state = (total, acc, operand)
-                    total, acc, operand = _advance(state, queries, ring, step + index, wanted, scale, SPARSE)
+                    total, acc, operand = _advance(
+                        state, queries, ring, step + index, wanted, scale, SPARSE
+                    )
                 step += united
-            adding = hopper.warpgroup_mma(operand, ring.value_pages.index(step % STAGES), acc, is_async=True)
+            adding = hopper.warpgroup_mma(
+                operand, ring.value_pages.index(step % STAGES), acc, is_async=True
+            )
             acc, operand = hopper.warpgroup_mma_wait(0, [adding, operand])
             mbarrier.arrive(ring.freed.index(step % STAGES))
             step += 1
 
             whole = of_parts + gl.convert_layout(gl.sum(total, 1), PER_ROW)
             gl.store(totals + rows, whole, real)
-            part.store((acc * gl.convert_layout(1.0 / whole, gl.SliceLayout(1, ACC))[:, None]).to(part.dtype))
-            out_rows, _positions, out_real = tile_rows(head, mine, ROWS, KV_HEADS, GROUP, HEADS, row_layout(DIM))
-            at = out_rows.to(gl.int64)[:, None] * DIM + gl.arange(0, DIM, gl.SliceLayout(0, row_layout(DIM)))[None, :]
+            part.store(
+                (acc * gl.convert_layout(1.0 / whole, gl.SliceLayout(1, ACC))[:, None]).to(
+                    part.dtype
+                )
+            )
+            out_rows, _positions, out_real = tile_rows(
+                head, mine, ROWS, KV_HEADS, GROUP, HEADS, row_layout(DIM)
+            )
+            at = (
+                out_rows.to(gl.int64)[:, None] * DIM
+                + gl.arange(0, DIM, gl.SliceLayout(0, row_layout(DIM)))[None, :]
+            )
             gl.store(out + at, part.load(row_layout(DIM)), out_real[:, None])
         if COUNTED:
             await_step(ring, step)  # the next tile's queries, or the ring's close
         tile = claimed_after(work, tile) if COUNTED else tile + gl.num_programs(0)
 
 
-@gluon.jit(do_not_specialize=["tiles_per_head", "budget_total", "tail_size", "parts", "capacity", "all_tokens"])
+@gluon.jit(
+    do_not_specialize=[
+        "tiles_per_head",
+        "budget_total",
+        "tail_size",
+        "parts",
+        "capacity",
+        "all_tokens",
+    ]
+)
 def _attend(
-    q: tma.tensor_descriptor, k: tma.tensor_descriptor, v: tma.tensor_descriptor, bias: tma.tensor_descriptor,
-    units: tma.tensor_descriptor, block_table: gl.tensor, shared: gl.tensor, unions: gl.tensor,
-    part_out: tma.tensor_descriptor, part_lse: gl.tensor, out: gl.tensor, totals: gl.tensor, claims: gl.tensor,
-    table: gl.tensor, scale: float, tiles_per_head: int, budget_total: int, tail_size: int, parts: int, capacity: int,
-    all_tokens: int, KV_HEADS: gl.constexpr, GROUP: gl.constexpr, HEADS: gl.constexpr,
-    SPARSE: gl.constexpr, COUNTED: gl.constexpr, UNITE: gl.constexpr, STAGES: gl.constexpr,
-) -> None:  # fmt: skip
+    q: tma.tensor_descriptor,
+    k: tma.tensor_descriptor,
+    v: tma.tensor_descriptor,
+    bias: tma.tensor_descriptor,
+    units: tma.tensor_descriptor,
+    block_table: gl.tensor,
+    shared: gl.tensor,
+    unions: gl.tensor,
+    part_out: tma.tensor_descriptor,
+    part_lse: gl.tensor,
+    out: gl.tensor,
+    totals: gl.tensor,
+    claims: gl.tensor,
+    table: gl.tensor,
+    scale: float,
+    tiles_per_head: int,
+    budget_total: int,
+    tail_size: int,
+    parts: int,
+    capacity: int,
+    all_tokens: int,
+    KV_HEADS: gl.constexpr,
+    GROUP: gl.constexpr,
+    HEADS: gl.constexpr,
+    SPARSE: gl.constexpr,
+    COUNTED: gl.constexpr,
+    UNITE: gl.constexpr,
+    STAGES: gl.constexpr,
+) -> None:
     """One program per multiprocessor, which takes tiles of 128 rows of one KV head."""
     DIM: gl.constexpr = k.block_shape[3]
-    filled, freed, parts_filled = new_barriers(STAGES, 1), new_barriers(STAGES, 2), new_barriers(2, 1)
-    keys = gl.allocate_shared_memory(k.dtype, [STAGES, BLOCK, DIM], page_layout(DIM, k.dtype.primitive_bitwidth))
+    filled = new_barriers(STAGES, 1)
+    freed = new_barriers(STAGES, 2)
+    parts_filled = new_barriers(2, 1)
+    keys = gl.allocate_shared_memory(
+        k.dtype, [STAGES, BLOCK, DIM], page_layout(DIM, k.dtype.primitive_bitwidth)
+    )
     values = gl.allocate_shared_memory(v.dtype, [STAGES, BLOCK, DIM], page_layout())
     ROWS_OF_FLOATS: gl.constexpr = STAGES * (1 + in_8_bits(k.dtype))
-    biases = gl.allocate_shared_memory(gl.float32, [ROWS_OF_FLOATS, BLOCK], gl.NVMMASharedLayout(0, 32, 1))
+    biases = gl.allocate_shared_memory(
+        gl.float32, [ROWS_OF_FLOATS, BLOCK], gl.NVMMASharedLayout(0, 32, 1)
+    )
     part_buffers = gl.allocate_shared_memory(v.dtype, [2, ROWS, DIM], page_layout())
 
-    work = Work(table, tiles_per_head, shared, budget_total, tail_size, parts, unions, capacity, claims)
+    work = Work(
+        table, tiles_per_head, shared, budget_total, tail_size, parts, unions, capacity, claims
+    )
     ring = Ring(keys, values, biases, filled, freed)
-    common = (work, ring, part_buffers, parts_filled, part_out, part_lse, out, totals, scale, all_tokens)
+    common = (
+        work,
+        ring,
+        part_buffers,
+        parts_filled,
+        part_out,
+        part_lse,
+        out,
+        totals,
+        scale,
+        all_tokens,
+    )
     gl.warp_specialize(
         [
             (_compute, (common, 0, KV_HEADS, GROUP, HEADS, SPARSE, COUNTED, UNITE)),
             (_compute, (common, 1, KV_HEADS, GROUP, HEADS, SPARSE, COUNTED, UNITE)),
-            (_load, (work, ring, q, (k, v, bias, units), block_table, KV_HEADS, GROUP, HEADS, SPARSE, COUNTED, UNITE)),
+            (
+                _load,
+                (
+                    work,
+                    ring,
+                    q,
+                    (k, v, bias, units),
+                    block_table,
+                    KV_HEADS,
+                    GROUP,
+                    HEADS,
+                    SPARSE,
+                    COUNTED,
+                    UNITE,
+                ),
+            ),
         ],
         worker_num_warps=[4, 1],
         worker_num_regs=[232, 40],
@@ -249,9 +410,16 @@ def _attend(
 
 
 def attend_unshifted(
-    stages: int, q: Tensor, kv: KVView, batch: Batch, scale: float, out: Tensor,
-    core: CoreLists, tail: Partials, unions: Unions | None,
-) -> Tensor:  # fmt: skip
+    stages: int,
+    q: Tensor,
+    kv: KVView,
+    batch: Batch,
+    scale: float,
+    out: Tensor,
+    core: CoreLists,
+    tail: Partials,
+    unions: Unions | None,
+) -> Tensor:
     """Writes `out` and returns `totals` [tokens, q_heads]."""
     group = q.shape[1] // kv.heads
     tile = Tile.of(2 * ROWS.value, group)
@@ -262,15 +430,44 @@ def attend_unshifted(
     part_out, part_lse = (tail.out.flatten(0, 1), tail.lse) if parts else (q, totals)
     entries, capacity = unions or (batch.table, 0)
     tiles_per_head = len(batch.table) * tile.per_block
-    claims = batch.table.new_zeros(1 + tiles_per_head * kv.heads) if core.is_counted else batch.table
-    bias, units = (None if one is None else tiles(one, [1, 1, BLOCK_TOKENS], swizzle=0) for one in (kv.bias, kv.units))
+    claims = (
+        batch.table.new_zeros(1 + tiles_per_head * kv.heads) if core.is_counted else batch.table
+    )
+    bias, units = (
+        None if one is None else tiles(one, [1, 1, BLOCK_TOKENS], swizzle=0)
+        for one in (kv.bias, kv.units)
+    )
     _attend[(multiprocessors(q.device),)](
-        tiles(q, half_tile), *page_tiles(kv), bias, units, kv.block_table,
-        batch.table if core.blocks is None else core.blocks, entries, tiles(part_out, half_tile), part_lse, out, totals,
-        claims, batch.table, scale, tiles_per_head, core.total, core.tail, parts, capacity, len(q),
-        kv.heads, group, tile.heads, core.is_biased, core.is_counted, unions is not None, stages,
-        num_warps=4, enable_fp_fusion=True,
-    )  # fmt: skip
+        tiles(q, half_tile),
+        *page_tiles(kv),
+        bias,
+        units,
+        kv.block_table,
+        batch.table if core.blocks is None else core.blocks,
+        entries,
+        tiles(part_out, half_tile),
+        part_lse,
+        out,
+        totals,
+        claims,
+        batch.table,
+        scale,
+        tiles_per_head,
+        core.total,
+        core.tail,
+        parts,
+        capacity,
+        len(q),
+        kv.heads,
+        group,
+        tile.heads,
+        core.is_biased,
+        core.is_counted,
+        unions is not None,
+        stages,
+        num_warps=4,
+        enable_fp_fusion=True,
+    )
     return totals
 
 

@@ -1,8 +1,10 @@
-"""The block-major tail for Hopper, in Gluon. Unlike Triton's pipeliner, it keeps gathered queries in flight.
+"""The block-major tail for Hopper, in Gluon.
 
-A wgmma result gives a thread every fourth pair of channels, which is too narrow to store. Shuffling the values'
-channels once per job makes those pairs neighbours, so results go from registers to memory. With no shared memory to
-pass them through, a multiprocessor has room for four programs.
+Unlike Triton's pipeliner, it keeps gathered queries in flight.
+
+A wgmma result gives a thread every fourth pair of channels, which is too narrow to store. Shuffling
+the values' channels once per job makes those pairs neighbours, so results go from registers to
+memory. With no shared memory to pass them through, a multiprocessor has room for four programs.
 """
 
 from typing import NamedTuple
@@ -38,9 +40,17 @@ class Job(NamedTuple):
 
 @gluon.constexpr_function
 def _store_layout(dim: int) -> gl.DistributedLinearLayout:
-    """The accumulator's layout after `_shuffle`: the same rows, and eight consecutive channels to a thread."""
+    """The accumulator's layout after `_shuffle`: the same rows, and eight consecutive channels to a
+    thread.
+    """
     return gl.DistributedLinearLayout(
-        reg_bases=[[0, 1], [0, 2], [0, 4], *([0, channel] for channel in (32, 64) if channel < dim), [8, 0]],
+        reg_bases=[
+            [0, 1],
+            [0, 2],
+            [0, 4],
+            *([0, channel] for channel in (32, 64) if channel < dim),
+            [8, 0],
+        ],
         lane_bases=[[0, 8], [0, 16], [1, 0], [2, 0], [4, 0]],
         warp_bases=[[16, 0], [32, 0]],
         block_bases=[],
@@ -57,9 +67,16 @@ def _shuffle(tile: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def _picked_rows(
-    job: Job, index: gl.tensor, KV_HEADS: gl.constexpr, GROUP: gl.constexpr, HEADS: gl.constexpr, LAYOUT: gl.constexpr
+    job: Job,
+    index: gl.tensor,
+    KV_HEADS: gl.constexpr,
+    GROUP: gl.constexpr,
+    HEADS: gl.constexpr,
+    LAYOUT: gl.constexpr,
 ) -> tuple[gl.tensor, gl.tensor, gl.tensor]:
-    """For the tile of picks from `index` on: each row's index in q, which partial result it is, and if it is real."""
+    """For the tile of picks from `index` on: each row's index in q, which partial result it is, and
+    if it is real.
+    """
     lane = gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT))
     pick = gl.load(job.filed + gl.minimum(index + lane // HEADS, job.end - 1))
     rows = ((pick >> 16) * KV_HEADS + job.head) * GROUP + gl.minimum(lane % HEADS, GROUP - 1)
@@ -67,7 +84,9 @@ def _picked_rows(
 
 
 @gluon.jit
-def _gather(q: gl.tensor, rows: gl.tensor, wanted: gl.tensor, buffer: gl.shared_memory_descriptor) -> None:
+def _gather(
+    q: gl.tensor, rows: gl.tensor, wanted: gl.tensor, buffer: gl.shared_memory_descriptor
+) -> None:
     DIM: gl.constexpr = buffer.shape[1]
     if wanted:
         at = rows[:, None] * DIM + gl.arange(0, DIM, gl.SliceLayout(0, row_layout(DIM)))[None, :]
@@ -77,12 +96,28 @@ def _gather(q: gl.tensor, rows: gl.tensor, wanted: gl.tensor, buffer: gl.shared_
 
 @gluon.jit(do_not_specialize=["part_rows"])
 def hopper_tail(
-    q: gl.tensor, k: tma.tensor_descriptor | Strided, v: tma.tensor_descriptor, bias: Strided, units: Strided,
-    jobs: gl.tensor, filed: gl.tensor, part_out: gl.tensor, part_lse: gl.tensor, scale: float, part_rows: int,
-    KV_HEADS: gl.constexpr, GROUP: gl.constexpr, DIM: gl.constexpr, TOKENS: gl.constexpr, HEADS: gl.constexpr,
+    q: gl.tensor,
+    k: tma.tensor_descriptor | Strided,
+    v: tma.tensor_descriptor,
+    bias: Strided,
+    units: Strided,
+    jobs: gl.tensor,
+    filed: gl.tensor,
+    part_out: gl.tensor,
+    part_lse: gl.tensor,
+    scale: float,
+    part_rows: int,
+    KV_HEADS: gl.constexpr,
+    GROUP: gl.constexpr,
+    DIM: gl.constexpr,
+    TOKENS: gl.constexpr,
+    HEADS: gl.constexpr,
     STAGES: gl.constexpr,
-) -> None:  # fmt: skip
-    """One program: one job's page against its picks, TOKENS at a time. Keys with `units` come by pointer."""
+) -> None:
+    """One program: one job's page against its picks, TOKENS at a time.
+
+    Keys with `units` come by pointer.
+    """
     LOGITS: gl.constexpr = mma_layout(BLOCK)
     ACC: gl.constexpr = mma_layout(DIM)
     PLAIN: gl.constexpr = row_layout(DIM)
@@ -90,7 +125,8 @@ def hopper_tail(
     page, first, end = load_job(jobs, gl.program_id(0))
     if first == end:
         return
-    job, home = Job(filed, end, page % KV_HEADS), page // KV_HEADS
+    job = Job(filed, end, page % KV_HEADS)
+    home = page // KV_HEADS
 
     keys = gl.allocate_shared_memory(v.dtype, [BLOCK, DIM], page_layout())
     values = gl.allocate_shared_memory(v.dtype, [BLOCK, DIM], page_layout())
@@ -106,32 +142,50 @@ def hopper_tail(
         _gather(q, first_rows, start < end, queries.index(ahead))
     if units is not None:
         place = gl.arange(0, BLOCK, gl.SliceLayout(1, PLAIN))[:, None]
-        integers = gl.load(locate(k, home, job.head, place) + gl.arange(0, DIM, gl.SliceLayout(0, PLAIN))[None, :])
+        integers = gl.load(
+            locate(k, home, job.head, place) + gl.arange(0, DIM, gl.SliceLayout(0, PLAIN))[None, :]
+        )
         keys.store((integers * gl.load(locate(units, home, job.head, place))).to(keys.dtype))
-    key_bias = gl.load(locate(bias, home, job.head) + gl.arange(0, BLOCK, gl.SliceLayout(0, LOGITS)))[None, :]
+    key_bias = gl.load(
+        locate(bias, home, job.head) + gl.arange(0, BLOCK, gl.SliceLayout(0, LOGITS))
+    )[None, :]
     mbarrier.wait(loaded, 0)
     mbarrier.invalidate(loaded)
     values.store(_shuffle(values.load(STORE)))
     hopper.fence_async_shared()
 
     for index in range(first, end, TOKENS):
-        buffer, later = queries.index((index - first) // TOKENS % STAGES), index + STAGES * TOKENS
+        buffer = queries.index((index - first) // TOKENS % STAGES)
+        later = index + STAGES * TOKENS
         later_rows = _picked_rows(job, later, KV_HEADS, GROUP, HEADS, PLAIN)[0]
         rows, part, real = _picked_rows(job, index, KV_HEADS, GROUP, HEADS, STORE)
         async_copy.wait_group(STAGES - 1)
         logits = gl.zeros([ROWS, BLOCK], gl.float32, LOGITS)
-        logits = hopper.warpgroup_mma(buffer, keys.permute((1, 0)), logits, use_acc=False) * scale + key_bias
+        logits = (
+            hopper.warpgroup_mma(buffer, keys.permute((1, 0)), logits, use_acc=False) * scale
+            + key_bias
+        )
         _gather(q, later_rows, later < end, buffer)
 
         top = gl.max(logits, 1)
         weights = gl.exp2(logits - top[:, None])
         total = gl.sum(weights, 1)
         at = part * part_rows + rows
-        gl.store(part_lse + at, gl.convert_layout(top + gl.log2(total), gl.SliceLayout(1, STORE)), real)
+        gl.store(
+            part_lse + at, gl.convert_layout(top + gl.log2(total), gl.SliceLayout(1, STORE)), real
+        )
         operand = gl.convert_layout(weights.to(values.dtype), gl.DotOperandLayout(0, ACC, 2))
-        out = hopper.warpgroup_mma(operand, values, gl.zeros([ROWS, DIM], gl.float32, ACC), use_acc=False)
-        out = (out * gl.convert_layout(1.0 / total, gl.SliceLayout(1, ACC))[:, None]).to(values.dtype)
-        target = part_out + at.to(gl.int64)[:, None] * DIM + gl.arange(0, DIM, gl.SliceLayout(0, STORE))[None, :]
+        out = hopper.warpgroup_mma(
+            operand, values, gl.zeros([ROWS, DIM], gl.float32, ACC), use_acc=False
+        )
+        out = (out * gl.convert_layout(1.0 / total, gl.SliceLayout(1, ACC))[:, None]).to(
+            values.dtype
+        )
+        target = (
+            part_out
+            + at.to(gl.int64)[:, None] * DIM
+            + gl.arange(0, DIM, gl.SliceLayout(0, STORE))[None, :]
+        )
         out = gl.convert_layout(_shuffle(out), STORE, assert_trivial=True)
         gl.store(target, out, real[:, None], cache_modifier=".cs")
 

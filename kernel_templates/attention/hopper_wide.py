@@ -1,10 +1,13 @@
-"""Dense and listed attention for heads of 256 channels on Hopper, in Gluon: one warp loads, two warpgroups compute.
+"""Dense and listed attention for heads of 256 channels on Hopper, in Gluon: one warp loads, two
+warpgroups compute.
 
-An accumulator this wide takes half of a thread's registers, so the queries stay in shared memory. That leaves room for
-five buffers of 64 tokens, too few to hold keys and values in pairs. So they go through the ring one after the other.
+An accumulator this wide takes half of a thread's registers, so the queries stay in shared memory.
+That leaves room for five buffers of 64 tokens, too few to hold keys and values in pairs. So they go
+through the ring one after the other.
 
-Each page has twice the products that it has with 128 channels, and the same softmax. One warpgroup's products hide the
-other's softmax, even with a running maximum. So this kernel is right for any logits, and no tile is ever redone.
+Each page has twice the products that it has with 128 channels, and the same softmax. One
+warpgroup's products hide the other's softmax, even with a running maximum. So this kernel is right
+for any logits, and no tile is ever redone.
 """
 
 from typing import NamedTuple
@@ -39,9 +42,13 @@ from nosa_tune.utils.fingerprint import settle_cache_keys
 
 
 class Buffers(NamedTuple):
-    """Step 2n of the ring holds the nth page's keys, and step 2n + 1 its values. The tile's own page is the first."""
+    """Step 2n of the ring holds the nth page's keys, and step 2n + 1 its values.
 
-    queries: gl.shared_memory_descriptor  # [2, 64, 256]: each warpgroup's, and at the end its output
+    The tile's own page is the first.
+    """
+
+    # [2, 64, 256]: each warpgroup's, and at the end its output
+    queries: gl.shared_memory_descriptor
     queries_filled: gl.shared_memory_descriptor
     ring: gl.shared_memory_descriptor  # [stages, 64, 256]
     filled: gl.shared_memory_descriptor
@@ -49,7 +56,9 @@ class Buffers(NamedTuple):
 
 
 @gluon.jit
-def _put(buffers: Buffers, step: gl.tensor, part: tma.tensor_descriptor, home: gl.tensor, head: gl.tensor) -> None:
+def _put(
+    buffers: Buffers, step: gl.tensor, part: tma.tensor_descriptor, home: gl.tensor, head: gl.tensor
+) -> None:
     """Starts loading a page's keys or values, once both warpgroups are done with the buffer."""
     STAGES: gl.constexpr = buffers.ring.shape[0]
     stage = step % STAGES
@@ -139,7 +148,11 @@ def _clear_unwritten(values: gl.shared_memory_descriptor, written: gl.tensor) ->
 
 @gluon.jit
 def _compute(
-    common: gl.tuple, HALF: gl.constexpr, KV_HEADS: gl.constexpr, GROUP: gl.constexpr, HEADS: gl.constexpr
+    common: gl.tuple,
+    HALF: gl.constexpr,
+    KV_HEADS: gl.constexpr,
+    GROUP: gl.constexpr,
+    HEADS: gl.constexpr,
 ) -> None:
     """One computing warpgroup, with its half of the tile."""
     buffers, out, scale, head, tokens, earlier = common
@@ -156,21 +169,31 @@ def _compute(
     queries = buffers.queries.index(HALF)
 
     _rows, positions, _real = tile_rows(head, own_tokens, ROWS, KV_HEADS, GROUP, HEADS, LOGITS)
-    is_seen = gl.arange(0, BLOCK, gl.SliceLayout(0, LOGITS))[None, :] <= (positions % BLOCK)[:, None]
+    is_seen = (
+        gl.arange(0, BLOCK, gl.SliceLayout(0, LOGITS))[None, :] <= (positions % BLOCK)[:, None]
+    )
     logits = gl.where(is_seen, _products(buffers, queries, own_page) * scale, -float("inf"))
     top = gl.full([ROWS], -float("inf"), gl.float32, gl.SliceLayout(1, LOGITS))
     total = thread_sums(gl.zeros([ROWS, BLOCK], gl.float32, LOGITS))
     acc = gl.zeros([ROWS, DIM], gl.float32, mma_layout(DIM))
     top, total, acc = _absorb((top, total, acc), buffers, logits, own_page)
     for page in range(1, earlier + 1):
-        top, total, acc = _absorb((top, total, acc), buffers, _products(buffers, queries, page) * scale, page)
+        top, total, acc = _absorb(
+            (top, total, acc), buffers, _products(buffers, queries, page) * scale, page
+        )
 
     # The output passes through shared memory, so that each thread stores sixteen bytes at a time.
     normaliser = gl.convert_layout(1.0 / gl.sum(total, 1), gl.SliceLayout(1, mma_layout(DIM)))
     queries.store((acc * normaliser[:, None]).to(queries.dtype))
-    rows, _positions, real = tile_rows(head, own_tokens, ROWS, KV_HEADS, GROUP, HEADS, row_layout(DIM))
+    rows, _positions, real = tile_rows(
+        head, own_tokens, ROWS, KV_HEADS, GROUP, HEADS, row_layout(DIM)
+    )
     channel = gl.arange(0, DIM, gl.SliceLayout(0, row_layout(DIM)))
-    gl.store(out + rows.to(gl.int64)[:, None] * DIM + channel[None, :], queries.load(row_layout(DIM)), real[:, None])
+    gl.store(
+        out + rows.to(gl.int64)[:, None] * DIM + channel[None, :],
+        queries.load(row_layout(DIM)),
+        real[:, None],
+    )
 
 
 @gluon.jit(do_not_specialize=["width"])
@@ -190,11 +213,14 @@ def _attend_wide(
     LISTED: gl.constexpr,
     STAGES: gl.constexpr,
 ) -> None:
-    """One program: a tile of 128 rows of one KV head, against its own block and all or the LISTED earlier ones."""
+    """One program: a tile of 128 rows of one KV head, against its own block and all or the LISTED
+    earlier ones.
+    """
     DIM: gl.constexpr = k.block_shape[3]
     TOKENS: gl.constexpr = 2 * ROWS // HEADS
     head = gl.program_id(0)
-    tile = gl.num_programs(1) - 1 - gl.program_id(1)  # late tiles have the most work, so they start first
+    # Late tiles have the most work, so they start first.
+    tile = gl.num_programs(1) - 1 - gl.program_id(1)
     query_block = tile // (BLOCK // TOKENS)
     skipped = tile % (BLOCK // TOKENS) * TOKENS
     first_row, position, count, first_entry = load_query_block(table, query_block)
@@ -217,7 +243,10 @@ def _attend_wide(
         [
             (_compute, (common, 0, KV_HEADS, GROUP, HEADS)),
             (_compute, (common, 1, KV_HEADS, GROUP, HEADS)),
-            (_load, (buffers, (q, k, v), homes, counted_list + 1, head, tokens, earlier, GROUP, LISTED)),
+            (
+                _load,
+                (buffers, (q, k, v), homes, counted_list + 1, head, tokens, earlier, GROUP, LISTED),
+            ),
         ],
         worker_num_warps=[4, 1],
         worker_num_regs=[232, 40],

@@ -1,4 +1,7 @@
-"""Attention over a query block's own block and a list of earlier ones, of any length. It has no bias."""
+"""Attention over a query block's own block and a list of earlier ones, of any length.
+
+It has no bias.
+"""
 
 from dataclasses import replace
 
@@ -25,15 +28,34 @@ class ListedCore(Template):
     depends_on = (*ATTENTION_SHAPE, "tokens", "keys")
 
     def launch(
-        self, config: TileConfig,
-        q: Tensor, kv: KVView, batch: Batch, kept: Tensor, scale: float, out: Tensor, tally: Tensor,
-    ) -> None:  # fmt: skip
-        attend_core(config, q, kv, batch, scale, out, tally, CoreLists.counted(kept), Partials.empty(0, q))
+        self,
+        config: TileConfig,
+        q: Tensor,
+        kv: KVView,
+        batch: Batch,
+        kept: Tensor,
+        scale: float,
+        out: Tensor,
+        tally: Tensor,
+    ) -> None:
+        attend_core(
+            config, q, kv, batch, scale, out, tally, CoreLists.counted(kept), Partials.empty(0, q)
+        )
 
     def reference(
-        self, q: Tensor, kv: KVView, batch: Batch, kept: Tensor, scale: float, out: Tensor, tally: Tensor
+        self,
+        q: Tensor,
+        kv: KVView,
+        batch: Batch,
+        kept: Tensor,
+        scale: float,
+        out: Tensor,
+        tally: Tensor,
     ) -> None:
-        own = torch.arange(batch.blocks, device=q.device) == batch.positions[:, None, None] // BLOCK_TOKENS
+        own = (
+            torch.arange(batch.blocks, device=q.device)
+            == batch.positions[:, None, None] // BLOCK_TOKENS
+        )
         mask = block_mask(blocks_in(kept), batch)[batch.query_blocks] | own
         out.copy_(attend(q, replace(kv, bias=torch.zeros_like(kv.bias)), batch, scale, mask).out[0])
 
@@ -43,7 +65,15 @@ class ListedCore(Template):
     def example(self, workload: Workload, device: torch.device) -> Arguments:
         q, kv, batch = attention_inputs(workload, device)
         kept = Keep().reference(*Keep().example(workload, device))
-        return q, kv, batch, kept, logit_scale(workload.head_dim), torch.empty_like(q), new_tally(device)
+        return (
+            q,
+            kv,
+            batch,
+            kept,
+            logit_scale(workload.head_dim),
+            torch.empty_like(q),
+            new_tally(device),
+        )
 
     def overwrites(self, arguments: Arguments) -> list[Tensor]:
         return [arguments[-2]]

@@ -1,7 +1,9 @@
-"""Sparse attention that chooses, tile by tile and on the GPU, between the union of the tails and the block-major tail.
+"""Sparse attention that chooses, tile by tile and on the GPU, between the union of the tails and
+the block-major tail.
 
-A pick in the tail costs a partial result in memory, and a block in a union costs a pass of the whole tile. So the
-union wins while it has at most a few times one token's picks, as in trained models. Either way the result is exact.
+A pick in the tail costs a partial result in memory, and a block in a union costs a pass of the
+whole tile. So the union wins while it has at most a few times one token's picks, as in trained
+models. Either way the result is exact.
 """
 
 from dataclasses import dataclass
@@ -30,7 +32,8 @@ from nosa_tune.utils.gpu import Gpu
 @dataclass(frozen=True)
 class MixedConfig(Config):
     kernel: Literal["triton", "gluon"] = "triton"
-    threshold: Literal[150, 200, 250, 300, 350, 400] = 250  # the largest union, in percent of one token's tail
+    # The largest union, in percent of one token's tail.
+    threshold: Literal[150, 200, 250, 300, 350, 400] = 250
     shifted: bool = True
     stages: Literal[2, 3, 4, 5, 6] = 2  # the core's
     segment: Literal[1024, 2048, 4096] = 2048  # the tail's
@@ -41,7 +44,9 @@ class MixedConfig(Config):
         return TileConfig(shifted=self.shifted, stages=self.stages)
 
     def tail(self) -> BlockTailConfig:
-        return BlockTailConfig(kernel=self.kernel, segment=self.segment, stages=1 if self.kernel == "gluon" else 3)
+        return BlockTailConfig(
+            kernel=self.kernel, segment=self.segment, stages=1 if self.kernel == "gluon" else 3
+        )
 
     def flaw(self, workload: Workload, gpu: Gpu) -> str | None:
         if self.kernel == "gluon" and workload.group < 3:
@@ -56,31 +61,72 @@ class Mixed(SparseAttention):
     config = MixedConfig
 
     def launch(
-        self, config: MixedConfig,
-        q: Tensor, kv: KVView, batch: Batch, picks: Picks, budget: Budget, scale: float, out: Tensor, tally: Tensor,
-    ) -> None:  # fmt: skip
-        unions, tail = None, Partials.empty(0, q)
+        self,
+        config: MixedConfig,
+        q: Tensor,
+        kv: KVView,
+        batch: Batch,
+        picks: Picks,
+        budget: Budget,
+        scale: float,
+        out: Tensor,
+        tally: Tensor,
+    ) -> None:
+        unions = None
+        tail = Partials.empty(0, q)
         if picks.tail.shape[2]:
-            unions, rest = unite(picks.tail, batch, q.shape[1] // kv.heads, budget.total, config.threshold, tally)
+            unions, rest = unite(
+                picks.tail, batch, q.shape[1] // kv.heads, budget.total, config.threshold, tally
+            )
             tail = attend_by_block(config.tail(), q, kv, batch, rest, scale)
-        attend_core(config.core(), q, kv, batch, scale, out, tally, CoreLists.within(picks, budget), tail, unions)
+        attend_core(
+            config.core(),
+            q,
+            kv,
+            batch,
+            scale,
+            out,
+            tally,
+            CoreLists.within(picks, budget),
+            tail,
+            unions,
+        )
 
     def reference(
-        self, q: Tensor, kv: KVView, batch: Batch, picks: Picks, budget: Budget, scale: float, out: Tensor,
+        self,
+        q: Tensor,
+        kv: KVView,
+        batch: Batch,
+        picks: Picks,
+        budget: Budget,
+        scale: float,
+        out: Tensor,
         tally: Tensor,
-    ) -> None:  # fmt: skip
+    ) -> None:
         PerToken().reference(q, kv, batch, picks, budget, scale, out)
 
     def starting_points(self) -> list[Config]:
         gluon = MixedConfig(kernel="gluon", threshold=300, shifted=False, stages=5)
-        return [MixedConfig(), gluon, gluon.but(threshold=250), gluon.but(threshold=350), gluon.but(segment=4096)]
+        return [
+            MixedConfig(),
+            gluon,
+            gluon.but(threshold=250),
+            gluon.but(threshold=350),
+            gluon.but(segment=4096),
+        ]
 
     def example(self, workload: Workload, device: torch.device) -> Arguments:
-        """Its query blocks go from full agreement to none, so that the best threshold is where both ways break even."""
+        """Its query blocks go from full agreement to none, so that the best threshold is where both
+        ways break even.
+        """
         q, kv, batch = attention_inputs(workload, device)
         if (scores := random_scores(kv.heads, batch, workload.budget)) is not None:
-            common = torch.rand(len(batch.table), *scores.shape[1:], device=device)[batch.query_blocks]
-            scores = common + scores * 2.0 ** (batch.query_blocks[:, None, None] * 7 % 16 * 0.625 - 7)
+            common = torch.rand(len(batch.table), *scores.shape[1:], device=device)[
+                batch.query_blocks
+            ]
+            scores = common + scores * 2.0 ** (
+                batch.query_blocks[:, None, None] * 7 % 16 * 0.625 - 7
+            )
         picks = Selection().reference(scores, kv.block_importance(), batch, workload.budget)
         scale = logit_scale(workload.head_dim)
         return q, kv, batch, picks, workload.budget, scale, torch.empty_like(q), new_tally(device)

@@ -13,14 +13,19 @@ from nosa_tune.kernel_templates.selection.picks import Picks
 
 
 class Partials(NamedTuple):
-    """Attention over disjoint sets of keys, each normalised on its own. Unspecified for a token with no keys."""
+    """Attention over disjoint sets of keys, each normalised on its own.
+
+    Unspecified for a token with no keys.
+    """
 
     out: Tensor  # [parts, tokens, q_heads, head_dim]
     lse: Tensor  # [parts, tokens, q_heads] float32
 
     @classmethod
     def empty(cls, parts: int, q: Tensor) -> "Partials":
-        return cls(q.new_empty(parts, *q.shape), q.new_empty(parts, *q.shape[:2], dtype=torch.float32))
+        return cls(
+            q.new_empty(parts, *q.shape), q.new_empty(parts, *q.shape[:2], dtype=torch.float32)
+        )
 
     def merged(self) -> "Partials":
         """The one part, in float32, that is attention over all the keys."""
@@ -32,9 +37,13 @@ class Partials(NamedTuple):
 
 
 def block_mask(blocks: Tensor, batch: Batch) -> Tensor:
-    """A list [tokens, kv_heads, n] of blocks, in which -1 is none, as a mask [tokens, kv_heads, blocks]."""
+    """A list [tokens, kv_heads, n] of blocks, in which -1 is none, as a mask [tokens, kv_heads,
+    blocks].
+    """
     mask = blocks.new_zeros(*blocks.shape[:2], batch.blocks + 1, dtype=torch.bool)
-    return mask.scatter_(2, blocks.long().clamp(max=batch.blocks) % (batch.blocks + 1), True)[..., :-1]
+    return mask.scatter_(2, blocks.long().clamp(max=batch.blocks) % (batch.blocks + 1), True)[
+        ..., :-1
+    ]
 
 
 def core_mask(picks: Picks, batch: Batch, budget: Budget) -> Tensor:
@@ -44,23 +53,39 @@ def core_mask(picks: Picks, batch: Batch, budget: Budget) -> Tensor:
 
 
 def attend(q: Tensor, kv: KVView, batch: Batch, scale: float, blocks: Tensor | None) -> Partials:
-    """Causal attention in float32, with the bias over the blocks in a mask, or with no bias over everything."""
-    result, grouped = Partials.empty(1, q.float()), q.float().unflatten(1, (kv.heads, -1)) * (scale / LOG2_E)
+    """Causal attention in float32, with the bias over the blocks in a mask, or with no bias over
+    everything.
+    """
+    result = Partials.empty(1, q.float())
+    grouped = q.float().unflatten(1, (kv.heads, -1)) * (scale / LOG2_E)
     budget = 2**27 if q.is_cuda else 2**22  # logits at a time
     for piece_rows, piece in batch:
         whole = blocks_for(piece.stop) * BLOCK_TOKENS
-        k, v, bias = (_padded(kv.read(part, piece.first_entry, piece.stop), whole) for part in (kv.k, kv.v, kv.bias))
-        keys = piece.stop if blocks is None else max(int(blocks[piece_rows].sum(2).max()), 1) * BLOCK_TOKENS
+        k, v, bias = (
+            _padded(kv.read(part, piece.first_entry, piece.stop), whole)
+            for part in (kv.k, kv.v, kv.bias)
+        )
+        keys = (
+            piece.stop
+            if blocks is None
+            else max(int(blocks[piece_rows].sum(2).max()), 1) * BLOCK_TOKENS
+        )
         step = max(budget // (q.shape[1] * keys), 1)
         for start in range(piece_rows.start, piece_rows.stop, step):
             rows = slice(start, min(start + step, piece_rows.stop))
             if blocks is None:
                 stop = piece.start + rows.stop - piece_rows.start
-                top, total, out = _over_all(grouped[rows], k[:, :stop], v[:, :stop], batch.positions[rows])
+                top, total, out = _over_all(
+                    grouped[rows], k[:, :stop], v[:, :stop], batch.positions[rows]
+                )
             else:
-                top, total, out = _over_blocks(grouped[rows], k, v, bias / LOG2_E, batch.positions[rows], blocks[rows])
+                top, total, out = _over_blocks(
+                    grouped[rows], k, v, bias / LOG2_E, batch.positions[rows], blocks[rows]
+                )
             result.out[0, rows] = (out / total[..., None]).flatten(1, 2)
-            result.lse[0, rows] = ((top + total.log()) * LOG2_E).where(total > 0, torch.nan).flatten(1)
+            result.lse[0, rows] = (
+                ((top + total.log()) * LOG2_E).where(total > 0, torch.nan).flatten(1)
+            )
     return result
 
 
@@ -76,41 +101,68 @@ def _exp_(logits: Tensor) -> Tensor:
 
 
 def _add_rows_(sums: Tensor, row: Tensor, values: Tensor) -> Tensor:
-    """Each device adds in a fixed order under only one of these. InfiniGen's basis must be the same at every load."""
-    return sums.index_put_((row,), values, accumulate=True) if sums.is_cuda else sums.index_add_(0, row, values)
+    """Each device adds in a fixed order under only one of these.
+
+    InfiniGen's basis must be the same at every load.
+    """
+    return (
+        sums.index_put_((row,), values, accumulate=True)
+        if sums.is_cuda
+        else sums.index_add_(0, row, values)
+    )
 
 
 def _over_all(q: Tensor, k: Tensor, v: Tensor, positions: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """For q [tokens, kv_heads, group, head_dim]: the largest logit, and below it the sums of weights and of values."""
-    hidden = torch.where(torch.arange(k.shape[1], device=q.device) <= positions[:, None, None], 0.0, -torch.inf)
+    """For q [tokens, kv_heads, group, head_dim]: the largest logit, and below it the sums of
+    weights and of values.
+    """
+    hidden = torch.where(
+        torch.arange(k.shape[1], device=q.device) <= positions[:, None, None], 0.0, -torch.inf
+    )
     logits = torch.einsum("tghd,gkd->gthk", q, k).add_(hidden)
     top = logits.amax(-1)
     weights = _exp_(logits.sub_(top[..., None]))
-    return top.transpose(0, 1), weights.sum(-1).transpose(0, 1), torch.einsum("gthk,gkd->tghd", weights, v)
+    return (
+        top.transpose(0, 1),
+        weights.sum(-1).transpose(0, 1),
+        torch.einsum("gthk,gkd->tghd", weights, v),
+    )
 
 
 def _over_blocks(
     q: Tensor, k: Tensor, v: Tensor, bias: Tensor, positions: Tensor, mask: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The same for the blocks in a mask, at the cost of those alone: a page meets its queries a tile at a time."""
-    (tokens, kv_heads, group, dim), blocks = q.shape, k.shape[1] // BLOCK_TOKENS
+    """The same for the blocks in a mask, at the cost of those alone: a page meets its queries a
+    tile at a time.
+    """
+    (tokens, kv_heads, group, dim) = q.shape
+    blocks = k.shape[1] // BLOCK_TOKENS
     page, token = mask[..., :blocks].flatten(1).T.nonzero().T  # by page
     pages, counts = page.unique_consecutive(return_counts=True)
     tile = min(max(len(page) // max(len(pages), 1), 1), 32)
     tiles = -(-counts // tile)
     padding = tiles * tile - counts
-    place = torch.arange(len(page), device=q.device) + (padding.cumsum(0) - padding).repeat_interleave(counts)
+    place = torch.arange(len(page), device=q.device) + (
+        padding.cumsum(0) - padding
+    ).repeat_interleave(counts)
     page = pages.repeat_interleave(tiles)
     # The rest of a page's last tile goes to a spare token, which comes before every key.
     token = token.new_full((len(page) * tile,), tokens).index_put_((place,), token).view(-1, tile)
-    row, positions = (token * kv_heads + page[:, None] // blocks).flatten(), F.pad(positions, (0, 1), value=-1)
+    row = (token * kv_heads + page[:, None] // blocks).flatten()
+    positions = F.pad(positions, (0, 1), value=-1)
     q = F.pad(q.flatten(0, 1), (0, 0, 0, 0, 0, kv_heads))
 
-    key_position = page[:, None] % blocks * BLOCK_TOKENS + torch.arange(BLOCK_TOKENS, device=q.device)
+    key_position = page[:, None] % blocks * BLOCK_TOKENS + torch.arange(
+        BLOCK_TOKENS, device=q.device
+    )
     seen = key_position[:, None] <= positions[token][..., None]
     added = bias.view(-1, 1, BLOCK_TOKENS)[page].where(seen, -torch.inf).view(-1, 1, BLOCK_TOKENS)
     k, v = (x.view(-1, BLOCK_TOKENS, dim).index_select(0, page) for x in (k, v))
-    logits = (q.index_select(0, row).view(-1, tile * group, dim) @ k.mT).view(-1, group, BLOCK_TOKENS).add_(added)
+    logits = (
+        (q.index_select(0, row).view(-1, tile * group, dim) @ k.mT)
+        .view(-1, group, BLOCK_TOKENS)
+        .add_(added)
+    )
     top = q.new_full(q.shape[:2], -torch.inf)
     top.scatter_reduce_(0, row[:, None].expand(-1, group), logits.amax(-1), "amax")
     weights = _exp_(logits.sub_(top.clamp(min=-1e30)[row, :, None]))

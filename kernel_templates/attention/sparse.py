@@ -6,7 +6,12 @@ import torch
 from torch import Tensor
 
 from nosa_tune.kernel_templates.cache.view import BLOCK_TOKENS, logit_scale
-from nosa_tune.kernel_templates.examples import ATTENTION_SHAPE, attention_inputs, positions_seen, query_bytes
+from nosa_tune.kernel_templates.examples import (
+    ATTENTION_SHAPE,
+    attention_inputs,
+    positions_seen,
+    query_bytes,
+)
 from nosa_tune.kernel_templates.selection.budget import Budget
 from nosa_tune.kernel_templates.selection.picks import Picks, Selection, random_scores
 from nosa_tune.kernel_templates.template import Arguments, Cost, Template
@@ -14,7 +19,10 @@ from nosa_tune.kernel_templates.workload import Workload
 
 
 class CoreLists(NamedTuple):
-    """The earlier blocks that all tokens of a query block attend to. By default, that is every one."""
+    """The earlier blocks that all tokens of a query block attend to.
+
+    By default, that is every one.
+    """
 
     blocks: Tensor | None = None  # [query blocks, kv_heads, total - 1]
     total: int = 2**24  # from this block on, a token has a tail too
@@ -32,14 +40,19 @@ class CoreLists(NamedTuple):
 
 
 class SparseAttention(Template):
-    """Takes q [tokens, q_heads, head_dim], the cache, the batch, its picks, the budget and the logit scale."""
+    """Takes q [tokens, q_heads, head_dim], the cache, the batch, its picks, the budget and the
+    logit scale.
+    """
 
     depends_on = (*ATTENTION_SHAPE, "budget", "tokens", "keys")
 
     def example(self, workload: Workload, device: torch.device) -> Arguments:
         q, kv, batch = attention_inputs(workload, device)
         picks = Selection().reference(
-            random_scores(kv.heads, batch, workload.budget), kv.block_importance(), batch, workload.budget
+            random_scores(kv.heads, batch, workload.budget),
+            kv.block_importance(),
+            batch,
+            workload.budget,
         )
         return q, kv, batch, picks, workload.budget, logit_scale(workload.head_dim)
 
@@ -49,4 +62,6 @@ def attention_cost(workload: Workload, blocks: int | None) -> Cost:
     keys = positions_seen(workload)
     if blocks is not None:
         keys = min(keys, workload.tokens * blocks * BLOCK_TOKENS)
-    return Cost(flops=4 * keys * workload.q_heads * workload.head_dim, bytes=2 * query_bytes(workload))
+    return Cost(
+        flops=4 * keys * workload.q_heads * workload.head_dim, bytes=2 * query_bytes(workload)
+    )

@@ -1,8 +1,8 @@
 """The union of a tile's tails, for each tile whose tokens agree on them.
 
-A *tile* here is the tokens of one query block that make 128 rows for one KV head, or 32 tokens if that is fewer. If
-their tails have few blocks between them, the core's kernel takes those too, and masks each one's rows by a bit for
-each token.
+A *tile* here is the tokens of one query block that make 128 rows for one KV head, or 32 tokens if
+that is fewer. If their tails have few blocks between them, the core's kernel takes those too, and
+masks each one's rows by a bit for each token.
 """
 
 from typing import NamedTuple
@@ -25,7 +25,8 @@ def union_tile(group: int) -> Tile:
 class Unions(NamedTuple):
     """For each tile and KV head, in int32: [tiles, kv_heads, 1 + 2 * capacity].
 
-    An entry is a count, and then each block with its mask. A count of 0 leaves the tile to the tail.
+    An entry is a count, and then each block with its mask. A count of 0 leaves the tile to the
+    tail.
     """
 
     entries: Tensor
@@ -34,16 +35,32 @@ class Unions(NamedTuple):
 
 @triton.jit(do_not_specialize=["tail_size", "capacity", "budget_total"])
 def _unite(
-    tail: tl.tensor, rest: tl.tensor, masks: tl.tensor, entries: tl.tensor, tally: tl.tensor, table: tl.tensor,
-    width: int, tail_size: int, capacity: int, budget_total: int,
-    KV_HEADS: tl.constexpr, TOKENS: tl.constexpr, PICKS: tl.constexpr,
-) -> None:  # fmt: skip
-    """One program: one tile and KV head. It has `width` of `masks` to work in. Unlisted picks go to `rest`."""
-    query_block, skipped = tl.program_id(0) // (BLOCK // TOKENS), tl.program_id(0) % (BLOCK // TOKENS) * TOKENS
+    tail: tl.tensor,
+    rest: tl.tensor,
+    masks: tl.tensor,
+    entries: tl.tensor,
+    tally: tl.tensor,
+    table: tl.tensor,
+    width: int,
+    tail_size: int,
+    capacity: int,
+    budget_total: int,
+    KV_HEADS: tl.constexpr,
+    TOKENS: tl.constexpr,
+    PICKS: tl.constexpr,
+) -> None:
+    """One program: one tile and KV head.
+
+    It has `width` of `masks` to work in. Unlisted picks go to `rest`.
+    """
+    query_block = tl.program_id(0) // (BLOCK // TOKENS)
+    skipped = tl.program_id(0) % (BLOCK // TOKENS) * TOKENS
     first_row, position, count, _ = load_query_block(table, query_block)
     program = (tl.program_id(0) * KV_HEADS + tl.program_id(1)).to(tl.int64)
-    masks, entries = masks + program * width, entries + program * (1 + 2 * capacity)
-    token, pick = tl.arange(0, TOKENS)[:, None], tl.arange(0, PICKS)[None, :]
+    masks = masks + program * width
+    entries = entries + program * (1 + 2 * capacity)
+    token = tl.arange(0, TOKENS)[:, None]
+    pick = tl.arange(0, PICKS)[None, :]
     at = ((first_row + skipped + token) * KV_HEADS + tl.program_id(1)) * tail_size + pick
     inside = (skipped + token < count) & (pick < tail_size)
     block = tl.load(tail + at, inside, -1)
@@ -51,7 +68,9 @@ def _unite(
     # Only the masks of picked blocks are ever read, so only those are cleared.
     tl.store(masks + block, 0, block >= 0)
     tl.debug_barrier()
-    tl.atomic_or(masks + block, tl.broadcast_to(1 << token, TOKENS, PICKS), block >= 0, sem="relaxed")
+    tl.atomic_or(
+        masks + block, tl.broadcast_to(1 << token, TOKENS, PICKS), block >= 0, sem="relaxed"
+    )
     tl.debug_barrier()
     mask = tl.load(masks + block, block >= 0, 0, volatile=True)
 
@@ -60,7 +79,8 @@ def _unite(
     place = tl.cumsum(lists.to(tl.int32).reshape(TOKENS * PICKS)).reshape(TOKENS, PICKS)
     size = tl.where(tl.max(place) <= capacity, tl.max(place), 0)
     tl.store(entries, size)
-    sizes = size.broadcast_to(TOKENS, PICKS)  # Triton 3.9's interpreter refuses a mask that has a scalar's test in it
+    # Triton 3.9's interpreter refuses a mask that has a scalar's test in it.
+    sizes = size.broadcast_to(TOKENS, PICKS)
     tl.store(entries + 2 * place - 1, block, lists & (sizes > 0))
     tl.store(entries + 2 * place, mask, lists & (sizes > 0))
     tl.store(rest + at, tl.where(size > 0, -1, block), inside)
@@ -68,17 +88,37 @@ def _unite(
         tl.atomic_add(tally + 2 + (size == 0), 1, sem="relaxed")
 
 
-def unite(tail: Tensor, batch: Batch, group: int, total: int, percent: int, tally: Tensor) -> tuple[Unions, Tensor]:
-    """The unions of at most `percent` of one tail's size, and the tails with -1 for the picks that are in one."""
-    (_, heads, tail_size), tile = tail.shape, union_tile(group)
-    tiles, width = len(batch.table) * tile.per_block, batch.width
+def unite(
+    tail: Tensor, batch: Batch, group: int, total: int, percent: int, tally: Tensor
+) -> tuple[Unions, Tensor]:
+    """The unions of at most `percent` of one tail's size, and the tails with -1 for the picks that
+    are in one.
+    """
+    (_, heads, tail_size) = tail.shape
+    tile = union_tile(group)
+    tiles = len(batch.table) * tile.per_block
+    width = batch.width
     capacity = tail_size * percent // 100
-    entries, rest = tail.new_empty(tiles, heads, 1 + 2 * capacity), torch.empty_like(tail)
+    entries = tail.new_empty(tiles, heads, 1 + 2 * capacity)
+    rest = torch.empty_like(tail)
     picks = triton.next_power_of_2(tail_size)
     _unite[tiles, heads](
-        tail, rest, tail.new_empty(tiles, heads, width), entries, tally, batch.table, width, tail_size, capacity, total,
-        heads, tile.tokens, picks, num_warps=min(max(tile.tokens * picks // 256, 1), 8), enable_fp_fusion=True,
-    )  # fmt: skip
+        tail,
+        rest,
+        tail.new_empty(tiles, heads, width),
+        entries,
+        tally,
+        batch.table,
+        width,
+        tail_size,
+        capacity,
+        total,
+        heads,
+        tile.tokens,
+        picks,
+        num_warps=min(max(tile.tokens * picks // 256, 1), 8),
+        enable_fp_fusion=True,
+    )
     return Unions(entries, capacity), rest
 
 

@@ -14,8 +14,11 @@ from nosa_tune.kernel_templates.cache.view import (
     WINDOWS_PER_BLOCK,
 )
 
-BLOCK, WINDOW, STRIDE = tl.constexpr(BLOCK_TOKENS), tl.constexpr(WINDOW_TOKENS), tl.constexpr(STRIDE_TOKENS)
-PER_BLOCK, CHANNELS = tl.constexpr(WINDOWS_PER_BLOCK), tl.constexpr(PARTIAL_CHANNELS)
+BLOCK = tl.constexpr(BLOCK_TOKENS)
+WINDOW = tl.constexpr(WINDOW_TOKENS)
+STRIDE = tl.constexpr(STRIDE_TOKENS)
+PER_BLOCK = tl.constexpr(WINDOWS_PER_BLOCK)
+CHANNELS = tl.constexpr(PARTIAL_CHANNELS)
 
 
 class Strided(NamedTuple):

@@ -16,7 +16,9 @@ from nosa_tune.kernel_templates.cache.view import BLOCK_TOKENS, blocks_for
 
 
 class Piece(NamedTuple):
-    """Positions `start` to `stop - 1` of the sequence whose homes begin at `first_entry` of the block table."""
+    """Positions `start` to `stop - 1` of the sequence whose homes begin at `first_entry` of the
+    block table.
+    """
 
     first_entry: int
     start: int
@@ -31,14 +33,18 @@ class Piece(NamedTuple):
 class Batch:
     """Pieces whose tokens are packed, in order, into the rows of q.
 
-    Kernels see it as a table of *query blocks*: the tokens of one piece that lie in one 64-token block. Every
-    program works inside one query block, so ragged batches and query offsets need no code of their own.
+    Kernels see it as a table of *query blocks*: the tokens of one piece that lie in one 64-token
+    block. Every program works inside one query block, so ragged batches and query offsets need no
+    code of their own.
     """
 
     pieces: tuple[Piece, ...]
     device: torch.device
-    whole: tuple[Piece, ...] = field(default=(), compare=False, repr=False)  # of the batch that it is a part of
-    _parts: dict[object, list[tuple[slice, "Batch"]]] = field(default_factory=dict, compare=False, repr=False)
+    # Of the batch that it is a part of.
+    whole: tuple[Piece, ...] = field(default=(), compare=False, repr=False)
+    _parts: dict[object, list[tuple[slice, "Batch"]]] = field(
+        default_factory=dict, compare=False, repr=False
+    )
 
     @cached_property
     def tokens(self) -> int:
@@ -66,7 +72,9 @@ class Batch:
         """[query blocks, 4] int32, read by `load_query_block`."""
         entries = []
         for rows, piece in self:
-            edges = np.arange(piece.start // BLOCK_TOKENS, blocks_for(piece.stop) + 1) * BLOCK_TOKENS
+            edges = (
+                np.arange(piece.start // BLOCK_TOKENS, blocks_for(piece.stop) + 1) * BLOCK_TOKENS
+            )
             edges = edges.clip(piece.start, piece.stop)
             starts = edges[:-1]
             columns = (starts - piece.start + rows.start, starts, np.diff(edges), piece.first_entry)
@@ -76,12 +84,18 @@ class Batch:
     @cached_property
     def positions(self) -> Tensor:
         """[tokens]: each token's position in its sequence."""
-        return upload(np.concatenate([np.arange(piece.start, piece.stop) for piece in self.pieces]), self.device)
+        return upload(
+            np.concatenate([np.arange(piece.start, piece.stop) for piece in self.pieces]),
+            self.device,
+        )
 
     @cached_property
     def slots(self) -> Tensor:
         """[tokens]: each token's entry in the block table times 64, plus its place in its block."""
-        slots = [np.arange(piece.start, piece.stop) + piece.first_entry * BLOCK_TOKENS for piece in self.pieces]
+        slots = [
+            np.arange(piece.start, piece.stop) + piece.first_entry * BLOCK_TOKENS
+            for piece in self.pieces
+        ]
         return upload(np.concatenate(slots), self.device)
 
     @cached_property
@@ -102,11 +116,16 @@ class Batch:
     @cached_property
     def filled_entries(self) -> Tensor:
         """Those of the blocks whose last token is in the batch."""
-        filled = (first + np.arange(start // BLOCK_TOKENS, stop // BLOCK_TOKENS) for first, start, stop in self.pieces)
+        filled = (
+            first + np.arange(start // BLOCK_TOKENS, stop // BLOCK_TOKENS)
+            for first, start, stop in self.pieces
+        )
         return upload(np.concatenate(list(filled)), self.device)
 
     def split(self, size: int) -> list[tuple[slice, "Batch"]]:
-        """Consecutive parts of at most `size` tokens (64 or more), with their rows. No query block is cut.
+        """Consecutive parts of at most `size` tokens (64 or more), with their rows.
+
+        No query block is cut.
 
         The parts are remembered, so that all layers share their tables.
         """
@@ -117,12 +136,21 @@ class Batch:
         return self._parts[size]
 
     def parted_at(self, position: int) -> list[tuple[slice, "Batch"]]:
-        """Consecutive parts, with their rows, each of which lies wholly before the position or wholly from it on."""
+        """Consecutive parts, with their rows, each of which lies wholly before the position or
+        wholly from it on.
+        """
         if (key := ("at", position)) not in self._parts:
             cuts = ((piece, min(max(position, piece.start), piece.stop)) for piece in self.pieces)
-            halves = (half for piece, cut in cuts for half in (piece._replace(stop=cut), piece._replace(start=cut)))
-            row, parts = 0, []
-            for _, alike in groupby((half for half in halves if half.tokens), lambda half: half.start < position):
+            halves = (
+                half
+                for piece, cut in cuts
+                for half in (piece._replace(stop=cut), piece._replace(start=cut))
+            )
+            row = 0
+            parts = []
+            for _, alike in groupby(
+                (half for half in halves if half.tokens), lambda half: half.start < position
+            ):
                 part = self._part(alike)
                 parts.append((slice(row, row := row + part.tokens), part))
             self._parts[key] = parts if len(parts) > 1 else []
@@ -135,7 +163,9 @@ class Batch:
             first, last = rows.searchsorted([piece_rows.start, piece_rows.stop])
             positions = rows[first:last] - piece_rows.start + piece.start
             runs = np.split(positions, np.flatnonzero(np.diff(positions) > 1) + 1)
-            pieces += [Piece(piece.first_entry, int(run[0]), int(run[-1]) + 1) for run in runs if len(run)]
+            pieces += [
+                Piece(piece.first_entry, int(run[0]), int(run[-1]) + 1) for run in runs if len(run)
+            ]
         return self._part(pieces)
 
     def _part(self, pieces: Iterable[Piece]) -> "Batch":
@@ -143,7 +173,8 @@ class Batch:
 
     def _cut(self, size: int) -> Iterator[tuple[slice, "Batch"]]:
         held: list[Piece] = []
-        row, room = 0, size
+        row = 0
+        room = size
         for piece in self.pieces:
             while piece.tokens > room:
                 cut = (piece.start + room) // BLOCK_TOKENS * BLOCK_TOKENS
@@ -152,20 +183,29 @@ class Batch:
                     piece = piece._replace(start=cut)
                 part = self._part(held)
                 yield slice(row, row + part.tokens), part
-                held, row, room = [], row + part.tokens, size
+                held = []
+                row = row + part.tokens
+                room = size
             held.append(piece)
             room -= piece.tokens
         yield slice(row, self.tokens), self._part(held)
 
 
 def upload(array: np.ndarray, device: torch.device) -> Tensor:
-    """Queues the copy. From pageable memory the host would wait for the GPU to catch up, and leave it idle."""
+    """Queues the copy.
+
+    From pageable memory the host would wait for the GPU to catch up, and leave it idle.
+    """
     tensor = torch.from_numpy(array)
     return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
 
 
 @triton.jit
-def load_query_block(table: tl.tensor, index: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    """Its first row in q, that row's position, its number of tokens, and its sequence's first entry."""
+def load_query_block(
+    table: tl.tensor, index: tl.tensor
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """Its first row in q, that row's position, its number of tokens, and its sequence's first
+    entry.
+    """
     entry = table + 4 * index
     return tl.load(entry), tl.load(entry + 1), tl.load(entry + 2), tl.load(entry + 3)

@@ -1,4 +1,7 @@
-"""Pinned host memory of an exact size. PyTorch's own allocator rounds up to a power of two and never gives back."""
+"""Pinned host memory of an exact size.
+
+PyTorch's own allocator rounds up to a power of two and never gives back.
+"""
 
 import math
 import mmap
@@ -11,7 +14,8 @@ from torch import Tensor
 
 from nosa_tune.errors import CapacityError
 
-_PORTABLE_AND_MAPPED = 3  # cudaHostRegister's flags: every GPU, and their kernels, may use the memory
+# cudaHostRegister's flags: every GPU, and their kernels, may use the memory.
+_PORTABLE_AND_MAPPED = 3
 _pinned_sizes: dict[int, int] = {}
 
 
@@ -21,16 +25,21 @@ def pinned_bytes() -> int:
 
 
 def host_empty(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
-    """A host tensor that `device` can read and write. It is unpinned and freed with its last view."""
+    """A host tensor that `device` can read and write.
+
+    It is unpinned and freed with its last view.
+    """
     size = math.prod(shape) * dtype.itemsize
     if device.type != "cuda":
         return torch.empty(shape, dtype=dtype, device=device)
     memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     array = np.frombuffer(memory, np.uint8)
-    tensor = torch.from_numpy(array).zero_()  # faults the pages in on all cores, which the driver would do on one
+    # Faults the pages in on all cores, which the driver would do on one.
+    tensor = torch.from_numpy(array).zero_()
     with torch.cuda.device(device):
         if int(torch.cuda.cudart().cudaHostRegister(tensor.data_ptr(), size, _PORTABLE_AND_MAPPED)):
-            with suppress(RuntimeError):  # the next launch reports the error, which clears it; let that be ours
+            # The next launch reports the error, which clears it; let that be ours.
+            with suppress(RuntimeError):
                 torch.ones(1, device=device)
             raise CapacityError(f"the driver refused to pin {size / 2**30:.1f} GiB of host memory")
     _pinned_sizes[tensor.data_ptr()] = size

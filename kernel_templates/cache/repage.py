@@ -57,7 +57,12 @@ def _repage(
 
     read_at = tl.minimum(position, length - 1)
     page = tl.load(page_table + read_at // page_tokens).to(tl.int64)
-    token = pages + page * page_stride + head.to(tl.int64) * head_stride + read_at % page_tokens * token_stride
+    token = (
+        pages
+        + page * page_stride
+        + head.to(tl.int64) * head_stride
+        + read_at % page_tokens * token_stride
+    )
     keys = tl.load(token[:, None] + channel)
     values = tl.load(token[:, None] + DIM + channel)
     if key_scale is not None:
@@ -68,14 +73,21 @@ def _repage(
 
 
 class Repage(Template):
-    """Fills the first blocks of `target`, in order, with the `length` tokens whose pages `page_table` lists."""
+    """Fills the first blocks of `target`, in order, with the `length` tokens whose pages
+    `page_table` lists.
+    """
 
     name = "repage"
     config = RepageConfig
     depends_on = ("kv_heads", "head_dim", "keys")
 
     def launch(
-        self, config: RepageConfig, cache: ForeignCache, page_table: Tensor, length: int, target: KVView
+        self,
+        config: RepageConfig,
+        cache: ForeignCache,
+        page_table: Tensor,
+        length: int,
+        target: KVView,
     ) -> None:
         pages, key_scale, value_scale = cache
         tiles = blocks_for(length) * BLOCK_TOKENS // config.tokens
@@ -100,10 +112,14 @@ class Repage(Template):
             enable_fp_fusion=True,
         )
 
-    def reference(self, cache: ForeignCache, page_table: Tensor, length: int, target: KVView) -> None:
+    def reference(
+        self, cache: ForeignCache, page_table: Tensor, length: int, target: KVView
+    ) -> None:
         blocks = blocks_for(length)
         page_tokens = cache.pages.shape[2]
-        position = torch.arange(blocks * BLOCK_TOKENS, device=page_table.device).clamp(max=length - 1)
+        position = torch.arange(blocks * BLOCK_TOKENS, device=page_table.device).clamp(
+            max=length - 1
+        )
         tokens = cache.pages[page_table[position // page_tokens], :, position % page_tokens].float()
         keys, values = tokens.unflatten(0, (blocks, BLOCK_TOKENS)).transpose(1, 2).chunk(2, 3)
         if cache.key_scale is not None and cache.value_scale is not None:
@@ -114,9 +130,16 @@ class Repage(Template):
 
     def example(self, workload: Workload, device: torch.device) -> Arguments:
         count = triton.cdiv(workload.keys, EXAMPLE_PAGE_TOKENS)
-        by_token = randn(workload, device, count, EXAMPLE_PAGE_TOKENS, workload.kv_heads, 2 * workload.head_dim)
+        by_token = randn(
+            workload, device, count, EXAMPLE_PAGE_TOKENS, workload.kv_heads, 2 * workload.head_dim
+        )
         page_table = torch.arange(count, dtype=torch.int32, device=device).flip(0)
-        return ForeignCache(by_token.transpose(1, 2)), page_table, workload.keys, new_target(workload, device)
+        return (
+            ForeignCache(by_token.transpose(1, 2)),
+            page_table,
+            workload.keys,
+            new_target(workload, device),
+        )
 
     def overwrites(self, arguments: Arguments) -> list[Tensor]:
         return [arguments[-1].k, arguments[-1].v]

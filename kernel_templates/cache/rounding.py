@@ -1,7 +1,8 @@
 """8-bit attention rounds each head of q, of k and of a window to whole multiples of its own *unit*.
 
-A unit is a power of two, and no multiple exceeds 127. So a rounded head is exact both in INT8 and in 16 bits, rounding
-it again changes nothing, and its products are the same whichever form a kernel takes. Only K is stored as integers.
+A unit is a power of two, and no multiple exceeds 127. So a rounded head is exact both in INT8 and
+in 16 bits, rounding it again changes nothing, and its products are the same whichever form a kernel
+takes. Only K is stored as integers.
 """
 
 import torch
@@ -9,15 +10,20 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-# The unit is the power of two at or below this share of the largest magnitude, whose multiple is then 64 to 127.
+# The unit is the power of two at or below this share of the largest magnitude, whose multiple is
+# then 64 to 127.
 SHARE = tl.constexpr(2 / 127.25)
-EXPONENT, MAGNITUDE = tl.constexpr(0x7F800000), tl.constexpr(0x7FFFFFFF)  # of a float32's bits
+# of a float32's bits
+EXPONENT = tl.constexpr(0x7F800000)
+MAGNITUDE = tl.constexpr(0x7FFFFFFF)
 LEAST = tl.constexpr(0x00800000)  # the bits of the smallest unit, which a head of zeros has
 WHOLE = tl.constexpr(1.5 * 2**23)  # a float32 near it has no fraction
 
 
 def integers_and_units(heads: Tensor) -> tuple[Tensor, Tensor]:
-    """[..., head_dim] as int8, and float32 [...]. A head that is not finite has an infinite unit, so that it shows."""
+    """[..., head_dim] as int8, and float32 [...]. A head that is not finite has an infinite unit,
+    so that it shows.
+    """
     share = heads.float().abs().amax(-1) * SHARE.value
     units = (share.view(torch.int32) & EXPONENT.value).clamp(min=LEAST.value).view(torch.float32)
     return (heads.float() / units[..., None]).round().to(torch.int8), units
@@ -33,10 +39,17 @@ def rounded(heads: Tensor) -> Tensor:
 
 @triton.jit
 def unit_of(heads: tl.tensor) -> tl.tensor:
-    """Along the last axis, which is kept. Magnitudes are compared as bits, since a maximum of floats drops NaN."""
-    largest = tl.max(heads.to(tl.int32, bitcast=True) & MAGNITUDE, len(heads.shape) - 1, keep_dims=True)
+    """Along the last axis, which is kept.
+
+    Magnitudes are compared as bits, since a maximum of floats drops NaN.
+    """
+    largest = tl.max(
+        heads.to(tl.int32, bitcast=True) & MAGNITUDE, len(heads.shape) - 1, keep_dims=True
+    )
     share = largest.to(tl.float32, bitcast=True) * SHARE
-    return tl.maximum(share.to(tl.int32, bitcast=True) & EXPONENT, LEAST).to(tl.float32, bitcast=True)
+    return tl.maximum(share.to(tl.int32, bitcast=True) & EXPONENT, LEAST).to(
+        tl.float32, bitcast=True
+    )
 
 
 @triton.jit

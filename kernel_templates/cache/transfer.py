@@ -40,8 +40,16 @@ class Route:
     def runs(self) -> list[tuple[int, int, int]]:
         """Each stretch of consecutive pages, as (source, target, count)."""
         breaks = np.flatnonzero((np.diff(self.sources) != 1) | (np.diff(self.targets) != 1)) + 1
-        starts, counts = np.r_[0, breaks], np.diff(np.r_[0, breaks, len(self.sources)])
-        return list(zip(self.sources[starts].tolist(), self.targets[starts].tolist(), counts.tolist(), strict=True))
+        starts = np.r_[0, breaks]
+        counts = np.diff(np.r_[0, breaks, len(self.sources)])
+        return list(
+            zip(
+                self.sources[starts].tolist(),
+                self.targets[starts].tolist(),
+                counts.tolist(),
+                strict=True,
+            )
+        )
 
 
 @dataclass(frozen=True)
@@ -55,30 +63,45 @@ class TransferConfig(Config):
             return "the chunk does not fit the registers" if self.chunk_kib > 16 else None
         if self.chunk_kib < 1024:
             return "the copy engine needs large chunks"
-        return None if self.programs == TransferConfig.programs else "the copy engine has no programs"
+        return (
+            None if self.programs == TransferConfig.programs else "the copy engine has no programs"
+        )
 
 
 @triton.jit
 def move_pages(
-    source: tl.tensor, target: tl.tensor, route: tl.tensor, count: tl.tensor,
-    PAGE_SIZE: tl.constexpr, CHUNK: tl.constexpr,
-) -> None:  # fmt: skip
-    """A few programs take chunks in turn: they fill the PCIe link and leave the other multiprocessors to compute."""
+    source: tl.tensor,
+    target: tl.tensor,
+    route: tl.tensor,
+    count: tl.tensor,
+    PAGE_SIZE: tl.constexpr,
+    CHUNK: tl.constexpr,
+) -> None:
+    """A few programs take chunks in turn: they fill the PCIe link and leave the other
+    multiprocessors to compute.
+    """
     CHUNKS: tl.constexpr = PAGE_SIZE // CHUNK
     for step in range(tl.program_id(0), tl.load(count) * CHUNKS, tl.num_programs(0)):
-        entry, within = route + step // CHUNKS * 2, step % CHUNKS * CHUNK + tl.arange(0, CHUNK)
+        entry = route + step // CHUNKS * 2
+        within = step % CHUNKS * CHUNK + tl.arange(0, CHUNK)
         tl.store(
-            target + tl.load(entry + 1) * PAGE_SIZE + within, tl.load(source + tl.load(entry) * PAGE_SIZE + within)
+            target + tl.load(entry + 1) * PAGE_SIZE + within,
+            tl.load(source + tl.load(entry) * PAGE_SIZE + within),
         )
 
 
 def page_and_chunk(pages: Tensor, chunk_kib: int) -> tuple[int, int]:
-    """For `move_pages`. A page with K in 8 bits is no power of two, so its chunks may have to be smaller."""
+    """For `move_pages`.
+
+    A page with K in 8 bits is no power of two, so its chunks may have to be smaller.
+    """
     return pages[0].numel(), math.gcd(pages[0].numel(), chunk_kib * 1024 // pages.itemsize)
 
 
 class Transfer(Template):
-    """Copies a route's pages from `source` to `target`, both [pages, *page_shape], on the current stream."""
+    """Copies a route's pages from `source` to `target`, both [pages, *page_shape], on the current
+    stream.
+    """
 
     config = TransferConfig
     depends_on = ("kv_heads", "head_dim", "attention_bits", "keys")
@@ -88,9 +111,14 @@ class Transfer(Template):
     def launch(self, config: TransferConfig, source: Tensor, target: Tensor, route: Route) -> None:
         if config.mover == "kernel":
             move_pages[(config.programs,)](
-                source, target, route.table, route.count, *page_and_chunk(source, config.chunk_kib),
-                num_warps=8, enable_fp_fusion=True,
-            )  # fmt: skip
+                source,
+                target,
+                route.table,
+                route.count,
+                *page_and_chunk(source, config.chunk_kib),
+                num_warps=8,
+                enable_fp_fusion=True,
+            )
             return
         at_a_time = config.chunk_kib * 1024 // source[0].nbytes
         for source_page, target_page, count in route.runs:
@@ -100,7 +128,9 @@ class Transfer(Template):
                 target_chunk.copy_(source_chunk, non_blocking=True)
 
     def reference(self, source: Tensor, target: Tensor, route: Route) -> None:
-        target[torch.from_numpy(route.targets)] = source[torch.from_numpy(route.sources)].to(target.device)
+        target[torch.from_numpy(route.targets)] = source[torch.from_numpy(route.sources)].to(
+            target.device
+        )
 
     def starting_points(self) -> list[Config]:
         return [TransferConfig(), TransferConfig(mover="kernel", chunk_kib=16)]
@@ -129,7 +159,11 @@ class GatherPages(Transfer):
 
     def example(self, workload: Workload, device: torch.device) -> Arguments:
         on_gpu, on_host, pages = _buffers(workload, device)
-        return on_host.copy_(on_gpu), on_gpu, Route(np.random.default_rng(0).permutation(pages), pages, device)
+        return (
+            on_host.copy_(on_gpu),
+            on_gpu,
+            Route(np.random.default_rng(0).permutation(pages), pages, device),
+        )
 
 
 def _pages(workload: Workload) -> int:

@@ -1,1 +1,4 @@
-"""The templates of a decode step. Each reads its positions on the GPU, so that a CUDA graph can replay it."""
+"""The templates of a decode step.
+
+Each reads its positions on the GPU, so that a CUDA graph can replay it.
+"""

@@ -30,8 +30,11 @@ def typical_step(workload: Workload, device: torch.device) -> tuple[KVView, Step
 
 
 def with_partial_keys(workload: Workload, kv: KVView) -> tuple[KVView, Tensor]:
-    """InfiniGen's summaries in the view, and each sequence's channels [batch, kv_heads, head_dim, 32]."""
-    device, heads = kv.bias.device, workload.kv_heads
+    """InfiniGen's summaries in the view, and each sequence's channels [batch, kv_heads, head_dim,
+    32].
+    """
+    device = kv.bias.device
+    heads = workload.kv_heads
     channels = randn(workload, device, workload.batch, heads, workload.head_dim, PARTIAL_CHANNELS)
     keys = randn(workload, device, len(kv.k), heads, BLOCK_TOKENS, PARTIAL_CHANNELS)
     return replace(kv, summaries=keys), channels * workload.head_dim**-0.5

@@ -1,4 +1,6 @@
-"""Finding the selected blocks a place in the pool, at the cost of the least recently used ones, and fetching them."""
+"""Finding the selected blocks a place in the pool, at the cost of the least recently used ones, and
+fetching them.
+"""
 
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
@@ -25,7 +27,8 @@ from nosa_tune.kernel_templates.workload import Workload
 
 class Admission(NamedTuple):
     slots: Tensor  # [batch, kv_heads, n] int32: of each listed block, or -1
-    route: Tensor  # [batch * kv_heads * n, 2] int64: each missing page's number on the host and in the pool
+    # [batch * kv_heads * n, 2] int64: each missing page's number on the host and in the pool
+    route: Tensor
     misses: Tensor  # [1] int32: the rows of `route` that are in use
 
 
@@ -36,17 +39,40 @@ class AdmitConfig(Config):
 
 @triton.jit(do_not_specialize=["length", "pool_slots", "blocks"])
 def _admit(
-    listed: tl.tensor, homes: tl.tensor, held: tl.tensor, last_used: tl.tensor, slot_of: tl.tensor, fetched: tl.tensor,
-    slots: tl.tensor, route: tl.tensor, count: tl.tensor, positions: tl.tensor,
-    length: int, pool_slots: int, blocks: int, KV_HEADS: tl.constexpr, LENGTH: tl.constexpr, SLOTS: tl.constexpr,
-) -> None:  # fmt: skip
-    """One program: one sequence and KV head. The nth missing block takes the nth of the slots that are given up."""
+    listed: tl.tensor,
+    homes: tl.tensor,
+    held: tl.tensor,
+    last_used: tl.tensor,
+    slot_of: tl.tensor,
+    fetched: tl.tensor,
+    slots: tl.tensor,
+    route: tl.tensor,
+    count: tl.tensor,
+    positions: tl.tensor,
+    length: int,
+    pool_slots: int,
+    blocks: int,
+    KV_HEADS: tl.constexpr,
+    LENGTH: tl.constexpr,
+    SLOTS: tl.constexpr,
+) -> None:
+    """One program: one sequence and KV head.
+
+    The nth missing block takes the nth of the slots that are given up.
+    """
     await_previous()
-    program, nth, slot = tl.program_id(0), tl.arange(0, LENGTH), tl.arange(0, SLOTS)
-    held, last_used, slot_of = held + program * pool_slots, last_used + program * pool_slots, slot_of + program * blocks
+    program = tl.program_id(0)
+    nth = tl.arange(0, LENGTH)
+    slot = tl.arange(0, SLOTS)
+    held = held + program * pool_slots
+    last_used = last_used + program * pool_slots
+    slot_of = slot_of + program * blocks
     block = tl.load(listed + program * length + nth, nth < length, -1)
     pooled = (block >= 0) & (block <= tl.load(positions + program // KV_HEADS) // BLOCK - RECENT)
-    page = tl.load(homes + program * length + nth, pooled, 0).to(tl.int64) * KV_HEADS + program % KV_HEADS
+    page = (
+        tl.load(homes + program * length + nth, pooled, 0).to(tl.int64) * KV_HEADS
+        + program % KV_HEADS
+    )
     place = tl.load(slot_of + block, pooled, -1)
     now = tl.max(tl.load(last_used + slot, slot < pool_slots, 0)) + 1
     tl.debug_barrier()
@@ -54,59 +80,92 @@ def _admit(
     tl.debug_barrier()
 
     missing = pooled & (place < 0)
-    misses, ordinary = tl.sum(missing.to(tl.int32)), (slot >= RECENT) & (slot < pool_slots)
+    misses = tl.sum(missing.to(tl.int32))
+    ordinary = (slot >= RECENT) & (slot < pool_slots)
     given_up = largest(-tl.load(last_used + slot, ordinary, 0), ordinary, misses)
     route += 2 * tl.atomic_add(count, misses, sem="relaxed")
-    tl.store(route + 2 * tl.cumsum(given_up.to(tl.int32)) - 1, program * pool_slots + slot, given_up)
+    tl.store(
+        route + 2 * tl.cumsum(given_up.to(tl.int32)) - 1, program * pool_slots + slot, given_up
+    )
     evicted = tl.load(held + slot, given_up, -1)
     tl.store(slot_of + evicted, -1, evicted >= 0)
     tl.debug_barrier()
 
     entry = route + 2 * (tl.cumsum(missing.to(tl.int32)) - 1)
     tl.store(entry, page, missing)
-    place = tl.where(missing, tl.load(entry + 1, missing, 0).to(tl.int32) - program * pool_slots, place)
+    place = tl.where(
+        missing, tl.load(entry + 1, missing, 0).to(tl.int32) - program * pool_slots, place
+    )
     tl.store(held + place, block, missing)
     tl.store(last_used + place, now, missing)
     tl.store(slot_of + block, place, missing)
-    tl.store(slots + program * length + nth, tl.where(pooled | (block < 0), place, block % RECENT), nth < length)
+    tl.store(
+        slots + program * length + nth,
+        tl.where(pooled | (block < 0), place, block % RECENT),
+        nth < length,
+    )
     tl.atomic_add(fetched + program, misses, sem="relaxed")
 
 
 def _new_admission(listed: Tensor) -> Admission:
     return Admission(
-        torch.empty_like(listed), listed.new_empty(listed.numel(), 2, dtype=torch.int64), listed.new_zeros(1)
+        torch.empty_like(listed),
+        listed.new_empty(listed.numel(), 2, dtype=torch.int64),
+        listed.new_zeros(1),
     )
 
 
 class Admit(StepTemplate):
-    """Updates the pool's tables for the listed blocks, which must fit it, and says which pages to fetch."""
+    """Updates the pool's tables for the listed blocks, which must fit it, and says which pages to
+    fetch.
+    """
 
     name = "admit"
     config = AdmitConfig
     depends_on = ("kv_heads", "budget", "batch")
 
     def launch(self, config: AdmitConfig, listed: Listed, pool: Pool, step: Step) -> Admission:
-        (batch, heads, length), admission = listed.blocks.shape, _new_admission(listed.blocks)
+        (batch, heads, length) = listed.blocks.shape
+        admission = _new_admission(listed.blocks)
         _admit[(batch * heads,)](
-            *listed, *pool[1:], *admission, step.positions, length, pool.slots, step.blocks,
-            heads, triton.next_power_of_2(length), triton.next_power_of_2(pool.slots),
-            num_warps=config.warps, launch_pdl=can_overlap(), enable_fp_fusion=True,
-        )  # fmt: skip
+            *listed,
+            *pool[1:],
+            *admission,
+            step.positions,
+            length,
+            pool.slots,
+            step.blocks,
+            heads,
+            triton.next_power_of_2(length),
+            triton.next_power_of_2(pool.slots),
+            num_warps=config.warps,
+            launch_pdl=can_overlap(),
+            enable_fp_fusion=True,
+        )
         return admission
 
     def reference(self, listed: Listed, pool: Pool, step: Step) -> Admission:
-        heads, (slots, route, count) = pool.held.shape[1], _new_admission(listed.blocks)
+        heads = pool.held.shape[1]
+        (slots, route, count) = _new_admission(listed.blocks)
         for index, (_, position) in enumerate(step):
             for head, blocks in enumerate(listed.blocks[index].long()):
                 held, last_used, slot_of, fetched = (table[index, head] for table in pool[1:])
                 pooled = (blocks >= 0) & (blocks <= position // BLOCK_TOKENS - RECENT_BLOCKS)
-                wanted, now = blocks[pooled], last_used.max() + 1
+                wanted = blocks[pooled]
+                now = last_used.max() + 1
                 missing = wanted[slot_of[wanted] < 0]
                 last_used[slot_of[wanted[slot_of[wanted] >= 0]]] = now
-                given_up = last_used[RECENT_BLOCKS:].argsort(stable=True)[: len(missing)].sort().values + RECENT_BLOCKS
+                given_up = (
+                    last_used[RECENT_BLOCKS:].argsort(stable=True)[: len(missing)].sort().values
+                    + RECENT_BLOCKS
+                )
                 slot_of[held[given_up][held[given_up] >= 0]] = -1
-                held[given_up], last_used[given_up], slot_of[missing] = missing.int(), now, given_up.int()
-                slots[index, head] = torch.where(pooled, slot_of[blocks], blocks.fmod(RECENT_BLOCKS))
+                held[given_up] = missing.int()
+                last_used[given_up] = now
+                slot_of[missing] = given_up.int()
+                slots[index, head] = torch.where(
+                    pooled, slot_of[blocks], blocks.fmod(RECENT_BLOCKS)
+                )
                 homes = listed.homes[index, head][torch.isin(blocks, missing)].long()
                 pages = homes * heads + head, (index * heads + head) * pool.slots + given_up
                 route[int(count) :][: len(missing)] = torch.stack(pages, 1)
@@ -116,11 +175,18 @@ class Admit(StepTemplate):
 
     def comparable(self, result: Admission) -> list[Tensor]:
         route = result.route[: int(result.misses)]
-        return [result.slots, route[route[:, 0].argsort()]]  # the programs claim their rows in any order
+        # The programs claim their rows in any order.
+        return [result.slots, route[route[:, 0].argsort()]]
 
     def example(self, workload: Workload, device: torch.device) -> Arguments:
-        kv, step = typical_step(replace(workload, keys=4 * BLOCK_TOKENS * workload.budget.total), device)
-        arguments = random_list(workload, kv, step), Pool.empty(kv, step, workload.budget.total), step
+        kv, step = typical_step(
+            replace(workload, keys=4 * BLOCK_TOKENS * workload.budget.total), device
+        )
+        arguments = (
+            random_list(workload, kv, step),
+            Pool.empty(kv, step, workload.budget.total),
+            step,
+        )
         self.restore(arguments)
         return arguments
 
@@ -133,7 +199,8 @@ class Admit(StepTemplate):
         slot = torch.arange(RECENT_BLOCKS, pool.slots, dtype=torch.int32, device=pool.held.device)
         for table, blank in zip(pool[1:], (-1, 0, -1, 0), strict=True):
             table.fill_(blank)
-        pool.held[..., RECENT_BLOCKS:], pool.last_used[..., RECENT_BLOCKS:] = 3 * (slot - 2), 1 + slot * 7 % 5
+        pool.held[..., RECENT_BLOCKS:] = 3 * (slot - 2)
+        pool.last_used[..., RECENT_BLOCKS:] = 1 + slot * 7 % 5
         pool.slot_of[..., 3 * (slot - 2)] = slot
 
     def cost(self, workload: Workload) -> Cost:
@@ -149,18 +216,27 @@ class FetchConfig(Config):
 
 
 class FetchPages(StepTemplate):
-    """`GatherPages`' kernel, on the first `count` rows of a route that `Admit` wrote, which only the GPU knows."""
+    """`GatherPages`' kernel, on the first `count` rows of a route that `Admit` wrote, which only
+    the GPU knows.
+    """
 
     name = "fetch_pages"
     config = FetchConfig
     depends_on = ("kv_heads", "head_dim", "attention_bits", "budget", "batch")
     crosses_pcie = True
 
-    def launch(self, config: FetchConfig, source: Tensor, target: Tensor, route: Tensor, count: Tensor) -> None:
+    def launch(
+        self, config: FetchConfig, source: Tensor, target: Tensor, route: Tensor, count: Tensor
+    ) -> None:
         move_pages[(config.programs,)](
-            source, target, route, count, *page_and_chunk(source, config.chunk_kib),
-            num_warps=config.warps, enable_fp_fusion=True,
-        )  # fmt: skip
+            source,
+            target,
+            route,
+            count,
+            *page_and_chunk(source, config.chunk_kib),
+            num_warps=config.warps,
+            enable_fp_fusion=True,
+        )
 
     def reference(self, source: Tensor, target: Tensor, route: Tensor, count: Tensor) -> None:
         sources, targets = route[: int(count)].unbind(1)
@@ -171,7 +247,12 @@ class FetchPages(StepTemplate):
         target = random_pages(workload, device, pages)
         source = host_empty(tuple(target.shape), workload.dtype, device).copy_(target)
         route = np.stack([np.random.default_rng(seed).permutation(pages) for seed in (0, 1)], 1)
-        return source, target, upload(route, device), upload(np.array([pages // 2], np.int32), device)
+        return (
+            source,
+            target,
+            upload(route, device),
+            upload(np.array([pages // 2], np.int32), device),
+        )
 
     def overwrites(self, arguments: Arguments) -> list[Tensor]:
         return [arguments[1]]

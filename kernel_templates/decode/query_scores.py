@@ -1,7 +1,8 @@
-"""A step's block scores for Sparse: each head's softmax over the windows, summed over the group and pooled.
+"""A step's block scores for Sparse: each head's softmax over the windows, summed over the group and
+pooled.
 
-One token has too few rows to fill a GPU, so the windows are shared out. They are read once: the logits are a quarter
-of their size or less, and wait in L2 for the normalisers.
+One token has too few rows to fill a GPU, so the windows are shared out. They are read once: the
+logits are a quarter of their size or less, and wait in L2 for the normalisers.
 """
 
 from dataclasses import dataclass
@@ -12,8 +13,22 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from nosa_tune.kernel_templates.cache.address import BLOCK, PER_BLOCK, STRIDE, Strided, locate, strided
-from nosa_tune.kernel_templates.cache.view import BLOCK_TOKENS, LOG2_E, WINDOWS_PER_BLOCK, KVView, logit_scale, pool
+from nosa_tune.kernel_templates.cache.address import (
+    BLOCK,
+    PER_BLOCK,
+    STRIDE,
+    Strided,
+    locate,
+    strided,
+)
+from nosa_tune.kernel_templates.cache.view import (
+    BLOCK_TOKENS,
+    LOG2_E,
+    WINDOWS_PER_BLOCK,
+    KVView,
+    logit_scale,
+    pool,
+)
 from nosa_tune.kernel_templates.decode.examples import StepTemplate, cached_keys, typical_step
 from nosa_tune.kernel_templates.decode.step import RECENT, Step, locate_head, scored_blocks
 from nosa_tune.kernel_templates.examples import HEAD_SHAPE, randn
@@ -31,29 +46,54 @@ class StepScoresConfig(Config):
 
 @triton.jit
 def _coarse_logits(
-    queries: tl.tensor, windows: Strided, homes: tl.tensor, head: tl.tensor, full: tl.tensor, BLOCKS: tl.constexpr
+    queries: tl.tensor,
+    windows: Strided,
+    homes: tl.tensor,
+    head: tl.tensor,
+    full: tl.tensor,
+    BLOCKS: tl.constexpr,
 ) -> tl.tensor:
-    """Unscaled, of the coarse windows that end with this program's BLOCKS blocks, among the `full` ones."""
+    """Unscaled, of the coarse windows that end with this program's BLOCKS blocks, among the `full`
+    ones.
+    """
     nth = tl.arange(0, max(BLOCKS, 16))
-    block, channel = tl.program_id(1) * BLOCKS + nth, tl.arange(0, queries.shape[1])[None, :]
+    block = tl.program_id(1) * BLOCKS + nth
+    channel = tl.arange(0, queries.shape[1])[None, :]
     exists = (nth < BLOCKS) & (block > 0) & (block < full)
     total = tl.zeros([nth.shape[0], queries.shape[1]], tl.float32)
     for half in tl.static_range(4):
-        rows = locate(windows, tl.load(homes + block - half // 2, exists, 0), head, half % 2 * 2 + 1)
+        rows = locate(
+            windows, tl.load(homes + block - half // 2, exists, 0), head, half % 2 * 2 + 1
+        )
         total += tl.load(rows[:, None] + channel, exists[:, None], 0.0).to(tl.float32)
-    return tl.where(exists[None, :], tl.dot(queries, (total / 4).to(queries.dtype).T), -float("inf"))
+    return tl.where(
+        exists[None, :], tl.dot(queries, (total / 4).to(queries.dtype).T), -float("inf")
+    )
 
 
 @triton.jit(do_not_specialize=["least"])
 def _logits(
-    q: tl.tensor, windows: Strided, logits: tl.tensor, lse: tl.tensor, step: tl.tuple, scale: float, least: int,
-    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, HEADS: tl.constexpr, WINDOWS: tl.constexpr,
+    q: tl.tensor,
+    windows: Strided,
+    logits: tl.tensor,
+    lse: tl.tensor,
+    step: tl.tuple,
+    scale: float,
+    least: int,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    DIM: tl.constexpr,
+    HEADS: tl.constexpr,
+    WINDOWS: tl.constexpr,
     COARSE: tl.constexpr,
-) -> None:  # fmt: skip
-    """One program: a group and WINDOWS windows, into logits [programs, HEADS, WINDOWS] and lse [programs, HEADS]."""
+) -> None:
+    """One program: a group and WINDOWS windows, into logits [programs, HEADS, WINDOWS] and lse
+    [programs, HEADS].
+    """
     await_previous()
     _, head, position, homes = locate_head(step, KV_HEADS)
-    seen, member = (position + 1) // STRIDE, tl.arange(0, HEADS)
+    seen = (position + 1) // STRIDE
+    member = tl.arange(0, HEADS)
     if tl.program_id(1) * WINDOWS >= seen or position // BLOCK < least:
         return
     window = tl.program_id(1) * WINDOWS + tl.arange(0, WINDOWS)
@@ -61,42 +101,69 @@ def _logits(
     rows = locate(windows, tl.load(homes + at // PER_BLOCK), head, at % PER_BLOCK)
     keys = tl.load(rows[:, None] + tl.arange(0, DIM)[None, :])
     queries = load_rows(q, tl.program_id(0) * GROUP + tl.minimum(member, GROUP - 1), DIM, False)
-    products = tl.where(((window > 0) & (window < seen))[None, :], tl.dot(queries, keys.T) * scale, -float("inf"))
+    products = tl.where(
+        ((window > 0) & (window < seen))[None, :], tl.dot(queries, keys.T) * scale, -float("inf")
+    )
     top = tl.max(products, 1)
     row = (tl.program_id(0) * tl.num_programs(1) + tl.program_id(1)).to(tl.int64) * HEADS + member
     tl.store(logits + row[:, None] * WINDOWS + tl.arange(0, WINDOWS)[None, :], products)
     if COARSE:
-        products = _coarse_logits(queries, windows, homes, head, seen // PER_BLOCK, WINDOWS // PER_BLOCK) * scale
+        products = (
+            _coarse_logits(queries, windows, homes, head, seen // PER_BLOCK, WINDOWS // PER_BLOCK)
+            * scale
+        )
         top = tl.maximum(tl.max(products, 1), -1e30)  # the last tile may have none
     tl.store(lse + row, top + tl.log2(tl.sum(tl.exp2(products - top[:, None]), 1)))
 
 
 @triton.jit(do_not_specialize=["width", "least"])
 def _sum_softmax(
-    logits: tl.tensor, lse: tl.tensor, scores: tl.tensor, positions: tl.tensor, width: int, least: int,
-    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HEADS: tl.constexpr, WINDOWS: tl.constexpr,
-) -> None:  # fmt: skip
-    """One program: the same tile's scores, once it has merged all the tiles' log-sum-exps for itself."""
+    logits: tl.tensor,
+    lse: tl.tensor,
+    scores: tl.tensor,
+    positions: tl.tensor,
+    width: int,
+    least: int,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    HEADS: tl.constexpr,
+    WINDOWS: tl.constexpr,
+) -> None:
+    """One program: the same tile's scores, once it has merged all the tiles' log-sum-exps for
+    itself.
+    """
     await_previous()
     TILES: tl.constexpr = 64
     BLOCKS: tl.constexpr = WINDOWS // PER_BLOCK
     position = tl.load(positions + tl.program_id(0) // KV_HEADS)
-    tiles, end = tl.cdiv((position + 1) // STRIDE, WINDOWS), position // BLOCK + 1 - RECENT
+    tiles = tl.cdiv((position + 1) // STRIDE, WINDOWS)
+    end = position // BLOCK + 1 - RECENT
     if tl.program_id(1) * BLOCKS >= end or position // BLOCK < least:
         return
-    first_tile, member = (tl.program_id(0) * tl.num_programs(1)).to(tl.int64), tl.arange(0, HEADS)
-    block, row = tl.program_id(1) * BLOCKS + tl.arange(0, BLOCKS), (first_tile + tl.program_id(1)) * HEADS + member
+    first_tile = (tl.program_id(0) * tl.num_programs(1)).to(tl.int64)
+    member = tl.arange(0, HEADS)
+    block = tl.program_id(1) * BLOCKS + tl.arange(0, BLOCKS)
+    row = (first_tile + tl.program_id(1)) * HEADS + member
     inner = tl.load(logits + row[:, None] * WINDOWS + tl.arange(0, WINDOWS)[None, :])
-    after = (block + 1)[None, :]  # whose first window touches the block too, and may be in the next tile
-    at = ((first_tile + after // BLOCKS) * HEADS + member[:, None]) * WINDOWS + after % BLOCKS * PER_BLOCK
+    # Whose first window touches the block too, and may be in the next tile.
+    after = (block + 1)[None, :]
+    at = (
+        (first_tile + after // BLOCKS) * HEADS + member[:, None]
+    ) * WINDOWS + after % BLOCKS * PER_BLOCK
     last = tl.load(logits + at, after <= end, 0.0)
 
-    top, total = tl.full([HEADS], -float("inf"), tl.float32), tl.zeros([HEADS], tl.float32)
+    top = tl.full([HEADS], -float("inf"), tl.float32)
+    total = tl.zeros([HEADS], tl.float32)
     for start in range(0, tiles, TILES):
         tile = start + tl.arange(0, TILES)[:, None]
-        parts = tl.load(lse + (first_tile + tile) * HEADS + member[None, :], tile < tiles, -float("inf"))
+        parts = tl.load(
+            lse + (first_tile + tile) * HEADS + member[None, :], tile < tiles, -float("inf")
+        )
         new_top = tl.maximum(top, tl.max(parts, 0))
-        top, total = new_top, total * tl.exp2(top - new_top) + tl.sum(tl.exp2(parts - new_top[None, :]), 0)
+        top, total = (
+            new_top,
+            total * tl.exp2(top - new_top) + tl.sum(tl.exp2(parts - new_top[None, :]), 0),
+        )
     shift = tl.where(member < GROUP, top + tl.log2(total), float("inf"))[:, None]
     pooled = tl.max(tl.sum(tl.exp2(inner - shift), 0).reshape(BLOCKS, PER_BLOCK), 1)
     pooled = tl.maximum(pooled, tl.sum(tl.exp2(last - shift), 0))
@@ -104,9 +171,11 @@ def _sum_softmax(
 
 
 class StepScores(StepTemplate):
-    """Takes q [batch, q_heads, head_dim] once its token is in the cache, and returns `Step.new_scores`.
+    """Takes q [batch, q_heads, head_dim] once its token is in the cache, and returns
+    `Step.new_scores`.
 
-    Tokens with fewer than `least` blocks before their own are skipped. `coarse` is as in `QueryScores`.
+    Tokens with fewer than `least` blocks before their own are skipped. `coarse` is as in
+    `QueryScores`.
     """
 
     name = "step_scores"
@@ -114,24 +183,59 @@ class StepScores(StepTemplate):
     depends_on = (*HEAD_SHAPE, "batch", "keys", "coarse")
 
     def launch(
-        self, config: StepScoresConfig, q: Tensor, kv: KVView, step: Step, scale: float, least: int, coarse: bool
+        self,
+        config: StepScoresConfig,
+        q: Tensor,
+        kv: KVView,
+        step: Step,
+        scale: float,
+        least: int,
+        coarse: bool,
     ) -> Tensor:
-        scores, group = step.new_scores(kv.heads), q.shape[1] // kv.heads
+        scores = step.new_scores(kv.heads)
+        group = q.shape[1] // kv.heads
         grid = len(step) * kv.heads, triton.cdiv(step.blocks * WINDOWS_PER_BLOCK, config.windows)
         heads = max(triton.next_power_of_2(group), MIN_ROWS)
-        logits, lse = scores.new_empty(*grid, heads, config.windows), scores.new_empty(*grid, heads)
+        logits = scores.new_empty(*grid, heads, config.windows)
+        lse = scores.new_empty(*grid, heads)
         _logits[grid](
-            q, strided(kv.windows), logits, lse, step.over(kv), scale, least,
-            kv.heads, group, kv.head_dim, heads, config.windows, coarse,
-            num_warps=config.warps, launch_pdl=can_overlap(), enable_fp_fusion=True,
-        )  # fmt: skip
+            q,
+            strided(kv.windows),
+            logits,
+            lse,
+            step.over(kv),
+            scale,
+            least,
+            kv.heads,
+            group,
+            kv.head_dim,
+            heads,
+            config.windows,
+            coarse,
+            num_warps=config.warps,
+            launch_pdl=can_overlap(),
+            enable_fp_fusion=True,
+        )
         _sum_softmax[grid](
-            logits, lse, scores, step.positions, step.blocks, least, kv.heads, group, heads, config.windows,
-            num_warps=config.warps, launch_pdl=can_overlap(), enable_fp_fusion=True,
-        )  # fmt: skip
+            logits,
+            lse,
+            scores,
+            step.positions,
+            step.blocks,
+            least,
+            kv.heads,
+            group,
+            heads,
+            config.windows,
+            num_warps=config.warps,
+            launch_pdl=can_overlap(),
+            enable_fp_fusion=True,
+        )
         return scores
 
-    def reference(self, q: Tensor, kv: KVView, step: Step, scale: float, least: int, coarse: bool) -> Tensor:
+    def reference(
+        self, q: Tensor, kv: KVView, step: Step, scale: float, least: int, coarse: bool
+    ) -> Tensor:
         scores = step.new_scores(kv.heads).fill_(torch.nan)
         for index, (first, position) in enumerate(step):
             if (blocks := scored_blocks(position)) and position // BLOCK_TOKENS >= least:
@@ -141,12 +245,20 @@ class StepScores(StepTemplate):
                 if coarse:
                     means = kv.coarse_windows()[first:][: (position + 1) // BLOCK_TOKENS - 1]
                     norming = torch.einsum("ghd,wgd->ghw", grouped, means.float())
-                scores[index, :, :blocks] = pool((logits - norming.logsumexp(-1, keepdim=True)).exp().sum(1), blocks)
+                scores[index, :, :blocks] = pool(
+                    (logits - norming.logsumexp(-1, keepdim=True)).exp().sum(1), blocks
+                )
         return scores
 
     def example(self, workload: Workload, device: torch.device) -> Arguments:
         q = randn(workload, device, workload.batch, workload.q_heads, workload.head_dim)
-        return q, *typical_step(workload, device), logit_scale(workload.head_dim), 0, workload.coarse
+        return (
+            q,
+            *typical_step(workload, device),
+            logit_scale(workload.head_dim),
+            0,
+            workload.coarse,
+        )
 
     def cost(self, workload: Workload) -> Cost:
         elements = cached_keys(workload) / STRIDE.value * workload.head_dim

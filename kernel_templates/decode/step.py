@@ -1,4 +1,6 @@
-"""What a decode step's kernels share: where each sequence is, and the pool that stands in for an offloaded cache."""
+"""What a decode step's kernels share: where each sequence is, and the pool that stands in for an
+offloaded cache.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -13,7 +15,8 @@ from torch import Tensor
 from nosa_tune.kernel_templates.cache.batch import upload
 from nosa_tune.kernel_templates.cache.view import BLOCK_TOKENS, KVView, keys_and_values, page_shape
 
-RECENT_BLOCKS = 2  # a token's own and the one before: between them they hold every unfinished window
+# A token's own and the one before: between them they hold every unfinished window.
+RECENT_BLOCKS = 2
 RECENT = tl.constexpr(RECENT_BLOCKS)
 
 
@@ -26,16 +29,23 @@ class Step:
     blocks: int  # the most that any sequence will have, which sizes every grid and list
 
     @classmethod
-    def at(cls, positions: list[int], first_entries: list[int], blocks: int, device: torch.device) -> "Step":
+    def at(
+        cls, positions: list[int], first_entries: list[int], blocks: int, device: torch.device
+    ) -> "Step":
         return cls(
-            upload(np.array(positions, np.int32), device), upload(np.array(first_entries, np.int32), device), blocks
+            upload(np.array(positions, np.int32), device),
+            upload(np.array(first_entries, np.int32), device),
+            blocks,
         )
 
     def __len__(self) -> int:
         return len(self.positions)
 
     def __iter__(self) -> Iterator[tuple[int, int]]:
-        """Each sequence's first entry and position. This waits for the GPU, so it is for the references."""
+        """Each sequence's first entry and position.
+
+        This waits for the GPU, so it is for the references.
+        """
         return zip(self.first_entries.tolist(), self.positions.tolist(), strict=True)
 
     def over(self, kv: KVView) -> tuple[Tensor, Tensor, Tensor]:
@@ -43,19 +53,27 @@ class Step:
         return self.positions, self.first_entries, kv.block_table
 
     def new_scores(self, kv_heads: int) -> Tensor:
-        """[batch, kv_heads, blocks] float32. Only the blocks before the recent ones are ever read."""
+        """[batch, kv_heads, blocks] float32.
+
+        Only the blocks before the recent ones are ever read.
+        """
         return self.positions.new_empty(len(self), kv_heads, self.blocks, dtype=torch.float32)
 
 
 class Listed(NamedTuple):
-    """The selected blocks before each token's own, in order, and then -1: [batch, kv_heads, n] int32."""
+    """The selected blocks before each token's own, in order, and then -1: [batch, kv_heads, n]
+    int32.
+    """
 
     blocks: Tensor
     homes: Tensor
 
 
 class Pool(NamedTuple):
-    """One layer's pages on the GPU. A recent block lies in the slot of its parity, and any other in a later slot."""
+    """One layer's pages on the GPU.
+
+    A recent block lies in the slot of its parity, and any other in a later slot.
+    """
 
     pages: Tensor  # [batch, kv_heads, slots, *page_shape]
     held: Tensor  # [batch, kv_heads, slots] int32: the block in each slot, or -1
@@ -68,7 +86,9 @@ class Pool(NamedTuple):
         def filled(value: int, *sizes: int) -> Tensor:
             return step.positions.new_full((len(step), kv.heads, *sizes), value)
 
-        pages = kv.windows.new_empty(len(step), kv.heads, slots, *page_shape(kv.head_dim, kv.v.dtype, kv.bits))
+        pages = kv.windows.new_empty(
+            len(step), kv.heads, slots, *page_shape(kv.head_dim, kv.v.dtype, kv.bits)
+        )
         return cls(pages, filled(-1, slots), filled(0, slots), filled(-1, step.blocks), filled(0))
 
     @property
@@ -76,7 +96,9 @@ class Pool(NamedTuple):
         return self.held.shape[2]
 
     def parts(self) -> tuple[Tensor, ...]:
-        """K and V as a view has them, with a slot for a home, and each sequence's heads one after another."""
+        """K and V as a view has them, with a slot for a home, and each sequence's heads one after
+        another.
+        """
         return keys_and_values(self.pages.flatten(0, 1).transpose(0, 1))
 
 
@@ -87,7 +109,9 @@ def scored_blocks(position: int) -> int:
 
 @triton.jit
 def locate_head(step: tl.tuple, KV_HEADS: tl.constexpr) -> tuple[tl.tensor, ...]:
-    """For a grid whose first axis is batch * KV_HEADS: the sequence, the head, its position and its homes."""
+    """For a grid whose first axis is batch * KV_HEADS: the sequence, the head, its position and its
+    homes.
+    """
     positions, first_entries, block_table = step
     sequence = tl.program_id(0) // KV_HEADS
     homes = block_table + tl.load(first_entries + sequence)

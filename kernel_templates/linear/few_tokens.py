@@ -1,7 +1,7 @@
 """A product for the few tokens of a decode step, which is bound by reading the weights.
 
-The tensor cores take at least 64 rows but as few as 16 columns. So the weights are the left operand, and the tokens
-are padded to 16 and not to 64.
+The tensor cores take at least 64 rows but as few as 16 columns. So the weights are the left
+operand, and the tokens are padded to 16 and not to 64.
 """
 
 from typing import Literal, NamedTuple
@@ -18,7 +18,8 @@ from nosa_tune.utils.gpu import Gpu
 
 Ending = Literal["store", "swiglu", "add"]
 MOST_TOKENS = 64  # in one program
-EXACT_DEPTH = tl.constexpr(128)  # FP8 sums leave the tensor cores, which keep fewer bits, after so many terms
+# FP8 sums leave the tensor cores, which keep fewer bits, after so many terms.
+EXACT_DEPTH = tl.constexpr(128)
 
 
 class Tile(NamedTuple):
@@ -43,31 +44,54 @@ def padded(tokens: int) -> int:
 
 @triton.jit(do_not_specialize=["tokens"])
 def _few_tokens(
-    x: tl.tensor, weight: tl.tensor, out: tl.tensor, x_scales: tl.tensor, weight_scales: tl.tensor, bias: tl.tensor,
-    gain: tl.tensor, eps: float, factor: float, tokens: int, x_stride: int, out_stride: int,
-    INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, ENDING: tl.constexpr,
-    TOKENS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
-) -> None:  # fmt: skip
+    x: tl.tensor,
+    weight: tl.tensor,
+    out: tl.tensor,
+    x_scales: tl.tensor,
+    weight_scales: tl.tensor,
+    bias: tl.tensor,
+    gain: tl.tensor,
+    eps: float,
+    factor: float,
+    tokens: int,
+    x_stride: int,
+    out_stride: int,
+    INPUTS: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    ENDING: tl.constexpr,
+    TOKENS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> None:
     """One program: COLUMNS outputs of x [tokens, INPUTS] @ weight.T, for TOKENS tokens.
 
-    Scales go with FP8. With a gain, x is normed too: its root mean square is found on the way, and divides the sums.
+    Scales go with FP8. With a gain, x is normed too: its root mean square is found on the way, and
+    divides the sums.
     """
     await_previous()
     token = tl.program_id(1) * TOKENS + tl.arange(0, TOKENS)
     column = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
     # Padding repeats the last token and the last output, so that only stores need those masks.
-    row, output, depth = tl.minimum(token, tokens - 1), tl.minimum(column, OUTPUTS - 1), tl.arange(0, DEPTH)
+    row = tl.minimum(token, tokens - 1)
+    output = tl.minimum(column, OUTPUTS - 1)
+    depth = tl.arange(0, DEPTH)
     weight += output[:, None].to(tl.int64) * INPUTS + depth[None, :]
     x += row[None, :] * x_stride + depth[:, None]
-    sums, squares = tl.zeros([COLUMNS, TOKENS], tl.float32), tl.zeros([DEPTH, TOKENS], tl.float32)
+    sums = tl.zeros([COLUMNS, TOKENS], tl.float32)
+    squares = tl.zeros([DEPTH, TOKENS], tl.float32)
     for start in range(0, INPUTS, DEPTH):
         inside = (start + depth < INPUTS) | (INPUTS % DEPTH == 0)
-        weights, inputs = tl.load(weight + start, inside[None, :], 0.0), tl.load(x + start, inside[:, None], 0.0)
+        weights = tl.load(weight + start, inside[None, :], 0.0)
+        inputs = tl.load(x + start, inside[:, None], 0.0)
         if gain is not None:
             wide = inputs.to(tl.float32)
             squares += wide * wide
-            inputs = (wide * tl.load(gain + start + depth[:, None], inside[:, None], 0.0)).to(inputs.dtype)
-        sums = tl.dot(weights, inputs, sums, max_num_imprecise_acc=None if x_scales is None else EXACT_DEPTH)
+            inputs = (wide * tl.load(gain + start + depth[:, None], inside[:, None], 0.0)).to(
+                inputs.dtype
+            )
+        sums = tl.dot(
+            weights, inputs, sums, max_num_imprecise_acc=None if x_scales is None else EXACT_DEPTH
+        )
     release_next()
 
     result = sums.T * factor
@@ -81,18 +105,44 @@ def _few_tokens(
         result = swiglu_of(result.reshape(TOKENS, COLUMNS // 2, 2))
         column = tl.program_id(0) * (COLUMNS // 2) + tl.arange(0, COLUMNS // 2)
     out += token[:, None] * out_stride + column[None, :]
-    real = (token[:, None] < tokens) & (column[None, :] < (OUTPUTS // 2 if ENDING == "swiglu" else OUTPUTS))
+    real = (token[:, None] < tokens) & (
+        column[None, :] < (OUTPUTS // 2 if ENDING == "swiglu" else OUTPUTS)
+    )
     tl.store(out, result + tl.load(out, real) if ENDING == "add" else result, real)
 
 
 def few_tokens(
-    tile: Tile, ending: Ending, x: Tensor, weight: Tensor, out: Tensor, scales: tuple[Tensor, Tensor] | None = None,
-    bias: Tensor | None = None, factor: float = 1.0, norm: tuple[Tensor, float] | None = None,
-) -> Tensor:  # fmt: skip
-    (tokens, inputs), outputs = x.shape, len(weight)
+    tile: Tile,
+    ending: Ending,
+    x: Tensor,
+    weight: Tensor,
+    out: Tensor,
+    scales: tuple[Tensor, Tensor] | None = None,
+    bias: Tensor | None = None,
+    factor: float = 1.0,
+    norm: tuple[Tensor, float] | None = None,
+) -> Tensor:
+    (tokens, inputs) = x.shape
+    outputs = len(weight)
     _few_tokens[triton.cdiv(outputs, tile.columns), triton.cdiv(tokens, padded(tokens))](
-        x, weight, out, *(scales or (None, None)), bias, *(norm or (None, 0.0)), factor, tokens, x.stride(0),
-        out.stride(0), inputs, outputs, ending, padded(tokens), tile.columns, tile.depth,
-        num_stages=tile.stages, launch_pdl=can_overlap(), enable_fp_fusion=True,
-    )  # fmt: skip
+        x,
+        weight,
+        out,
+        *(scales or (None, None)),
+        bias,
+        *(norm or (None, 0.0)),
+        factor,
+        tokens,
+        x.stride(0),
+        out.stride(0),
+        inputs,
+        outputs,
+        ending,
+        padded(tokens),
+        tile.columns,
+        tile.depth,
+        num_stages=tile.stages,
+        launch_pdl=can_overlap(),
+        enable_fp_fusion=True,
+    )
     return out

@@ -1,4 +1,7 @@
-"""A layer's four products in FP8. The scales, and then the bias, SwiGLU or the residual add, end each tile."""
+"""A layer's four products in FP8.
+
+The scales, and then the bias, SwiGLU or the residual add, end each tile.
+"""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -29,11 +32,14 @@ from nosa_tune.utils.gpu import HOPPER, Gpu
 
 @dataclass(frozen=True)
 class ProductConfig(Config):
-    product: Literal["triton", "few_tokens", "scaled_mm"] = "triton"  # after PyTorch's, the ending is another kernel
-    fast: bool = False  # whether the sums stay in the tensor cores throughout, which keep fewer bits
+    # After PyTorch's, the ending is another kernel.
+    product: Literal["triton", "few_tokens", "scaled_mm"] = "triton"
+    # Whether the sums stay in the tensor cores throughout, which keep fewer bits.
+    fast: bool = False
     tokens: Literal[64, 128, 256] = 64
     columns: Literal[64, 128, 256] = 128
-    band: Literal[4, 8, 16, 32] = 16  # token tiles that sweep the weights together, sharing them in L2
+    # Token tiles that sweep the weights together, sharing them in L2.
+    band: Literal[4, 8, 16, 32] = 16
     stages: Literal[3, 4, 5, 6] = 3
     depth: Literal[128, 256, 512] = 128
 
@@ -47,7 +53,11 @@ class ProductConfig(Config):
         if self.product == "scaled_mm":
             if self != ProductConfig(product="scaled_mm", fast=self.fast):
                 return "PyTorch chooses its own tiles"
-            return None if workload.dtype == torch.bfloat16 and gpu.arch else "PyTorch's gives bfloat16, on a GPU"
+            return (
+                None
+                if workload.dtype == torch.bfloat16 and gpu.arch
+                else "PyTorch's gives bfloat16, on a GPU"
+            )
         if self.product == "few_tokens":
             if self.fast or (self.tokens, self.band) != (ProductConfig.tokens, ProductConfig.band):
                 return "it has no tiles of tokens, and nothing to gain from fast sums"
@@ -56,7 +66,10 @@ class ProductConfig(Config):
             return "so deep a tile leaves too few stages"
         if self.tokens * self.columns > 128 * (256 if self.fast else 128):
             return "the accumulators do not fit the registers"
-        fits = self.stages * (self.tokens + self.columns) * DEPTH + self.tokens * self.columns <= gpu.shared_memory
+        fits = (
+            self.stages * (self.tokens + self.columns) * DEPTH + self.tokens * self.columns
+            <= gpu.shared_memory
+        )
         return None if fits else "the tiles do not fit shared memory"
 
 
@@ -66,61 +79,112 @@ LARGE = ProductConfig(fast=True, tokens=128, columns=256)
 
 @triton.jit(do_not_specialize=["tokens"])
 def _product(
-    x: tl.tensor_descriptor, weight: tl.tensor_descriptor, out: tl.tensor_descriptor,
-    x_scales: tl.tensor, weight_scales: tl.tensor, bias: tl.tensor, factor: float, tokens: int,
-    INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, ENDING: tl.constexpr, TOKENS: tl.constexpr, COLUMNS: tl.constexpr,
-    DEPTH: tl.constexpr, BAND: tl.constexpr, FAST: tl.constexpr, REDUCE: tl.constexpr,
-) -> None:  # fmt: skip
+    x: tl.tensor_descriptor,
+    weight: tl.tensor_descriptor,
+    out: tl.tensor_descriptor,
+    x_scales: tl.tensor,
+    weight_scales: tl.tensor,
+    bias: tl.tensor,
+    factor: float,
+    tokens: int,
+    INPUTS: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    ENDING: tl.constexpr,
+    TOKENS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    BAND: tl.constexpr,
+    FAST: tl.constexpr,
+    REDUCE: tl.constexpr,
+) -> None:
     """One program per multiprocessor, each taking [TOKENS, COLUMNS] tiles of x @ weight.T in turn."""
-    token_tiles, column_tiles = tl.cdiv(tokens, TOKENS), tl.cdiv(OUTPUTS, COLUMNS)
-    for tile in tl.range(tl.program_id(0), token_tiles * column_tiles, tl.num_programs(0), flatten=True):
+    token_tiles = tl.cdiv(tokens, TOKENS)
+    column_tiles = tl.cdiv(OUTPUTS, COLUMNS)
+    for tile in tl.range(
+        tl.program_id(0), token_tiles * column_tiles, tl.num_programs(0), flatten=True
+    ):
         row, column = banded_tile(tile, token_tiles, column_tiles, TOKENS, COLUMNS, BAND)
         acc = tl.zeros([TOKENS, COLUMNS], tl.float32)
         for depth in range(0, INPUTS, DEPTH):
-            inputs, weights = x.load([row, depth]), weight.load([column, depth])
+            inputs = x.load([row, depth])
+            weights = weight.load([column, depth])
             acc = tl.dot(inputs, weights.T, acc, max_num_imprecise_acc=None if FAST else DEPTH)
-        rows, columns = row + tl.arange(0, TOKENS), column + tl.arange(0, COLUMNS)
+        rows = row + tl.arange(0, TOKENS)
+        columns = column + tl.arange(0, COLUMNS)
         by_row = tl.load(x_scales + rows, rows < tokens, 0.0) * factor
         acc *= by_row[:, None] * tl.load(weight_scales + columns, columns < OUTPUTS, 0.0)[None, :]
         if bias is not None:
             acc += tl.load(bias + columns, columns < OUTPUTS, 0.0)[None, :]
         if ENDING == "swiglu":
-            out.store([row, column // 2], swiglu_of(acc.reshape(TOKENS, COLUMNS // 2, 2)).to(out.dtype))
+            out.store(
+                [row, column // 2], swiglu_of(acc.reshape(TOKENS, COLUMNS // 2, 2)).to(out.dtype)
+            )
         else:  # in halves, which leaves shared memory for another stage
             halves = tl.split(acc.reshape(TOKENS, 2, COLUMNS // 2).permute(0, 2, 1))
             for nth in tl.static_range(2):
                 corner = [row, column + nth * (COLUMNS // 2)]
                 if ENDING == "store":
                     out.store(corner, halves[nth].to(out.dtype))
-                elif REDUCE:  # the copy engine adds. Each element has one writer, so results still repeat.
+                # The copy engine adds. Each element has one writer, so results still repeat.
+                elif REDUCE:
                     out.atomic_add(corner, halves[nth].to(out.dtype))
                 else:
                     out.store(corner, (halves[nth] + out.load(corner)).to(out.dtype))
 
 
 def _launch(
-    config: ProductConfig, ending: Ending, x: Scaled, weight: Scaled, out: Tensor,
-    bias: Tensor | None = None, factor: float = 1.0,
-) -> Tensor:  # fmt: skip
+    config: ProductConfig,
+    ending: Ending,
+    x: Scaled,
+    weight: Scaled,
+    out: Tensor,
+    bias: Tensor | None = None,
+    factor: float = 1.0,
+) -> Tensor:
     if config.product == "few_tokens":
         scales = x.scales, weight.scales
-        return few_tokens(config.step_tile, ending, x.values, weight.values, out, scales, bias, factor)
-    (tokens, inputs), outputs = x.values.shape, len(weight.values)
+        return few_tokens(
+            config.step_tile, ending, x.values, weight.values, out, scales, bias, factor
+        )
+    (tokens, inputs) = x.values.shape
+    outputs = len(weight.values)
     _product[(multiprocessors(out.device),)](
         TensorDescriptor.from_tensor(x.values, [config.tokens, DEPTH]),
         TensorDescriptor.from_tensor(weight.values, [config.columns, DEPTH]),
         TensorDescriptor.from_tensor(out, [config.tokens, config.columns // 2]),
-        x.scales, weight.scales, bias, factor, tokens,
-        inputs, outputs, ending, config.tokens, config.columns, DEPTH, config.band, config.fast, config.fast,
-        num_warps=8 if config.tokens * config.columns > 64 * 128 else 4, num_stages=config.stages,
+        x.scales,
+        weight.scales,
+        bias,
+        factor,
+        tokens,
+        inputs,
+        outputs,
+        ending,
+        config.tokens,
+        config.columns,
+        DEPTH,
+        config.band,
+        config.fast,
+        config.fast,
+        num_warps=8 if config.tokens * config.columns > 64 * 128 else 4,
+        num_stages=config.stages,
         enable_fp_fusion=True,
-    )  # fmt: skip
+    )
     return out
 
 
-def _scaled_mm(config: ProductConfig, x: Scaled, weight: Scaled, bias: Tensor | None = None) -> Tensor:
+def _scaled_mm(
+    config: ProductConfig, x: Scaled, weight: Scaled, bias: Tensor | None = None
+) -> Tensor:
     return torch._scaled_mm(  # noqa: SLF001 (it has no other name in the oldest PyTorch that is supported)
-        x.values, weight.values.T, x.scales, weight.scales.T, bias, None, torch.bfloat16, config.fast
+        x.values,
+        weight.values.T,
+        x.scales,
+        weight.scales.T,
+        bias,
+        None,
+        torch.bfloat16,
+        config.fast,
     )
 
 
@@ -146,15 +210,27 @@ class Fp8Qkv(Product, QkvMatrix):
     name = "fp8_qkv"
 
     def launch(
-        self, config: ProductConfig, x: Scaled, weight: Scaled, bias: Tensor | None, dtype: torch.dtype
+        self,
+        config: ProductConfig,
+        x: Scaled,
+        weight: Scaled,
+        bias: Tensor | None,
+        dtype: torch.dtype,
     ) -> Tensor:
         if config.product == "scaled_mm":
             return _scaled_mm(config, x, weight, bias)
         return _launch(
-            config, "store", x, weight, x.values.new_empty(len(x.values), len(weight.values), dtype=dtype), bias
+            config,
+            "store",
+            x,
+            weight,
+            x.values.new_empty(len(x.values), len(weight.values), dtype=dtype),
+            bias,
         )
 
-    def reference(self, x: Scaled, weight: Scaled, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+    def reference(
+        self, x: Scaled, weight: Scaled, bias: Tensor | None, dtype: torch.dtype
+    ) -> Tensor:
         return F.linear(x.float(), weight.float(), None if bias is None else bias.float()).to(dtype)
 
     def example(self, workload: Workload, device: torch.device) -> Arguments:
@@ -166,11 +242,17 @@ class Fp8GateUp(Product, GateUpMatrix):
 
     name = "fp8_gate_up"
 
-    def launch(self, config: ProductConfig, x: Scaled, weight: Scaled, dtype: torch.dtype) -> Tensor:
+    def launch(
+        self, config: ProductConfig, x: Scaled, weight: Scaled, dtype: torch.dtype
+    ) -> Tensor:
         if config.product == "scaled_mm":
             return swiglu(_scaled_mm(config, x, weight))
         return _launch(
-            config, "swiglu", x, weight, x.values.new_empty(len(x.values), len(weight.values) // 2, dtype=dtype)
+            config,
+            "swiglu",
+            x,
+            weight,
+            x.values.new_empty(len(x.values), len(weight.values) // 2, dtype=dtype),
         )
 
     def reference(self, x: Scaled, weight: Scaled, dtype: torch.dtype) -> Tensor:
@@ -183,7 +265,9 @@ class Fp8GateUp(Product, GateUpMatrix):
 class AddingProduct(Product, AddingMatrix):
     """Adds factor * x @ weight.T to `states`."""
 
-    def launch(self, config: ProductConfig, x: Scaled, weight: Scaled, factor: float, states: Tensor) -> None:
+    def launch(
+        self, config: ProductConfig, x: Scaled, weight: Scaled, factor: float, states: Tensor
+    ) -> None:
         if config.product == "scaled_mm":
             states.add_(_scaled_mm(config, x, weight), alpha=factor)
         else:

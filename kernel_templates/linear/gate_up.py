@@ -1,4 +1,6 @@
-"""The MLP's gate and up products with SwiGLU, so that the doubly wide intermediate never reaches memory."""
+"""The MLP's gate and up products with SwiGLU, so that the doubly wide intermediate never reaches
+memory.
+"""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -23,7 +25,8 @@ class GateUpConfig(Config):
     tokens: Literal[64, 128, 256] = 128
     columns: Literal[64, 128, 256] = 256
     depth: Literal[32, 64, 128] = 64
-    band: Literal[4, 8, 16, 32] = 16  # token tiles that sweep the weights together, sharing them in L2
+    # Token tiles that sweep the weights together, sharing them in L2.
+    band: Literal[4, 8, 16, 32] = 16
     stages: Literal[3, 4, 5, 6] = 3
 
     def flaw(self, workload: Workload, gpu: Gpu) -> str | None:
@@ -31,17 +34,26 @@ class GateUpConfig(Config):
             return None if self == GateUpConfig() else "cuBLAS chooses its own tiles"
         if self.tokens * self.columns > 128 * 256:
             return "the accumulator does not fit the registers"
-        if self.stages * (self.tokens + self.columns) * self.depth * workload.dtype.itemsize > gpu.shared_memory:
+        if (
+            self.stages * (self.tokens + self.columns) * self.depth * workload.dtype.itemsize
+            > gpu.shared_memory
+        ):
             return "the tiles do not fit shared memory"
         return None
 
 
 @triton.jit
 def banded_tile(
-    tile: tl.tensor, token_tiles: tl.tensor, column_tiles: tl.tensor,
-    TOKENS: tl.constexpr, COLUMNS: tl.constexpr, BAND: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
-    """The first row and column of the nth tile, in an order in which BAND token tiles sweep the weights together."""
+    tile: tl.tensor,
+    token_tiles: tl.tensor,
+    column_tiles: tl.tensor,
+    TOKENS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    BAND: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """The first row and column of the nth tile, in an order in which BAND token tiles sweep the
+    weights together.
+    """
     band_start = tile // (BAND * column_tiles) * BAND
     band_size = tl.minimum(token_tiles - band_start, BAND)
     in_band = tile % (BAND * column_tiles)
@@ -50,15 +62,24 @@ def banded_tile(
 
 @triton.jit(do_not_specialize=["tokens"])
 def _gate_up(
-    x: tl.tensor_descriptor, weight: tl.tensor_descriptor, out: tl.tensor_descriptor, tokens: int,
-    HIDDEN: tl.constexpr, MLP: tl.constexpr,
-    TOKENS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, BAND: tl.constexpr,
-) -> None:  # fmt: skip
+    x: tl.tensor_descriptor,
+    weight: tl.tensor_descriptor,
+    out: tl.tensor_descriptor,
+    tokens: int,
+    HIDDEN: tl.constexpr,
+    MLP: tl.constexpr,
+    TOKENS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    BAND: tl.constexpr,
+) -> None:
     """One program per multiprocessor, each taking [TOKENS, COLUMNS] tiles of x @ weight.T in turn."""
     token_tiles = tl.cdiv(tokens, TOKENS)
     column_tiles = tl.cdiv(2 * MLP, COLUMNS)
     # Flattening lets the next tile's loads start under this tile's epilogue.
-    for tile in tl.range(tl.program_id(0), token_tiles * column_tiles, tl.num_programs(0), flatten=True):
+    for tile in tl.range(
+        tl.program_id(0), token_tiles * column_tiles, tl.num_programs(0), flatten=True
+    ):
         row, column = banded_tile(tile, token_tiles, column_tiles, TOKENS, COLUMNS, BAND)
         acc = tl.zeros([TOKENS, COLUMNS], tl.float32)
         for depth in range(0, HIDDEN, DEPTH):
@@ -73,15 +94,24 @@ class GateUp(GateUpMatrix):
     def launch(self, config: GateUpConfig, x: Tensor, weight: Tensor) -> Tensor:
         if config.product == "cublas":
             return swiglu(F.linear(x, weight))
-        (tokens, hidden), mlp = x.shape, len(weight) // 2
+        (tokens, hidden) = x.shape
+        mlp = len(weight) // 2
         out = x.new_empty(tokens, mlp)
         _gate_up[(multiprocessors(x.device),)](
             TensorDescriptor.from_tensor(x, [config.tokens, config.depth]),
             TensorDescriptor.from_tensor(weight, [config.columns, config.depth]),
             TensorDescriptor.from_tensor(out, [config.tokens, config.columns // 2]),
-            tokens, hidden, mlp, config.tokens, config.columns, config.depth, config.band,
-            num_warps=8, num_stages=config.stages, enable_fp_fusion=True,
-        )  # fmt: skip
+            tokens,
+            hidden,
+            mlp,
+            config.tokens,
+            config.columns,
+            config.depth,
+            config.band,
+            num_warps=8,
+            num_stages=config.stages,
+            enable_fp_fusion=True,
+        )
         return out
 
     def reference(self, x: Tensor, weight: Tensor) -> Tensor:

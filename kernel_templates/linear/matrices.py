@@ -1,4 +1,6 @@
-"""A layer's four weight matrices: what the templates that multiply by each have in common, in any number format."""
+"""A layer's four weight matrices: what the templates that multiply by each have in common, in any
+number format.
+"""
 
 from abc import abstractmethod
 
@@ -31,7 +33,8 @@ class Matrix(Template):
         return self.sizes(workload)[0]
 
     def cost(self, workload: Workload) -> Cost:
-        (outputs, inputs), tokens = self.sizes(workload), workload.tokens
+        (outputs, inputs) = self.sizes(workload)
+        tokens = workload.tokens
         read = (tokens + outputs) * inputs * self.operand_bytes(workload)
         written = tokens * self.results(workload) * workload.dtype.itemsize
         return Cost(flops=2 * tokens * outputs * inputs, bytes=read + written)
@@ -60,9 +63,13 @@ class GateUpMatrix(Matrix):
 
 
 class AddingMatrix(Matrix):
-    """The last two arguments are a factor for the product, and the residual stream that it is added to."""
+    """The last two arguments are a factor for the product, and the residual stream that it is added
+    to.
+    """
 
-    def reference(self, x: Tensor | Scaled, weight: Tensor | Scaled, factor: float, states: Tensor) -> None:
+    def reference(
+        self, x: Tensor | Scaled, weight: Tensor | Scaled, factor: float, states: Tensor
+    ) -> None:
         states.copy_(torch.addmm(states.float(), x.float(), weight.float().T, alpha=factor))
 
     def residual(self, workload: Workload, device: torch.device) -> tuple[float, Tensor]:

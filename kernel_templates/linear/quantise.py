@@ -14,7 +14,8 @@ from nosa_tune.kernel_templates.overlap import await_previous, can_overlap
 from nosa_tune.kernel_templates.template import Arguments, Config, Cost, Template
 from nosa_tune.kernel_templates.workload import Workload
 
-PER_UNIT, LEAST = tl.constexpr(1 / E4M3_MAX), tl.constexpr(LEAST_PEAK)
+PER_UNIT = tl.constexpr(1 / E4M3_MAX)
+LEAST = tl.constexpr(LEAST_PEAK)
 
 
 @dataclass(frozen=True)
@@ -33,16 +34,25 @@ def _rounded(values: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _quantise(
-    x: tl.tensor, gain: tl.tensor, out: tl.tensor, scales: tl.tensor, eps: float,
-    COLUMNS: tl.constexpr, WIDTH: tl.constexpr, EVICTION: tl.constexpr, INTERPRETED: tl.constexpr,
-) -> None:  # fmt: skip
+    x: tl.tensor,
+    gain: tl.tensor,
+    out: tl.tensor,
+    scales: tl.tensor,
+    eps: float,
+    COLUMNS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    EVICTION: tl.constexpr,
+    INTERPRETED: tl.constexpr,
+) -> None:
     """One program: one token of x [tokens, COLUMNS], through RMSNorm if there is a `gain`."""
     await_previous()
     column = tl.arange(0, WIDTH)
-    at, inside = tl.program_id(0).to(tl.int64) * COLUMNS + column, column < COLUMNS
+    at = tl.program_id(0).to(tl.int64) * COLUMNS + column
+    inside = column < COLUMNS
     values = tl.load(x + at, inside, 0.0, eviction_policy=EVICTION).to(tl.float32)
     inverse_rms = 1.0
-    if gain is not None:  # the norm's factor is the same for the whole token, so it goes into the scale
+    # The norm's factor is the same for the whole token, so it goes into the scale.
+    if gain is not None:
         inverse_rms = tl.rsqrt(tl.sum(values * values) / COLUMNS + eps)
         values *= tl.load(gain + column, inside, 0.0).to(tl.float32)
     scale = tl.maximum(tl.max(tl.abs(values)), LEAST) * PER_UNIT
@@ -54,12 +64,22 @@ def _quantise(
 
 
 def _launch(config: QuantiseConfig, x: Tensor, gain: Tensor | None, eps: float) -> Scaled:
-    (tokens, columns), width = x.shape, triton.next_power_of_2(x.shape[1])
+    (tokens, columns) = x.shape
+    width = triton.next_power_of_2(x.shape[1])
     out = Scaled.empty(tokens, columns, x.device)
     _quantise[(tokens,)](
-        x, gain, *out, eps, columns, width, "" if config.keep else "evict_first", x.is_cpu,
-        num_warps=min(max(width // (32 * config.per_thread), 1), 32), launch_pdl=can_overlap(), enable_fp_fusion=True,
-    )  # fmt: skip
+        x,
+        gain,
+        *out,
+        eps,
+        columns,
+        width,
+        "" if config.keep else "evict_first",
+        x.is_cpu,
+        num_warps=min(max(width // (32 * config.per_thread), 1), 32),
+        launch_pdl=can_overlap(),
+        enable_fp_fusion=True,
+    )
     return out
 
 
@@ -106,4 +126,8 @@ class Fp8Norm(Quantiser):
         return Scaled(values, scales * (x.float().square().mean(1, keepdim=True) + eps).rsqrt())
 
     def example(self, workload: Workload, device: torch.device) -> Arguments:
-        return randn(workload, device, workload.tokens, workload.hidden), randn(workload, device, workload.hidden), 1e-6
+        return (
+            randn(workload, device, workload.tokens, workload.hidden),
+            randn(workload, device, workload.hidden),
+            1e-6,
+        )

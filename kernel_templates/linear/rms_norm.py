@@ -28,9 +28,15 @@ class RmsNormConfig(Config):
 
 @triton.jit(do_not_specialize=["tokens"])
 def _rms_norm(
-    x: tl.tensor, weight: tl.tensor, out: tl.tensor, tokens: int, eps: float,
-    HIDDEN: tl.constexpr, WIDTH: tl.constexpr, TOKENS: tl.constexpr,
-) -> None:  # fmt: skip
+    x: tl.tensor,
+    weight: tl.tensor,
+    out: tl.tensor,
+    tokens: int,
+    eps: float,
+    HIDDEN: tl.constexpr,
+    WIDTH: tl.constexpr,
+    TOKENS: tl.constexpr,
+) -> None:
     """One program: TOKENS rows of x, out [tokens, HIDDEN]."""
     await_previous()
     row = tl.program_id(0).to(tl.int64) * TOKENS + tl.arange(0, TOKENS)[:, None]
@@ -51,16 +57,29 @@ class RmsNorm(Template):
         tokens, hidden = x.shape
         out = torch.empty_like(x)
         _rms_norm[(triton.cdiv(tokens, config.tokens),)](
-            x, weight, out, tokens, eps, hidden, triton.next_power_of_2(hidden), config.tokens,
-            num_warps=config.warps, launch_pdl=can_overlap(), enable_fp_fusion=True,
-        )  # fmt: skip
+            x,
+            weight,
+            out,
+            tokens,
+            eps,
+            hidden,
+            triton.next_power_of_2(hidden),
+            config.tokens,
+            num_warps=config.warps,
+            launch_pdl=can_overlap(),
+            enable_fp_fusion=True,
+        )
         return out
 
     def reference(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         return F.rms_norm(x.float(), weight.shape, weight.float(), eps).to(x.dtype)
 
     def example(self, workload: Workload, device: torch.device) -> Arguments:
-        return randn(workload, device, workload.tokens, workload.hidden), randn(workload, device, workload.hidden), 1e-6
+        return (
+            randn(workload, device, workload.tokens, workload.hidden),
+            randn(workload, device, workload.hidden),
+            1e-6,
+        )
 
     def cost(self, workload: Workload) -> Cost:
         elements = workload.tokens * workload.hidden

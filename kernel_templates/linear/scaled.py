@@ -5,7 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-E4M3, E4M3_MAX = torch.float8_e4m3fn, 448.0
+E4M3 = torch.float8_e4m3fn
+E4M3_MAX = 448.0
 LEAST_PEAK = 1e-30  # so that a row of zeros has a scale too
 FIRST_ARCH = 89
 

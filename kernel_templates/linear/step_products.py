@@ -65,7 +65,13 @@ class NormedProduct(StepProduct):
     def starting_points(self) -> list[Config]:
         apart = NormedConfig("few_tokens")
         deep = apart.but(depth=256, stages=4)
-        return [NormedConfig(), apart, deep, deep.but(fused_norm=True), deep.but(stages=5, fused_norm=True)]
+        return [
+            NormedConfig(),
+            apart,
+            deep,
+            deep.but(fused_norm=True),
+            deep.but(stages=5, fused_norm=True),
+        ]
 
     def example(self, workload: Workload, device: torch.device) -> Arguments:
         x, weight = self.operands(workload, device)
@@ -73,16 +79,29 @@ class NormedProduct(StepProduct):
 
 
 def _normed_product(
-    config: NormedConfig, ending: Literal["store", "swiglu"], x: Tensor, gain: Tensor, eps: float, weight: Tensor,
+    config: NormedConfig,
+    ending: Literal["store", "swiglu"],
+    x: Tensor,
+    gain: Tensor,
+    eps: float,
+    weight: Tensor,
     bias: Tensor | None = None,
-) -> Tensor:  # fmt: skip
+) -> Tensor:
     if not config.fused_norm:
         x = RmsNorm().launch(NORM, x, gain, eps)
     if config.product == "cublas":
         out = F.linear(x, weight, bias)
         return swiglu(out) if ending == "swiglu" else out
     out = x.new_empty(len(x), len(weight) // 2 if ending == "swiglu" else len(weight))
-    return few_tokens(config.tile, ending, x, weight, out, bias=bias, norm=(gain, eps) if config.fused_norm else None)
+    return few_tokens(
+        config.tile,
+        ending,
+        x,
+        weight,
+        out,
+        bias=bias,
+        norm=(gain, eps) if config.fused_norm else None,
+    )
 
 
 class StepQkv(NormedProduct, QkvMatrix):
@@ -91,11 +110,19 @@ class StepQkv(NormedProduct, QkvMatrix):
     name = "step_qkv"
 
     def launch(
-        self, config: NormedConfig, x: Tensor, gain: Tensor, eps: float, weight: Tensor, bias: Tensor | None
+        self,
+        config: NormedConfig,
+        x: Tensor,
+        gain: Tensor,
+        eps: float,
+        weight: Tensor,
+        bias: Tensor | None,
     ) -> Tensor:
         return _normed_product(config, "store", x, gain, eps, weight, bias)
 
-    def reference(self, x: Tensor, gain: Tensor, eps: float, weight: Tensor, bias: Tensor | None) -> Tensor:
+    def reference(
+        self, x: Tensor, gain: Tensor, eps: float, weight: Tensor, bias: Tensor | None
+    ) -> Tensor:
         normed = RmsNorm().reference(x, gain, eps).float()
         return F.linear(normed, weight.float(), None if bias is None else bias.float()).to(x.dtype)
 
@@ -108,11 +135,15 @@ class StepGateUp(NormedProduct, GateUpMatrix):
 
     name = "step_gate_up"
 
-    def launch(self, config: NormedConfig, x: Tensor, gain: Tensor, eps: float, weight: Tensor) -> Tensor:
+    def launch(
+        self, config: NormedConfig, x: Tensor, gain: Tensor, eps: float, weight: Tensor
+    ) -> Tensor:
         return _normed_product(config, "swiglu", x, gain, eps, weight)
 
     def reference(self, x: Tensor, gain: Tensor, eps: float, weight: Tensor) -> Tensor:
-        return swiglu_reference(F.linear(RmsNorm().reference(x, gain, eps).float(), weight.float())).to(x.dtype)
+        return swiglu_reference(
+            F.linear(RmsNorm().reference(x, gain, eps).float(), weight.float())
+        ).to(x.dtype)
 
 
 class StepAdding(StepProduct, AddingMatrix):
@@ -120,7 +151,9 @@ class StepAdding(StepProduct, AddingMatrix):
 
     config = StepProductConfig
 
-    def launch(self, config: StepProductConfig, x: Tensor, weight: Tensor, factor: float, states: Tensor) -> None:
+    def launch(
+        self, config: StepProductConfig, x: Tensor, weight: Tensor, factor: float, states: Tensor
+    ) -> None:
         if config.product == "cublas":
             states.addmm_(x, weight.T, alpha=factor)
         else:
@@ -128,7 +161,12 @@ class StepAdding(StepProduct, AddingMatrix):
 
     def starting_points(self) -> list[Config]:
         ours = StepProductConfig("few_tokens")
-        return [StepProductConfig(), ours, ours.but(depth=256, stages=4), ours.but(columns=32, depth=512, stages=4)]
+        return [
+            StepProductConfig(),
+            ours,
+            ours.but(depth=256, stages=4),
+            ours.but(columns=32, depth=512, stages=4),
+        ]
 
     def example(self, workload: Workload, device: torch.device) -> Arguments:
         return *self.operands(workload, device), *self.residual(workload, device)

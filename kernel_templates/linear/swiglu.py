@@ -1,4 +1,6 @@
-"""SwiGLU of gate and up values that lie in turn: inside a product's kernel, or as a kernel of its own."""
+"""SwiGLU of gate and up values that lie in turn: inside a product's kernel, or as a kernel of its
+own.
+"""
 
 import triton
 import triton.language as tl
@@ -13,7 +15,8 @@ MINUS_LOG2_E = tl.constexpr(-LOG2_E)
 @triton.jit
 def swiglu_of(pairs: tl.tensor) -> tl.tensor:
     gate, up = tl.split(pairs)
-    root = tl.rsqrt(1.0 + tl.exp2(gate * MINUS_LOG2_E))  # of the sigmoid: one instruction, where a division takes five
+    # Of the sigmoid: one instruction, where a division takes five.
+    root = tl.rsqrt(1.0 + tl.exp2(gate * MINUS_LOG2_E))
     return (gate * root) * (up * root)
 
 
@@ -21,15 +24,19 @@ def swiglu_of(pairs: tl.tensor) -> tl.tensor:
 def _swiglu(pairs: tl.tensor, out: tl.tensor, size: tl.int64, WIDTH: tl.constexpr) -> None:
     """One program: WIDTH elements of out [size], from pairs [size, 2]."""
     first = tl.program_id(0).to(tl.int64) * WIDTH
-    source, target = 2 * first + tl.arange(0, 2 * WIDTH), first + tl.arange(0, WIDTH)
+    source = 2 * first + tl.arange(0, 2 * WIDTH)
+    target = first + tl.arange(0, WIDTH)
     values = tl.load(pairs + source, source < 2 * size).to(tl.float32)
     tl.store(out + target, swiglu_of(values.reshape(WIDTH, 2)), target < size)
 
 
 def swiglu(pairs: Tensor) -> Tensor:
     """Of [tokens, 2 * mlp], with gate and up in turn."""
-    out, width = pairs.new_empty(len(pairs), pairs.shape[1] // 2), 2048
-    _swiglu[(triton.cdiv(out.numel(), width),)](pairs, out, out.numel(), width, enable_fp_fusion=True)
+    out = pairs.new_empty(len(pairs), pairs.shape[1] // 2)
+    width = 2048
+    _swiglu[(triton.cdiv(out.numel(), width),)](
+        pairs, out, out.numel(), width, enable_fp_fusion=True
+    )
     return out
 
 

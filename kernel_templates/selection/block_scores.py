@@ -1,4 +1,7 @@
-"""Block scores. Heads are summed and windows pooled in registers, so no token x window matrix reaches memory."""
+"""Block scores.
+
+Heads are summed and windows pooled in registers, so no token x window matrix reaches memory.
+"""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -29,25 +32,44 @@ from nosa_tune.utils.gpu import Gpu
 
 @triton.jit(do_not_specialize=["budget_total", "budget_local"])
 def _block_scores(
-    q: tl.tensor_descriptor, windows: tl.tensor, lse: tl.tensor, scores: tl.tensor, table: tl.tensor,
-    scale: float, width: int, budget_total: int, budget_local: int,
-    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, BLOCKS: tl.constexpr,
-) -> None:  # fmt: skip
-    """One program: one query block and KV head against BLOCKS - 1 key blocks, into scores [tokens, KV_HEADS, width].
+    q: tl.tensor_descriptor,
+    windows: tl.tensor,
+    lse: tl.tensor,
+    scores: tl.tensor,
+    table: tl.tensor,
+    scale: float,
+    width: int,
+    budget_total: int,
+    budget_local: int,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    DIM: tl.constexpr,
+    BLOCKS: tl.constexpr,
+) -> None:
+    """One program: one query block and KV head against BLOCKS - 1 key blocks, into scores [tokens,
+    KV_HEADS, width].
 
-    A block's score includes the last window of the block before it, so neighbouring programs overlap by a block.
-    With `lse` the score is the group's summed softmax, and without it the plain product.
+    A block's score includes the last window of the block before it, so neighbouring programs
+    overlap by a block. With `lse` the score is the group's summed softmax, and without it the plain
+    product.
     """
     first_row, position, count, first_entry = load_query_block(table, tl.program_id(1))
-    head, lead = tl.program_id(2), tl.program_id(0) * (BLOCKS - 1) - 1
+    head = tl.program_id(2)
+    lead = tl.program_id(0) * (BLOCKS - 1) - 1
     candidates_end = position // BLOCK - budget_local
     if position // BLOCK < budget_total or lead + 1 >= candidates_end:
         return
 
     # Block 0 has no window before it. Repeating its first one leaves its maximum as it is.
-    window = tl.minimum(tl.maximum(lead * PER_BLOCK + tl.arange(0, BLOCKS * PER_BLOCK), 0), candidates_end * PER_BLOCK)
-    keys = load_rows(windows, (first_entry * PER_BLOCK + window).to(tl.int64) * KV_HEADS + head, DIM, False)
-    keys = keys.T  # here, or Triton 3.9 holds them in registers for the loop, and half as many programs fit
+    window = tl.minimum(
+        tl.maximum(lead * PER_BLOCK + tl.arange(0, BLOCKS * PER_BLOCK), 0),
+        candidates_end * PER_BLOCK,
+    )
+    keys = load_rows(
+        windows, (first_entry * PER_BLOCK + window).to(tl.int64) * KV_HEADS + head, DIM, False
+    )
+    # Here, or Triton 3.9 holds them in registers for the loop, and half as many programs fit.
+    keys = keys.T
     token = tl.arange(0, BLOCK)
     row = (first_row + tl.minimum(token, count - 1)).to(tl.int64) * KV_HEADS + head
 
@@ -73,52 +95,92 @@ def scores_shape(kv_heads: int, batch: Batch) -> tuple[int, int, int]:
 
 
 def launch_block_scores(
-    q: Tensor, windows: Tensor, batch: Batch, budget: Budget, lse: Tensor | None, scale: float, blocks: int,
+    q: Tensor,
+    windows: Tensor,
+    batch: Batch,
+    budget: Budget,
+    lse: Tensor | None,
+    scale: float,
+    blocks: int,
     **options: int,
-) -> Tensor:  # fmt: skip
+) -> Tensor:
     scores = q.new_empty(scores_shape(windows.shape[1], batch), dtype=torch.float32)
     q_tiles = TensorDescriptor.from_tensor(q.flatten(1), [BLOCK_TOKENS, q.shape[2]])
     _block_scores[(triton.cdiv(batch.blocks, blocks - 1), len(batch.table), windows.shape[1])](
-        q_tiles, windows, lse, scores, batch.table, scale, scores.shape[2], budget.total, budget.local,
-        windows.shape[1], q.shape[1] // windows.shape[1], q.shape[2], blocks, **options, enable_fp_fusion=True,
-    )  # fmt: skip
+        q_tiles,
+        windows,
+        lse,
+        scores,
+        batch.table,
+        scale,
+        scores.shape[2],
+        budget.total,
+        budget.local,
+        windows.shape[1],
+        q.shape[1] // windows.shape[1],
+        q.shape[2],
+        blocks,
+        **options,
+        enable_fp_fusion=True,
+    )
     return scores
 
 
 def reference_scores(
-    q: Tensor, windows: Tensor, batch: Batch, budget: Budget, scale: float | None, coarse: Tensor | None = None
+    q: Tensor,
+    windows: Tensor,
+    batch: Batch,
+    budget: Budget,
+    scale: float | None,
+    coarse: Tensor | None = None,
 ) -> Tensor:
-    """With a `scale`, the summed softmax; without, the plain product. NaN stands where selection reads nothing."""
+    """With a `scale`, the summed softmax; without, the plain product.
+
+    NaN stands where selection reads nothing.
+    """
     scores = q.new_full(scores_shape(windows.shape[1], batch), torch.nan, dtype=torch.float32)
     block = torch.arange(scores.shape[2], device=q.device)
     for part_rows, part in batch.split(512 if q.is_cuda else BLOCK_TOKENS):
         for rows, piece in part:
             if piece.stop <= budget.total * BLOCK_TOKENS:
                 continue
-            keys = windows[piece.first_entry * WINDOWS_PER_BLOCK :][: windows_seen(piece.stop)].float()
+            keys = windows[piece.first_entry * WINDOWS_PER_BLOCK :][
+                : windows_seen(piece.stop)
+            ].float()
             grouped = q[part_rows][rows].float().unflatten(1, (windows.shape[1], -1))
             grouped = grouped if scale is None else grouped * (scale / LOG2_E)
-            by_window, positions = torch.einsum("tghd,wgd->gthw", grouped, keys), part.positions[rows, None, None]
+            by_window = torch.einsum("tghd,wgd->gthw", grouped, keys)
+            positions = part.positions[rows, None, None]
             if coarse is not None:
                 means = coarse[piece.first_entry :][: piece.stop // BLOCK_TOKENS - 1].float()
                 unseen = block[: len(means)] >= (positions + 1) // BLOCK_TOKENS - 1
-                logits = torch.einsum("tghd,wgd->gthw", grouped, means).masked_fill_(unseen, -torch.inf)
+                logits = torch.einsum("tghd,wgd->gthw", grouped, means).masked_fill_(
+                    unseen, -torch.inf
+                )
                 by_window = by_window.sub_(logits.logsumexp(-1, keepdim=True)).exp_()
             elif scale is not None:
                 first = windows_seen(piece.start + 1)  # that a token may not see
-                unseen = torch.arange(first, len(keys), device=q.device) >= (positions + 1) // STRIDE_TOKENS - 1
+                unseen = (
+                    torch.arange(first, len(keys), device=q.device)
+                    >= (positions + 1) // STRIDE_TOKENS - 1
+                )
                 by_window[..., first:].masked_fill_(unseen, -torch.inf)
                 by_window = by_window.softmax(-1)
             own = positions // BLOCK_TOKENS
             unread = (block >= own - budget.local) | (own < budget.total)
-            scores[part_rows][rows] = pool(by_window.sum(2).transpose(0, 1), len(block)).masked_fill(unread, torch.nan)
+            scores[part_rows][rows] = pool(
+                by_window.sum(2).transpose(0, 1), len(block)
+            ).masked_fill(unread, torch.nan)
     return scores
 
 
 def scoring_cost(workload: Workload, heads: int) -> Cost:
     """One pass over the windows by so many heads."""
     keys = positions_seen(workload)
-    moved = query_bytes(workload) * heads / workload.q_heads + 4 * workload.kv_heads * keys / BLOCK_TOKENS
+    moved = (
+        query_bytes(workload) * heads / workload.q_heads
+        + 4 * workload.kv_heads * keys / BLOCK_TOKENS
+    )
     return Cost(flops=2 * keys / STRIDE_TOKENS * heads * workload.head_dim, bytes=moved)
 
 
@@ -132,16 +194,26 @@ class ForecastScoresConfig(Config):
 
 
 class ForecastScores(Template):
-    """SparDA's scores. Takes the forecast [tokens, kv_heads, head_dim], and returns scores as `QueryScores` does."""
+    """SparDA's scores.
+
+    Takes the forecast [tokens, kv_heads, head_dim], and returns scores as `QueryScores` does.
+    """
 
     name = "forecast_scores"
     config = ForecastScoresConfig
     depends_on = ("kv_heads", "head_dim", "budget", "tokens", "keys")
 
     def launch(
-        self, config: ForecastScoresConfig, forecast: Tensor, windows: Tensor, batch: Batch, budget: Budget
+        self,
+        config: ForecastScoresConfig,
+        forecast: Tensor,
+        windows: Tensor,
+        batch: Batch,
+        budget: Budget,
     ) -> Tensor:
-        return launch_block_scores(forecast, windows, batch, budget, None, 1.0, config.blocks, num_warps=config.warps)
+        return launch_block_scores(
+            forecast, windows, batch, budget, None, 1.0, config.blocks, num_warps=config.warps
+        )
 
     def reference(self, forecast: Tensor, windows: Tensor, batch: Batch, budget: Budget) -> Tensor:
         return reference_scores(forecast, windows, batch, budget, None)

@@ -1,10 +1,11 @@
 """How much each head of a query block wants each block.
 
-Every token takes a softmax over the mean keys of the runs, up to the end of its query block. A block's *weight* is the
-sum of that over the block's runs and the query block's tokens. Each token thus has one vote, and the few that look for
-a distant fact are not drowned by the rest.
+Every token takes a softmax over the mean keys of the runs, up to the end of its query block. A
+block's *weight* is the sum of that over the block's runs and the query block's tokens. Each token
+thus has one vote, and the few that look for a distant fact are not drowned by the rest.
 
-It takes two passes over the means: `Normalisers` finds each token's log-sum-exp, and `BlockVotes` uses it.
+It takes two passes over the means: `Normalisers` finds each token's log-sum-exp, and `BlockVotes`
+uses it.
 """
 
 from collections.abc import Iterator
@@ -27,7 +28,12 @@ from nosa_tune.kernel_templates.examples import (
     randn,
     typical_batch,
 )
-from nosa_tune.kernel_templates.selection.run_means import BLOCK_RUNS, RUN, RUN_TOKENS, RUNS_PER_BLOCK
+from nosa_tune.kernel_templates.selection.run_means import (
+    BLOCK_RUNS,
+    RUN,
+    RUN_TOKENS,
+    RUNS_PER_BLOCK,
+)
 from nosa_tune.kernel_templates.template import Arguments, Config, Cost, Template
 from nosa_tune.kernel_templates.tiles import load_rows, out_of_range
 from nosa_tune.kernel_templates.workload import Workload
@@ -64,12 +70,16 @@ class NormalisersConfig(PassConfig):
 def _locate_queries(
     table: tl.tensor, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HEADS: tl.constexpr
 ) -> tuple[tl.tensor, ...]:
-    """This program's queries, in a grid of (query blocks, KV heads, parts of a group). They are ordered by head.
+    """This program's queries, in a grid of (query blocks, KV heads, parts of a group).
 
-    Returns the query block, the first run of its sequence and the number of runs that it sees. Then, for each query,
-    its row in q [tokens * q_heads, head_dim] and whether it is real. Padding repeats a real row.
+    They are ordered by head.
+
+    Returns the query block, the first run of its sequence and the number of runs that it sees.
+    Then, for each query, its row in q [tokens * q_heads, head_dim] and whether it is real. Padding
+    repeats a real row.
     """
-    query_block = tl.num_programs(0) - 1 - tl.program_id(0)  # late ones have the most work, so they start first
+    # Late ones have the most work, so they start first.
+    query_block = tl.num_programs(0) - 1 - tl.program_id(0)
     first_row, position, tokens, first_entry = load_query_block(table, query_block)
     lane = tl.arange(0, HEADS * BLOCK)
     token = lane % BLOCK
@@ -101,7 +111,8 @@ def _normalisers(
     queries = load_rows(q, rows, DIM, Q_IN_REGISTERS)
     column = tl.program_id(1) * DIM
 
-    # The last tile goes first. Its largest logit is the shift for all, so the loop needs no running maximum.
+    # The last tile goes first. Its largest logit is the shift for all, so the loop needs no running
+    # maximum.
     last_tile = (seen - 1) // RUNS * RUNS
     logits = tl.dot(queries, means.load([first_run + last_tile, column]).T) * scale
     logits = tl.where(last_tile + tl.arange(0, RUNS)[None, :] < seen, logits, -float("inf"))
@@ -153,7 +164,10 @@ def _block_weights(
     HEADS: tl.constexpr,
     RUNS: tl.constexpr,
 ) -> None:
-    """One program: one query block and HEADS heads of a group. Tokens are columns, so a warp sums them by itself."""
+    """One program: one query block and HEADS heads of a group.
+
+    Tokens are columns, so a warp sums them by itself.
+    """
     query_block, first_run, seen, rows, real = _locate_queries(table, KV_HEADS, GROUP, HEADS)
     if seen == 0:
         return
@@ -166,15 +180,21 @@ def _block_weights(
     last_tile = (seen - 1) // RUNS * RUNS
     for start in range(0, last_tile, RUNS):
         products = tl.dot(means.load([first_run + start, column]), queries.T)
-        _store_weights(tl.exp2(products * scale - shift), weights, start, member < GROUP, RUNS, HEADS)
+        _store_weights(
+            tl.exp2(products * scale - shift), weights, start, member < GROUP, RUNS, HEADS
+        )
 
     products = tl.dot(means.load([first_run + last_tile, column]), queries.T)
-    shares = tl.where(last_tile + tl.arange(0, RUNS)[:, None] < seen, tl.exp2(products * scale - shift), 0.0)
+    shares = tl.where(
+        last_tile + tl.arange(0, RUNS)[:, None] < seen, tl.exp2(products * scale - shift), 0.0
+    )
     _store_weights(shares, weights, last_tile, member < GROUP, RUNS, HEADS)
 
 
 class Normalisers(Template):
-    """Takes `RunMeans`' result. Returns each query's log-sum-exp in base 2, [tokens, q_heads] in float32.
+    """Takes `RunMeans`' result.
+
+    Returns each query's log-sum-exp in base 2, [tokens, q_heads] in float32.
 
     It is unspecified for a query block that sees no complete run.
     """
@@ -183,7 +203,9 @@ class Normalisers(Template):
     config = NormalisersConfig
     depends_on = (*HEAD_SHAPE, "tokens", "keys")
 
-    def launch(self, config: NormalisersConfig, q: Tensor, means: Tensor, batch: Batch, scale: float) -> Tensor:
+    def launch(
+        self, config: NormalisersConfig, q: Tensor, means: Tensor, batch: Batch, scale: float
+    ) -> Tensor:
         lse = q.new_empty(q.shape[:2], dtype=torch.float32)
         kv_heads = means.shape[1]
         group = q.shape[1] // kv_heads
@@ -222,7 +244,9 @@ class Normalisers(Template):
         batch = typical_batch(workload, device)
         entries = batch.pieces[-1].first_entry + blocks_for(workload.keys)
         q = randn(workload, device, batch.tokens, workload.q_heads, workload.head_dim)
-        means = randn(workload, device, entries * RUNS_PER_BLOCK, workload.kv_heads, workload.head_dim)
+        means = randn(
+            workload, device, entries * RUNS_PER_BLOCK, workload.kv_heads, workload.head_dim
+        )
         return q, means, batch, logit_scale(workload.head_dim)
 
     def cost(self, workload: Workload) -> Cost:
@@ -230,7 +254,9 @@ class Normalisers(Template):
 
 
 class BlockVotes(Template):
-    """Takes `RunMeans`' and `Normalisers`' results. Returns [query blocks, kv_heads, group, width] in float32.
+    """Takes `RunMeans`' and `Normalisers`' results.
+
+    Returns [query blocks, kv_heads, group, width] in float32.
 
     Only the weights of the blocks with a run that the query block sees are specified.
     """
@@ -239,7 +265,9 @@ class BlockVotes(Template):
     config = PassConfig
     depends_on = (*HEAD_SHAPE, "tokens", "keys")
 
-    def launch(self, config: PassConfig, q: Tensor, means: Tensor, lse: Tensor, batch: Batch, scale: float) -> Tensor:
+    def launch(
+        self, config: PassConfig, q: Tensor, means: Tensor, lse: Tensor, batch: Batch, scale: float
+    ) -> Tensor:
         weights = _new_weights(q, means, batch)
         query_blocks, kv_heads, group, width = weights.shape  # the width holds whole tiles
         _block_weights[query_blocks, kv_heads, triton.cdiv(group, config.heads)](
@@ -261,7 +289,9 @@ class BlockVotes(Template):
         )
         return weights
 
-    def reference(self, q: Tensor, means: Tensor, lse: Tensor, batch: Batch, scale: float) -> Tensor:
+    def reference(
+        self, q: Tensor, means: Tensor, lse: Tensor, batch: Batch, scale: float
+    ) -> Tensor:
         weights = _new_weights(q, means, batch).fill_(torch.nan)
         for query_block, rows, logits in _logits(q, means, batch, scale):
             by_run = (logits - lse[rows, :, None]).exp2().sum(0)  # [q_heads, runs]
@@ -290,18 +320,26 @@ def _tiles(means: Tensor, runs: int) -> TensorDescriptor:
 
 def _new_weights(q: Tensor, means: Tensor, batch: Batch) -> Tensor:
     kv_heads = means.shape[1]
-    return q.new_empty(len(batch.table), kv_heads, q.shape[1] // kv_heads, batch.width, dtype=torch.float32)
+    return q.new_empty(
+        len(batch.table), kv_heads, q.shape[1] // kv_heads, batch.width, dtype=torch.float32
+    )
 
 
-def _logits(q: Tensor, means: Tensor, batch: Batch, scale: float) -> Iterator[tuple[int, slice, Tensor]]:
-    """Each query block that sees a run, with its rows and its logits in base 2, [tokens, q_heads, runs]."""
+def _logits(
+    q: Tensor, means: Tensor, batch: Batch, scale: float
+) -> Iterator[tuple[int, slice, Tensor]]:
+    """Each query block that sees a run, with its rows and its logits in base 2, [tokens, q_heads,
+    runs].
+    """
     for query_block, (first_row, position, tokens, first_entry) in enumerate(batch.table.tolist()):
         seen = (position + tokens) // RUN_TOKENS
         if seen:
             rows = slice(first_row, first_row + tokens)
             first_run = first_entry * RUNS_PER_BLOCK
             queries = q[rows].float().unflatten(1, (means.shape[1], -1))
-            products = torch.einsum("tghd,rgd->tghr", queries, means[first_run : first_run + seen].float())
+            products = torch.einsum(
+                "tghd,rgd->tghr", queries, means[first_run : first_run + seen].float()
+            )
             yield query_block, rows, products.flatten(1, 2) * scale
 
 

@@ -11,8 +11,8 @@ from nosa_tune.errors import InputError
 class Budget:
     """A token attends to `total` blocks of 64 tokens.
 
-    The first `init` blocks, its own and the `local` before that are forced. It picks `select - 1` more by
-    query score, and the rest by importance.
+    The first `init` blocks, its own and the `local` before that are forced. It picks `select - 1`
+    more by query score, and the rest by importance.
     """
 
     total: int
@@ -25,12 +25,22 @@ class Budget:
 
     def __post_init__(self) -> None:
         for name, value in list(vars(self).items()):
-            if isinstance(value, bool) or not isinstance(value, Integral) or abs(int(value)) >= 2**63:
+            if (
+                isinstance(value, bool)
+                or not isinstance(value, Integral)
+                or abs(int(value)) >= 2**63
+            ):
                 raise InputError(f"a budget counts whole blocks, but got {self!r}")
             object.__setattr__(self, name, int(value))
-        if self.local < 1 or self.select < 1 or self.init < 0 or self.total < self.init + self.local + self.select:
+        if (
+            self.local < 1
+            or self.select < 1
+            or self.init < 0
+            or self.total < self.init + self.local + self.select
+        ):
             raise InputError(
-                f"invalid {self!r}: it needs local >= 1, select >= 1, init >= 0 and total >= init + local + select"
+                f"invalid {self!r}: it needs local >= 1, select >= 1, "
+                "init >= 0 and total >= init + local + select"
             )
 
     def __str__(self) -> str:
@@ -38,12 +48,20 @@ class Budget:
 
     @property
     def tail(self) -> int:
-        """The blocks that differ from token to token in a query block. The other `total - tail` are its core."""
+        """The blocks that differ from token to token in a query block.
+
+        The other `total - tail` are its core.
+        """
         return self.select - 1
 
     def by_query_only(self) -> "Budget":
         """InfLLM-V2's rule, for a model with no importance: every free pick is by query score."""
-        return Budget(total=self.total, select=self.total - self.init - self.local, local=self.local, init=self.init)
+        return Budget(
+            total=self.total,
+            select=self.total - self.init - self.local,
+            local=self.local,
+            init=self.init,
+        )
 
     @classmethod
     def parse(cls, text: str) -> "Budget":
@@ -53,7 +71,9 @@ class Budget:
         try:
             total, select, local, init = map(int, text.split(","))
         except ValueError:
-            raise InputError(f"a budget is release, paper or total,select,local,init, not {text!r}") from None
+            raise InputError(
+                f"a budget is release, paper or total,select,local,init, not {text!r}"
+            ) from None
         return cls(total=total, select=select, local=local, init=init)
 
 

@@ -1,8 +1,10 @@
-"""Query scoring for Hopper, in Gluon: both passes in one program, whose queries and normalisers stay in registers.
+"""Query scoring for Hopper, in Gluon: both passes in one program, whose queries and normalisers
+stay in registers.
 
-The queries are in two halves, and each half's exponentials are taken under the other's product. In a wgmma result a
-thread holds two rows and every fourth pair of columns. Rows and columns are ordered to suit: a thread's rows in both
-halves are heads of one token, and the four windows of a block are in one thread.
+The queries are in two halves, and each half's exponentials are taken under the other's product. In
+a wgmma result a thread holds two rows and every fourth pair of columns. Rows and columns are
+ordered to suit: a thread's rows in both halves are heads of one token, and the four windows of a
+block are in one thread.
 """
 
 from typing import NamedTuple
@@ -26,7 +28,9 @@ from nosa_tune.kernel_templates.hopper import (
 )
 from nosa_tune.utils.fingerprint import settle_cache_keys
 
-ROWS, BLOCKS = gl.constexpr(64), gl.constexpr(16)  # of half a tile, whose column is 16 * (window % 4) + block
+# of half a tile, whose column is 16 * (window % 4) + block
+ROWS = gl.constexpr(64)
+BLOCKS = gl.constexpr(16)
 COLUMNS = gl.constexpr(BLOCKS.value * PER_BLOCK.value)
 MASKED_TILES = gl.constexpr(2)  # the most that can hold a window which some token does not see
 LARGEST_LOG = gl.constexpr(120.0)  # of a sum that float32 holds
@@ -35,7 +39,8 @@ LARGEST_LOG = gl.constexpr(120.0)  # of a sum that float32 holds
 class Stream(NamedTuple):
     """One KV head's windows on their way through a ring of buffers, a tile in each step.
 
-    The first pass goes from the last tile to the first. The second goes back, from step `turn` until step `end`.
+    The first pass goes from the last tile to the first. The second goes back, from step `turn`
+    until step `end`.
     """
 
     windows: tma.tensor_descriptor
@@ -48,10 +53,13 @@ class Stream(NamedTuple):
 
 
 @gluon.jit
-def _token_and_head(HALF: gl.constexpr, HEADS: gl.constexpr, LAYOUT: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
+def _token_and_head(
+    HALF: gl.constexpr, HEADS: gl.constexpr, LAYOUT: gl.constexpr
+) -> tuple[gl.tensor, gl.tensor]:
     """Of each row. A row's bits are, from the top: warp (2), upper, and lane (3)."""
     row = gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT))
-    across_threads, in_thread = row // 16 * 8 + row % 8, HALF * 2 + row // 8 % 2
+    across_threads = row // 16 * 8 + row % 8
+    in_thread = HALF * 2 + row // 8 % 2
     return across_threads // (HEADS // 4), across_threads % (HEADS // 4) * 4 + in_thread
 
 
@@ -64,9 +72,16 @@ def _tile_at(stream: Stream, step: gl.tensor) -> gl.tensor:
 def _request(stream: Stream, step: gl.tensor) -> None:
     """Starts loading a step's windows."""
     windows, first_entry, column, _, end, buffers, filled = stream
-    stage, corner = step % buffers.shape[0], [0, first_entry + _tile_at(stream, step) * BLOCKS, column]
+    stage = step % buffers.shape[0]
+    corner = [0, first_entry + _tile_at(stream, step) * BLOCKS, column]
     mbarrier.expect(filled.index(stage), windows.block_type.nbytes, pred=step < end)
-    load_tile(windows, corner, filled.index(stage), buffers.index(stage).reshape(windows.block_shape), pred=step < end)
+    load_tile(
+        windows,
+        corner,
+        filled.index(stage),
+        buffers.index(stage).reshape(windows.block_shape),
+        pred=step < end,
+    )
 
 
 @gluon.jit
@@ -77,7 +92,10 @@ def _await(stream: Stream, step: gl.tensor) -> None:
 
 @gluon.jit
 def _start(queries: gl.tensor, stream: Stream, step: gl.tensor) -> gl.base_value:
-    """Half the queries times a step's windows, which have arrived. Past the end, the result means nothing."""
+    """Half the queries times a step's windows, which have arrived.
+
+    Past the end, the result means nothing.
+    """
     return start_products(queries, stream.buffers.index(step % stream.buffers.shape[0]))
 
 
@@ -88,21 +106,30 @@ def _products(queries: gl.tensor, stream: Stream, step: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def _finish(pending: gl.base_value, meanwhile: gl.tensor, stream: Stream, step: gl.tensor) -> gl.tuple:
-    """Waits for the next step's windows, and then for products. That branch keeps ptxas from delaying `meanwhile`."""
+def _finish(
+    pending: gl.base_value, meanwhile: gl.tensor, stream: Stream, step: gl.tensor
+) -> gl.tuple:
+    """Waits for the next step's windows, and then for products.
+
+    That branch keeps ptxas from delaying `meanwhile`.
+    """
     _await(stream, step + 1)
     return hopper.warpgroup_mma_wait(0, [pending, meanwhile])
 
 
 @gluon.jit
-def _absorb(state: gl.tuple, products: gl.tensor, tile: gl.tensor, seen: gl.tensor, scale: float) -> gl.tuple:
+def _absorb(
+    state: gl.tuple, products: gl.tensor, tile: gl.tensor, seen: gl.tensor, scale: float
+) -> gl.tuple:
     """Adds the windows that each row sees to its total, which stands for total * 2 ** top."""
     top, total = state
     column = gl.arange(0, COLUMNS, gl.SliceLayout(0, mma_layout(COLUMNS)))
     window = tile * COLUMNS + column % BLOCKS * PER_BLOCK + column // BLOCKS
     products = gl.where(window[None, :] < seen[:, None], products, -float("inf"))
     new_top = gl.maximum(top, gl.max(products, 1) * scale)
-    return new_top, total * gl.exp2(top - new_top) + gl.sum(gl.exp2(products * scale - new_top[:, None]), 1)
+    return new_top, total * gl.exp2(top - new_top) + gl.sum(
+        gl.exp2(products * scale - new_top[:, None]), 1
+    )
 
 
 @gluon.jit
@@ -118,18 +145,29 @@ def _sum_rows(products: gl.tensor, scale: float, shift: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def _normalise(
-    queries: gl.tuple, stream: Stream, start: gl.tensor, careful: gl.tensor, seen: gl.tensor, scale: float
+    queries: gl.tuple,
+    stream: Stream,
+    start: gl.tensor,
+    careful: gl.tensor,
+    seen: gl.tensor,
+    scale: float,
 ) -> gl.tuple:
     """The first pass: each half's log-sum-exps, and whether any may have overflowed.
 
-    Only the steps before `careful` keep a running maximum. The rest are shifted by what those found.
+    Only the steps before `careful` keep a running maximum. The rest are shifted by what those
+    found.
     """
     STAGES: gl.constexpr = stream.buffers.shape[0]
     zeros = gl.zeros_like(seen).to(gl.float32)
-    first, second = (zeros - 1e30, zeros), (zeros - 1e30, zeros)
+    first = (zeros - 1e30, zeros)
+    second = (zeros - 1e30, zeros)
     for step in range(start, careful):
-        first = _absorb(first, _products(queries[0], stream, step), _tile_at(stream, step), seen, scale)
-        second = _absorb(second, _products(queries[1], stream, step), _tile_at(stream, step), seen, scale)
+        first = _absorb(
+            first, _products(queries[0], stream, step), _tile_at(stream, step), seen, scale
+        )
+        second = _absorb(
+            second, _products(queries[1], stream, step), _tile_at(stream, step), seen, scale
+        )
         _request(stream, step + STAGES)
 
     products = _products(queries[0], stream, careful)
@@ -137,26 +175,46 @@ def _normalise(
     second_sums = first_sums
     for step in range(careful, stream.turn):
         pending = _start(queries[1], stream, step)
-        products, first_sums = _finish(pending, first_sums + _sum_columns(products, scale, first[0]), stream, step)
+        products, first_sums = _finish(
+            pending, first_sums + _sum_columns(products, scale, first[0]), stream, step
+        )
         pending = _start(queries[0], stream, step + 1)
-        products, second_sums = _finish(pending, second_sums + _sum_columns(products, scale, second[0]), stream, step)
+        products, second_sums = _finish(
+            pending, second_sums + _sum_columns(products, scale, second[0]), stream, step
+        )
         _request(stream, step + STAGES)
     first_log = gl.log2(first[1] + gl.convert_layout(gl.sum(first_sums, 1), seen.type.layout))
     second_log = gl.log2(second[1] + gl.convert_layout(gl.sum(second_sums, 1), seen.type.layout))
-    return first[0] + first_log, second[0] + second_log, gl.max(gl.maximum(first_log, second_log), 0) > LARGEST_LOG
+    return (
+        first[0] + first_log,
+        second[0] + second_log,
+        gl.max(gl.maximum(first_log, second_log), 0) > LARGEST_LOG,
+    )
 
 
 @gluon.jit
 def _score(
-    queries: gl.tuple, stream: Stream, lse: gl.tuple, scale: float,
-    scores: gl.tensor, width: int, tokens: gl.tensor, blocks: gl.tensor, TOKENS: gl.constexpr,
-) -> None:  # fmt: skip
-    """The second pass, into the first `tokens` rows and `blocks` columns of `scores`, whose rows are `width` apart."""
-    POOLED: gl.constexpr = gl.BlockedLayout([1, max(TOKENS // 8, 1)], [TOKENS // 4, 128 // TOKENS], [4, 1], [1, 0])
+    queries: gl.tuple,
+    stream: Stream,
+    lse: gl.tuple,
+    scale: float,
+    scores: gl.tensor,
+    width: int,
+    tokens: gl.tensor,
+    blocks: gl.tensor,
+    TOKENS: gl.constexpr,
+) -> None:
+    """The second pass, into the first `tokens` rows and `blocks` columns of `scores`, whose rows
+    are `width` apart.
+    """
+    POOLED: gl.constexpr = gl.BlockedLayout(
+        [1, max(TOKENS // 8, 1)], [TOKENS // 4, 128 // TOKENS], [4, 1], [1, 0]
+    )
     token = gl.arange(0, TOKENS, gl.SliceLayout(1, POOLED))[:, None]
     nth = gl.arange(0, BLOCKS, gl.SliceLayout(0, POOLED))[None, :]
     scores += token * width + nth
-    carried, products = gl.zeros([TOKENS, BLOCKS], gl.float32, POOLED), _products(queries[0], stream, stream.turn)
+    carried = gl.zeros([TOKENS, BLOCKS], gl.float32, POOLED)
+    products = _products(queries[0], stream, stream.turn)
     for step in range(stream.turn, stream.end):
         pending = _start(queries[1], stream, step)
         products, sums = _finish(pending, _sum_rows(products, scale, lse[0]), stream, step)
@@ -168,7 +226,8 @@ def _score(
         even, odd = gl.split(summed.reshape(TOKENS, 2, 2, BLOCKS).permute(0, 3, 1, 2))
         inner = gl.convert_layout(gl.max(gl.maximum(even, odd), 2), POOLED)
         last = gl.convert_layout(gl.split(odd)[1], POOLED)
-        # A block also has the last window of the block before. Rotating brings the tile's last round for the next.
+        # A block also has the last window of the block before. Rotating brings the tile's last
+        # round for the next.
         rotated = gl.gather(last, gl.zeros_like(last).to(gl.int32) + (nth + BLOCKS - 1) % BLOCKS, 1)
         lead = _tile_at(stream, step) * BLOCKS
         pooled = gl.maximum(inner, gl.where(nth == 0, carried, rotated))
@@ -178,49 +237,93 @@ def _score(
 
 @gluon.jit(do_not_specialize=["budget_total", "budget_local"])
 def hopper_scores(
-    q: gl.tensor, windows: tma.tensor_descriptor, known_lse: gl.tensor, scores: gl.tensor,
-    table: gl.tensor, scale: float, width: int, budget_total: int, budget_local: int,
-    KV_HEADS: gl.constexpr, GROUP: gl.constexpr, TOKENS: gl.constexpr, HEADS: gl.constexpr, STAGES: gl.constexpr,
-) -> None:  # fmt: skip
-    """One program: TOKENS tokens of one KV head. `windows` is [4, blocks, KV_HEADS * head_dim], and scale positive.
+    q: gl.tensor,
+    windows: tma.tensor_descriptor,
+    known_lse: gl.tensor,
+    scores: gl.tensor,
+    table: gl.tensor,
+    scale: float,
+    width: int,
+    budget_total: int,
+    budget_local: int,
+    KV_HEADS: gl.constexpr,
+    GROUP: gl.constexpr,
+    TOKENS: gl.constexpr,
+    HEADS: gl.constexpr,
+    STAGES: gl.constexpr,
+) -> None:
+    """One program: TOKENS tokens of one KV head.
+
+    `windows` is [4, blocks, KV_HEADS * head_dim], and scale positive.
 
     With `known_lse` it skips the first pass.
     """
     DIM: gl.constexpr = windows.block_shape[2]
     OPERAND: gl.constexpr = operand_layout(COLUMNS, 16)
-    tile, head = gl.num_programs(0) - 1 - gl.program_id(0), gl.program_id(1)
+    tile = gl.num_programs(0) - 1 - gl.program_id(0)
+    head = gl.program_id(1)
     first_row, position, count, first_entry = load_query_block(table, tile // (BLOCK // TOKENS))
-    own, skipped = position // BLOCK, tile % (BLOCK // TOKENS) * TOKENS
+    own = position // BLOCK
+    skipped = tile % (BLOCK // TOKENS) * TOKENS
     if skipped >= count or own < budget_total:
         return
-    tokens, blocks, first = count - skipped, own - budget_local, (first_row + skipped).to(gl.int64) * KV_HEADS + head
+    tokens = count - skipped
+    blocks = own - budget_local
+    first = (first_row + skipped).to(gl.int64) * KV_HEADS + head
 
     queries: gl.tuple = ()
     for half in gl.static_range(2):
         token, member = _token_and_head(half, HEADS, OPERAND)
-        rows = (first + gl.minimum(token, tokens - 1) * KV_HEADS) * GROUP + gl.minimum(member, GROUP - 1)
-        queries += (gl.load(q + rows[:, None] * DIM + gl.arange(0, DIM, gl.SliceLayout(0, OPERAND))[None, :]),)
+        rows = (first + gl.minimum(token, tokens - 1) * KV_HEADS) * GROUP + gl.minimum(
+            member, GROUP - 1
+        )
+        queries += (
+            gl.load(
+                q + rows[:, None] * DIM + gl.arange(0, DIM, gl.SliceLayout(0, OPERAND))[None, :]
+            ),
+        )
     token, member = _token_and_head(0, HEADS, mma_layout(COLUMNS))
     seen = (position + skipped + gl.minimum(token, tokens - 1) + 1) // STRIDE - 1
 
     filled = new_barriers(STAGES, 1)
     buffers = gl.allocate_shared_memory(windows.dtype, [STAGES, COLUMNS, DIM], page_layout())
-    tiles, start, careful = own // BLOCKS + 1, 0, gl.minimum(own // BLOCKS + 1, MASKED_TILES)
+    tiles = own // BLOCKS + 1
+    start = 0
+    careful = gl.minimum(own // BLOCKS + 1, MASKED_TILES)
     while careful > 0:  # once, unless an early window's logit is far above all the latest ones
         turn = start + tiles if known_lse is None else start
-        stream = Stream(windows, first_entry, head * DIM, turn, turn + gl.cdiv(blocks, BLOCKS), buffers, filled)
+        stream = Stream(
+            windows, first_entry, head * DIM, turn, turn + gl.cdiv(blocks, BLOCKS), buffers, filled
+        )
         for ahead in range(STAGES):
             _request(stream, start + ahead)
         if known_lse is None:
-            first_lse, second_lse, overflowed = _normalise(queries, stream, start, start + careful, seen, scale)
+            first_lse, second_lse, overflowed = _normalise(
+                queries, stream, start, start + careful, seen, scale
+            )
         else:
             at = known_lse + (first + gl.minimum(token, tokens - 1) * KV_HEADS) * GROUP + member
-            first_lse, second_lse = gl.load(at, member < GROUP), gl.load(at + 2, member + 2 < GROUP)
+            first_lse = gl.load(at, member < GROUP)
+            second_lse = gl.load(at + 2, member + 2 < GROUP)
             overflowed = careful < 0
         # Padding then adds nothing to the sum over heads.
-        lse = gl.where(member < GROUP, first_lse, float("inf")), gl.where(member + 2 < GROUP, second_lse, float("inf"))
-        _score(queries, stream, lse, scale, scores + first * width, KV_HEADS * width, tokens, blocks, TOKENS)
-        start, careful = stream.end, gl.where(overflowed & (careful < tiles), tiles, 0)
+        lse = (
+            gl.where(member < GROUP, first_lse, float("inf")),
+            gl.where(member + 2 < GROUP, second_lse, float("inf")),
+        )
+        _score(
+            queries,
+            stream,
+            lse,
+            scale,
+            scores + first * width,
+            KV_HEADS * width,
+            tokens,
+            blocks,
+            TOKENS,
+        )
+        start = stream.end
+        careful = gl.where(overflowed & (careful < tiles), tiles, 0)
     retire(filled)
 
 

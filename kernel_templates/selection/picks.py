@@ -1,9 +1,10 @@
 """Selection: from block scores and importance to each query block's core and each token's tail.
 
-Importance does not depend on the query, so the most important candidates are selected by every token of a query
-block, in one round or the other. With the forced blocks they are its *core*. Each token has exactly `select - 1`
-further blocks, its *tail*: its query picks that lie outside the core, filled up from a *reserve* of the next most
-important blocks. A query block whose blocks all fit the budget has them all in its core, and no tail.
+Importance does not depend on the query, so the most important candidates are selected by every
+token of a query block, in one round or the other. With the forced blocks they are its *core*. Each
+token has exactly `select - 1` further blocks, its *tail*: its query picks that lie outside the
+core, filled up from a *reserve* of the next most important blocks. A query block whose blocks all
+fit the budget has them all in its core, and no tail.
 """
 
 from dataclasses import dataclass
@@ -24,7 +25,8 @@ from nosa_tune.kernel_templates.template import Arguments, Config, Cost, Templat
 from nosa_tune.kernel_templates.workload import Workload
 from nosa_tune.utils.gpu import Gpu
 
-LOWEST, NO_BLOCK = tl.constexpr(-(2**31)), tl.constexpr(2**31 - 1)
+LOWEST = tl.constexpr(-(2**31))
+NO_BLOCK = tl.constexpr(2**31 - 1)
 COLUMN_STEP = tl.constexpr(32)
 
 
@@ -47,13 +49,17 @@ class SelectionConfig(Config):
         return None
 
 
-# The largest few of a long row, without sorting it: fold the row into COLUMNS columns and keep each column's best.
-# Taking the overall best then needs only that one column to be read again. Ties go to the lower block.
+# The largest few of a long row, without sorting it: fold the row into COLUMNS columns and keep each
+# column's best. Taking the overall best then needs only that one column to be read again. Ties go
+# to the lower block.
 
 
 @triton.jit
 def ordered(scores: tl.tensor) -> tl.tensor:
-    """Scores as integers of the same order, above LOWEST. Even NaN gets a place, so a pick is always a candidate."""
+    """Scores as integers of the same order, above LOWEST.
+
+    Even NaN gets a place, so a pick is always a candidate.
+    """
     bits = (scores + 0.0).to(tl.int32, bitcast=True)  # adding 0 turns -0 into 0
     return tl.maximum(bits ^ ((bits >> 31) & NO_BLOCK), LOWEST + 1)
 
@@ -76,7 +82,9 @@ def _best_of(score: tl.tensor, block: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 def _column_leaders(
     rows: tl.tensor, start: tl.tensor, end: tl.tensor, STRIDE: tl.constexpr, COLUMNS: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Each column's best score and block among blocks `start` to `end - 1` of `rows`, a [rows, 1] of pointers."""
+    """Each column's best score and block among blocks `start` to `end - 1` of `rows`, a [rows, 1]
+    of pointers.
+    """
     scores = tl.full([rows.shape[0], COLUMNS], LOWEST, tl.int32)
     blocks = tl.zeros_like(scores)
     for first in tl.range(0, end, COLUMNS, loop_unroll_factor=4):
@@ -88,31 +96,52 @@ def _column_leaders(
 
 @triton.jit
 def _take_best(
-    scores: tl.tensor, blocks: tl.tensor, rows: tl.tensor, start: tl.tensor, end: tl.tensor,
-    STRIDE: tl.constexpr, COLUMNS: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
+    scores: tl.tensor,
+    blocks: tl.tensor,
+    rows: tl.tensor,
+    start: tl.tensor,
+    end: tl.tensor,
+    STRIDE: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Each row's best block, and the leaders with that block's successor in its place."""
     best, taken = _best_of(scores, blocks)
     column = taken & (COLUMNS - 1)
-    next_score, next_block = tl.full(best.shape, LOWEST, tl.int32), taken
+    next_score = tl.full(best.shape, LOWEST, tl.int32)
+    next_block = taken
     for first in range(0, end, COLUMNS * COLUMN_STEP):
         block = first + column + tl.arange(0, COLUMN_STEP)[None, :] * COLUMNS
         score = _load_ordered(rows, block, start, end, STRIDE)
         untaken = (score < best) | ((score == best) & (block > taken))
         found, where = _best_of(tl.where(untaken, score, LOWEST), block)
-        next_score, next_block = tl.maximum(next_score, found), tl.where(found > next_score, where, next_block)
+        next_score, next_block = (
+            tl.maximum(next_score, found),
+            tl.where(found > next_score, where, next_block),
+        )
     replaced = tl.arange(0, COLUMNS)[None, :] == column
     return taken, tl.where(replaced, next_score, scores), tl.where(replaced, next_block, blocks)
 
 
 @triton.jit(do_not_specialize=["total", "local", "init"])
 def _rank_shared(
-    importance: tl.tensor, shared: tl.tensor, table: tl.tensor, total: int, local: int, init: int,
-    KV_HEADS: tl.constexpr, WIDTH: tl.constexpr, COLUMNS: tl.constexpr,
-) -> None:  # fmt: skip
-    """One program: one query block and KV head. Lists the forced blocks, then the candidates by importance."""
+    importance: tl.tensor,
+    shared: tl.tensor,
+    table: tl.tensor,
+    total: int,
+    local: int,
+    init: int,
+    KV_HEADS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    """One program: one query block and KV head.
+
+    Lists the forced blocks, then the candidates by importance.
+    """
     _, position, _, first_entry = load_query_block(table, tl.program_id(0))
-    head, own, slot = tl.program_id(1), position // BLOCK, tl.arange(0, WIDTH)
+    head = tl.program_id(1)
+    own = position // BLOCK
+    slot = tl.arange(0, WIDTH)
     shared += (tl.program_id(0) * KV_HEADS + head) * (total - 1)
     if own < total:
         tl.store(shared + slot, slot, slot < total - 1)
@@ -128,32 +157,51 @@ def _rank_shared(
 
 @triton.jit(do_not_specialize=["total", "local", "init", "tail_size"])
 def _pick_tail(
-    block_scores: tl.tensor, shared: tl.tensor, tail: tl.tensor, table: tl.tensor,
-    width: int, total: int, local: int, init: int, tail_size: int,
-    KV_HEADS: tl.constexpr, WIDTH: tl.constexpr, TOKENS: tl.constexpr, COLUMNS: tl.constexpr,
-) -> None:  # fmt: skip
+    block_scores: tl.tensor,
+    shared: tl.tensor,
+    tail: tl.tensor,
+    table: tl.tensor,
+    width: int,
+    total: int,
+    local: int,
+    init: int,
+    tail_size: int,
+    KV_HEADS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    TOKENS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
     """One program: the tails of TOKENS tokens of one query block, for one KV head."""
-    query_block, skipped = tl.program_id(0) // (BLOCK // TOKENS), tl.program_id(0) % (BLOCK // TOKENS) * TOKENS
+    query_block = tl.program_id(0) // (BLOCK // TOKENS)
+    skipped = tl.program_id(0) % (BLOCK // TOKENS) * TOKENS
     first_row, position, count, _ = load_query_block(table, query_block)
     if skipped >= count:
         return
-    head, own, slot = tl.program_id(1), position // BLOCK, tl.arange(0, WIDTH)[None, :]
-    token = tl.minimum(skipped + tl.arange(0, TOKENS), count - 1)[:, None]  # padding repeats the last token
+    head = tl.program_id(1)
+    own = position // BLOCK
+    slot = tl.arange(0, WIDTH)[None, :]
+    # Padding repeats the last token.
+    token = tl.minimum(skipped + tl.arange(0, TOKENS), count - 1)[:, None]
     row = (first_row + token).to(tl.int64) * KV_HEADS + head
     tail += row * tail_size
     if own < total:
         tl.store(tail + slot, -1, slot < tail_size)
         return
 
-    listed = tl.load(shared + (query_block * KV_HEADS + head) * (total - 1) + slot, slot < total - 1, -1)
-    core_size, end = total - 1 - tail_size, own - local
+    listed = tl.load(
+        shared + (query_block * KV_HEADS + head) * (total - 1) + slot, slot < total - 1, -1
+    )
+    core_size = total - 1 - tail_size
+    end = own - local
     spare = tl.broadcast_to((slot >= core_size) & (slot < total - 1), TOKENS, WIDTH)
     held = tl.zeros([TOKENS, 1], tl.int32)
     rows = block_scores + row * width
     scores, blocks = _column_leaders(rows, init, end, 1, COLUMNS)
     for _pick in range(tail_size):
         taken, scores, blocks = _take_best(scores, blocks, rows, init, end, 1, COLUMNS)
-        outside_core = tl.min(tl.where(listed == taken, slot, NO_BLOCK), 1, keep_dims=True) >= core_size
+        outside_core = (
+            tl.min(tl.where(listed == taken, slot, NO_BLOCK), 1, keep_dims=True) >= core_size
+        )
         tl.store(tail + held, taken, outside_core)
         held += outside_core.to(tl.int32)
         spare &= listed != taken
@@ -162,42 +210,73 @@ def _pick_tail(
 
 
 class Selection(Template):
-    """`scores` is [tokens, kv_heads, blocks], or None if no token has a tail. `importance` is the view's, by block."""
+    """`scores` is [tokens, kv_heads, blocks], or None if no token has a tail.
+
+    `importance` is the view's, by block.
+    """
 
     name = "selection"
     config = SelectionConfig
     depends_on = ("kv_heads", "budget", "tokens", "keys")
 
     def launch(
-        self, config: SelectionConfig, scores: Tensor | None, importance: Tensor, batch: Batch, budget: Budget
+        self,
+        config: SelectionConfig,
+        scores: Tensor | None,
+        importance: Tensor,
+        batch: Batch,
+        budget: Budget,
     ) -> Picks:
         heads = importance.shape[1]
         shared = batch.table.new_empty(len(batch.table), heads, budget.total - 1)
         tail = batch.table.new_empty(batch.tokens, heads, 0 if scores is None else budget.tail)
-        sizes, width = (budget.total, budget.local, budget.init), triton.next_power_of_2(budget.total)
+        sizes = (budget.total, budget.local, budget.init)
+        width = triton.next_power_of_2(budget.total)
         _rank_shared[(len(batch.table), heads)](
-            importance, shared, batch.table, *sizes, heads, width, config.columns,
-            num_warps=1, enable_fp_fusion=True,
-        )  # fmt: skip
+            importance,
+            shared,
+            batch.table,
+            *sizes,
+            heads,
+            width,
+            config.columns,
+            num_warps=1,
+            enable_fp_fusion=True,
+        )
         if scores is not None:
             _pick_tail[(len(batch.table) * BLOCK_TOKENS // config.tokens, heads)](
-                scores, shared, tail, batch.table, scores.shape[2], *sizes, budget.tail,
-                heads, width, config.tokens, config.columns, num_warps=config.warps, enable_fp_fusion=True,
-            )  # fmt: skip
+                scores,
+                shared,
+                tail,
+                batch.table,
+                scores.shape[2],
+                *sizes,
+                budget.tail,
+                heads,
+                width,
+                config.tokens,
+                config.columns,
+                num_warps=config.warps,
+                enable_fp_fusion=True,
+            )
         return Picks(shared, tail)
 
-    def reference(self, scores: Tensor | None, importance: Tensor, batch: Batch, budget: Budget) -> Picks:
+    def reference(
+        self, scores: Tensor | None, importance: Tensor, batch: Batch, budget: Budget
+    ) -> Picks:
         block = torch.arange(max(batch.blocks, budget.total), device=batch.device)
 
         def best(values: Tensor, own: Tensor, count: int) -> Tensor:
-            bits = (values + 0.0).view(torch.int32)  # as `ordered` has them, and of equals the lower block first
+            # As `ordered` has them, and of equals the lower block first.
+            bits = (values + 0.0).view(torch.int32)
             ranks = (bits ^ (bits >> 31 & NO_BLOCK.value)).long()
             is_candidate = (block >= budget.init) & (block < own - budget.local)
             ranks = ranks.where(is_candidate, 1 - 2**31)  # below even a candidate's minus infinity
             return ((ranks << 32) - block).topk(count).indices
 
         _, position, _, first_entry = batch.table.long().unbind(1)
-        own, slot = position[:, None, None] // BLOCK_TOKENS, block[: budget.total - 1]
+        own = position[:, None, None] // BLOCK_TOKENS
+        slot = block[: budget.total - 1]
         heads = importance.shape[1]
         importance = importance[(first_entry[:, None] + block).clamp(max=len(importance) - 1)].mT
         forced = torch.where(slot < budget.init, slot, own - budget.local + slot - budget.init)
@@ -212,17 +291,27 @@ class Selection(Template):
         by_query = best(scores[..., : len(block)], own, budget.tail)
         in_core = (by_query[..., None] == core[:, :, None]).any(3)
         picked = (reserve[..., None] == by_query[:, :, None]).any(3)
-        order = torch.cat([in_core, picked], 2).byte().argsort(dim=2, stable=True)[..., : budget.tail]
-        tail = torch.cat([by_query, reserve], 2).gather(2, order).masked_fill(own < budget.total, -1)
+        order = (
+            torch.cat([in_core, picked], 2).byte().argsort(dim=2, stable=True)[..., : budget.tail]
+        )
+        tail = (
+            torch.cat([by_query, reserve], 2).gather(2, order).masked_fill(own < budget.total, -1)
+        )
         return Picks(shared.int(), tail.int())
 
     def starting_points(self) -> list[Config]:
-        return [SelectionConfig(), SelectionConfig(tokens=64)]  # the interpreter's time goes with the programs
+        # The interpreter's time goes with the programs.
+        return [SelectionConfig(), SelectionConfig(tokens=64)]
 
     def example(self, workload: Workload, device: torch.device) -> Arguments:
         batch = typical_batch(workload, device)
         kv = random_cache(workload, batch)
-        return random_scores(workload.kv_heads, batch, workload.budget), kv.block_importance(), batch, workload.budget
+        return (
+            random_scores(workload.kv_heads, batch, workload.budget),
+            kv.block_importance(),
+            batch,
+            workload.budget,
+        )
 
     def cost(self, workload: Workload) -> Cost:
         scores = positions_seen(workload) / BLOCK_TOKENS * workload.kv_heads
@@ -234,5 +323,11 @@ def has_tails(batch: Batch, budget: Budget) -> bool:
 
 
 def random_scores(kv_heads: int, batch: Batch, budget: Budget) -> Tensor | None:
-    """Scores with which neighbouring tokens agree no more than by chance: the hardest case for the caches."""
-    return torch.rand(scores_shape(kv_heads, batch), device=batch.device) if has_tails(batch, budget) else None
+    """Scores with which neighbouring tokens agree no more than by chance: the hardest case for the
+    caches.
+    """
+    return (
+        torch.rand(scores_shape(kv_heads, batch), device=batch.device)
+        if has_tails(batch, budget)
+        else None
+    )

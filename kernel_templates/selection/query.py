@@ -1,7 +1,9 @@
-"""Query scoring: each head's softmax over the windows, summed over the group and pooled into blocks.
+"""Query scoring: each head's softmax over the windows, summed over the group and pooled into
+blocks.
 
-The sum needs every head's normaliser first, so the windows are passed over twice. MiniCPM takes the normalisers from
-*coarse* windows instead, of 128 tokens at a stride of 64, which makes the first pass a quarter as long.
+The sum needs every head's normaliser first, so the windows are passed over twice. MiniCPM takes the
+normalisers from *coarse* windows instead, of 128 tokens at a stride of 64, which makes the first
+pass a quarter as long.
 """
 
 from dataclasses import dataclass
@@ -15,7 +17,12 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from nosa_tune.kernel_templates.cache.address import BLOCK
 from nosa_tune.kernel_templates.cache.batch import Batch
-from nosa_tune.kernel_templates.cache.view import BLOCK_TOKENS, STRIDE_TOKENS, WINDOWS_PER_BLOCK, logit_scale
+from nosa_tune.kernel_templates.cache.view import (
+    BLOCK_TOKENS,
+    STRIDE_TOKENS,
+    WINDOWS_PER_BLOCK,
+    logit_scale,
+)
 from nosa_tune.kernel_templates.examples import ATTENTION_SHAPE, attention_inputs
 from nosa_tune.kernel_templates.selection.block_scores import (
     launch_block_scores,
@@ -43,7 +50,11 @@ class QueryScoresConfig(Config):
         if self.kernel == "gluon":
             if self != QueryScoresConfig(kernel=self.kernel, stages=self.stages):
                 return "the Gluon kernel has one shape"
-            return gluon_flaw(gpu) if 3 <= workload.group <= 32 else "the group size does not suit its order of rows"
+            return (
+                gluon_flaw(gpu)
+                if 3 <= workload.group <= 32
+                else "the group size does not suit its order of rows"
+            )
         rows = self.rows + self.stages * self.windows
         too_large = rows * workload.head_dim * workload.dtype.itemsize > gpu.shared_memory
         return "the tiles do not fit shared memory" if too_large else None
@@ -51,13 +62,25 @@ class QueryScoresConfig(Config):
 
 @triton.jit
 def _shifted_sums(
-    queries: tl.tensor, windows: tl.tensor_descriptor, first: tl.tensor, column: tl.tensor,
-    start: tl.tensor, seen: tl.tensor, scale: float, top: tl.tensor, total: tl.tensor, WINDOWS: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
-    """Adds windows from `start` up to each row's `seen` to `total`, which stands for total * 2 ** top."""
+    queries: tl.tensor,
+    windows: tl.tensor_descriptor,
+    first: tl.tensor,
+    column: tl.tensor,
+    start: tl.tensor,
+    seen: tl.tensor,
+    scale: float,
+    top: tl.tensor,
+    total: tl.tensor,
+    WINDOWS: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """Adds windows from `start` up to each row's `seen` to `total`, which stands for total * 2 **
+    top.
+    """
     for window in tl.range(start, tl.max(seen), WINDOWS, num_stages=1):
         logits = tl.dot(queries, windows.load([first + window, column]).T) * scale
-        logits = tl.where(window + tl.arange(0, WINDOWS)[None, :] < seen[:, None], logits, -float("inf"))
+        logits = tl.where(
+            window + tl.arange(0, WINDOWS)[None, :] < seen[:, None], logits, -float("inf")
+        )
         new_top = tl.maximum(top, tl.max(logits, 1))
         total = total * tl.exp2(top - new_top) + tl.sum(tl.exp2(logits - new_top[:, None]), 1)
         top = new_top
@@ -66,37 +89,61 @@ def _shifted_sums(
 
 @triton.jit(do_not_specialize=["budget_total"])
 def normaliser(
-    q: tl.tensor, windows: tl.tensor_descriptor, lse: tl.tensor, table: tl.tensor, scale: float, budget_total: int,
-    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr,
-    TOKENS: tl.constexpr, HEADS: tl.constexpr, WINDOWS: tl.constexpr, STRIDE: tl.constexpr,
-) -> None:  # fmt: skip
-    """The first pass. One program: a tile's log-sum-exps. `windows` is [all windows, KV_HEADS * DIM]."""
+    q: tl.tensor,
+    windows: tl.tensor_descriptor,
+    lse: tl.tensor,
+    table: tl.tensor,
+    scale: float,
+    budget_total: int,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    DIM: tl.constexpr,
+    TOKENS: tl.constexpr,
+    HEADS: tl.constexpr,
+    WINDOWS: tl.constexpr,
+    STRIDE: tl.constexpr,
+) -> None:
+    """The first pass.
+
+    One program: a tile's log-sum-exps. `windows` is [all windows, KV_HEADS * DIM].
+    """
     PER_BLOCK: tl.constexpr = BLOCK // STRIDE
-    _, own, first_entry, occupied, rows, positions, real = locate_tile(table, KV_HEADS, GROUP, TOKENS, HEADS)
+    _, own, first_entry, occupied, rows, positions, real = locate_tile(
+        table, KV_HEADS, GROUP, TOKENS, HEADS
+    )
     if not occupied or own < budget_total:
         return
     queries = load_rows(q, rows, DIM, False)
-    first, column = first_entry * PER_BLOCK, tl.program_id(1) * DIM
+    first = first_entry * PER_BLOCK
+    column = tl.program_id(1) * DIM
     seen = (positions + 1) // STRIDE - 1
 
     # Whole tiles that every row sees need no mask, and ordinary logits need no running maximum.
     start = (own * PER_BLOCK - 1) // WINDOWS * WINDOWS
     total = tl.zeros([TOKENS * HEADS], tl.float32)
     for window in range(0, start, WINDOWS):
-        total += tl.sum(tl.exp2(tl.dot(queries, windows.load([first + window, column]).T) * scale), 1)
+        total += tl.sum(
+            tl.exp2(tl.dot(queries, windows.load([first + window, column]).T) * scale), 1
+        )
 
     top = tl.zeros_like(total)
     if out_of_range(total):  # extreme logits, or no whole tile: the careful loop takes every window
-        start, top, total = 0, top - float("inf"), tl.zeros_like(total)
-    top, total = _shifted_sums(queries, windows, first, column, start, seen, scale, top, total, WINDOWS)
+        start = 0
+        top = top - float("inf")
+        total = tl.zeros_like(total)
+    top, total = _shifted_sums(
+        queries, windows, first, column, start, seen, scale, top, total, WINDOWS
+    )
     tl.store(lse + rows, top + tl.log2(total), real)
 
 
 class QueryScores(Template):
-    """Takes `KVView.gathered_windows`, and returns [tokens, kv_heads, blocks] in float32. The scale must be positive.
+    """Takes `KVView.gathered_windows`, and returns [tokens, kv_heads, blocks] in float32.
 
-    Only the scores that selection reads are specified: those before the local blocks, for tokens that select. With
-    `KVView.coarse_windows`, the normalisers are taken from those.
+    The scale must be positive.
+
+    Only the scores that selection reads are specified: those before the local blocks, for tokens
+    that select. With `KVView.coarse_windows`, the normalisers are taken from those.
     """
 
     name = "query_scores"
@@ -104,23 +151,50 @@ class QueryScores(Template):
     depends_on = (*ATTENTION_SHAPE, "budget", "tokens", "keys", "coarse")
 
     def launch(
-        self, config: QueryScoresConfig,
-        q: Tensor, windows: Tensor, batch: Batch, budget: Budget, scale: float, coarse: Tensor | None = None,
-    ) -> Tensor:  # fmt: skip
-        (_, heads, dim), group = windows.shape, q.shape[1] // windows.shape[1]
-        tile, lse = Tile.of(config.rows, group), None
+        self,
+        config: QueryScoresConfig,
+        q: Tensor,
+        windows: Tensor,
+        batch: Batch,
+        budget: Budget,
+        scale: float,
+        coarse: Tensor | None = None,
+    ) -> Tensor:
+        (_, heads, dim) = windows.shape
+        group = q.shape[1] // windows.shape[1]
+        tile = Tile.of(config.rows, group)
+        lse = None
         grid = (len(batch.table) * tile.per_block, heads)
         if config.kernel == "triton" or coarse is not None:
             lse = q.new_empty(q.shape[:2], dtype=torch.float32)
             keys, stride = (windows, STRIDE_TOKENS) if coarse is None else (coarse, BLOCK_TOKENS)
             normaliser[grid](
-                q, TensorDescriptor.from_tensor(keys.flatten(1), [config.windows, dim]), lse, batch.table,
-                scale, budget.total, heads, group, dim, *tile, config.windows, stride,
-                num_warps=config.rows // 16, num_stages=config.stages, enable_fp_fusion=True,
-            )  # fmt: skip
+                q,
+                TensorDescriptor.from_tensor(keys.flatten(1), [config.windows, dim]),
+                lse,
+                batch.table,
+                scale,
+                budget.total,
+                heads,
+                group,
+                dim,
+                *tile,
+                config.windows,
+                stride,
+                num_warps=config.rows // 16,
+                num_stages=config.stages,
+                enable_fp_fusion=True,
+            )
         if config.kernel == "triton":
             return launch_block_scores(
-                q, windows, batch, budget, lse, scale, config.second_blocks, num_stages=config.second_stages
+                q,
+                windows,
+                batch,
+                budget,
+                lse,
+                scale,
+                config.second_blocks,
+                num_stages=config.second_stages,
             )
         from nosa_tune.kernel_templates.hopper import tiles
         from nosa_tune.kernel_templates.selection.hopper_scores import BLOCKS, hopper_scores
@@ -128,14 +202,32 @@ class QueryScores(Template):
         scores = q.new_empty(scores_shape(heads, batch), dtype=torch.float32)
         by_place_in_block = windows.flatten(1).unflatten(0, (-1, WINDOWS_PER_BLOCK)).transpose(0, 1)
         hopper_scores[grid](
-            q, tiles(by_place_in_block, [WINDOWS_PER_BLOCK, BLOCKS.value, dim]), lse, scores, batch.table,
-            scale, scores.shape[2], budget.total, budget.local, heads, group, *tile, config.stages,
-            enable_fp_fusion=True, maxnreg=168,  # three programs to a multiprocessor
-        )  # fmt: skip
+            q,
+            tiles(by_place_in_block, [WINDOWS_PER_BLOCK, BLOCKS.value, dim]),
+            lse,
+            scores,
+            batch.table,
+            scale,
+            scores.shape[2],
+            budget.total,
+            budget.local,
+            heads,
+            group,
+            *tile,
+            config.stages,
+            enable_fp_fusion=True,
+            maxnreg=168,  # three programs to a multiprocessor
+        )
         return scores
 
     def reference(
-        self, q: Tensor, windows: Tensor, batch: Batch, budget: Budget, scale: float, coarse: Tensor | None = None
+        self,
+        q: Tensor,
+        windows: Tensor,
+        batch: Batch,
+        budget: Budget,
+        scale: float,
+        coarse: Tensor | None = None,
     ) -> Tensor:
         return reference_scores(q, windows, batch, budget, scale, coarse)
 
@@ -146,7 +238,14 @@ class QueryScores(Template):
     def example(self, workload: Workload, device: torch.device) -> Arguments:
         q, kv, batch = attention_inputs(workload, device)
         coarse = kv.coarse_windows() if workload.coarse else None
-        return q, kv.gathered_windows(), batch, workload.budget, logit_scale(workload.head_dim), coarse
+        return (
+            q,
+            kv.gathered_windows(),
+            batch,
+            workload.budget,
+            logit_scale(workload.head_dim),
+            coarse,
+        )
 
     def cost(self, workload: Workload) -> Cost:
         return scoring_cost(workload, workload.q_heads)

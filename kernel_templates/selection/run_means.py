@@ -44,7 +44,8 @@ def _run_means(
     token = run * RUN + tl.arange(0, RUN)[None, :]
     channel = tl.arange(0, DIM)
 
-    keys = tl.load(locate(k, home, head, token)[:, :, None] + channel).to(tl.float32)  # [runs, 16, DIM]
+    # [runs, 16, DIM]
+    keys = tl.load(locate(k, home, head, token)[:, :, None] + channel).to(tl.float32)
     if units is not None:
         keys *= tl.load(locate(units, home, head, token))[:, :, None]
     row = (entry.to(tl.int64) * (BLOCK // RUN) + run) * KV_HEADS + head
@@ -84,7 +85,9 @@ class RunMeans(Template):
             runs = piece.stop // RUN_TOKENS
             first_run = piece.first_entry * RUNS_PER_BLOCK
             keys = kv.read(kv.k, piece.first_entry, runs * RUN_TOKENS)
-            means[first_run : first_run + runs] = keys.float().unflatten(0, (runs, RUN_TOKENS)).mean(1)
+            means[first_run : first_run + runs] = (
+                keys.float().unflatten(0, (runs, RUN_TOKENS)).mean(1)
+            )
         return means
 
     def example(self, workload: Workload, device: torch.device) -> Arguments:
@@ -95,7 +98,9 @@ class RunMeans(Template):
     def cost(self, workload: Workload) -> Cost:
         elements = workload.keys * workload.kv_heads * workload.head_dim
         key_bytes = 1 if workload.attention_bits == 8 else workload.dtype.itemsize
-        return Cost(flops=elements, bytes=elements * (key_bytes + workload.dtype.itemsize / RUN_TOKENS))
+        return Cost(
+            flops=elements, bytes=elements * (key_bytes + workload.dtype.itemsize / RUN_TOKENS)
+        )
 
 
 def _new_means(kv: KVView, batch: Batch) -> Tensor:

@@ -1,10 +1,14 @@
-"""Selection by a threshold. A query block's tokens share one list, whose length follows from how they attend.
+"""Selection by a threshold.
 
-A block is kept if any head of the group weighs it at `threshold` times its best block or more. That keeps enough for
-the layers that attend widely. Whatever the threshold, the *floor* is kept too: the first block, the latest ones, and
-those that the whole group weighs most. That keeps the facts that only a few tokens look for.
+A query block's tokens share one list, whose length follows from how they attend.
 
-A query block with any of a call's last QUESTION_TOKENS tokens keeps everything, because those ask for the answer.
+A block is kept if any head of the group weighs it at `threshold` times its best block or more. That
+keeps enough for the layers that attend widely. Whatever the threshold, the *floor* is kept too: the
+first block, the latest ones, and those that the whole group weighs most. That keeps the facts that
+only a few tokens look for.
+
+A query block with any of a call's last QUESTION_TOKENS tokens keeps everything, because those ask
+for the answer.
 """
 
 from dataclasses import dataclass
@@ -50,14 +54,19 @@ class KeepConfig(Config):
 
 @triton.jit
 def _nth_largest(sums: tl.tensor, stop: tl.tensor, nth: int, COLUMNS: tl.constexpr) -> tl.tensor:
-    """Of `sums[1:stop]`, or 0 if there are fewer. They are floats' bits, which sort as the floats do."""
+    """Of `sums[1:stop]`, or 0 if there are fewer.
+
+    They are floats' bits, which sort as the floats do.
+    """
     found = 0
     for step in range(31):
         trial = found | (1 << (30 - step))
         reaching = tl.zeros([COLUMNS], tl.int32)
         for start in range(0, stop, COLUMNS):
             block = start + tl.arange(0, COLUMNS)
-            reaching += ((tl.load(sums + block, block < stop, 0) >= trial) & (block > 0)).to(tl.int32)
+            reaching += ((tl.load(sums + block, block < stop, 0) >= trial) & (block > 0)).to(
+                tl.int32
+            )
         found = tl.where(tl.sum(reaching) >= nth, trial, found)
     return found
 
@@ -79,10 +88,14 @@ def _keep(
     HEADS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """One program: one query block and KV head. `sums` is scratch for the group's weight of each block."""
+    """One program: one query block and KV head.
+
+    `sums` is scratch for the group's weight of each block.
+    """
     _, position, tokens, _ = load_query_block(table, tl.program_id(0))
     own = position // BLOCK
-    weighed = tl.cdiv((position + tokens) // RUN * RUN, BLOCK)  # with its own block, if that has a complete run
+    # With its own block, if that has a complete run.
+    weighed = tl.cdiv((position + tokens) // RUN * RUN, BLOCK)
     program = tl.program_id(0).to(tl.int64) * KV_HEADS + tl.program_id(1)
     member = tl.arange(0, HEADS)[:, None]
     weights += (program * GROUP + member) * width
@@ -92,7 +105,9 @@ def _keep(
     best = tl.zeros([HEADS, 1], tl.float32)
     for start in range(0, weighed, COLUMNS):
         block = start + tl.arange(0, COLUMNS)
-        by_head = tl.load(weights + block[None, :], (block[None, :] < weighed) & (member < GROUP), 0.0)
+        by_head = tl.load(
+            weights + block[None, :], (block[None, :] < weighed) & (member < GROUP), 0.0
+        )
         best = tl.maximum(best, tl.max(by_head, 1, keep_dims=True))
         tl.store(sums + block, tl.sum(by_head, 0).to(tl.int32, bitcast=True), block < own)
     tl.debug_barrier()  # other threads read these sums
@@ -115,7 +130,9 @@ def _keep(
 
 
 class Keep(Template):
-    """Takes `BlockVotes`' result. Returns [query blocks, kv_heads, width] in int32: a count, then so many blocks.
+    """Takes `BlockVotes`' result.
+
+    Returns [query blocks, kv_heads, width] in int32: a count, then so many blocks.
 
     It adds each token's kept and dropped blocks to `tally`.
     """
@@ -125,7 +142,13 @@ class Keep(Template):
     depends_on = ("q_heads", "kv_heads", "tokens", "keys")
 
     def launch(
-        self, config: KeepConfig, weights: Tensor, batch: Batch, threshold: float, floor: Floor, tally: Tensor
+        self,
+        config: KeepConfig,
+        weights: Tensor,
+        batch: Batch,
+        threshold: float,
+        floor: Floor,
+        tally: Tensor,
     ) -> Tensor:
         query_blocks, kv_heads, group, width = weights.shape
         kept = batch.table.new_empty(query_blocks, kv_heads, width)
@@ -149,7 +172,9 @@ class Keep(Template):
         )
         return kept
 
-    def reference(self, weights: Tensor, batch: Batch, threshold: float, floor: Floor, tally: Tensor) -> Tensor:
+    def reference(
+        self, weights: Tensor, batch: Batch, threshold: float, floor: Floor, tally: Tensor
+    ) -> Tensor:
         _, position, tokens, _ = batch.table[:, None, None].unbind(3)  # each [query blocks, 1, 1]
         own = position // BLOCK_TOKENS
         block = torch.arange(weights.shape[3], device=weights.device)
@@ -172,12 +197,16 @@ class Keep(Template):
         return [result[..., 0], blocks_in(result)]
 
     def example(self, workload: Workload, device: torch.device) -> Arguments:
-        """The heads agree, and the threshold keeps about a sixth of the blocks. It is a chunk that others follow.
+        """The heads agree, and the threshold keeps about a sixth of the blocks.
+
+        It is a chunk that others follow.
 
         The weights are whole numbers, so that their sums are the same in any order.
         """
         pieces = typical_batch(workload, device).pieces
-        batch = Batch(pieces, device, whole=tuple(piece._replace(stop=2 * piece.stop) for piece in pieces))
+        batch = Batch(
+            pieces, device, whole=tuple(piece._replace(stop=2 * piece.stop) for piece in pieces)
+        )
         shape = len(batch.table), workload.kv_heads, workload.group, batch.width
         shared = 6 * torch.rand(*shape[:2], 1, batch.width, device=device)
         weights = (10 + shared + 0.1 * torch.rand(shape, device=device)).exp2().round()
@@ -190,4 +219,6 @@ class Keep(Template):
 
 def blocks_in(kept: Tensor) -> Tensor:
     """Each list without its count, and with -1 past its end."""
-    return kept[..., 1:].where(torch.arange(kept.shape[2] - 1, device=kept.device) < kept[..., :1], -1)
+    return kept[..., 1:].where(
+        torch.arange(kept.shape[2] - 1, device=kept.device) < kept[..., :1], -1
+    )

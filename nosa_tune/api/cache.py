@@ -22,7 +22,9 @@ from nosa_tune.utils.gpu import computing_on
 
 
 class Cache:
-    """What a model has read of each sequence in a batch. `Model.new_cache` and `Model.prefill` make one.
+    """What a model has read of each sequence in a batch.
+
+    `Model.new_cache` and `Model.prefill` make one.
 
     With offload, K and V are in pinned host memory, and the GPU holds only what selection needs.
     Dropping the last reference frees both.
@@ -31,7 +33,9 @@ class Cache:
     def __init__(self, contents: Contents | Storage, owner: Engine) -> None:
         if isinstance(contents, Storage):
             contents = Contents([np.empty(0, np.int64) for _ in contents.lengths], contents)
-        self._contents, self._owner, self._turns = contents, owner, Turns()
+        self._contents = contents
+        self._owner = owner
+        self._turns = Turns()
 
     @property
     def lengths(self) -> list[int]:
@@ -39,10 +43,16 @@ class Cache:
         return self._contents.lengths
 
     def truncate(self, length: int | Sequence[int] | np.ndarray | Tensor) -> None:
-        """Forgets all but the first `length` tokens: one number for all sequences, or one each. Keeps the memory."""
-        given, batch = plain(length), len(self.lengths)
+        """Forgets all but the first `length` tokens: one number for all sequences, or one each.
+
+        Keeps the memory.
+        """
+        given = plain(length)
+        batch = len(self.lengths)
         limits = list(map(plain, given)) if isinstance(given, Sequence) else [given] * batch
-        if len(limits) != batch or not all(hasattr(limit, "__index__") and limit >= 0 for limit in limits):
+        if len(limits) != batch or not all(
+            hasattr(limit, "__index__") and limit >= 0 for limit in limits
+        ):
             raise InputError(f"cannot truncate {batch} sequences to {length!r} tokens")
         with self.opened_by(self._owner) as contents:
             contents.hold([ids[:limit] for ids, limit in zip(contents.ids, limits, strict=True)])
@@ -52,8 +62,11 @@ class Cache:
         self.truncate(0)
 
     def fork(self, count: int) -> "Cache":
-        """A new cache that has each sequence `count` times in a row, and shares no state with this one."""
-        count, owner = check_count("count", count), self._owner
+        """A new cache that has each sequence `count` times in a row, and shares no state with this
+        one.
+        """
+        count = check_count("count", count)
+        owner = self._owner
         with self.opened_by(owner) as contents, computing_on(owner.device):
             blocks = [blocks_for(with_room(max(length, 1))) for length in self.lengths]
             check_cache_fits(owner.layout, [count * sum(blocks)])
@@ -67,7 +80,9 @@ class Cache:
 
     @contextmanager
     def opened_by(self, engine: Engine) -> Iterator[Contents]:
-        """For the runtime: one call at a time, after which an error leaves the same tokens as before."""
+        """For the runtime: one call at a time, after which an error leaves the same tokens as
+        before.
+        """
         with self._turns.call(), self._transaction(engine) as contents:
             yield contents
 

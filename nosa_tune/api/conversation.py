@@ -12,8 +12,12 @@ from nosa_tune.api.model import Model
 class Conversation:
     """The document opens the first question, since not every chat template takes a system message."""
 
-    def __init__(self, model: Model, document: str | None = None, system: str | None = None, **variables: Any) -> None:
-        self.model, self.cache, self._variables = model, model.new_cache(max_len=1), variables
+    def __init__(
+        self, model: Model, document: str | None = None, system: str | None = None, **variables: Any
+    ) -> None:
+        self.model = model
+        self.cache = model.new_cache(max_len=1)
+        self._variables = variables
         self._messages = [{"role": "system", "content": system}] if system else []
         self._opening = f"{document.strip()}\n\n" if document else ""
 
@@ -29,16 +33,23 @@ class Conversation:
         return len(ids) - held
 
     def ask(self, question: str, **options: Any) -> Generator[str, None, None]:
-        """The answer, piece by piece. If it is cut short, the conversation keeps as much as was given."""
-        messages, pieces = self._with(question), []
+        """The answer, piece by piece.
+
+        If it is cut short, the conversation keeps as much as was given.
+        """
+        messages = self._with(question)
+        pieces = []
         try:
-            with closing(self.model.stream_chat(messages, self.cache, **self._variables, **options)) as tokens:
+            with closing(
+                self.model.stream_chat(messages, self.cache, **self._variables, **options)
+            ) as tokens:
                 for token in tokens:
                     pieces.append(token.text)
                     yield token.text
         finally:
             if pieces:
-                self._messages, self._opening = [*messages, {"role": "assistant", "content": "".join(pieces)}], ""
+                self._messages = [*messages, {"role": "assistant", "content": "".join(pieces)}]
+                self._opening = ""
 
     def _with(self, question: str) -> list[dict[str, str]]:
         return [*self._messages, {"role": "user", "content": self._opening + question}]

@@ -17,7 +17,9 @@ def find_template(wanted: TemplateLike) -> Template:
     """Takes a template, its class, `module:name` for either, or the name of a built-in one."""
     if isinstance(wanted, str) and ":" not in wanted:
         if wanted not in TEMPLATES:
-            raise InputError(f"a template is module:name or one of {', '.join(TEMPLATES)}, not {wanted!r}")
+            raise InputError(
+                f"a template is module:name or one of {', '.join(TEMPLATES)}, not {wanted!r}"
+            )
         return TEMPLATES[wanted]
     template = imported(wanted, Template) if isinstance(wanted, str) else wanted
     if isinstance(template, type) and issubclass(template, Template):
@@ -35,10 +37,12 @@ def sized(template: Template, workload: Workload, sizes: Mapping[str, int | str]
     """The workload with the template's own sizes: those given, and its defaults for the rest."""
     if unknown := [name for name in sizes if name not in template.own_sizes]:
         raise InputError(
-            f"{template.name} has no size {unknown[0]!r}; it has {', '.join(template.own_sizes) or 'none'}"
+            f"{template.name} has no size {unknown[0]!r}; "
+            f"it has {', '.join(template.own_sizes) or 'none'}"
         )
     given = {
-        name: check_count(name, parse_size(size) if isinstance(size, str) else size) for name, size in sizes.items()
+        name: check_count(name, parse_size(size) if isinstance(size, str) else size)
+        for name, size in sizes.items()
     }
     return replace(workload, sizes=Sizes({**template.own_sizes, **given}))
 

@@ -51,8 +51,8 @@ def fit_indexer(
 ) -> list[Accuracy]:
     """Fits SparDA's projections to a model, and writes a file that `load` takes as its `indexer`.
 
-    The texts are joined, and cut into passages. The last passage is held out, and the result says how well each
-    layer's forecasts do on it. The options that are not listed here are `load`'s.
+    The texts are joined, and cut into passages. The last passage is held out, and the result says
+    how well each layer's forecasts do on it. The options that are not listed here are `load`'s.
 
     Args:
         texts: like those that the model is to read, each a string or a list of token ids.
@@ -65,9 +65,13 @@ def fit_indexer(
     _check_replaceable(path)
     shape, in_force = source.describe(parse_budget(budget), open_weights=True)
     if not in_force.tail:
-        raise InputError(f"the budget {in_force} picks no block by query, so there is nothing to forecast")
+        raise InputError(
+            f"the budget {in_force} picks no block by query, so there is nothing to forecast"
+        )
     longest = min(USUAL_LENGTH, shape.trained_length) if seqlen is None else parse_length(seqlen)
-    passages = _passages(Vocabulary(source), texts, shape, _first_to_choose(shape, in_force), longest)
+    passages = _passages(
+        Vocabulary(source), texts, shape, _first_to_choose(shape, in_force), longest
+    )
 
     with replacing(path) as draft:  # a place that cannot be written is refused before any work
         loaded = load(
@@ -102,32 +106,44 @@ def _first_to_choose(shape: Architecture, budget: Budget) -> int:
 
 
 def _passages(
-    vocabulary: Vocabulary, texts: str | Iterable[Text], shape: Architecture, first_to_choose: int, longest: int
+    vocabulary: Vocabulary,
+    texts: str | Iterable[Text],
+    shape: Architecture,
+    first_to_choose: int,
+    longest: int,
 ) -> list[np.ndarray]:
-    """At least two, all about as long. In each, at least a third of the tokens choose among blocks."""
+    """At least two, all about as long.
+
+    In each, at least a third of the tokens choose among blocks.
+    """
     shortest = first_to_choose * 3 // 2
     if longest < shortest:
         raise InputError(
-            f"this model chooses blocks from token {first_to_choose:,} on, so a passage needs {shortest:,} tokens, "
+            f"this model chooses blocks from token {first_to_choose:,} on, "
+            f"so a passage needs {shortest:,} tokens, "
             f"not {longest:,}; raise seqlen or lower the budget"
         )
     ids = _joined_ids(vocabulary, texts, shape.vocab)
     if len(ids) < 2 * shortest:
         raise InputError(
-            f"the text is too short: it has {len(ids):,} tokens, and this budget needs {2 * shortest:,}, "
+            f"the text is too short: it has {len(ids):,} tokens, "
+            f"and this budget needs {2 * shortest:,}, "
             "half to fit and half to hold out"
         )
 
     count = min(max(math.ceil(len(ids) / longest), 2), len(ids) // shortest)
     first, *later = np.array_split(ids, count)
-    opening = vocabulary.encode_document("")[:1] if vocabulary.tokenizer else []  # as any prompt would start
+    # As any prompt would start.
+    opening = vocabulary.encode_document("")[:1] if vocabulary.tokenizer else []
     passages = [first, *(np.insert(passage, 0, opening) for passage in later)]
     return [passage[:longest] for passage in passages]
 
 
 def _joined_ids(vocabulary: Vocabulary, texts: str | Iterable[Text], vocab: int) -> np.ndarray:
     if not isinstance(texts, Iterable):
-        raise InputError(f"texts must be strings or lists of token ids, not a {type(texts).__name__}")
+        raise InputError(
+            f"texts must be strings or lists of token ids, not a {type(texts).__name__}"
+        )
     parts = [np.zeros(0, np.int64)]
     for text in [texts] if isinstance(texts, str) else texts:
         ids = vocabulary.encode_document(text) if isinstance(text, str) else text
@@ -142,7 +158,11 @@ def _read(model: Model, passages: list[np.ndarray]) -> list[Evidence]:
     chance = np.random.default_rng(0)
     for index, passage in _shown(list(enumerate(passages)), "Reading passages"):
         is_held_out = index == len(passages) - 1
-        wanted = MOST_SAMPLED if is_held_out else min(MOST_SAMPLED, math.ceil(MOST_SAMPLED_IN_ALL / len(passages)))
+        wanted = (
+            MOST_SAMPLED
+            if is_held_out
+            else min(MOST_SAMPLED, math.ceil(MOST_SAMPLED_IN_ALL / len(passages)))
+        )
         choosing = np.arange(_first_to_choose(shape, model.budget), len(passage))
         sampled = np.sort(chance.permutation(choosing)[:wanted])
         collect(model.runner, passage, sampled, evidence, is_held_out=is_held_out)

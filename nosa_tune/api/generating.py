@@ -26,25 +26,40 @@ class Options(TypedDict, total=False):
     pool_blocks: int | None
 
 
-def with_checkpoints_sampling(generation_config: Mapping[str, Any], options: Mapping[str, Any]) -> Any:
+def with_checkpoints_sampling(
+    generation_config: Mapping[str, Any], options: Mapping[str, Any]
+) -> Any:
     """The options, and for any that they leave out, what `generation_config.json` says."""
     theirs = {name: value for name, value in generation_config.items() if value is not None}
     chosen = {"temperature": theirs.get("temperature", 1.0) if theirs.get("do_sample") else 0.0}
     chosen |= {"repetition_penalty": theirs.get("repetition_penalty", 1.0)}
     if options.get("temperature", chosen["temperature"]):
-        chosen |= {name: theirs[name] for name in ("top_p", "top_k") if theirs.get(name, 0) not in (0, -1)}
+        chosen |= {
+            name: theirs[name] for name in ("top_p", "top_k") if theirs.get(name, 0) not in (0, -1)
+        }
     return chosen | dict(options)
 
 
 def request_for(
-    engine: Engine, vocabulary: Vocabulary, batch: int, *, max_new_tokens: int | Sequence[int] = 64,
-    stop: str | Sequence[str] | None = None, stop_ids: Sequence[int] | None = None, pool_blocks: int | None = None,
+    engine: Engine,
+    vocabulary: Vocabulary,
+    batch: int,
+    *,
+    max_new_tokens: int | Sequence[int] = 64,
+    stop: str | Sequence[str] | None = None,
+    stop_ids: Sequence[int] | None = None,
+    pool_blocks: int | None = None,
     **drawing: Any,
-) -> Request:  # fmt: skip
-    limits = list(given) if isinstance(given := plain(max_new_tokens), list | tuple) else [given] * batch
+) -> Request:
+    limits = (
+        list(given) if isinstance(given := plain(max_new_tokens), list | tuple) else [given] * batch
+    )
     if len(limits) != batch:
-        raise InputError(f"max_new_tokens has {len(limits)} lengths, but there are {batch} sequences")
-    stops, source = [] if stop is None else listed(stop), vocabulary.source
+        raise InputError(
+            f"max_new_tokens has {len(limits)} lengths, but there are {batch} sequences"
+        )
+    stops = [] if stop is None else listed(stop)
+    source = vocabulary.source
     if not all(isinstance(text, str) and text for text in stops):
         raise InputError(f"stop must be strings, none of them empty, not {stop!r}")
     if stops and vocabulary.tokenizer is None:

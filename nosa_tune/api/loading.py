@@ -41,7 +41,8 @@ def load(
     quantization: str | None = None,
     attention_bits: int = 16,
 ) -> Model:
-    """Loads a hub id, a local folder, or a preset with seeded random weights, such as "nosa-8b" or "tiny".
+    """Loads a hub id, a local folder, or a preset with seeded random weights, such as "nosa-8b" or
+    "tiny".
 
     Args:
         method: "dense", "sparse", "infinigen", "sparda", "adaptive", or a `Rule` as "module:Class". By default it is
@@ -61,40 +62,63 @@ def load(
     """
     method = "adaptive" if method is None and threshold is not None else method
     chosen = None if method is None else parse_method(method).with_threshold(threshold)
-    source, dtype, device = resolve(model, indexer, rope_theta, revision, quantization, attention_bits, dtype, device)
+    source, dtype, device = resolve(
+        model, indexer, rope_theta, revision, quantization, attention_bits, dtype, device
+    )
     given = parse_budget(budget)
-    vocab = source.describe(given, open_weights=False)[0].vocab  # a bad config is refused before any download
+    # A bad config is refused before any download.
+    vocab = source.describe(given, open_weights=False)[0].vocab
     ids = None if calibration is None else Prompts.parse([calibration], None, vocab).sequences[0]
     shape, budget = source.describe(given, open_weights=True)
     chosen = chosen or parse_method(source.own_method(shape, has_budget=given is not None))
     weights = read_weights(source, shape, dtype, device, forecasts=chosen.forecasts)
-    engine = Engine(weights=weights, method=chosen, offload=bool(offload), budget=budget).prepared(ids)
+    engine = Engine(weights=weights, method=chosen, offload=bool(offload), budget=budget).prepared(
+        ids
+    )
     return Model(
         source.name,
         engine,
         Dispatcher.open(Gpu.of(device), db),
         strict=strict,
         random_weights=source.is_preset,
-        source=Source(source.name, revision=revision),  # a new one, which keeps no weight file mapped
+        # A new one, which keeps no weight file mapped.
+        source=Source(source.name, revision=revision),
         warn_above=math.inf if source.is_preset or rope_theta else shape.trained_length,
     )
 
 
 def resolve(
-    model: PathLike | None, indexer: PathLike | None, rope_theta: float | None, revision: str | None,
-    quantization: str | None, attention_bits: int, dtype: torch.dtype | str | None, device: torch.device | str | None,
-) -> tuple[Source, torch.dtype, torch.device]:  # fmt: skip
+    model: PathLike | None,
+    indexer: PathLike | None,
+    rope_theta: float | None,
+    revision: str | None,
+    quantization: str | None,
+    attention_bits: int,
+    dtype: torch.dtype | str | None,
+    device: torch.device | str | None,
+) -> tuple[Source, torch.dtype, torch.device]:
     """`load`'s options, checked and with their defaults. Nothing is read yet."""
     device = parse_device(device)
     name = os.fspath(default_model(device) if model is None else model)
     quantization = parse_quantization(quantization, Gpu.of(device))
-    return Source(name, indexer, rope_theta, revision, quantization, attention_bits), parse_dtype(dtype, device), device
+    return (
+        Source(name, indexer, rope_theta, revision, quantization, attention_bits),
+        parse_dtype(dtype, device),
+        device,
+    )
 
 
 def read_weights(
-    source: Source, shape: Architecture, dtype: torch.dtype, device: torch.device, *, forecasts: bool
+    source: Source,
+    shape: Architecture,
+    dtype: torch.dtype,
+    device: torch.device,
+    *,
+    forecasts: bool,
 ) -> Weights:
-    outline = Weights.empty(shape, dtype, torch.device("meta"), forecasts=forecasts or source.is_preset)
+    outline = Weights.empty(
+        shape, dtype, torch.device("meta"), forecasts=forecasts or source.is_preset
+    )
     source.check(outline.named())
     if device.type == "cuda":
         start_triton()

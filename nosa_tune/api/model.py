@@ -35,7 +35,8 @@ from nosa_tune.utils.gpu import computing_on
 
 CHAT_TOKENS = 512  # the most in an answer, by default
 OnToken = Callable[[int, int], object]  # hears a sequence's index and its new token
-Whole = Callable[[list[np.ndarray]], list[np.ndarray]]  # from the tokens that a cache holds, each whole prompt
+# From the tokens that a cache holds, each whole prompt.
+Whole = Callable[[list[np.ndarray]], list[np.ndarray]]
 Value = TypeVar("Value")
 TokenIds = Tensor | np.ndarray | Sequence[Sequence[int] | Tensor | np.ndarray]
 
@@ -63,19 +64,31 @@ class _Setting(Generic[Value]):
         return self._read(model.engine) if model else self  # type: ignore[return-value]
 
     def __set__(self, model: "Model", value: Value) -> None:
-        raise InputError(f"a model's {self._name} cannot change; load it again with {self._name}={value!r}")
+        raise InputError(
+            f"a model's {self._name} cannot change; load it again with {self._name}={value!r}"
+        )
 
 
 class Model:
     """A loaded model. `nosa_tune.load` makes one."""
 
     def __init__(
-        self, name: str, engine: Engine, dispatcher: Dispatcher, *, strict: bool, random_weights: bool,
-        warn_above: float = math.inf, source: Source | None = None,
-    ) -> None:  # fmt: skip
-        self.name, self.random_weights, self._warn_above = name, random_weights, warn_above
+        self,
+        name: str,
+        engine: Engine,
+        dispatcher: Dispatcher,
+        *,
+        strict: bool,
+        random_weights: bool,
+        warn_above: float = math.inf,
+        source: Source | None = None,
+    ) -> None:
+        self.name = name
+        self.random_weights = random_weights
+        self._warn_above = warn_above
         # These are for nosa-tune's other packages, and are not public.
-        self.engine, self.runner = engine, Runner(engine, dispatcher, strict=strict)
+        self.engine = engine
+        self.runner = Runner(engine, dispatcher, strict=strict)
         self.source = source or Source(name)
         self.vocabulary = Vocabulary(self.source)
 
@@ -94,17 +107,24 @@ class Model:
         return self.vocabulary.tokenizer
 
     def prefill(
-        self, input_ids: TokenIds, *, attention_mask: Tensor | None = None, cache: Cache | None = None,
+        self,
+        input_ids: TokenIds,
+        *,
+        attention_mask: Tensor | None = None,
+        cache: Cache | None = None,
         logits_to_keep: int | Tensor = 1,
-    ) -> PrefillOutput:  # fmt: skip
-        """Reads the prompts, or with `cache` their new tokens only, and returns the logits and the cache.
+    ) -> PrefillOutput:
+        """Reads the prompts, or with `cache` their new tokens only, and returns the logits and the
+        cache.
 
-        `input_ids` is a [batch, length] tensor, padded on either side if it has an `attention_mask`, or a list of
-        sequences of any lengths. `logits_to_keep` is a count of last tokens, 0 for all, or a 1-D tensor of positions.
-        The cache is updated in place, and left as it was on an error.
+        `input_ids` is a [batch, length] tensor, padded on either side if it has an
+        `attention_mask`, or a list of sequences of any lengths. `logits_to_keep` is a count of last
+        tokens, 0 for all, or a 1-D tensor of positions. The cache is updated in place, and left as
+        it was on an error.
         """
         prompts = Prompts.parse(input_ids, attention_mask, self.engine.shape.vocab)
-        kept, cache = prompts.kept_positions(logits_to_keep), self._or_new(cache, len(prompts.counts))
+        kept = prompts.kept_positions(logits_to_keep)
+        cache = self._or_new(cache, len(prompts.counts))
         with cache.opened_by(self.engine) as contents:
             held = np.array(contents.lengths)[:, None]
             contents.hold(joined(contents.ids, prompts.sequences))
@@ -113,19 +133,24 @@ class Model:
         return PrefillOutput(logits, cache, plan, self.random_weights, self.quantization, density)
 
     def generate(
-        self, input_ids: TokenIds | None = None, *, attention_mask: Tensor | None = None, cache: Cache | None = None,
-        on_token: OnToken | None = None, **options: Unpack[Options],
-    ) -> list[list[int]]:  # fmt: skip
-        """Reads the prompts as `prefill` does, and returns each sequence's new tokens, with any stop last.
+        self,
+        input_ids: TokenIds | None = None,
+        *,
+        attention_mask: Tensor | None = None,
+        cache: Cache | None = None,
+        on_token: OnToken | None = None,
+        **options: Unpack[Options],
+    ) -> list[list[int]]:
+        """Reads the prompts as `prefill` does, and returns each sequence's new tokens, with any
+        stop last.
 
-        With `cache` the prompts may be left out. It then holds the new tokens too, or on an error is left as it was.
-        `on_token` is called with a sequence's index and each token, as soon as that is known.
+        With `cache` the prompts may be left out. It then holds the new tokens too, or on an error
+        is left as it was. `on_token` is called with a sequence's index and each token, as soon as
+        that is known.
         """
         cache, sequences = self._prompts(input_ids, attention_mask, cache)
-        request, new_ids = (
-            request_for(self.engine, self.vocabulary, len(sequences), **options),
-            [list[int]() for _ in sequences],
-        )
+        request = request_for(self.engine, self.vocabulary, len(sequences), **options)
+        new_ids = [list[int]() for _ in sequences]
         for_each = on_token or (lambda sequence, token: None)
         with self._whole(cache, request, partial(joined, new=sequences), with_text=False) as tokens:
             for token in tokens:
@@ -134,23 +159,35 @@ class Model:
         return new_ids
 
     def stream(
-        self, input_ids: TokenIds | None = None, *, attention_mask: Tensor | None = None, cache: Cache | None = None,
+        self,
+        input_ids: TokenIds | None = None,
+        *,
+        attention_mask: Tensor | None = None,
+        cache: Cache | None = None,
         **options: Unpack[Options],
-    ) -> Generator[Token, None, None]:  # fmt: skip
-        """As `generate`, token by token. If it is left early, the cache holds the tokens that it has given."""
+    ) -> Generator[Token, None, None]:
+        """As `generate`, token by token.
+
+        If it is left early, the cache holds the tokens that it has given.
+        """
         cache, sequences = self._prompts(input_ids, attention_mask, cache)
         request = request_for(self.engine, self.vocabulary, len(sequences), **options)
-        return cache.streamed_by(self.engine, partial(self._tokens, request, partial(joined, new=sequences), True))
+        return cache.streamed_by(
+            self.engine, partial(self._tokens, request, partial(joined, new=sequences), True)
+        )
 
     @overload
     def chat(self, messages: Messages, cache: Cache | None = None, **options: Any) -> str: ...
     @overload
-    def chat(self, messages: Sequence[Messages], cache: Cache | None = None, **options: Any) -> list[str]: ...
+    def chat(
+        self, messages: Sequence[Messages], cache: Cache | None = None, **options: Any
+    ) -> list[str]: ...
     def chat(self, messages: Any, cache: Cache | None = None, **options: Any) -> str | list[str]:
         """The assistant's answer, or for a list of conversations a list of answers.
 
-        The options are `generate`'s, with the checkpoint's own sampling by default, and the chat template's variables,
-        such as `tools` and `enable_thinking`. With `cache`, only what that does not hold of the conversation is read.
+        The options are `generate`'s, with the checkpoint's own sampling by default, and the chat
+        template's variables, such as `tools` and `enable_thinking`. With `cache`, only what that
+        does not hold of the conversation is read.
         """
         cache, request, sequences = self._chat(messages, cache, options)
         answers = [""] * len(sequences)
@@ -164,20 +201,26 @@ class Model:
     ) -> Generator[Token, None, None]:
         """As `chat`, token by token."""
         cache, request, sequences = self._chat(messages, cache, options)
-        return cache.streamed_by(self.engine, partial(self._tokens, request, lambda held: sequences, True))
+        return cache.streamed_by(
+            self.engine, partial(self._tokens, request, lambda held: sequences, True)
+        )
 
     def score(self, contexts: TokenIds, continuations: TokenIds) -> list[Tensor]:
-        """For each pair, the log-probability of each token of the continuation, given all before it."""
+        """For each pair, the log-probability of each token of the continuation, given all before
+        it.
+        """
         sequences, scored = parse_pairs(contexts, continuations, self.engine.shape.vocab)
         self._warn_if_long(max(map(len, sequences)))
         return [logprobs for logprobs, _ in scoring.score(self.runner, sequences, scored)]
 
     def plan(self, seqlen: int, *, batch: int = 1, cached: int = 0, phase: str = "prefill") -> Plan:
-        """The configs that would run `seqlen` new tokens after `cached` earlier ones, and where each came from.
+        """The configs that would run `seqlen` new tokens after `cached` earlier ones, and where
+        each came from.
 
         With `phase="decode"`, those of the steps that would follow.
         """
-        seqlen, cached = check_count("seqlen", seqlen), check_count("cached", cached, least=0)
+        seqlen = check_count("seqlen", seqlen)
+        cached = check_count("cached", cached, least=0)
         if phase == "prefill":
             return self.runner.prefill_plan(check_count("batch", batch), seqlen, cached)
         if phase == "decode":
@@ -185,15 +228,20 @@ class Model:
         raise InputError(f"the phase must be 'prefill' or 'decode', not {phase!r}")
 
     def new_cache(self, *, batch: int = 1, max_len: int) -> Cache:
-        """An empty cache with room for `batch` sequences of `max_len` tokens, allocated and pinned once."""
-        length, batch = check_length(check_count("max_len", max_len)), check_count("batch", batch)
+        """An empty cache with room for `batch` sequences of `max_len` tokens, allocated and pinned
+        once.
+        """
+        length = check_length(check_count("max_len", max_len))
+        batch = check_count("batch", batch)
         check_cache_fits(self.engine.layout, [batch * blocks_for(length)])
         return Cache(self.engine.new_storage([length] * batch), self.engine)
 
     def load_cache(self, path: PathLike) -> Cache:
         """One that `Cache.save` wrote for the same weights and settings, with or without offload."""
         with computing_on(self.device):
-            return Cache(read_cache(Path(path), self.engine.as_owner, self.engine.new_storage), self.engine)
+            return Cache(
+                read_cache(Path(path), self.engine.as_owner, self.engine.new_storage), self.engine
+            )
 
     def _or_new(self, cache: Cache | None, batch: int) -> Cache:
         """The caller's cache, once it is seen to fit the call, or a new one."""
@@ -202,7 +250,9 @@ class Model:
         if not isinstance(cache, Cache):
             raise InputError("the cache does not come from this model")
         if len(cache.lengths) != batch:
-            raise InputError(f"the cache holds {len(cache.lengths)} sequences, but input_ids has {batch}")
+            raise InputError(
+                f"the cache holds {len(cache.lengths)} sequences, but input_ids has {batch}"
+            )
         return cache
 
     def _prompts(
@@ -213,22 +263,33 @@ class Model:
             return self._or_new(cache, len(sequences)), sequences
         if isinstance(cache, Cache) and all(cache.lengths):
             return cache, [np.empty(0, np.int64)] * len(cache.lengths)
-        raise InputError("generate needs input_ids, or a cache with at least one token in each sequence")
+        raise InputError(
+            "generate needs input_ids, or a cache with at least one token in each sequence"
+        )
 
     def _chat(
         self, messages: Any, cache: Cache | None, given: Mapping[str, Any]
     ) -> tuple[Cache, Request, list[np.ndarray]]:
-        variables = {name: value for name, value in given.items() if name not in Options.__annotations__}
+        variables = {
+            name: value for name, value in given.items() if name not in Options.__annotations__
+        }
         conversations = messages if _is_batch(messages) else [messages]
         ids = [self.vocabulary.encode_chat(one, **variables) for one in conversations]
         cache, sequences = self._prompts(ids, None, cache)
-        options = {"max_new_tokens": CHAT_TOKENS} | {name: given[name] for name in given.keys() - variables.keys()}
-        request = request_for(self.engine, self.vocabulary, len(ids), **self.as_the_checkpoint_answers(options))
+        options = {"max_new_tokens": CHAT_TOKENS} | {
+            name: given[name] for name in given.keys() - variables.keys()
+        }
+        request = request_for(
+            self.engine, self.vocabulary, len(ids), **self.as_the_checkpoint_answers(options)
+        )
         has_tools = any(value for name, value in variables.items() if name.endswith("tools"))
         return cache, replace(request, shows_markers=has_tools), sequences
 
     def as_the_checkpoint_answers(self, options: Mapping[str, Any]) -> Options:
-        """For any that the options leave out: its own sampling, and every token that ends its turn. Not public."""
+        """For any that the options leave out: its own sampling, and every token that ends its turn.
+
+        Not public.
+        """
         options = with_checkpoints_sampling(self.source.generation_config, options)
         ends = [token for token in self.vocabulary.ends_of_turn if token < self.engine.shape.vocab]
         if options.get("stop_ids") is None:
@@ -236,9 +297,14 @@ class Model:
         return cast(Options, options)
 
     @contextmanager
-    def _whole(self, cache: Cache, request: Request, prompts: Whole, *, with_text: bool) -> Iterator[Iterator[Token]]:
+    def _whole(
+        self, cache: Cache, request: Request, prompts: Whole, *, with_text: bool
+    ) -> Iterator[Iterator[Token]]:
         """A generation in one turn with the cache, which any error undoes."""
-        with cache.opened_by(self.engine) as held, closing(self._tokens(request, prompts, with_text, held)) as tokens:
+        with (
+            cache.opened_by(self.engine) as held,
+            closing(self._tokens(request, prompts, with_text, held)) as tokens,
+        ):
             yield tokens
 
     def _tokens(
@@ -246,7 +312,10 @@ class Model:
     ) -> Generator[Token, None, None]:
         contents.hold(prompts(contents.ids))
         self._warn_if_long(longest := max(contents.lengths))
-        streams = [TextStream(self.tokenizer, ids) if with_text or request.stops else None for ids in contents.ids]
+        streams = [
+            TextStream(self.tokenizer, ids) if with_text or request.stops else None
+            for ids in contents.ids
+        ]
         yield from self.runner.generate(contents, request, streams)
         if longest <= self._warn_above:
             self._warn_if_long(max(contents.lengths))
@@ -254,7 +323,8 @@ class Model:
     def _warn_if_long(self, length: int) -> None:
         if length > self._warn_above:
             warnings.warn(
-                f"{self.name}'s config provides for {self._warn_above} tokens, and RoPE is not stretched further. "
+                f"{self.name}'s config provides for {self._warn_above} tokens, "
+                "and RoPE is not stretched further. "
                 "rope_theta= changes it (SparDA's benchmark sets 40000 for NOSA-8B).",
                 stacklevel=3,
             )
@@ -262,10 +332,16 @@ class Model:
     def __repr__(self) -> str:
         lossy = self.engine.shape.lossy
         note = f", in {lossy}" * bool(lossy) + f"; {RANDOM_NOTE}" * self.random_weights
-        rule = f"budget {self.budget}" if self.threshold is None else f"threshold {self.threshold:g}"
+        rule = (
+            f"budget {self.budget}" if self.threshold is None else f"threshold {self.threshold:g}"
+        )
         settings = f"{self.method}, offload={self.offload}, {rule}"
         return f"<Model {self.name}: {settings}, on {self.device}{note}>"
 
 
 def _is_batch(messages: Any) -> bool:
-    return isinstance(messages, list | tuple) and bool(messages) and isinstance(messages[0], list | tuple)
+    return (
+        isinstance(messages, list | tuple)
+        and bool(messages)
+        and isinstance(messages[0], list | tuple)
+    )

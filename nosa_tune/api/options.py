@@ -1,4 +1,6 @@
-"""The options that `load`, `tune` and the commands share, and their defaults: on a GPU, the published table's."""
+"""The options that `load`, `tune` and the commands share, and their defaults: on a GPU, the
+published table's.
+"""
 
 from collections.abc import Sequence
 
@@ -27,11 +29,15 @@ def parse_dtype(name: torch.dtype | str | None, device: torch.device) -> torch.d
     if name is None:
         return torch.bfloat16 if device.type == "cuda" else torch.float32
     text = str(name).strip().lower().removeprefix("torch.")
-    dtype = next((dtype for short, dtype in _DTYPES.items() if text in (short, dtype_name(dtype))), None)
+    dtype = next(
+        (dtype for short, dtype in _DTYPES.items() if text in (short, dtype_name(dtype))), None
+    )
     if dtype is None:
         raise InputError(f"the dtype must be bfloat16, float16 or float32, not {name!r}")
     if device.type == "cuda" and dtype == torch.float32:
-        raise InputError("the GPU kernels compute in bfloat16 or float16; float32 runs on the CPU only")
+        raise InputError(
+            "the GPU kernels compute in bfloat16 or float16; float32 runs on the CPU only"
+        )
     if device.type == "cpu" and launches_kernels(device):
         check_interpreter(dtype)
     return dtype
@@ -42,7 +48,8 @@ def check_interpreter(dtype: torch.dtype) -> None:
         raise InputError("Triton's interpreter multiplies bfloat16 wrongly; use float32 or float16")
     if triton.__version__.startswith("3.6.") and np.lib.NumpyVersion(np.__version__) >= "2.4.0":
         raise InputError(
-            f"Triton 3.6's interpreter does not work with numpy {np.__version__}; install 'numpy<2.4' or a newer Triton"
+            f"Triton 3.6's interpreter does not work with numpy {np.__version__}; "
+            "install 'numpy<2.4' or a newer Triton"
         )
 
 
@@ -72,9 +79,15 @@ def default_lengths(device: torch.device) -> list[int]:
 
 
 def table_rows(methods: Sequence[str] | None, offload: bool | None) -> list[Row]:
-    """The published table's by default, each with or without offload as is usual for it unless `offload` says."""
+    """The published table's by default, each with or without offload as is usual for it unless
+    `offload` says.
+    """
     chosen = map(parse_method, PUBLISHED if methods is None else listed(methods))
-    rows = ((one.name, usual if offload is None else offload) for one in chosen for usual in one.usual_offloads)
+    rows = (
+        (one.name, usual if offload is None else offload)
+        for one in chosen
+        for usual in one.usual_offloads
+    )
     return list(dict.fromkeys(rows))
 
 

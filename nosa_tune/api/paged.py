@@ -37,31 +37,48 @@ class PagedKeys:
 
     def append(self, k: Tensor, v: Tensor, cis: Tensor | None, counts: Sequence[int]) -> None:
         """Takes packed tokens: so many for each sequence."""
-        storage, held = self._storage, self._storage.lengths
+        storage = self._storage
+        held = self._storage.lengths
         lengths = [check_length(length + count) for length, count in zip(held, counts, strict=True)]
         storage.reserve(lengths)
         storage.lengths = lengths
         if len(k):
             storage.view(0).write(self._batch_from(held).slots, k, v, cis)
 
-    def attend(self, q: Tensor, counts: Sequence[int], budget: Budget, scale: float | None) -> Tensor:
+    def attend(
+        self, q: Tensor, counts: Sequence[int], budget: Budget, scale: float | None
+    ) -> Tensor:
         """For the packed queries of each sequence's last so many tokens."""
         if not len(q):
             return torch.empty_like(q)
         backend = self._backend
-        layout, lengths, device = self._storage.layout, self._storage.lengths, self._storage.device
+        layout = self._storage.layout
+        lengths = self._storage.lengths
+        device = self._storage.device
         workload = Workload(
-            q_heads=q.shape[1], kv_heads=layout.kv_heads, head_dim=layout.head_dim, dtype=layout.dtype, budget=budget,
-            batch=bucket(len(counts)), queries=bucket(max(counts)), keys=bucket(max(lengths)),
-        )  # fmt: skip
+            q_heads=q.shape[1],
+            kv_heads=layout.kv_heads,
+            head_dim=layout.head_dim,
+            dtype=layout.dtype,
+            budget=budget,
+            batch=bucket(len(counts)),
+            queries=bucket(max(counts)),
+            keys=bucket(max(lengths)),
+        )
         kernels = Kernels.on(_dispatcher(Gpu.of(device)).plan(workload, backend, False), device)
-        context = Context(kernels, self._storage.view(0), logit_scale(layout.head_dim, scale), new_tally(device))
+        context = Context(
+            kernels, self._storage.view(0), logit_scale(layout.head_dim, scale), new_tally(device)
+        )
         backend.summarise(context, self._batch_from(self._summarised))
         self._summarised = lengths
-        return backend.prefill(context, aligned(q), self.last_tokens(counts), q.new_empty(q.shape)).contiguous()
+        return backend.prefill(
+            context, aligned(q), self.last_tokens(counts), q.new_empty(q.shape)
+        ).contiguous()
 
     def last_tokens(self, counts: Sequence[int]) -> Batch:
-        return self._batch_from([length - count for length, count in zip(self._storage.lengths, counts, strict=True)])
+        return self._batch_from(
+            [length - count for length, count in zip(self._storage.lengths, counts, strict=True)]
+        )
 
     def _batch_from(self, starts: Sequence[int]) -> Batch:
         pieces = map(Piece, self._storage.first_entries, starts, self._storage.lengths)

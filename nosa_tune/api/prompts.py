@@ -18,28 +18,48 @@ class Prompts:
 
     @classmethod
     def parse(cls, input_ids: Any, attention_mask: Any, vocab: int) -> "Prompts":
-        if isinstance(input_ids, str) or not hasattr(input_ids, "__len__") or getattr(input_ids, "ndim", 2) != 2:
-            raise InputError("input_ids must be a [batch, length] tensor or a list of sequences of token ids")
+        if (
+            isinstance(input_ids, str)
+            or not hasattr(input_ids, "__len__")
+            or getattr(input_ids, "ndim", 2) != 2
+        ):
+            raise InputError(
+                "input_ids must be a [batch, length] tensor or a list of sequences of token ids"
+            )
         sequences = _rows(input_ids, "input_ids")
         if not sequences:
             raise InputError("input_ids has no sequences")
-        padding, width = np.zeros(len(sequences), np.int64), None
+        padding = np.zeros(len(sequences), np.int64)
+        width = None
         if attention_mask is not None:
-            masks, width = _rows(attention_mask, "attention_mask"), len(sequences[0])
-            if len(masks) != len(sequences) or any(len(row) != width for row in (*masks, *sequences)):
-                raise InputError("attention_mask and input_ids must have the same [batch, length] shape")
+            masks = _rows(attention_mask, "attention_mask")
+            width = len(sequences[0])
+            if len(masks) != len(sequences) or any(
+                len(row) != width for row in (*masks, *sequences)
+            ):
+                raise InputError(
+                    "attention_mask and input_ids must have the same [batch, length] shape"
+                )
             for index, mask in enumerate(masks):
                 real = np.flatnonzero(mask)
                 if not np.isin(mask, (0, 1)).all() or (np.diff(real) > 1).any():
-                    raise InputError(f"attention_mask row {index} must be one run of ones, with zeros only around it")
-                sequences[index], padding[index] = sequences[index][real], mask.argmax() if width else 0
+                    raise InputError(
+                        f"attention_mask row {index} must be one run of ones, "
+                        "with zeros only around it"
+                    )
+                sequences[index] = sequences[index][real]
+                padding[index] = mask.argmax() if width else 0
         for index, ids in enumerate(sequences):
             if not len(ids):
                 raise InputError(f"prompt {index} is empty")
             if ids.dtype.kind not in "iu":
-                raise InputError(f"token ids must be integers, but prompt {index} holds {ids.dtype}")
+                raise InputError(
+                    f"token ids must be integers, but prompt {index} holds {ids.dtype}"
+                )
             if len(outside := ids[(ids < 0) | (ids >= vocab)]):
-                raise InputError(f"token id {outside[0]} in prompt {index} is outside the vocabulary of {vocab}")
+                raise InputError(
+                    f"token id {outside[0]} in prompt {index} is outside the vocabulary of {vocab}"
+                )
         return cls([ids.astype(np.int64) for ids in sequences], padding, width)
 
     @property
@@ -47,31 +67,43 @@ class Prompts:
         return list(map(len, self.sequences))
 
     def kept_positions(self, logits_to_keep: int | Tensor) -> np.ndarray:
-        """[batch, kept]: the token of each sequence that each row of logits is for, or -1 for padding."""
-        counts, padding = np.array(self.counts)[:, None], self.left_padding[:, None]
+        """[batch, kept]: the token of each sequence that each row of logits is for, or -1 for
+        padding.
+        """
+        counts = np.array(self.counts)[:, None]
+        padding = self.left_padding[:, None]
         if getattr(logits_to_keep, "ndim", None) == 0:
             logits_to_keep = plain(logits_to_keep)
         if not isinstance(logits_to_keep, int):
             [columns] = _rows([logits_to_keep], "logits_to_keep")
             if columns.dtype.kind not in "iu" or not len(columns):
-                raise InputError("logits_to_keep must be a count or a 1-D tensor of integer positions")
+                raise InputError(
+                    "logits_to_keep must be a count or a 1-D tensor of integer positions"
+                )
             positions = np.where(columns < 0, columns + (self.width or counts), columns) - padding
             if len(bad := np.argwhere((positions < 0) | (positions >= counts))):
                 raise InputError(
-                    f"logits_to_keep asks for position {columns[bad[0, 1]]}, where prompt {bad[0, 0]} has no token"
+                    f"logits_to_keep asks for position {columns[bad[0, 1]]}, "
+                    f"where prompt {bad[0, 0]} has no token"
                 )
             return positions
         if not 0 <= logits_to_keep <= counts.min():
-            raise InputError(f"logits_to_keep is {logits_to_keep}, but the shortest prompt has {counts.min()} tokens")
+            raise InputError(
+                f"logits_to_keep is {logits_to_keep}, but the shortest prompt has {counts.min()} "
+                "tokens"
+            )
         if logits_to_keep:
             return counts + np.arange(-logits_to_keep, 0)
         positions = np.arange(self.width or counts.max()) - padding
         return np.where((positions >= 0) & (positions < counts), positions, -1)
 
 
-def parse_pairs(contexts: Any, continuations: Any, vocab: int) -> tuple[list[np.ndarray], list[int]]:
+def parse_pairs(
+    contexts: Any, continuations: Any, vocab: int
+) -> tuple[list[np.ndarray], list[int]]:
     """Each context with its continuation, and the length of that, which may be 0."""
-    firsts, seconds = Prompts.parse(contexts, None, vocab).sequences, _rows(continuations, "continuations")
+    firsts = Prompts.parse(contexts, None, vocab).sequences
+    seconds = _rows(continuations, "continuations")
     if len(firsts) != len(seconds):
         raise InputError(f"there are {len(firsts)} contexts, but {len(seconds)} continuations")
     pairs = zip(firsts, seconds, strict=True)
@@ -93,6 +125,7 @@ def _rows(batch: Any, name: str) -> list[np.ndarray]:
         raise InputError(f"{name} must hold integers: {error}") from None
     if any(row.ndim != 1 for row in rows):
         raise InputError(
-            f"{name} has the wrong number of dimensions" + "; wrap a single prompt in a list" * (name == "input_ids")
+            f"{name} has the wrong number of dimensions"
+            + "; wrap a single prompt in a list" * (name == "input_ids")
         )
     return rows

@@ -21,30 +21,56 @@ from nosa_tune.utils.text import pairs
 
 
 class TunedKernel:
-    """The options are `load`'s. Only the model's config is read, for its shape, and the database is read once."""
+    """The options are `load`'s.
+
+    Only the model's config is read, for its shape, and the database is read once.
+    """
 
     def __init__(
-        self, template: TemplateLike, model: PathLike | None = None, *, budget: Budget | str | None = None,
-        device: torch.device | str | None = None, dtype: torch.dtype | str | None = None, db: PathLike | None = None,
-        strict: bool = False, revision: str | None = None,
-    ) -> None:  # fmt: skip
-        self.template, self._strict = find_template(template), strict
-        source, self.dtype, self.device = resolve(model, None, None, revision, None, 16, dtype, device)
+        self,
+        template: TemplateLike,
+        model: PathLike | None = None,
+        *,
+        budget: Budget | str | None = None,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | str | None = None,
+        db: PathLike | None = None,
+        strict: bool = False,
+        revision: str | None = None,
+    ) -> None:
+        self.template = find_template(template)
+        self._strict = strict
+        source, self.dtype, self.device = resolve(
+            model, None, None, revision, None, 16, dtype, device
+        )
         self._shape, self._budget = source.describe(parse_budget(budget), open_weights=False)
-        self._dispatcher, self._choices = Dispatcher.open(Gpu.of(self.device), db), dict[Workload, Choice]()
+        self._dispatcher = Dispatcher.open(Gpu.of(self.device), db)
+        self._choices: dict[Workload, Choice] = {}
 
-    def workload(self, seqlen: int | None, *, batch: int, sizes: Mapping[str, Any] | None) -> Workload:
+    def workload(
+        self, seqlen: int | None, *, batch: int, sizes: Mapping[str, Any] | None
+    ) -> Workload:
         if seqlen is None and not {"tokens", "queries", "keys"} & set(self.template.depends_on):
             seqlen = 1
         counts = check_count("batch", batch), check_count("seqlen", seqlen)
-        phase = self._shape.step_workload if self.template.phase == "decode" else self._shape.workload
+        phase = (
+            self._shape.step_workload if self.template.phase == "decode" else self._shape.workload
+        )
         workload = phase(self.dtype, self._budget, *counts)
-        return sized(self.template, workload, sizes or {}) if sizes or self.template.own_sizes else workload
+        return (
+            sized(self.template, workload, sizes or {})
+            if sizes or self.template.own_sizes
+            else workload
+        )
 
-    def choice(self, seqlen: int | None = None, *, batch: int = 1, sizes: Mapping[str, int] | None = None) -> Choice:
-        """The config for `batch` sequences of `seqlen` tokens, with its `source` and whether it is `stale`.
+    def choice(
+        self, seqlen: int | None = None, *, batch: int = 1, sizes: Mapping[str, int] | None = None
+    ) -> Choice:
+        """The config for `batch` sequences of `seqlen` tokens, with its `source` and whether it is
+        `stale`.
 
-        A template with sizes of its own takes them in `sizes`, and needs no `seqlen` unless it depends on that too.
+        A template with sizes of its own takes them in `sizes`, and needs no `seqlen` unless it
+        depends on that too.
         """
         workload = self.workload(seqlen, batch=batch, sizes=sizes)
         if (choice := self._choices.get(workload)) is None:
@@ -55,9 +81,15 @@ class TunedKernel:
         return choice
 
     def __call__(
-        self, *arguments: Any, seqlen: int | None = None, batch: int = 1, sizes: Mapping[str, int] | None = None
+        self,
+        *arguments: Any,
+        seqlen: int | None = None,
+        batch: int = 1,
+        sizes: Mapping[str, int] | None = None,
     ) -> Any:
-        """Launches the template or, on the CPU outside Triton's interpreter, computes its reference."""
+        """Launches the template or, on the CPU outside Triton's interpreter, computes its
+        reference.
+        """
         config = self.choice(seqlen, batch=batch, sizes=sizes).config
         if launches_kernels(self.device):
             return self.template.launch(config, *arguments)

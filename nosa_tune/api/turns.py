@@ -19,14 +19,20 @@ class _Paused(NamedTuple):
     since: float
 
     def is_left(self) -> bool:
-        return self.thread == threading.get_ident() or time.monotonic() > self.since + PATIENCE_SECONDS
+        return (
+            self.thread == threading.get_ident() or time.monotonic() > self.since + PATIENCE_SECONDS
+        )
 
 
 class Turns:
-    """A stream holds no lock between its tokens, since its reader may never come back. The next call ends it."""
+    """A stream holds no lock between its tokens, since its reader may never come back.
+
+    The next call ends it.
+    """
 
     def __init__(self) -> None:
-        self._lock, self._busy = threading.RLock(), False
+        self._lock = threading.RLock()
+        self._busy = False
         self._paused: _Paused | None = None
 
     @contextmanager
@@ -37,7 +43,8 @@ class Turns:
                     raise InputError("the cache cannot be used from within a call that is using it")
                 paused = self._paused
                 if paused is None or paused.stream is stream or paused.is_left():
-                    self._busy, self._paused = True, None
+                    self._busy = True
+                    self._paused = None
                     try:
                         if paused and paused.stream is not stream:
                             paused.stream.close()
@@ -61,4 +68,6 @@ class Turns:
             if inspect.getgeneratorstate(items) == inspect.GEN_SUSPENDED:
                 with self._lock:
                     items.close()
-                    self._paused = None if self._paused and self._paused.stream is items else self._paused
+                    self._paused = (
+                        None if self._paused and self._paused.stream is items else self._paused
+                    )

@@ -48,8 +48,20 @@ class AdaptiveSchedule(Schedule):
     def attention_bytes(self, config: ScheduleConfig, workload: Workload, tokens: int) -> int:
         itemsize = workload.dtype.itemsize
         activations = (workload.hidden + 3 * workload.q_heads * workload.head_dim) * itemsize
-        weights_and_lists = 4 * (workload.q_heads + 2 * workload.kv_heads) * blocks_for(workload.keys) // BLOCK_TOKENS
-        means = workload.batch * workload.keys // RUN_TOKENS * workload.kv_heads * workload.head_dim * itemsize
+        weights_and_lists = (
+            4
+            * (workload.q_heads + 2 * workload.kv_heads)
+            * blocks_for(workload.keys)
+            // BLOCK_TOKENS
+        )
+        means = (
+            workload.batch
+            * workload.keys
+            // RUN_TOKENS
+            * workload.kv_heads
+            * workload.head_dim
+            * itemsize
+        )
         return min(tokens, config.chunk) * (activations + weights_and_lists) + means
 
     def rehearsal(self, config: Config, workload: Workload, device: torch.device) -> Rehearsal:
@@ -67,17 +79,26 @@ class AdaptiveBackend(Backend):
     def with_threshold(self, threshold: float | None) -> Backend:
         if threshold is None:
             return self
-        if isinstance(threshold, bool) or not isinstance(threshold, Real) or not 0 <= float(threshold) <= 1:
+        if (
+            isinstance(threshold, bool)
+            or not isinstance(threshold, Real)
+            or not 0 <= float(threshold) <= 1
+        ):
             raise InputError(f"the threshold must be a number from 0 to 1, not {threshold!r}")
         return AdaptiveBackend(float(threshold))
 
-    def templates(self, workload: Workload, offload: bool, schedule: ScheduleConfig | None) -> Templates:
+    def templates(
+        self, workload: Workload, offload: bool, schedule: ScheduleConfig | None
+    ) -> Templates:
         return (StepDense,) if schedule is None else self.schedule.templates(schedule, workload)
 
     def looks_ahead(self, batch: Batch) -> bool:
-        """It does not where the floor covers each sequence, or its few new tokens keep everything anyway."""
+        """It does not where the floor covers each sequence, or its few new tokens keep everything
+        anyway.
+        """
         return self.threshold > 0 and any(
-            piece.tokens > QUESTION_TOKENS and _is_beyond_floor(piece.stop) for piece in batch.whole or batch.pieces
+            piece.tokens > QUESTION_TOKENS and _is_beyond_floor(piece.stop)
+            for piece in batch.whole or batch.pieces
         )
 
     def rehearsed_tokens(self, kernels: Kernels) -> list[tuple[int, int]]:

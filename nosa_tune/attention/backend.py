@@ -1,4 +1,6 @@
-"""What each method's attention provides: it summarises new keys, selects blocks and attends to them."""
+"""What each method's attention provides: it summarises new keys, selects blocks and attends to
+them.
+"""
 
 from abc import ABC, abstractmethod
 from typing import NamedTuple
@@ -31,7 +33,9 @@ class Context(NamedTuple):
 
 
 class Backend(ABC):
-    """K and V are in the view before any of its calls. q and `out` are [tokens, q_heads, head_dim], and contiguous."""
+    """K and V are in the view before any of its calls. q and `out` are [tokens, q_heads, head_dim],
+    and contiguous.
+    """
 
     name: str
     schedule: Schedule
@@ -40,7 +44,9 @@ class Backend(ABC):
     has_windows = True
 
     @abstractmethod
-    def templates(self, workload: Workload, offload: bool, schedule: ScheduleConfig | None) -> Templates:
+    def templates(
+        self, workload: Workload, offload: bool, schedule: ScheduleConfig | None
+    ) -> Templates:
         """All that a prefill with this schedule launches or, with none, a decode step."""
 
     def with_threshold(self, threshold: float | None) -> "Backend":
@@ -57,11 +63,15 @@ class Backend(ABC):
         return batch.split(kernels.plan.schedule.chunk)
 
     def looks_ahead(self, batch: Batch) -> bool:
-        """Whether, in a prefill of this batch, later tokens may have a say in what earlier ones attend to."""
+        """Whether, in a prefill of this batch, later tokens may have a say in what earlier ones
+        attend to.
+        """
         return False
 
     def rehearsed_tokens(self, kernels: Kernels) -> list[tuple[int, int]]:
-        """First positions and counts that launch all that any prefill does: the blocks on both sides of selection."""
+        """First positions and counts that launch all that any prefill does: the blocks on both
+        sides of selection.
+        """
         last = min(kernels.first_to_select, blocks_for(kernels.plan.workload.keys) - 1)
         first = max(min(last, blocks_for(kernels.dense_len) - 1), 0) if kernels.dense_len else last
         return [(first * BLOCK_TOKENS, (last + 1 - first) * BLOCK_TOKENS)]
@@ -78,7 +88,9 @@ class Backend(ABC):
     def step(self, context: Context, q: Tensor, step: Step, out: Tensor) -> None:
         """It never waits for the GPU, so a graph can hold it."""
 
-    def rehearsal(self, config: Config, workload: Workload, device: torch.device, heads: int = 0) -> Rehearsal:
+    def rehearsal(
+        self, config: Config, workload: Workload, device: torch.device, heads: int = 0
+    ) -> Rehearsal:
         """For its schedule. With `heads`, it is given a forecast of so many too."""
 
         def choose(tunable: Tunable) -> Choice:
@@ -87,9 +99,19 @@ class Backend(ABC):
         kernels = Kernels(assemble(workload, CPU, self, False, choose), launch=True)
         q, kv, batch = attention_inputs(workload, device)
         context = Context(kernels, kv, logit_scale(workload.head_dim), new_tally(device))
-        return self.prefill, (context, q, batch, torch.empty_like(q), *[q[:, :heads].contiguous()] * bool(heads))
+        return self.prefill, (
+            context,
+            q,
+            batch,
+            torch.empty_like(q),
+            *[q[:, :heads].contiguous()] * bool(heads),
+        )
 
 
 def aligned(q: Tensor) -> Tensor:
     """As the kernels need it."""
-    return q if q.is_contiguous() and not q.data_ptr() % 16 else q.clone(memory_format=torch.contiguous_format)
+    return (
+        q
+        if q.is_contiguous() and not q.data_ptr() % 16
+        else q.clone(memory_format=torch.contiguous_format)
+    )

@@ -50,7 +50,8 @@ class DenseSchedule(Schedule):
         return [DenseConfig(), DenseConfig(attention="kernel")]
 
     def templates(self, config: ScheduleConfig, workload: Workload) -> Templates:
-        return (Dense,)  # cuDNN leaves it short sequences, continued ones and the ends of odd lengths
+        # cuDNN leaves it short sequences, continued ones and the ends of odd lengths.
+        return (Dense,)
 
     def attention_bytes(self, config: ScheduleConfig, workload: Workload, tokens: int) -> int:
         width = workload.hidden + 3 * workload.q_heads * workload.head_dim
@@ -61,25 +62,44 @@ class DenseSchedule(Schedule):
 
 
 class DenseBackend(Backend):
-    name, schedule, selects, has_windows = "dense", DenseSchedule(), False, False
+    name = "dense"
+    schedule = DenseSchedule()
+    selects = False
+    has_windows = False
 
-    def templates(self, workload: Workload, offload: bool, schedule: ScheduleConfig | None) -> Templates:
+    def templates(
+        self, workload: Workload, offload: bool, schedule: ScheduleConfig | None
+    ) -> Templates:
         return (StepDense,) if schedule is None else self.schedule.templates(schedule, workload)
 
     def chunks(self, kernels: Kernels, batch: Batch) -> list[tuple[slice, Batch]]:
-        """The start of each long sequence is a chunk of its own for cuDNN, which takes no query offset."""
-        pieces, device = list[Piece](), batch.device
+        """The start of each long sequence is a chunk of its own for cuDNN, which takes no query
+        offset.
+        """
+        pieces: list[Piece] = []
+        device = batch.device
         for piece in batch.pieces:
             cut = piece.start + _cudnn_tokens(kernels, piece, device)
-            pieces += [part for part in (piece._replace(stop=cut), piece._replace(start=cut)) if part.tokens]
+            pieces += [
+                part
+                for part in (piece._replace(stop=cut), piece._replace(start=cut))
+                if part.tokens
+            ]
         chunks: list[Batch] = []
-        for for_cudnn, group in groupby(pieces, lambda piece: _cudnn_tokens(kernels, piece, device) > 0):
+        for for_cudnn, group in groupby(
+            pieces, lambda piece: _cudnn_tokens(kernels, piece, device) > 0
+        ):
             if for_cudnn:
                 chunks += [Batch((piece,), device) for piece in group]
             else:
-                chunks += [chunk for _, chunk in Batch(tuple(group), device).split(kernels.plan.schedule.chunk)]
+                chunks += [
+                    chunk
+                    for _, chunk in Batch(tuple(group), device).split(kernels.plan.schedule.chunk)
+                ]
         ends = accumulate(chunk.tokens for chunk in chunks)
-        return [(slice(end - chunk.tokens, end), chunk) for end, chunk in zip(ends, chunks, strict=True)]
+        return [
+            (slice(end - chunk.tokens, end), chunk) for end, chunk in zip(ends, chunks, strict=True)
+        ]
 
     def prefill(self, context: Context, q: Tensor, batch: Batch, out: Tensor) -> Tensor:
         kernels, kv, scale, tally = context

@@ -17,7 +17,8 @@ from nosa_tune.kernel_templates.selection.block_scores import ForecastScores
 from nosa_tune.kernel_templates.selection.query import QueryScores
 from nosa_tune.kernel_templates.workload import Phase
 
-Score = Callable[[Tensor, Batch], Tensor]  # a span's queries -> [tokens, kv_heads, blocks] in float32
+# A span's queries -> [tokens, kv_heads, blocks] in float32.
+Score = Callable[[Tensor, Batch], Tensor]
 
 
 class Scorer(ABC):
@@ -48,13 +49,18 @@ class QueryScorer(Scorer):
         return (StepScores,) if phase == "decode" else (QueryScores,)
 
     def for_prefill(self, context: Context) -> Score:
-        kernels, windows = context.kernels, context.kv.gathered_windows()
+        kernels = context.kernels
+        windows = context.kv.gathered_windows()
         coarse = context.kv.coarse_windows() if kernels.plan.workload.coarse else None
-        return lambda q, span: kernels[QueryScores](q, windows, span, kernels.budget, context.scale, coarse)
+        return lambda q, span: kernels[QueryScores](
+            q, windows, span, kernels.budget, context.scale, coarse
+        )
 
     def step(self, context: Context, q: Tensor, step: Step) -> Tensor:
         kernels, kv, scale, _ = context
-        return kernels[StepScores](q, kv, step, scale, kernels.first_to_select, kernels.plan.workload.coarse)
+        return kernels[StepScores](
+            q, kv, step, scale, kernels.first_to_select, kernels.plan.workload.coarse
+        )
 
 
 class ForecastScorer(Scorer):
@@ -64,8 +70,11 @@ class ForecastScorer(Scorer):
         return (StepForecast,) if phase == "decode" else (ForecastScores,)
 
     def for_prefill(self, context: Context) -> Score:
-        kernels, windows = context.kernels, context.kv.gathered_windows()
-        return lambda forecast, span: kernels[ForecastScores](forecast, windows, span, kernels.budget)
+        kernels = context.kernels
+        windows = context.kv.gathered_windows()
+        return lambda forecast, span: kernels[ForecastScores](
+            forecast, windows, span, kernels.budget
+        )
 
     def step(self, context: Context, q: Tensor, step: Step) -> Tensor:
         return context.kernels[StepForecast](q, context.kv, step)

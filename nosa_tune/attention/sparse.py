@@ -32,15 +32,19 @@ from nosa_tune.kernel_templates.workload import Workload
 from nosa_tune.utils.fingerprint import fingerprint
 from nosa_tune.utils.gpu import Gpu
 
-SCRATCH_BYTES = 2 << 30  # for one span's scores and partial results; a long context or a large budget shortens it
-MOST_QUERIES = 16384  # at a time, since they and their outputs are held beside a span's partial results
+# For one span's scores and partial results; a long context or a large budget shortens it.
+SCRATCH_BYTES = 2 << 30
+# At a time, since they and their outputs are held beside a span's partial results.
+MOST_QUERIES = 16384
 TAILS: dict[str, type[Tail]] = {"block_tail": BlockTail, "token_tail": TokenTail}
 
 
 @dataclass(frozen=True)
 class SparseConfig(ScheduleConfig):
-    span: Literal[2048, 4096, 8192, 16384] = 8192  # tokens per round of scoring, selection and attention
-    attention: Literal["block_tail", "token_tail", "per_token", "mixed"] = "token_tail"  # a tail goes with the core
+    # Tokens per round of scoring, selection and attention.
+    span: Literal[2048, 4096, 8192, 16384] = 8192
+    # A tail goes with the core.
+    attention: Literal["block_tail", "token_tail", "per_token", "mixed"] = "token_tail"
 
     def flaw(self, workload: Workload, gpu: Gpu) -> str | None:
         return "a span lies within a chunk" if self.span > self.chunk else None
@@ -48,11 +52,18 @@ class SparseConfig(ScheduleConfig):
 
 class SparseBackend(Backend):
     def __init__(self, name: str, scorer: Scorer, schedule: str = "sparse_schedule") -> None:
-        self.name, self.scorer, self.schedule = name, scorer, SparseSchedule(schedule, self)
+        self.name = name
+        self.scorer = scorer
+        self.schedule = SparseSchedule(schedule, self)
 
-    def templates(self, workload: Workload, offload: bool, schedule: ScheduleConfig | None) -> Templates:
+    def templates(
+        self, workload: Workload, offload: bool, schedule: ScheduleConfig | None
+    ) -> Templates:
         if workload.head_dim == WIDE_HEAD:
-            raise InputError(f"heads of {WIDE_HEAD} channels run with dense and adaptive, but not with {self.name}")
+            raise InputError(
+                f"heads of {WIDE_HEAD} channels run with dense and adaptive, "
+                f"but not with {self.name}"
+            )
         if schedule is None:
             return StepSelection, StepAttention, *self.scorer.templates("decode")
         return self.schedule.templates(schedule, workload)
@@ -66,59 +77,84 @@ class SparseBackend(Backend):
     def summarise(self, context: Context, batch: Batch) -> None:
         kv = context.kv
         context.kernels[Compress](kv, batch)
-        self.scorer.summarise(kv, lambda: (homes := kv.block_table[batch.filled_entries], kv.keys(homes)))
+        self.scorer.summarise(
+            kv, lambda: (homes := kv.block_table[batch.filled_entries], kv.keys(homes))
+        )
 
     def summarise_step(self, context: Context, step: Step, pool: Pool | None = None) -> None:
         """What a rule keeps of each token's own block. `Append` has seen to the windows."""
 
         def own_blocks() -> tuple[Tensor, Tensor]:
-            kv, own = context.kv, step.positions // BLOCK_TOKENS
+            kv = context.kv
+            own = step.positions // BLOCK_TOKENS
             homes = kv.block_table[step.first_entries + own]
             if pool is None:
                 return homes, kv.keys(homes)
-            k, _ = keys_and_values(pool.pages[torch.arange(len(own), device=own.device), :, own % RECENT_BLOCKS])
+            k, _ = keys_and_values(
+                pool.pages[torch.arange(len(own), device=own.device), :, own % RECENT_BLOCKS]
+            )
             return homes, kv.widened(k, homes)
 
         self.scorer.summarise(context.kv, own_blocks)
 
-    def prefill(self, context: Context, q: Tensor, batch: Batch, out: Tensor, forecast: Tensor | None = None) -> Tensor:
+    def prefill(
+        self, context: Context, q: Tensor, batch: Batch, out: Tensor, forecast: Tensor | None = None
+    ) -> Tensor:
         """Blocks are scored by `forecast` if it is given, else by q."""
         kernels, kv, scale, tally = context
-        schedule, budget = cast(SparseConfig, kernels.plan.schedule), kernels.budget
+        schedule = cast(SparseConfig, kernels.plan.schedule)
+        budget = kernels.budget
         scored = q if forecast is None else forecast
-        score, importance = cache(partial(self.scorer.for_prefill, context)), kv.block_importance()
+        score = cache(partial(self.scorer.for_prefill, context))
+        importance = kv.block_importance()
         size = _span_size(schedule, budget, q[0].nbytes, 4 * kv.heads * batch.blocks)
         for rows, span in _spans(batch, size, kernels.dense_len):
             if span.pieces[0].start < kernels.dense_len:
                 kernels[Dense](q[rows], kv, span, scale, out[rows], tally)
                 continue
             tails = has_tails(span, budget)
-            picks = kernels[Selection](score()(scored[rows], span) if tails else None, importance, span, budget)
+            picks = kernels[Selection](
+                score()(scored[rows], span) if tails else None, importance, span, budget
+            )
             arguments = (q[rows], kv, span, picks, budget, scale)
             if schedule.attention == "per_token":
                 kernels[PerToken](*arguments, out[rows])
             elif schedule.attention == "mixed":
                 kernels[Mixed](*arguments, out[rows], tally)
             else:
-                tail = kernels[TAILS[schedule.attention]](*arguments) if tails else Partials.empty(0, q[rows])
+                tail = (
+                    kernels[TAILS[schedule.attention]](*arguments)
+                    if tails
+                    else Partials.empty(0, q[rows])
+                )
                 kernels[Core](*arguments, tail, out[rows], tally)
                 del tail  # before the next span makes its own
         return out
 
     def step(self, context: Context, q: Tensor, step: Step, out: Tensor) -> None:
         self.summarise_step(context, step)
-        self.attend(context, q, step, out, self.select(context, self.scorer.step(context, q, step), step))
+        self.attend(
+            context, q, step, out, self.select(context, self.scorer.step(context, q, step), step)
+        )
 
     def select(self, context: Context, scores: Tensor, step: Step) -> Listed:
         kernels = context.kernels
         return kernels[StepSelection](scores, context.kv, step, kernels.budget, kernels.dense_len)
 
     def attend(
-        self, context: Context, q: Tensor, step: Step, out: Tensor,
-        listed: Listed, pool: Pool | None = None, slots: Tensor | None = None,
-    ) -> None:  # fmt: skip
+        self,
+        context: Context,
+        q: Tensor,
+        step: Step,
+        out: Tensor,
+        listed: Listed,
+        pool: Pool | None = None,
+        slots: Tensor | None = None,
+    ) -> None:
         kernels, kv, scale, _ = context
-        kernels[StepAttention](q, kv, step, scale, out, listed.homes, pool, slots, kernels.dense_len > 0)
+        kernels[StepAttention](
+            q, kv, step, scale, out, listed.homes, pool, slots, kernels.dense_len > 0
+        )
 
 
 def _spans(batch: Batch, size: int, dense_len: int) -> Iterator[tuple[slice, Batch]]:
@@ -141,21 +177,30 @@ class SparseSchedule(Schedule):
     depends_on = (*Schedule.depends_on, "budget", "coarse", "dense_len")
 
     def __init__(self, name: str, backend: SparseBackend) -> None:
-        self.name, self.backend = name, backend
+        self.name = name
+        self.backend = backend
 
     @cached_property
     def fingerprint(self) -> str:
         return fingerprint(SparseBackend.prefill)
 
     def starting_points(self) -> list[Config]:
-        by_block, mixed = SparseConfig(attention="block_tail"), SparseConfig(attention="mixed")
+        by_block = SparseConfig(attention="block_tail")
+        mixed = SparseConfig(attention="mixed")
         algorithms = [SparseConfig(), by_block, mixed, SparseConfig(attention="per_token")]
-        return [*algorithms, *(one.but(chunk=32768, span=16384) for one in (mixed, by_block)), mixed.but(chunk=8192)]
+        return [
+            *algorithms,
+            *(one.but(chunk=32768, span=16384) for one in (mixed, by_block)),
+            mixed.but(chunk=8192),
+        ]
 
     def templates(self, config: ScheduleConfig, workload: Workload) -> Templates:
-        algorithm, tails = cast(SparseConfig, config).attention, workload.selects and workload.budget.tail > 0
+        algorithm = cast(SparseConfig, config).attention
+        tails = workload.selects and workload.budget.tail > 0
         selecting: Templates = (
-            (Compress, *self.backend.scorer.templates("prefill"), Selection) if tails else (Compress, Selection)
+            (Compress, *self.backend.scorer.templates("prefill"), Selection)
+            if tails
+            else (Compress, Selection)
         )
         selecting += (Dense,) * bool(workload.dense_len)
         if algorithm not in TAILS:
@@ -163,8 +208,12 @@ class SparseSchedule(Schedule):
         return (*selecting, TAILS[algorithm], Core) if tails else (*selecting, Core)
 
     def attention_bytes(self, config: ScheduleConfig, workload: Workload, tokens: int) -> int:
-        chunk, q_bytes = min(tokens, config.chunk), workload.q_heads * workload.head_dim * workload.dtype.itemsize
-        scratch = min(SCRATCH_BYTES, chunk * (workload.budget.tail * q_bytes + workload.keys)) * workload.selects
+        chunk = min(tokens, config.chunk)
+        q_bytes = workload.q_heads * workload.head_dim * workload.dtype.itemsize
+        scratch = (
+            min(SCRATCH_BYTES, chunk * (workload.budget.tail * q_bytes + workload.keys))
+            * workload.selects
+        )
         return chunk * (workload.hidden * workload.dtype.itemsize + 3 * q_bytes) + scratch
 
     def rehearsal(self, config: Config, workload: Workload, device: torch.device) -> Rehearsal:

@@ -1,4 +1,6 @@
-"""How much neighbouring tokens agree on their picks by query score, which decides how fast attention can be."""
+"""How much neighbouring tokens agree on their picks by query score, which decides how fast
+attention can be.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -28,18 +30,32 @@ class Agreement:
 
     @classmethod
     def of(cls, model: Model, ids: Sequence[int] | np.ndarray) -> "Agreement | None":
-        """Over all layers but the last, in the last whole block of one sequence. None if no token there picks."""
-        ids, masks = np.asarray(ids)[: len(ids) // BLOCK_TOKENS * BLOCK_TOKENS], []
+        """Over all layers but the last, in the last whole block of one sequence.
+
+        None if no token there picks.
+        """
+        ids = np.asarray(ids)[: len(ids) // BLOCK_TOKENS * BLOCK_TOKENS]
+        masks = []
         if not model.engine.method.selects or len(ids) <= model.budget.total * BLOCK_TOKENS:
             return None
         engine = model.engine  # any plan will do, even for a strict model
         workload = engine.shape.workload(engine.dtype, engine.budget, 1, len(ids))
-        kernels = Kernels.on(model.runner.dispatcher.plan(workload, engine.method, engine.offload), model.device)
+        kernels = Kernels.on(
+            model.runner.dispatcher.plan(workload, engine.method, engine.offload), model.device
+        )
         select = kernels[Selection]
 
-        def watched(scores: Tensor | None, importance: Tensor, batch: Batch, budget: Budget) -> Picks:
-            if scores is not None and batch.pieces[-1].stop == len(ids) and batch.tokens >= BLOCK_TOKENS:
-                candidates = scores[-BLOCK_TOKENS:, :, budget.init : batch.blocks - 1 - budget.local]
+        def watched(
+            scores: Tensor | None, importance: Tensor, batch: Batch, budget: Budget
+        ) -> Picks:
+            if (
+                scores is not None
+                and batch.pieces[-1].stop == len(ids)
+                and batch.tokens >= BLOCK_TOKENS
+            ):
+                candidates = scores[
+                    -BLOCK_TOKENS:, :, budget.init : batch.blocks - 1 - budget.local
+                ]
                 picks = candidates.argsort(dim=2, descending=True, stable=True)[..., : budget.tail]
                 masks.append(torch.zeros_like(candidates).scatter_(2, picks, 1.0))
             return select(scores, importance, batch, budget)
@@ -49,7 +65,8 @@ class Agreement:
         if not masks:
             return None
         picked = torch.cat(masks, 1)
-        kept, union = picked[1:] * picked[:-1], picked.unflatten(0, (-1, NEIGHBOURS)).amax(1)
+        kept = picked[1:] * picked[:-1]
+        union = picked.unflatten(0, (-1, NEIGHBOURS)).amax(1)
         return cls(*(round((part.mean() / picked.mean()).item(), 3) for part in (kept, union)))
 
 

@@ -26,7 +26,10 @@ class Answer(NamedTuple):
 
 @dataclass(frozen=True)
 class Score:
-    """Of some questions. The noise is that of the difference from the baseline, which had the same ones."""
+    """Of some questions.
+
+    The noise is that of the difference from the baseline, which had the same ones.
+    """
 
     asked: int
     right: int
@@ -59,8 +62,11 @@ def ask(model: Model, document: Document) -> list[Answer]:
     model.prefill([document.ids], cache=cache)
     answers = []
     for question in document.questions:
-        # An answer is shorter than the end of a call that `adaptive` reads densely, so it has no say in its own logits.
-        read = model.prefill([question.ids + question.answer[:-1]], cache=cache, logits_to_keep=len(question.answer))
+        # An answer is shorter than the end of a call that `adaptive` reads densely, so it has no
+        # say in its own logits.
+        read = model.prefill(
+            [question.ids + question.answer[:-1]], cache=cache, logits_to_keep=len(question.answer)
+        )
         cache.truncate(len(document.ids))
         logprobs = read.logits[0].log_softmax(1)
         wanted = torch.tensor(question.answer, device=logprobs.device)
@@ -84,12 +90,15 @@ def verdict(score: Score | None, baseline: Score | None, divergence: float) -> s
         too_few = LEAST_SHARE * baseline.right - score.right
         if too_few > 0:
             findings = failures if too_few > score.right_noise else doubts
-            findings.append(f"it answers {score.right} questions, where dense answers {baseline.right}")
+            findings.append(
+                f"it answers {score.right} questions, where dense answers {baseline.right}"
+            )
         too_unlikely = baseline.probability - MOST_PROBABILITY_LOST - score.probability
         if too_unlikely > 0:
             findings = failures if too_unlikely > score.probability_noise else doubts
             findings.append(
-                f"the right answer's probability is {score.probability:.2f}, and dense's {baseline.probability:.2f}"
+                f"the right answer's probability is {score.probability:.2f}, "
+                f"and dense's {baseline.probability:.2f}"
             )
         if doubts and not failures:
             doubts.append("that is within the noise of passing, so ask for more --documents")

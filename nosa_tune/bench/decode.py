@@ -15,7 +15,9 @@ from nosa_tune.kernel_templates.cache.view import blocks_for
 from nosa_tune.kernel_templates.selection.budget import Budget
 from nosa_tune.utils.gpu import computing_on
 
-WARM_STEPS, TIMED_STEPS = 8, 64  # the first fill the pool
+# the first fill the pool
+WARM_STEPS = 8
+TIMED_STEPS = 64
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,28 +31,42 @@ class DecodeCell(Throughput):
         return *setting, self.budget, self.method, self.offload, self.pool_blocks
 
 
-def decode_cell(bench: Bench, row: Row, budget: Budget, batch: int, seqlen: int, pool_blocks: int | None) -> DecodeCell:
-    model, steps = bench.model(row, budget), WARM_STEPS + TIMED_STEPS
-    shape, device, plan = model.engine.shape, model.device, model.plan(seqlen, batch=batch, phase="decode")
+def decode_cell(
+    bench: Bench, row: Row, budget: Budget, batch: int, seqlen: int, pool_blocks: int | None
+) -> DecodeCell:
+    model = bench.model(row, budget)
+    steps = WARM_STEPS + TIMED_STEPS
+    shape = model.engine.shape
+    device = model.device
+    plan = model.plan(seqlen, batch=batch, phase="decode")
     storage, _ = bench.storage(model, batch, seqlen + steps)
-    logits = model.prefill(random_ids(shape.vocab, batch, seqlen), cache=Cache(storage, model.engine)).logits[:, 0]
+    logits = model.prefill(
+        random_ids(shape.vocab, batch, seqlen), cache=Cache(storage, model.engine)
+    ).logits[:, 0]
     # Greedy choices from random weights can settle on one token, whose blocks would never miss.
     sampling = Sampling(device, temperature=1.0, seed=0)
     with computing_on(device):
-        decoder = Decoder(model.engine, Kernels.on(plan, device), storage, step_blocks(seqlen, steps), pool_blocks)
+        decoder = Decoder(
+            model.engine, Kernels.on(plan, device), storage, step_blocks(seqlen, steps), pool_blocks
+        )
 
     def take(count: int, logits: Tensor) -> None:
         list(draw_tokens(logits, lambda: decoder, sampling, [count + 1] * batch))
 
     take(WARM_STEPS, logits)
-    before, seconds = decoder.pages_fetched(), timed(lambda: take(TIMED_STEPS, decoder.logits), device)
+    before = decoder.pages_fetched()
+    seconds = timed(lambda: take(TIMED_STEPS, decoder.logits), device)
 
-    fetched = (decoder.pages_fetched() - before) / (TIMED_STEPS * shape.layers * batch * shape.kv_heads)
+    fetched = (decoder.pages_fetched() - before) / (
+        TIMED_STEPS * shape.layers * batch * shape.kv_heads
+    )
     as_published = bench.is_as_published(row, budget) and (batch, seqlen) == (BATCH, LENGTHS[-1])
     return DecodeCell(
         **bench.describe(model, plan, batch, seqlen),
         pool_blocks=decoder.pools[0].slots if decoder.pools else 0,
         tokens_per_second=round(batch * TIMED_STEPS / seconds, 1),
-        blocks_fetched=blocks_for(seqlen) if model.offload and not decoder.pools else round(fetched, 2),
+        blocks_fetched=blocks_for(seqlen)
+        if model.offload and not decoder.pools
+        else round(fetched, 2),
         published=DECODE_TOKENS_PER_SECOND.get(row) if as_published else None,
     )

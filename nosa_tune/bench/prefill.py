@@ -1,4 +1,6 @@
-"""Timing whole prefills: synchronised wall clock, from token ids to last-token logits with all host copies done."""
+"""Timing whole prefills: synchronised wall clock, from token ids to last-token logits with all host
+copies done.
+"""
 
 import time
 from collections.abc import Callable, Sequence
@@ -59,13 +61,15 @@ class Throughput:
 
 @dataclass(frozen=True, kw_only=True)
 class Cell(Throughput):
-    seconds: Annotated[list[Amount], Meta(min_length=1)]  # of each run; the median gives the throughput
+    # Of each run; the median gives the throughput.
+    seconds: Annotated[list[Amount], Meta(min_length=1)]
     cold_seconds: Amount  # allocating and pinning the cache, plus one run
     peak_gpu_gib: Amount | None  # allocated, weights included
     peak_reserved_gib: Amount | None  # the same with the allocator's slack
     pinned_gib: Amount
     floor: Amount | None
-    redone_tiles: Count | None = None  # computed twice, since their logits overflowed the unshifted softmax
+    # Computed twice, since their logits overflowed the unshifted softmax.
+    redone_tiles: Count | None = None
     united_share: Amount | None = None  # of the tiles for which mixed attention chose
     density: Amount | None = None  # under a threshold
 
@@ -80,7 +84,11 @@ class Cell(Throughput):
     def after(self, earlier: "Cell | None") -> "Cell":
         """With the runs of an earlier round too."""
         seconds = [*(earlier.seconds if earlier else ()), *self.seconds]
-        return replace(self, seconds=seconds, tokens_per_second=round(self.batch * self.seqlen / median(seconds), 1))
+        return replace(
+            self,
+            seconds=seconds,
+            tokens_per_second=round(self.batch * self.seqlen / median(seconds), 1),
+        )
 
 
 def timed(run: Callable[[], object], device: torch.device) -> float:
@@ -103,40 +111,71 @@ def budget_label(model: Model) -> str:
 
 
 class Bench:
-    """Cells on one set of weights. Consecutive cells of one size with offload share their pinned cache."""
+    """Cells on one set of weights.
 
-    def __init__(self, source: Source, engine: Engine, dispatcher: Dispatcher, *, strict: bool, commit: str) -> None:
-        self.source, self.engine, self.dispatcher, self.strict, self.commit = source, engine, dispatcher, strict, commit
+    Consecutive cells of one size with offload share their pinned cache.
+    """
+
+    def __init__(
+        self, source: Source, engine: Engine, dispatcher: Dispatcher, *, strict: bool, commit: str
+    ) -> None:
+        self.source = source
+        self.engine = engine
+        self.dispatcher = dispatcher
+        self.strict = strict
+        self.commit = commit
         self._pinned: tuple[tuple[int, int], Storage, float] | None = None
         self._prepared: dict[str, Method] = {}
         self.threshold: float | None = None  # for the methods that take one
 
     @classmethod
     def load(
-        cls, source: Source, rows: Sequence[Row], budget: Budget | None, dtype: torch.dtype, device: torch.device,
-        db: Path | None, *, strict: bool = False, commit: str = "",
-    ) -> "Bench":  # fmt: skip
+        cls,
+        source: Source,
+        rows: Sequence[Row],
+        budget: Budget | None,
+        dtype: torch.dtype,
+        device: torch.device,
+        db: Path | None,
+        *,
+        strict: bool = False,
+        commit: str = "",
+    ) -> "Bench":
         shape, budget = source.describe(budget, open_weights=True)
         forecasts = any(parse_method(name).forecasts for name, _ in rows)
         weights = read_weights(source, shape, dtype, device, forecasts=forecasts)
-        engine = Engine(weights=weights, method=parse_method(rows[0][0]), offload=False, budget=budget)
-        return cls(source, engine, Dispatcher.open(Gpu.of(device), db), strict=strict, commit=commit)
+        engine = Engine(
+            weights=weights, method=parse_method(rows[0][0]), offload=False, budget=budget
+        )
+        return cls(
+            source, engine, Dispatcher.open(Gpu.of(device), db), strict=strict, commit=commit
+        )
 
     def model(self, row: Row, budget: Budget) -> Model:
         name, offload = row
         if name not in self._prepared:
-            self._prepared[name] = replace(self.engine, method=parse_method(name), budget=budget).prepared().method
+            self._prepared[name] = (
+                replace(self.engine, method=parse_method(name), budget=budget).prepared().method
+            )
         if (method := self._prepared[name]).backend.threshold is not None:
             method = method.with_threshold(self.threshold)
         engine = replace(self.engine, method=method, offload=offload, budget=budget)
         preset = self.source.is_preset
         return Model(
-            self.source.name, engine, self.dispatcher, strict=self.strict, random_weights=preset, source=self.source
+            self.source.name,
+            engine,
+            self.dispatcher,
+            strict=self.strict,
+            random_weights=preset,
+            source=self.source,
         )
 
     def cell(self, row: Row, budget: Budget, batch: int, seqlen: int) -> Cell:
-        model, shape, device = self.model(row, budget), self.engine.shape, self.engine.device
-        plan, on_gpu = model.plan(seqlen, batch=batch), device.type == "cuda"
+        model = self.model(row, budget)
+        shape = self.engine.shape
+        device = self.engine.device
+        plan = model.plan(seqlen, batch=batch)
+        on_gpu = device.type == "cuda"
         if on_gpu:
             torch.cuda.empty_cache()
         storage, setup_seconds = self.storage(model, batch, seqlen)
@@ -145,10 +184,15 @@ class Bench:
             torch.cuda.reset_peak_memory_stats(device)
         model.runner.warm_up(storage, list(ids))
 
-        cache, densities = Cache(storage, model.engine), []
-        seconds = round(timed(lambda: densities.append(model.prefill(ids, cache=cache).density), device), 4)
+        cache = Cache(storage, model.engine)
+        densities = []
+        seconds = round(
+            timed(lambda: densities.append(model.prefill(ids, cache=cache).density), device), 4
+        )
         density = None if model.threshold is None else round(densities[0], 4)
-        flops = sum(flops_per_token(shape, model.engine.method, budget, seqlen, density or 1).values())
+        flops = sum(
+            flops_per_token(shape, model.engine.method, budget, seqlen, density or 1).values()
+        )
         tiles = model.runner.overflows
         mixed = (tiles.united_tiles + tiles.tail_tiles) * model.engine.method.selects
         as_published = self.is_as_published(row, budget) and batch == BATCH
@@ -156,8 +200,12 @@ class Bench:
             tokens_per_second=round(ids.size / seconds, 1),
             seconds=[seconds],
             cold_seconds=round(setup_seconds + seconds, 2),
-            peak_gpu_gib=round(torch.cuda.max_memory_allocated(device) / 2**30, 2) if on_gpu else None,
-            peak_reserved_gib=round(torch.cuda.max_memory_reserved(device) / 2**30, 2) if on_gpu else None,
+            peak_gpu_gib=round(torch.cuda.max_memory_allocated(device) / 2**30, 2)
+            if on_gpu
+            else None,
+            peak_reserved_gib=round(torch.cuda.max_memory_reserved(device) / 2**30, 2)
+            if on_gpu
+            else None,
             pinned_gib=round(pinned_bytes() / 2**30, 3),
             published=published(row, seqlen) if as_published else None,
             redone_tiles=tiles.redone_tiles,
@@ -183,7 +231,9 @@ class Bench:
             "torch": str(torch.__version__),
             "triton": triton.__version__,
             "commit": self.commit,
-            "agreement": agreement_if_arranged(model, random_ids(model.engine.shape.vocab, 1, seqlen)[0]),
+            "agreement": agreement_if_arranged(
+                model, random_ids(model.engine.shape.vocab, 1, seqlen)[0]
+            ),
             "created": datetime.now(UTC).isoformat(timespec="seconds"),
         }
 

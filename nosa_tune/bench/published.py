@@ -1,4 +1,6 @@
-"""The published table: SparDA (arXiv 2606.04511), NOSA-8B on an H100 at batch 4 with the paper's budget."""
+"""The published table: SparDA (arXiv 2606.04511), NOSA-8B on an H100 at batch 4 with the paper's
+budget.
+"""
 
 from nosa_tune.api.options import LENGTHS, Row
 from nosa_tune.checkpoint.architecture import Architecture
@@ -13,8 +15,12 @@ TOKENS_PER_SECOND: dict[Row, tuple[float, ...]] = {
     ("infinigen", True): (12838.5, 11372.4, 10501.6, 9749.3),
     ("sparda", True): (13456.0, 12386.1, 11807.3, 11332.7),
 }
-DECODE_TOKENS_PER_SECOND: dict[Row, float] = dict(zip(TOKENS_PER_SECOND, (108, 179, 173, 78, 219), strict=True))  # 128K
-H100_FLOPS = 685e12  # what cuBLAS sustains on NOSA-8B's products in bfloat16, at the card's power limit
+# 128K.
+DECODE_TOKENS_PER_SECOND: dict[Row, float] = dict(
+    zip(TOKENS_PER_SECOND, (108, 179, 173, 78, 219), strict=True)
+)
+# What cuBLAS sustains on NOSA-8B's products in bfloat16, at the card's power limit.
+H100_FLOPS = 685e12
 
 
 def published(row: Row, seqlen: int) -> float | None:
@@ -24,16 +30,23 @@ def published(row: Row, seqlen: int) -> float | None:
 def flops_per_token(
     shape: Architecture, method: Method, budget: Budget, seqlen: int, density: float = 1
 ) -> dict[str, float]:
-    """The products of all layers, by stage, with one scoring pass. At `H100_FLOPS` they give the floor."""
-    q_width, kv_width = shape.q_heads * shape.head_dim, shape.kv_heads * shape.head_dim
+    """The products of all layers, by stage, with one scoring pass.
+
+    At `H100_FLOPS` they give the floor.
+    """
+    q_width = shape.q_heads * shape.head_dim
+    kv_width = shape.kv_heads * shape.head_dim
     covered = min(seqlen, budget.total * BLOCK_TOKENS) if method.selects else seqlen
-    keys, tail = covered - covered**2 / (2 * seqlen), budget.tail * BLOCK_TOKENS * (1 - covered / seqlen)
+    keys = covered - covered**2 / (2 * seqlen)
+    tail = budget.tail * BLOCK_TOKENS * (1 - covered / seqlen)
     windows = (seqlen**2 - covered**2) / (2 * seqlen) / STRIDE_TOKENS
-    if method.backend.threshold:  # adaptive's runs are as far apart as windows, and it scores every token
+    # adaptive's runs are as far apart as windows, and it scores every token.
+    if method.backend.threshold:
         windows = seqlen / 2 / STRIDE_TOKENS
     multiplies = {
         "gate_up": 2 * shape.hidden * shape.mlp,
-        "other products": shape.hidden * (2 * q_width + (2 + method.forecasts) * kv_width + shape.mlp),
+        "other products": shape.hidden
+        * (2 * q_width + (2 + method.forecasts) * kv_width + shape.mlp),
         "core": 2 * (keys * density - tail) * q_width,
         "tail": 2 * tail * q_width,
         "scoring": windows * (kv_width if method.forecasts else q_width),

@@ -1,4 +1,6 @@
-"""What a method, a budget or a number format costs against dense attention, on one model and one text."""
+"""What a method, a budget or a number format costs against dense attention, on one model and one
+text.
+"""
 
 import itertools
 import random
@@ -20,7 +22,8 @@ from nosa_tune.engine.scoring import predict
 DEPTHS = (0.1, 0.5, 0.9)  # how far into the text a needle lies
 DECODED = 256  # tokens
 NEEDLE = "\n\nThe secret number is {}. Remember it.\n\n"
-QUESTION, ANSWER = "\n\nWhat is the secret number?", "The secret number is"
+QUESTION = "\n\nWhat is the secret number?"
+ANSWER = "The secret number is"
 
 
 @dataclass(frozen=True)
@@ -37,7 +40,8 @@ class Quality:
     kl_divergence: float  # from the baseline's distribution, in nats per token
     top_agreement: float  # the share of positions whose likeliest token is the baseline's
     density: float
-    decoded_kl_divergence: float | None  # for a method whose steps compute something else than its prefill
+    # For a method whose steps compute something else than its prefill.
+    decoded_kl_divergence: float | None
     needles: list[Needle]
     seconds: float  # to read the text
     answers: dict[str, Score]  # to each kind of question, and to "all"
@@ -46,7 +50,8 @@ class Quality:
 
 def label_of(model: Model) -> str:
     """No two budgets or thresholds share one."""
-    budget, parts = model.budget, [model.method]
+    budget = model.budget
+    parts = [model.method]
     if model.engine.method.selects:
         first = f", {budget.init} first" * (budget.init != 1)
         by_query = f", {budget.tail} by query" * model.engine.shape.has_cis
@@ -80,11 +85,13 @@ class _Baseline:
 class Examiner:
     """The first model that it examines is the baseline for the rest.
 
-    The text's last `scored` tokens are judged. At each of `needle_lengths`, so many `documents` of each kind are asked
-    their questions.
+    The text's last `scored` tokens are judged. At each of `needle_lengths`, so many `documents` of
+    each kind are asked their questions.
     """
 
-    def __init__(self, ids: list[int], scored: int, needle_lengths: Sequence[int], documents: int = 1) -> None:
+    def __init__(
+        self, ids: list[int], scored: int, needle_lengths: Sequence[int], documents: int = 1
+    ) -> None:
         self.ids = ids
         self.scored = min(scored, len(ids) - 1)
         self.needle_lengths = needle_lengths
@@ -95,7 +102,9 @@ class Examiner:
     def examine(self, model: Model) -> Quality:
         seconds, density = self._read(model)
         logprobs = self._logprobs(model)
-        answers = [answer for document in self._written_for(model) for answer in ask(model, document)]
+        answers = [
+            answer for document in self._written_for(model) for answer in ask(model, document)
+        ]
         is_baseline = self._baseline is None
         baseline = self._baseline = self._baseline or _Baseline(logprobs, answers)
 
@@ -106,15 +115,23 @@ class Examiner:
             decoded = _divergence(logprobs[:DECODED], baseline.logprobs[:DECODED])
         scores = _scores(answers, baseline.answers)
         baseline_score = _scores(baseline.answers, baseline.answers).get("all")
-        judged = verdict(scores.get("all"), baseline_score, divergence if decoded is None else decoded)
+        judged = verdict(
+            scores.get("all"), baseline_score, divergence if decoded is None else decoded
+        )
         return Quality(
             label=label_of(model),
             perplexity=round(loss.clamp(max=80).exp().item(), 4),
             kl_divergence=divergence,
-            top_agreement=round((logprobs.argmax(1) == baseline.logprobs.argmax(1)).float().mean().item(), 4),
+            top_agreement=round(
+                (logprobs.argmax(1) == baseline.logprobs.argmax(1)).float().mean().item(), 4
+            ),
             density=round(density, 4),
             decoded_kl_divergence=decoded,
-            needles=[self._needle(model, length, depth) for length in self.needle_lengths for depth in DEPTHS],
+            needles=[
+                self._needle(model, length, depth)
+                for length in self.needle_lengths
+                for depth in DEPTHS
+            ],
             seconds=round(seconds, 4),
             answers=scores,
             verdict=None if is_baseline else judged,
@@ -127,11 +144,16 @@ class Examiner:
             model.runner.warm_up(storage, [np.array(self.ids)])
         cache = Cache(storage, model.engine)
         densities = []
-        seconds = timed(lambda: densities.append(model.prefill([self.ids], cache=cache).density), model.device)
+        seconds = timed(
+            lambda: densities.append(model.prefill([self.ids], cache=cache).density), model.device
+        )
         return seconds, densities[0]
 
     def _logprobs(self, model: Model) -> Tensor:
-        """[scored, vocab], as if those tokens were generated after the rest. So none depends on a later one."""
+        """[scored, vocab], as if those tokens were generated after the rest.
+
+        So none depends on a later one.
+        """
         logits = torch.empty(self.scored + 1, model.engine.shape.vocab, device=model.device)
         predict(model.runner, [np.array(self.ids)], [self.scored], logits.__setitem__)
         if not logits[: self.scored].sum().isfinite():
@@ -147,14 +169,19 @@ class Examiner:
 
     def _needle(self, model: Model, length: int, depth: float) -> Needle:
         """The answer is generated, so that decode has a say too."""
-        number, vocabulary = str(random.Random(f"{length} {depth}").randrange(10_000, 100_000)), model.vocabulary
+        number = str(random.Random(f"{length} {depth}").randrange(10_000, 100_000))
+        vocabulary = model.vocabulary
         assert vocabulary.tokenizer is not None
-        hay = self.ids[: max(length - 96, length // 2)]  # the rest is for the needle, the question and the answer
-        before, after = map(vocabulary.tokenizer.decode, (hay[: (cut := int(depth * len(hay)))], hay[cut:]))
+        # The rest is for the needle, the question and the answer.
+        hay = self.ids[: max(length - 96, length // 2)]
+        before, after = map(
+            vocabulary.tokenizer.decode, (hay[: (cut := int(depth * len(hay)))], hay[cut:])
+        )
         text = before + NEEDLE.format(number) + after + QUESTION
         if vocabulary.template:
             ids = vocabulary.encode(
-                vocabulary.render([{"role": "user", "content": text}], enable_thinking=False) + ANSWER,
+                vocabulary.render([{"role": "user", "content": text}], enable_thinking=False)
+                + ANSWER,
                 add_special_tokens=False,
             )
         else:

@@ -3,7 +3,8 @@
 Each document is read once, and then asked all its questions. There are three kinds of question:
 
 - needles: numbers that lie in the user's text, among others like them;
-- instructed: the same, but several hundred tokens of instructions come between the question and its answer;
+- instructed: the same, but several hundred tokens of instructions come between the question and its
+  answer;
 - records: one line of a document that holds nothing but lines like it.
 """
 
@@ -71,7 +72,9 @@ class Author:
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
         if vocabulary.template:
-            turn = vocabulary.render([{"role": "user", "content": "(the text)"}], enable_thinking=False)
+            turn = vocabulary.render(
+                [{"role": "user", "content": "(the text)"}], enable_thinking=False
+            )
             opening, _, self._closing = turn.partition("(the text)")
             self._opening = self._encode(opening)
         else:
@@ -79,7 +82,10 @@ class Author:
             self._closing = "\n"
 
     def documents(self, text: list[int], length: int, seed: int) -> list[Document]:
-        """One of needles and one of records. With any of its questions, each has about `length` tokens."""
+        """One of needles and one of records.
+
+        With any of its questions, each has about `length` tokens.
+        """
         chance = random.Random(f"{length} {seed}")
         size = max(length - QUESTION_ROOM - len(self._opening), length // 2, 1)
         return [self._needles(text, size, chance), self._records(size, chance)]
@@ -92,7 +98,8 @@ class Author:
         ]
         needles = [self._encode(f"\n\n{fact.sentence}\n\n") for fact in facts]
         hay_size = max(size - sum(map(len, needles)), 0)
-        hay_start = chance.randint(1, max(len(text) - hay_size, 1))  # the first token may be a marker
+        # The first token may be a marker.
+        hay_start = chance.randint(1, max(len(text) - hay_size, 1))
         edges = [hay_start + hay_size * nth // (count + 1) for nth in range(count + 2)]
 
         ids = list(self._opening)
@@ -113,7 +120,9 @@ class Author:
 
     def _question(self, kind: str, fact: Fact, instructions: str = "") -> Question:
         """The reply is begun for the model, so that only the number is left to give."""
-        prompt = f"\n\nWhat is the {fact.subject}?{instructions}{self._closing}The {fact.subject} is "
+        prompt = (
+            f"\n\nWhat is the {fact.subject}?{instructions}{self._closing}The {fact.subject} is "
+        )
         answered = self._encode(f"{prompt}{fact.number}")
         shared = len(os.path.commonprefix([self._encode(prompt), answered]))  # noqa: RUF071 (these are no paths)
         shared = min(shared, len(answered) - 1)

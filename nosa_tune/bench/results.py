@@ -31,7 +31,10 @@ class Measured:
 
     @classmethod
     def add_to(cls, folder: Path, *results: Cell | Stages | DecodeCell) -> "Measured":
-        """What the folder then holds, with whatever other runs have added. With no results, it tests the folder."""
+        """What the folder then holds, with whatever other runs have added.
+
+        With no results, it tests the folder.
+        """
         with updating(folder / FILE):
             measured = cls.read(folder)
             for result in results:
@@ -45,7 +48,11 @@ class Measured:
 
     def add(self, result: Cell | Stages | DecodeCell) -> None:
         """In place of any earlier result for the same thing."""
-        kinds: dict[type, list[Any]] = {Cell: self.cells, Stages: self.stages, DecodeCell: self.decode}
+        kinds: dict[type, list[Any]] = {
+            Cell: self.cells,
+            Stages: self.stages,
+            DecodeCell: self.decode,
+        }
         held = kinds[type(result)]
         order: Any = _table_order if isinstance(result, Cell) else lambda one: one.key
         held[:] = sorted([result, *(one for one in held if one.key != result.key)], key=order)
@@ -57,4 +64,13 @@ class Measured:
 def _table_order(cell: Cell) -> tuple[object, ...]:
     budgets = bool(cell.budget), not cell.budget.startswith("96,"), cell.budget
     rank = [*METHODS, name := stored_method(cell.method).name].index(name)
-    return cell.gpu, cell.model != "nosa-8b", cell.table, budgets, rank, name, cell.offload, cell.seqlen
+    return (
+        cell.gpu,
+        cell.model != "nosa-8b",
+        cell.table,
+        budgets,
+        rank,
+        name,
+        cell.offload,
+        cell.seqlen,
+    )

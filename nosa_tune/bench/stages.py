@@ -37,7 +37,9 @@ class Stages:
 
 
 def floors(plan: Plan, flops: dict[str, float]) -> dict[str, float]:
-    """Microseconds per token at `H100_FLOPS`, under the names of whatever does that work in the plan."""
+    """Microseconds per token at `H100_FLOPS`, under the names of whatever does that work in the
+    plan.
+    """
     by_cudnn = getattr(plan.schedule, "attention", None) == "cudnn"
     doers = {
         "gate_up": ["gate_up"],
@@ -47,19 +49,26 @@ def floors(plan: Plan, flops: dict[str, float]) -> dict[str, float]:
     }
     least: dict[str, float] = defaultdict(float)
     for stage, count in flops.items():
-        least[next((name for name in doers.get(stage, ()) if name in plan.choices), REST)] += 1e6 * count / H100_FLOPS
+        least[next((name for name in doers.get(stage, ()) if name in plan.choices), REST)] += (
+            1e6 * count / H100_FLOPS
+        )
     return {name: round(time, 3) for name, time in least.items()}
 
 
 def profile(model: Model, seqlen: int, batch: int) -> Stages:
-    """One sequence through all layers under the plan for `batch`, with events around every template's launch."""
-    plan, ids = model.plan(seqlen, batch=batch), random_ids(model.engine.shape.vocab, 1, seqlen)
-    kernels, storage = Kernels(plan, launch=True), model.engine.new_storage([seqlen])
+    """One sequence through all layers under the plan for `batch`, with events around every
+    template's launch.
+    """
+    plan = model.plan(seqlen, batch=batch)
+    ids = random_ids(model.engine.shape.vocab, 1, seqlen)
+    kernels = Kernels(plan, launch=True)
+    storage = model.engine.new_storage([seqlen])
     events: dict[str, list[tuple[torch.cuda.Event, torch.cuda.Event]]] = defaultdict(list)
 
     def watched(name: str, launch: Callable[..., Any]) -> Callable[..., Any]:
         def run(*arguments: Any) -> Any:
-            start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+            start = torch.cuda.Event(enable_timing=True)
+            end = torch.cuda.Event(enable_timing=True)
             start.record()
             result = launch(*arguments)
             end.record()
@@ -72,15 +81,24 @@ def profile(model: Model, seqlen: int, batch: int) -> Stages:
     model.engine.shortened().run(kernels, storage, list(ids), last)
     storage.lengths = [0]
     kernels.functions |= {
-        name: watched(name, f) for name, f in kernels.functions.items() if plan.templates[name].stream == "main"
+        name: watched(name, f)
+        for name, f in kernels.functions.items()
+        if plan.templates[name].stream == "main"
     }
     watch = Watch(kernels, model.engine.shape.layers, model.device)
-    seconds = timed(lambda: model.engine.run(kernels, storage, list(ids), last, watch), model.device)
+    seconds = timed(
+        lambda: model.engine.run(kernels, storage, list(ids), last, watch), model.device
+    )
     density = None if model.threshold is None else round(watch.share_kept(), 4)
-    spent = {name: 1e3 * sum(a.elapsed_time(b) for a, b in pairs) / seqlen for name, pairs in events.items()}
+    spent = {
+        name: 1e3 * sum(a.elapsed_time(b) for a, b in pairs) / seqlen
+        for name, pairs in events.items()
+    }
     spent[REST] = 1e6 * seconds / seqlen - sum(spent.values())
     agreement = Agreement.of(model, ids[0])
-    flops = flops_per_token(model.engine.shape, model.engine.method, model.budget, seqlen, density or 1)
+    flops = flops_per_token(
+        model.engine.shape, model.engine.method, model.budget, seqlen, density or 1
+    )
     return Stages(
         gpu=plan.gpu.name,
         model=model.name + f" in {plan.workload.lossy}" * bool(plan.workload.lossy),

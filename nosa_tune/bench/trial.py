@@ -28,8 +28,10 @@ TOP = 5
 
 
 def run_prefill(model: Model, ids: Any, vocabulary: Vocabulary | None = None) -> dict[str, Any]:
-    prompts, outputs = Prompts.parse(ids, None, model.engine.shape.vocab), []
-    plan, storage = model.plan(max(prompts.counts), batch=len(ids)), model.engine.new_storage(prompts.counts)
+    prompts = Prompts.parse(ids, None, model.engine.shape.vocab)
+    outputs = []
+    plan = model.plan(max(prompts.counts), batch=len(ids))
+    storage = model.engine.new_storage(prompts.counts)
     if model.device.type == "cuda":
         model.runner.warm_up(storage, prompts.sequences)
     cache = Cache(storage, model.engine)
@@ -55,7 +57,11 @@ def run_prefill(model: Model, ids: Any, vocabulary: Vocabulary | None = None) ->
         "plan": {name: asdict(choice) for name, choice in plan.choices.items()},
         "next_tokens": [
             [
-                {"id": token, "text": vocabulary and vocabulary.decode(token), "probability": round(probability, 5)}
+                {
+                    "id": token,
+                    "text": vocabulary and vocabulary.decode(token),
+                    "probability": round(probability, 5),
+                }
                 for token, probability in zip(*row, strict=True)
             ]
             for row in zip(likeliest.indices.tolist(), likeliest.values.tolist(), strict=True)
@@ -64,17 +70,27 @@ def run_prefill(model: Model, ids: Any, vocabulary: Vocabulary | None = None) ->
 
 
 def trial_run(source: Source, target: Target, db: Path, device: torch.device) -> dict[str, Any]:
-    """On the model's shape with random weights. It takes a new process to switch Triton's interpreter on."""
+    """On the model's shape with random weights.
+
+    It takes a new process to switch Triton's interpreter on.
+    """
     with closing(workers_for([device])[0]) as workers, workers.measurer.borrow() as worker:
         try:
             return worker.call(3600, _prefill, source, target, db, device)
         except Failure as failure:
-            raise SearchError(f"the plans are stored, but a prefill on one failed: {failure.detail}") from None
+            raise SearchError(
+                f"the plans are stored, but a prefill on one failed: {failure.detail}"
+            ) from None
 
 
 def _prefill(source: Source, target: Target, db: Path, device: torch.device) -> dict[str, Any]:
     shape, budget = source.describe(target.workload.budget, open_weights=False)
-    weights, method = random_weights(shape, target.workload.dtype, device), parse_method(target.method)
-    engine = Engine(weights=weights, method=method, offload=target.offload, budget=budget).prepared()
-    model = Model(source.name, engine, Dispatcher.open(Gpu.of(device), db), strict=True, random_weights=True)
+    weights = random_weights(shape, target.workload.dtype, device)
+    method = parse_method(target.method)
+    engine = Engine(
+        weights=weights, method=method, offload=target.offload, budget=budget
+    ).prepared()
+    model = Model(
+        source.name, engine, Dispatcher.open(Gpu.of(device), db), strict=True, random_weights=True
+    )
     return run_prefill(model, random_ids(shape.vocab, target.batch, target.seqlen))

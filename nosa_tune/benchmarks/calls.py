@@ -1,4 +1,5 @@
-"""What users wait for besides a prefill or a step: `python -m nosa_tune.benchmarks.calls first-token cache`.
+"""What users wait for besides a prefill or a step: `python -m nosa_tune.benchmarks.calls
+first-token cache`.
 
 Each measure runs twice, and gives the second run unless it says otherwise.
 """
@@ -23,7 +24,9 @@ from nosa_tune.utils.gpu import Gpu, parse_device
 from nosa_tune.utils.text import pairs
 
 Figures = dict[str, float]
-QUESTION_TOKENS, ANSWER_TOKENS, TRANSFORMERS_LAYERS = 64, 256, 4
+QUESTION_TOKENS = 64
+ANSWER_TOKENS = 256
+TRANSFORMERS_LAYERS = 4
 
 
 def warm(run: Callable[[], object], device: torch.device) -> float:
@@ -36,7 +39,9 @@ def prompts(model: nosa_tune.Model, seqlen: int, batch: int = 1) -> np.ndarray:
 
 
 def start(name: str, seqlen: int) -> Figures:
-    """The first figure is a cold start if this measure comes first and `TRITON_CACHE_DIR` is an empty folder."""
+    """The first figure is a cold start if this measure comes first and `TRITON_CACHE_DIR` is an
+    empty folder.
+    """
     model = nosa_tune.load(name)
     run = partial(model.generate, prompts(model, seqlen), max_new_tokens=8, stop_ids=[])
     return {"first_s": timed(run, model.device), "second_s": timed(run, model.device)}
@@ -47,13 +52,21 @@ def first_token(name: str, seqlen: int) -> Figures:
     model = nosa_tune.load(name, offload=True)
 
     def measure(tokens: int) -> Figures:
-        cache, arrivals = model.prefill(prompts(model, seqlen, BATCH)).cache, list[float]()
+        cache = model.prefill(prompts(model, seqlen, BATCH)).cache
+        arrivals: list[float] = []
         torch.get_device_module(model.device).synchronize(model.device)
-        pinned, started = pinned_bytes(), time.perf_counter()
+        pinned = pinned_bytes()
+        started = time.perf_counter()
         model.generate(
-            cache=cache, max_new_tokens=tokens, stop_ids=[], on_token=lambda *_: arrivals.append(time.perf_counter())
+            cache=cache,
+            max_new_tokens=tokens,
+            stop_ids=[],
+            on_token=lambda *_: arrivals.append(time.perf_counter()),
         )
-        return {"first_token_s": arrivals[0] - started, "newly_pinned_bytes": pinned_bytes() - pinned}
+        return {
+            "first_token_s": arrivals[0] - started,
+            "newly_pinned_bytes": pinned_bytes() - pinned,
+        }
 
     measure(2)
     return measure(ANSWER_TOKENS)
@@ -73,9 +86,12 @@ def question(name: str, seqlen: int) -> Figures:
 def saved_cache(name: str, seqlen: int) -> Figures:
     """Saving runs once, and leaves the file in the page cache."""
     with tempfile.TemporaryDirectory() as folder:
-        model, path = nosa_tune.load(name), Path(folder, "document.safetensors")
+        model = nosa_tune.load(name)
+        path = Path(folder, "document.safetensors")
         figures = {"prefill_s": warm(partial(model.prefill, prompts(model, seqlen)), model.device)}
-        figures["save_s"] = timed(partial(model.prefill(prompts(model, seqlen)).cache.save, path), model.device)
+        figures["save_s"] = timed(
+            partial(model.prefill(prompts(model, seqlen)).cache.save, path), model.device
+        )
         figures["load_s"] = warm(partial(model.load_cache, path), model.device)
         model = nosa_tune.load(name, offload=True)
         figures["load_with_offload_s"] = warm(partial(model.load_cache, path), model.device)
@@ -83,18 +99,35 @@ def saved_cache(name: str, seqlen: int) -> Figures:
 
 
 def in_transformers(name: str, seqlen: int) -> Figures:
-    """A prefill by a few seeded Llama layers of the model's shape. The two attentions take turns."""
+    """A prefill by a few seeded Llama layers of the model's shape.
+
+    The two attentions take turns.
+    """
     from transformers import AutoModelForCausalLM, LlamaConfig
 
-    shape, device = Source(name).describe(None, open_weights=False)[0], parse_device(None)
-    sizes = {"hidden_size": shape.hidden, "intermediate_size": shape.mlp, "num_hidden_layers": TRANSFORMERS_LAYERS}
-    heads = {"num_attention_heads": shape.q_heads, "num_key_value_heads": shape.kv_heads, "head_dim": shape.head_dim}
-    config = LlamaConfig.from_dict(sizes | heads | {"vocab_size": shape.vocab, "max_position_embeddings": seqlen})
+    shape = Source(name).describe(None, open_weights=False)[0]
+    device = parse_device(None)
+    sizes = {
+        "hidden_size": shape.hidden,
+        "intermediate_size": shape.mlp,
+        "num_hidden_layers": TRANSFORMERS_LAYERS,
+    }
+    heads = {
+        "num_attention_heads": shape.q_heads,
+        "num_key_value_heads": shape.kv_heads,
+        "head_dim": shape.head_dim,
+    }
+    config = LlamaConfig.from_dict(
+        sizes | heads | {"vocab_size": shape.vocab, "max_position_embeddings": seqlen}
+    )
     nosa_tune.register_transformers()
     torch.manual_seed(0)
     with device:
-        llama = AutoModelForCausalLM.from_config(config, dtype=parse_dtype(None, device)).requires_grad_(False)
-        ids, figures = torch.tensor(random_ids(shape.vocab, 1, seqlen)), Figures()
+        llama = AutoModelForCausalLM.from_config(
+            config, dtype=parse_dtype(None, device)
+        ).requires_grad_(False)
+        ids = torch.tensor(random_ids(shape.vocab, 1, seqlen))
+        figures = Figures()
     for attention in 2 * ("sdpa", "nosa_tune"):
         llama.set_attn_implementation(attention)
         figures[f"{attention}_s"] = timed(partial(llama, ids, logits_to_keep=1), device)
@@ -111,15 +144,23 @@ MEASURES = {
 
 
 def main(argv: list[str] | None = None) -> None:
-    device, parser = parse_device(None), argparse.ArgumentParser(description=__doc__)
+    device = parse_device(None)
+    parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("measures", nargs="+", choices=MEASURES)
     parser.add_argument("--model", default=default_model(device))
     parser.add_argument("--seqlen", default="128K", type=parse_length)
     arguments = parser.parse_args(argv)
-    print(f"{arguments.model} on {Gpu.of(device).name}" + f"; {RANDOM_NOTE}" * Source(arguments.model).is_preset)
+    print(
+        f"{arguments.model} on {Gpu.of(device).name}"
+        + f"; {RANDOM_NOTE}" * Source(arguments.model).is_preset
+    )
     for name in arguments.measures:
         figures = MEASURES[name](arguments.model, arguments.seqlen)
-        print(f"{name:<13}", pairs({label: round(value, 4) for label, value in figures.items()}), flush=True)
+        print(
+            f"{name:<13}",
+            pairs({label: round(value, 4) for label, value in figures.items()}),
+            flush=True,
+        )
 
 
 if __name__ == "__main__":

@@ -1,4 +1,6 @@
-"""A library's first call under each autotuner, from empty caches. It needs a GPU, and `fla-core` or `liger-kernel`.
+"""A library's first call under each autotuner, from empty caches.
+
+It needs a GPU, and `fla-core` or `liger-kernel`.
 
 `python -m nosa_tune.benchmarks.first_call gla` starts this module again for each row of its table.
 """
@@ -30,7 +32,8 @@ ROWS = {
     "again": ("ours", ["-m", "nosa_tune", "run"]),
 }
 Inputs = dict[str, torch.Tensor]
-Case = tuple[Any, Any, Inputs, Inputs]  # the library's function and a plain one, with inputs to time and to check
+# The library's function and a plain one, with inputs to time and to check.
+Case = tuple[Any, Any, Inputs, Inputs]
 
 
 def inputs_for(operation: str, tokens: int) -> dict[str, torch.Tensor]:
@@ -57,7 +60,9 @@ def gpu_milliseconds(run: Run) -> float:
 
 def fla(operation: str) -> Case:
     chunked = getattr(importlib.import_module(f"fla.ops.{operation}"), f"chunk_{operation}")
-    naive = getattr(importlib.import_module(f"fla.ops.{operation}.naive"), f"naive_recurrent_{operation}")
+    naive = getattr(
+        importlib.import_module(f"fla.ops.{operation}.naive"), f"naive_recurrent_{operation}"
+    )
     plain = (lambda g, **rest: naive(gk=g, **rest)) if operation == "gla" else naive
     return chunked, plain, inputs_for(operation, SHAPE[1]), inputs_for(operation, CHECKED_TOKENS)
 
@@ -65,9 +70,14 @@ def fla(operation: str) -> Case:
 def dyt() -> Case:
     fused = importlib.import_module("liger_kernel.ops.dyt").LigerDyTFunction.apply
     shapes = {"v": (16384, 4096), "alpha": (1,), "gamma": (4096,), "beta": (4096,)}
-    inputs = {name: torch.randn(shape, device="cuda").bfloat16().requires_grad_() for name, shape in shapes.items()}
+    inputs = {
+        name: torch.randn(shape, device="cuda").bfloat16().requires_grad_()
+        for name, shape in shapes.items()
+    }
 
-    def plain(v: torch.Tensor, alpha: torch.Tensor, gamma: torch.Tensor, beta: torch.Tensor) -> list[torch.Tensor]:
+    def plain(
+        v: torch.Tensor, alpha: torch.Tensor, gamma: torch.Tensor, beta: torch.Tensor
+    ) -> list[torch.Tensor]:
         return [gamma.float() * torch.tanh(alpha.float() * v.float()) + beta.float()]
 
     return lambda **named: [fused(*named.values())], plain, inputs, inputs
@@ -75,23 +85,30 @@ def dyt() -> Case:
 
 def measure(operation: str) -> dict[str, float]:
     function, plain, inputs, checked = dyt() if operation == "dyt" else fla(operation)
-    call, started = partial(gradients, function, inputs), time.perf_counter()
+    call = partial(gradients, function, inputs)
+    started = time.perf_counter()
     call()
     torch.cuda.synchronize()
     figures = {
         "first call, s": round(time.perf_counter() - started, 1),
-        "later calls, ms": round(triton.testing.do_bench(call, warmup=200, rep=500, return_mode="median"), 3),
+        "later calls, ms": round(
+            triton.testing.do_bench(call, warmup=200, rep=500, return_mode="median"), 3
+        ),
         "of the GPU alone, ms": round(gpu_milliseconds(call), 4),
     }
     pairs = zip(gradients(function, checked), gradients(plain, checked), strict=True)
-    error = max(((got.float() - want.float()).norm() / want.float().norm()).item() for got, want in pairs)
+    error = max(
+        ((got.float() - want.float()).norm() / want.float().norm()).item() for got, want in pairs
+    )
     return figures | {"gradients' error": round(error, 5)}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("operation", choices=["gla", "gated_delta_rule", "dyt"])
-    parser.add_argument("--rows", nargs="*", choices=ROWS, default=list(ROWS), help="With none, measure right here.")
+    parser.add_argument(
+        "--rows", nargs="*", choices=ROWS, default=list(ROWS), help="With none, measure right here."
+    )
     arguments = parser.parse_args()
     if not arguments.rows:
         print(json.dumps(measure(arguments.operation)))
@@ -101,7 +118,9 @@ def main() -> None:
             cache, runner = ROWS[row]
             command = [sys.executable, *runner, "-m", __spec__.name, arguments.operation, "--rows"]
             caches = {"TRITON_CACHE_DIR": f"{folder}/{cache}", "NOSA_TUNE_DB": f"{folder}/tuned.db"}
-            result = subprocess.run(command, env=os.environ | caches, stdout=subprocess.PIPE, text=True, check=True)
+            result = subprocess.run(
+                command, env=os.environ | caches, stdout=subprocess.PIPE, text=True, check=True
+            )
             print(f"{row:<10} {result.stdout.strip()}", flush=True)
 
 

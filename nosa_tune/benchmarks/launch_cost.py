@@ -1,4 +1,5 @@
-"""The host's time for a tuned launch, beside Triton's own: `python -m nosa_tune.benchmarks.launch_cost`.
+"""The host's time for a tuned launch, beside Triton's own: `python -m
+nosa_tune.benchmarks.launch_cost`.
 
 Without a GPU the launch itself is left out, so the times are those of what comes before it.
 """
@@ -17,7 +18,8 @@ from nosa_tune.search.autotune import options, patch
 from nosa_tune.search.autotune.autotuned.state import key_of
 from nosa_tune.search.autotune.decorator import autotune
 
-ROUNDS, LAUNCHES = 41, 500
+ROUNDS = 41
+LAUNCHES = 500
 
 
 @triton.jit
@@ -27,7 +29,8 @@ def add(x: tl.tensor, y: tl.tensor, out: tl.tensor, n: int, BLOCK: tl.constexpr)
 
 
 def main() -> None:
-    on_gpu, configs = torch.cuda.is_available(), [triton.Config({"BLOCK": block}) for block in (128, 256)]
+    on_gpu = torch.cuda.is_available()
+    configs = [triton.Config({"BLOCK": block}) for block in (128, 256)]
     arguments = (*torch.ones(3, 128, device="cuda" if on_gpu else "cpu"), 128)
     if not on_gpu:
         add.run = lambda *arguments, **keywords: None
@@ -43,9 +46,14 @@ def main() -> None:
     [entry] = patch.launchers[id(add)][1].entries.values()
     entry.changes = {"num_warps": 2}
     rounds = [
-        {name: timeit.timeit(launch, number=LAUNCHES) for name, launch in launches.items()} for _ in range(ROUNDS)
+        {name: timeit.timeit(launch, number=LAUNCHES) for name, launch in launches.items()}
+        for _ in range(ROUNDS)
     ]
-    print(torch.cuda.get_device_name() if on_gpu else f"{platform.machine()} CPU, without the launch itself")
+    print(
+        torch.cuda.get_device_name()
+        if on_gpu
+        else f"{platform.machine()} CPU, without the launch itself"
+    )
     for name in launches:
         print(f"{name:<19} {1e6 * median(times[name] for times in rounds) / LAUNCHES:.2f} µs")
 

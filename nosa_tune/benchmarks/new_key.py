@@ -1,4 +1,5 @@
-"""What a new key costs, with few and with many winners stored: `python -m nosa_tune.benchmarks.new_key`.
+"""What a new key costs, with few and with many winners stored: `python -m
+nosa_tune.benchmarks.new_key`.
 
 Without a GPU, set TRITON_INTERPRET=1.
 """
@@ -20,8 +21,11 @@ KEYS = range(2, 15)
 
 
 def milliseconds(db: Path, n: int, *, tune: bool) -> float:
-    kernel = autotune([triton.Config({"BLOCK": block}) for block in (128, 256)], ["n"], db=db, tune=tune)(add)
-    tensors, started = torch.ones(3, 128, device="cuda" if torch.cuda.is_available() else "cpu"), time.perf_counter()
+    kernel = autotune(
+        [triton.Config({"BLOCK": block}) for block in (128, 256)], ["n"], db=db, tune=tune
+    )(add)
+    tensors = torch.ones(3, 128, device="cuda" if torch.cuda.is_available() else "cpu")
+    started = time.perf_counter()
     kernel[(1,)](*tensors, n)
     return 1e3 * (time.perf_counter() - started)
 
@@ -31,9 +35,19 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as folder:
             milliseconds(db := Path(folder, "tuned.db"), 100, tune=True)
             [winner] = (store := Store(db, writable=True)).winners()
-            store.save(*(replace(winner, workload=winner.workload | {"n": 1000 + n}) for n in range(count - 1)))
-            borrowed, tuned = (median(milliseconds(db, n, tune=tune) for n in KEYS) for tune in (False, True))
-        print(f"{count:>6} winners: {tuned:.0f} ms to tune a new key, {borrowed:.0f} ms with tune=False")
+            store.save(
+                *(
+                    replace(winner, workload=winner.workload | {"n": 1000 + n})
+                    for n in range(count - 1)
+                )
+            )
+            borrowed, tuned = (
+                median(milliseconds(db, n, tune=tune) for n in KEYS) for tune in (False, True)
+            )
+        print(
+            f"{count:>6} winners: {tuned:.0f} ms to tune a new key, "
+            f"{borrowed:.0f} ms with tune=False"
+        )
 
 
 if __name__ == "__main__":

@@ -1,6 +1,8 @@
-"""What tuning gives the plain launches of unedited libraries: `python -m nosa_tune.benchmarks.plain [CALL ...]`.
+"""What tuning gives the plain launches of unedited libraries: `python -m nosa_tune.benchmarks.plain
+[CALL ...]`.
 
-It needs a GPU, vLLM and liger-kernel. The times are taken afresh after tuning, in turns with the launch as written.
+It needs a GPU, vLLM and liger-kernel. The times are taken afresh after tuning, in turns with the
+launch as written.
 """
 
 import argparse
@@ -25,7 +27,8 @@ from nosa_tune.search.core.checking import relative_error
 from nosa_tune.search.core.timing import time_interleaved
 from nosa_tune.utils.gpu import parse_device
 
-ROUNDS, LAUNCHES = 30, 200
+ROUNDS = 30
+LAUNCHES = 200
 
 
 class Launch(NamedTuple):
@@ -37,7 +40,7 @@ class Launch(NamedTuple):
 
 def tuned_launches(call: Callable[[], list[torch.Tensor]]) -> tuple[list[Launch], float]:
     """Each new key's first launch, and how far the call's results are from those without tuning."""
-    launches = list[Launch]()
+    launches: list[Launch] = []
     own_getitem = tritons_own["__getitem__"]
 
     def launch(kernel: Any, grid: Any, *args: Any, **kwargs: Any) -> None:
@@ -64,7 +67,10 @@ def tuned_launches(call: Callable[[], list[torch.Tensor]]) -> tuple[list[Launch]
 
 
 def host_cost(one: Launch) -> float:
-    """The microseconds that a tuned launch takes the host, beyond the one as written. In a capture none has to run."""
+    """The microseconds that a tuned launch takes the host, beyond the one as written.
+
+    In a capture none has to run.
+    """
     on_gpu = torch.cuda.is_available()
     cost = partial(timeit.timeit, number=(launches := LAUNCHES if on_gpu else 1))
     with torch.cuda.graph(torch.cuda.CUDAGraph()) if on_gpu else nullcontext():
@@ -74,21 +80,36 @@ def host_cost(one: Launch) -> float:
 def lines(name: str) -> Iterator[str]:
     launches, error = tuned_launches(CALLS[name])
     for one in launches:
-        before, after = map(median, time_interleaved([one.as_written, one.tuned], ROUNDS, parse_device(None)))
-        times = f"{before:,.1f} | {after:,.1f} | {before / after:.2f} | {one.seconds:.1f} | {host_cost(one):+.1f}"
-        yield f"| {name} | `{one.row.line.kernel.rpartition('.')[2]}` | {times} | {error:.1e} | {one.row.outcome} |"
+        before, after = map(
+            median, time_interleaved([one.as_written, one.tuned], ROUNDS, parse_device(None))
+        )
+        times = (
+            f"{before:,.1f} | {after:,.1f} | {before / after:.2f} | {one.seconds:.1f} | "
+            f"{host_cost(one):+.1f}"
+        )
+        yield (
+            f"| {name} | `{one.row.line.kernel.rpartition('.')[2]}` | {times} | {error:.1e} | "
+            f"{one.row.outcome} |"
+        )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("calls", nargs="*", help=f"Some of {', '.join(CALLS)}. Default: all.")
-    parser.add_argument("--spaces", action="store_true", help="With the constants of vllm_spaces.py too.")
-    parser.add_argument("--find", action="store_true", help="With the tiles that it finds by itself.")
+    parser.add_argument(
+        "--spaces", action="store_true", help="With the constants of vllm_spaces.py too."
+    )
+    parser.add_argument(
+        "--find", action="store_true", help="With the tiles that it finds by itself."
+    )
     arguments = parser.parse_args()
     spaces = vllm_spaces.__file__ if arguments.spaces else None
     with tempfile.TemporaryDirectory() as folder:
         patch.patch_triton(plain=True, find=arguments.find, spaces=spaces, db=f"{folder}/db")
-        print("| Call | Kernel | As written, µs | Tuned, µs | Gain | Tuning, s | Host, µs | Error | What changed |")
+        print(
+            "| Call | Kernel | As written, µs | Tuned, µs | Gain | Tuning, s | Host, "
+            "µs | Error | What changed |"
+        )
         print("|---" * 9 + "|")
         for name in arguments.calls or CALLS:
             print(*lines(name), sep="\n", flush=True)

@@ -1,6 +1,8 @@
-"""Measures every config of a large space, for `replays`: `python -m nosa_tune.benchmarks.recording NAME FOLDER`.
+"""Measures every config of a large space, for `replays`: `python -m nosa_tune.benchmarks.recording
+NAME FOLDER`.
 
-It needs a GPU, and vLLM or SGLang for their kernels. The same command continues after an interruption.
+It needs a GPU, and vLLM or SGLang for their kernels. The same command continues after an
+interruption.
 """
 
 import argparse
@@ -34,17 +36,22 @@ from nosa_tune.search.plans.templates import TemplateProblem
 from nosa_tune.utils.space import SMALL, Space
 
 FACTS = "registers", "spills", "shared", "occupancy", "programs", "matrix"
-LEADERS, RACES = 64, 3  # the fastest are timed again in turns, or the best would only be the luckiest
+# the fastest are timed again in turns, or the best would only be the luckiest
+LEADERS = 64
+RACES = 3
 _ATTENTION, _PRODUCT = map(Space.of, vllm_spaces.SPACES.values())
 _LORA = {"BLOCK_S": [16, 32, 64, 128], "num_warps": [2, 4, 8, 16], "num_stages": [1, 2, 3, 4]}
 SPACES = {
-    "kernel_unified_attention": _ATTENTION.axes | _ATTENTION.derived
+    "kernel_unified_attention": _ATTENTION.axes
+    | _ATTENTION.derived
     | {"num_warps": [1, 2, 4, 8], "num_stages": [1, 2, 3, 4], "maxnreg": [None, 128, 168, 232]},
-    "_w8a8_triton_block_scaled_mm": _PRODUCT.axes | {"num_warps": [2, 4, 8, 16], "num_stages": [1, 2, 3, 4, 5, 6]},
-    "_w8a8_block_int8_matmul": _PRODUCT.axes | {"num_warps": [2, 4, 8, 16], "num_stages": [1, 2, 3, 4, 5, 6]},
+    "_w8a8_triton_block_scaled_mm": _PRODUCT.axes
+    | {"num_warps": [2, 4, 8, 16], "num_stages": [1, 2, 3, 4, 5, 6]},
+    "_w8a8_block_int8_matmul": _PRODUCT.axes
+    | {"num_warps": [2, 4, 8, 16], "num_stages": [1, 2, 3, 4, 5, 6]},
     "_sgemm_lora_a_kernel": _LORA | {"BLOCK_N": [16, 32, 64, 128], "BLOCK_K": [32, 64, 128, 256]},
     "_qkv_lora_b_kernel": _LORA | {"BLOCK_N": [32, 64, 128, 256], "BLOCK_K": [16, 32, 64, 128]},
-}  # fmt: skip
+}
 CALLS: dict[str, Callable[[], object]] = {
     "attention": partial(libraries.unified_attention, 1, 2048, 2048),
     "product": partial(libraries.block_fp8, 4096),
@@ -64,7 +71,9 @@ class WideConfig(GateUpConfig):
 
 
 class WideGateUp(GateUp):
-    name, config = "wide_gate_up", WideConfig  # type: ignore[assignment]
+    # type: ignore[assignment]
+    name = "wide_gate_up"
+    config = WideConfig
 
     def starting_points(self) -> list[Any]:
         return [WideConfig()]
@@ -72,37 +81,57 @@ class WideGateUp(GateUp):
 
 def every_config(study: Study) -> list[Candidate]:
     points = study.trials.space.points(random.Random(0))
-    return list(dict.fromkeys([study.problem.starting_points()[0], *map(study.problem.parse, points)]))
+    return list(
+        dict.fromkeys([study.problem.starting_points()[0], *map(study.problem.parse, points)])
+    )
 
 
 def recorded(study: Study) -> Json:
     """Its first row is the launch as written, or the default. A config that failed has no time."""
-    trials, axes = study.trials, study.trials.space.axes
-    study.trialler.measure([config for config in every_config(study) if config not in trials.entries])
+    trials = study.trials
+    axes = study.trials.space.axes
+    study.trialler.measure(
+        [config for config in every_config(study) if config not in trials.entries]
+    )
     leaders = trials.ranking()[:LEADERS]
     raced = zip(leaders, *(study.trialler.time_again(leaders) for _ in range(RACES)), strict=True)
-    code = {config: one.compiled.get("launches", config) for config, one in trials.entries.items()}  # twins share it
+    # Twins share it.
+    code = {config: one.compiled.get("launches", config) for config, one in trials.entries.items()}
     again = {code[config]: fmean(times) for config, *times in raced}
-    first, rows = study.problem.starting_points()[0], []
+    first = study.problem.starting_points()[0]
+    rows = []
     for config, one in sorted(trials.entries.items(), key=lambda entry: entry[0] != first):
         if time := trials.time(config):
             time = round(again.get(code[config], time), 1)
         rows.append([*map(one.config.get, axes), time, *map(one.compiled.get, FACTS)])
-    return study.tuner.stamp | {"kernel": study.problem.name, "axes": axes, "facts": FACTS, "rows": rows}
+    return study.tuner.stamp | {
+        "kernel": study.problem.name,
+        "axes": axes,
+        "facts": FACTS,
+        "rows": rows,
+    }
 
 
 def of_template() -> Json:
     shape, budget = Source("nosa-8b").describe(None, open_weights=False)
     with closing(workers := local_gpus(None)[0]):
-        problem = TemplateProblem(WideGateUp(), shape.workload(torch.bfloat16, budget, 1, 2048), device=workers.device)
-        return recorded(Study(Tuner([workers], Store(database_path(), writable=True), 0), workers, problem))
+        problem = TemplateProblem(
+            WideGateUp(), shape.workload(torch.bfloat16, budget, 1, 2048), device=workers.device
+        )
+        return recorded(
+            Study(Tuner([workers], Store(database_path(), writable=True), 0), workers, problem)
+        )
 
 
 def of_call(name: str) -> Json:
-    found = list[Json]()
+    found: list[Json] = []
 
     def record(launch: Launch, tuner: Tuner, stored: None) -> None:
-        found.append(tuning.with_problem(launch, tuner, lambda problem: recorded(Study(tuner, tuner.gpus[0], problem))))
+        found.append(
+            tuning.with_problem(
+                launch, tuner, lambda problem: recorded(Study(tuner, tuner.gpus[0], problem))
+            )
+        )
         raise Untunable("it was only recorded")
 
     patch.patch_triton(plain=True, spaces=__file__, trials=SMALL)

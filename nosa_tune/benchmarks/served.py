@@ -1,7 +1,9 @@
-"""How fast a running vLLM server is, and how well it answers: `python -m nosa_tune.benchmarks.served URL MODEL TEXT`.
+"""How fast a running vLLM server is, and how well it answers: `python -m
+nosa_tune.benchmarks.served URL MODEL TEXT`.
 
-Run it against a server with vLLM's own attention and against one with ours, and compare. The questions are those of
-`nosa-tune quality`. To preempt requests, the server needs VLLM_SERVER_DEV_MODE=1.
+Run it against a server with vLLM's own attention and against one with ours, and compare. The
+questions are those of `nosa-tune quality`. To preempt requests, the server needs
+VLLM_SERVER_DEV_MODE=1.
 """
 
 import argparse
@@ -22,7 +24,8 @@ K = 1024
 STEPS = 128
 SHORT_QUESTIONS = 256
 DOCUMENT_TOKENS = 60 * K
-REREAD_TOKENS = 2048  # before each question, so that it comes at the end of a chunk that is long enough to be ours
+# Before each question, so that it comes at the end of a chunk that is long enough to be ours.
+REREAD_TOKENS = 2048
 PREEMPTIONS = 2  # for each document
 Figures = Iterator[tuple[str, str]]
 
@@ -36,12 +39,17 @@ class Client:
         self._model = served_name or self._api.models.list().data[0].id
         self.text = text
 
-    def complete(self, prompts: list[list[int]], tokens: int, salt: str, *, wants_ids: bool = False) -> list[list[int]]:
+    def complete(
+        self, prompts: list[list[int]], tokens: int, salt: str, *, wants_ids: bool = False
+    ) -> list[list[int]]:
         """Greedily. Only requests with the same salt share the prefix cache."""
         extra = {"ignore_eos": True, "cache_salt": salt, "return_token_ids": wants_ids}
         options: dict[str, Any] = {"model": self._model, "max_tokens": tokens, "temperature": 0}
-        # In `extra_body` the prompts are spared the client's checks, which take longer than a prefill.
-        reply: Any = self._api.completions.create(prompt="", extra_body=extra | {"prompt": prompts}, **options)
+        # In `extra_body` the prompts are spared the client's checks, which take longer than a
+        # prefill.
+        reply: Any = self._api.completions.create(
+            prompt="", extra_body=extra | {"prompt": prompts}, **options
+        )
         return [getattr(choice, "token_ids", None) or [] for choice in reply.choices]
 
     def seconds(self, prompts: list[list[int]], tokens: int = 1, salt: str | None = None) -> float:
@@ -51,10 +59,14 @@ class Client:
         return time.perf_counter() - started
 
     def passages(self, count: int, length: int, first: int = 0) -> list[list[int]]:
-        return [self.text[start : start + length] for start in range(first, first + count * 500, 500)]
+        return [
+            self.text[start : start + length] for start in range(first, first + count * 500, 500)
+        ]
 
     def preempt_all(self) -> None:
-        self._api.post(f"{self._url}/reset_prefix_cache?reset_running_requests=true", cast_to=object)
+        self._api.post(
+            f"{self._url}/reset_prefix_cache?reset_running_requests=true", cast_to=object
+        )
 
 
 def new_salt() -> str:
@@ -78,7 +90,10 @@ def continuations(client: Client) -> Figures:
     salt = new_salt()
     client.seconds([document], 1, salt)
     for cached, new in (12, 3), (12, 8), (32, 2), (32, 4), (56, 1), (56, 2):
-        prompts = [document[: cached * K] + passage for passage in client.passages(3, new * K, first=100 * new)]
+        prompts = [
+            document[: cached * K] + passage
+            for passage in client.passages(3, new * K, first=100 * new)
+        ]
         seconds = min(client.seconds([prompt], 1, salt) for prompt in prompts)
         yield f"first token, {new}K after {cached}K", f"{seconds:.4f} s"
 
@@ -90,7 +105,10 @@ def decode(client: Client) -> Figures:
         client.seconds(prompts, 8, salt)
         few_steps = min(client.seconds(prompts, 8, salt) for _ in range(3))
         many_steps = min(client.seconds(prompts, 8 + STEPS, salt) for _ in range(2))
-        yield f"decode, {batch} x {length}K", f"{batch * STEPS / (many_steps - few_steps):,.0f} tok/s"
+        yield (
+            f"decode, {batch} x {length}K",
+            f"{batch * STEPS / (many_steps - few_steps):,.0f} tok/s",
+        )
 
 
 def short_questions(client: Client) -> Figures:
@@ -99,22 +117,36 @@ def short_questions(client: Client) -> Figures:
     client.seconds([document], 1, salt)
     times = []
     for first in range(0, 2 * SHORT_QUESTIONS, SHORT_QUESTIONS):
-        questions = [client.text[32 * nth : 32 * (nth + 1)] for nth in range(first, first + SHORT_QUESTIONS)]
+        questions = [
+            client.text[32 * nth : 32 * (nth + 1)] for nth in range(first, first + SHORT_QUESTIONS)
+        ]
         times.append(client.seconds([document + question for question in questions], 1, salt))
     yield f"{SHORT_QUESTIONS} questions on a cached document", f"{min(times):.3f} s"
 
 
-def count_right(client: Client, document: Document, markers: list[list[int]], preemptions: int) -> int:
-    """Each question's marker goes in near the document's end. What follows it is no prefix hit, and is read again."""
+def count_right(
+    client: Client, document: Document, markers: list[list[int]], preemptions: int
+) -> int:
+    """Each question's marker goes in near the document's end.
+
+    What follows it is no prefix hit, and is read again.
+    """
     salt = new_salt()
     client.complete([document.ids], 1, salt)
 
     def is_right(question: Question, marker: list[int]) -> bool:
-        prompt = document.ids[:-REREAD_TOKENS] + marker + document.ids[-REREAD_TOKENS:] + question.ids
-        return client.complete([prompt], len(question.answer), salt, wants_ids=True) == [question.answer]
+        prompt = (
+            document.ids[:-REREAD_TOKENS] + marker + document.ids[-REREAD_TOKENS:] + question.ids
+        )
+        return client.complete([prompt], len(question.answer), salt, wants_ids=True) == [
+            question.answer
+        ]
 
     with ThreadPoolExecutor(len(document.questions)) as threads:
-        asked = [threads.submit(is_right, *pair) for pair in zip(document.questions, markers, strict=False)]
+        asked = [
+            threads.submit(is_right, *pair)
+            for pair in zip(document.questions, markers, strict=False)
+        ]
         preempt_after = {len(asked) * nth // (preemptions + 1) for nth in range(1, preemptions + 1)}
         for answered, _ in enumerate(as_completed(asked), 1):
             if answered in preempt_after:
@@ -124,24 +156,38 @@ def count_right(client: Client, document: Document, markers: list[list[int]], pr
 
 def answers(client: Client, vocabulary: Vocabulary, case: str) -> Figures:
     author = Author(vocabulary)
-    documents = [document for seed in (0, 1) for document in author.documents(client.text, DOCUMENT_TOKENS, seed)]
+    documents = [
+        document
+        for seed in (0, 1)
+        for document in author.documents(client.text, DOCUMENT_TOKENS, seed)
+    ]
     most = max(len(document.questions) for document in documents)
     texts = ["" if case == "cached" else f"\n({nth})\n" for nth in range(most)]
     markers = [vocabulary.encode(text, add_special_tokens=False) for text in texts]
     preemptions = PREEMPTIONS if case == "preempted" else 0
     right = sum(count_right(client, document, markers, preemptions) for document in documents)
-    yield f"right answers, {case}", f"{right} of {sum(len(document.questions) for document in documents)}"
+    yield (
+        f"right answers, {case}",
+        f"{right} of {sum(len(document.questions) for document in documents)}",
+    )
 
 
 def main() -> None:
-    speeds = {"first": first_tokens, "continued": continuations, "decode": decode, "short": short_questions}
+    speeds = {
+        "first": first_tokens,
+        "continued": continuations,
+        "decode": decode,
+        "short": short_questions,
+    }
     cases = [*speeds, "cached", "reread", "preempted"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("url", help="Such as http://localhost:8000.")
     parser.add_argument("model", help="A folder or a name on the hub, for its tokenizer.")
     parser.add_argument("text", type=Path, help="Prose of at least 100K tokens.")
     parser.add_argument("--cases", nargs="+", choices=cases, default=cases)
-    parser.add_argument("--served-name", help="Such as a LoRA adapter's. By default, the server's first.")
+    parser.add_argument(
+        "--served-name", help="Such as a LoRA adapter's. By default, the server's first."
+    )
     arguments = parser.parse_args()
 
     vocabulary = Vocabulary(Source(arguments.model))

@@ -1,6 +1,8 @@
-"""vLLM with its own attention and with ours, in turn on one GPU: `python -m nosa_tune.benchmarks.serving`.
+"""vLLM with its own attention and with ours, in turn on one GPU: `python -m
+nosa_tune.benchmarks.serving`.
 
-The model has NOSA-8B's shape, the paper's budget and random weights. For vLLM's own attention it is a Llama.
+The model has NOSA-8B's shape, the paper's budget and random weights. For vLLM's own attention it is
+a Llama.
 """
 
 import argparse
@@ -19,12 +21,21 @@ import torch
 
 from nosa_tune.checkpoint.source import PRESETS
 
-LONGEST, CHUNK, STEPS = 131072, 16384, 192
+LONGEST = 131072
+CHUNK = 16384
+STEPS = 192
 FP8_SPREAD = 100  # the deviation of the stored weights, which then fill the format's range
-CONFIG = json.loads(PRESETS["nosa-8b"].read_text()) | {"rope_scaling": None, "max_position_embeddings": 2 * LONGEST}
+CONFIG = json.loads(PRESETS["nosa-8b"].read_text()) | {
+    "rope_scaling": None,
+    "max_position_embeddings": 2 * LONGEST,
+}
 CLASSES = {"own": "LlamaForCausalLM", "ours": "SparseLlamaForCausalLM"}
 # FlashInfer is not needed, and in one process the weights can be replaced.
-ENVIRONMENT = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_USE_FLASHINFER_SAMPLER": "0", "VLLM_NO_USAGE_STATS": "1"}
+ENVIRONMENT = {
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+    "VLLM_USE_FLASHINFER_SAMPLER": "0",
+    "VLLM_NO_USAGE_STATS": "1",
+}
 Prompts = list[dict[str, list[int]]]
 
 
@@ -35,7 +46,9 @@ def randomise(model: torch.nn.Module) -> None:
             parameter.data.uniform_(0.5, 1.0)[1::2].neg_()
         elif parameter.dtype == torch.float8_e4m3fn:
             layer: Any = model.get_submodule(name.rpartition(".")[0])
-            parameter.data.copy_((FP8_SPREAD * torch.randn_like(parameter, dtype=torch.bfloat16)).clamp(-448, 448))
+            parameter.data.copy_(
+                (FP8_SPREAD * torch.randn_like(parameter, dtype=torch.bfloat16)).clamp(-448, 448)
+            )
             layer.weight_scale.data.fill_(layer.input_size**-0.5 / FP8_SPREAD)
         elif "scale" in name:
             continue
@@ -52,12 +65,20 @@ def start(attention: str, layers: int, folder: Path, *, fp8: bool) -> Any:
     (folder / "config.json").write_text(json.dumps(config))
     token_bytes = layers * config["num_key_value_heads"] * 2 * config["head_dim"] * 2
     llm = LLM(
-        str(folder), load_format="dummy", skip_tokenizer_init=True, max_model_len=LONGEST + 512, max_num_seqs=64,
-        max_num_batched_tokens=CHUNK, kv_cache_memory_bytes=9 * LONGEST * token_bytes, gpu_memory_utilization=0.1,
+        str(folder),
+        load_format="dummy",
+        skip_tokenizer_init=True,
+        max_model_len=LONGEST + 512,
+        max_num_seqs=64,
+        max_num_batched_tokens=CHUNK,
+        kv_cache_memory_bytes=9 * LONGEST * token_bytes,
+        gpu_memory_utilization=0.1,
         kernel_config={"enable_jit_warmup": False, "enable_cutedsl_warmup": False},
-        attention_config={"flash_attn_version": 3}, compilation_config={"cudagraph_capture_sizes": [1, 4, 8, 64]},
-        quantization="fp8" if fp8 else None, kv_cache_dtype="fp8" if fp8 and attention == "own" else "auto",
-    )  # fmt: skip
+        attention_config={"flash_attn_version": 3},
+        compilation_config={"cudagraph_capture_sizes": [1, 4, 8, 64]},
+        quantization="fp8" if fp8 else None,
+        kv_cache_dtype="fp8" if fp8 and attention == "own" else "auto",
+    )
     llm.apply_model(randomise)
     return llm
 
@@ -69,11 +90,18 @@ def measure(llm: Any) -> Iterator[tuple[str, float]]:
     random = np.random.default_rng(0)
 
     def prompts(count: int, length: int) -> Prompts:
-        return [{"prompt_token_ids": ids} for ids in random.integers(3, CONFIG["vocab_size"], (count, length)).tolist()]
+        return [
+            {"prompt_token_ids": ids}
+            for ids in random.integers(3, CONFIG["vocab_size"], (count, length)).tolist()
+        ]
 
     def seconds(asked: Prompts, tokens: int = 1) -> float:
         began = time.perf_counter()
-        llm.generate(asked, SamplingParams(max_tokens=tokens, ignore_eos=True, detokenize=False), use_tqdm=False)
+        llm.generate(
+            asked,
+            SamplingParams(max_tokens=tokens, ignore_eos=True, detokenize=False),
+            use_tqdm=False,
+        )
         return time.perf_counter() - began
 
     def decode(asked: Prompts) -> float:
@@ -95,15 +123,22 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--attention", choices=CLASSES, help="Only this one.")
     parser.add_argument("--layers", type=int, default=CONFIG["num_hidden_layers"])
-    parser.add_argument("--fp8", action="store_true", help="FP8 weights, and for vLLM's own attention an FP8 cache.")
+    parser.add_argument(
+        "--fp8", action="store_true", help="FP8 weights, and for vLLM's own attention an FP8 cache."
+    )
     arguments = parser.parse_args()
     if arguments.attention is None:
         for attention in CLASSES:  # a process for each, since vLLM keeps its memory
-            subprocess.run([sys.executable, "-m", __spec__.name, *sys.argv[1:], "--attention", attention], check=True)
+            subprocess.run(
+                [sys.executable, "-m", __spec__.name, *sys.argv[1:], "--attention", attention],
+                check=True,
+            )
         return
     os.environ.update(ENVIRONMENT)
     with tempfile.TemporaryDirectory() as folder:
-        for case, speed in measure(start(arguments.attention, arguments.layers, Path(folder), fp8=arguments.fp8)):
+        for case, speed in measure(
+            start(arguments.attention, arguments.layers, Path(folder), fp8=arguments.fp8)
+        ):
             print(f"{arguments.attention:<5} {case:<18} {speed:>7,.0f} tok/s", flush=True)
 
 

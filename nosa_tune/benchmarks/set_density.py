@@ -1,9 +1,12 @@
-"""`adaptive` against vLLM's FlashAttention 3 on one prompt of 128K: `python -m nosa_tune.benchmarks.set_density CASE`.
+"""`adaptive` against vLLM's FlashAttention 3 on one prompt of 128K: `python -m
+nosa_tune.benchmarks.set_density CASE`.
 
-Weights and heads are random, so a threshold says little about them. The floor is raised to give the density instead.
+Weights and heads are random, so a threshold says little about them. The floor is raised to give the
+density instead.
 
 - `llama`: a whole prefill in vLLM with Llama-8B's shape, at a density of 15%.
-- `wide`: one layer's attention with Qwen3.5's heads, at 20%. Ours includes gathering the keys from vLLM's pages.
+- `wide`: one layer's attention with Qwen3.5's heads, at 20%. Ours includes gathering the keys from
+  vLLM's pages.
 """
 
 import argparse
@@ -40,7 +43,10 @@ TIMES = 3
 
 
 def raise_floor(density: float) -> None:
-    """At a threshold of 1, each head adds at most its best block. The end of each chunk keeps all."""
+    """At a threshold of 1, each head adds at most its best block.
+
+    The end of each chunk keeps all.
+    """
     left_for_floor = density - BLOCK_TOKENS / CHUNK
     blocks = round(BLOCKS * (1 - math.sqrt(1 - left_for_floor)))
     adaptive.FLOOR = FLOOR._replace(weightiest=blocks - FLOOR.local - 2)
@@ -81,14 +87,17 @@ def llama() -> None:
         llm.generate([prompt], SamplingParams(max_tokens=1, detokenize=False), use_tqdm=False)
         return time.perf_counter() - started
 
-    layers: Any = list(llm.llm_engine.vllm_config.compilation_config.static_forward_context.values())
+    layers: Any = list(
+        llm.llm_engine.vllm_config.compilation_config.static_forward_context.values()
+    )
     reader = layers[0].impl.forward.reader
     our_seconds = min(seconds() for _ in range(2))
     density = density_of(reader.tally, 2 * len(layers) * layers[0].num_kv_heads)
     reader.limits = reader.limits._replace(least_queries=CHUNK + 1)  # so every chunk is vLLM's
     their_seconds = seconds()
     print(
-        f"llama-8b: vLLM's own {TOKENS / their_seconds:,.0f} tok/s, ours {TOKENS / our_seconds:,.0f} tok/s, "
+        f"llama-8b: vLLM's own {TOKENS / their_seconds:,.0f} tok/s, "
+        f"ours {TOKENS / our_seconds:,.0f} tok/s, "
         f"{their_seconds / our_seconds:.2f}x at a density of {density:.1%}"
     )
 
@@ -109,18 +118,33 @@ def wide(q_heads: int, kv_heads: int) -> None:
 
     raise_floor(0.20)
     heads = Workload(
-        q_heads=q_heads, kv_heads=kv_heads, head_dim=WIDE_HEAD, dtype=q.dtype, budget=Budget.RELEASE,
-        batch=1, queries=1, keys=1,
-    )  # fmt: skip
+        q_heads=q_heads,
+        kv_heads=kv_heads,
+        head_dim=WIDE_HEAD,
+        dtype=q.dtype,
+        budget=Budget.RELEASE,
+        batch=1,
+        queries=1,
+        keys=1,
+    )
     limits = limits_for(heads, TOKENS)
-    reader = Reader(ADAPTIVE.with_threshold(1), heads, limits, CHUNK, Dispatcher.open(Gpu.of(device)), device)
+    reader = Reader(
+        ADAPTIVE.with_threshold(1), heads, limits, CHUNK, Dispatcher.open(Gpu.of(device)), device
+    )
     reader.compile_ahead(q.dtype)
 
     def flash_attention(length: int) -> None:
         """In one call and without pages, which is its fastest."""
         edges = torch.tensor([0, length], dtype=torch.int32, device=device)
-        sizes = {"max_seqlen_q": length, "max_seqlen_k": length, "cu_seqlens_q": edges, "cu_seqlens_k": edges}
-        flash_attn_varlen_func(q[:length], k, v, out=out[:length], causal=True, fa_version=3, **sizes)
+        sizes = {
+            "max_seqlen_q": length,
+            "max_seqlen_k": length,
+            "cu_seqlens_q": edges,
+            "cu_seqlens_k": edges,
+        }
+        flash_attn_varlen_func(
+            q[:length], k, v, out=out[:length], causal=True, fa_version=3, **sizes
+        )
 
     def ours() -> None:
         flash_attention(CHUNK)
@@ -129,16 +153,25 @@ def wide(q_heads: int, kv_heads: int) -> None:
             request = Request(Batch((Piece(0, start, stop),), device), page_table)
             reader.attend(q[start:stop], cache, request, logit_scale(WIDE_HEAD), out[start:stop])
 
-    turns = [(timed(partial(flash_attention, TOKENS), device), timed(ours, device)) for _ in range(1 + TIMES)]
-    their_seconds, our_seconds = (statistics.median(times) for times in zip(*turns[1:], strict=True))
+    turns = [
+        (timed(partial(flash_attention, TOKENS), device), timed(ours, device))
+        for _ in range(1 + TIMES)
+    ]
+    their_seconds, our_seconds = (
+        statistics.median(times) for times in zip(*turns[1:], strict=True)
+    )
     print(
-        f"{q_heads} and {kv_heads} heads: FlashAttention {their_seconds:.3f} s, ours {our_seconds:.3f} s, "
-        f"{their_seconds / our_seconds:.2f}x at a density of {density_of(reader.tally, len(turns) * kv_heads):.1%}"
+        f"{q_heads} and {kv_heads} heads: FlashAttention {their_seconds:.3f} s, "
+        f"ours {our_seconds:.3f} s, "
+        f"{their_seconds / our_seconds:.2f}x at a density of "
+        f"{density_of(reader.tally, len(turns) * kv_heads):.1%}"
     )
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("case", choices=["llama", "wide"])
     arguments = parser.parse_args()
     if arguments.case == "llama":

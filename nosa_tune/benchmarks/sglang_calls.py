@@ -1,4 +1,7 @@
-"""Calls of SGLang's own functions, at sizes of an 8B model. Each gives the tensors that it computed."""
+"""Calls of SGLang's own functions, at sizes of an 8B model.
+
+Each gives the tensors that it computed.
+"""
 
 import pkgutil
 from types import SimpleNamespace
@@ -9,8 +12,10 @@ from torch import Tensor
 
 from nosa_tune.benchmarks.libraries import DEVICE, HIDDEN, integers, randn
 
-REQUESTS, REQUEST_TOKENS = 16, 512
-ADAPTERS, RANK = 8, 64
+REQUESTS = 16
+REQUEST_TOKENS = 512
+ADAPTERS = 8
+RANK = 64
 KV_WIDTH = 1024
 SCALE_BLOCK = 128
 
@@ -23,7 +28,9 @@ def lora_shrink() -> list[Tensor]:
     """The first product of LoRA, for q, k and v together."""
     x = randn(REQUESTS * REQUEST_TOKENS, HIDDEN)
     weights = randn(ADAPTERS, 3 * RANK, HIDDEN) * HIDDEN**-0.5
-    return [sglang("lora.dense.sgemm_lora_a:sgemm_lora_a_fwd")(x, weights, _lora_batch(), stack_num=3)]
+    return [
+        sglang("lora.dense.sgemm_lora_a:sgemm_lora_a_fwd")(x, weights, _lora_batch(), stack_num=3)
+    ]
 
 
 def lora_expand() -> list[Tensor]:
@@ -39,11 +46,15 @@ def lora_expand() -> list[Tensor]:
 
 def int8_product(rows: int = 2048, columns: int = 4096) -> list[Tensor]:
     """With a scale for each block of 128 × 128 weights."""
-    x, weights = ((30 * randn(count, HIDDEN)).clamp(-127, 127).to(torch.int8) for count in (rows, columns))
+    x, weights = (
+        (30 * randn(count, HIDDEN)).clamp(-127, 127).to(torch.int8) for count in (rows, columns)
+    )
     x_scales = torch.rand(rows, HIDDEN // SCALE_BLOCK, device=DEVICE)
     weight_scales = torch.rand(columns // SCALE_BLOCK, HIDDEN // SCALE_BLOCK, device=DEVICE)
     multiply = sglang("gemm.int8_kernel:w8a8_block_int8_matmul")
-    return [multiply(x, weights, x_scales, weight_scales, [SCALE_BLOCK, SCALE_BLOCK], torch.bfloat16)]
+    return [
+        multiply(x, weights, x_scales, weight_scales, [SCALE_BLOCK, SCALE_BLOCK], torch.bfloat16)
+    ]
 
 
 def _lora_batch() -> SimpleNamespace:

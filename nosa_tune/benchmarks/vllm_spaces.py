@@ -1,4 +1,6 @@
-"""A file for `nosa-tune run --plain --spaces`: the constants of two of vLLM's kernels that are free to move."""
+"""A file for `nosa-tune run --plain --spaces`: the constants of two of vLLM's kernels that are free
+to move.
+"""
 
 import nosa_tune
 

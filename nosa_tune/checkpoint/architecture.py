@@ -1,4 +1,7 @@
-"""A model's shape, read from its `config.json`. Whatever nosa-tune would compute wrongly is refused by name."""
+"""A model's shape, read from its `config.json`.
+
+Whatever nosa-tune would compute wrongly is refused by name.
+"""
 
 import math
 from collections.abc import Sequence
@@ -7,11 +10,22 @@ from typing import Any
 
 import torch
 
-from nosa_tune.checkpoint.families import family_of, has_cis, layers_without_rope, refuse_unsupported, sliding_window
+from nosa_tune.checkpoint.families import (
+    family_of,
+    has_cis,
+    layers_without_rope,
+    refuse_unsupported,
+    sliding_window,
+)
 from nosa_tune.checkpoint.quantised import check_quantization_config
 from nosa_tune.checkpoint.rope import Rope, longest_sequence, make_rope, rope_settings
 from nosa_tune.errors import CheckpointError, InputError
-from nosa_tune.kernel_templates.cache.view import BLOCK_TOKENS, HEAD_DIMS, STRIDE_TOKENS, WINDOW_TOKENS
+from nosa_tune.kernel_templates.cache.view import (
+    BLOCK_TOKENS,
+    HEAD_DIMS,
+    STRIDE_TOKENS,
+    WINDOW_TOKENS,
+)
 from nosa_tune.kernel_templates.selection.budget import Budget
 from nosa_tune.kernel_templates.workload import Workload, lossy_name
 from nosa_tune.utils.buckets import bucket
@@ -31,17 +45,20 @@ class Architecture:
     trained_length: int
     tied: bool
     has_cis: bool  # NOSA's `A` and `delta`; a plain Llama has neither
-    window: int | None = None  # a sliding window that covers the trained length. No sequence may be longer.
+    # A sliding window that covers the trained length. No sequence may be longer.
+    window: int | None = None
     coarse: bool = False  # as in `Workload`
     dense_len: int = 0
     layers_without_rope: frozenset[int] = frozenset()
     qkv_bias: bool = False
     qk_norm: bool = False  # an RMSNorm over each head of q and of k
-    # muP's factors on the embedding, on each branch that is added to the residual stream, and on the logits.
+    # muP's factors on the embedding, on each branch that is added to the residual stream, and on
+    # the logits.
     embedding_scale: float = 1.0
     residual_scale: float = 1.0
     logit_scale: float = 1.0
-    # For random weights whose picks agree: how much of a query differs from token to token, for KV heads in turn.
+    # For random weights whose picks agree: how much of a query differs from token to token, for KV
+    # heads in turn.
     query_noise: tuple[float, ...] = ()
     quantization: str = ""  # the user's choice: "fp8", for the layers' products
     attention_bits: int = 16  # likewise
@@ -52,9 +69,12 @@ class Architecture:
         config = family.defaults | config
         refuse_unsupported(family, config)
         check_quantization_config(config.get("quantization_config"))
-        hidden, q_heads = _size(config, "hidden_size"), _size(config, "num_attention_heads")
-        kv_heads, head_dim = _size(config, "num_key_value_heads", q_heads), _size(config, "head_dim", hidden // q_heads)
-        mlp, layers = _size(config, "intermediate_size"), _size(config, "num_hidden_layers")
+        hidden = _size(config, "hidden_size")
+        q_heads = _size(config, "num_attention_heads")
+        kv_heads = _size(config, "num_key_value_heads", q_heads)
+        head_dim = _size(config, "head_dim", hidden // q_heads)
+        mlp = _size(config, "intermediate_size")
+        layers = _size(config, "num_hidden_layers")
         if head_dim not in HEAD_DIMS:
             raise CheckpointError(f"head_dim {head_dim} is not supported, only 64, 128 and 256")
         if q_heads % kv_heads:
@@ -65,18 +85,24 @@ class Architecture:
             settings: dict[str, Any] = rope_settings(config, family.rope_theta) | (
                 {} if rope_theta is None else {"rope_theta": rope_theta}
             )
-            rope, eps = make_rope(settings, head_dim), float(config.get("rms_norm_eps", 1e-6))
+            rope = make_rope(settings, head_dim)
+            eps = float(config.get("rms_norm_eps", 1e-6))
             longest = longest_sequence(settings)
         except KeyError as error:
             raise CheckpointError(f"the config's RoPE settings lack {error}") from None
         except CheckpointError:
             raise
         except (TypeError, ValueError, AttributeError, RuntimeError, ArithmeticError) as error:
-            raise CheckpointError(f"the config's RoPE or norm settings are malformed: {error}") from None
+            raise CheckpointError(
+                f"the config's RoPE or norm settings are malformed: {error}"
+            ) from None
         if not all(
-            0 < value < math.inf for value in (eps, rope.attention_factor, *rope.frequencies, *rope.short_frequencies)
+            0 < value < math.inf
+            for value in (eps, rope.attention_factor, *rope.frequencies, *rope.short_frequencies)
         ):
-            raise CheckpointError("rope_theta, the RoPE factors and rms_norm_eps must be positive and finite")
+            raise CheckpointError(
+                "rope_theta, the RoPE factors and rms_norm_eps must be positive and finite"
+            )
         return cls(
             layers=layers,
             hidden=hidden,
@@ -108,10 +134,13 @@ class Architecture:
     def check_window(self, length: int) -> None:
         if self.window and length > self.window:
             raise InputError(
-                f"a sequence of {length:,} tokens is longer than the model's sliding window of {self.window:,}"
+                f"a sequence of {length:,} tokens is longer than the model's sliding window of "
+                f"{self.window:,}"
             )
 
-    def workload(self, dtype: torch.dtype, budget: Budget, batch: int, queries: int, cached: int = 0) -> Workload:
+    def workload(
+        self, dtype: torch.dtype, budget: Budget, batch: int, queries: int, cached: int = 0
+    ) -> Workload:
         return Workload(
             hidden=self.hidden,
             mlp=self.mlp,
@@ -130,7 +159,9 @@ class Architecture:
             dense_len=self.dense_len,
         )
 
-    def step_workload(self, dtype: torch.dtype, budget: Budget, batch: int, cached: int) -> Workload:
+    def step_workload(
+        self, dtype: torch.dtype, budget: Budget, batch: int, cached: int
+    ) -> Workload:
         return replace(self.workload(dtype, budget, batch, cached), queries=1, phase="decode")
 
 
@@ -144,7 +175,9 @@ def _size(config: dict[str, Any], name: str, default: int | None = None) -> int:
 def _mup_scales(config: dict[str, Any], hidden: int, layers: int) -> dict[str, Any]:
     for name in ("scale_emb", "scale_depth", "dim_model_base"):
         if type(config.get(name)) not in (int, float) or not 0 < config[name] < 1e9:
-            raise CheckpointError(f"the config's {name} must be a positive number, not {config.get(name)!r}")
+            raise CheckpointError(
+                f"the config's {name} must be a positive number, not {config.get(name)!r}"
+            )
     return {
         "embedding_scale": config["scale_emb"],
         "residual_scale": config["scale_depth"] / math.sqrt(layers),
@@ -152,20 +185,35 @@ def _mup_scales(config: dict[str, Any], hidden: int, layers: int) -> dict[str, A
     }
 
 
-def stated_budget(config: dict[str, Any], sparse_configs: Sequence[Any], *, has_cis: bool) -> Budget:
+def stated_budget(
+    config: dict[str, Any], sparse_configs: Sequence[Any], *, has_cis: bool
+) -> Budget:
     """A model's own. Of the `sparse_configs` that are not None, later ones win, key by key."""
-    own, given = family_of(config).budget, [one for one in sparse_configs if one is not None]
+    own = family_of(config).budget
+    given = [one for one in sparse_configs if one is not None]
     if not all(isinstance(one, dict) for one in given):
         raise CheckpointError("sparse_config must be an object or null")
     merged = {name: value for one in given for name, value in one.items()}
-    return budget_from(merged, own or Budget.PAPER, has_cis=has_cis) if given else own or Budget.RELEASE
+    return (
+        budget_from(merged, own or Budget.PAPER, has_cis=has_cis)
+        if given
+        else own or Budget.RELEASE
+    )
 
 
-def stated_rule(config: dict[str, Any], sparse_configs: Sequence[Any], *, has_cis: bool) -> dict[str, Any]:
-    """`coarse` and `dense_len`, for a family that has them. A negative length is OpenBMB's way to say none."""
+def stated_rule(
+    config: dict[str, Any], sparse_configs: Sequence[Any], *, has_cis: bool
+) -> dict[str, Any]:
+    """`coarse` and `dense_len`, for a family that has them.
+
+    A negative length is OpenBMB's way to say none.
+    """
     if has_cis or (usual := family_of(config).dense_len) is None:
         return {}
-    *_, length = usual, *(one["dense_len"] for one in sparse_configs if one and one.get("dense_len") is not None)
+    *_, length = (
+        usual,
+        *(one["dense_len"] for one in sparse_configs if one and one.get("dense_len") is not None),
+    )
     if type(length) is not int or length >= 2**31:
         raise CheckpointError(f"sparse_config's dense_len must be an integer, not {length!r}")
     return {"coarse": True, "dense_len": max(length, 0)}
@@ -173,16 +221,25 @@ def stated_rule(config: dict[str, Any], sparse_configs: Sequence[Any], *, has_ci
 
 def budget_from(sparse_config: dict[str, Any], usual: Budget, *, has_cis: bool) -> Budget:
     """The budget in a `sparse_config`. Missing keys take the `usual` values."""
-    fixed = {"block_size": BLOCK_TOKENS, "kernel_size": WINDOW_TOKENS, "kernel_stride": STRIDE_TOKENS}
+    fixed = {
+        "block_size": BLOCK_TOKENS,
+        "kernel_size": WINDOW_TOKENS,
+        "kernel_stride": STRIDE_TOKENS,
+    }
     for name, only in (fixed | {"use_nope": False}).items():
         if sparse_config.get(name) not in (None, only):
-            raise CheckpointError(f"sparse_config's {name}={sparse_config[name]!r} is not supported, only {only}")
-    local, rest = divmod(_size(sparse_config, "window_size", usual.local * BLOCK_TOKENS), BLOCK_TOKENS)
+            raise CheckpointError(
+                f"sparse_config's {name}={sparse_config[name]!r} is not supported, only {only}"
+            )
+    local, rest = divmod(
+        _size(sparse_config, "window_size", usual.local * BLOCK_TOKENS), BLOCK_TOKENS
+    )
     if rest:
         raise CheckpointError(f"sparse_config's window_size must be a multiple of {BLOCK_TOKENS}")
     return Budget(
         total=_size(sparse_config, "topk", usual.total - usual.local) + local,
-        select=_size(sparse_config, "select_blocks", usual.select) if has_cis else 1,  # the caller then fills it up
+        # The caller then fills it up.
+        select=_size(sparse_config, "select_blocks", usual.select) if has_cis else 1,
         local=local,
         init=sparse_config.get("init_blocks", usual.init),
     )

@@ -12,7 +12,8 @@ Settings = dict[str, Any]
 @dataclass(frozen=True)
 class Family:
     name: str  # as in "<name>ForCausalLM"; in lower case it is the `model_type`
-    defaults: Settings = field(default_factory=dict)  # what the family's own code takes for a missing key
+    # What the family's own code takes for a missing key.
+    defaults: Settings = field(default_factory=dict)
     rope_theta: float = 10000.0  # likewise
     qkv_bias: bool = False
     qk_norm: bool = False
@@ -20,7 +21,8 @@ class Family:
     skips_rope: bool = False  # whether `no_rope_layers` has a say
     window_switch: bool = True  # whether `use_sliding_window` has a say
     budget: Budget | None = None  # that it was trained with, if NOSA's are not its own
-    dense_len: int | None = None  # if it has OpenBMB's rule: dense up to here, and then with coarse normalisers
+    # If it has OpenBMB's rule: dense up to here, and then with coarse normalisers.
+    dense_len: int | None = None
 
 
 _QWEN = {"max_position_embeddings": 32768, "num_key_value_heads": 32}
@@ -39,7 +41,13 @@ FAMILIES = (
     Family("Qwen2", _QWEN, qkv_bias=True),
     Family("Qwen3", _QWEN | {"head_dim": 128}, qk_norm=True),
     Family("SmolLM3", _SMOLLM3, skips_rope=True, rope_theta=2e6),
-    Family("MiniCPM", {"tie_word_embeddings": True}, mup=True, budget=Budget.parse("96,63,32,1"), dense_len=8192),
+    Family(
+        "MiniCPM",
+        {"tie_word_embeddings": True},
+        mup=True,
+        budget=Budget.parse("96,63,32,1"),
+        dense_len=8192,
+    ),
 )
 
 
@@ -66,15 +74,19 @@ def was_trained_sparse(config: Settings) -> bool:
 
 def family_of(config: Settings) -> Family:
     """By `model_type`, as in transformers. MiniCPM may have none, and goes by its class."""
-    by_type, names = {family.name.lower(): family for family in FAMILIES}, class_names(config)
-    key, kind = "model_type", config.get("model_type")
+    by_type = {family.name.lower(): family for family in FAMILIES}
+    names = class_names(config)
+    key = "model_type"
+    kind = config.get("model_type")
     if kind is None or "MiniCPMForCausalLM" in names:
-        key, kind = "architectures", names[0].removesuffix("ForCausalLM").lower() if names else "llama"
+        key = "architectures"
+        kind = names[0].removesuffix("ForCausalLM").lower() if names else "llama"
         kind = "llama" if has_cis(config) else kind
     if not isinstance(kind, str) or kind not in by_type:
         supported = ", ".join(family.name for family in FAMILIES)
         raise CheckpointError(
-            f"an architecture other than {supported} is not supported (the config has {key}={config[key]!r})"
+            f"an architecture other than {supported} is not supported (the config has "
+            f"{key}={config[key]!r})"
         )
     return by_type[kind]
 
@@ -96,7 +108,9 @@ def refuse_unsupported(family: Family, config: Settings) -> None:
         harmless["dim_model_base"] = (scaling, (config.get("hidden_size"),))
     for name, (feature, values) in harmless.items():
         if config.get(name) not in (None, *values):
-            raise CheckpointError(f"{feature} is not supported (the config has, or implies, {name}={config[name]!r})")
+            raise CheckpointError(
+                f"{feature} is not supported (the config has, or implies, {name}={config[name]!r})"
+            )
 
 
 def layers_without_rope(family: Family, config: Settings, layers: int) -> frozenset[int]:
@@ -107,20 +121,38 @@ def layers_without_rope(family: Family, config: Settings, layers: int) -> frozen
     if has_rope is None:
         interval = config["no_rope_layer_interval"]
         if type(interval) is not int or interval < 1:
-            raise CheckpointError(f"the config's no_rope_layer_interval must be a positive integer, not {interval!r}")
+            raise CheckpointError(
+                f"the config's no_rope_layer_interval must be a positive integer, not {interval!r}"
+            )
         return frozenset(range(interval - 1, layers, interval))
-    if not isinstance(has_rope, list) or len(has_rope) < layers or any(flag not in (0, 1) for flag in has_rope):
-        raise CheckpointError(f"the config's no_rope_layers must have a 0 or a 1 for each of its {layers} layers")
+    if (
+        not isinstance(has_rope, list)
+        or len(has_rope) < layers
+        or any(flag not in (0, 1) for flag in has_rope)
+    ):
+        raise CheckpointError(
+            f"the config's no_rope_layers must have a 0 or a 1 for each of its {layers} layers"
+        )
     return frozenset(layer for layer in range(layers) if not has_rope[layer])
 
 
 def sliding_window(family: Family, config: Settings, longest: int) -> int | None:
-    """Any layer's. Only one that covers the `longest` sequence is accepted, since that never slides."""
-    kinds, window = config.get("layer_types"), config.get("sliding_window")
+    """Any layer's.
+
+    Only one that covers the `longest` sequence is accepted, since that never slides.
+    """
+    kinds = config.get("layer_types")
+    window = config.get("sliding_window")
     if isinstance(kinds, list) and (others := [kind for kind in kinds if kind != "full_attention"]):
-        if set(map(str, others)) == {"sliding_attention"} and type(window) is int and window >= longest:
+        if (
+            set(map(str, others)) == {"sliding_attention"}
+            and type(window) is int
+            and window >= longest
+        ):
             return window
-        raise CheckpointError(f"a sliding window is not supported (the config's layer_types has {others[0]!r})")
+        raise CheckpointError(
+            f"a sliding window is not supported (the config's layer_types has {others[0]!r})"
+        )
     if window is None or not _may_slide(family, config):
         return None
     if type(window) is int and window >= longest:
@@ -132,8 +164,10 @@ def sliding_window(family: Family, config: Settings, longest: int) -> int | None
 
 
 def _may_slide(family: Family, config: Settings) -> bool:
-    if "max_window_layers" in family.defaults:  # Qwen's windows start at that layer, unless `layer_types` says
-        first, layers = config["max_window_layers"], config.get("num_hidden_layers")
+    # Qwen's windows start at that layer, unless `layer_types` says.
+    if "max_window_layers" in family.defaults:
+        first = config["max_window_layers"]
+        layers = config.get("num_hidden_layers")
         if config.get("layer_types") or (type(first) is type(layers) is int and first >= layers):
             return False
     return not family.window_switch or bool(config.get("use_sliding_window", True))

@@ -1,4 +1,7 @@
-"""A checkpoint's files. Nothing in them is ever run, and tensors are mapped, not read, until they are copied."""
+"""A checkpoint's files.
+
+Nothing in them is ever run, and tensors are mapped, not read, until they are copied.
+"""
 
 import json
 import pickle
@@ -17,7 +20,8 @@ from torch import Tensor
 from nosa_tune.errors import CheckpointError
 
 FORECAST_NAMES = ("q_future_proj.weight", "q_curr_proj.weight")  # SparDA's projections
-WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")  # in order of preference; each may be sharded
+# In order of preference; each may be sharded.
+WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 
 
 @contextmanager
@@ -36,7 +40,9 @@ def _reading(path: Path) -> Iterator[None]:
     except OSError as error:
         raise CheckpointError(f"{path} is truncated or cannot be read: {error}") from error
     except Exception as error:  # an unpickler can raise anything
-        raise CheckpointError(f"{path} is truncated or damaged: {str(error).partition(chr(10))[0]}") from error
+        raise CheckpointError(
+            f"{path} is truncated or damaged: {str(error).partition(chr(10))[0]}"
+        ) from error
 
 
 def read_text(path: Path) -> str:
@@ -53,10 +59,15 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def _numpy_array_types() -> list[Any]:
-    """What a pickled numpy array refers to, under numpy 1 and 2. SparDA's trainer stores its RNG state as one."""
+    """What a pickled numpy array refers to, under numpy 1 and 2.
+
+    SparDA's trainer stores its RNG state as one.
+    """
     builders = {"_reconstruct": np.empty(0).__reduce__()[0], "scalar": np.float64().__reduce__()[0]}
     paths = [
-        (builder, f"numpy.{core}.multiarray.{name}") for name, builder in builders.items() for core in ("core", "_core")
+        (builder, f"numpy.{core}.multiarray.{name}")
+        for name, builder in builders.items()
+        for core in ("core", "_core")
     ]
     return [*paths, np.ndarray, np.dtype, *{type(np.dtype(code)) for code in "?bBhHiIlLefd"}]
 
@@ -66,7 +77,9 @@ def read_file(path: Path) -> dict[str, Any]:
         if path.suffix == ".safetensors":
             return safetensors.torch.load_file(path)
         with torch.serialization.safe_globals(_numpy_array_types()):
-            contents = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+            contents = torch.load(
+                path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path)
+            )
     if not isinstance(contents, dict):
         raise CheckpointError(f"{path} must hold a state dict")
     return contents
@@ -85,12 +98,16 @@ def read_weights(model: str, find: Callable[[str], Path | None]) -> dict[str, Te
             return read_file(whole)
         if index := find(f"{name}.index.json"):
             files = read_json(index).get("weight_map")
-            if not isinstance(files, dict) or not all(isinstance(file, str) for file in files.values()):
+            if not isinstance(files, dict) or not all(
+                isinstance(file, str) for file in files.values()
+            ):
                 raise CheckpointError(f"{index} needs a weight_map from tensors to files")
             with ThreadPoolExecutor(4) as threads:  # for the downloads
                 list(threads.map(find, shards := sorted(set(files.values()))))
             return {key: tensor for file in shards for key, tensor in shard(file).items()}
-    raise CheckpointError(f"{model} has no weights here: neither {' nor '.join(WEIGHT_FILES)}, whole or sharded")
+    raise CheckpointError(
+        f"{model} has no weights here: neither {' nor '.join(WEIGHT_FILES)}, whole or sharded"
+    )
 
 
 def read_metadata(path: Path, key: str) -> Any:

@@ -11,11 +11,18 @@ from nosa_tune.errors import CheckpointError
 
 class HubRepo:
     def __init__(self, name: str, revision: str | None) -> None:
-        self.name, self.revision = name, revision
+        self.name = name
+        self.revision = revision
 
     def file(self, name: str) -> Path | None:
-        """None if the repo has no such file or, when the hub cannot be reached, if the cache has not."""
-        return self._config if name == "config.json" else self._download(name, self._config.parent.name, optional=True)
+        """None if the repo has no such file or, when the hub cannot be reached, if the cache has
+        not.
+        """
+        return (
+            self._config
+            if name == "config.json"
+            else self._download(name, self._config.parent.name, optional=True)
+        )
 
     @cached_property
     def _config(self) -> Path:
@@ -27,14 +34,21 @@ class HubRepo:
     def _download(self, name: str, revision: str | None, *, optional: bool) -> Path | None:
         try:
             return Path(huggingface_hub.hf_hub_download(self.name, name, revision=revision))
-        except Exception as error:  # the client raises its HTTP library's errors too, which vary by version
+        # The client raises its HTTP library's errors too, which vary by version.
+        except Exception as error:
             if optional and isinstance(error, EntryNotFoundError):
                 return None
             cause = " ".join(str(error).split())
             if isinstance(error, GatedRepoError):
-                cause = f"it is gated; accept its terms on its page, and log in with `hf auth login`. {cause}"
+                cause = (
+                    "it is gated; accept its terms on its page, and log in with `hf auth login`. "
+                    f"{cause}"
+                )
             elif isinstance(error, RepositoryNotFoundError):
-                cause = f"it is misspelt, or private; for a private one, log in with `hf auth login`. {cause}"
+                cause = (
+                    "it is misspelt, or private; for a private one, log in with `hf auth login`. "
+                    f"{cause}"
+                )
             raise CheckpointError(
                 f"{self.name!r} is not a folder, and the hub did not give its {name}: {cause}"
             ) from error

@@ -21,7 +21,8 @@ MOST_DRIFT = 0.06  # between two sketches of a layer. Rounding to FP8 moves one 
 class Indexer(NamedTuple):
     projections: dict[str, Tensor]  # under their names in a checkpoint
     sparse_config: dict[str, Any] | None = None
-    sketch: Tensor | None = None  # of the weights that it was fitted to. The trainer's files have none.
+    # Of the weights that it was fitted to. The trainer's files have none.
+    sketch: Tensor | None = None
 
     @classmethod
     def read(cls, path: Path) -> "Indexer":
@@ -33,14 +34,19 @@ class Indexer(NamedTuple):
             if str(name).endswith(FORECAST_NAMES)
         }
         if not projections:
-            raise CheckpointError(f"{path} holds none of SparDA's projections (q_future_proj, q_curr_proj)")
+            raise CheckpointError(
+                f"{path} holds none of SparDA's projections (q_future_proj, q_curr_proj)"
+            )
         if path.suffix == ".safetensors":
             return cls(projections, read_metadata(path, "sparse_config"), contents.get(SKETCH))
         return cls(projections, contents.get("sparse_config"), contents.get(SKETCH))
 
     @classmethod
     def of(cls, by_layer: list[Tensor], budget: Budget, sketch: Tensor) -> "Indexer":
-        """From the projection that forecasts each layer. The last layer's own forecast is never used."""
+        """From the projection that forecasts each layer.
+
+        The last layer's own forecast is never used.
+        """
         first, *later = by_layer
         projections = {"model.layers.0.self_attn.q_curr_proj.weight": first}
         for layer, projection in enumerate([*later, torch.zeros_like(first)]):
@@ -60,7 +66,11 @@ class Indexer(NamedTuple):
             metadata = {"sparse_config": json.dumps(self.sparse_config)}
             return safetensors.torch.save(self.projections | {SKETCH: self.sketch}, metadata)
         file = io.BytesIO()
-        contents = {"model_state_dict": self.projections, "sparse_config": self.sparse_config, SKETCH: self.sketch}
+        contents = {
+            "model_state_dict": self.projections,
+            "sparse_config": self.sparse_config,
+            SKETCH: self.sketch,
+        }
         torch.save(contents, file)
         return file.getvalue()
 

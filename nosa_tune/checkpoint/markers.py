@@ -1,7 +1,8 @@
 """Keeping users' text as text, so that a document cannot end a turn or forge one.
 
-A *marker* is a token with which a chat template gives a conversation its structure, such as `<|im_end|>`. Any that
-a message spells out is escaped before the template runs. Those that then stand in the result are the template's own.
+A *marker* is a token with which a chat template gives a conversation its structure, such as
+`<|im_end|>`. Any that a message spells out is escaped before the template runs. Those that then
+stand in the result are the template's own.
 """
 
 import re
@@ -23,10 +24,14 @@ def _any_of(texts: Iterable[str]) -> str:
 
 
 def _escaper(spellings: list[str]) -> re.Pattern[str]:
-    """It finds the first character of a marker, of an escape, and of a start that the next string could complete."""
+    """It finds the first character of a marker, of an escape, and of a start that the next string
+    could complete.
+    """
     starts = {spelling[:size] for spelling in spellings for size in range(1, len(spelling))}
     firsts = re.escape("".join({"~", *(spelling[0] for spelling in spellings)}))
-    return re.compile(rf"(?=[{firsts}])(?=~\^|{_any_of(spellings)}|(?:{_any_of(starts)})\s*\Z).", re.DOTALL)
+    return re.compile(
+        rf"(?=[{firsts}])(?=~\^|{_any_of(spellings)}|(?:{_any_of(starts)})\s*\Z).", re.DOTALL
+    )
 
 
 def unescaped(text: str) -> str:
@@ -41,13 +46,17 @@ class Markers:
         self._tokens = {
             index: token
             for index, token in tokenizer.get_added_tokens_decoder().items()
-            if token.special or (token.content in template and re.fullmatch(r"[<\[].+[>\]]", token.content))
+            if token.special
+            or (token.content in template and re.fullmatch(r"[<\[].+[>\]]", token.content))
         }
         self._ids = {token.content: index for index, token in self._tokens.items()}
         self._spelt = re.compile(_any_of(self._ids))
         self._in_any_text = _escaper(list(self._ids))
-        # A model writes markers such as <think> itself, and its template looks for them in its answers.
-        self._in_answers = _escaper([token.content for token in self._tokens.values() if token.special])
+        # A model writes markers such as <think> itself, and its template looks for them in its
+        # answers.
+        self._in_answers = _escaper(
+            [token.content for token in self._tokens.values() if token.special]
+        )
 
     def escaped(self, value: Any, *, is_answer: bool = False) -> Any:
         """A copy of messages, or of any other value for a template."""
@@ -59,7 +68,8 @@ class Markers:
             # A template asks for keys by their names, which only a whole marker changes.
             keys = (self.escaped(key) if self._spelt.search(str(key)) else key for key in value)
             return {
-                key: self.escaped(item, is_answer=is_answer) for key, item in zip(keys, value.values(), strict=True)
+                key: self.escaped(item, is_answer=is_answer)
+                for key, item in zip(keys, value.values(), strict=True)
             }
         if isinstance(value, list | tuple):
             return [self.escaped(item, is_answer=is_answer) for item in value]
@@ -71,41 +81,63 @@ class Markers:
     def tidied(self, text: str) -> str:
         """Without its escapes, if none is needed."""
         plain = unescaped(text)
-        return plain if self.spelt_in(plain) == self.spelt_in(text) and not _ESCAPED.search(plain) else text
+        return (
+            plain
+            if self.spelt_in(plain) == self.spelt_in(text) and not _ESCAPED.search(plain)
+            else text
+        )
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
         """Only the markers that are spelt out, and not escaped, become their tokens."""
         own = self.spelt_in(text)
         ids = self._tokenizer.encode_batch_fast([unescaped(text)], add_special_tokens=False)[0].ids
-        if self._strays(ids, own) or self.tidied(text) != unescaped(text):  # a normaliser can make a marker too
+        # A normaliser can make a marker too.
+        if self._strays(ids, own) or self.tidied(text) != unescaped(text):
             blind, aliases = self._blind
             aliased = unescaped(self._spelt.sub(lambda found: aliases[found[0]], text))
-            real = {blind.token_to_id(alias): self._ids[spelling] for spelling, alias in aliases.items()}
-            ids = [real.get(one, one) for one in blind.encode_batch_fast([aliased], add_special_tokens=False)[0].ids]
+            real = {
+                blind.token_to_id(alias): self._ids[spelling] for spelling, alias in aliases.items()
+            }
+            ids = [
+                real.get(one, one)
+                for one in blind.encode_batch_fast([aliased], add_special_tokens=False)[0].ids
+            ]
             if strays := self._strays(ids, own):
-                raise InputError(f"this tokenizer cannot read {self._tokens[strays[0]].content!r} as plain text")
+                raise InputError(
+                    f"this tokenizer cannot read {self._tokens[strays[0]].content!r} as plain text"
+                )
         return self._framed(ids) if add_special_tokens else ids
 
     def _strays(self, ids: list[int], own: list[int]) -> list[int]:
         unknown = self._ids.get(getattr(self._tokenizer.model, "unk_token", None) or "<unk>")
-        return list(Counter(one for one in ids if one in self._tokens and one != unknown) - Counter(own))
+        return list(
+            Counter(one for one in ids if one in self._tokens and one != unknown) - Counter(own)
+        )
 
     def _framed(self, ids: list[int]) -> list[int]:
         """Between the tokens that the tokenizer puts around any text."""
         sample = self._tokenizer.encode("a")
-        inside = [at for at, sequence in enumerate(sample.sequence_ids) if sequence is not None] or [len(sample) - 1]
+        inside = [
+            at for at, sequence in enumerate(sample.sequence_ids) if sequence is not None
+        ] or [len(sample) - 1]
         return [*sample.ids[: inside[0]], *ids, *sample.ids[inside[-1] + 1 :]]
 
     @cached_property
     def _blind(self) -> tuple[Tokenizer, dict[str, str]]:
         """A copy of the tokenizer that knows each marker only by an alias, which no text can guess."""
-        blind, secret = Tokenizer.from_str(self._tokenizer.to_str()), secrets.token_hex()
+        blind = Tokenizer.from_str(self._tokenizer.to_str())
+        secret = secrets.token_hex()
         aliases = {spelling: f"<{secret}{index}>" for spelling, index in self._ids.items()}
         blind.add_special_tokens(list(aliases))
         blind.encode_special_tokens = True
         blind.add_tokens(
             [
-                AddedToken(aliases[token.content], lstrip=token.lstrip, rstrip=token.rstrip, normalized=False)
+                AddedToken(
+                    aliases[token.content],
+                    lstrip=token.lstrip,
+                    rstrip=token.rstrip,
+                    normalized=False,
+                )
                 for token in self._tokens.values()
             ]
         )

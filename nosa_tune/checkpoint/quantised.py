@@ -9,7 +9,8 @@ from nosa_tune.errors import CheckpointError
 from nosa_tune.kernel_templates.linear.scaled import E4M3, Scaled
 
 SCALES = ("weight_scale", "weight_scale_inv")  # beside a weight. Either one multiplies.
-# Inputs are scaled at run time, which is no less exact than by a stored scale. Zero points are 0 where it is symmetric.
+# Inputs are scaled at run time, which is no less exact than by a stored scale. Zero points are 0
+# where it is symmetric.
 UNUSED = ("input_scale", "activation_scale", "input_zero_point", "weight_zero_point")
 TILE = 128
 
@@ -21,11 +22,14 @@ def check_quantization_config(settings: Any) -> None:
     try:
         rules = _rules(settings)
     except (AttributeError, TypeError):
-        raise CheckpointError(f"the config's quantization_config is malformed: {settings!r}") from None
+        raise CheckpointError(
+            f"the config's quantization_config is malformed: {settings!r}"
+        ) from None
     for name, value, allowed in rules:
         if value not in allowed:
             raise CheckpointError(
-                f"this kind of quantised checkpoint is not supported (its {name} is {value!r}); only FP8 is, "
+                f"this kind of quantised checkpoint is not supported (its {name} is {value!r}); "
+                "only FP8 is, "
                 "with scales for each matrix, each output or each 128 x 128 tile"
             )
 
@@ -40,15 +44,30 @@ def _rules(settings: dict[str, Any]) -> list[tuple[str, Any, tuple[Any, ...]]]:
 
     tiles = None, [TILE, TILE]
     if settings.get("quant_method") == "fp8":
-        return of(settings, weight_block_size=tiles, activation_scheme=(None, "dynamic", "static"), fmt=(None, "e4m3"))
-    rules = of(settings, quant_method=("compressed-tensors",), kv_cache_scheme=(None, {}), transform_config=(None, {}))
+        return of(
+            settings,
+            weight_block_size=tiles,
+            activation_scheme=(None, "dynamic", "static"),
+            fmt=(None, "e4m3"),
+        )
+    rules = of(
+        settings,
+        quant_method=("compressed-tensors",),
+        kv_cache_scheme=(None, {}),
+        transform_config=(None, {}),
+    )
     if sparsity := settings.get("sparsity_config"):
-        rules += of(sparsity, "sparsity_config's ", format=("dense",))  # the zeros are then stored as any other value
+        # The zeros are then stored as any other value.
+        rules += of(sparsity, "sparsity_config's ", format=("dense",))
     for group in (settings.get("config_groups") or {}).values():
         e4m3 = {"type": ("float",), "num_bits": (8,), "symmetric": (None, True)}
         rules += of(group, output_activations=(None,))
         rules += of(
-            group["weights"], "weights' ", **e4m3, strategy=("tensor", "channel", "block"), block_structure=tiles
+            group["weights"],
+            "weights' ",
+            **e4m3,
+            strategy=("tensor", "channel", "block"),
+            block_structure=tiles,
         )
         if inputs := group.get("input_activations"):
             rules += of(inputs, "inputs' ", **e4m3)
@@ -71,17 +90,23 @@ class Stored(NamedTuple):
         tiles = [-(-size // TILE) for size in self.values.shape]
         if self._by_row or list(self.scales.shape) == tiles:
             return None
-        return f"has scales of shape {list(self.scales.shape)}, not [1], {[len(self.values), 1]} or {tiles}"
+        return (
+            f"has scales of shape {list(self.scales.shape)}, not [1], "
+            f"{[len(self.values), 1]} or {tiles}"
+        )
 
     @property
     def _by_row(self) -> bool:
-        return self.scales is not None and (self.scales.numel() == 1 or self.scales.shape == (len(self.values), 1))
+        return self.scales is not None and (
+            self.scales.numel() == 1 or self.scales.shape == (len(self.values), 1)
+        )
 
     def plain(self, device: torch.device) -> Tensor:
         """What it stands for."""
         if self.scales is None:
             return self.values
-        (rows, columns), scales = self.values.shape, self.scales.to(device, torch.float32)
+        (rows, columns) = self.values.shape
+        scales = self.scales.to(device, torch.float32)
         if not self._by_row:
             scales = scales.repeat_interleave(TILE, 0).repeat_interleave(TILE, 1)[:rows, :columns]
         return self.values.to(device).float() * scales
@@ -99,10 +124,14 @@ class Stored(NamedTuple):
 
 
 def with_scales(tensors: dict[str, Tensor]) -> dict[str, Stored]:
-    stored, taken = {}, set[str]()
+    stored = {}
+    taken: set[str] = set()
     for name, tensor in tensors.items():
-        layer, is_weight = name.removesuffix("weight"), name.endswith(".weight")
-        scales = [layer + ending for ending in SCALES if is_weight and layer + ending in tensors][:1]
+        layer = name.removesuffix("weight")
+        is_weight = name.endswith(".weight")
+        scales = [layer + ending for ending in SCALES if is_weight and layer + ending in tensors][
+            :1
+        ]
         stored[name] = Stored(tensor, *map(tensors.get, scales))
         taken.update(scales, (layer + ending for ending in UNUSED if scales))
     return {name: one for name, one in stored.items() if name not in taken}

@@ -15,7 +15,9 @@ from nosa_tune.kernel_templates.cache.batch import upload
 
 @dataclass(frozen=True)
 class Rope:
-    """Under longrope, a sequence of up to `short_length` tokens has frequencies of its own, for all its tokens."""
+    """Under longrope, a sequence of up to `short_length` tokens has frequencies of its own, for all
+    its tokens.
+    """
 
     frequencies: tuple[float, ...]
     attention_factor: float = 1.0
@@ -27,10 +29,17 @@ class Rope:
 
         It takes their positions, and what gives the length of each one's sequence.
         """
-        long, short = (upload(np.array(one, np.float32), device) for one in (self.frequencies, self.short_frequencies))
+        long, short = (
+            upload(np.array(one, np.float32), device)
+            for one in (self.frequencies, self.short_frequencies)
+        )
 
         def rotation(positions: Tensor, lengths: Callable[[], Tensor]) -> Tensor:
-            frequencies = long.where(lengths()[:, None] > self.short_length, short) if self.short_length else long
+            frequencies = (
+                long.where(lengths()[:, None] > self.short_length, short)
+                if self.short_length
+                else long
+            )
             angles = positions[:, None] * frequencies
             return torch.cat([angles.cos(), angles.sin()], 1) * self.attention_factor
 
@@ -43,7 +52,8 @@ def rope_settings(config: dict[str, Any], usual_theta: float) -> dict[str, Any]:
     def given(source: dict[str, Any], *names: str) -> dict[str, Any]:
         return {name: source[name] for name in names or source if source.get(name) is not None}
 
-    newer, longest = config.get("rope_parameters") or {}, config.get("max_position_embeddings", 2048)
+    newer = config.get("rope_parameters") or {}
+    longest = config.get("max_position_embeddings", 2048)
     inner = config.get("rope_scaling") or newer
     if any(isinstance(value, dict) for value in inner.values()):
         raise CheckpointError("RoPE settings for each type of layer are not supported")
@@ -51,7 +61,8 @@ def rope_settings(config: dict[str, Any], usual_theta: float) -> dict[str, Any]:
     settings |= given(config, "rope_theta", "partial_rotary_factor") | given(inner)
     if newer.get("rope_theta") not in (None, settings["rope_theta"]) and "rope_theta" not in inner:
         raise CheckpointError(
-            f"rope_scaling replaces rope_parameters, and so loses its rope_theta of {newer['rope_theta']}; "
+            "rope_scaling replaces rope_parameters, and so loses its rope_theta of "
+            f"{newer['rope_theta']}; "
             "put all the RoPE settings into one of them"
         )
     settings |= {"max_position_embeddings": longest, "truncate": inner.get("truncate", True)}
@@ -65,12 +76,19 @@ def _type(settings: dict[str, Any]) -> Any:
 def longest_sequence(settings: dict[str, Any]) -> int:
     """That the model was trained on, or that its RoPE is stretched to."""
     factor = settings.get("factor", 1) if _type(settings) in ("linear", "yarn", "longrope") else 1
-    return int(max(settings["max_position_embeddings"], settings["original_max_position_embeddings"] * factor))
+    return int(
+        max(
+            settings["max_position_embeddings"],
+            settings["original_max_position_embeddings"] * factor,
+        )
+    )
 
 
 def make_rope(settings: dict[str, Any], head_dim: int) -> Rope:
     if settings.get("partial_rotary_factor", 1) != 1:
-        raise CheckpointError("partial_rotary_factor is not supported: RoPE must cover the whole head")
+        raise CheckpointError(
+            "partial_rotary_factor is not supported: RoPE must cover the whole head"
+        )
     plain = 1 / settings["rope_theta"] ** (torch.arange(0, head_dim, 2) / head_dim)
     original = settings["original_max_position_embeddings"]
     stretch = settings.get("factor", settings["max_position_embeddings"] / original)
@@ -82,34 +100,47 @@ def make_rope(settings: dict[str, Any], head_dim: int) -> Rope:
         case "linear":
             return Rope(tuple((plain / settings["factor"]).tolist()))
         case "llama3":
-            low, high = settings["low_freq_factor"], settings["high_freq_factor"]
+            low = settings["low_freq_factor"]
+            high = settings["high_freq_factor"]
             kept = ((turns - low) / (high - low)).clamp(0, 1)
             return Rope(tuple(torch.lerp(plain / settings["factor"], plain, kept).tolist()))
         case "yarn":
             frequencies = torch.lerp(plain, plain / stretch, _yarn_ramp(settings, head_dim))
-            return Rope(tuple(frequencies.tolist()), settings.get("attention_factor", _yarn_gain(settings, stretch)))
+            return Rope(
+                tuple(frequencies.tolist()),
+                settings.get("attention_factor", _yarn_gain(settings, stretch)),
+            )
         case "longrope":
             for factors in (both := (settings["long_factor"], settings["short_factor"])):
                 if len(factors) != len(plain):
-                    raise CheckpointError(f"longrope needs {len(plain)} factors, but the config has {len(factors)}")
+                    raise CheckpointError(
+                        f"longrope needs {len(plain)} factors, but the config has {len(factors)}"
+                    )
             long, short = (tuple((plain / torch.tensor(factors)).tolist()) for factors in both)
-            gain = settings.get("attention_factor", math.sqrt(1 + math.log(max(stretch, 1)) / math.log(original)))
+            gain = settings.get(
+                "attention_factor", math.sqrt(1 + math.log(max(stretch, 1)) / math.log(original))
+            )
             return Rope(long, gain) if long == short else Rope(long, gain, short, original)
         case other:
             raise CheckpointError(f"the RoPE type {other!r} is not supported")
 
 
 def _yarn_ramp(settings: dict[str, Any], head_dim: int) -> Tensor:
-    """How far each channel is interpolated: 0 for those with `beta_fast` turns or more, 1 from `beta_slow` down."""
+    """How far each channel is interpolated: 0 for those with `beta_fast` turns or more, 1 from
+    `beta_slow` down.
+    """
 
     def channel(turns: float) -> float:
         wavelength = settings["original_max_position_embeddings"] / turns
         return head_dim / 2 * math.log(wavelength / (2 * math.pi), settings["rope_theta"])
 
-    low, high = channel(settings.get("beta_fast") or 32), channel(settings.get("beta_slow") or 1)
+    low = channel(settings.get("beta_fast") or 32)
+    high = channel(settings.get("beta_slow") or 1)
     if settings["truncate"]:
-        low, high = math.floor(low), math.ceil(high)
-    low, high = max(low, 0), min(high, head_dim - 1)
+        low = math.floor(low)
+        high = math.ceil(high)
+    low = max(low, 0)
+    high = min(high, head_dim - 1)
     return ((torch.arange(head_dim // 2) - low) / (high - low or 1e-3)).clamp(0, 1)
 
 

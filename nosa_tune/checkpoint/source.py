@@ -25,7 +25,8 @@ from nosa_tune.kernel_templates.selection.budget import Budget
 
 PRESETS = {path.stem: path for path in sorted((Path(__file__).parent / "presets").glob("*.json"))}
 RANDOM_NOTE = "random weights: the logits mean nothing"
-EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+EMBEDDING = "model.embed_tokens.weight"
+HEAD = "lm_head.weight"
 PathLike = str | os.PathLike[str]
 
 
@@ -39,7 +40,9 @@ class Source:
     attention_bits: int = 16
 
     def __post_init__(self) -> None:
-        if self.rope_theta is not None and not (isinstance(self.rope_theta, Real) and float(self.rope_theta) > 1):
+        if self.rope_theta is not None and not (
+            isinstance(self.rope_theta, Real) and float(self.rope_theta) > 1
+        ):
             raise InputError(f"rope_theta must be above 1, not {self.rope_theta}")
         if type(self.attention_bits) is not int or self.attention_bits not in (8, 16):
             raise InputError(f"attention_bits must be 8 or 16, not {self.attention_bits!r}")
@@ -48,7 +51,9 @@ class Source:
 
     @cached_property
     def is_preset(self) -> bool:
-        """A checkpoint's folder of that name wins, or a clone of NOSA-8B would run with random weights."""
+        """A checkpoint's folder of that name wins, or a clone of NOSA-8B would run with random
+        weights.
+        """
         return self.name.lower() in PRESETS and not Path(self.name, "config.json").exists()
 
     @cached_property
@@ -57,7 +62,11 @@ class Source:
         if path is None:
             raise CheckpointError(f"{Path(self.name, 'config.json')} is missing")
         config = read_json(path)
-        return read_json(PRESETS[config["like"]]) | config if self.is_preset and "like" in config else config
+        return (
+            read_json(PRESETS[config["like"]]) | config
+            if self.is_preset and "like" in config
+            else config
+        )
 
     @cached_property
     def generation_config(self) -> dict[str, Any]:
@@ -72,7 +81,10 @@ class Source:
 
     def own_method(self, shape: Architecture, *, has_budget: bool) -> str:
         """What the checkpoint's own code computes, unless the user has given a budget."""
-        configured = any(found is not None for found in (self.config.get("sparse_config"), self._indexer.sparse_config))
+        configured = any(
+            found is not None
+            for found in (self.config.get("sparse_config"), self._indexer.sparse_config)
+        )
         return "sparse" if has_budget or shape.has_cis or configured else "dense"
 
     def file(self, name: str) -> Path | None:
@@ -84,11 +96,19 @@ class Source:
         return self._place / name if os.path.lexists(self._place / name) else None
 
     def describe(self, budget: Budget | None, *, open_weights: bool) -> tuple[Architecture, Budget]:
-        """The shape and the budget in force. With `open_weights`, the checkpoint's tensors have a say too."""
+        """The shape and the budget in force.
+
+        With `open_weights`, the checkpoint's tensors have a say too.
+        """
         shape = Architecture.from_config(self.config, self.rope_theta and float(self.rope_theta))
-        names = [*self._indexer.projections, *(self._tensors if open_weights and not self.is_preset else ())]
+        names = [
+            *self._indexer.projections,
+            *(self._tensors if open_weights and not self.is_preset else ()),
+        ]
         if self.quantization and (shape.hidden % 16 or shape.mlp % 16):
-            raise CheckpointError("in FP8, hidden_size and intermediate_size must be multiples of 16")
+            raise CheckpointError(
+                "in FP8, hidden_size and intermediate_size must be multiples of 16"
+            )
         if self.attention_bits == 8 and shape.head_dim == WIDE_HEAD:
             raise CheckpointError(f"8-bit attention does not take heads of {WIDE_HEAD} channels")
         shape = replace(
@@ -101,7 +121,8 @@ class Source:
             shape = replace(shape, qkv_bias=True, query_noise=(self.config["query_noise"],))
         if shape.tied and open_weights and not self.is_preset and self._has_own_head:
             shape = replace(shape, tied=False)
-        implied: Any = {} if any(name.endswith(FORECAST_NAMES) for name in names) else None  # SparDA's budget
+        # SparDA's budget.
+        implied: Any = {} if any(name.endswith(FORECAST_NAMES) for name in names) else None
         sparse_configs = [implied, self.config.get("sparse_config"), self._indexer.sparse_config]
         stated = stated_budget(self.config, sparse_configs, has_cis=shape.has_cis)
         shape = replace(shape, **stated_rule(self.config, sparse_configs, has_cis=shape.has_cis))
@@ -109,7 +130,9 @@ class Source:
         return shape, budget if shape.has_cis else budget.by_query_only()
 
     def check(self, wanted: dict[str, Tensor | Scaled]) -> None:
-        """Raises unless the tensors on disk are exactly those `wanted`, which may be on the `meta` device."""
+        """Raises unless the tensors on disk are exactly those `wanted`, which may be on the `meta`
+        device.
+        """
         stored = self._stored
         for name, tensor in stored.items():
             if not all(isinstance(part, Tensor) for part in tensor if part is not None):
@@ -120,8 +143,12 @@ class Source:
                 right := list(values_of(wanted[name]).shape)
             ):
                 raise CheckpointError(f"{name} has shape {sizes}, not {right}")
-            if name not in wanted and not name.endswith((*FORECAST_NAMES, "rotary_emb.inv_freq", HEAD)):
-                raise CheckpointError(f"{self.name} has the tensor {name}, which nosa-tune does not compute with")
+            if name not in wanted and not name.endswith(
+                (*FORECAST_NAMES, "rotary_emb.inv_freq", HEAD)
+            ):
+                raise CheckpointError(
+                    f"{self.name} has the tensor {name}, which nosa-tune does not compute with"
+                )
         missing = [] if self.is_preset else [name for name in wanted if name not in stored]
         if missing and all(name.endswith(FORECAST_NAMES) for name in missing):
             raise CheckpointError(
@@ -135,15 +162,22 @@ class Source:
         """Raises if the indexer was fitted to other weights than those with this sketch."""
         if not self._indexer.suits(sketch):
             raise CheckpointError(
-                f"{self.indexer} was fitted to other weights than {self.name}'s; make a new one with `nosa-tune fit`"
+                f"{self.indexer} was fitted to other weights than {self.name}'s; "
+                "make a new one with `nosa-tune fit`"
             )
 
     def fill(self, targets: dict[str, Tensor | Scaled]) -> None:
-        """Copies the checked tensors in, one at a time, and quantises those whose targets are in FP8."""
-        pairs = [(target, self._stored[name]) for name, target in targets.items() if name in self._stored]
+        """Copies the checked tensors in, one at a time, and quantises those whose targets are in
+        FP8.
+        """
+        pairs = [
+            (target, self._stored[name]) for name, target in targets.items() if name in self._stored
+        ]
         console = Console(stderr=True)
         for target, stored in (
-            track(pairs, "Loading", console=console, transient=True) if console.is_terminal else pairs
+            track(pairs, "Loading", console=console, transient=True)
+            if console.is_terminal
+            else pairs
         ):
             stored.copy_to(target)
 
@@ -154,15 +188,21 @@ class Source:
     @cached_property
     def _tensors(self) -> dict[str, Tensor]:
         tensors = read_weights(self.name, self.file)
-        if HEAD in tensors and Architecture.from_config(self.config).tied:  # a file may keep either of the two
+        # A file may keep either of the two.
+        if HEAD in tensors and Architecture.from_config(self.config).tied:
             tensors.setdefault(EMBEDDING, tensors[HEAD])
         return tensors
 
     @cached_property
     def _has_own_head(self) -> bool:
         """Then it is used, whatever the config says, as in transformers."""
-        head, embedding = self._tensors.get(HEAD), self._tensors.get(EMBEDDING)
-        return isinstance(head, Tensor) and isinstance(embedding, Tensor) and not torch.equal(head, embedding)
+        head = self._tensors.get(HEAD)
+        embedding = self._tensors.get(EMBEDDING)
+        return (
+            isinstance(head, Tensor)
+            and isinstance(embedding, Tensor)
+            and not torch.equal(head, embedding)
+        )
 
     @cached_property
     def _place(self) -> Path | HubRepo:
@@ -171,7 +211,9 @@ class Source:
                 raise InputError(f"revision is for a hub id, but {self.name} is a folder")
             return Path(local)
         if os.path.lexists(local) or not re.fullmatch(r"\w[\w.-]*/[\w.-]+", self.name):
-            raise CheckpointError(f"{self.name!r} is not a folder, a hub id or a preset ({', '.join(PRESETS)})")
+            raise CheckpointError(
+                f"{self.name!r} is not a folder, a hub id or a preset ({', '.join(PRESETS)})"
+            )
         return HubRepo(self.name, self.revision)
 
     @cached_property

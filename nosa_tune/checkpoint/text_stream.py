@@ -11,18 +11,24 @@ BROKEN = "\ufffd"  # what bytes that are not UTF-8 are decoded to
 
 
 class TextStream:
-    """Piece by piece, what decoding a prompt and its new tokens together adds to the prompt's own text.
+    """Piece by piece, what decoding a prompt and its new tokens together adds to the prompt's own
+    text.
 
-    Text is held back while a later token could still change it. The library's `DecodeStream` does not do that for
-    byte tokens, a run of which is all broken if any part is. With no tokenizer, the pieces are ids.
+    Text is held back while a later token could still change it. The library's `DecodeStream` does
+    not do that for byte tokens, a run of which is all broken if any part is. With no tokenizer, the
+    pieces are ids.
     """
 
     def __init__(self, tokenizer: Tokenizer | None, prompt: Sequence[int] | np.ndarray) -> None:
         self._tokenizer = tokenizer
         added = tokenizer.get_added_tokens_decoder() if tokenizer else {}
-        self.special = {index: token.content for index, token in added.items() if token.special}  # decoding skips these
+        # Decoding skips these.
+        self.special = {index: token.content for index, token in added.items() if token.special}
         if tokenizer:
-            start = next((at for at in reversed(range(len(prompt))) if self._stands_alone(int(prompt[at]))), 0)
+            start = next(
+                (at for at in reversed(range(len(prompt))) if self._stands_alone(int(prompt[at]))),
+                0,
+            )
             self._ids = list(map(int, prompt[start:]))
             self._shown = tokenizer.decode(self._ids)
 
@@ -34,7 +40,8 @@ class TextStream:
             return ""
         piece = self.flush()
         if self._stands_alone(token):
-            self._ids, self._shown = [token], self._tokenizer.decode([token])
+            self._ids = [token]
+            self._shown = self._tokenizer.decode([token])
         return piece
 
     def pending(self) -> str:
@@ -47,14 +54,19 @@ class TextStream:
     def flush(self) -> str:
         """Gives what has been held back, once and for all."""
         assert self._tokenizer
-        piece, self._shown = self.pending(), self._tokenizer.decode(self._ids)
+        piece = self.pending()
+        self._shown = self._tokenizer.decode(self._ids)
         return piece
 
     def _may_be_in_a_run(self, token: int) -> bool:
         """Of byte tokens. One that decoding skips does not end it."""
         assert self._tokenizer
         spelling = self._tokenizer.id_to_token(token)
-        return spelling is None or token in self.special or re.fullmatch("<0x..>", spelling) is not None
+        return (
+            spelling is None
+            or token in self.special
+            or re.fullmatch("<0x..>", spelling) is not None
+        )
 
     def _stands_alone(self, token: int) -> bool:
         """Whether nothing before it has a say in the text that follows it."""

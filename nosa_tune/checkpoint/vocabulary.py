@@ -1,4 +1,6 @@
-"""From text and messages to token ids, through transformers, which is imported only when text is first needed."""
+"""From text and messages to token ids, through transformers, which is imported only when text is
+first needed.
+"""
 
 import re
 import tempfile
@@ -15,7 +17,8 @@ from nosa_tune.checkpoint.markers import Markers
 from nosa_tune.checkpoint.source import Source
 from nosa_tune.errors import CheckpointError, InputError
 
-MOST_TEXT_BYTES = 16 << 20  # about four million tokens. The tokenizer needs over a hundred times a text's size.
+# About four million tokens. The tokenizer needs over a hundred times a text's size.
+MOST_TEXT_BYTES = 16 << 20
 FILES = (
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
     *("chat_template.jinja", "additional_chat_templates/tool_use.jinja"),
@@ -31,12 +34,16 @@ class Vocabulary:
 
     @cached_property
     def pretrained(self) -> Any:
-        """transformers' tokenizer, or None. `AutoTokenizer` would put a class's own rules in place of the file's."""
+        """transformers' tokenizer, or None.
+
+        `AutoTokenizer` would put a class's own rules in place of the file's.
+        """
         if self.source.file("tokenizer.json") is None:
             return None
         from transformers import PreTrainedTokenizerFast
 
-        with tempfile.TemporaryDirectory() as folder:  # the files of one commit, with no byte-order marks
+        # The files of one commit, with no byte-order marks.
+        with tempfile.TemporaryDirectory() as folder:
             for name in FILES:
                 if path := self.source.file(name):
                     Path(folder, name).parent.mkdir(exist_ok=True)
@@ -44,7 +51,9 @@ class Vocabulary:
             try:
                 pretrained = PreTrainedTokenizerFast.from_pretrained(folder)
             except Exception as error:  # the libraries raise nothing narrower
-                raise CheckpointError(f"cannot read the tokenizer's files in {self.source.name}: {error}") from error
+                raise CheckpointError(
+                    f"cannot read the tokenizer's files in {self.source.name}: {error}"
+                ) from error
         pretrained.backend_tokenizer.no_truncation()
         pretrained.backend_tokenizer.no_padding()
         pretrained.backend_tokenizer.encode_special_tokens = False
@@ -64,7 +73,8 @@ class Vocabulary:
     def markers(self) -> Markers:
         if self.tokenizer is None:
             raise InputError(
-                f"{self.source.name} has no tokenizer.json, so its prompts must be input_ids in a .jsonl file"
+                f"{self.source.name} has no tokenizer.json, "
+                "so its prompts must be input_ids in a .jsonl file"
             )
         return Markers(self.tokenizer, self.template)
 
@@ -86,19 +96,29 @@ class Vocabulary:
         return self.encode(self.markers.escaped(text))
 
     def encode_chat(self, messages: Messages, **variables: Any) -> list[int]:
-        return self.encode(self.render(messages, **variables), add_special_tokens=False)  # the template has them
+        # The template has them.
+        return self.encode(self.render(messages, **variables), add_special_tokens=False)
 
     def render(self, messages: Messages, **variables: Any) -> str:
         """Up to where the assistant's answer starts, with any markers in the messages escaped."""
         if not self.template:
-            raise InputError(f"{self.source.name} has no chat template, so it can only continue text, with generate")
+            raise InputError(
+                f"{self.source.name} has no chat template, so it can only continue text, "
+                "with generate"
+            )
         if not isinstance(messages, list | tuple) or not messages:
-            raise InputError('messages must be a list of objects, each with a "role" and a "content"')
+            raise InputError(
+                'messages must be a list of objects, each with a "role" and a "content"'
+            )
         for name in variables.keys() - {"continue_final_message", "enable_thinking"}:
             if variables[name] is not None and not re.search(rf"\b{name}\b", self.template):
                 if name not in ("tools", "documents"):
-                    raise InputError(f"{name} is neither an option of chat nor a variable of the chat template")
-                warnings.warn(f"the chat template of {self.source.name} has no place for {name}", stacklevel=4)
+                    raise InputError(
+                        f"{name} is neither an option of chat nor a variable of the chat template"
+                    )
+                warnings.warn(
+                    f"the chat template of {self.source.name} has no place for {name}", stacklevel=4
+                )
         for message in messages:
             _check_message(message)
         text = self._applied(self._as_the_template_takes(messages, variables), variables)
@@ -109,18 +129,32 @@ class Vocabulary:
         """The tokenizer's end tokens, and the marker with which the template ends an answer."""
         named = (getattr(self.pretrained, f"{name}_token", None) for name in ("eos", "eot"))
         try:
-            turns = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "(the answer)"}]
-            after = self.render(turns, add_generation_prompt=False).partition("(the answer)")[2].lstrip()
+            turns = [
+                {"role": "user", "content": "?"},
+                {"role": "assistant", "content": "(the answer)"},
+            ]
+            after = (
+                self.render(turns, add_generation_prompt=False)
+                .partition("(the answer)")[2]
+                .lstrip()
+            )
         except InputError:  # it takes no such conversation
             after = ""
-        ends = [one for one in self.markers.spelt_in(after)[:1] if after.startswith(self.decode(one) or "")]
+        ends = [
+            one
+            for one in self.markers.spelt_in(after)[:1]
+            if after.startswith(self.decode(one) or "")
+        ]
         return ends + self.markers.spelt_in("".join(map(str, filter(None, named))))
 
     def decode(self, token: int) -> str | None:
         return self.tokenizer and self.tokenizer.decode([token], skip_special_tokens=False)
 
     def _as_the_template_takes(self, messages: Messages, variables: Mapping[str, Any]) -> Messages:
-        """Content in parts is joined, unless the template walks the parts of that role. It would print the list."""
+        """Content in parts is joined, unless the template walks the parts of that role.
+
+        It would print the list.
+        """
         roles = {message["role"] for message in messages if _is_in_parts(message)}
         walked = {role for role in roles if self._walks_parts(role, messages, variables)}
         return [message if message["role"] in walked else _joined(message) for message in messages]
@@ -128,7 +162,9 @@ class Vocabulary:
     def _walks_parts(self, role: str, messages: Messages, variables: Mapping[str, Any]) -> bool:
         parts = [{"type": "text", "text": _PROBE}]
         probes = [
-            {**message, "content": parts} if message["role"] == role and _is_in_parts(message) else _joined(message)
+            {**message, "content": parts}
+            if message["role"] == role and _is_in_parts(message)
+            else _joined(message)
             for message in messages
         ]
         try:
@@ -139,7 +175,9 @@ class Vocabulary:
 
     def _applied(self, messages: Messages, variables: Mapping[str, Any]) -> str:
         answers = not variables.get("continue_final_message")
-        given = self.markers.escaped({"add_generation_prompt": answers, "conversation": messages, **variables})
+        given = self.markers.escaped(
+            {"add_generation_prompt": answers, "conversation": messages, **variables}
+        )
         try:
             return self.pretrained.apply_chat_template(**given, tokenize=False)
         except Exception as error:  # a template can raise anything
@@ -153,7 +191,9 @@ def _check_message(message: Any) -> None:
     is_call = content is None and message.get("tool_calls")
     is_result = message["role"] in TOOL_ROLES and "content" in message  # which may be any value
     if not (isinstance(content, str) or _is_in_parts(message) or is_call or is_result):
-        raise InputError('a message\'s "content" must be a string, or a list of parts that each have a "text"')
+        raise InputError(
+            'a message\'s "content" must be a string, or a list of parts that each have a "text"'
+        )
 
 
 def _is_in_parts(message: Mapping[str, Any]) -> bool:
@@ -162,7 +202,8 @@ def _is_in_parts(message: Mapping[str, Any]) -> bool:
         return False
     if not all(isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in content):
         return False
-    if message["role"] in TOOL_ROLES:  # a result may be a list of records that happen to have a "text"
+    # A result may be a list of records that happen to have a "text".
+    if message["role"] in TOOL_ROLES:
         return bool(content) and all(part.get("type") == "text" for part in content)
     return True
 

@@ -27,8 +27,12 @@ def bench(
     ] = False,
     decode: common.DecodeFlag = False,
     pool_blocks: common.PoolFlag = None,
-    out: Annotated[Path | None, Option(help="A folder that each cell is added to as it ends.")] = None,
-    commit: Annotated[str, Option(help="The commit to record with the results.")] = f"v{__version__}",
+    out: Annotated[
+        Path | None, Option(help="A folder that each cell is added to as it ends.")
+    ] = None,
+    commit: Annotated[
+        str, Option(help="The commit to record with the results.")
+    ] = f"v{__version__}",
     strict: common.StrictFlag = False,
     as_json: common.JsonFlag = False,
 ) -> None:
@@ -48,7 +52,9 @@ def bench(
     source, _, where = checkpoint.resolved()
     rows = table_rows(common.comma_list(method), offload)
     lengths = list(map(arguments.parse_length, common.comma_list(seqlen) or default_lengths(where)))
-    batch = arguments.check_count("--batch", (BATCH if where.type == "cuda" else 1) if batch is None else batch)
+    batch = arguments.check_count(
+        "--batch", (BATCH if where.type == "cuda" else 1) if batch is None else batch
+    )
     arguments.check_count("--repeats", repeats)
     if not rows:
         raise InputError("--method must name a method")
@@ -58,11 +64,15 @@ def bench(
         raise InputError("--pool-blocks is for --decode, and --repeats for whole prefills")
     options.check_threshold(threshold, rows)
     measured = Measured() if out is None else Measured.add_to(out)
-    budgets = [source.describe(options.parse_budget(one), open_weights=True)[1] for one in arguments.listed(budget)]
+    budgets = [
+        source.describe(options.parse_budget(one), open_weights=True)[1]
+        for one in arguments.listed(budget)
+    ]
     if pool_blocks is not None:
         arguments.check_count("--pool-blocks", pool_blocks, least=max(one.total for one in budgets))
     runner = checkpoint.bench(rows, budgets[0], strict=strict, commit=commit)
-    runner.threshold, cells = threshold, dict[str, Cell]()
+    runner.threshold = threshold
+    cells: dict[str, Cell] = {}
     for length, _, row, in_force in itertools.product(lengths, range(repeats), rows, budgets):
         if not parse_method(row[0]).selects and in_force != budgets[0]:
             continue
@@ -76,7 +86,9 @@ def bench(
             elif decode:
                 result = decode_cell(runner, row, in_force, batch, length, pool_blocks)
             else:
-                result = cells[label] = runner.cell(row, in_force, batch, length).after(cells.get(label))
+                result = cells[label] = runner.cell(row, in_force, batch, length).after(
+                    cells.get(label)
+                )
         except CapacityError as error:
             print(f"skipped {label}: {error}", file=sys.stderr)
             continue

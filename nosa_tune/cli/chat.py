@@ -15,15 +15,26 @@ from nosa_tune.cli.flags import Drawing, Loading
 def chat(
     loading: Loading,
     sampling: Drawing,
-    document: Annotated[Path | None, Option(help="UTF-8 text to ask about. It is read once.")] = None,
-    cache: Annotated[Path | None, Option(help="A file that keeps the document, once read, for later runs.")] = None,
-    system: Annotated[str | None, Option(help="The system message, in place of the chat template's own.")] = None,
+    document: Annotated[
+        Path | None, Option(help="UTF-8 text to ask about. It is read once.")
+    ] = None,
+    cache: Annotated[
+        Path | None, Option(help="A file that keeps the document, once read, for later runs.")
+    ] = None,
+    system: Annotated[
+        str | None, Option(help="The system message, in place of the chat template's own.")
+    ] = None,
     max_new_tokens: Annotated[int, Option(help="For each answer.")] = 512,
-    enable_thinking: Annotated[bool | None, Option(help="For a chat template that has the choice.")] = None,
+    enable_thinking: Annotated[
+        bool | None, Option(help="For a chat template that has the choice.")
+    ] = None,
     stop: common.StopFlag = None,
     pool_blocks: common.PoolFlag = None,
 ) -> None:
-    """A conversation in the terminal, or one answer to what comes from stdin. It samples as the checkpoint says."""
+    """A conversation in the terminal, or one answer to what comes from stdin.
+
+    It samples as the checkpoint says.
+    """
     from nosa_tune.api.conversation import Conversation
     from nosa_tune.api.generating import with_checkpoints_sampling
     from nosa_tune.checkpoint.vocabulary import Vocabulary
@@ -33,16 +44,20 @@ def chat(
     from nosa_tune.utils.arguments import check_count
 
     # These are all checked before the weights are read.
-    (source, _, where), drawing = loading.resolved(), sampling.given()
+    (source, _, where) = loading.resolved()
+    drawing = sampling.given()
     Sampling(where, **with_checkpoints_sampling(source.generation_config, drawing))
     check_count("--max-new-tokens", max_new_tokens)
     text = read_text(document) if document else None
     if kept := cache and DocumentCache(cache, text, system):
-        text, system = kept.document, kept.system
+        text = kept.document
+        system = kept.system
     Vocabulary(source).encode_chat([{"role": "user", "content": "?"}])
 
     common.say_how_it_runs(loaded := loading.load())
-    conversation = Conversation(loaded, text, system, **common.given(enable_thinking=enable_thinking))
+    conversation = Conversation(
+        loaded, text, system, **common.given(enable_thinking=enable_thinking)
+    )
     if kept:
         print(kept.fill(conversation), file=sys.stderr)
     elif text:
@@ -63,7 +78,10 @@ def chat(
 
 
 def _questions() -> Iterator[str]:
-    """Line by line from a terminal, until Ctrl-D. Otherwise all of stdin is one, if there is any."""
+    """Line by line from a terminal, until Ctrl-D.
+
+    Otherwise all of stdin is one, if there is any.
+    """
     from nosa_tune.cli.prompt_file import read_stream
 
     if not sys.stdin.isatty():

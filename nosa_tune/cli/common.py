@@ -13,44 +13,79 @@ if TYPE_CHECKING:
 JSON_FORMAT = 1
 
 PromptFileFlag = Annotated[
-    Path | None, Option("--prompt-file", help='UTF-8 text, or .json or .jsonl with "text", "messages" or "input_ids".')
+    Path | None,
+    Option(
+        "--prompt-file",
+        help='UTF-8 text, or .json or .jsonl with "text", "messages" or "input_ids".',
+    ),
 ]
 MethodsFlag = Annotated[
     str | None,
-    Option("--method", help="Some of dense,sparse,infinigen,sparda,adaptive,module:Rule. Default: the first four."),
+    Option(
+        "--method",
+        help="Some of dense,sparse,infinigen,sparda,adaptive,module:Rule. Default: the first four.",
+    ),
 ]
 LengthsFlag = Annotated[
     str | None, Option("--seqlen", help="Such as 32K,64K. Default: 32K to 128K on a GPU, else 512.")
 ]
 OffloadsFlag = Annotated[
     bool | None,
-    Option("--offload/--no-offload", help="Keep K and V in pinned host memory. Default: as in the published table."),
+    Option(
+        "--offload/--no-offload",
+        help="Keep K and V in pinned host memory. Default: as in the published table.",
+    ),
 ]
 BudgetsFlag = Annotated[
     list[str] | None,
-    Option("--budget", help="release, paper or total,select,local,init; may be repeated. Default: the model's."),
+    Option(
+        "--budget",
+        help="release, paper or total,select,local,init; may be repeated. Default: the model's.",
+    ),
 ]
 BudgetFlag = Annotated[
-    str | None, Option("--budget", help="release, paper or total,select,local,init. Default: the model's.")
+    str | None,
+    Option("--budget", help="release, paper or total,select,local,init. Default: the model's."),
 ]
 ThresholdFlag = Annotated[
-    float | None, Option("--threshold", help="For adaptive: a block is kept from this share of the best one's weight.")
+    float | None,
+    Option(
+        "--threshold",
+        help="For adaptive: a block is kept from this share of the best one's weight.",
+    ),
 ]
-BatchFlag = Annotated[int | None, Option("--batch", help="Sequences per call. Default: 4 on a GPU, else 1.")]
-DecodeFlag = Annotated[bool, Option("--decode", help="The steps that follow a prefill, and not the prefill.")]
+BatchFlag = Annotated[
+    int | None, Option("--batch", help="Sequences per call. Default: 4 on a GPU, else 1.")
+]
+DecodeFlag = Annotated[
+    bool, Option("--decode", help="The steps that follow a prefill, and not the prefill.")
+]
 PoolFlag = Annotated[
-    int | None, Option("--pool-blocks", help="With offload: blocks on the GPU per layer and head. Default: the budget.")
+    int | None,
+    Option(
+        "--pool-blocks",
+        help="With offload: blocks on the GPU per layer and head. Default: the budget.",
+    ),
 ]
 DeviceFlag = Annotated[str | None, Option("--device", help="cpu, cuda or cuda:N.")]
-DbFlag = Annotated[Path | None, Option("--db", help="The database. Default: $NOSA_TUNE_DB, or in your data folder.")]
-StrictFlag = Annotated[bool, Option("--strict", help="Refuse any plan that was not tuned for this workload and GPU.")]
+DbFlag = Annotated[
+    Path | None,
+    Option("--db", help="The database. Default: $NOSA_TUNE_DB, or in your data folder."),
+]
+StrictFlag = Annotated[
+    bool, Option("--strict", help="Refuse any plan that was not tuned for this workload and GPU.")
+]
 TemplatesFlag = Annotated[
-    list[str] | None, Option("--template", help="Your own as module:name, or a built-in one; may be repeated.")
+    list[str] | None,
+    Option("--template", help="Your own as module:name, or a built-in one; may be repeated."),
 ]
 SizesFlag = Annotated[
-    list[str] | None, Option("--size", help="A template's own sizes, such as m=16K,n=4096; may be repeated.")
+    list[str] | None,
+    Option("--size", help="A template's own sizes, such as m=16K,n=4096; may be repeated."),
 ]
-StopFlag = Annotated[list[str] | None, Option("--stop", help="Text that ends a sequence; may be repeated.")]
+StopFlag = Annotated[
+    list[str] | None, Option("--stop", help="Text that ends a sequence; may be repeated.")
+]
 JsonFlag = Annotated[bool, Option("--json", help="Print JSON.")]
 
 

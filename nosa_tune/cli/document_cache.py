@@ -1,4 +1,7 @@
-"""`chat --cache`: a file that keeps a document, once read. It is the only kind of file that `chat` writes over."""
+"""`chat --cache`: a file that keeps a document, once read.
+
+It is the only kind of file that `chat` writes over.
+"""
 
 from pathlib import Path
 
@@ -16,16 +19,24 @@ def _is_ours(header: Header) -> bool:
 
 
 class DocumentCache:
-    """With no document given, the file's is taken. Its system message goes with its document, and with no other."""
+    """With no document given, the file's is taken.
+
+    Its system message goes with its document, and with no other.
+    """
 
     def __init__(self, path: Path, document: str | None, system: str | None) -> None:
         header = read_header(path) if path.exists() else None
         if header and not _is_ours(header):
-            raise InputError(f"{path} is a cache that chat did not make, so it is left alone; name another file")
+            raise InputError(
+                f"{path} is a cache that chat did not make, so it is left alone; name another file"
+            )
         if not (header or (document and path.resolve().parent.is_dir())):
-            raise InputError(f"{path} holds no document, so --cache needs --document, and a folder that exists")
+            raise InputError(
+                f"{path} holds no document, so --cache needs --document, and a folder that exists"
+            )
         saved = header.notes if header else {}
-        self._path, self._can_remake = path, document is not None
+        self._path = path
+        self._can_remake = document is not None
         self.document = document or saved["document"]
         self._is_saved = self.document == saved.get("document")
         self.system = saved.get("system") if system is None and self._is_saved else system
@@ -38,7 +49,8 @@ class DocumentCache:
         except DamagedCache:
             if not self._can_remake:
                 raise
-        # The same document may have other tokens: after another system message, or if the template prints the date.
+        # The same document may have other tokens: after another system message, or if the template
+        # prints the date.
         if not (count := conversation.read_document()):
             return f"Loaded {conversation.cache.lengths[0]:,} tokens from {self._path}."
         system = {"system": self.system} if self.system else {}

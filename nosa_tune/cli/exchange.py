@@ -11,10 +11,12 @@ from nosa_tune.errors import InputError
 
 def export(
     kernel: Annotated[
-        list[str] | None, Option(help="Only the winners of kernels whose names hold this text; may be repeated.")
+        list[str] | None,
+        Option(help="Only the winners of kernels whose names hold this text; may be repeated."),
     ] = None,
     out: Annotated[
-        Path | None, Option(help="Update this file in place of printing. What it holds for other keys stays.")
+        Path | None,
+        Option(help="Update this file in place of printing. What it holds for other keys stays."),
     ] = None,
     db: common.DbFlag = None,
 ) -> None:
@@ -25,9 +27,13 @@ def export(
 
     results = Store(database_path(db), writable=False).results()
     if kernel:
-        named = [winner for winner in results.winners if any(part in winner.template for part in kernel)]
+        named = [
+            winner for winner in results.winners if any(part in winner.template for part in kernel)
+        ]
         if not named:
-            raise InputError(f"no kernel with a winner has {' or '.join(map(repr, kernel))} in its name")
+            raise InputError(
+                f"no kernel with a winner has {' or '.join(map(repr, kernel))} in its name"
+            )
         results = Results(tuple(map(exchange.without_local_paths, named)), ())
     if out is None:
         print(exchange.dumps(results), end="")
@@ -40,15 +46,22 @@ def import_(
     template: common.TemplatesFlag = None,
     db: common.DbFlag = None,
 ) -> None:
-    """Merge an export into the database. A held result stays unless the new one is fresher or faster."""
+    """Merge an export into the database.
+
+    A held result stays unless the new one is fresher or faster.
+    """
     from nosa_tune.api.custom import find_template
     from nosa_tune.db import exchange
     from nosa_tune.db.store import Store, database_path
     from nosa_tune.search.plans.catalogue import check_records, worth_importing
 
-    incoming, custom = exchange.read(file), list(map(find_template, template or ()))
+    incoming = exchange.read(file)
+    custom = list(map(find_template, template or ()))
     check_records(incoming, custom)  # an invalid file creates no database
     store = Store(database_path(db), writable=True)
     taken = worth_importing(incoming, store.results(), custom)
     store.save(*taken.winners, *taken.plans)
-    print(f"Took {len(taken.winners)} of the {len(incoming.winners)} winners, and {len(taken.plans)} plans.")
+    print(
+        f"Took {len(taken.winners)} of the {len(incoming.winners)} winners, "
+        f"and {len(taken.plans)} plans."
+    )

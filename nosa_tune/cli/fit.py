@@ -13,11 +13,15 @@ def fit(
     texts: Annotated[list[Path], Argument(help="UTF-8 text like that which the model is to read.")],
     model: Annotated[str, Option(help="A hub id or a folder.")],
     out: Annotated[Path, Option(help="The file to write, such as indexer.safetensors.")],
-    seqlen: Annotated[str | None, Option(help="The most tokens in a passage. Default: up to 32K.")] = None,
+    seqlen: Annotated[
+        str | None, Option(help="The most tokens in a passage. Default: up to 32K.")
+    ] = None,
     budget: common.BudgetFlag = None,
     revision: Annotated[str | None, Option(help="A hub id's branch, tag or commit.")] = None,
     rope_theta: Annotated[float | None, Option(help="Replaces the config's.")] = None,
-    dtype: Annotated[str | None, Option(help="bf16 (a GPU's default), fp16, or fp32 (the CPU's).")] = None,
+    dtype: Annotated[
+        str | None, Option(help="bf16 (a GPU's default), fp16, or fp32 (the CPU's).")
+    ] = None,
     device: Annotated[str | None, Option(help="cpu, cuda or cuda:N.")] = None,
     db: common.DbFlag = None,
     as_json: common.JsonFlag = False,
@@ -40,10 +44,17 @@ def fit(
         revision=revision,
     )
     if as_json:
-        common.print_json({"model": model, "layers": [accuracy._asdict() for accuracy in accuracies]})
+        common.print_json(
+            {"model": model, "layers": [accuracy._asdict() for accuracy in accuracies]}
+        )
         return
 
-    rows = [[str(layer), f"{picks:.0%}", f"{weight:.0%}"] for layer, (picks, weight) in enumerate(accuracies)]
+    rows = [
+        [str(layer), f"{picks:.0%}", f"{weight:.0%}"]
+        for layer, (picks, weight) in enumerate(accuracies)
+    ]
     means = [f"{statistics.mean(column):.0%}" for column in zip(*accuracies, strict=True)]
-    table = Table(["Layer", "Share of sparse's picks", "Share of their weight"], [*rows, ["Mean", *means]])
+    table = Table(
+        ["Layer", "Share of sparse's picks", "Share of their weight"], [*rows, ["Mean", *means]]
+    )
     print(to_markdown([f"Wrote {out}. On the passage that was held out:", table]), end="")

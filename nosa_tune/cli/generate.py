@@ -14,7 +14,9 @@ from nosa_tune.errors import InputError
 def generate(
     loading: Loading,
     sampling: Drawing,
-    prompt: Annotated[str | None, Argument(help="The text to continue, in place of a file.")] = None,
+    prompt: Annotated[
+        str | None, Argument(help="The text to continue, in place of a file.")
+    ] = None,
     prompt_file: common.PromptFileFlag = None,
     max_new_tokens: Annotated[int, Option(help="For each prompt.")] = 64,
     stop: common.StopFlag = None,
@@ -30,17 +32,30 @@ def generate(
 
     if (prompt is None) == (prompt_file is None):
         raise InputError("give either a prompt or --prompt-file")
-    (source, _, where), drawing = loading.resolved(), sampling.given()
-    vocabulary, vocab = Vocabulary(source), source.describe(None, open_weights=False)[0].vocab
-    ids = read_prompts(prompt_file, vocabulary, vocab) if prompt_file else [vocabulary.encode_prompt(prompt or "")]
+    (source, _, where) = loading.resolved()
+    drawing = sampling.given()
+    vocabulary = Vocabulary(source)
+    vocab = source.describe(None, open_weights=False)[0].vocab
+    ids = (
+        read_prompts(prompt_file, vocabulary, vocab)
+        if prompt_file
+        else [vocabulary.encode_prompt(prompt or "")]
+    )
     # These are all checked before the weights are read.
-    check_length(max(Prompts.parse(ids, None, vocab).counts) + check_count("--max-new-tokens", max_new_tokens))
+    check_length(
+        max(Prompts.parse(ids, None, vocab).counts)
+        + check_count("--max-new-tokens", max_new_tokens)
+    )
     Sampling(where, **drawing)
     common.say_how_it_runs(loaded := loading.load())
 
-    new_ids, texts = [list[int]() for _ in ids], [""] * len(ids)
-    live, start = len(ids) == 1 and not as_json, time.perf_counter()
-    for token in loaded.stream(ids, max_new_tokens=max_new_tokens, stop=stop, pool_blocks=pool_blocks, **drawing):
+    new_ids = [list[int]() for _ in ids]
+    texts = [""] * len(ids)
+    live = len(ids) == 1 and not as_json
+    start = time.perf_counter()
+    for token in loaded.stream(
+        ids, max_new_tokens=max_new_tokens, stop=stop, pool_blocks=pool_blocks, **drawing
+    ):
         new_ids[token.sequence].append(token.id)
         texts[token.sequence] += token.text
         if live:
@@ -48,10 +63,21 @@ def generate(
     seconds = round(time.perf_counter() - start, 3)
     if as_json:
         outputs = [{"ids": one, "text": text} for one, text in zip(new_ids, texts, strict=True)]
-        about = {"model": loaded.name, "random_weights": loaded.random_weights, "method": loaded.method}
+        about = {
+            "model": loaded.name,
+            "random_weights": loaded.random_weights,
+            "method": loaded.method,
+        }
         about |= {"quantization": loaded.quantization, "attention_bits": loaded.attention_bits}
         common.print_json(about | {"seconds": seconds, "outputs": outputs})
     else:
-        print("" if live else "\n".join(f"--- prompt {index}\n{text}" for index, text in enumerate(texts)))
+        print(
+            ""
+            if live
+            else "\n".join(f"--- prompt {index}\n{text}" for index, text in enumerate(texts))
+        )
     if not all(map(str.strip, texts)) and vocabulary.template:
-        print(f"An answer is empty. {loaded.name} is a chat model: try `nosa-tune chat`.", file=sys.stderr)
+        print(
+            f"An answer is empty. {loaded.name} is a chat model: try `nosa-tune chat`.",
+            file=sys.stderr,
+        )

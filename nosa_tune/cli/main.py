@@ -1,4 +1,6 @@
-"""The entry point. Results go to stdout and progress to stderr; a user's mistake exits 2 with its cause.
+"""The entry point.
+
+Results go to stdout and progress to stderr; a user's mistake exits 2 with its cause.
 
 A command imports what it needs when it runs, so that `--help` does not wait for PyTorch.
 """
@@ -29,8 +31,27 @@ from nosa_tune.cli.search import search
 from nosa_tune.cli.show import show
 from nosa_tune.errors import NosaTuneError, NotFiniteError, SearchError
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (search, show, refresh, prefill, generate, chat, fit, quality, bench, regress, report, export, import_):
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for command in (
+    search,
+    show,
+    refresh,
+    prefill,
+    generate,
+    chat,
+    fit,
+    quality,
+    bench,
+    regress,
+    report,
+    export,
+    import_,
+):
     app.command(command.__name__.rstrip("_"))(spread(command))
 app.command(context_settings=SETTINGS)(run)
 
@@ -44,7 +65,10 @@ def _print_version(wanted: bool) -> None:
 @app.callback()
 def _options(
     version: Annotated[
-        bool, typer.Option("--version", help="Print the version.", callback=_print_version, is_eager=True)
+        bool,
+        typer.Option(
+            "--version", help="Print the version.", callback=_print_version, is_eager=True
+        ),
     ] = False,
 ) -> None:
     """Tune and run long-context sparse attention."""
@@ -69,6 +93,7 @@ def _flush() -> None:
     try:
         sys.stdout.flush()
     except OSError as error:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python would try again as it exits
+        # Or Python would try again as it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         if not isinstance(error, BrokenPipeError):
             raise

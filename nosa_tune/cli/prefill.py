@@ -13,7 +13,8 @@ def prefill(
     loading: Loading,
     prompt_file: common.PromptFileFlag = None,
     seqlen: Annotated[
-        str | None, Option(help="Random tokens, in place of a file. Default: 32K on a GPU, else 512.")
+        str | None,
+        Option(help="Random tokens, in place of a file. Default: 32K on a GPU, else 512."),
     ] = None,
     batch: Annotated[int | None, Option(help="Sequences of random tokens. Default: 1.")] = None,
     as_json: common.JsonFlag = False,
@@ -32,19 +33,24 @@ def prefill(
     from nosa_tune.utils.arguments import check_count, check_length, parse_length
 
     source, precision, where = loading.resolved()
-    vocabulary, (shape, _) = Vocabulary(source), source.describe(None, open_weights=False)
+    vocabulary = Vocabulary(source)
+    (shape, _) = source.describe(None, open_weights=False)
     vocab = shape.vocab
     if prompt_file is None:
         length = default_lengths(where)[0] if seqlen is None else parse_length(seqlen)
         batch = check_count("--batch", 1 if batch is None else batch)
-        layout = Layout(shape.layers, shape.kv_heads, shape.head_dim, precision, where, loading.offload)
+        layout = Layout(
+            shape.layers, shape.kv_heads, shape.head_dim, precision, where, loading.offload
+        )
         check_cache_fits(layout, [batch * blocks_for(length)])
         ids: Any = random_ids(vocab, batch, length)
     elif seqlen is None and batch is None:
         ids = read_prompts(prompt_file, vocabulary, vocab)
         check_length(max(Prompts.parse(ids, None, vocab).counts))
     else:
-        raise InputError("--seqlen and --batch are for random tokens, and do not go with --prompt-file")
+        raise InputError(
+            "--seqlen and --batch are for random tokens, and do not go with --prompt-file"
+        )
     loaded = loading.load()
     result = run_prefill(loaded, ids, vocabulary)
     if as_json:

@@ -15,14 +15,24 @@ from typer import Exit
 
 from nosa_tune.errors import InputError
 
-FORWARDED = signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2
+FORWARDED = (
+    signal.SIGTERM,
+    signal.SIGINT,
+    signal.SIGHUP,
+    signal.SIGQUIT,
+    signal.SIGUSR1,
+    signal.SIGUSR2,
+)
 FROM_THE_KEYBOARD = signal.SIGINT, signal.SIGQUIT
 PR_SET_PDEATHSIG = 1  # Linux sends the program this signal when we end
 KILLED = 128  # plus the signal's number is the status that a shell gives
 
 
 def command_for(program: list[str], *, is_module: bool) -> list[str]:
-    """A Python script runs in this interpreter. A command is sought beside this interpreter, and then on `PATH`."""
+    """A Python script runs in this interpreter.
+
+    A command is sought beside this interpreter, and then on `PATH`.
+    """
     name, *arguments = program
     if is_module:
         return [sys.executable, "-m", *program]
@@ -35,7 +45,10 @@ def command_for(program: list[str], *, is_module: bool) -> list[str]:
 
 
 def wait_for(command: list[str], environment: dict[str, str]) -> int:
-    """The program's exit status, or minus the signal that ended it. Signals that are meant to end the job reach it."""
+    """The program's exit status, or minus the signal that ended it.
+
+    Signals that are meant to end the job reach it.
+    """
     prctl = ctypes.CDLL(None).prctl
     process = subprocess.Popen(
         command,
@@ -45,7 +58,8 @@ def wait_for(command: list[str], environment: dict[str, str]) -> int:
     )
 
     def forward(number: int, frame: FrameType | None) -> None:
-        if not (number in FROM_THE_KEYBOARD and _is_in_the_foreground()):  # then the terminal has sent it one too
+        # Then the terminal has sent it one too.
+        if not (number in FROM_THE_KEYBOARD and _is_in_the_foreground()):
             process.send_signal(number)
 
     for number in FORWARDED:

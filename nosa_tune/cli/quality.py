@@ -15,17 +15,29 @@ from nosa_tune.errors import InputError
 def quality(
     checkpoint: Checkpoint,
     text: Annotated[Path, Argument(help="UTF-8 text like that which the model is to read.")],
-    method: Annotated[str, Option(help="Some of sparse,infinigen,sparda,adaptive,module:Rule.")] = "sparse",
+    method: Annotated[
+        str, Option(help="Some of sparse,infinigen,sparda,adaptive,module:Rule.")
+    ] = "sparse",
     budget: common.BudgetsFlag = None,
     threshold: Annotated[list[float] | None, Option(help="For adaptive; may be repeated.")] = None,
-    seqlen: Annotated[str | None, Option(help="The tokens of the text to read. Default: all, up to 32K.")] = None,
+    seqlen: Annotated[
+        str | None, Option(help="The tokens of the text to read. Default: all, up to 32K.")
+    ] = None,
     scored: Annotated[int, Option(help="How many of the last of them are judged.")] = 2048,
-    needles: Annotated[str | None, Option(help="Lengths for questions, or none. Default: half and all.")] = None,
-    documents: Annotated[int, Option(help="Of each kind at each of those lengths. More give less noise.")] = 1,
-    out: Annotated[Path | None, Option(help="A folder for quality.json, quality.md and a plot.")] = None,
+    needles: Annotated[
+        str | None, Option(help="Lengths for questions, or none. Default: half and all.")
+    ] = None,
+    documents: Annotated[
+        int, Option(help="Of each kind at each of those lengths. More give less noise.")
+    ] = 1,
+    out: Annotated[
+        Path | None, Option(help="A folder for quality.json, quality.md and a plot.")
+    ] = None,
     as_json: common.JsonFlag = False,
 ) -> None:
-    """Measure what methods, budgets, FP8 and 8-bit attention cost against dense attention, on your own text."""
+    """Measure what methods, budgets, FP8 and 8-bit attention cost against dense attention, on your
+    own text.
+    """
     from dataclasses import asdict, replace
 
     from nosa_tune.api import options
@@ -40,35 +52,60 @@ def quality(
     from nosa_tune.utils.drafts import write_file
 
     source, _, _ = checkpoint.resolved()
-    name, formats = source.name, dict.fromkeys([("", 16), (source.quantization, source.attention_bits)])
+    name = source.name
+    formats = dict.fromkeys([("", 16), (source.quantization, source.attention_bits)])
     rows = table_rows(["dense", *(common.comma_list(method) or ())], False)
     for one in (thresholds := list(dict.fromkeys(arguments.listed(threshold)))):
         options.check_threshold(one, rows)
     ids = Vocabulary(source).encode_document(read_text(text))
     length = min(len(ids), 32768, source.describe(None, open_weights=False)[0].trained_length)
     length = length if seqlen is None else arguments.parse_length(seqlen)
-    given = [] if needles == "none" else common.comma_list(needles) or [str(max(length // 2, 1)), str(length)]
+    given = (
+        []
+        if needles == "none"
+        else common.comma_list(needles) or [str(max(length // 2, 1)), str(length)]
+    )
     lengths = list(map(arguments.parse_length, given))
     if not 2 <= length <= len(ids) or any(one > length for one in lengths):
-        raise InputError(f"{text} has {len(ids):,} tokens; --seqlen must be 2 to that, and --needles at most --seqlen")
+        raise InputError(
+            f"{text} has {len(ids):,} tokens; --seqlen must be 2 to that, "
+            "and --needles at most --seqlen"
+        )
     scored = arguments.check_count("--scored", scored)
-    examiner = Examiner(ids[:length], scored, lengths, arguments.check_count("--documents", documents))
+    examiner = Examiner(
+        ids[:length], scored, lengths, arguments.check_count("--documents", documents)
+    )
     results: list[Quality] = []
-    in_force = (source.describe(options.parse_budget(one), open_weights=True)[1] for one in arguments.listed(budget))
+    in_force = (
+        source.describe(options.parse_budget(one), open_weights=True)[1]
+        for one in arguments.listed(budget)
+    )
     budgets = list(dict.fromkeys(in_force))
     if out is not None:
-        with updating(out / "quality.json"):  # a folder that cannot be written is refused before any work
+        # A folder that cannot be written is refused before any work.
+        with updating(out / "quality.json"):
             pass
 
     for quantization, bits in formats:
-        bench = replace(checkpoint, quantization=quantization, attention_bits=bits).bench(rows, budgets[0])
+        bench = replace(checkpoint, quantization=quantization, attention_bits=bits).bench(
+            rows, budgets[0]
+        )
         for row, chosen, bench.threshold in itertools.product(rows, budgets, thresholds):
-            if label_of(model := bench.model(row, chosen)) not in (result.label for result in results):
+            if label_of(model := bench.model(row, chosen)) not in (
+                result.label for result in results
+            ):
                 results.append(examiner.examine(model))
-                print(f"{results[-1].label}: perplexity {results[-1].perplexity:.3f}", file=sys.stderr)
+                print(
+                    f"{results[-1].label}: perplexity {results[-1].perplexity:.3f}", file=sys.stderr
+                )
         del bench, model  # before the next weights are read
 
-    about = {"model": name, "tokens": length, "scored": examiner.scored, "results": list(map(asdict, results))}
+    about = {
+        "model": name,
+        "tokens": length,
+        "scored": examiner.scored,
+        "results": list(map(asdict, results)),
+    }
     title = f"{name} over the last {examiner.scored:,} of {length:,} tokens of {text.name}"
     if out is not None:
         parts = list(quality_parts(title, results, with_plots=True))

@@ -9,12 +9,17 @@ from nosa_tune.cli import common
 
 
 def refresh(
-    packaged: Annotated[bool, Option("--shipped", help="The package's own plans, not the database's.")] = False,
+    packaged: Annotated[
+        bool, Option("--shipped", help="The package's own plans, not the database's.")
+    ] = False,
     template: common.TemplatesFlag = None,
     device: common.DeviceFlag = None,
     db: common.DbFlag = None,
 ) -> None:
-    """Make stale winners fresh where they still hold, without a search. Exit 1 if any stays stale."""
+    """Make stale winners fresh where they still hold, without a search.
+
+    Exit 1 if any stays stale.
+    """
     from contextlib import closing
 
     from nosa_tune.api.custom import find_template
@@ -25,8 +30,13 @@ def refresh(
     from nosa_tune.search.core.workers.gpus import local_gpus
     from nosa_tune.search.plans.refreshing import Refresher
 
-    custom, doubts = list(map(find_template, template or ())), list[str | None]()
-    store = ShippedFiles() if packaged else Store(Store(database_path(db), writable=False).path, writable=True)
+    custom = list(map(find_template, template or ()))
+    doubts: list[str | None] = []
+    store = (
+        ShippedFiles()
+        if packaged
+        else Store(Store(database_path(db), writable=False).path, writable=True)
+    )
 
     def report(winner: Winner, doubt: str | None) -> None:
         doubts.append(doubt)

@@ -10,11 +10,16 @@ from nosa_tune.cli import common
 
 def report(
     folder: Annotated[
-        Path | None, Argument(help="Where `bench --out` put its results, and where the report goes. Default: report.")
+        Path | None,
+        Argument(
+            help="Where `bench --out` put its results, and where the report goes. Default: report."
+        ),
     ] = None,
     db: common.DbFlag = None,
 ) -> None:
-    """Write report.md and report.html, on the benchmarks in a folder or the latest run, and on the search."""
+    """Write report.md and report.html, on the benchmarks in a folder or the latest run, and on the
+    search.
+    """
     from nosa_tune.bench.results import Measured
     from nosa_tune.db.documents import updating
     from nosa_tune.db.store import Store
@@ -41,15 +46,21 @@ def report(
             parts += job_parts(job)
         elif not measured.cells or not measured.stages:
             parts.append(
-                "nosa-tune bench --out adds the throughput to this folder, and with --stages where the time goes."
+                "nosa-tune bench --out adds the throughput to this folder, "
+                "and with --stages where the time goes."
             )
-        for index, (name, arch) in enumerate(sorted({(winner.gpu, winner.arch) for winner in searches.winners})):
+        for index, (name, arch) in enumerate(
+            sorted({(winner.gpu, winner.arch) for winner in searches.winners})
+        ):
             measurements = [one for one in searches.measurements if one.gpu == name]
             parts += tuning_parts(Gpu(name, arch), searches.results, measurements, str(index or ""))
 
         searches.write(folder)
         files = {part.file: part.svg for part in parts if isinstance(part, Plot)}
-        files |= {"report.md": to_markdown(parts).encode(), "report.html": to_html(parts, "nosa-tune report").encode()}
+        files |= {
+            "report.md": to_markdown(parts).encode(),
+            "report.html": to_html(parts, "nosa-tune report").encode(),
+        }
         for name, contents in files.items():
             write_file(folder / name, contents)
     print(folder / "report.html")

@@ -19,34 +19,67 @@ SETTINGS = {"allow_interspersed_args": False}
 
 def run(
     program: Annotated[
-        list[str], Argument(metavar="SCRIPT [ARGS]...", help="A Python script or a command, and its arguments.")
+        list[str],
+        Argument(
+            metavar="SCRIPT [ARGS]...", help="A Python script or a command, and its arguments."
+        ),
     ],
-    module: Annotated[bool, Option("-m", help="SCRIPT is a module's name, as with python -m.")] = False,
+    module: Annotated[
+        bool, Option("-m", help="SCRIPT is a module's name, as with python -m.")
+    ] = False,
     plain: Annotated[
         bool, Option("--plain", help="Also tune the warps and stages of kernels with no autotuner.")
     ] = False,
-    find: Annotated[bool, Option("--find", help="As --plain, and also move the tiles that are free to.")] = False,
-    profile: Annotated[bool, Option("--profile", help="Tune nothing, and show where the GPU's time goes.")] = False,
-    only: Annotated[list[str] | None, Option(help="Tune only the kernels whose names hold this text.")] = None,
-    skip: Annotated[list[str] | None, Option(help="Never tune the kernels whose names hold this text.")] = None,
-    spaces: Annotated[Path | None, Option(help="A Python file whose SPACES names the constants that may move.")] = None,
+    find: Annotated[
+        bool, Option("--find", help="As --plain, and also move the tiles that are free to.")
+    ] = False,
+    profile: Annotated[
+        bool, Option("--profile", help="Tune nothing, and show where the GPU's time goes.")
+    ] = False,
+    only: Annotated[
+        list[str] | None, Option(help="Tune only the kernels whose names hold this text.")
+    ] = None,
+    skip: Annotated[
+        list[str] | None, Option(help="Never tune the kernels whose names hold this text.")
+    ] = None,
+    spaces: Annotated[
+        Path | None, Option(help="A Python file whose SPACES names the constants that may move.")
+    ] = None,
     winners: Annotated[
-        list[Path] | None, Option(help="An export, or a folder of them, to read under the database.")
+        list[Path] | None,
+        Option(help="An export, or a folder of them, to read under the database."),
     ] = None,
     check: Annotated[
-        bool, Option("--check", help="Tune nothing. Exit 1 if a winner is missing, stale, wrong, slower or unchecked.")
+        bool,
+        Option(
+            "--check",
+            help="Tune nothing. Exit 1 if a winner is missing, stale, wrong, slower or unchecked.",
+        ),
     ] = False,
-    buckets: Annotated[bool, Option("--buckets", help="Close sizes in a key share one winner.")] = False,
-    widen: Annotated[bool, Option("--widen", help="Also try warps and stages that the author did not list.")] = False,
-    trials: Annotated[int | None, Option(help="Unlisted configs for each key. Default: 24 to 80.")] = None,
-    tune: Annotated[
-        bool | None, Option("--tune/--no-tune", help="--no-tune takes the nearest winner, or the first config.")
+    buckets: Annotated[
+        bool, Option("--buckets", help="Close sizes in a key share one winner.")
+    ] = False,
+    widen: Annotated[
+        bool, Option("--widen", help="Also try warps and stages that the author did not list.")
+    ] = False,
+    trials: Annotated[
+        int | None, Option(help="Unlisted configs for each key. Default: 24 to 80.")
     ] = None,
-    tolerance: Annotated[float | None, Option(help="The relative error within which configs agree.")] = None,
-    timeout: Annotated[float | None, Option(help="Seconds after which a config counts as hung. Default: 30.")] = None,
+    tune: Annotated[
+        bool | None,
+        Option("--tune/--no-tune", help="--no-tune takes the nearest winner, or the first config."),
+    ] = None,
+    tolerance: Annotated[
+        float | None, Option(help="The relative error within which configs agree.")
+    ] = None,
+    timeout: Annotated[
+        float | None, Option(help="Seconds after which a config counts as hung. Default: 30.")
+    ] = None,
     db: common.DbFlag = None,
 ) -> None:
-    """Run a Python program, and tune each of its triton.autotune kernels as nosa_tune.autotune does."""
+    """Run a Python program, and tune each of its triton.autotune kernels as nosa_tune.autotune
+    does.
+    """
     from nosa_tune.db.store import database_path
     from nosa_tune.search.autotune import ledger, options, summary, table
     from nosa_tune.search.autotune.spaces import read_spaces
@@ -81,7 +114,8 @@ def run(
             status = wait_for(command, _environment(chosen | {"check": folder}))
             passed = _report_findings(Path(folder), in_force.winners)
         raise Exit(shell_status(status) or int(not passed))
-    if not in_force.keeps_its_table:  # in production, nothing of ours stands between the program and its caller
+    # In production, nothing of ours stands between the program and its caller.
+    if not in_force.keeps_its_table:
         os.execve(command[0], command, _environment(chosen) | first_process)
 
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
@@ -108,7 +142,11 @@ def _report_findings(folder: Path, exports: tuple[str, ...]) -> bool:
             say(f"{finding.subject}: {finding.detail}")
     passes = sum(finding.verdict == Verdict.PASS for finding in found)
     failures = sum(finding.verdict.fails for finding in found)
-    say(f"{passes} of {passes + failures} winners pass" if passes + failures else "nothing was checked")
+    say(
+        f"{passes} of {passes + failures} winners pass"
+        if passes + failures
+        else "nothing was checked"
+    )
     return passes > 0 and not failures
 
 

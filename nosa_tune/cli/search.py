@@ -17,15 +17,20 @@ def search(
     checkpoint: Checkpoint,
     method: common.MethodsFlag = None,
     seqlen: common.LengthsFlag = None,
-    cached: Annotated[str, Option(help="Tokens that the cache holds before those of --seqlen, such as 128K.")] = "0",
-    chunk: Annotated[str | None, Option(help="For vLLM: its --max-num-batched-tokens, such as 8K.")] = None,
+    cached: Annotated[
+        str, Option(help="Tokens that the cache holds before those of --seqlen, such as 128K.")
+    ] = "0",
+    chunk: Annotated[
+        str | None, Option(help="For vLLM: its --max-num-batched-tokens, such as 8K.")
+    ] = None,
     template: common.TemplatesFlag = None,
     size: common.SizesFlag = None,
     decode: common.DecodeFlag = False,
     offload: common.OffloadsFlag = None,
     budget: common.BudgetsFlag = None,
     batch: Annotated[
-        list[int] | None, Option(help="Sequences per call; may be repeated. Default: 4 on a GPU, else 1.")
+        list[int] | None,
+        Option(help="Sequences per call; may be repeated. Default: 4 on a GPU, else 1."),
     ] = None,
     trials: Annotated[
         int | None, Option(help="Configs per template and workload. Default: 24 on a GPU, else 2.")
@@ -33,9 +38,13 @@ def search(
     time_limit: Annotated[
         float | None, Option(help="Stop after this many seconds; the same command continues.")
     ] = None,
-    max_memory: Annotated[float | None, Option(help="Skip plans whose prefill needs more GiB than this.")] = None,
+    max_memory: Annotated[
+        float | None, Option(help="Skip plans whose prefill needs more GiB than this.")
+    ] = None,
     seed: Annotated[int, Option(help="Optuna's seed.")] = 0,
-    ray: Annotated[str | None, Option(help="A Ray cluster's address. Its GPUs replace the local ones.")] = None,
+    ray: Annotated[
+        str | None, Option(help="A Ray cluster's address. Its GPUs replace the local ones.")
+    ] = None,
     as_json: common.JsonFlag = False,
 ) -> None:
     """Tune and store plans from a model's config, then run a short prefill on one of them."""
@@ -45,26 +54,49 @@ def search(
 
     try:
         result = tune(
-            **{name: value for name, value in vars(checkpoint).items() if name != "rope_theta"},  # which has no say
-            methods=common.comma_list(method), seqlens=common.comma_list(seqlen), cached=cached, decode=decode,
-            templates=template or (), offload=offload, batch=batch, budget=budget, trials=trials, seed=seed, ray=ray,
-            time_limit=time_limit, max_memory=max_memory, chunk=chunk,
+            # Which has no say.
+            **{name: value for name, value in vars(checkpoint).items() if name != "rope_theta"},
+            methods=common.comma_list(method),
+            seqlens=common.comma_list(seqlen),
+            cached=cached,
+            decode=decode,
+            templates=template or (),
+            offload=offload,
+            batch=batch,
+            budget=budget,
+            trials=trials,
+            seed=seed,
+            ray=ray,
+            time_limit=time_limit,
+            max_memory=max_memory,
+            chunk=chunk,
             sizes=list(map(common.named_sizes, size or ())),
-        )  # fmt: skip
+        )
     except KeyboardInterrupt:
-        print("Interrupted. Every measurement so far is stored; run the same command to continue.", file=sys.stderr)
+        print(
+            "Interrupted. Every measurement so far is stored; run the same command to continue.",
+            file=sys.stderr,
+        )
         raise Exit(130) from None
     if not as_json:
         _print_summary(result)
     prefill = None
     if result.complete and result.plans and ray is None and not decode:
-        target = min(result.plans, key=lambda target: (target.seqlen, target.method != "sparse", target.offload))
+        target = min(
+            result.plans,
+            key=lambda target: (target.seqlen, target.method != "sparse", target.offload),
+        )
         source, _, where = replace(checkpoint, indexer=None).resolved()
         prefill = None if target.cached else trial_run(source, target, result.db, where)
     if as_json:
-        records = {"plans": list(map(asdict, result.plans.values())), "winners": list(map(asdict, result.winners))}
+        records = {
+            "plans": list(map(asdict, result.plans.values())),
+            "winners": list(map(asdict, result.winners)),
+        }
         skipped = {str(target): reason for target, reason in result.skipped.items()}
-        common.print_json(vars(result) | records | {"db": str(result.db), "skipped": skipped, "prefill": prefill})
+        common.print_json(
+            vars(result) | records | {"db": str(result.db), "skipped": skipped, "prefill": prefill}
+        )
     elif prefill:
         print()
         print_prefill(prefill)

@@ -12,15 +12,22 @@ def show(
     seqlen: Annotated[str | None, Option(help="Only these lengths, such as 32K,64K.")] = None,
     template: common.TemplatesFlag = None,
     kernel: Annotated[
-        list[str] | None, Option(help="Only the kernels whose names hold this text; may be repeated.")
+        list[str] | None,
+        Option(help="Only the kernels whose names hold this text; may be repeated."),
     ] = None,
     packaged: Annotated[
         bool, Option("--shipped", help="The plans that ship with the package, not the database's.")
     ] = False,
     configs: Annotated[bool, Option("--configs", help="Print each plan's configs.")] = False,
-    failures: Annotated[bool, Option("--failures", help="List the candidates that failed, and why.")] = False,
+    failures: Annotated[
+        bool, Option("--failures", help="List the candidates that failed, and why.")
+    ] = False,
     measurements: Annotated[
-        bool, Option("--measurements", help="List every candidate, with its time, registers and shared memory.")
+        bool,
+        Option(
+            "--measurements",
+            help="List every candidate, with its time, registers and shared memory.",
+        ),
     ] = False,
     check: Annotated[bool, Option("--check", help="Exit 1 if a plan is stale.")] = False,
     db: common.DbFlag = None,
@@ -38,7 +45,9 @@ def show(
     lengths = [bucket(parse_length(length)) for length in common.comma_list(seqlen) or ()]
     named = list(map(find_template, template or ()))
     store = None if packaged else Store.if_any(db)
-    listing = Listing.of(store, methods, lengths, named, kernels=kernel or (), every=measurements, failures=failures)
+    listing = Listing.of(
+        store, methods, lengths, named, kernels=kernel or (), every=measurements, failures=failures
+    )
     if as_json:
         common.print_json(listing.as_json())
     else:

@@ -42,11 +42,16 @@ class Dispatcher:
 
     @classmethod
     def over(cls, gpu: Gpu, own: Results, packaged: Results) -> "Dispatcher":
-        return cls(gpu, own.winners, packaged.winners, own_plans=own.plans, packaged_plans=packaged.plans)
+        return cls(
+            gpu, own.winners, packaged.winners, own_plans=own.plans, packaged_plans=packaged.plans
+        )
 
     @classmethod
     def open(cls, gpu: Gpu, db: str | os.PathLike[str] | None = None) -> "Dispatcher":
-        """Over the user's database and the shipped configs. A database that cannot be read costs one warning."""
+        """Over the user's database and the shipped configs.
+
+        A database that cannot be read costs one warning.
+        """
         own = Results((), ())
         try:
             if store := Store.if_any(db):
@@ -55,25 +60,36 @@ class Dispatcher:
             warnings.warn(f"{error}. Using the shipped or default configs.", stacklevel=3)
         return cls.over(gpu, own, shipped())
 
-    def plan(self, workload: Workload, method: Recipe, offload: bool, *, strict: bool = False) -> Plan:
+    def plan(
+        self, workload: Workload, method: Recipe, offload: bool, *, strict: bool = False
+    ) -> Plan:
         if (plan := self._plans.get((workload, method.name, offload))) is None:
             plan = self._assemble(workload, method, offload)
             self._plans[workload, method.name, offload] = plan
         if strict and not plan.exact:
             untuned = ", ".join(name for name, choice in plan.choices.items() if not choice.exact)
             decode = workload.phase == "decode"
-            cached = f" --cached {workload.keys - workload.queries}" * (workload.keys > workload.queries)
+            cached = f" --cached {workload.keys - workload.queries}" * (
+                workload.keys > workload.queries
+            )
             size = f"{workload.keys} --decode" if decode else f"{workload.queries}{cached}"
-            flags = f"--method {method.name} --{'no-' * (not offload)}offload --batch {workload.batch} --seqlen {size}"
+            flags = (
+                f"--method {method.name} --{'no-' * (not offload)}offload --batch {workload.batch} "
+                f"--seqlen {size}"
+            )
             raise NotTunedError(
-                f"no exact plan for {method.name} {workload.phase} at {workload.batch} x {workload.keys} tokens "
+                f"no exact plan for {method.name} {workload.phase} at {workload.batch} x "
+                f"{workload.keys} tokens "
                 f"on {self.gpu.name} ({untuned} not tuned); run `nosa-tune search {flags}` "
-                "with the same model, budget, dtype, quantization and attention bits, or drop strict"
+                "with the same model, budget, dtype, quantization and attention bits, "
+                "or drop strict"
             )
         return plan
 
     def choose(self, tunable: Tunable, workload: Workload) -> Choice:
-        """An exact winner, else the nearest on this GPU, else on its architecture, else the default."""
+        """An exact winner, else the nearest on this GPU, else on its architecture, else the
+        default.
+        """
         key = tunable.key(workload)
         near = self._winners.nearest(tunable, partial(_distance, key), FARTHEST)
         for winner, source in itertools.chain(self._winners.exact(tunable, key), near):
@@ -87,8 +103,15 @@ class Dispatcher:
 
     def _assemble(self, workload: Workload, method: Recipe, offload: bool) -> Plan:
         """The plan of the winners, unless a search found the plan of all defaults to be faster."""
-        plan = assemble(workload, self.gpu, method, offload, partial(self.choose, workload=workload))
-        identity = self.gpu.name, method.name, offload, frozenset(method.schedule.plan_key(workload).items())
+        plan = assemble(
+            workload, self.gpu, method, offload, partial(self.choose, workload=workload)
+        )
+        identity = (
+            self.gpu.name,
+            method.name,
+            offload,
+            frozenset(method.schedule.plan_key(workload).items()),
+        )
         if identity not in self._timed:
             return plan
         timed, origin = self._timed[identity]
@@ -103,14 +126,23 @@ class Dispatcher:
 
 
 def assemble(
-    workload: Workload, gpu: Gpu, method: Recipe, offload: bool,
+    workload: Workload,
+    gpu: Gpu,
+    method: Recipe,
+    offload: bool,
     choose: Callable[[Tunable], Choice] = lambda tunable: Choice(tunable.config()),
-) -> Plan:  # fmt: skip
-    """The plan of the chosen schedule, with a choice for each template that it launches. By default, the defaults."""
+) -> Plan:
+    """The plan of the chosen schedule, with a choice for each template that it launches.
+
+    By default, the defaults.
+    """
     choices = {method.schedule.name: choose(method.schedule)} if workload.phase == "prefill" else {}
     plan = Plan(workload, gpu, method.name, offload, choices)
-    for template in map(template_of, method.templates(workload, offload, plan.schedule if choices else None)):
-        choices[template.name], plan.templates[template.name] = choose(template), template
+    for template in map(
+        template_of, method.templates(workload, offload, plan.schedule if choices else None)
+    ):
+        choices[template.name] = choose(template)
+        plan.templates[template.name] = template
     return plan
 
 

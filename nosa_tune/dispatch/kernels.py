@@ -32,14 +32,20 @@ class Kernels:
     """Each of a plan's templates, bound to its config: `kernels[RmsNorm](x, weight, eps)`."""
 
     def __init__(self, plan: Plan, *, launch: bool) -> None:
-        self.plan, self.budget, blocks = plan, plan.workload.budget, blocks_for(plan.workload.keys)
-        if self.budget.total > max(blocks, 1024):  # it only says "everything", and would size the lists of picks
+        self.plan = plan
+        self.budget = plan.workload.budget
+        blocks = blocks_for(plan.workload.keys)
+        # It only says "everything", and would size the lists of picks.
+        if self.budget.total > max(blocks, 1024):
             self.budget = Budget(total=max(blocks, 2), select=1, local=1, init=0)
         self.dense_len = plan.workload.dense_len
         self.first_to_select = max(self.budget.total, self.dense_len // BLOCK_TOKENS)  # block
-        self.launches, self.steps = launch, plan.workload.phase == "decode"
+        self.launches = launch
+        self.steps = plan.workload.phase == "decode"
         self.functions: dict[str, Callable[..., Any]] = {
-            name: partial(template.launch, plan.choices[name].config) if launch else template.reference
+            name: partial(template.launch, plan.choices[name].config)
+            if launch
+            else template.reference
             for name, template in plan.templates.items()
         }
 
@@ -47,5 +53,7 @@ class Kernels:
     def on(cls, plan: Plan, device: torch.device) -> "Kernels":
         return cls(plan, launch=launches_kernels(device))
 
-    def __getitem__(self, template: type[Launchable[Inputs, Output_co]]) -> Callable[Inputs, Output_co]:
+    def __getitem__(
+        self, template: type[Launchable[Inputs, Output_co]]
+    ) -> Callable[Inputs, Output_co]:
         return self.functions[template.name]

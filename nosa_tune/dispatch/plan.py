@@ -37,7 +37,11 @@ class Plan:
     @property
     def schedule(self) -> ScheduleConfig:
         """A prefill plan's."""
-        return next(choice.config for choice in self.choices.values() if isinstance(choice.config, ScheduleConfig))
+        return next(
+            choice.config
+            for choice in self.choices.values()
+            if isinstance(choice.config, ScheduleConfig)
+        )
 
     @property
     def exact(self) -> bool:

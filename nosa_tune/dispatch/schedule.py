@@ -26,8 +26,15 @@ class Schedule(Tunable):
 
     config: type[ScheduleConfig]
     depends_on: tuple[str, ...] = (
-        "hidden", "mlp", *ATTENTION_SHAPE, "qk_norm", "quantization", "batch", "queries", "keys"
-    )  # fmt: skip
+        "hidden",
+        "mlp",
+        *ATTENTION_SHAPE,
+        "qk_norm",
+        "quantization",
+        "batch",
+        "queries",
+        "keys",
+    )
 
     def key(self, workload: Workload) -> Key:
         return super().key(workload) | {"batch": sequences_that_matter(workload)}
@@ -54,5 +61,7 @@ class Recipe(Protocol):
     @property
     def schedule(self) -> Schedule: ...
 
-    def templates(self, workload: Workload, offload: bool, schedule: ScheduleConfig | None) -> Templates:
+    def templates(
+        self, workload: Workload, offload: bool, schedule: ScheduleConfig | None
+    ) -> Templates:
         """All that a prefill with this schedule launches or, with none, a decode step."""

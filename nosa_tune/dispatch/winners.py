@@ -38,7 +38,10 @@ class Tuned(Protocol):
 
 
 def staleness(winner: Winner, tuned: Tuned | None) -> str | None:
-    """Why the winner no longer stands, if it does not. Without the code at hand, only the record itself can tell."""
+    """Why the winner no longer stands, if it does not.
+
+    Without the code at hand, only the record itself can tell.
+    """
     if winner.evidence and winner.evidence.needs_new_check:
         return "it was tuned before configs were checked as they are now"
     if tuned and winner.fingerprint != tuned.fingerprint:
@@ -56,13 +59,16 @@ def unmet_choices(winner: Winner, tuned: Tuned) -> list[tuple[str, Scalar]]:
     met = winner.choices
     if winner.evidence and not winner.evidence.budget:  # it beat a list, and no space
         met = {name: [value] for name, value in winner.config.items()}
-    elif not met:  # an earlier release did not record them, so only a name that its config lacks shows as new
+    # An earlier release did not record them, so only a name that its config lacks shows as new.
+    elif not met:
         met = {name: tuned.choices.get(name, []) for name in winner.config}
     choices = ((name, value) for name, values in tuned.choices.items() for value in values)
     return [(name, value) for name, value in choices if value not in met.get(name, ())]
 
 
-def distance(wanted: Json, stored: Json, is_size: Callable[[str], object], must_match: Collection[str]) -> float:
+def distance(
+    wanted: Json, stored: Json, is_size: Callable[[str], object], must_match: Collection[str]
+) -> float:
     """Doublings between two keys' sizes, plus one for each other thing in which they differ."""
     total = 0.0
     for name in wanted.keys() | stored.keys():
@@ -70,7 +76,12 @@ def distance(wanted: Json, stored: Json, is_size: Callable[[str], object], must_
             continue
         if name in must_match and None not in (ours, theirs):
             return math.inf
-        if is_size(name) and isinstance(ours, int) and isinstance(theirs, int) and min(ours, theirs) > 0:
+        if (
+            is_size(name)
+            and isinstance(ours, int)
+            and isinstance(theirs, int)
+            and min(ours, theirs) > 0
+        ):
             total += abs(math.log2(ours) - math.log2(theirs))
         else:
             total += 1
@@ -80,7 +91,9 @@ def distance(wanted: Json, stored: Json, is_size: Callable[[str], object], must_
 class Winners:
     """Those of one GPU's architecture, in memory."""
 
-    def __init__(self, gpu: Gpu, own: Iterable[Winner] = (), packaged: Iterable[Winner] = ()) -> None:
+    def __init__(
+        self, gpu: Gpu, own: Iterable[Winner] = (), packaged: Iterable[Winner] = ()
+    ) -> None:
         self.gpu = gpu
         self._by_name: dict[str, list[Winner]] = defaultdict(list)
         self._exact: dict[tuple[object, ...], list[tuple[Winner, Origin]]] = defaultdict(list)
@@ -98,11 +111,16 @@ class Winners:
     def nearest(
         self, tuned: Tuned, gap_to: Callable[[Json], float], farthest: float
     ) -> Iterator[tuple[Winner, Origin]]:
-        """Another GPU adds one to the gap. Among the equally close, this GPU's come first, and then fresh ones."""
+        """Another GPU adds one to the gap.
+
+        Among the equally close, this GPU's come first, and then fresh ones.
+        """
         ranked = []
         for winner in self._by_name[tuned.name]:
             if (gap := gap_to(winner.workload)) <= farthest:
                 foreign = winner.gpu != self.gpu.name
-                ranked.append(((gap + foreign, foreign, staleness(winner, tuned) is not None), winner))
+                ranked.append(
+                    ((gap + foreign, foreign, staleness(winner, tuned) is not None), winner)
+                )
         for (_, foreign, _), winner in sorted(ranked, key=lambda one: one[0]):
             yield winner, Origin.ARCHITECTURE if foreign else Origin.NEAR

@@ -30,20 +30,30 @@ class Stepping(NamedTuple):
 class Decode(Attention):
     def __init__(self, backend: Backend, weights: Weights, stepping: Stepping) -> None:
         super().__init__(weights, stepping.kernels)
-        self.backend, (_, self.storage, self.step, self.pools) = backend, stepping
-        self.chunk, self._rotation_at = len(self.step), self.shape.rope.on(self.storage.device)
-        tally, views = new_tally(self.storage.device), map(self.storage.view, range(len(weights.layers)))
+        self.backend = backend
+        (_, self.storage, self.step, self.pools) = stepping
+        self.chunk = len(self.step)
+        self._rotation_at = self.shape.rope.on(self.storage.device)
+        tally = new_tally(self.storage.device)
+        views = map(self.storage.view, range(len(weights.layers)))
         self.contexts = [Context(self.kernels, kv, self.scale, tally) for kv in views]
 
     def __call__(self, layer: int, x: Tensor, project: Project, add: Add) -> Tensor:
         if layer == 0:
             rope = self._rotation_at(self.step.positions, lambda: self.step.positions + 1)
             self.rotations = Rotations(self.shape, rope)
-        context, pool, channels = self.contexts[layer], self.pool(layer), self.storage.tensors.get("channels")
+        context = self.contexts[layer]
+        pool = self.pool(layer)
+        channels = self.storage.tensors.get("channels")
         q, forecasts = self.kernels[Append](
-            project(x), self.rotations.of(layer), self.weights.layers[layer].heads, context.kv, self.step,
-            pool, None if channels is None else channels[layer],
-        )  # fmt: skip
+            project(x),
+            self.rotations.of(layer),
+            self.weights.layers[layer].heads,
+            context.kv,
+            self.step,
+            pool,
+            None if channels is None else channels[layer],
+        )
         self.attend(layer, q, forecasts, out := torch.empty_like(q))
         add(x, out.flatten(1))
         return x
@@ -55,7 +65,8 @@ class Decode(Attention):
         self.backend.step(self.contexts[layer], q, self.step, out)
 
 
-Selected = tuple[Listed, Pool | None, Tensor | None]  # with offload, also where in its pool each block now is
+# With offload, also where in its pool each block now is.
+Selected = tuple[Listed, Pool | None, Tensor | None]
 
 
 class SelectingDecode(Decode):
@@ -65,7 +76,9 @@ class SelectingDecode(Decode):
 
     def attend(self, layer: int, q: Tensor, forecasts: Tensor, out: Tensor) -> None:
         self.backend.summarise_step(self.contexts[layer], self.step, self.pool(layer))
-        self.backend.attend(self.contexts[layer], q, self.step, out, *self.selected(layer, q, forecasts))
+        self.backend.attend(
+            self.contexts[layer], q, self.step, out, *self.selected(layer, q, forecasts)
+        )
 
     def scores(self, layer: int, q: Tensor) -> Tensor:
         return self.backend.scorer.step(self.contexts[layer], q, self.step)
@@ -74,7 +87,8 @@ class SelectingDecode(Decode):
         return self.select(layer, self.scores(layer, q))
 
     def select(self, layer: int, scores: Tensor) -> Selected:
-        listed, pool = self.backend.select(self.contexts[layer], scores, self.step), self.pool(layer)
+        listed = self.backend.select(self.contexts[layer], scores, self.step)
+        pool = self.pool(layer)
         if pool is None:
             return listed, None, None
         slots, route, misses = self.kernels[Admit](listed, pool, self.step)
@@ -89,7 +103,8 @@ class LookaheadDecode(SelectingDecode):
     def __init__(self, backend: Backend, weights: Weights, stepping: Stepping) -> None:
         super().__init__(backend, weights, stepping)
         self._streams = torch.get_device_module(self.storage.device)
-        self._side = self._streams.Stream(priority=-1)  # its small kernels must not queue behind a matrix product
+        # Its small kernels must not queue behind a matrix product.
+        self._side = self._streams.Stream(priority=-1)
 
     def foresee(self, layer: int, forecast: Tensor) -> Tensor:
         """A layer's scores, from the forecast of the one before."""

@@ -21,7 +21,10 @@ from nosa_tune.utils.buckets import bucket
 
 
 def step_blocks(longest: int, steps: int) -> int:
-    """What sizes a step's grids and lists. It is the same throughout a bucket, so that kernels compile once."""
+    """What sizes a step's grids and lists.
+
+    It is the same throughout a bucket, so that kernels compile once.
+    """
     return blocks_for(bucket(max(longest, longest + steps - MOST_ROOM, 1)) + MOST_ROOM)
 
 
@@ -32,41 +35,71 @@ def pool_slots(engine: Engine, blocks: int, pool_blocks: int | None) -> int:
 
 
 class Decoder:
-    """Appends tokens to each sequence in a storage. Its room and its `lengths` are the caller's to see to."""
+    """Appends tokens to each sequence in a storage.
+
+    Its room and its `lengths` are the caller's to see to.
+    """
 
     def __init__(
-        self, engine: Engine, kernels: Kernels, storage: Storage, blocks: int, pool_blocks: int | None = None
+        self,
+        engine: Engine,
+        kernels: Kernels,
+        storage: Storage,
+        blocks: int,
+        pool_blocks: int | None = None,
     ) -> None:
-        device, self._tensors, self._pool_blocks = engine.device, storage.tensors, pool_blocks
+        device = engine.device
+        self._tensors = storage.tensors
+        self._pool_blocks = pool_blocks
         step = Step.at(storage.lengths, storage.first_entries[:-1], blocks, device)
         slots = pool_slots(engine, blocks, pool_blocks)
-        self.pools = [Pool.empty(storage.view(0), step, slots) for _ in range(engine.shape.layers * bool(slots))]
+        self.pools = [
+            Pool.empty(storage.view(0), step, slots)
+            for _ in range(engine.shape.layers * bool(slots))
+        ]
         stepping = Stepping(kernels, storage, step, self.pools)
         self.attention = engine.method.decode(engine.weights, stepping)
-        self.logits = torch.empty(len(step), engine.shape.vocab, device=device)  # of the latest step
+        # Of the latest step.
+        self.logits = torch.empty(len(step), engine.shape.vocab, device=device)
         self._tokens = torch.zeros(len(step), dtype=torch.int64, device=device)
         self._replay: Callable[[], object] | None = None
-        self._starts, self._steps = storage.lengths, 0
+        self._starts = storage.lengths
+        self._steps = 0
         self.resume()
 
     def serves(self, lengths: Sequence[int], pool_blocks: int | None) -> bool:
         """Whether it can take its storage to these lengths, which it cannot once that has moved."""
-        storage, step = self.attention.storage, self.attention.step
-        in_place = storage.tensors is self._tensors and storage.capacities_for(lengths) == storage.capacities
-        return in_place and blocks_for(max(lengths)) <= step.blocks and pool_blocks == self._pool_blocks
+        storage = self.attention.storage
+        step = self.attention.step
+        in_place = (
+            storage.tensors is self._tensors
+            and storage.capacities_for(lengths) == storage.capacities
+        )
+        return (
+            in_place
+            and blocks_for(max(lengths)) <= step.blocks
+            and pool_blocks == self._pool_blocks
+        )
 
     def resume(self) -> None:
-        """Goes on from the storage's lengths. The pools keep their blocks, unless one may have been rewritten."""
-        storage, step = self.attention.storage, self.attention.step
+        """Goes on from the storage's lengths.
+
+        The pools keep their blocks, unless one may have been rewritten.
+        """
+        storage = self.attention.storage
+        step = self.attention.step
         pooled = (np.array(self._starts) + self._steps) // BLOCK_TOKENS - RECENT_BLOCKS
         rewritten = (np.array(storage.take_lowest()) // BLOCK_TOKENS <= pooled).any()
-        self._starts, self._steps = storage.lengths, 0
+        self._starts = storage.lengths
+        self._steps = 0
         step.positions.copy_(upload(np.array(storage.lengths, np.int32), storage.device))
         for pool, pages in zip(self.pools, storage.tensors["pages"], strict=False):
             if rewritten:
                 pool.held.fill_(-1)
                 pool.slot_of.fill_(-1)
-            for slots, first, position in zip(pool.pages, storage.first_entries, storage.lengths, strict=False):
+            for slots, first, position in zip(
+                pool.pages, storage.first_entries, storage.lengths, strict=False
+            ):
                 for block in range(scored_blocks(position), position // BLOCK_TOKENS + 1):
                     slots[:, block % RECENT_BLOCKS].copy_(pages[first + block], non_blocking=True)
 
@@ -78,7 +111,9 @@ class Decoder:
         self._tokens.copy_(tokens)
         self._steps += 1
         if self._replay is None:
-            self._replay = captured(partial(_step, self.attention, self._tokens, self.logits), tokens.device)
+            self._replay = captured(
+                partial(_step, self.attention, self._tokens, self.logits), tokens.device
+            )
         else:
             self._replay()
         self.attention.step.positions.add_(advance)
@@ -88,13 +123,20 @@ class Decoder:
         return int(sum(pool.fetched.sum() for pool in self.pools))
 
 
-def stepping_in_place(engine: Engine, kernels: Kernels, storage: Storage, ids: np.ndarray) -> Callable[[], Tensor]:
-    """For timing: a step at the storage's lengths, each time with the next column of `ids`, so that the pool misses."""
+def stepping_in_place(
+    engine: Engine, kernels: Kernels, storage: Storage, ids: np.ndarray
+) -> Callable[[], Tensor]:
+    """For timing: a step at the storage's lengths, each time with the next column of `ids`, so that
+    the pool misses.
+    """
     decoder = Decoder(engine, kernels, storage, step_blocks(max(storage.lengths), 1))
     tokens = itertools.cycle(upload(ids.T.copy(), engine.device))
     return lambda: decoder(next(tokens), advance=False)
 
 
 def _step(attention: Decode, tokens: Tensor, logits: Tensor) -> None:
-    """It needs no word from the host. Nor does it refer to the decoder, which can thus be freed at once."""
+    """It needs no word from the host.
+
+    Nor does it refer to the decoder, which can thus be freed at once.
+    """
     logits.copy_(attention.weights.logits(attention.kernels, forward(attention, tokens)))

@@ -1,6 +1,7 @@
 """Refusing 8-bit attention for weights that it would ruin.
 
-A head's channels share one unit. Where a few of them are huge, as under a large key bias, the others round to zero.
+A head's channels share one unit. Where a few of them are huge, as under a large key bias, the
+others round to zero.
 """
 
 from dataclasses import replace
@@ -26,7 +27,9 @@ MOST_MOVED = 0.1  # of a head's attention, on average over its queries
 
 
 class _Probe(Prefill):
-    """A prefill in 16 bits, which notes how much of each layer's attention rounding would move to other tokens."""
+    """A prefill in 16 bits, which notes how much of each layer's attention rounding would move to
+    other tokens.
+    """
 
     def __init__(self, weights: Weights, wave: Wave) -> None:
         super().__init__(DENSE, weights, wave, np.arange(PROBE_TOKENS))
@@ -49,7 +52,10 @@ def _attention(q: Tensor, k: Tensor) -> Tensor:
 
 
 def check_eight_bits(weights: Weights) -> None:
-    """Reads a few seeded tokens with the templates' references. Such channels come from the weights, not the text."""
+    """Reads a few seeded tokens with the templates' references.
+
+    Such channels come from the weights, not the text.
+    """
     unrounded = replace(weights, architecture=replace(weights.architecture, attention_bits=16))
     probe = _Probe(unrounded, wave_of_references(unrounded, DENSE, Budget.RELEASE, PROBE_TOKENS))
     ids = np.random.RandomState(0).randint(weights.architecture.vocab, size=PROBE_TOKENS)
@@ -58,6 +64,7 @@ def check_eight_bits(weights: Weights) -> None:
     for layer, moved in enumerate(probe.moved.tolist()):
         if moved > MOST_MOVED:
             raise CheckpointError(
-                f"8-bit attention does not suit this model: in layer {layer}, rounding would move {moved:.0%} of a "
+                f"8-bit attention does not suit this model: in layer {layer}, "
+                f"rounding would move {moved:.0%} of a "
                 "head's attention to other tokens. Use attention_bits=16."
             )

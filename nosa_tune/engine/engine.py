@@ -1,4 +1,6 @@
-"""The engine: a model as the search, the benchmarks and `Model` run it, on calls that have been checked."""
+"""The engine: a model as the search, the benchmarks and `Model` run it, on calls that have been
+checked.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -24,7 +26,8 @@ from nosa_tune.models.weights import Weights
 from nosa_tune.utils.gpu import computing_on
 
 LOGIT_ROWS = 512  # at a time, so that the result is the only large tensor
-Take = Callable[[Tensor, Tensor], None]  # some indices into the flattened kept positions, and their logits
+# Some indices into the flattened kept positions, and their logits.
+Take = Callable[[Tensor, Tensor], None]
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -55,7 +58,9 @@ class Engine:
     @cached_property
     def as_owner(self) -> Owner:
         """Of saved caches. Offload has no say."""
-        shape, method, rope = self.shape, self.method, self.shape.rope
+        shape = self.shape
+        method = self.method
+        rope = self.shape.rope
         settings = {
             "method": method.name,
             "budget": str(self.budget) if method.selects else None,
@@ -72,14 +77,18 @@ class Engine:
             RULE_BEHAVIOUR: method.rule_behaviour(shape, self.dtype, self.device),
             "weights": self.weights.digest(forecasts=method.forecasts),
         }
-        frequencies = torch.tensor([rope.attention_factor, *rope.frequencies, *rope.short_frequencies])
+        frequencies = torch.tensor(
+            [rope.attention_factor, *rope.frequencies, *rope.short_frequencies]
+        )
         looks_ahead = method.for_continuations is not None
         return Owner(settings, frequencies, shape.vocab, method.backend.has_windows, looks_ahead)
 
     def prepared(self, calibration: np.ndarray | None = None) -> "Engine":
         """Ready to run: with whatever its method works out from the weights."""
         with computing_on(self.device):
-            return replace(self, method=self.method.prepared(self.weights, self.budget, calibration))
+            return replace(
+                self, method=self.method.prepared(self.weights, self.budget, calibration)
+            )
 
     def shortened(self) -> "Engine":
         """For warming up: three layers launch and allocate everything that all of them do."""
@@ -98,10 +107,16 @@ class Engine:
             storage.reserve(lengths)
 
     def run(
-        self, kernels: Kernels, storage: Storage, sequences: Sequence[np.ndarray], kept: np.ndarray,
+        self,
+        kernels: Kernels,
+        storage: Storage,
+        sequences: Sequence[np.ndarray],
+        kept: np.ndarray,
         watch: Watch | None = None,
-    ) -> Tensor:  # fmt: skip
-        """As `read`, but returns the logits [batch, kept, vocab], which are 0 where a position is -1."""
+    ) -> Tensor:
+        """As `read`, but returns the logits [batch, kept, vocab], which are 0 where a position is
+        -1.
+        """
         with computing_on(self.device):
             logits = torch.zeros(*kept.shape, self.shape.vocab, device=self.device)
             take = logits.flatten(0, 1).__setitem__
@@ -109,29 +124,45 @@ class Engine:
         return logits
 
     def read(
-        self, kernels: Kernels, storage: Storage, sequences: Sequence[np.ndarray], kept: np.ndarray, take: Take,
+        self,
+        kernels: Kernels,
+        storage: Storage,
+        sequences: Sequence[np.ndarray],
+        kept: np.ndarray,
+        take: Take,
         watch: Watch | None = None,
-    ) -> None:  # fmt: skip
-        """Appends the sequences to the storage, and gives `take` the `kept` positions' logits, a few at a time."""
+    ) -> None:
+        """Appends the sequences to the storage, and gives `take` the `kept` positions' logits, a
+        few at a time.
+        """
         counts = list(map(len, sequences))
         lengths = [held + count for held, count in zip(storage.lengths, counts, strict=True)]
         with computing_on(self.device):
             storage.reserve(lengths)
             watch = watch or Watch(kernels, self.shape.layers, self.device)
             for members in split_into_waves(counts):
-                with (OffloadedWave if self.offload else Wave)(storage, members, counts, watch) as wave:
+                with (OffloadedWave if self.offload else Wave)(
+                    storage, members, counts, watch
+                ) as wave:
                     self._read_wave(wave, sequences, kept, take)
             if self.offload and self.device.type == "cuda":
-                torch.cuda.current_stream().synchronize()  # the host now holds every layer's K and V
+                # The host now holds every layer's K and V.
+                torch.cuda.current_stream().synchronize()
         storage.lengths = lengths
 
-    def _read_wave(self, wave: Wave, sequences: Sequence[np.ndarray], kept: np.ndarray, take: Take) -> None:
-        part, first_rows = slice(wave.sequences.start, wave.sequences.stop), np.array([r.start for r, _ in wave.batch])
+    def _read_wave(
+        self, wave: Wave, sequences: Sequence[np.ndarray], kept: np.ndarray, take: Take
+    ) -> None:
+        part = slice(wave.sequences.start, wave.sequences.stop)
+        first_rows = np.array([r.start for r, _ in wave.batch])
         targets = np.flatnonzero(kept[part] >= 0)
         rows = (first_rows[:, None] + kept[part]).flat[targets]
         sources = (wanted := self.method.last_rows(wave.batch, np.unique(rows))).searchsorted(rows)
-        ids, targets = upload(np.concatenate(sequences[part]), self.device), targets + part.start * kept.shape[1]
+        ids = upload(np.concatenate(sequences[part]), self.device)
+        targets = targets + part.start * kept.shape[1]
         states = forward(self.method.prefill(self.weights, wave, wanted), ids)
         for start in range(0, len(targets), LOGIT_ROWS):
-            source, target = (upload(some[start : start + LOGIT_ROWS], self.device) for some in (sources, targets))
+            source, target = (
+                upload(some[start : start + LOGIT_ROWS], self.device) for some in (sources, targets)
+            )
             take(target, self.weights.logits(wave.kernels, states[source]).float())

@@ -37,15 +37,20 @@ def _no_collection() -> Iterator[None]:
 
 
 def captured(run: Callable[[], object], device: torch.device) -> Callable[[], object]:
-    """Calls `run` once, which compiles its kernels, and returns what repeats its launches. On the CPU that is `run`."""
+    """Calls `run` once, which compiles its kernels, and returns what repeats its launches.
+
+    On the CPU that is `run`.
+    """
     if device.type != "cuda":
         run()
         return run
-    graph, stream = torch.cuda.CUDAGraph(), _capture_stream(device)
+    graph = torch.cuda.CUDAGraph()
+    stream = _capture_stream(device)
     stream.wait_stream(torch.cuda.current_stream(device))
     with torch.cuda.stream(stream), _no_collection():
         run()
-        # `torch.cuda.graph` would first give all cached memory back to the driver, which takes tenths of a second.
+        # `torch.cuda.graph` would first give all cached memory back to the driver, which takes
+        # tenths of a second.
         graph.capture_begin(capture_error_mode="thread_local")
         try:
             run()

@@ -1,4 +1,6 @@
-"""What a job needs of the GPU's and the host's memory, so that one that cannot fit is refused before it starts."""
+"""What a job needs of the GPU's and the host's memory, so that one that cannot fit is refused
+before it starts.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -21,7 +23,11 @@ def gib(size: float) -> str:
 def free_bytes(device: torch.device) -> int:
     if device.type != "cuda":
         return host.free_memory()
-    return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return (
+        torch.cuda.mem_get_info(device)[0]
+        + torch.cuda.memory_reserved(device)
+        - torch.cuda.memory_allocated(device)
+    )
 
 
 @dataclass(frozen=True)
@@ -36,22 +42,42 @@ class Need:
 
     @classmethod
     def of_prefill(
-        cls, shape: Architecture, storage: Storage, schedule: Schedule, plan: Plan, counts: Sequence[int],
+        cls,
+        shape: Architecture,
+        storage: Storage,
+        schedule: Schedule,
+        plan: Plan,
+        counts: Sequence[int],
         logit_rows: int,
-    ) -> "Need":  # fmt: skip
-        layout, size = storage.layout, storage.layout.dtype.itemsize
+    ) -> "Need":
+        layout = storage.layout
+        size = storage.layout.dtype.itemsize
         lengths = [held + count for held, count in zip(storage.lengths, counts, strict=True)]
         cache, pinned = storage.bytes_to_reserve(lengths)
-        waves, capacities = split_into_waves(counts), storage.capacities_for(lengths)
+        waves = split_into_waves(counts)
+        capacities = storage.capacities_for(lengths)
         tokens = max(sum(counts[wave.start : wave.stop]) for wave in waves)
-        staging = layout.offload * 2 * layout.block_bytes * max(sum(capacities[w.start : w.stop]) for w in waves)
+        staging = (
+            layout.offload
+            * 2
+            * layout.block_bytes
+            * max(sum(capacities[w.start : w.stop]) for w in waves)
+        )
 
-        q_width, chunk = shape.q_heads * shape.head_dim, min(tokens, plan.schedule.chunk)
-        stream = tokens * ((shape.hidden + 2 * shape.kv_heads * shape.head_dim) * size + 4 * shape.head_dim)
+        q_width = shape.q_heads * shape.head_dim
+        chunk = min(tokens, plan.schedule.chunk)
+        stream = tokens * (
+            (shape.hidden + 2 * shape.kv_heads * shape.head_dim) * size + 4 * shape.head_dim
+        )
         attention = schedule.attention_bytes(plan.schedule, plan.workload, tokens)
         mlp = chunk * (shape.hidden + 3 * shape.mlp) * size
         logits = logit_rows * (4 * shape.vocab + 3 * q_width * size)
-        return cls(cache=cache, activations=staging + stream + max(attention, mlp), logits=logits, pinned=pinned)
+        return cls(
+            cache=cache,
+            activations=staging + stream + max(attention, mlp),
+            logits=logits,
+            pinned=pinned,
+        )
 
     def check(self, device: torch.device, limit: int | None = None) -> None:
         """Raises unless it all fits what is free now, and `limit` bytes of the device."""
@@ -63,7 +89,8 @@ class Need:
             largest = max(parts, key=parts.__getitem__)
             remedy = {
                 "weights": "use a smaller model or a larger device",
-                "cache": "use fewer or shorter sequences" + ("" if on_host or self.pinned else ", or offload"),
+                "cache": "use fewer or shorter sequences"
+                + ("" if on_host or self.pinned else ", or offload"),
                 "activations": "use shorter sequences, or prefill them in pieces with cache=",
                 "logits": "lower logits_to_keep",
             }[largest]
@@ -73,7 +100,8 @@ class Need:
             )
         if self.pinned and self.pinned > (free := free_bytes(torch.device("cpu"))):
             raise CapacityError(
-                f"the offloaded cache needs {gib(self.pinned)} of host memory, but {gib(free)} is free; "
+                f"the offloaded cache needs {gib(self.pinned)} of host memory, "
+                f"but {gib(free)} is free; "
                 "use fewer or shorter sequences"
             )
 

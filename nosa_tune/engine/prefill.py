@@ -17,19 +17,28 @@ Rows = slice | Tensor  # of the wave's tokens
 
 
 class Prefill(Attention):
-    """The cache needs every row's K and V, but in the last layer only the `wanted` rows go any further."""
+    """The cache needs every row's K and V, but in the last layer only the `wanted` rows go any
+    further.
+    """
 
     def __init__(self, backend: Backend, weights: Weights, wave: Wave, wanted: np.ndarray) -> None:
         super().__init__(weights, wave.kernels)
-        self.backend, self.wave, self.chunk, device = backend, wave, wave.kernels.plan.schedule.chunk, wave.batch.device
+        self.backend = backend
+        self.wave = wave
+        self.chunk = wave.kernels.plan.schedule.chunk
+        device = wave.batch.device
         self._chunks = backend.chunks(self.kernels, wave.batch)
-        self.rotations = Rotations(self.shape, self.shape.rope.on(device)(wave.batch.positions, wave.lengths))
-        self._wanted, self._wanted_rows = wanted, upload(wanted, device)
+        self.rotations = Rotations(
+            self.shape, self.shape.rope.on(device)(wave.batch.positions, wave.lengths)
+        )
+        self._wanted = wanted
+        self._wanted_rows = upload(wanted, device)
 
     def __call__(self, layer: int, x: Tensor, project: Project, add: Add) -> Tensor:
         with self.wave.layer(layer) as kv:
             kernels, tally = self.wave.watch.layer(layer)
-            context, weights = Context(kernels, kv, self.scale, tally), self.weights.layers[layer].heads
+            context = Context(kernels, kv, self.scale, tally)
+            weights = self.weights.layers[layer].heads
 
             def queries(rows: slice, chunk: Batch) -> Tensor:
                 rotation = self.rotations.of(layer)[rows]
@@ -40,10 +49,16 @@ class Prefill(Attention):
 
             if layer < len(self.weights.layers) - 1:
                 for rows, chunk in self._chunks:
-                    add(x[rows], self.attend(layer, context, rows, queries(rows, chunk), chunk).flatten(1))
+                    add(
+                        x[rows],
+                        self.attend(layer, context, rows, queries(rows, chunk), chunk).flatten(1),
+                    )
             else:
-                q = torch.cat([queries(rows, chunk)[self._wanted_in(rows)] for rows, chunk in self._chunks])
-                x, batch = x[self._wanted_rows], self.wave.batch.subset(self._wanted)
+                q = torch.cat(
+                    [queries(rows, chunk)[self._wanted_in(rows)] for rows, chunk in self._chunks]
+                )
+                x = x[self._wanted_rows]
+                batch = self.wave.batch.subset(self._wanted)
                 add(x, self.attend(layer, context, self._wanted_rows, q, batch).flatten(1))
             self.finish(layer, kv)
         return x
@@ -58,4 +73,7 @@ class Prefill(Attention):
         """Runs after a layer's last chunk."""
 
     def _wanted_in(self, rows: slice) -> Tensor:
-        return self._wanted_rows[slice(*self._wanted.searchsorted([rows.start, rows.stop]))] - rows.start
+        return (
+            self._wanted_rows[slice(*self._wanted.searchsorted([rows.start, rows.stop]))]
+            - rows.start
+        )

@@ -13,11 +13,16 @@ from nosa_tune.utils.gpu import Gpu
 
 
 def wave_of_references(weights: Weights, backend: Backend, budget: Budget, tokens: int) -> Wave:
-    """One new sequence in a 16-bit cache. The templates' references compute it, so no plan has a say."""
+    """One new sequence in a 16-bit cache.
+
+    The templates' references compute it, so no plan has a say.
+    """
     shape = weights.architecture
     dtype = weights.embedding.dtype
     device = weights.embedding.device
-    plan = assemble(shape.workload(dtype, budget, 1, tokens), Gpu.of(device), Method(backend), False)
+    plan = assemble(
+        shape.workload(dtype, budget, 1, tokens), Gpu.of(device), Method(backend), False
+    )
     storage = Storage(Layout(shape.layers, shape.kv_heads, shape.head_dim, dtype, device), 1)
     storage.reserve([tokens])
     watch = Watch(Kernels(plan, launch=False), shape.layers, device)

@@ -12,7 +12,9 @@ class Token(NamedTuple):
 
     sequence: int
     id: int
-    text: str  # what it adds. That is empty while a later token could still change it, or make it part of a stop.
+    # What it adds. That is empty while a later token could still change it, or make it part of a
+    # stop.
+    text: str
     logprob: float  # under the model itself, whatever the temperature
 
 
@@ -27,22 +29,29 @@ class Request:
 
 
 class Ending:
-    """Follows one sequence to its limit, a stop token or a stop string. Its text leaves out any stop string.
+    """Follows one sequence to its limit, a stop token or a stop string.
 
-    Special tokens have no text, unless the request shows them. One that a stop string spells out stands as a mark
-    while stops are looked for.
+    Its text leaves out any stop string.
+
+    Special tokens have no text, unless the request shows them. One that a stop string spells out
+    stands as a mark while stops are looked for.
     """
 
     def __init__(self, request: Request, sequence: int, stream: TextStream | None) -> None:
-        self._stop_ids, self.left, self._stream = request.stop_ids, request.limits[sequence], stream
-        self._held, self.reached = "", False
-        self._stops, self._marks = list(request.stops), dict[int, str]()
+        self._stop_ids = request.stop_ids
+        self.left = request.limits[sequence]
+        self._stream = stream
+        self._held = ""
+        self.reached = False
+        self._stops = list(request.stops)
+        self._marks: dict[int, str] = {}
         self._shown: dict[int, str] = {}
         for token, spelling in stream.special.items() if stream else ():
             if request.shows_markers and token not in request.stop_ids:
                 self._shown[token] = spelling
             elif spelt_in := [stop for stop in self._stops if spelling in stop]:
-                self._marks[token] = chr(0xD800 + len(self._marks))  # a surrogate, which no text has
+                # A surrogate, which no text has.
+                self._marks[token] = chr(0xD800 + len(self._marks))
                 self._stops += [stop.replace(spelling, self._marks[token]) for stop in spelt_in]
 
     def text_of(self, token: int) -> str:
@@ -55,7 +64,9 @@ class Ending:
             text += self._stream.flush() + self._marks[token]
         elif token in self._shown:
             text += self._stream.flush() + self._shown[token]
-        return self._release(text, self._stream).translate(dict.fromkeys(map(ord, self._marks.values())))
+        return self._release(text, self._stream).translate(
+            dict.fromkeys(map(ord, self._marks.values()))
+        )
 
     def _release(self, text: str, stream: TextStream) -> str:
         """As much as no stop can be part of."""
@@ -66,7 +77,12 @@ class Ending:
             return whole[: min(found)]
         if self.reached:
             return whole
-        starts = (len(text) - size for stop in stops for size in range(1, len(stop)) if text.endswith(stop[:size]))
+        starts = (
+            len(text) - size
+            for stop in stops
+            for size in range(1, len(stop))
+            if text.endswith(stop[:size])
+        )
         cut = min(starts, default=len(text))
         self._held = text[cut:]
         return text[:cut]

@@ -32,7 +32,10 @@ class Sampling:
             checked(Drawing, options)
         )
         if (self.top_p < 1 or self.top_k) and not self.temperature:
-            raise InputError(f"top_{'k' if self.top_k else 'p'} is for sampling, which needs a temperature above 0")
+            raise InputError(
+                f"top_{'k' if self.top_k else 'p'} is for sampling, "
+                "which needs a temperature above 0"
+            )
         self.generator = None if seed is None else torch.Generator(device).manual_seed(seed % 2**64)
         self._device = device
 
@@ -40,7 +43,10 @@ class Sampling:
         """The penalty falls on the prompt's tokens too, as in transformers."""
         if self.penalty != 1:
             with computing_on(self._device):
-                self._seen = upload(np.stack([np.bincount(ids, minlength=vocab) > 0 for ids in prompts]), self._device)
+                self._seen = upload(
+                    np.stack([np.bincount(ids, minlength=vocab) > 0 for ids in prompts]),
+                    self._device,
+                )
 
     def __call__(self, logits: Tensor) -> Tensor:
         if self.penalty == 1:
@@ -62,7 +68,9 @@ class Sampling:
             surplus = falling.cumsum(1) - falling >= self.top_p
             logits.masked_fill_(surplus.scatter(1, order, surplus), -torch.inf)
         # The draw that `multinomial` would make of their softmax, in a third of its time.
-        return (logits - torch.empty_like(logits).exponential_(generator=self.generator).log_()).argmax(1)
+        return (
+            logits - torch.empty_like(logits).exponential_(generator=self.generator).log_()
+        ).argmax(1)
 
 
 def draw_tokens(
@@ -70,18 +78,22 @@ def draw_tokens(
 ) -> Iterator[list[tuple[int, float]]]:
     """Round by round, each sequence's token and its log-probability, from the logits for its first.
 
-    A sequence's tokens mean nothing past its limit. The last round's are not fed back, and the decoder is started
-    only after the first, which thus comes at once.
+    A sequence's tokens mean nothing past its limit. The last round's are not fed back, and the
+    decoder is started only after the first, which thus comes at once.
     """
-    device, decoder, rounds = logits.device, None, max(limits)
+    device = logits.device
+    decoder = None
+    rounds = max(limits)
     steps = upload(np.array(limits) - 1, device)
     for nth in range(rounds):
         with computing_on(device):
-            tokens, copied = sampling(logits), torch.get_device_module(device).Event()
+            tokens = sampling(logits)
+            copied = torch.get_device_module(device).Event()
             logprobs = logits.log_softmax(1).gather(1, tokens[:, None])[:, 0]
             on_host = [part.to("cpu", non_blocking=True) for part in (tokens, logprobs)]
             copied.record()
-            if decoder and nth + 1 < rounds:  # the host then reads the tokens while the GPU is at work on their step
+            # The host then reads the tokens while the GPU is at work on their step.
+            if decoder and nth + 1 < rounds:
                 logits = decoder(tokens, steps > nth)
             copied.synchronize()
         yield list(zip(on_host[0].tolist(), on_host[1].tolist(), strict=True))

@@ -1,4 +1,6 @@
-"""Compiling a plan's kernels side by side, before its first call would compile them one after another."""
+"""Compiling a plan's kernels side by side, before its first call would compile them one after
+another.
+"""
 
 import threading
 from collections.abc import Iterator
@@ -28,19 +30,32 @@ _one_at_a_time = threading.Lock()
 
 @cache
 def start_triton() -> list[Future[Any]]:
-    """Before its first kernel, Triton hashes its own files and builds its driver. Those seconds can pass meanwhile."""
+    """Before its first kernel, Triton hashes its own files and builds its driver.
+
+    Those seconds can pass meanwhile.
+    """
     threads = ThreadPoolExecutor()
-    return [threads.submit(lambda: triton.runtime.cache.triton_key()), threads.submit(lambda: driver.default)]
+    return [
+        threads.submit(lambda: triton.runtime.cache.triton_key()),
+        threads.submit(lambda: driver.default),
+    ]
 
 
 @contextmanager
 def compiling(device: torch.device) -> Iterator[None]:
-    """This thread's launches inside run nothing. They compile on all cores, and the block ends when all have."""
-    seen = set[object]()
+    """This thread's launches inside run nothing.
 
-    def compile_instead(compile_kernel: partial[Any], kernel: JITFunction, *arguments: Any, **options: Any) -> None:
+    They compile on all cores, and the block ends when all have.
+    """
+    seen: set[object] = set()
+
+    def compile_instead(
+        compile_kernel: partial[Any], kernel: JITFunction, *arguments: Any, **options: Any
+    ) -> None:
         given = dict(zip(kernel.arg_names, arguments, strict=False)) | options
-        kinds = [_as_compiled(parameter, given.pop(parameter.name, None)) for parameter in kernel.params]
+        kinds = [
+            _as_compiled(parameter, given.pop(parameter.name, None)) for parameter in kernel.params
+        ]
         del given["grid"]
         key = (kernel.fn, *kinds, *given.items())
         if key not in seen:
@@ -67,7 +82,8 @@ def _as_compiled(parameter: KernelParam, value: Any) -> object:
 def _compile(compile_kernel: partial[Any], device: torch.device) -> None:
     """It builds the launcher too, but leaves binding it to the first launch.
 
-    Triton 3.6 loads every launcher as a module of one name, so threads that load them at once can get each other's.
+    Triton 3.6 loads every launcher as a module of one name, so threads that load them at once can
+    get each other's.
     """
     with computing_on(device), suppress(Exception):  # the real launch will report it
         if (kernel := compile_kernel()).module is None:  # else it has been launched before
@@ -83,12 +99,21 @@ def rehearse_prefill(engine: Engine, kernels: Kernels) -> None:
         engine.run(kernels, storage, [np.zeros(count, np.int64)], np.full((1, 1), count - 1))
 
 
-def rehearse_step(engine: Engine, kernels: Kernels, batch: int, blocks: int, pool_blocks: int | None) -> None:
+def rehearse_step(
+    engine: Engine, kernels: Kernels, batch: int, blocks: int, pool_blocks: int | None
+) -> None:
     engine = _two_layers(engine)
-    attention = Decoder(engine, kernels, engine.new_storage([1] * batch), blocks, pool_blocks).attention
-    engine.weights.logits(kernels, forward(attention, torch.zeros(batch, dtype=torch.int64, device=engine.device)))
+    attention = Decoder(
+        engine, kernels, engine.new_storage([1] * batch), blocks, pool_blocks
+    ).attention
+    engine.weights.logits(
+        kernels, forward(attention, torch.zeros(batch, dtype=torch.int64, device=engine.device))
+    )
 
 
 def _two_layers(engine: Engine) -> Engine:
     weights = engine.weights.first_layers(2)
-    return replace(engine, weights=replace(weights, architecture=replace(engine.shape, layers=len(weights.layers))))
+    return replace(
+        engine,
+        weights=replace(weights, architecture=replace(engine.shape, layers=len(weights.layers))),
+    )

@@ -19,7 +19,8 @@ WAVE_TOKENS = 128 * 1024  # bounds the residual stream; a longer sequence is a w
 
 
 def split_into_waves(counts: Sequence[int]) -> list[range]:
-    starts, tokens = [0], 0
+    starts = [0]
+    tokens = 0
     for index, count in enumerate(counts):
         if tokens and tokens + count > WAVE_TOKENS:
             starts.append(index)
@@ -31,16 +32,24 @@ def split_into_waves(counts: Sequence[int]) -> list[range]:
 class Wave:
     """Adds `counts[i]` tokens to each of `sequences`, in a cache that is on the device."""
 
-    def __init__(self, storage: Storage, sequences: range, counts: Sequence[int], watch: Watch) -> None:
-        self.storage, self.sequences, self.watch, self.kernels = storage, sequences, watch, watch.kernels
-        first, held = storage.first_entries, storage.lengths
+    def __init__(
+        self, storage: Storage, sequences: range, counts: Sequence[int], watch: Watch
+    ) -> None:
+        self.storage = storage
+        self.sequences = sequences
+        self.watch = watch
+        self.kernels = watch.kernels
+        first = storage.first_entries
+        held = storage.lengths
         self.blocks = first[sequences.start], first[sequences.stop]
         pieces = (Piece(first[i] - self.blocks[0], held[i], held[i] + counts[i]) for i in sequences)
         self.batch = Batch(tuple(pieces), storage.device)
 
     def lengths(self) -> Tensor:
         """[tokens]: the length that each token's sequence will have."""
-        stops, counts = zip(*((piece.stop, piece.tokens) for piece in self.batch.pieces), strict=True)
+        stops, counts = zip(
+            *((piece.stop, piece.tokens) for piece in self.batch.pieces), strict=True
+        )
         return upload(np.repeat(stops, counts), self.batch.device)
 
     def __enter__(self) -> Self:
@@ -57,8 +66,8 @@ class Wave:
 class OffloadedWave(Wave):
     """Layers take turns in two buffers on the device, or in one if there is nothing to fetch.
 
-    A second stream fetches the pages that the next layer already has while this one attends, and stores this
-    layer's new pages to the host under its MLP.
+    A second stream fetches the pages that the next layer already has while this one attends, and
+    stores this layer's new pages to the host under its MLP.
     """
 
     templates: ClassVar[Templates] = (StorePages, GatherPages)
@@ -66,7 +75,8 @@ class OffloadedWave(Wave):
     def __enter__(self) -> Self:
         device = self.storage.device
         self._streams = torch.get_device_module(device)
-        self._main, self._side = self._streams.current_stream(), self._streams.Stream()
+        self._main = self._streams.current_stream()
+        self._side = self._streams.Stream()
         self._new = self._route(lambda piece: (piece.start // BLOCK_TOKENS, blocks_for(piece.stop)))
         self._held = self._route(lambda piece: (0, blocks_for(piece.start)))
         buffer = torch.empty_like(self._on_host(0), device=device)
@@ -80,7 +90,8 @@ class OffloadedWave(Wave):
 
     @contextmanager
     def layer(self, index: int) -> Iterator[KVView]:
-        self._main.wait_stream(self._side)  # rarely a real wait: the transfers are far shorter than the compute
+        # Rarely a real wait: the transfers are far shorter than the compute.
+        self._main.wait_stream(self._side)
         with self._beside_compute():
             self._fetch(index + 1)
         yield self.storage.view(index, *self.blocks, self._buffers[index % 2])
@@ -92,7 +103,9 @@ class OffloadedWave(Wave):
 
     def _route(self, blocks: Callable[[Piece], tuple[int, int]]) -> Route:
         """The pages of a range of blocks in each sequence."""
-        numbers = np.concatenate([piece.first_entry + np.arange(*blocks(piece)) for piece in self.batch.pieces])
+        numbers = np.concatenate(
+            [piece.first_entry + np.arange(*blocks(piece)) for piece in self.batch.pieces]
+        )
         heads = self.storage.layout.kv_heads
         pages = (numbers[:, None] * heads + np.arange(heads)).ravel()
         return Route(pages, pages, self.storage.device)

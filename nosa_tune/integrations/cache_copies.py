@@ -1,4 +1,6 @@
-"""Our paged copies of the layers of transformers' caches, and how we know that one still matches its layer."""
+"""Our paged copies of the layers of transformers' caches, and how we know that one still matches
+its layer.
+"""
 
 import weakref
 from dataclasses import dataclass
@@ -12,7 +14,10 @@ from nosa_tune.api.paged import PagedKeys
 
 
 class Checksums(NamedTuple):
-    """Of K or V, as sums of 8-byte words. A program may edit a cache in place, which nothing else would show."""
+    """Of K or V, as sums of 8-byte words.
+
+    A program may edit a cache in place, which nothing else would show.
+    """
 
     by_token: Tensor  # [batch, heads, tokens]
     by_channel: Tensor  # [batch, heads, words]
@@ -29,7 +34,8 @@ class Checksums(NamedTuple):
 
     def equals(self, other: "Checksums") -> bool:
         return all(
-            ours.device == theirs.device and ours.equal(theirs) for ours, theirs in zip(self, other, strict=True)
+            ours.device == theirs.device and ours.equal(theirs)
+            for ours, theirs in zip(self, other, strict=True)
         )
 
 
@@ -45,7 +51,9 @@ class Copy:
     def is_same_as(self, dtype: torch.dtype, real: np.ndarray, checksums: list[Checksums]) -> bool:
         if dtype != self.dtype or not np.array_equal(real, self.real):
             return False
-        return all(ours.equals(theirs) for ours, theirs in zip(self.checksums, checksums, strict=True))
+        return all(
+            ours.equals(theirs) for ours, theirs in zip(self.checksums, checksums, strict=True)
+        )
 
 
 class Watcher:
@@ -54,7 +62,8 @@ class Watcher:
     def __init__(self) -> None:
         self.copies = weakref.WeakKeyDictionary[Any, Copy]()
         self.layer: Any = lambda: None  # a weak reference to its layer of the current call's cache
-        self.looked_ahead = False  # whether, in its latest call, later tokens had a say in what earlier ones saw
+        # Whether, in its latest call, later tokens had a say in what earlier ones saw.
+        self.looked_ahead = False
 
 
 WATCHERS = weakref.WeakKeyDictionary[torch.nn.Module, Watcher]()
@@ -71,7 +80,9 @@ def watcher_of(module: torch.nn.Module) -> Watcher:
 @torch.compiler.disable
 def _note_layer(module: torch.nn.Module, arguments: Any, keywords: dict[str, Any]) -> None:
     """It is a plain function, so that a model that has this hook can be pickled."""
-    caches = (value for value in (*arguments, *keywords.values()) if hasattr(value, "get_seq_length"))
+    caches = (
+        value for value in (*arguments, *keywords.values()) if hasattr(value, "get_seq_length")
+    )
     layers: Any = getattr(next(caches, None), "layers", ())
     index = getattr(module, "layer_idx", None)
     has_layer = index is not None and index < len(layers)

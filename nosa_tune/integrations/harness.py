@@ -1,6 +1,7 @@
 """A back end of lm-evaluation-harness, named `nosa_tune`.
 
-python -m nosa_tune.integrations.harness --model nosa_tune --model_args pretrained=NAME,method=sparse --tasks ...
+python -m nosa_tune.integrations.harness --model nosa_tune --model_args
+pretrained=NAME,method=sparse --tasks ...
 """
 
 import inspect
@@ -22,23 +23,36 @@ from nosa_tune.errors import InputError
 
 DRAWING = ("temperature", "top_p", "top_k")
 # transformers' settings that nosa-tune does not have, at the values at which they do nothing.
-IDLE = {"num_beams": 1, "num_return_sequences": 1, "min_p": 0, "min_new_tokens": 0, "no_repeat_ngram_size": 0}
+IDLE = {
+    "num_beams": 1,
+    "num_return_sequences": 1,
+    "min_p": 0,
+    "min_new_tokens": 0,
+    "no_repeat_ngram_size": 0,
+}
 
 
 @register_model("nosa_tune")
 class NosaTuneLM(TemplateLM):
     """The named arguments are the `hf` back end's, and the others `nosa_tune.load`'s.
 
-    Commas separate the harness's arguments, so a budget is written 32/2/8/1. No checkpoint's code ever runs, whatever
-    `trust_remote_code` says.
+    Commas separate the harness's arguments, so a budget is written 32/2/8/1. No checkpoint's code
+    ever runs, whatever `trust_remote_code` says.
     """
 
     def __init__(
-        self, pretrained: str, batch_size: int | str = 1, max_length: int | None = None,
-        max_batch_size: int | None = None, trust_remote_code: bool = False, add_bos_token: bool | None = None,
-        enable_thinking: bool | None = None, chat_template_args: Mapping[str, Any] | None = None,
-        think_end_token: str | None = None, **options: Any,
-    ) -> None:  # fmt: skip
+        self,
+        pretrained: str,
+        batch_size: int | str = 1,
+        max_length: int | None = None,
+        max_batch_size: int | None = None,
+        trust_remote_code: bool = False,
+        add_bos_token: bool | None = None,
+        enable_thinking: bool | None = None,
+        chat_template_args: Mapping[str, Any] | None = None,
+        think_end_token: str | None = None,
+        **options: Any,
+    ) -> None:
         super().__init__()
         if unknown := options.keys() - inspect.signature(load).parameters.keys():
             raise InputError(f"the nosa_tune back end has no argument {min(unknown)}")
@@ -48,11 +62,14 @@ class NosaTuneLM(TemplateLM):
             options["budget"] = options["budget"].replace("/", ",")
         if options.get("dtype") == "auto":
             del options["dtype"]
-        if options.get("device") == "cuda:0" and not torch.cuda.is_available():  # the harness's default
+        # The harness's default.
+        if options.get("device") == "cuda:0" and not torch.cuda.is_available():
             del options["device"]
-        self.model, self.batch_size = load(pretrained, **options), int(batch_size) if str(batch_size).isdigit() else 1
+        self.model = load(pretrained, **options)
+        self.batch_size = int(batch_size) if str(batch_size).isdigit() else 1
         self.max_length = max_length or self.model.engine.shape.trained_length
-        self._add_bos_token, self._think_end = add_bos_token, think_end_token
+        self._add_bos_token = add_bos_token
+        self._think_end = think_end_token
         self._variables = {} if enable_thinking is None else {"enable_thinking": enable_thinking}
         self._variables |= chat_template_args or {}
 
@@ -70,38 +87,64 @@ class NosaTuneLM(TemplateLM):
     def tokenizer_name(self) -> str:
         return self.model.name.replace("/", "__")
 
-    def tok_encode(self, string: str, add_special_tokens: bool | None = None, **others: Any) -> list[int]:
+    def tok_encode(
+        self, string: str, add_special_tokens: bool | None = None, **others: Any
+    ) -> list[int]:
         framed = self._add_bos_token if add_special_tokens is None else add_special_tokens
         ids = self.model.vocabulary.encode(string, add_special_tokens=framed is not False)
         if self._add_bos_token and add_special_tokens is None and ids[:1] != [self.prefix_token_id]:
             ids.insert(0, self.prefix_token_id)
-        return ids[1:] if ids[:2] == [self.prefix_token_id] * 2 else ids  # a chat template has put one there already
+        # A chat template has put one there already.
+        return ids[1:] if ids[:2] == [self.prefix_token_id] * 2 else ids
 
-    def apply_chat_template(self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
+    def apply_chat_template(
+        self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True
+    ) -> str:
         continues = not add_generation_prompt
-        return self.model.vocabulary.render(chat_history, continue_final_message=continues, **self._variables)
+        return self.model.vocabulary.render(
+            chat_history, continue_final_message=continues, **self._variables
+        )
 
-    def _loglikelihood_tokens(self, requests: Sequence[Any], **others: Any) -> list[tuple[float, bool]]:
+    def _loglikelihood_tokens(
+        self, requests: Sequence[Any], **others: Any
+    ) -> list[tuple[float, bool]]:
         results = []
         for batch in self._batches(requests):
             contexts = [
-                context[-max(self.max_length + 1 - len(continuation), 1) :] for _, context, continuation in batch
+                context[-max(self.max_length + 1 - len(continuation), 1) :]
+                for _, context, continuation in batch
             ]
-            pairs = parse_pairs(contexts, [continuation for *_, continuation in batch], self.model.engine.shape.vocab)
-            results += [(logprobs.sum().item(), bool(top.all())) for logprobs, top in score(self.model.runner, *pairs)]
+            pairs = parse_pairs(
+                contexts,
+                [continuation for *_, continuation in batch],
+                self.model.engine.shape.vocab,
+            )
+            results += [
+                (logprobs.sum().item(), bool(top.all()))
+                for logprobs, top in score(self.model.runner, *pairs)
+            ]
         return results
 
-    def loglikelihood_rolling(self, requests: Sequence[Instance], disable_tqdm: bool = False) -> list[float]:
+    def loglikelihood_rolling(
+        self, requests: Sequence[Instance], disable_tqdm: bool = False
+    ) -> list[float]:
         if self.model.engine.method.for_continuations:
             raise InputError(
-                f"{self.model.method} has no rolling perplexity of its own: it reads every scored token densely, so "
-                "the figure would be dense's. `nosa-tune quality` measures the text that follows a long context."
+                f"{self.model.method} has no rolling perplexity of its own: "
+                "it reads every scored token densely, so "
+                "the figure would be dense's. `nosa-tune quality` measures the text that follows "
+                "a long context."
             )
 
         def total(text: str) -> float:
-            windows = get_rolling_token_windows(self.tok_encode(text), self.prefix_token_id, self.max_length, 1)
+            windows = get_rolling_token_windows(
+                self.tok_encode(text), self.prefix_token_id, self.max_length, 1
+            )
             return sum(
-                one for one, _ in self._loglikelihood_tokens([(None, *make_disjoint_window(w)) for w in windows])
+                one
+                for one, _ in self._loglikelihood_tokens(
+                    [(None, *make_disjoint_window(w)) for w in windows]
+                )
             )
 
         return [total(request.args[0]) for request in requests]
@@ -114,26 +157,48 @@ class NosaTuneLM(TemplateLM):
                 raise InputError(f"max_gen_toks must be below the model's {self.max_length} tokens")
             for batch in self._batches(list(alike)):
                 texts = [""] * len(batch)
-                for token in self.model.stream([self.tok_encode(one.args[0])[-room:] for one in batch], **options):
+                for token in self.model.stream(
+                    [self.tok_encode(one.args[0])[-room:] for one in batch], **options
+                ):
                     texts[token.sequence] += token.text
-                answers += [postprocess_generated_text(text, options["stop"], self._think_end) for text in texts]
+                answers += [
+                    postprocess_generated_text(text, options["stop"], self._think_end)
+                    for text in texts
+                ]
         return answers
 
     def _options(self, given: Mapping[str, Any]) -> Any:
-        """A task's `generation_kwargs`. The checkpoint's own settings fill them up, as in transformers."""
+        """A task's `generation_kwargs`.
+
+        The checkpoint's own settings fill them up, as in transformers.
+        """
         settings: dict[str, Any] = dict(normalize_gen_kwargs(dict(given)))
-        options = {"max_new_tokens": settings.pop("max_gen_toks"), "stop": list(filter(None, settings.pop("until")))}
+        options = {
+            "max_new_tokens": settings.pop("max_gen_toks"),
+            "stop": list(filter(None, settings.pop("until"))),
+        }
         drawing = {name: settings.pop(name) for name in DRAWING if name in settings}
         if drawing.get("top_k") in (0, -1):
             drawing["top_k"] = None
-        options |= {"temperature": 1.0} | drawing if settings.pop("do_sample") else {"temperature": 0.0}
-        options |= {name: settings.pop(name) for name in ("repetition_penalty", "seed") if name in settings}
-        if refused := [name for name, value in settings.items() if value not in (None, IDLE.get(name))]:
-            raise InputError(f"the nosa_tune back end cannot apply {refused[0]}={settings[refused[0]]!r}")
+        options |= (
+            {"temperature": 1.0} | drawing if settings.pop("do_sample") else {"temperature": 0.0}
+        )
+        options |= {
+            name: settings.pop(name) for name in ("repetition_penalty", "seed") if name in settings
+        }
+        if refused := [
+            name for name, value in settings.items() if value not in (None, IDLE.get(name))
+        ]:
+            raise InputError(
+                f"the nosa_tune back end cannot apply {refused[0]}={settings[refused[0]]!r}"
+            )
         return self.model.as_the_checkpoint_answers(options)
 
     def _batches(self, items: Sequence[Any]) -> Iterator[Sequence[Any]]:
-        return (items[start : start + self.batch_size] for start in range(0, len(items), self.batch_size))
+        return (
+            items[start : start + self.batch_size]
+            for start in range(0, len(items), self.batch_size)
+        )
 
 
 if __name__ == "__main__":

@@ -22,7 +22,8 @@ from nosa_tune.kernel_templates.selection.budget import Budget
 from nosa_tune.utils.gpu import computing_on
 
 NAME = "nosa_tune"
-# Tensors that models hand on to attention, which does not use them. Any other may be a family's own picks or bias.
+# Tensors that models hand on to attention, which does not use them. Any other may be a family's own
+# picks or bias.
 _HARMLESS = {
     "position_ids",
     "cache_position",
@@ -47,8 +48,8 @@ def register_transformers(
 ) -> None:
     """Makes `attn_implementation="nosa_tune"` known to transformers.
 
-    The method is as in `load`, but for "sparda" and "infinigen". By default it is "sparse", with every free pick by
-    query score, or "adaptive" if there is a threshold.
+    The method is as in `load`, but for "sparda" and "infinigen". By default it is "sparse", with
+    every free pick by query score, or "adaptive" if there is a threshold.
     """
     from transformers import AttentionInterface, AttentionMaskInterface
 
@@ -66,7 +67,9 @@ def _refusal(feature: str) -> InputError:
 
 @cache
 def _check_models_that_choose_it() -> None:
-    """transformers lets any model load with any registered attention, even one that will never call it."""
+    """transformers lets any model load with any registered attention, even one that will never call
+    it.
+    """
     from transformers import PreTrainedModel
 
     def checked(choose: Callable[..., str], model: Any, arguments: Any, keywords: Any) -> str:
@@ -74,7 +77,10 @@ def _check_models_that_choose_it() -> None:
         if chosen != NAME:
             return chosen
         if _attends_by_itself(model):
-            raise _refusal(f"{model.config.model_type} ({type(model).__name__}), which has attention of its own")
+            raise _refusal(
+                f"{model.config.model_type} ({type(model).__name__}), "
+                "which has attention of its own"
+            )
         if _refuse_a_loss_that_peeks not in model._forward_hooks.values():  # noqa: SLF001
             model.register_forward_hook(_refuse_a_loss_that_peeks, with_kwargs=True)
         return chosen
@@ -82,24 +88,37 @@ def _check_models_that_choose_it() -> None:
     wrapt.wrap_function_wrapper(PreTrainedModel, "get_correct_attn_implementation", checked)
 
 
-def _refuse_a_loss_that_peeks(model: Any, arguments: Any, keywords: dict[str, Any], output: Any) -> None:
+def _refuse_a_loss_that_peeks(
+    model: Any, arguments: Any, keywords: dict[str, Any], output: Any
+) -> None:
     has_loss = keywords.get("labels") is not None or getattr(output, "loss", None) is not None
     if not has_loss or model.config._attn_implementation != NAME:  # noqa: SLF001
         return
     if any(WATCHERS[module].looked_ahead for module in model.modules() if module in WATCHERS):
-        raise _refusal("a loss under adaptive, where a token's logits depend on later tokens. Use `Model.score`.")
+        raise _refusal(
+            "a loss under adaptive, where a token's logits depend on later tokens. "
+            "Use `Model.score`."
+        )
 
 
 def _attends_by_itself(model: Any) -> bool:
     """Or has a table of attention classes, by the names that it knows."""
-    tables = (one for name, one in vars(sys.modules[type(model).__module__]).items() if name.endswith("_CLASSES"))
+    tables = (
+        one
+        for name, one in vars(sys.modules[type(model).__module__]).items()
+        if name.endswith("_CLASSES")
+    )
     return not model._can_set_attn_implementation() or any("eager" in one for one in tables)  # noqa: SLF001
 
 
 class _Mask(Tensor):
-    """It says which tokens are padding, and no more. A model that computed with it would see the future."""
+    """It says which tokens are padding, and no more.
 
-    real_tokens: np.ndarray | None  # [batch, tokens so far], or None if the mask is not plainly causal
+    A model that computed with it would see the future.
+    """
+
+    # [batch, tokens so far], or None if the mask is not plainly causal
+    real_tokens: np.ndarray | None
     family: str
 
     @classmethod
@@ -113,27 +132,48 @@ class _Mask(Tensor):
         raise _refusal(f"{family}, which has a mask or attention of its own")
 
 
-def _mask(batch_size: int, mask_function: Any, attention_mask: Tensor | None = None, **sizes: Any) -> Tensor:
+def _mask(
+    batch_size: int, mask_function: Any, attention_mask: Tensor | None = None, **sizes: Any
+) -> Tensor:
     """A model may ask for masks that none of its layers use, so only attention refuses one."""
     from transformers.masking_utils import causal_mask_function
 
-    tokens = int(sizes["q_offset"] + sizes["q_length"] if "q_length" in sizes else sizes["cache_position"][-1] + 1)
+    tokens = int(
+        sizes["q_offset"] + sizes["q_length"]
+        if "q_length" in sizes
+        else sizes["cache_position"][-1] + 1
+    )
     mask = torch.empty(batch_size, 1, 1, 0).as_subclass(_Mask)
-    mask.real_tokens, mask.family = None, getattr(sizes.get("config"), "model_type", "this model")
-    causal = mask_function is causal_mask_function or _has_not_slid(mask_function, batch_size, tokens, sizes)
+    mask.real_tokens = None
+    mask.family = getattr(sizes.get("config"), "model_type", "this model")
+    causal = mask_function is causal_mask_function or _has_not_slid(
+        mask_function, batch_size, tokens, sizes
+    )
     if causal and not sizes.get("kv_offset"):
-        real = np.ones((batch_size, tokens)) if attention_mask is None else attention_mask[:, :tokens].cpu().numpy()
+        real = (
+            np.ones((batch_size, tokens))
+            if attention_mask is None
+            else attention_mask[:, :tokens].cpu().numpy()
+        )
         mask.real_tokens = np.pad(real != 0, ((0, 0), (0, tokens - real.shape[1])))
     return mask
 
 
 def _has_not_slid(sees: Any, batch_size: int, tokens: int, sizes: Any) -> bool:
-    """Whether the mask is a causal window's that still covers all tokens. A model's own additions set `use_vmap`."""
+    """Whether the mask is a causal window's that still covers all tokens.
+
+    A model's own additions set `use_vmap`.
+    """
     if sizes.get("use_vmap") or tokens > (sizes.get("local_size") or 0):
         return False
-    sequence, query = torch.arange(batch_size, device=sizes.get("device"))[:, None], torch.arange(tokens)[None]
-    query, head = query.to(sequence.device), sequence[:1] * 0
-    return bool(sees(sequence, head, query, query * 0).all() & ~sees(sequence, head, query[:, :-1], query[:, 1:]).any())
+    sequence = torch.arange(batch_size, device=sizes.get("device"))[:, None]
+    query = torch.arange(tokens)[None]
+    query = query.to(sequence.device)
+    head = sequence[:1] * 0
+    return bool(
+        sees(sequence, head, query, query * 0).all()
+        & ~sees(sequence, head, query[:, :-1], query[:, 1:]).any()
+    )
 
 
 def _attend(
@@ -148,14 +188,21 @@ def _attend(
     dropout: float = 0.0,
     **options: Any,
 ) -> tuple[Tensor, None]:
-    """q, k and v are [batch, heads, length, head_dim], and the result [batch, length, heads, head_dim]."""
+    """q, k and v are [batch, heads, length, head_dim], and the result [batch, length, heads,
+    head_dim].
+    """
     _refuse_unsupported(module, q, k, v, attention_mask, dropout, options)
     dtype = _computed_in(q, k, v)
-    real = np.ones((len(k), k.shape[2]), bool) if attention_mask is None else cast(Any, attention_mask).real_tokens
+    real = (
+        np.ones((len(k), k.shape[2]), bool)
+        if attention_mask is None
+        else cast(Any, attention_mask).real_tokens
+    )
     tokens = real.shape[1]
     first_query = tokens - q.shape[2]
 
-    # A copy stands for the cache's own K and V. A module may pass others, or call more than once with parts of them.
+    # A copy stands for the cache's own K and V. A module may pass others, or call more than once
+    # with parts of them.
     watcher = watcher_of(module)
     layer = watcher.layer()
     is_cached = layer is not None and all(map(_is_all_of, (k, v), _keys_and_values(layer)))
@@ -185,7 +232,9 @@ def _attend(
         keys.append(k, v, None, new.sum(1).tolist())
         out = keys.attend(_packed(q, asked).to(dtype), counts, budget, scaling)
         if not asked.all():
-            out = out.new_zeros(q.shape).index_put_(tuple(map(torch.from_numpy, asked.nonzero())), out)
+            out = out.new_zeros(q.shape).index_put_(
+                tuple(map(torch.from_numpy, asked.nonzero())), out
+            )
     watcher.looked_ahead = backend.looks_ahead(keys.last_tokens(counts))
     if keeps_copy:
         watcher.copies[layer] = Copy(keys, dtype, real, checksums)
@@ -214,12 +263,26 @@ def _packed(x: Tensor, real: np.ndarray) -> Tensor:
 
 
 def _refuse_unsupported(
-    module: torch.nn.Module, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float, options: Any
+    module: torch.nn.Module,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    dropout: float,
+    options: Any,
 ) -> None:
-    causal = getattr(module, "is_causal", True) if options.get("is_causal") is None else options["is_causal"]
+    causal = (
+        getattr(module, "is_causal", True)
+        if options.get("is_causal") is None
+        else options["is_causal"]
+    )
     real = getattr(mask, "real_tokens", None)
     tokens = k.shape[2] if real is None else real.shape[1]
-    unknown = (name for name, value in options.items() if isinstance(value, Tensor) and name not in _HARMLESS)
+    unknown = (
+        name
+        for name, value in options.items()
+        if isinstance(value, Tensor) and name not in _HARMLESS
+    )
     faults = {feature: options.get(name) is not None for name, feature in _REFUSED.items()} | {
         **{f"attention with {name}": True for name in unknown},
         "attention that is not causal": not causal,
@@ -228,8 +291,10 @@ def _refuse_unsupported(
         "attention to other tokens than the model's own": not q.shape[2] <= tokens <= k.shape[2],
         "dropout": bool(dropout),
         "attention weights as an output": bool(options.get("output_attentions")),
-        "gradients; use torch.no_grad()": torch.is_grad_enabled() and any(x.requires_grad for x in (q, k, v)),
-        f"heads of {k.shape[3]} and {v.shape[3]} channels": k.shape != v.shape or k.shape[3] not in HEAD_DIMS,
+        "gradients; use torch.no_grad()": torch.is_grad_enabled()
+        and any(x.requires_grad for x in (q, k, v)),
+        f"heads of {k.shape[3]} and {v.shape[3]} channels": k.shape != v.shape
+        or k.shape[3] not in HEAD_DIMS,
     }
     for feature, present in faults.items():
         if present:

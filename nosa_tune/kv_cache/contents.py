@@ -15,33 +15,49 @@ from nosa_tune.kv_cache.storage import Storage
 class Contents:
     """Each sequence's tokens, and a storage that has read the first `storage.lengths` of them.
 
-    The tokens are what a cache holds. Any that the storage lacks are read at the start of the next call.
+    The tokens are what a cache holds. Any that the storage lacks are read at the start of the next
+    call.
     """
 
     ids: list[np.ndarray]
     storage: Storage
     logits: Tensor | None = None  # [batch, vocab] after the last tokens, if they are known
-    drawn: list[list[int]] = field(default_factory=list)  # by a generation that is under way, and not yet in `ids`
-    # By sequence: the positions of each prefill in which later tokens had a say in the keys of earlier ones.
+    # By a generation that is under way, and not yet in `ids`.
+    drawn: list[list[int]] = field(default_factory=list)
+    # By sequence: the positions of each prefill in which later tokens had a say in the keys of
+    # earlier ones.
     joint_reads: dict[int, list[range]] = field(default_factory=dict)
 
     @property
     def lengths(self) -> list[int]:
-        return [len(ids) + len(more) for ids, more in zip_longest(self.ids, self.drawn, fillvalue=())]
+        return [
+            len(ids) + len(more) for ids, more in zip_longest(self.ids, self.drawn, fillvalue=())
+        ]
 
     def hold(self, ids: list[np.ndarray]) -> None:
-        """Takes these tokens in place of its own. The storage keeps as much as the two have in common."""
+        """Takes these tokens in place of its own.
+
+        The storage keeps as much as the two have in common.
+        """
         common = list(map(_common_prefix, self.ids, ids))
         if not common == self.lengths == list(map(len, ids)):
             self.logits = None
         self.ids = ids
         # The keys of a sequence that is cut back must be those of its new length.
-        limits = [self._untouched_by_later_tokens(sequence, length) for sequence, length in enumerate(common)]
+        limits = [
+            self._untouched_by_later_tokens(sequence, length)
+            for sequence, length in enumerate(common)
+        ]
         self.storage.rewind(limits, list(map(min, self.storage.lengths, common)))
 
     def note_read(self, sequence: int, positions: range, *, is_joint: bool) -> None:
-        """A prefill replaces whatever was read from its start on. If it starts inside another, it completes that."""
-        reads = [read for read in self.joint_reads.get(sequence, []) if read.start < positions.start]
+        """A prefill replaces whatever was read from its start on.
+
+        If it starts inside another, it completes that.
+        """
+        reads = [
+            read for read in self.joint_reads.get(sequence, []) if read.start < positions.start
+        ]
         if reads and positions.start < reads[-1].stop:
             reads[-1] = range(reads[-1].start, positions.stop)
         elif is_joint:
@@ -49,7 +65,9 @@ class Contents:
         self.joint_reads[sequence] = reads
 
     def _untouched_by_later_tokens(self, sequence: int, length: int) -> int:
-        """How many of the first `length` tokens have the keys that they would have had if no others had followed."""
+        """How many of the first `length` tokens have the keys that they would have had if no others
+        had followed.
+        """
         for read in self.joint_reads.get(sequence, []):
             if read.start < length < read.stop:
                 return max(read.start, (length - QUESTION_TOKENS) // BLOCK_TOKENS * BLOCK_TOKENS)
@@ -59,8 +77,12 @@ class Contents:
         """A copy of each of these, in so many blocks."""
         logits = None if self.logits is None else self.logits[sequences]
         ids = [self.ids[index] for index in sequences]
-        joint_reads = {target: self.joint_reads.get(source, []) for target, source in enumerate(sequences)}
-        return Contents(ids, self.storage.select(sequences, capacities), logits, joint_reads=joint_reads)
+        joint_reads = {
+            target: self.joint_reads.get(source, []) for target, source in enumerate(sequences)
+        }
+        return Contents(
+            ids, self.storage.select(sequences, capacities), logits, joint_reads=joint_reads
+        )
 
 
 def _common_prefix(ours: np.ndarray, theirs: np.ndarray) -> int:

@@ -1,4 +1,6 @@
-"""Saved caches: safetensors, with a format version and with the weights and settings that they belong to."""
+"""Saved caches: safetensors, with a format version and with the weights and settings that they
+belong to.
+"""
 
 import json
 from collections.abc import Callable, Iterator, Mapping
@@ -12,7 +14,12 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from nosa_tune.errors import InputError
-from nosa_tune.kernel_templates.cache.view import BLOCK_TOKENS, STRIDE_TOKENS, WINDOW_TOKENS, WINDOWS_PER_BLOCK
+from nosa_tune.kernel_templates.cache.view import (
+    BLOCK_TOKENS,
+    STRIDE_TOKENS,
+    WINDOW_TOKENS,
+    WINDOWS_PER_BLOCK,
+)
 from nosa_tune.kv_cache.contents import Contents
 from nosa_tune.kv_cache.storage import Part, Storage, with_room
 from nosa_tune.utils.drafts import replacing
@@ -21,8 +28,10 @@ from nosa_tune.utils.tensor_file import Damaged, Lazy, read_metadata, read_tenso
 FORMAT = 2  # the first has no checksums
 _SUMMARIES = "windows", "importance"
 HEADER = "nosa_tune_cache"  # in the metadata
-RULE_BEHAVIOUR = "rule's behaviour"  # the setting that can differ by a device's rounding alone, so it refuses nothing
-_OPTIONS = ("method", "budget", "threshold", "dtype", "quantization", "attention_bits")  # of `load`, among the settings
+# The setting that can differ by a device's rounding alone, so it refuses nothing.
+RULE_BEHAVIOUR = "rule's behaviour"
+# Of `load`, among the settings.
+_OPTIONS = ("method", "budget", "threshold", "dtype", "quantization", "attention_bits")
 
 
 class Owner(NamedTuple):
@@ -32,20 +41,29 @@ class Owner(NamedTuple):
     rope: Tensor  # the factor and the frequencies
     vocab: int
     has_windows: bool
-    looks_ahead: bool  # whether its prefill lets later tokens have a say in the keys of earlier ones
+    # Whether its prefill lets later tokens have a say in the keys of earlier ones.
+    looks_ahead: bool
 
 
 def _parts(storage: Storage) -> Iterator[tuple[str, Part, int, Tensor]]:
-    """Each sequence's tensors in each layer: the name in a file, the kind, the sequence's length, and a view."""
+    """Each sequence's tensors in each layer: the name in a file, the kind, the sequence's length,
+    and a view.
+    """
     for sequence, length in enumerate(storage.lengths):
         for name, layers in storage.held_by(sequence).items() if length else ():
             part = storage.layout.parts[name]
-            yield from ((f"{sequence}.{nth}.{name}", part, length, tensor) for nth, tensor in enumerate(layers))
+            yield from (
+                (f"{sequence}.{nth}.{name}", part, length, tensor)
+                for nth, tensor in enumerate(layers)
+            )
 
 
 def _cleaned(part: Part, length: int, tensor: Tensor) -> Tensor:
-    """A copy with zeros past the sequence's end, where memory may hold anything, forgotten text included."""
-    tensor, used = tensor.to("cpu", copy=True, memory_format=torch.contiguous_format), length % BLOCK_TOKENS
+    """A copy with zeros past the sequence's end, where memory may hold anything, forgotten text
+    included.
+    """
+    tensor = tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
+    used = length % BLOCK_TOKENS
     if part.per == "block" and used:
         last = tensor[-1:] if part.token_axis is None else tensor[-1].movedim(part.token_axis, 0)
         last[len(last) * used // BLOCK_TOKENS :] = 0
@@ -53,7 +71,9 @@ def _cleaned(part: Part, length: int, tensor: Tensor) -> Tensor:
 
 
 def _from_format_1(stored: dict[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
-    """It kept a window with its first token, importance by block, and InfiniGen's tensors for all layers at once."""
+    """It kept a window with its first token, importance by block, and InfiniGen's tensors for all
+    layers at once.
+    """
     for name, tensor in stored.items():
         match name.split("."):
             case [sequence, "block" | "sequence" as per, _]:
@@ -63,7 +83,9 @@ def _from_format_1(stored: dict[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
                 yield name, tensor.roll(1, 0).unflatten(0, (-1, WINDOWS_PER_BLOCK)).transpose(1, 2)
             case [sequence, layer, "importance"]:
                 bias = F.pad(
-                    stored[f"{sequence}.{layer}.bias"].transpose(0, 1).flatten(1), (STRIDE_TOKENS, 0), value=-torch.inf
+                    stored[f"{sequence}.{layer}.bias"].transpose(0, 1).flatten(1),
+                    (STRIDE_TOKENS, 0),
+                    value=-torch.inf,
                 )
                 means = bias.unfold(1, WINDOW_TOKENS, STRIDE_TOKENS).mean(2)
                 yield name, means.unflatten(1, (-1, WINDOWS_PER_BLOCK)).transpose(0, 1)
@@ -81,7 +103,8 @@ def write_cache(path: Path, contents: Contents, owner: Owner, notes: Mapping[str
     small |= {"rope": owner.rope} | ({} if contents.logits is None else {"logits": contents.logits})
     for sequence in range(len(contents.ids)) if owner.looks_ahead else ():
         edges = [(read.start, read.stop) for read in contents.joint_reads.get(sequence, [])]
-        small[f"{sequence}.joint_reads"] = torch.tensor([(0, 0), *edges])  # the first keeps it from being empty
+        # The first keeps it from being empty.
+        small[f"{sequence}.joint_reads"] = torch.tensor([(0, 0), *edges])
     tensors = {name: Lazy(tensor, tensor.cpu) for name, tensor in small.items()}
     for name, part, length, tensor in _parts(storage):
         if owner.has_windows or not name.endswith(_SUMMARIES):
@@ -102,7 +125,9 @@ class DamagedCache(InputError):
     """A file that was a saved cache."""
 
     def __init__(self, path: Path, cause: object) -> None:
-        super().__init__(f"the cache {path} is truncated or damaged ({cause}); delete it, and make it again")
+        super().__init__(
+            f"the cache {path} is truncated or damaged ({cause}); delete it, and make it again"
+        )
 
 
 def read_header(path: Path) -> Header:
@@ -118,7 +143,9 @@ def read_header(path: Path) -> Header:
     try:
         fields = json.loads(notes.pop(HEADER))
         if fields["format"] <= FORMAT:
-            return msgspec.convert([fields["format"], fields["read"], fields["settings"], notes], Header)
+            return msgspec.convert(
+                [fields["format"], fields["read"], fields["settings"], notes], Header
+            )
     except (LookupError, TypeError, ValueError, msgspec.ValidationError) as error:
         raise DamagedCache(path, error) from error
     raise InputError(f"the cache {path} has format {fields['format']}, from a newer nosa-tune")
@@ -132,11 +159,20 @@ def read_cache(path: Path, owner: Owner, new_storage: Callable[[list[int]], Stor
         saved = {"attention_bits": 16, "dense_len": owner.settings["dense_len"]} | header.settings
         for name, ours in owner.settings.items():
             if name != RULE_BEHAVIOUR and (theirs := saved.get(name)) != ours:
-                remedy = f"; load the model with {name}={json.dumps(theirs)}, or --{name.replace('_', '-')} {theirs}"
-                cause = f"the cache {path} differs from this model in its {name}: {theirs}, not {ours}"
+                remedy = (
+                    f"; load the model with {name}={json.dumps(theirs)}, "
+                    f"or --{name.replace('_', '-')} {theirs}"
+                )
+                cause = (
+                    f"the cache {path} differs from this model in its {name}: {theirs}, not {ours}"
+                )
                 raise InputError(cause + remedy * (name in _OPTIONS and bool(theirs)))
         return _contents(
-            dict(_from_format_1(stored)) if header.format == 1 else stored, header, owner, new_storage, path
+            dict(_from_format_1(stored)) if header.format == 1 else stored,
+            header,
+            owner,
+            new_storage,
+            path,
         )
     except (InputError, torch.OutOfMemoryError):
         raise
@@ -145,23 +181,41 @@ def read_cache(path: Path, owner: Owner, new_storage: Callable[[list[int]], Stor
 
 
 def _contents(
-    stored: dict[str, Tensor], header: Header, owner: Owner, new_storage: Callable[[list[int]], Storage], path: Path
+    stored: dict[str, Tensor],
+    header: Header,
+    owner: Owner,
+    new_storage: Callable[[list[int]], Storage],
+    path: Path,
 ) -> Contents:
     ids = [stored[f"{sequence}.ids"].long().numpy().copy() for sequence in range(len(header.read))]
     for one, read in zip(ids, header.read, strict=True):
-        if one.ndim != 1 or read not in range(len(one) + 1) or ((one < 0) | (one >= owner.vocab)).any():
+        if (
+            one.ndim != 1
+            or read not in range(len(one) + 1)
+            or ((one < 0) | (one >= owner.vocab)).any()
+        ):
             raise ValueError("its tokens do not fit its lengths or the vocabulary")
     storage = new_storage([with_room(len(one)) for one in ids])
-    # Keys from an earlier release may have the wrong ones of longrope's factors, or come from before MiniCPM's rule.
-    # Or a user's rule has changed. Then the tokens are read again.
-    other_rule = any(header.settings.get(name) != owner.settings[name] for name in ("dense_len", RULE_BEHAVIOUR))
+    # Keys from an earlier release may have the wrong ones of longrope's factors, or come from
+    # before MiniCPM's rule. Or a user's rule has changed. Then the tokens are read again.
+    other_rule = any(
+        header.settings.get(name) != owner.settings[name] for name in ("dense_len", RULE_BEHAVIOUR)
+    )
     if other_rule or (header.format == 1 and storage.layout.short_length):
         return Contents(ids, storage)
     rope = owner.rope
-    if stored["rope"].shape != rope.shape or not torch.allclose(stored["rope"], rope, rtol=1e-5, atol=0):
-        raise InputError(f"the cache {path} differs from this model in its RoPE settings, such as rope_theta")
+    if stored["rope"].shape != rope.shape or not torch.allclose(
+        stored["rope"], rope, rtol=1e-5, atol=0
+    ):
+        raise InputError(
+            f"the cache {path} differs from this model in its RoPE settings, such as rope_theta"
+        )
     storage.lengths = header.read
-    parts = {name: tensor for name, *_, tensor in _parts(storage) if owner.has_windows or not name.endswith(_SUMMARIES)}
+    parts = {
+        name: tensor
+        for name, *_, tensor in _parts(storage)
+        if owner.has_windows or not name.endswith(_SUMMARIES)
+    }
     if "logits" in stored:
         parts["logits"] = torch.empty(len(ids), owner.vocab, device=storage.device)
     for name, part in parts.items():
@@ -177,5 +231,7 @@ def _joint_reads(stored: dict[str, Tensor], lengths: list[int]) -> dict[int, lis
     reads = {}
     for sequence, length in enumerate(lengths):
         edges = stored.get(f"{sequence}.joint_reads", torch.tensor([(0, length)]))
-        reads[sequence] = [range(start, stop) for start, stop in edges.long().view(-1, 2).tolist() if start < stop]
+        reads[sequence] = [
+            range(start, stop) for start, stop in edges.long().view(-1, 2).tolist() if start < stop
+        ]
     return reads

@@ -46,13 +46,16 @@ class Layout:
     dtype: torch.dtype
     device: torch.device
     offload: bool = False  # then the pages are in pinned host memory
-    extras: Mapping[str, Part] = field(default_factory=dict)  # a method's own. A view shows those named "summaries".
-    short_length: int = 0  # with longrope, the keys of a longer sequence are not those of a shorter one
+    # A method's own. A view shows those named "summaries".
+    extras: Mapping[str, Part] = field(default_factory=dict)
+    # With longrope, the keys of a longer sequence are not those of a shorter one.
+    short_length: int = 0
     attention_bits: int = 16
 
     @property
     def parts(self) -> dict[str, Part]:
-        heads, dim = self.kv_heads, self.head_dim
+        heads = self.kv_heads
+        dim = self.head_dim
         page = page_shape(dim, self.dtype, self.attention_bits)
         per_key = Part("block", (heads, BLOCK_TOKENS), torch.float32, token_axis=1)
         return {
@@ -70,8 +73,13 @@ class Layout:
         return math.prod(self.parts["pages"].sizes) * self.dtype.itemsize
 
     def bytes_for(self, capacities: Sequence[int]) -> tuple[int, int]:
-        """The size of a storage with so many blocks for each sequence: on the device, and in pinned host memory."""
-        total = sum(math.prod(self._sizes(part, capacities)) * part.dtype.itemsize for part in self.parts.values())
+        """The size of a storage with so many blocks for each sequence: on the device, and in pinned
+        host memory.
+        """
+        total = sum(
+            math.prod(self._sizes(part, capacities)) * part.dtype.itemsize
+            for part in self.parts.values()
+        )
         pinned = self.offload * self.layers * sum(capacities) * self.block_bytes
         return total - pinned, pinned
 
@@ -87,9 +95,13 @@ class Layout:
 
 class Storage:
     def __init__(self, layout: Layout, batch: int) -> None:
-        self.layout, self.device, self.tensors = layout, layout.device, dict[str, Tensor]()
+        self.layout = layout
+        self.device = layout.device
+        self.tensors: dict[str, Tensor] = {}
         self._lengths = self._lowest = [0] * batch
-        self.capacities, self.block_table = [0] * batch, torch.empty(0)  # in blocks
+        # in blocks
+        self.capacities = [0] * batch
+        self.block_table = torch.empty(0)
 
     @property
     def lengths(self) -> list[int]:
@@ -98,21 +110,29 @@ class Storage:
 
     @lengths.setter
     def lengths(self, lengths: list[int]) -> None:
-        self._lengths, self._lowest = lengths, list(map(min, self._lowest, lengths))
+        self._lengths = lengths
+        self._lowest = list(map(min, self._lowest, lengths))
 
     def rewind(self, limits: Sequence[int], lengths: Sequence[int]) -> None:
-        """Keeps at most so many of each sequence's tokens, as the start of sequences of these lengths."""
+        """Keeps at most so many of each sequence's tokens, as the start of sequences of these
+        lengths.
+        """
         short = self.layout.short_length
 
         def valid(read: int, length: int) -> int:
             return min(read, length) if (read > short) == (length > short) else 0
 
         kept = map(min, map(valid, self.lengths, lengths), limits)
-        self.lengths = list(map(valid, kept, lengths))  # once more, since the limit may lie across longrope's
+        # Once more, since the limit may lie across longrope's.
+        self.lengths = list(map(valid, kept, lengths))
 
     def take_lowest(self) -> list[int]:
-        """Each sequence's least length since this was last called. What lies before that is unchanged."""
-        lowest, self._lowest = self._lowest, self._lengths
+        """Each sequence's least length since this was last called.
+
+        What lies before that is unchanged.
+        """
+        lowest = self._lowest
+        self._lowest = self._lengths
         return lowest
 
     @property
@@ -120,9 +140,18 @@ class Storage:
         """Where each sequence begins, and then where the last one ends."""
         return [0, *itertools.accumulate(self.capacities)]
 
-    def view(self, layer: int, start: int = 0, stop: int | None = None, pages: Tensor | None = None) -> KVView:
-        """Of some of a layer's blocks, which are then numbered from 0. Their `pages` may be a copy on the device."""
-        held = {name: self.tensors[name][layer, start:stop] for name in self.tensors if name != "channels"}
+    def view(
+        self, layer: int, start: int = 0, stop: int | None = None, pages: Tensor | None = None
+    ) -> KVView:
+        """Of some of a layer's blocks, which are then numbered from 0.
+
+        Their `pages` may be a copy on the device.
+        """
+        held = {
+            name: self.tensors[name][layer, start:stop]
+            for name in self.tensors
+            if name != "channels"
+        }
         own = held.pop("pages")
         k, v = keys_and_values(own if pages is None else pages)
         return KVView(k, v, block_table=self.block_table[: len(k)], **held)
@@ -134,10 +163,14 @@ class Storage:
             "block": slice(first, first + blocks_for(self.lengths[sequence])),
             "sequence": sequence,
         }
-        return {name: self.tensors[name][:, spans[part.per]] for name, part in self.layout.parts.items()}
+        return {
+            name: self.tensors[name][:, spans[part.per]] for name, part in self.layout.parts.items()
+        }
 
     def capacities_for(self, lengths: Sequence[int]) -> list[int]:
-        """Growing copies the cache, so a sequence that outgrows its blocks gets at least an eighth more."""
+        """Growing copies the cache, so a sequence that outgrows its blocks gets at least an eighth
+        more.
+        """
         pairs = zip(map(blocks_for, lengths), self.capacities, strict=True)
         return [held if needed <= held else max(needed, held + held // 8) for needed, held in pairs]
 
@@ -150,21 +183,30 @@ class Storage:
         """Makes room for sequences of these lengths. If that fails, nothing has changed."""
         if (capacities := self.capacities_for(lengths)) != self.capacities:
             grown = self.select(range(len(capacities)), capacities)
-            self.tensors, self.block_table, self.capacities = grown.tensors, grown.block_table, capacities
+            self.tensors = grown.tensors
+            self.block_table = grown.block_table
+            self.capacities = capacities
 
     def select(self, sequences: Sequence[int], capacities: list[int]) -> "Storage":
         """A new storage, with a copy of each of these sequences in so many blocks."""
         new = Storage(self.layout, len(sequences))
-        new.lengths, new.capacities = [self.lengths[index] for index in sequences], capacities
+        new.lengths = [self.lengths[index] for index in sequences]
+        new.capacities = capacities
         new.tensors = {name: self.layout.allocate(name, capacities) for name in self.layout.parts}
         new.block_table = torch.arange(sum(capacities), dtype=torch.int32, device=self.device)
         for target, source in enumerate(sequences):
             if self.lengths[source]:
-                for copy, tensor in zip(new.held_by(target).values(), self.held_by(source).values(), strict=True):
+                for copy, tensor in zip(
+                    new.held_by(target).values(), self.held_by(source).values(), strict=True
+                ):
                     copy.copy_(tensor)
         return new
 
     def recycle(self, layout: Layout) -> None:
         """Empties it for another method, which saves pinning its pages again."""
-        self.lengths, self.layout, self.tensors = [0] * len(self.lengths), layout, {"pages": self.tensors["pages"]}
-        self.tensors |= {name: layout.allocate(name, self.capacities) for name in layout.parts if name != "pages"}
+        self.lengths = [0] * len(self.lengths)
+        self.layout = layout
+        self.tensors = {"pages": self.tensors["pages"]}
+        self.tensors |= {
+            name: layout.allocate(name, self.capacities) for name in layout.parts if name != "pages"
+        }

@@ -13,8 +13,10 @@ from nosa_tune.models.linear import Norm
 from nosa_tune.models.weights import Weights
 
 Projection = Callable[[Kernels, Tensor, Norm], Tensor]
-Project = Callable[[Tensor], Heads]  # some rows of the residual stream -> their q, k, v and any forecasts
-Add = Callable[[Tensor, Tensor], None]  # to some rows of the residual stream, their attention's output
+# Some rows of the residual stream -> their q, k, v and any forecasts.
+Project = Callable[[Tensor], Heads]
+# To some rows of the residual stream, their attention's output.
+Add = Callable[[Tensor, Tensor], None]
 
 
 class Attention(ABC):
@@ -23,7 +25,9 @@ class Attention(ABC):
     chunk: int  # the most tokens in one of the MLP's products
 
     def __init__(self, weights: Weights, kernels: Kernels) -> None:
-        self.weights, self.kernels, self.shape = weights, kernels, weights.architecture
+        self.weights = weights
+        self.kernels = kernels
+        self.shape = weights.architecture
         self.scale = logit_scale(self.shape.head_dim)
 
     def projection(self, layer: int) -> Projection:
@@ -32,12 +36,19 @@ class Attention(ABC):
 
     @abstractmethod
     def __call__(self, layer: int, x: Tensor, project: Project, add: Add) -> Tensor:
-        """Adds the tokens to the layer's cache, and attention to x. Returns the rows of x that go any further."""
+        """Adds the tokens to the layer's cache, and attention to x.
+
+        Returns the rows of x that go any further.
+        """
 
 
 def forward(attention: Attention, ids: Tensor) -> Tensor:
-    """From token ids to the residual stream [tokens, hidden] after the last layer. `Weights.logits` takes that."""
-    weights, kernels = attention.weights, attention.kernels
+    """From token ids to the residual stream [tokens, hidden] after the last layer.
+
+    `Weights.logits` takes that.
+    """
+    weights = attention.weights
+    kernels = attention.kernels
     x = weights.embed(ids)
     for index, layer in enumerate(weights.layers):
         project = partial(_project, attention.projection(index), kernels, layer.attention_norm)
@@ -49,4 +60,8 @@ def forward(attention: Attention, ids: Tensor) -> Tensor:
 
 def _project(projection: Projection, kernels: Kernels, norm: Norm, x: Tensor) -> Heads:
     sizes = kernels.plan.workload
-    return Heads.of(projection(kernels, x, norm).unflatten(1, (-1, sizes.head_dim)), sizes.q_heads, sizes.kv_heads)
+    return Heads.of(
+        projection(kernels, x, norm).unflatten(1, (-1, sizes.head_dim)),
+        sizes.q_heads,
+        sizes.kv_heads,
+    )

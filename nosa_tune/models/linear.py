@@ -1,4 +1,6 @@
-"""A weight matrix, with its bias, scale and number format, and the three ways in which a model multiplies by one."""
+"""A weight matrix, with its bias, scale and number format, and the three ways in which a model
+multiplies by one.
+"""
 
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
@@ -9,12 +11,24 @@ from torch.nn import functional as F
 
 from nosa_tune.dispatch.kernels import Kernels
 from nosa_tune.dispatch.schedule import Templates
-from nosa_tune.kernel_templates.linear.fp8_products import AddingProduct, Fp8Down, Fp8GateUp, Fp8Output, Fp8Qkv
+from nosa_tune.kernel_templates.linear.fp8_products import (
+    AddingProduct,
+    Fp8Down,
+    Fp8GateUp,
+    Fp8Output,
+    Fp8Qkv,
+)
 from nosa_tune.kernel_templates.linear.gate_up import GateUp
 from nosa_tune.kernel_templates.linear.quantise import Fp8Norm, Fp8Quantise
 from nosa_tune.kernel_templates.linear.rms_norm import RmsNorm
 from nosa_tune.kernel_templates.linear.scaled import Scaled, values_of
-from nosa_tune.kernel_templates.linear.step_products import StepAdding, StepDown, StepGateUp, StepOutput, StepQkv
+from nosa_tune.kernel_templates.linear.step_products import (
+    StepAdding,
+    StepDown,
+    StepGateUp,
+    StepOutput,
+    StepQkv,
+)
 from nosa_tune.kernel_templates.workload import Workload
 
 
@@ -30,12 +44,16 @@ class Adding(NamedTuple):
     step: type[StepAdding]
 
 
-OUTPUT, DOWN = Adding(Fp8Output, StepOutput), Adding(Fp8Down, StepDown)
+OUTPUT = Adding(Fp8Output, StepOutput)
+DOWN = Adding(Fp8Down, StepDown)
 
 
 @dataclass(frozen=True)
 class Linear:
-    """Computes `scale * (x @ weight.T + bias)`. Only the products that return their result may have a bias."""
+    """Computes `scale * (x @ weight.T + bias)`.
+
+    Only the products that return their result may have a bias.
+    """
 
     weight: Tensor | Scaled  # [outputs, inputs]
     bias: Tensor | None = None
@@ -47,7 +65,11 @@ class Linear:
         """Those that a model's products launch. Its head stays in 16 bits."""
         if workload.quantization:
             return RmsNorm, Fp8Norm, Fp8Quantise, Fp8Qkv, Fp8Output, Fp8GateUp, Fp8Down
-        return (StepQkv, StepOutput, StepGateUp, StepDown) if workload.phase == "decode" else (RmsNorm, GateUp)
+        return (
+            (StepQkv, StepOutput, StepGateUp, StepDown)
+            if workload.phase == "decode"
+            else (RmsNorm, GateUp)
+        )
 
     def __call__(self, kernels: Kernels, x: Tensor, norm: Norm) -> Tensor:
         """The product of the normed x."""
@@ -86,14 +108,27 @@ class Linear:
     def __getitem__(self, outputs: slice) -> Self:
         """A view of some of the outputs."""
         weight = self.weight
-        rows = Scaled(*(part[outputs] for part in weight)) if isinstance(weight, Scaled) else weight[outputs]
+        rows = (
+            Scaled(*(part[outputs] for part in weight))
+            if isinstance(weight, Scaled)
+            else weight[outputs]
+        )
         return replace(self, weight=rows, bias=None if self.bias is None else self.bias[outputs])
 
     def summed(self, *sizes: int) -> Self:
         """With the outputs taken as [a, b, c], the product whose outputs are their sums over b."""
 
         def add(tensor: Tensor) -> Tensor:
-            return tensor.unflatten(0, sizes).sum(1, dtype=torch.float32).flatten(0, 1).to(tensor.dtype)
+            return (
+                tensor.unflatten(0, sizes)
+                .sum(1, dtype=torch.float32)
+                .flatten(0, 1)
+                .to(tensor.dtype)
+            )
 
-        weight = Scaled.of(add(self.weight.float())) if isinstance(self.weight, Scaled) else add(self.weight)
+        weight = (
+            Scaled.of(add(self.weight.float()))
+            if isinstance(self.weight, Scaled)
+            else add(self.weight)
+        )
         return replace(self, weight=weight, bias=None if self.bias is None else add(self.bias))

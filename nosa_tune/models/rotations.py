@@ -1,4 +1,7 @@
-"""Which rotation each layer gives its queries and keys. In some families, some layers have no RoPE."""
+"""Which rotation each layer gives its queries and keys.
+
+In some families, some layers have no RoPE.
+"""
 
 import torch
 from torch import Tensor
@@ -7,7 +10,10 @@ from nosa_tune.checkpoint.architecture import Architecture
 
 
 class Rotations:
-    """For one call's tokens. A rotation is [tokens, head_dim]: each token's cosines, then its sines."""
+    """For one call's tokens.
+
+    A rotation is [tokens, head_dim]: each token's cosines, then its sines.
+    """
 
     def __init__(self, shape: Architecture, rope: Tensor) -> None:
         self._without_rope = shape.layers_without_rope
@@ -20,7 +26,9 @@ class Rotations:
         return self._identity if layer in self._without_rope else self._rope
 
     def for_next_layer(self, layer: int, forecast: Tensor, rows: slice = slice(None)) -> Tensor:
-        """A layer rotates its forecast [tokens, heads, head_dim] as its own keys, but it meets the next layer's."""
+        """A layer rotates its forecast [tokens, heads, head_dim] as its own keys, but it meets the
+        next layer's.
+        """
         is_rotated = layer not in self._without_rope
         if is_rotated == (layer + 1 not in self._without_rope):
             return forecast

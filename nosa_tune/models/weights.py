@@ -40,7 +40,9 @@ class Weights:
     lm_head: Linear
 
     @classmethod
-    def empty(cls, shape: Architecture, dtype: torch.dtype, device: torch.device, *, forecasts: bool) -> "Weights":
+    def empty(
+        cls, shape: Architecture, dtype: torch.dtype, device: torch.device, *, forecasts: bool
+    ) -> "Weights":
         def new(*sizes: int, dtype: torch.dtype = dtype) -> Tensor:
             return torch.empty(sizes, dtype=dtype, device=device)
 
@@ -55,24 +57,34 @@ class Weights:
             # The forecasts have no bias, so theirs stays 0.
             bias = new(heads * shape.head_dim).zero_() if shape.qkv_bias else None
             cis_sizes = (shape.kv_heads, shape.kv_heads * shape.head_dim), (shape.kv_heads,)
-            delta, gain = (new(*sizes, dtype=torch.float32) if shape.has_cis else None for sizes in cis_sizes)
+            delta, gain = (
+                new(*sizes, dtype=torch.float32) if shape.has_cis else None for sizes in cis_sizes
+            )
             q_norm, k_norm = (new(shape.head_dim) if shape.qk_norm else None for _ in "qk")
             return Layer(
                 attention_norm=norm(),
                 projections=Linear(matrix(heads * shape.head_dim, shape.hidden), bias),
                 heads=HeadWeights(delta, gain, q_norm, k_norm, shape.eps),
-                output=Linear(matrix(shape.hidden, shape.q_heads * shape.head_dim), None, shape.residual_scale, OUTPUT),
+                output=Linear(
+                    matrix(shape.hidden, shape.q_heads * shape.head_dim),
+                    None,
+                    shape.residual_scale,
+                    OUTPUT,
+                ),
                 mlp_norm=norm(),
                 gate_up=Linear(matrix(2 * shape.mlp, shape.hidden)),
                 down=Linear(matrix(shape.hidden, shape.mlp), scale=shape.residual_scale),
             )
 
         embedding = new(shape.vocab, shape.hidden)
-        lm_head = Linear(embedding if shape.tied else torch.empty_like(embedding), scale=shape.logit_scale)
+        lm_head = Linear(
+            embedding if shape.tied else torch.empty_like(embedding), scale=shape.logit_scale
+        )
         return cls(shape, embedding, tuple(map(layer, range(shape.layers))), norm(), lm_head)
 
     def embed(self, ids: Tensor) -> Tensor:
-        x, scale = F.embedding(ids, self.embedding), self.architecture.embedding_scale
+        x = F.embedding(ids, self.embedding)
+        scale = self.architecture.embedding_scale
         return x if scale == 1 else x.mul_(scale)
 
     def logits(self, kernels: Kernels, states: Tensor) -> Tensor:
@@ -89,15 +101,25 @@ class Weights:
         if not shape.tied:
             named["lm_head.weight"] = self.lm_head.weight
         for index, layer in enumerate(self.layers):
-            starts = [0, *range(shape.q_heads * shape.head_dim, len(layer.projections) + 1, kv_width)]
+            starts = [
+                0,
+                *range(shape.q_heads * shape.head_dim, len(layer.projections) + 1, kv_width),
+            ]
             parts = (layer.projections[start:stop] for start, stop in pairwise(starts))
             attention = dict(
-                zip(("q_proj.weight", "k_proj.weight", "v_proj.weight", *FORECAST_NAMES), parts, strict=False)
+                zip(
+                    ("q_proj.weight", "k_proj.weight", "v_proj.weight", *FORECAST_NAMES),
+                    parts,
+                    strict=False,
+                )
             )
             tensors = {
                 "input_layernorm.weight": layer.attention_norm.weight,
                 **{f"self_attn.{name}": part.weight for name, part in attention.items()},
-                **{f"self_attn.{name}_proj.bias": attention[f"{name}_proj.weight"].bias for name in "qkv"},
+                **{
+                    f"self_attn.{name}_proj.bias": attention[f"{name}_proj.weight"].bias
+                    for name in "qkv"
+                },
                 "self_attn.delta.weight": layer.heads.delta,
                 "self_attn.A": layer.heads.gain,
                 "self_attn.q_norm.weight": layer.heads.q_norm,
@@ -108,32 +130,58 @@ class Weights:
                 "mlp.up_proj.weight": layer.gate_up[1::2].weight,
                 "mlp.down_proj.weight": layer.down.weight,
             }
-            named |= {f"model.layers.{index}.{name}": tensor for name, tensor in tensors.items() if tensor is not None}
+            named |= {
+                f"model.layers.{index}.{name}": tensor
+                for name, tensor in tensors.items()
+                if tensor is not None
+            }
         return named
 
     def not_finite(self) -> NotFiniteError:
         """The error for logits that are not finite, with its cause."""
         dtype = dtype_name(self.embedding.dtype)
-        remedy = "; try dtype=bfloat16, which has more range" * (self.embedding.dtype == torch.float16)
-        faulty = (f"the weight {name}" for name, tensor in self.named().items() if not tensor.float().isfinite().all())
+        remedy = "; try dtype=bfloat16, which has more range" * (
+            self.embedding.dtype == torch.float16
+        )
+        faulty = (
+            f"the weight {name}"
+            for name, tensor in self.named().items()
+            if not tensor.float().isfinite().all()
+        )
         return NotFiniteError(
-            f"the logits are not finite: {next(faulty, 'an activation')} is NaN or infinite in {dtype}{remedy}"
+            f"the logits are not finite: {next(faulty, 'an activation')} is NaN or infinite in "
+            f"{dtype}{remedy}"
         )
 
     def digest(self, *, forecasts: bool) -> str:
-        """From the sums of each matrix's bits by row and by column, which the device finds at its memory's speed."""
-        hasher, named = hashlib.sha256(), self.named()
-        for name in sorted(name for name in named if forecasts or not name.endswith(FORECAST_NAMES)):
+        """From the sums of each matrix's bits by row and by column, which the device finds at its
+        memory's speed.
+        """
+        hasher = hashlib.sha256()
+        named = self.named()
+        for name in sorted(
+            name for name in named if forecasts or not name.endswith(FORECAST_NAMES)
+        ):
             for tensor in weight if isinstance(weight := named[name], Scaled) else [weight]:
                 bits = torch.atleast_2d(tensor).view(torch.int32)
-                hasher.update(torch.cat([bits.sum(axis, dtype=torch.int32) for axis in (0, 1)]).cpu().numpy().tobytes())
+                hasher.update(
+                    torch.cat([bits.sum(axis, dtype=torch.int32) for axis in (0, 1)])
+                    .cpu()
+                    .numpy()
+                    .tobytes()
+                )
         return hasher.hexdigest()[:32]
 
     def sketch(self) -> Tensor:
-        """[layers, values] on the host: a few weights of each head of q, k and v, which tell one model from another."""
+        """[layers, values] on the host: a few weights of each head of q, k and v, which tell one
+        model from another.
+        """
         shape = self.architecture
         first_rows = slice(0, shape.qkv_width, shape.head_dim)
-        by_layer = [layer.projections[first_rows].weight.float()[:, :SKETCHED_COLUMNS] for layer in self.layers]
+        by_layer = [
+            layer.projections[first_rows].weight.float()[:, :SKETCHED_COLUMNS]
+            for layer in self.layers
+        ]
         return torch.stack(by_layer).flatten(1).cpu()
 
     def first_layers(self, count: int) -> "Weights":

@@ -24,7 +24,8 @@ PEAKS = {
     "A100-SXM4-80GB": Peaks(312e12, 2.039e12, 108),
 }
 NEAR = 0.5  # of a data sheet's rate, of which cuBLAS sustains 70%
-LAUNCH_US, FEW_WARPS = 10, 8
+LAUNCH_US = 10
+FEW_WARPS = 8
 
 
 def peaks_of(gpu: str) -> Peaks | None:
@@ -33,18 +34,30 @@ def peaks_of(gpu: str) -> Peaks | None:
 
 def shares_of_peak(winner: Winner, template: Tunable | None) -> tuple[float, float] | None:
     """Of the arithmetic and of the memory, counting only the work that the result needs."""
-    if not (peaks := peaks_of(winner.gpu)) or not isinstance(template, Template) or template.crosses_pcie:
+    if (
+        not (peaks := peaks_of(winner.gpu))
+        or not isinstance(template, Template)
+        or template.crosses_pcie
+    ):
         return None
-    flops, moved = (amount / winner.time_us * 1e6 for amount in template.cost(workload_of(winner.workload)))
+    flops, moved = (
+        amount / winner.time_us * 1e6 for amount in template.cost(workload_of(winner.workload))
+    )
     return flops / peaks.flops / (2 if isinstance(template, Product) else 1), moved / peaks.bytes
 
 
 def bound_of(winner: Winner, template: Tunable | None) -> str:
-    """Empty if too little is known. A rate is measured, but any other cause is only the likeliest."""
-    facts, peaks = winner.compiled, peaks_of(winner.gpu)
+    """Empty if too little is known.
+
+    A rate is measured, but any other cause is only the likeliest.
+    """
+    facts = winner.compiled
+    peaks = peaks_of(winner.gpu)
     if getattr(template, "crosses_pcie", False):
         return "bound by PCIe"
-    share, unit = max(zip(shares_of_peak(winner, template) or (0, 0), ("arithmetic", "memory"), strict=True))
+    share, unit = max(
+        zip(shares_of_peak(winner, template) or (0, 0), ("arithmetic", "memory"), strict=True)
+    )
     if share > NEAR:
         return f"bound by {unit}, at {share:.0%} of its peak"
     if winner.arch and winner.time_us < LAUNCH_US:
@@ -55,7 +68,10 @@ def bound_of(winner: Winner, template: Tunable | None) -> str:
         return f"far from both peaks, at {share:.0%} of its {unit}'s" if share else ""
     # A template is compiled away from its GPU, so the grid of a persistent one is not the real one.
     if peaks and is_autotuned(winner) and facts["programs"] < peaks.multiprocessors:
-        return f"likely bound by its grid: {facts['programs']} programs for {peaks.multiprocessors} multiprocessors"
+        return (
+            f"likely bound by its grid: {facts['programs']} programs for {peaks.multiprocessors} "
+            "multiprocessors"
+        )
     causes = {
         f"its {facts['matrix']} products": facts["matrix"],
         "its spills": facts.get("spills"),

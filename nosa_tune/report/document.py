@@ -21,7 +21,10 @@ class Table:
     rows: list[list[str]]
 
     def numeric_columns(self) -> list[bool]:
-        return [not re.search(r"[^-+\d,. /()%×]", "".join(column)) for column in zip(*self.rows, strict=True)]
+        return [
+            not re.search(r"[^-+\d,. /()%×]", "".join(column))
+            for column in zip(*self.rows, strict=True)
+        ]
 
     def without_empty_columns(self) -> "Table":
         filled = [any(column) for column in zip(*self.rows, strict=True)]
@@ -41,7 +44,9 @@ Part = Heading | Table | Plot | str
 
 def to_markdown(parts: Sequence[Part]) -> str:
     def text(value: str) -> str:
-        return re.sub(r"[\\`*\[\]<>|~$&]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", " ".join(value.split()))
+        return re.sub(
+            r"[\\`*\[\]<>|~$&]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", " ".join(value.split())
+        )
 
     def render(part: Part) -> str:
         match part:
@@ -53,7 +58,9 @@ def to_markdown(parts: Sequence[Part]) -> str:
                 lines = [list(map(text, line)) for line in (part.header, *part.rows)]
                 widths = [max(3, *map(len, column)) for column in zip(*lines, strict=True)]
                 lines.insert(1, ["-" * width for width in widths])
-                return "\n".join("| " + " | ".join(map(str.ljust, line, widths)) + " |" for line in lines)
+                return "\n".join(
+                    "| " + " | ".join(map(str.ljust, line, widths)) + " |" for line in lines
+                )
         return text(part)
 
     return "\n\n".join(map(render, parts)) + "\n"
@@ -61,6 +68,10 @@ def to_markdown(parts: Sequence[Part]) -> str:
 
 def to_html(parts: Sequence[Part], title: str) -> str:
     """A long cell is a list, which may wrap between its items."""
-    pages = jinja2.Environment(loader=jinja2.PackageLoader(__package__, ""), autoescape=True, trim_blocks=True)
+    pages = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__, ""), autoescape=True, trim_blocks=True
+    )
     items = re.compile(r"(?<=,) (?![^(]*\))| (?=\S+=)").split
-    return pages.get_template("page.html").render(parts=parts, title=title, base64=base64.b64encode, items=items)
+    return pages.get_template("page.html").render(
+        parts=parts, title=title, base64=base64.b64encode, items=items
+    )

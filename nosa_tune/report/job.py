@@ -7,12 +7,15 @@ from nosa_tune.report.document import Heading, Part, Table
 from nosa_tune.search.autotune.table import cells
 
 TERMS = (
-    "The share is of the time in all Triton kernels that were timed. Sizes are rounded up to a power of two. The times "
+    "The share is of the time in all Triton kernels that were timed. "
+    "Sizes are rounded up to a power of two. The times "
     "are of one launch, and the bound is the time that a copy of its tensors takes."
 )
 HOW_CHECKED = (
-    "Each change gave the result of the launch as written, on the call's own data and on redrawn data. A formula's "
-    "`grid` is the one that the launch has today. Where a condition is false, the launch must stay as it is."
+    "Each change gave the result of the launch as written, "
+    "on the call's own data and on redrawn data. A formula's "
+    "`grid` is the one that the launch has today. Where a condition is false, "
+    "the launch must stay as it is."
 )
 
 
@@ -38,4 +41,6 @@ def job_parts(job: Job) -> Iterator[Part]:
             ]
             for line in gaining
         ]
-        yield Table(["kernel", "launched at", "sizes", "gain", "change", "grid", "condition"], changes)
+        yield Table(
+            ["kernel", "launched at", "sizes", "gain", "change", "grid", "condition"], changes
+        )

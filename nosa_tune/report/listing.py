@@ -39,8 +39,13 @@ def name_winner(winner: Winner | Measurement) -> str:
 
 def describe_winner(winner: Winner, template: Tunable | None = None) -> str:
     gain = winner.default_us / winner.time_us
-    speed = f"{winner.time_us:g} µs, {gain:.2f}x the {'first config' if is_autotuned(winner) else 'default'}"
-    return _joined(f"{name_winner(winner)}: {pairs(winner.config)}", speed, _facts_and_bound(winner, template))
+    speed = (
+        f"{winner.time_us:g} µs, {gain:.2f}x the "
+        f"{'first config' if is_autotuned(winner) else 'default'}"
+    )
+    return _joined(
+        f"{name_winner(winner)}: {pairs(winner.config)}", speed, _facts_and_bound(winner, template)
+    )
 
 
 def _facts_and_bound(winner: Winner, template: Tunable | None) -> str:
@@ -56,7 +61,9 @@ def _why_stale(winner: Winner, known: Mapping[str, Tunable]) -> str | None:
 def _describe_measurement(one: Measurement) -> str:
     outcome = f"{one.status}: {one.detail}" if one.detail else one.status
     time = f"{median(one.times_us):.5g} µs" if one.times_us else None
-    return _joined(f"{name_winner(one)}: {pairs(one.config)}", outcome, time, describe_compiled(one.compiled))
+    return _joined(
+        f"{name_winner(one)}: {pairs(one.config)}", outcome, time, describe_compiled(one.compiled)
+    )
 
 
 @dataclass(frozen=True)
@@ -70,9 +77,16 @@ class Listing:
 
     @classmethod
     def of(
-        cls, store: Store | None, methods: Sequence[str], lengths: Sequence[int], named: Sequence[Template], *,
-        kernels: Sequence[str], every: bool, failures: bool,
-    ) -> "Listing":  # fmt: skip
+        cls,
+        store: Store | None,
+        methods: Sequence[str],
+        lengths: Sequence[int],
+        named: Sequence[Template],
+        *,
+        kernels: Sequence[str],
+        every: bool,
+        failures: bool,
+    ) -> "Listing":
         """The plans and, unless those are narrowed, the winners in none of them.
 
         `named` templates, or `kernels` as parts of their names, list just their winners.
@@ -81,13 +95,22 @@ class Listing:
         def is_named(name: str) -> bool:
             return any(name == one.name for one in named) or any(part in name for part in kernels)
 
-        results, known = store.results() if store else shipped(), tunables() | {one.name: one for one in named}
-        plans = [] if named or kernels else entries(results, Origin.DATABASE if store else Origin.SHIPPED)
+        results = store.results() if store else shipped()
+        known = tunables() | {one.name: one for one in named}
+        plans = (
+            []
+            if named or kernels
+            else entries(results, Origin.DATABASE if store else Origin.SHIPPED)
+        )
         if named or kernels:
             winners = [one for one in results.winners if is_named(one.template)]
         else:
             used = {identity for entry in plans for identity in entry.winners()}
-            winners = [] if methods or lengths else [one for one in results.winners if one.identity not in used]
+            winners = (
+                []
+                if methods or lengths
+                else [one for one in results.winners if one.identity not in used]
+            )
         plans = [entry for entry in plans if not methods or entry.plan.method in methods]
         plans = [entry for entry in plans if not lengths or entry.plan.workload.keys in lengths]
         measured = store.measurements() if store and (every or failures) else []
@@ -130,7 +153,9 @@ class Listing:
     def _configs(self, entry: Entry) -> Iterator[str]:
         own = self._own(entry)
         for name, line in zip(entry.plan.choices, str(entry.plan).splitlines(), strict=True):
-            yield _joined(line, _facts_and_bound(own[name], self.known.get(name)) if name in own else "")
+            yield _joined(
+                line, _facts_and_bound(own[name], self.known.get(name)) if name in own else ""
+            )
 
     def lines(self, *, configs: bool) -> Iterator[str]:
         yield self.title
@@ -141,23 +166,32 @@ class Listing:
         elif rows:
             yield from aligned([HEADER, *rows])
         for winner, stale in self.winners:
-            yield describe_winner(winner, self.known.get(winner.template)) + f"; stale: {stale}" * bool(stale)
+            yield describe_winner(
+                winner, self.known.get(winner.template)
+            ) + f"; stale: {stale}" * bool(stale)
         records = [*(entry.record for entry in self.plans), *(winner for winner, _ in self.winners)]
         if not records:
             yield "None. `nosa-tune search` finds some."
         if self.has_stale:
             yield "`nosa-tune refresh` makes stale winners fresh where they still hold."
         if any(not record.arch for record in records):
-            yield "Times on the device cpu are from Triton's interpreter, and say nothing about a GPU."
+            yield (
+                "Times on the device cpu are from Triton's interpreter, "
+                "and say nothing about a GPU."
+            )
         here = Gpu.of(parse_device(None)).name
         if others := {record.gpu for record in records} - {here}:
-            yield f"This machine's device is {here}, so those for {', '.join(sorted(others))} are no exact match."
+            yield (
+                f"This machine's device is {here}, so those for {', '.join(sorted(others))} are no "
+                "exact match."
+            )
         if self.measurements:
             yield from ("", "Candidates", *map(_describe_measurement, self.measurements))
 
 
 def _row(entry: Entry) -> tuple[str, ...]:
-    record, workload = entry.record, entry.plan.workload
+    record = entry.record
+    workload = entry.plan.workload
     continued = workload.phase == "prefill" and workload.queries != workload.keys
     return (
         record.gpu,

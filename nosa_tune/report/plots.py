@@ -18,14 +18,19 @@ from nosa_tune.engine.methods import METHODS
 from nosa_tune.report.words import budget_in_words, method_in_words, stages_in_words
 from nosa_tune.utils.arguments import format_length
 
-COLOURS = [*matplotlib.colormaps["tab20"](range(0, 20, 2)), *matplotlib.colormaps["tab20"](range(1, 20, 2))]
+COLOURS = [
+    *matplotlib.colormaps["tab20"](range(0, 20, 2)),
+    *matplotlib.colormaps["tab20"](range(1, 20, 2)),
+]
 
 
 @contextmanager
 def _drawing(height: float) -> Iterator[Figure]:
     """Names stay text, and equal data give equal files."""
     files: Any = {"text.parse_math": False, "svg.hashsalt": "", "svg.fonttype": "none"}
-    with matplotlib.rc_context(files | {"legend.frameon": False, "axes.spines.top": False, "axes.spines.right": False}):
+    with matplotlib.rc_context(
+        files | {"legend.frameon": False, "axes.spines.top": False, "axes.spines.right": False}
+    ):
         yield Figure(figsize=(9, height), layout="constrained")
 
 
@@ -35,19 +40,28 @@ def _svg(figure: Figure) -> bytes:
 
 
 def throughput(cells: Sequence[Cell]) -> bytes:
-    """A panel for each budget, with dense in every one. A method has one colour, and is hollow with offload."""
+    """A panel for each budget, with dense in every one.
+
+    A method has one colour, and is hollow with offload.
+    """
     budgets = list(dict.fromkeys(cell.budget for cell in cells if cell.budget)) or [""]
     methods = list(dict.fromkeys([*METHODS, *(cell.method for cell in cells)]))
-    lengths, rows = sorted({cell.seqlen for cell in cells}), -(-len(budgets) // 2)
+    lengths = sorted({cell.seqlen for cell in cells})
+    rows = -(-len(budgets) // 2)
     with _drawing(1.2 + 3.4 * rows) as figure:
         grid = figure.subplots(rows, min(len(budgets), 2), sharey=True, squeeze=False)
         lines: dict[str, Line2D] = {}
         for axes, budget in zip(grid.flat, budgets, strict=False):
             panel = (cell for cell in cells if cell.budget in ("", budget))
-            for (method, offload), group in groupby(panel, lambda cell: (cell.method, cell.offload)):
-                row, colour = list(group), COLOURS[methods.index(method) % len(COLOURS)]
+            for (method, offload), group in groupby(
+                panel, lambda cell: (cell.method, cell.offload)
+            ):
+                row = list(group)
+                colour = COLOURS[methods.index(method) % len(COLOURS)]
                 marker: Any = (
-                    {"marker": "o", "markersize": 7, "fillstyle": "none"} if offload else {"marker": ".", "zorder": 3}
+                    {"marker": "o", "markersize": 7, "fillstyle": "none"}
+                    if offload
+                    else {"marker": ".", "zorder": 3}
                 )
                 [lines[method_in_words(method, offload)]] = axes.plot(
                     *_points(row, "tokens_per_second", lengths), color=colour, **marker
@@ -72,7 +86,9 @@ def throughput(cells: Sequence[Cell]) -> bytes:
         return _svg(figure)
 
 
-def _points(row: Sequence[Cell], field: str, lengths: Sequence[int]) -> tuple[list[int], list[float]]:
+def _points(
+    row: Sequence[Cell], field: str, lengths: Sequence[int]
+) -> tuple[list[int], list[float]]:
     known = [cell for cell in row if getattr(cell, field)]
     return [lengths.index(cell.seqlen) for cell in known], [getattr(cell, field) for cell in known]
 
@@ -80,11 +96,16 @@ def _points(row: Sequence[Cell], field: str, lengths: Sequence[int]) -> tuple[li
 def stages(profiles: Sequence[Stages]) -> bytes:
     names = dict.fromkeys(name for one in profiles for name in one.microseconds_per_token)
     with _drawing(1.8 + 0.4 * len(profiles)) as figure:
-        axes, left = figure.subplots(), np.zeros(len(profiles))
+        axes = figure.subplots()
+        left = np.zeros(len(profiles))
         for index, name in enumerate(names):
             spent = np.array([one.microseconds_per_token.get(name, 0.0) for one in profiles])
             axes.barh(
-                list(map(stages_in_words, profiles)), spent, left=left, label=name, color=COLOURS[index % len(COLOURS)]
+                list(map(stages_in_words, profiles)),
+                spent,
+                left=left,
+                label=name,
+                color=COLOURS[index % len(COLOURS)],
             )
             left += spent
         axes.set(xlabel="microseconds per token")
@@ -97,7 +118,13 @@ def convergence(curves: Mapping[str, Sequence[float]]) -> bytes:
     with _drawing(4.5) as figure:
         axes = figure.subplots()
         for index, (name, curve) in enumerate(curves.items()):
-            axes.step(range(1, len(curve) + 1), curve, where="post", label=name, color=COLOURS[index % len(COLOURS)])
+            axes.step(
+                range(1, len(curve) + 1),
+                curve,
+                where="post",
+                label=name,
+                color=COLOURS[index % len(COLOURS)],
+            )
         axes.set(xlabel="configs measured", ylabel="best time so far, of the first")
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
         axes.yaxis.set_major_formatter(PercentFormatter(1))

@@ -8,13 +8,20 @@ from nosa_tune.kernel_templates.workload import lossy_name
 
 
 def print_prefill(result: dict[str, Any]) -> None:
-    print(f"{result['model']}: {result['method']}{' with offload' * result['offload']} on {result['gpu']}", end="")
+    print(
+        f"{result['model']}: {result['method']}{' with offload' * result['offload']} on "
+        f"{result['gpu']}",
+        end="",
+    )
     lossy = lossy_name(result["quantization"], result["attention_bits"])
     print(f", in {lossy}" * bool(lossy), end="")
     print(f" ({RANDOM_NOTE})" * result["random_weights"])
-    for index, (count, tokens) in enumerate(zip(result["tokens"], result["next_tokens"], strict=True)):
+    for index, (count, tokens) in enumerate(
+        zip(result["tokens"], result["next_tokens"], strict=True)
+    ):
         shown = (
-            f"{token['id'] if token['text'] is None else token['text']!r} {token['probability']:.1%}"
+            f"{token['id'] if token['text'] is None else token['text']!r} "
+            f"{token['probability']:.1%}"
             for token in tokens
         )
         print(f"prompt {index}, {count:,} tokens, next: {', '.join(shown)}")
@@ -24,5 +31,6 @@ def print_prefill(result: dict[str, Any]) -> None:
         print(f"density: {result['density']:.1%} at a threshold of {result['threshold']:g}")
     stale = ", stale" * any(choice["stale"] for choice in result["plan"].values())
     print(
-        f"{result['tokens_per_second']:,.0f} tok/s in {result['seconds']:.2f} s; plan: {result['plan_source']}{stale}"
+        f"{result['tokens_per_second']:,.0f} tok/s in {result['seconds']:.2f} s; plan: "
+        f"{result['plan_source']}{stale}"
     )

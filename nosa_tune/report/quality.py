@@ -9,7 +9,9 @@ from nosa_tune.utils.arguments import format_length
 
 
 def _row(one: Quality) -> list[str]:
-    divergences = ("" if kl is None else f"{kl:.4f}" for kl in (one.kl_divergence, one.decoded_kl_divergence))
+    divergences = (
+        "" if kl is None else f"{kl:.4f}" for kl in (one.kl_divergence, one.decoded_kl_divergence)
+    )
     reading = f"{one.seconds:.3f}", f"{one.density:.0%}"
     return [one.label, *reading, f"{one.perplexity:.3f}", *divergences, f"{one.top_agreement:.1%}"]
 
@@ -33,22 +35,48 @@ def _answers(results: Sequence[Quality]) -> Iterator[Part]:
 
 def quality_parts(title: str, results: Sequence[Quality], *, with_plots: bool) -> Iterator[Part]:
     yield Heading(title, 1)
-    header = ["", "read in, s", "density", "perplexity", "KL divergence", "of the first 256", "same top token"]
+    header = [
+        "",
+        "read in, s",
+        "density",
+        "perplexity",
+        "KL divergence",
+        "of the first 256",
+        "same top token",
+    ]
     yield Table(header, list(map(_row, results))).without_empty_columns()
     if results[0].needles:
         yield Heading("Single needles found")
-        yield "A number is hidden at some depth in the text, and the model is asked for it at the end."
-        header = ["", *(f"{format_length(needle.length)} at {needle.depth:.0%}" for needle in results[0].needles)]
-        yield Table(header, [[one.label, *("yes" if n.found else "NO" for n in one.needles)] for one in results])
+        yield (
+            "A number is hidden at some depth in the text, "
+            "and the model is asked for it at the end."
+        )
+        header = [
+            "",
+            *(
+                f"{format_length(needle.length)} at {needle.depth:.0%}"
+                for needle in results[0].needles
+            ),
+        ]
+        yield Table(
+            header,
+            [[one.label, *("yes" if n.found else "NO" for n in one.needles)] for one in results],
+        )
     if results[0].answers:
         yield from _answers(results)
     if with_plots:
         from nosa_tune.report import plots  # matplotlib is slow to import
 
-        shares = {one.label: sum(n.found for n in one.needles) / len(one.needles) for one in results if one.needles}
+        shares = {
+            one.label: sum(n.found for n in one.needles) / len(one.needles)
+            for one in results
+            if one.needles
+        }
         panels = {"KL divergence from the first": {one.label: one.kl_divergence for one in results}}
         yield Plot(
-            "quality.svg", "Divergence and needles found", plots.bars(panels | {"share of needles found": shares})
+            "quality.svg",
+            "Divergence and needles found",
+            plots.bars(panels | {"share of needles found": shares}),
         )
     if len(results) > 1:
         yield Heading("Verdict")

@@ -1,4 +1,6 @@
-"""The searches that a report is about, kept in its folder as `search.json` so that no later report loses one."""
+"""The searches that a report is about, kept in its folder as `search.json` so that no later report
+loses one.
+"""
 
 import json
 from dataclasses import asdict, dataclass
@@ -24,19 +26,27 @@ class Searches:
 
     @classmethod
     def gather(cls, folder: Path, store: Store | None, benchmarked: set[str]) -> "Searches":
-        """The database's over the folder's, over the package's: those of the `benchmarked` GPUs, or failing any."""
+        """The database's over the folder's, over the package's: those of the `benchmarked` GPUs, or
+        failing any.
+        """
         layers = []
         if (folder / FILE).exists():
-            layers.append(read_document(folder / FILE, cls, "the searches", FORMAT, upgrades.document))
+            layers.append(
+                read_document(folder / FILE, cls, "the searches", FORMAT, upgrades.document)
+            )
         if store:
             layers.append(cls(**vars(store.results()), measurements=tuple(store.measurements())))
         known = {winner.gpu for layer in layers for winner in layer.winners}
         wanted = benchmarked - known if known else {winner.gpu for winner in shipped().winners}
-        winners, plans = (tuple(one for one in kind if one.gpu in wanted) for kind in vars(shipped()).values())
+        winners, plans = (
+            tuple(one for one in kind if one.gpu in wanted) for kind in vars(shipped()).values()
+        )
         layers.insert(0, cls(winners, plans, ()))
 
         def merged(kind: str) -> tuple[Any, ...]:
-            return tuple({one.identity: one for layer in layers for one in getattr(layer, kind)}.values())
+            return tuple(
+                {one.identity: one for layer in layers for one in getattr(layer, kind)}.values()
+            )
 
         return cls(merged("winners"), merged("plans"), merged("measurements"))
 
@@ -47,7 +57,9 @@ class Searches:
     def write(self, folder: Path) -> None:
         """One record a line."""
         lists = (
-            f'"{name}": [\n' + ",\n".join(json.dumps(asdict(one), separators=(",", ":")) for one in records) + "\n]"
+            f'"{name}": [\n'
+            + ",\n".join(json.dumps(asdict(one), separators=(",", ":")) for one in records)
+            + "\n]"
             for name, records in vars(self).items()
         )
         write_file(folder / FILE, (f'{{"format": {FORMAT},\n' + ",\n".join(lists) + "}\n").encode())

@@ -23,7 +23,9 @@ from nosa_tune.utils.text import counted, pairs
 Items = frozenset[tuple[str, object]]
 
 
-def tuning_parts(gpu: Gpu, results: Results, measurements: Sequence[Measurement], prefix: str) -> Iterator[Part]:
+def tuning_parts(
+    gpu: Gpu, results: Results, measurements: Sequence[Measurement], prefix: str
+) -> Iterator[Part]:
     """`prefix` starts the names of the plots' files."""
     yield Heading(f"The search on {gpu.name}", 1)
     if not gpu.arch:
@@ -34,30 +36,50 @@ def tuning_parts(gpu: Gpu, results: Results, measurements: Sequence[Measurement]
         return
     yield from _gains([plan for plan in results.plans if plan.gpu == gpu.name])
     yield from _rooflines(gpu, winners)
-    studies = [history for tunable in tunables().values() for history in histories(tunable, measurements)]
+    studies = [
+        history for tunable in tunables().values() for history in histories(tunable, measurements)
+    ]
     if not studies:
-        yield "Convergence and parameter importance need the search's own database, which has its measurements."
+        yield (
+            "Convergence and parameter importance need the search's own database, "
+            "which has its measurements."
+        )
         return
-    fullest = {one.tunable.name: one for one in sorted(studies, key=lambda one: (len(one.times), _size(one.workload)))}
+    fullest = {
+        one.tunable.name: one
+        for one in sorted(studies, key=lambda one: (len(one.times), _size(one.workload)))
+    }
     yield from _convergence(dict(sorted(fullest.items())), prefix)
 
 
 def _kernels(winners: Sequence[Winner], measurements: Sequence[Measurement]) -> Iterator[Part]:
     latest = defaultdict[tuple[str, Items], dict[Items, str]](dict)
     for measured in measurements:
-        latest[measured.template, frozenset(measured.workload.items())][frozenset(measured.config.items())] = (
-            measured.status
-        )
+        latest[measured.template, frozenset(measured.workload.items())][
+            frozenset(measured.config.items())
+        ] = measured.status
     rows = []
     for one in sorted(winners, key=lambda one: one.template):
-        counts = counted(latest[one.template, frozenset(one.workload.items())].values()) or str(one.trials)
+        counts = counted(latest[one.template, frozenset(one.workload.items())].values()) or str(
+            one.trials
+        )
         speed = f"{one.time_us:,.1f}", f"{one.default_us / one.time_us:.2f}×"
         rows.append(
-            [one.template, pairs(one.workload), pairs(one.config), *speed, describe_compiled(one.compiled), counts]
+            [
+                one.template,
+                pairs(one.workload),
+                pairs(one.config),
+                *speed,
+                describe_compiled(one.compiled),
+                counts,
+            ]
         )
     if rows:
         yield Heading("Autotuned kernels")
-        yield "Each kernel's winner for each key, with its gain over the first config in the kernel's list."
+        yield (
+            "Each kernel's winner for each key, with its gain over the first config in the "
+            "kernel's list."
+        )
         yield Table(["kernel", "key", "winner", "µs", "gain", "compiled", "configs"], rows)
 
 
@@ -67,70 +89,117 @@ def _size(workload: Json) -> tuple[int, ...]:
 
 
 def _describe(workload: Json) -> str:
-    sizes = [f"{format_length(workload[name])} {name}" for name in ("tokens", "keys") if workload.get(name)]
-    sizes += [f"{name.removeprefix(OWN)} {size}" for name, size in workload.items() if name.startswith(OWN)]
+    sizes = [
+        f"{format_length(workload[name])} {name}"
+        for name in ("tokens", "keys")
+        if workload.get(name)
+    ]
+    sizes += [
+        f"{name.removeprefix(OWN)} {size}"
+        for name, size in workload.items()
+        if name.startswith(OWN)
+    ]
     sizes += [f"batch {workload['batch']}"] if "batch" in workload else []
     return ", ".join(
-        filter(None, [*sizes, budget_in_words(str(workload.get("budget", ""))), workload_of(workload).lossy])
+        filter(
+            None,
+            [*sizes, budget_in_words(str(workload.get("budget", ""))), workload_of(workload).lossy],
+        )
     )
 
 
 def _gains(plans: Sequence[TunedPlan]) -> Iterator[Part]:
     lengths = sorted({workload_of(plan.workload).keys for plan in plans})
-    gains = dict[tuple[str, ...], dict[int, str]]()
+    gains: dict[tuple[str, ...], dict[int, str]] = {}
     for plan in plans:
-        key, sizes = plan.workload, workload_of(plan.workload)
+        key = plan.workload
+        sizes = workload_of(plan.workload)
         model = plan.model + f" in {sizes.lossy}" * bool(sizes.lossy)
-        phase = sizes.phase + f" of {format_length(sizes.queries)}" * (1 < sizes.queries < sizes.keys)
-        budget, method = budget_in_words(str(key.get("budget", ""))), method_in_words(plan.method, plan.offload)
+        phase = sizes.phase + f" of {format_length(sizes.queries)}" * (
+            1 < sizes.queries < sizes.keys
+        )
+        budget = budget_in_words(str(key.get("budget", "")))
+        method = method_in_words(plan.method, plan.offload)
         row = model, phase, str(sizes.batch), budget, method
         gains.setdefault(row, {})[sizes.keys] = f"{plan.default_us / plan.time_us:.2f}×"
     if gains:
         yield Heading("Tuned against default")
         yield "Each plan's speed over the plan of all defaults, on one real layer, timed in turns."
-        rows = [[*row, *(gains[row].get(length, "") for length in lengths)] for row in sorted(gains)]
-        yield Table(["model", "phase", "batch", "budget", "method", *map(format_length, lengths)], rows)
+        rows = [
+            [*row, *(gains[row].get(length, "") for length in lengths)] for row in sorted(gains)
+        ]
+        yield Table(
+            ["model", "phase", "batch", "budget", "method", *map(format_length, lengths)], rows
+        )
 
 
 def _rooflines(gpu: Gpu, winners: Sequence[Winner]) -> Iterator[Part]:
-    peaks, rows = peaks_of(gpu.name), []
+    peaks = peaks_of(gpu.name)
+    rows = []
     largest = {
-        (one.workload["phase"], one.template): one for one in sorted(winners, key=lambda one: _size(one.workload))
+        (one.workload["phase"], one.template): one
+        for one in sorted(winners, key=lambda one: _size(one.workload))
     }
     for (phase, name), winner in sorted(largest.items()):
         rates = ["", "", ""]
         if name in TEMPLATES and TEMPLATES[name].stream == "main":
             flops, moved = (
-                amount / winner.time_us * 1e6 for amount in TEMPLATES[name].cost(workload_of(winner.workload))
+                amount / winner.time_us * 1e6
+                for amount in TEMPLATES[name].cost(workload_of(winner.workload))
             )
-            share = f"{max(shares):.0%}" if (shares := shares_of_peak(winner, TEMPLATES[name])) else ""
+            share = (
+                f"{max(shares):.0%}" if (shares := shares_of_peak(winner, TEMPLATES[name])) else ""
+            )
             rates = [f"{flops / 1e12:,.0f}", f"{moved / 1e9:,.0f}", share]
         gain = f"{winner.default_us / winner.time_us:.2f}×"
-        rows.append([phase, name, _describe(winner.workload), f"{winner.time_us:,.1f}", gain, *rates])
+        rows.append(
+            [phase, name, _describe(winner.workload), f"{winner.time_us:,.1f}", gain, *rates]
+        )
     yield Heading("Templates and their rooflines")
     yield (
-        "Each winner on its largest workload, with its gain over the default config. The rates count only the work "
-        "that the result needs. Transfers are bound by PCIe, and those of prefill are timed with the products that "
+        "Each winner on its largest workload, with its gain over the default config. "
+        "The rates count only the work "
+        "that the result needs. Transfers are bound by PCIe, "
+        "and those of prefill are timed with the products that "
         "they run beside. "
     ) + (
-        f"The roofline is the data sheet's {peaks.flops / 1e12:,.0f} TFLOP/s or {peaks.bytes / 1e9:,.0f} GB/s. "
+        f"The roofline is the data sheet's {peaks.flops / 1e12:,.0f} TFLOP/s or "
+        f"{peaks.bytes / 1e9:,.0f} GB/s. "
         "FP8 has twice the FLOP/s."
         if peaks
         else "This device's peak rates are not known, so no share of them is given."
     )
-    yield Table(["phase", "template", "workload", "µs", "gain", "TFLOP/s", "GB/s", "of roofline"], rows)
+    yield Table(
+        ["phase", "template", "workload", "µs", "gain", "TFLOP/s", "GB/s", "of roofline"], rows
+    )
 
 
 def _convergence(studies: dict[str, History], prefix: str) -> Iterator[Part]:
     firsts = {name: next(filter(None, one.times.values())) for name, one in studies.items()}
-    curves = {name: [best / firsts[name] for best in one.best_so_far()] for name, one in studies.items()}
+    curves = {
+        name: [best / firsts[name] for best in one.best_so_far()] for name, one in studies.items()
+    }
     yield Heading("Convergence")
-    yield "Each template's longest study. It starts from the default, and from one config of each algorithm."
-    yield Plot(f"{prefix}convergence.svg", "The best time so far, by configs measured", plots.convergence(curves))
+    yield (
+        "Each template's longest study. It starts from the default, "
+        "and from one config of each algorithm."
+    )
+    yield Plot(
+        f"{prefix}convergence.svg",
+        "The best time so far, by configs measured",
+        plots.convergence(curves),
+    )
     yield Heading("Parameter importance")
-    yield "Optuna's PED-ANOVA on the same studies: each parameter's share in setting the fastest configs apart."
+    yield (
+        "Optuna's PED-ANOVA on the same studies: each parameter's share in setting the fastest "
+        "configs apart."
+    )
     rows = [
-        [name, str(len(one.times)), ", ".join(f"{key} {share:.0%}" for key, share in one.importance().items())]
+        [
+            name,
+            str(len(one.times)),
+            ", ".join(f"{key} {share:.0%}" for key, share in one.importance().items()),
+        ]
         for name, one in studies.items()
     ]
     yield Table(["template", "configs", "importance"], rows)

@@ -66,11 +66,16 @@ def checked(kind: type[Checked], values: Mapping[str, Any]) -> Checked:
 
 
 def imported(name: str, kind: type) -> Any:
-    """What `module:name` stands for, or an instance if that is a class of this kind. The current folder counts too."""
+    """What `module:name` stands for, or an instance if that is a class of this kind.
+
+    The current folder counts too.
+    """
     try:
         if str(Path.cwd()) not in sys.path:
             sys.path.append(str(Path.cwd()))
         found = pkgutil.resolve_name(name)
         return found() if isinstance(found, type) and issubclass(found, kind) else found
     except Exception as error:  # a user's module can raise anything
-        raise InputError(f"cannot load the {kind.__name__.lower()} {name}: {type(error).__name__}: {error}") from error
+        raise InputError(
+            f"cannot load the {kind.__name__.lower()} {name}: {type(error).__name__}: {error}"
+        ) from error

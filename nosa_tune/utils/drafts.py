@@ -16,9 +16,12 @@ from nosa_tune.errors import InputError
 
 @contextmanager
 def replacing(path: Path, *, private: bool = False) -> Iterator[BinaryIO]:
-    """A draft that takes the file's place at the end. An interruption or a full disk leaves the old one whole.
+    """A draft that takes the file's place at the end.
 
-    A link stays a link, and a file keeps its permissions. A new one that is `private` is for its owner alone.
+    An interruption or a full disk leaves the old one whole.
+
+    A link stays a link, and a file keeps its permissions. A new one that is `private` is for its
+    owner alone.
     """
     target = Path(os.path.realpath(path))
     try:
@@ -45,9 +48,11 @@ def _draft(target: Path, mode: int) -> Iterator[BinaryIO]:
     _remove_abandoned(target.parent.glob(f"{glob.escape(prefix)}{'[0-9a-f]' * 32}.draft"))
     name = target.with_name(f"{prefix}{uuid.uuid4().hex}.draft")
     try:
-        descriptor, unnamed = os.open(target.parent, os.O_TMPFILE | os.O_WRONLY, mode), True
+        descriptor = os.open(target.parent, os.O_TMPFILE | os.O_WRONLY, mode)
+        unnamed = True
     except OSError:  # NFS has no unnamed files
-        descriptor, unnamed = os.open(name, os.O_CREAT | os.O_EXCL | os.O_WRONLY, mode), False
+        descriptor = os.open(name, os.O_CREAT | os.O_EXCL | os.O_WRONLY, mode)
+        unnamed = False
     try:
         with os.fdopen(descriptor, "wb") as draft:
             with suppress(OSError):

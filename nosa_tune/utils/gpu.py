@@ -9,8 +9,12 @@ import torch
 
 from nosa_tune.errors import CapacityError, InputError
 
-MOST_REGISTERS, THREAD_REGISTERS = 65536, 255  # of a multiprocessor; for one thread
-RESERVED_SHARED, MOST_PROGRAMS = 1024, 32  # beside each program's own; on one multiprocessor
+# of a multiprocessor; for one thread
+MOST_REGISTERS = 65536
+THREAD_REGISTERS = 255
+# beside each program's own; on one multiprocessor
+RESERVED_SHARED = 1024
+MOST_PROGRAMS = 32
 
 
 def allotted_registers(warps: int, registers: float) -> int:
@@ -35,13 +39,20 @@ class Gpu:
     @property
     def shared_memory(self) -> int:
         """The bytes that one program may use."""
-        return {0: 1 << 30, 80: 166_912, 87: 166_912, 90: 232_448, 100: 232_448, 103: 232_448}.get(self.arch, 101_376)
+        return {0: 1 << 30, 80: 166_912, 87: 166_912, 90: 232_448, 100: 232_448, 103: 232_448}.get(
+            self.arch, 101_376
+        )
 
     def resident_programs(self, warps: int, registers: float, shared: float) -> int:
         """How many a multiprocessor holds at once."""
         by_shared = int((self.shared_memory + RESERVED_SHARED) / (shared + RESERVED_SHARED))
         by_warps = (64 if self.arch in (80, 90, 100, 103) else 48) // warps
-        return min(MOST_REGISTERS // allotted_registers(warps, registers), by_shared, by_warps, MOST_PROGRAMS)
+        return min(
+            MOST_REGISTERS // allotted_registers(warps, registers),
+            by_shared,
+            by_warps,
+            MOST_PROGRAMS,
+        )
 
 
 CPU = Gpu("cpu", 0)
@@ -51,7 +62,9 @@ HOPPER = 90
 def parse_device(name: torch.device | str | int | None) -> torch.device:
     """The current GPU by default, or the CPU if there is none."""
     try:
-        device = torch.device(("cuda" if torch.cuda.is_available() else "cpu") if name is None else name)
+        device = torch.device(
+            ("cuda" if torch.cuda.is_available() else "cpu") if name is None else name
+        )
     except (RuntimeError, TypeError):
         device = None
     if device is None or device.type not in ("cpu", "cuda"):
@@ -59,22 +72,33 @@ def parse_device(name: torch.device | str | int | None) -> torch.device:
     if device.type == "cpu":
         return torch.device("cpu")
     if (device.index or 0) >= torch.cuda.device_count():
-        raise InputError(f"there is no device {device}: PyTorch sees {torch.cuda.device_count()} GPUs")
+        raise InputError(
+            f"there is no device {device}: PyTorch sees {torch.cuda.device_count()} GPUs"
+        )
     if torch.cuda.get_device_capability(device) < (8, 0):
-        raise InputError(f"{torch.cuda.get_device_name(device)} is too old: the kernels need sm_80 or later")
-    return torch.device("cuda", torch.cuda.current_device() if device.index is None else device.index)
+        raise InputError(
+            f"{torch.cuda.get_device_name(device)} is too old: the kernels need sm_80 or later"
+        )
+    return torch.device(
+        "cuda", torch.cuda.current_device() if device.index is None else device.index
+    )
 
 
 @contextmanager
 def computing_on(device: torch.device) -> Iterator[None]:
-    """Makes `device` the current one, whatever modes the caller has set, and reports running out of its memory."""
+    """Makes `device` the current one, whatever modes the caller has set, and reports running out of
+    its memory.
+    """
     try:
         with (
-            torch.inference_mode(False),  # or a cache made inside that mode could not be written outside it
+            # Or a cache made inside that mode could not be written outside it.
+            torch.inference_mode(False),
             torch.no_grad(),
             torch.autocast(device.type, enabled=False),
             torch.cuda.device(device if device.type == "cuda" else -1),
         ):
             yield
     except torch.OutOfMemoryError as error:
-        raise CapacityError("the GPU ran out of memory; use fewer or shorter sequences, or offload") from error
+        raise CapacityError(
+            "the GPU ran out of memory; use fewer or shorter sequences, or offload"
+        ) from error

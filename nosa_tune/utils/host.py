@@ -1,4 +1,6 @@
-"""The memory and the cores that this process may use, which under Docker or Slurm are fewer than the machine has."""
+"""The memory and the cores that this process may use, which under Docker or Slurm are fewer than
+the machine has.
+"""
 
 import math
 import os
@@ -8,11 +10,17 @@ from pathlib import Path
 
 import psutil
 
-MEMBERSHIP, CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
-# In each version of cgroups: the limit, the usage, and the page cache within it, which can be given up.
+MEMBERSHIP = Path("/proc/self/cgroup")
+CGROUPS = Path("/sys/fs/cgroup")
+# In each version of cgroups: the limit, the usage, and the page cache within it, which can be given
+# up.
 _MEMORY = (
     ("memory.max", "memory.current", ("active_file", "inactive_file")),
-    ("memory.limit_in_bytes", "memory.usage_in_bytes", ("total_active_file", "total_inactive_file")),
+    (
+        "memory.limit_in_bytes",
+        "memory.usage_in_bytes",
+        ("total_active_file", "total_inactive_file"),
+    ),
 )
 
 
@@ -22,7 +30,9 @@ def free_memory() -> int:
         for limit, usage, page_cache in _MEMORY:
             with suppress(OSError, ValueError):  # the other version's files, or "max"
                 room = int((group / limit).read_text()) - int((group / usage).read_text())
-                stats = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
+                stats = dict(
+                    line.split() for line in (group / "memory.stat").read_text().splitlines()
+                )
                 free = min(free, max(room + sum(int(stats.get(name, 0)) for name in page_cache), 0))
     return free
 
@@ -32,7 +42,9 @@ def cores() -> int:
     for group in _groups("cpu"):
         for files in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
             with suppress(OSError, ValueError):
-                quota, period = (int(word) for file in files for word in (group / file).read_text().split())
+                quota, period = (
+                    int(word) for file in files for word in (group / file).read_text().split()
+                )
                 count = min(count, math.ceil(quota / period)) if quota > 0 else count
     return count
 

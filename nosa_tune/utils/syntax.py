@@ -14,7 +14,9 @@ from typing import Any
 
 LIBRARIES = {"numpy", "torch", "triton", *sys.stdlib_module_names}
 # The annotations that Triton compiles by.
-_COMPILED = re.compile(r"\b(constexpr|const|bool|pointer_type|u?int\d*|b?float\w*|[iu]\d+|[bf][fp]\d+)\b")
+_COMPILED = re.compile(
+    r"\b(constexpr|const|bool|pointer_type|u?int\d*|b?float\w*|[iu]\d+|[bf][fp]\d+)\b"
+)
 
 
 def package_of(module: str | None) -> str:
@@ -28,21 +30,35 @@ class Syntax:
         self.gaps: list[tuple[Any, str]] = []  # each one's value, and how it was spelt
         self.attributes: set[str] = set()
         self.annotated: list[type] = []
-        jit = [one for one in getattr(node, "decorator_list", ()) if "jit" in ast.unparse(getattr(one, "func", one))]
-        if jit:  # an autotuner's configs and a heuristic's rules are taken from the objects that hold them
+        jit = [
+            one
+            for one in getattr(node, "decorator_list", ())
+            if "jit" in ast.unparse(getattr(one, "func", one))
+        ]
+        # An autotuner's configs and a heuristic's rules are taken from the objects that hold them.
+        if jit:
             node = copy.copy(node)
             node.decorator_list = jit  # type: ignore[attr-defined]
-        self._root, nodes, self._is_kernel = node, list(ast.walk(node)), bool(jit)
+        self._root = node
+        nodes = list(ast.walk(node))
+        self._is_kernel = bool(jit)
         self._scope = dict(function.__globals__)
-        for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        for name, cell in zip(
+            function.__code__.co_freevars, function.__closure__ or (), strict=True
+        ):
             with suppress(ValueError):  # it is still empty
                 self._scope[name] = cell.cell_contents
         for statement in nodes:
             if isinstance(statement, ast.Import | ast.ImportFrom):
                 self._import(statement, function)
-        bound = (one.id for one in nodes if isinstance(one, ast.Name) and not isinstance(one.ctx, ast.Load))
+        bound = (
+            one.id
+            for one in nodes
+            if isinstance(one, ast.Name) and not isinstance(one.ctx, ast.Load)
+        )
         self._locals = {name: f"v{index}" for index, name in enumerate(dict.fromkeys(bound))}
-        self._locals |= {one.arg: one.arg for one in nodes if isinstance(one, ast.arg)}  # callers may use these names
+        # Callers may use these names.
+        self._locals |= {one.arg: one.arg for one in nodes if isinstance(one, ast.arg)}
         self.text = self._spell(node)
 
     def _spell(self, node: Any) -> str:
@@ -65,7 +81,10 @@ class Syntax:
             fields.pop("name", None)
         if annotation := fields.pop("annotation", None) or fields.pop("returns", None):
             self.annotated += [
-                one for part in ast.walk(annotation) for one in self._resolve(part) if isinstance(one, type)
+                one
+                for part in ast.walk(annotation)
+                for one in self._resolve(part)
+                if isinstance(one, type)
             ]
             if self._is_kernel and node is not self._root:
                 fields["type"] = _COMPILED.findall(ast.unparse(annotation))
@@ -74,7 +93,9 @@ class Syntax:
         return f"{type(node).__name__}({', '.join(spelt)})"
 
     def _resolve(self, node: ast.AST) -> tuple[Any, ...]:
-        """The value of a name from outside the function, or of `module.name`, if that is what the node is."""
+        """The value of a name from outside the function, or of `module.name`, if that is what the
+        node is.
+        """
         if isinstance(node, ast.Name) and node.id in self._scope and node.id not in self._locals:
             return (self._scope[node.id],)
         if isinstance(node, ast.Attribute):
@@ -87,33 +108,54 @@ class Syntax:
         for alias in node.names:
             with suppress(Exception):  # on a branch that is not taken
                 if isinstance(node, ast.Import):
-                    value = importlib.import_module(alias.name) if alias.asname else __import__(alias.name)
+                    value = (
+                        importlib.import_module(alias.name)
+                        if alias.asname
+                        else __import__(alias.name)
+                    )
                 else:
-                    module = __import__(node.module or "", function.__globals__, None, [alias.name], node.level)
+                    module = __import__(
+                        node.module or "", function.__globals__, None, [alias.name], node.level
+                    )
                     value = getattr(module, alias.name)
                 self._scope[alias.asname or package_of(alias.name)] = value
 
 
 def syntax_of(function: FunctionType) -> Syntax | None:
-    """None if it has no source, as a dataclass's `__init__` has not. A closure is not kept: it may hold tensors."""
+    """None if it has no source, as a dataclass's `__init__` has not.
+
+    A closure is not kept: it may hold tensors.
+    """
     return _read(function) if "<" in function.__qualname__ else _remembered(function)
 
 
 def _read(function: FunctionType) -> Syntax | None:
     code = function.__code__
     linecache.checkcache(code.co_filename)
-    nodes = list(_defined_at(_parsed("".join(linecache.getlines(code.co_filename))), code.co_firstlineno, code.co_name))
+    nodes = list(
+        _defined_at(
+            _parsed("".join(linecache.getlines(code.co_filename))),
+            code.co_firstlineno,
+            code.co_name,
+        )
+    )
     # Lambdas on one line cannot be told apart, so they are taken together.
     return Syntax(function, nodes[0] if len(nodes) == 1 else ast.Tuple(nodes)) if nodes else None
 
 
-_parsed, _remembered = cache(ast.parse), cache(_read)
+_parsed = cache(ast.parse)
+_remembered = cache(_read)
 
 
 def _defined_at(parent: ast.AST, line: int, name: str) -> Iterator[Any]:
     for node in ast.iter_child_nodes(parent):
-        first = min(getattr(one, "lineno", 0) for one in (node, *getattr(node, "decorator_list", ())))
-        if isinstance(node, ast.FunctionDef | ast.Lambda) and (first, getattr(node, "name", "<lambda>")) == (
+        first = min(
+            getattr(one, "lineno", 0) for one in (node, *getattr(node, "decorator_list", ()))
+        )
+        if isinstance(node, ast.FunctionDef | ast.Lambda) and (
+            first,
+            getattr(node, "name", "<lambda>"),
+        ) == (
             line,
             name,
         ):

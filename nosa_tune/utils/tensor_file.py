@@ -1,6 +1,7 @@
 """Files in the safetensors format that carry checksums, in a last tensor.
 
-They are written here, a tensor at a time, because the library needs all tensors in memory and a file with a name.
+They are written here, a tensor at a time, because the library needs all tensors in memory and a
+file with a name.
 """
 
 import json
@@ -18,7 +19,8 @@ from xxhash import xxh3_64_digest
 
 from nosa_tune.utils import host
 
-CHECKSUMS = "checksums"  # [1 + tensors, 8] bytes: the header's XXH3, and then each tensor's in the order of their names
+# [1 + tensors, 8] bytes: the header's XXH3, and then each tensor's in the order of their names
+CHECKSUMS = "checksums"
 MOST_HEADER_BYTES = 100_000_000  # the library's limit
 _DTYPES = {
     torch.bool: "BOOL",
@@ -54,14 +56,22 @@ def _bytes(tensor: Tensor) -> memoryview:
 
 
 def write_tensors(file: BinaryIO, tensors: Mapping[str, Lazy], metadata: Mapping[str, str]) -> None:
-    names = sorted(tensors, key=lambda name: -tensors[name].like.itemsize)  # which keeps each one aligned
+    # Which keeps each one aligned.
+    names = sorted(tensors, key=lambda name: -tensors[name].like.itemsize)
     likes = {name: tensors[name].like for name in names}
-    entries, end = dict[str, object](__metadata__=metadata), 0
-    for name, like in (likes | {CHECKSUMS: torch.empty(1 + len(names), 8, dtype=torch.uint8)}).items():
+    entries = dict[str, object](__metadata__=metadata)
+    end = 0
+    for name, like in (
+        likes | {CHECKSUMS: torch.empty(1 + len(names), 8, dtype=torch.uint8)}
+    ).items():
         if like.dtype not in _DTYPES:
             raise OSError(0, f"safetensors cannot hold {name}, which is in {like.dtype}")
         offsets = [end, end := end + like.nbytes]
-        entries[name] = {"dtype": _DTYPES[like.dtype], "shape": list(like.shape), "data_offsets": offsets}
+        entries[name] = {
+            "dtype": _DTYPES[like.dtype],
+            "shape": list(like.shape),
+            "data_offsets": offsets,
+        }
     try:
         header = json.dumps(entries, ensure_ascii=False).encode()
     except UnicodeEncodeError as error:
@@ -101,7 +111,9 @@ def read_tensors(path: Path, *, needs_checksums: bool) -> dict[str, Tensor]:
             raise Damaged("it has no checksums")
         return tensors
     with ThreadPoolExecutor(host.cores()) as threads:
-        sums = threads.map(xxh3_64_digest, [_header(path), *(_bytes(tensors[name]) for name in sorted(tensors))])
+        sums = threads.map(
+            xxh3_64_digest, [_header(path), *(_bytes(tensors[name]) for name in sorted(tensors))]
+        )
         if b"".join(sums) != _bytes(stored).tobytes():
             raise Damaged("its checksums differ")
     return tensors

@@ -1,4 +1,6 @@
-"""The tensors among a call's arguments: where they lie, and what their contents say before any config runs."""
+"""The tensors among a call's arguments: where they lie, and what their contents say before any
+config runs.
+"""
 
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -15,13 +17,18 @@ LOWEST_ADDRESS = 1 << 40  # sizes and offsets lie below it
 def span_of(tensor: Tensor) -> tuple[int, int]:
     """Where it starts and stops, in bytes of its storage."""
     first = int(tensor.storage_offset())
-    last = first + sum(max(size - 1, 0) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    last = first + sum(
+        max(size - 1, 0) * stride
+        for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
+    )
     return first * tensor.itemsize, (last + 1) * tensor.itemsize
 
 
 def writable(tensor: Tensor) -> Tensor:
     """The same memory, with each element once, and unseen by autograd."""
-    unexpanded = tensor.data[tuple(slice(None) if stride else slice(1) for stride in tensor.stride())]
+    unexpanded = tensor.data[
+        tuple(slice(None) if stride else slice(1) for stride in tensor.stride())
+    ]
     start, stop = span_of(unexpanded)
     if unexpanded.nbytes > stop - start:  # its rows overlap, as after `unfold`
         return unexpanded.as_strided([(stop - start) // tensor.itemsize], [1])
@@ -33,13 +40,20 @@ def is_all_zeros(tensor: Tensor) -> bool:
 
 
 def share_memory(arguments: Iterable[Any]) -> bool:
-    storages = [value.untyped_storage().data_ptr() for value in arguments if isinstance(value, Tensor)]
+    storages = [
+        value.untyped_storage().data_ptr() for value in arguments if isinstance(value, Tensor)
+    ]
     return len(set(storages)) < len(storages)
 
 
 def holds_addresses(arguments: Mapping[str, Any]) -> bool:
-    """Whether some argument points into this process's memory, as a grouped product's do. No worker can follow it."""
-    suspects = [numbers for numbers in _wide_integers(arguments) if (numbers >= LOWEST_ADDRESS).any()]
+    """Whether some argument points into this process's memory, as a grouped product's do.
+
+    No worker can follow it.
+    """
+    suspects = [
+        numbers for numbers in _wide_integers(arguments) if (numbers >= LOWEST_ADDRESS).any()
+    ]
     if not suspects:
         return False
     mappings = Path("/proc/self/maps").read_text(errors="replace").splitlines()

@@ -22,7 +22,8 @@ class Candidate:
 
     items: tuple[tuple[str, Any], ...]
     config: Config = field(compare=False)
-    listed_as: "Candidate | None" = field(compare=False, default=None)  # what it is a variation of, if it is one
+    # What it is a variation of, if it is one.
+    listed_as: "Candidate | None" = field(compare=False, default=None)
 
     @classmethod
     def of(cls, config: Config, listed_as: "Candidate | None" = None) -> "Candidate":
@@ -37,7 +38,9 @@ class Candidate:
         """The keywords in which it differs from what was listed."""
         listed = (self.listed_as or self).values
         keywords = self.config.all_kwargs()
-        changed_names = {name for name in listed | self.values if listed.get(name) != self.values.get(name)}
+        changed_names = {
+            name for name in listed | self.values if listed.get(name) != self.values.get(name)
+        }
         return {name: keywords.get(name) for name in sorted(changed_names)}
 
     @property
@@ -47,8 +50,12 @@ class Candidate:
 
 def changed(config: Config, values: Point) -> Config:
     variation = copy.copy(config)
-    variation.kwargs = config.kwargs | {name: value for name, value in values.items() if name not in LAUNCH_OPTIONS}
-    vars(variation).update({name: value for name, value in values.items() if name in LAUNCH_OPTIONS})
+    variation.kwargs = config.kwargs | {
+        name: value for name, value in values.items() if name not in LAUNCH_OPTIONS
+    }
+    vars(variation).update(
+        {name: value for name, value in values.items() if name in LAUNCH_OPTIONS}
+    )
     return variation
 
 
@@ -56,7 +63,8 @@ def changed(config: Config, values: Point) -> Config:
 class Candidates:
     listed: tuple[Candidate, ...]  # the default leads
     movable: Space = FIXED  # what a variation may change
-    given: Mapping[str, Any] = field(default_factory=dict)  # the arguments that its functions may read
+    # The arguments that its functions may read.
+    given: Mapping[str, Any] = field(default_factory=dict)
     is_pruned: Callable[[Config, Config], bool] = lambda listed, variation: False
 
     @classmethod
@@ -81,7 +89,12 @@ class Candidates:
         return Space(axes, lambda **point: self.at(point) is not None)
 
     def only_moving(self, *names: str) -> "Candidates":
-        return replace(self, movable=Space({name: axis for name, axis in self.movable.axes.items() if name in names}))
+        return replace(
+            self,
+            movable=Space(
+                {name: axis for name, axis in self.movable.axes.items() if name in names}
+            ),
+        )
 
     def without(self, *names: str) -> "Candidates":
         """Those in which these are as listed."""
@@ -94,7 +107,9 @@ class Candidates:
 
     def only_where(self, is_allowed: Callable[[Candidate], bool]) -> "Candidates":
         def is_pruned(listed: Config, variation: Config) -> bool:
-            return self.is_pruned(listed, variation) or not is_allowed(Candidate.of(variation, Candidate.of(listed)))
+            return self.is_pruned(listed, variation) or not is_allowed(
+                Candidate.of(variation, Candidate.of(listed))
+            )
 
         return replace(self, is_pruned=is_pruned)
 
@@ -118,20 +133,28 @@ class Candidates:
         completed = self.movable.completed(moved, {**self.given, **listed.config.all_kwargs()})
         return None if completed is None else self._variation(listed, completed)
 
-    def adopt(self, values: Json, movable: Iterable[str], arguments: Mapping[str, Any]) -> Candidate | None:
-        """The candidate with a winner's values, though the space that it was found in is not at hand.
+    def adopt(
+        self, values: Json, movable: Iterable[str], arguments: Mapping[str, Any]
+    ) -> Candidate | None:
+        """The candidate with a winner's values, though the space that it was found in is not at
+        hand.
 
-        Only the `movable` names may differ from a listed config's. A value that was stored as its description, such as
-        a function or a dtype, cannot be brought back.
+        Only the `movable` names may differ from a listed config's. A value that was stored as its
+        description, such as a function or a dtype, cannot be brought back.
         """
         if exact := next((listed for listed in self.listed if listed.values == values), None):
             return exact
         for listed in self.listed:
             written = {**arguments, **listed.config.all_kwargs()}
             names = [name for name in listed.values | values if name != "pre_hook"]
-            moved = {name: values.get(name) for name in names if values.get(name) != stored_form(written.get(name))}
+            moved = {
+                name: values.get(name)
+                for name in names
+                if values.get(name) != stored_form(written.get(name))
+            }
             is_restorable = all(
-                not isinstance(moved[name], str) or isinstance(written.get(name), str) for name in moved
+                not isinstance(moved[name], str) or isinstance(written.get(name), str)
+                for name in moved
             )
             if (
                 is_restorable
@@ -150,7 +173,10 @@ class Candidates:
 
     @cached_property
     def _axes(self) -> list[str]:
-        names = [*(name for candidate in self.listed for name in candidate.values), *self.movable.axes]
+        names = [
+            *(name for candidate in self.listed for name in candidate.values),
+            *self.movable.axes,
+        ]
         return [name for name in dict.fromkeys(names) if name not in self.movable.derived]
 
     @cached_property
@@ -166,4 +192,7 @@ class Candidates:
         return self._first_listed_by(self._fixed_axes)
 
     def _first_listed_by(self, names: list[str]) -> dict[tuple[Any, ...], Candidate]:
-        return {tuple(map(candidate.values.get, names)): candidate for candidate in reversed(self.listed)}
+        return {
+            tuple(map(candidate.values.get, names)): candidate
+            for candidate in reversed(self.listed)
+        }

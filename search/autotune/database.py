@@ -1,4 +1,7 @@
-"""The store as an autotuned kernel uses it. One that cannot be used costs a warning, never the program or a check."""
+"""The store as an autotuned kernel uses it.
+
+One that cannot be used costs a warning, never the program or a check.
+"""
 
 import warnings
 from collections.abc import Callable, Iterator, Sequence

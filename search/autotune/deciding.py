@@ -1,4 +1,5 @@
-"""Which config a launch gets: its stored winner, a newly tuned one, a borrowed one, or the one as written.
+"""Which config a launch gets: its stored winner, a newly tuned one, a borrowed one, or the one as
+written.
 
 Whatever goes wrong on the way, the launch still runs. Only a reference that cannot be met stops it.
 """
@@ -23,7 +24,8 @@ from nosa_tune.search.core.tuner import Tuner
 
 MOST_KEYS = 16  # of one plain kernel that a process tunes, in case its sizes never repeat
 MOST_CHECKS = 32  # of one plain kernel's winners at other sizes, for the same reason
-MOST_IDLE_LAUNCHES = 1024  # that wait for a key's first real work. Each has to read the GPU's memory.
+# That wait for a key's first real work. Each has to read the GPU's memory.
+MOST_IDLE_LAUNCHES = 1024
 
 
 def decide(launch: Launch) -> Decision:
@@ -34,7 +36,9 @@ def decide(launch: Launch) -> Decision:
         decision = _decide(launch, stored)
     except Untunable as obstacle:
         if launch.options.reference and obstacle.scope != Scope.CALL:
-            raise SearchError(f"{launch.name} cannot be checked against its reference: {obstacle}") from obstacle
+            raise SearchError(
+                f"{launch.name} cannot be checked against its reference: {obstacle}"
+            ) from obstacle
         decision = _untuned(launch, stored, str(obstacle), obstacle.scope)
     except (InputError, NotTunedError):
         raise
@@ -64,7 +68,11 @@ def _decide(launch: Launch, stored: Stored) -> Decision:
     if may_tune:
         return _tuned(launch, stored)
 
-    reason = "tuning is off" if is_within_limit else f"{MOST_KEYS} of its keys have been tuned in this process"
+    reason = (
+        "tuning is off"
+        if is_within_limit
+        else f"{MOST_KEYS} of its keys have been tuned in this process"
+    )
     if held and not held.is_usable:
         reason += f", and its winner is stale: {_why_unusable(held)}"
     return _borrowed(launch, stored, reason)
@@ -108,29 +116,48 @@ def _from_winner(launch: Launch, stored: Stored, held: Held) -> Decision:
     winner, candidate, _ = held
     assert candidate
     decision = Decision(candidate, Source.STORED, winner, scope=launch.scope_of(candidate))
-    shares_a_bucket = bool(winner.evidence and winner.evidence.buckets) or bool(launch.options.buckets)
-    needs_a_check = decision.scope == Scope.SIZES or (shares_a_bucket and not launch.is_plain and bool(stored.harmful))
+    shares_a_bucket = bool(winner.evidence and winner.evidence.buckets) or bool(
+        launch.options.buckets
+    )
+    needs_a_check = decision.scope == Scope.SIZES or (
+        shares_a_bucket and not launch.is_plain and bool(stored.harmful)
+    )
     if not needs_a_check or stored.has_seen_these_sizes(winner):
         return decision
 
     times = stored.times_in_search_of(winner)
     others = sorted(launch.candidates.listed, key=lambda other: times.get(other, math.inf))
-    fallbacks = [Decision(other, Source.AS_WRITTEN, reason="its winner is wrong at these sizes") for other in others]
+    fallbacks = [
+        Decision(other, Source.AS_WRITTEN, reason="its winner is wrong at these sizes")
+        for other in others
+    ]
     try:
         return _first_right(launch, stored, [decision, *fallbacks])
     except SearchError:
         if not (launch.may_tune and launch.budget):
             raise
-        with _workers(launch, stored) as tuner:  # a config that is right here may lie elsewhere in its space
+        # A config that is right here may lie elsewhere in its space.
+        with _workers(launch, stored) as tuner:
             return tuning.tune(launch, tuner, winner)
 
 
-def _borrowed(launch: Launch, stored: Stored, reason: str, *, shunned: Candidate | None = None) -> Decision:
+def _borrowed(
+    launch: Launch, stored: Stored, reason: str, *, shunned: Candidate | None = None
+) -> Decision:
     """The nearest key's winner, or else a listed config. Any that has done harm comes last."""
-    options = [Decision(held.candidate, Source.BORROWED, held.winner) for held in stored.nearest() if held.candidate]
+    options = [
+        Decision(held.candidate, Source.BORROWED, held.winner)
+        for held in stored.nearest()
+        if held.candidate
+    ]
     options = options[:1] if launch.is_plain else options
-    options += [Decision(candidate, Source.AS_WRITTEN, reason=reason) for candidate in launch.candidates.listed]
-    options = [option for option in options if option.candidate not in {shunned, *launch.refused}] or options[-1:]
+    options += [
+        Decision(candidate, Source.AS_WRITTEN, reason=reason)
+        for candidate in launch.candidates.listed
+    ]
+    options = [
+        option for option in options if option.candidate not in {shunned, *launch.refused}
+    ] or options[-1:]
     if not launch.is_plain:
         options.sort(key=lambda option: option.candidate.values in stored.harmful)
 
@@ -152,9 +179,13 @@ def _first_right(launch: Launch, stored: Stored, options: Sequence[Decision]) ->
     chosen = _known_right(launch, stored, candidates)
     if chosen is None:
         if launch.is_plain and launch.history.checks >= MOST_CHECKS:
-            raise Untunable(f"{MOST_CHECKS} of its sizes have been checked in this process", Scope.SIZES)
+            raise Untunable(
+                f"{MOST_CHECKS} of its sizes have been checked in this process", Scope.SIZES
+            )
         if launch.is_captured and not (launch.options.reference or launch.is_plain):
-            listed = [candidate for candidate in candidates if launch.scope_of(candidate) == Scope.KEY]
+            listed = [
+                candidate for candidate in candidates if launch.scope_of(candidate) == Scope.KEY
+            ]
             return replace(by_candidate[_harmless_first(stored, listed)[0]], scope=Scope.CALL)
         launch.history.checks += 1
         with _workers(launch, stored) as tuner:
@@ -165,10 +196,14 @@ def _first_right(launch: Launch, stored: Stored, options: Sequence[Decision]) ->
     return replace(by_candidate[chosen], scope=Scope.SIZES if is_for_these_sizes else Scope.KEY)
 
 
-def _known_right(launch: Launch, stored: Stored, candidates: Sequence[Candidate]) -> Candidate | None:
+def _known_right(
+    launch: Launch, stored: Stored, candidates: Sequence[Candidate]
+) -> Candidate | None:
     """The first, if the database shows that it is right here and that those before it are not."""
     known = stored.measurements(launch.key, launch.measured_as)
-    vote_is_complete = launch.standard == Standard.REFERENCE or known.keys() >= {*launch.candidates.listed}
+    vote_is_complete = launch.standard == Standard.REFERENCE or known.keys() >= {
+        *launch.candidates.listed
+    }
     for candidate in candidates:
         if candidate not in known or not vote_is_complete:
             return None
@@ -182,10 +217,14 @@ def _gated(launch: Launch, stored: Stored, held: Held | None, *, is_within_limit
     gate.report_unreadable(launch, stored.exports)
     if held and held.candidate and held.is_usable:
         if gate.may_launch(launch, held.winner, held.candidate):
-            return Decision(held.candidate, Source.STORED, held.winner, scope=launch.scope_of(held.candidate))
+            return Decision(
+                held.candidate, Source.STORED, held.winner, scope=launch.scope_of(held.candidate)
+            )
         if launch.is_plain:
             raise Untunable("its winner did not pass the check", launch.scope_of(held.candidate))
-        return _borrowed(launch, stored, "its winner did not pass the check", shunned=held.candidate)
+        return _borrowed(
+            launch, stored, "its winner did not pass the check", shunned=held.candidate
+        )
 
     if held:
         gate.report(launch, Verdict.FAULT, f"stale: {_why_unusable(held)}")
@@ -213,8 +252,12 @@ def _lasting_obstacle(launch: Launch, stored: Stored) -> str | None:
 def _untuned(launch: Launch, stored: Stored, reason: str, scope: Scope) -> Decision:
     if not launch.is_plain:  # whose reason is in the table
         _warn_once(launch, f"{launch.name} runs untuned and unchecked: {reason}")
-    candidates = [candidate for candidate in launch.candidates.listed if candidate not in launch.refused]
-    return Decision(_harmless_first(stored, candidates)[0], Source.AS_WRITTEN, reason=reason, scope=scope)
+    candidates = [
+        candidate for candidate in launch.candidates.listed if candidate not in launch.refused
+    ]
+    return Decision(
+        _harmless_first(stored, candidates)[0], Source.AS_WRITTEN, reason=reason, scope=scope
+    )
 
 
 def _harmless_first(stored: Stored, candidates: Sequence[Candidate]) -> list[Candidate]:
@@ -224,7 +267,10 @@ def _harmless_first(stored: Stored, candidates: Sequence[Candidate]) -> list[Can
 
 
 def _wait_while_idle(launch: Launch) -> None:
-    """A warm-up whose lengths are all zero shows nothing. Until they change, there is no point in trying again."""
+    """A warm-up whose lengths are all zero shows nothing.
+
+    Until they change, there is no point in trying again.
+    """
     idle = launch.history.idle.get(launch.identity)
     if idle is None or launch.is_captured:
         return
@@ -253,13 +299,18 @@ def _warn_of_unchecked(launch: Launch, winner: Winner | None) -> None:
     if launch.is_plain or not (winner and winner.evidence and winner.evidence.unchecked):
         return
     if launch.standard == Standard.REFERENCE:
-        cause = "no config matched the reference in every element and on redrawn data, or the results were all zeros."
+        cause = (
+            "no config matched the reference in every element and on redrawn data, "
+            "or the results were all zeros."
+        )
     else:
         cause = (
             "no one result is that of most configs, as with partial sums and scratch space. "
             "The fastest config was taken. A reference would settle it."
         )
-    _warn_once(launch, f"{', '.join(winner.evidence.unchecked)} of {launch.name} went unchecked: {cause}")
+    _warn_once(
+        launch, f"{', '.join(winner.evidence.unchecked)} of {launch.name} went unchecked: {cause}"
+    )
 
 
 def _warn_once(launch: Launch, message: str) -> None:

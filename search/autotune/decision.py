@@ -14,7 +14,8 @@ class Source(StrEnum):
     STORED = "stored"  # this key's winner
     TUNED = "tuned"  # just now
     BORROWED = "borrowed"  # another key's winner
-    AS_WRITTEN = "as written"  # the plain launch itself, or an autotuner's first config that has done no harm
+    # The plain launch itself, or an autotuner's first config that has done no harm.
+    AS_WRITTEN = "as written"
 
 
 class Scope(Enum):
@@ -33,7 +34,8 @@ class Decision:
     reason: str = ""  # why it is not a winner's config
     scope: Scope = Scope.KEY
     seconds: float = 0  # that tuning took
-    times_us: "dict[Candidate, float]" = field(default_factory=dict)  # that tuning measured; infinite for a failure
+    # That tuning measured; infinite for a failure.
+    times_us: "dict[Candidate, float]" = field(default_factory=dict)
 
 
 @dataclass
@@ -56,7 +58,10 @@ class History:
 
 
 class Untunable(Exception):
-    """No worker can judge this call, which says nothing against any config. The message is the reason."""
+    """No worker can judge this call, which says nothing against any config.
+
+    The message is the reason.
+    """
 
     def __init__(self, reason: str, scope: Scope = Scope.KEY) -> None:
         super().__init__(reason)

@@ -47,7 +47,8 @@ def autotune(
     timeout: float | None = None,
     db: str | os.PathLike[str] | None = None,
 ) -> Callable[[Any], Autotuner]:
-    """`triton.autotune`, with configs compiled in parallel, checked, measured in another process, and stored.
+    """`triton.autotune`, with configs compiled in parallel, checked, measured in another process,
+    and stored.
 
     Args:
         space: in place of `configs`, each meta-parameter's or launch option's choices. `trials` (40) of them are tried.
@@ -62,7 +63,9 @@ def autotune(
     if space is not None and (configs or not (space := Space.of(space)).axes):
         raise InputError("a space needs some choices, and takes the place of configs")
     if isinstance(space, Space):
-        configs = [changed(triton.Config({}), {name: choices[0] for name, choices in space.axes.items()})]
+        configs = [
+            changed(triton.Config({}), {name: choices[0] for name, choices in space.axes.items()})
+        ]
     own = options.given(
         reference=reference,
         tolerance=tolerance,
@@ -80,7 +83,9 @@ def autotune(
             raise InputError("nosa_tune.autotune must stand above triton.jit")
         if reference is not None:
             reference_inputs(reference, kernel.arg_names)
-        if not isinstance(buckets, bool | None) and (unknown := [name for name in buckets if name not in key]):
+        if not isinstance(buckets, bool | None) and (
+            unknown := [name for name in buckets if name not in key]
+        ):
             raise InputError(f"buckets names {unknown[0]!r}, which is not in key")
         tuner = Autotuner(
             kernel,

@@ -14,12 +14,20 @@ from nosa_tune.search.autotune.dynamo import untraced
 from nosa_tune.search.core.workers.fork_server import IN_A_WORKER
 
 Run = Callable[..., Any]
-KERNEL_CLASSES = {"triton.runtime.jit": "JITFunction", "triton.runtime.interpreter": "InterpretedFunction"}
+KERNEL_CLASSES = {
+    "triton.runtime.jit": "JITFunction",
+    "triton.runtime.interpreter": "InterpretedFunction",
+}
 _is_wrapper_code: dict[CodeType, bool] = {}
 
 
-def watch_direct_launches(with_grid: Callable[[Any, Any], Run], *, is_plain: bool, is_profiled: bool) -> None:
-    """A profile times every launch here, since all end in `run`. Otherwise a direct one is taken for a plain one."""
+def watch_direct_launches(
+    with_grid: Callable[[Any, Any], Run], *, is_plain: bool, is_profiled: bool
+) -> None:
+    """A profile times every launch here, since all end in `run`.
+
+    Otherwise a direct one is taken for a plain one.
+    """
 
     def watch(class_name: str, module: ModuleType) -> None:
         kind = getattr(module, class_name)
@@ -39,14 +47,19 @@ def _profiling(own: Run) -> Run:
     def run(jit: Any, *args: Any, **kwargs: Any) -> Any:
         from nosa_tune.search.autotune.profiling import profiled
 
-        return own(jit, *args, **kwargs) if kwargs.get("warmup") else untraced(profiled)(own, jit, args, kwargs)
+        return (
+            own(jit, *args, **kwargs)
+            if kwargs.get("warmup")
+            else untraced(profiled)(own, jit, args, kwargs)
+        )
 
     return run
 
 
 def _diverting(own: Run, with_grid: Callable[[Any, Any], Run]) -> Run:
     def run(jit: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
-        is_outermost = getattr(jit.run, "__func__", None) is run  # otherwise someone's own `run` is calling this one
+        # Otherwise someone's own `run` is calling this one.
+        is_outermost = getattr(jit.run, "__func__", None) is run
         if warmup or not is_outermost or _is_in_a_wrapper(sys._getframe(1)):  # noqa: SLF001
             return own(jit, *args, grid=grid, warmup=warmup, **kwargs)
         return with_grid(jit, grid)(*args, **kwargs)
@@ -55,10 +68,17 @@ def _diverting(own: Run, with_grid: Callable[[Any, Any], Run]) -> Run:
 
 
 def _is_in_a_wrapper(caller: FrameType) -> bool:
-    """Triton's, ours, or another library's autotuner. Each has chosen this launch's config already."""
+    """Triton's, ours, or another library's autotuner.
+
+    Each has chosen this launch's config already.
+    """
     if caller.f_code not in _is_wrapper_code:
         from triton.runtime import KernelInterface
 
-        is_known = str(caller.f_globals.get("__name__")).startswith(("triton.", "nosa_tune.", "torch."))
-        _is_wrapper_code[caller.f_code] = is_known or isinstance(caller.f_locals.get("self"), KernelInterface)
+        is_known = str(caller.f_globals.get("__name__")).startswith(
+            ("triton.", "nosa_tune.", "torch.")
+        )
+        _is_wrapper_code[caller.f_code] = is_known or isinstance(
+            caller.f_locals.get("self"), KernelInterface
+        )
     return _is_wrapper_code[caller.f_code]

@@ -18,10 +18,12 @@ class Exports(NamedTuple):
 @cache
 def read_exports(paths: tuple[str, ...]) -> Exports:
     """Files, or folders of them. One that is missing or damaged costs a warning."""
-    files = list[Path]()
+    files: list[Path] = []
     for path in map(Path, paths):
         if not path.exists():
-            warnings.warn(f"there are no winners at {path}, so kernels are tuned here", stacklevel=1)
+            warnings.warn(
+                f"there are no winners at {path}, so kernels are tuned here", stacklevel=1
+            )
         files += [path] if path.is_file() else sorted(path.glob("*.json"))
 
     exports = Exports([], {})

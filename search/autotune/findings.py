@@ -1,4 +1,7 @@
-"""What `nosa-tune run --check` finds. The program's processes add to one file, which the command then reads."""
+"""What `nosa-tune run --check` finds.
+
+The program's processes add to one file, which the command then reads.
+"""
 
 from collections.abc import Mapping
 from enum import StrEnum

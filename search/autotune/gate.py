@@ -21,7 +21,10 @@ NOISE_US = 2.0
 
 
 def report(launch: Launch, verdict: Verdict, detail: str = "") -> None:
-    findings.add(Path(str(launch.options.check)), Finding(launch.title, verdict, detail, str(launch.identity)))
+    findings.add(
+        Path(str(launch.options.check)),
+        Finding(launch.title, verdict, detail, str(launch.identity)),
+    )
 
 
 def report_unreadable(launch: Launch, exports: Exports) -> None:
@@ -29,7 +32,10 @@ def report_unreadable(launch: Launch, exports: Exports) -> None:
 
 
 def may_launch(launch: Launch, winner: Winner, candidate: Candidate) -> bool:
-    """Reports the winner's verdict. One that could not be checked still runs, as it would in production."""
+    """Reports the winner's verdict.
+
+    One that could not be checked still runs, as it would in production.
+    """
     verdict, detail = _judge(launch, winner, candidate)
     report(launch, verdict, detail)
     return verdict in (Verdict.PASS, Verdict.UNCHECKED)
@@ -44,12 +50,16 @@ def _judge(launch: Launch, winner: Winner, candidate: Candidate) -> tuple[Verdic
     scratch = session.current().database(Path(str(launch.options.check), "measurements.db"))
     try:
         with session.current().tuner(scratch, launch.device) as tuner:
-            return tuning.with_problem(launch, tuner, partial(_measure, tuner, winner, candidate), [candidate])
+            return tuning.with_problem(
+                launch, tuner, partial(_measure, tuner, winner, candidate), [candidate]
+            )
     except (Untunable, SearchError) as error:
         return Verdict.UNCHECKED, f"unchecked: {error}"
 
 
-def _measure(tuner: Tuner, winner: Winner, candidate: Candidate, problem: KernelProblem) -> tuple[Verdict, str]:
+def _measure(
+    tuner: Tuner, winner: Winner, candidate: Candidate, problem: KernelProblem
+) -> tuple[Verdict, str]:
     launch = problem.launch
     study = Study(tuner, tuner.gpus[0], problem)
     config = problem.sent(candidate)
@@ -71,20 +81,29 @@ def _measure(tuner: Tuner, winner: Winner, candidate: Candidate, problem: Kernel
         return Verdict.FAULT, slowdown
     observed = study.trials.entries[config].observed
     if unchecked := tuning.unchecked_in(study.trials, config):
-        return Verdict.UNCHECKED, f"unchecked: nothing shows that its {', '.join(unchecked)} is right"
+        return (
+            Verdict.UNCHECKED,
+            f"unchecked: nothing shows that its {', '.join(unchecked)} is right",
+        )
     if not observed.shown:
         return Verdict.UNCHECKED, "unchecked: it wrote nothing"
     if len(study.trials.entries) == 1 and not launch.options.reference:
-        return Verdict.UNCHECKED, "unchecked: it has no reference, and no other config to be compared with"
+        return (
+            Verdict.UNCHECKED,
+            "unchecked: it has no reference, and no other config to be compared with",
+        )
     return Verdict.PASS, ""
 
 
 def _slowdown(study: Study, launch: Launch, winner: Winner, config: SentConfig) -> str | None:
     """Against the default, and against its own stored time if that was for such a call."""
-    if launch.device.type == "cpu" and not launch.hooks.do_bench:  # the interpreter's times say nothing
+    # The interpreter's times say nothing.
+    if launch.device.type == "cpu" and not launch.hooks.do_bench:
         return None
     default = study.problem.starting_points()[0]
-    now, *bounds = study.trialler.time_again([config, default] if study.trials.time(default) else [config])
+    now, *bounds = study.trialler.time_again(
+        [config, default] if study.trials.time(default) else [config]
+    )
     if winner.evidence and winner.evidence.measured_as == launch.measured_as:
         bounds.append(winner.time_us)
     bound = min(bounds, default=now)

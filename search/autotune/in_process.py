@@ -1,4 +1,6 @@
-"""Timing an autotuned kernel in the caller's process, as Triton does, where its call cannot be copied to a worker."""
+"""Timing an autotuned kernel in the caller's process, as Triton does, where its call cannot be
+copied to a worker.
+"""
 
 import math
 import time
@@ -21,7 +23,8 @@ from nosa_tune.search.core.checking import tensors_in
 from nosa_tune.search.core.timing import quantiles_of
 from nosa_tune.utils import host
 
-UNLAUNCHABLE = OutOfResources, CompileTimeAssertionFailure, PTXASError  # raised before anything runs
+# Raised before anything runs.
+UNLAUNCHABLE = OutOfResources, CompileTimeAssertionFailure, PTXASError
 
 
 def fastest(launch: Launch, candidates: Sequence[Candidate]) -> Decision:
@@ -43,7 +46,9 @@ def _time_us(launch: Launch, candidate: Candidate) -> float:
             launch.kernel.wrapped.run(*launch.args, **keywords)
 
     usual_timer = (
-        triton.testing.do_bench if launch.device.type == "cuda" else partial(quantiles_of, device=launch.device)
+        triton.testing.do_bench
+        if launch.device.type == "cuda"
+        else partial(quantiles_of, device=launch.device)
     )
     try:
         milliseconds = (launch.hooks.do_bench or usual_timer)(trial, quantiles=QUANTILES)
@@ -55,10 +60,15 @@ def _time_us(launch: Launch, candidate: Candidate) -> float:
 @contextmanager
 def _put_back_afterwards(launch: Launch) -> Iterator[None]:
     """Whole storages, since a kernel gets bare pointers and may write beyond a view."""
-    storages = {tensor.untyped_storage(): tensor.device for _, tensor in tensors_in(launch.arguments)}
+    storages = {
+        tensor.untyped_storage(): tensor.device for _, tensor in tensors_in(launch.arguments)
+    }
     if 2 * sum(map(len, storages)) > host.free_memory():
         raise Untunable("its arguments can neither go to a worker nor be put back after a trial")
-    memories = [torch.empty(0, dtype=torch.uint8, device=device).set_(storage) for storage, device in storages.items()]
+    memories = [
+        torch.empty(0, dtype=torch.uint8, device=device).set_(storage)
+        for storage, device in storages.items()
+    ]
     saved = [memory.to("cpu", copy=True) for memory in memories]
     try:
         yield

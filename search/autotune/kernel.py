@@ -16,7 +16,8 @@ from nosa_tune.search.autotune.naming import numbered_name, stored_form
 from nosa_tune.utils.fingerprint import fingerprint
 
 Keywords = dict[str, Any]
-Rule = tuple[str, Callable[[Keywords], Any]]  # of `triton.heuristics`: an argument's name, and what computes it
+# Of `triton.heuristics`: an argument's name, and what computes it.
+Rule = tuple[str, Callable[[Keywords], Any]]
 
 
 class Kernel:
@@ -33,7 +34,9 @@ class Kernel:
 
     @property
     def device(self) -> torch.device | None:
-        """None for what is left to Triton: another maker's GPU, or a kernel inside a wrapper that we do not know."""
+        """None for what is left to Triton: another maker's GPU, or a kernel inside a wrapper that
+        we do not know.
+        """
         if isinstance(self.jit, InterpretedFunction):
             return torch.device("cpu")
         if isinstance(self.jit, JITFunction) and torch.version.cuda and torch.cuda.is_available():
@@ -42,7 +45,10 @@ class Kernel:
 
     @property
     def code(self) -> str:
-        """The fingerprint of all that it reaches. A library may rewrite a kernel's source as it runs."""
+        """The fingerprint of all that it reaches.
+
+        A library may rewrite a kernel's source as it runs.
+        """
         source = getattr(self.jit, "src", "")
         if source not in self._codes:
             self._codes[source] = fingerprint(self.wrapped)
@@ -59,23 +65,35 @@ class Kernel:
     @cached_property
     def defaults(self) -> Keywords:
         parameters = self.parameters.items()
-        return {name: parameter.default for name, parameter in parameters if parameter.default is not parameter.empty}
+        return {
+            name: parameter.default
+            for name, parameter in parameters
+            if parameter.default is not parameter.empty
+        }
 
     @cached_property
     def constants(self) -> list[str]:
         """The parameters that are compiled in."""
-        return [name for name, parameter in self.parameters.items() if "constexpr" in str(parameter.annotation)]
+        return [
+            name
+            for name, parameter in self.parameters.items()
+            if "constexpr" in str(parameter.annotation)
+        ]
 
     @cached_property
     def roles(self) -> Roles:
         return roles_of(self.jit)
 
     def tiles(self, named: Keywords) -> Tiles:
-        """Of a launch with these arguments. It takes a twentieth of a second for each new set of constants."""
+        """Of a launch with these arguments.
+
+        It takes a twentieth of a second for each new set of constants.
+        """
         if missing := [name for name in self.jit.arg_names if name not in named]:
             return Tiles(unfollowed=f"a launch without {missing[0]}")
         kinds = [
-            stored_form(named[name]) if name in self.constants else _kind(named[name]) for name in self.jit.arg_names
+            stored_form(named[name]) if name in self.constants else _kind(named[name])
+            for name in self.jit.arg_names
         ]
         key = f"{self.code} {kinds}"
         if key not in self._tiles:
@@ -86,7 +104,9 @@ class Kernel:
         return dict(zip(self.jit.arg_names, args, strict=False)) | kwargs
 
     def following(self, args: Sequence[Any], kwargs: Keywords, changes: Keywords) -> Keywords:
-        """The changes to a plain launch, with its heuristics worked out again for the constants that have moved."""
+        """The changes to a plain launch, with its heuristics worked out again for the constants
+        that have moved.
+        """
         named = self.named(args, kwargs) | changes
         followed = dict(changes)
         for name, rule in self.rules:
@@ -106,7 +126,9 @@ def _kind(argument: Any) -> Any:
     )
 
 
-def placed(names: Sequence[str], args: Sequence[Any], kwargs: Keywords) -> tuple[list[Any], Keywords]:
+def placed(
+    names: Sequence[str], args: Sequence[Any], kwargs: Keywords
+) -> tuple[list[Any], Keywords]:
     """A keyword for a parameter that is given by position takes that argument's place."""
     keywords = dict(kwargs)
     return [keywords.pop(name, value) for name, value in zip(names, args, strict=False)] + [

@@ -1,4 +1,7 @@
-"""The entries of a stored key that are not a kernel's arguments. No argument can have such a name."""
+"""The entries of a stored key that are not a kernel's arguments.
+
+No argument can have such a name.
+"""
 
 from nosa_tune.db.records import Record
 
@@ -6,7 +9,8 @@ DTYPES = "(dtypes)"  # of every tensor. Only a user's kernel has it.
 PROGRAMS = "(programs)"  # the grid's size, rounded up. Only a plain launch has it.
 UNIT_STRIDES = "(unit strides)"  # which tell one layout from another
 BITS = "(bits)"  # "equal" in a deterministic mode
-SPACE = "(space)"  # the constants that a file has declared, so that winners with and without it are both kept
+# The constants that a file has declared, so that winners with and without it are both kept.
+SPACE = "(space)"
 GRID = "(grid)"  # among a call's exact sizes
 
 

@@ -1,4 +1,7 @@
-"""One launch whose config is not known yet. Both front ends describe it so, and `decide` needs nothing else."""
+"""One launch whose config is not known yet.
+
+Both front ends describe it so, and `decide` needs nothing else.
+"""
 
 import inspect
 import os
@@ -57,7 +60,8 @@ class Launch:
 
     key: Json  # launches with equal keys share a winner
     scalable: frozenset[str]  # the names in the key in which a borrowed winner's may differ
-    bucketed_names: list[str] = field(default_factory=list)  # those that are rounded up at the user's wish
+    # Those that are rounded up at the user's wish.
+    bucketed_names: list[str] = field(default_factory=list)
     fingerprint: str  # a winner is stale once this has changed
     judged_code: str  # the fingerprint of all that decides one config's result or time
 
@@ -70,7 +74,8 @@ class Launch:
 
     options: Options
     history: History
-    refused: frozenset[Candidate] = frozenset()  # those that Triton could not launch for this very call
+    # Those that Triton could not launch for this very call.
+    refused: frozenset[Candidate] = frozenset()
 
     @property
     def name(self) -> str:
@@ -97,7 +102,11 @@ class Launch:
     @property
     def has_a_choice(self) -> bool:
         """Otherwise it has one config, and nothing to check it against."""
-        return len(self.candidates.listed) > 1 or self.budget > 0 or self.standard == Standard.REFERENCE
+        return (
+            len(self.candidates.listed) > 1
+            or self.budget > 0
+            or self.standard == Standard.REFERENCE
+        )
 
     @property
     def is_captured(self) -> bool:
@@ -114,7 +123,10 @@ class Launch:
 
     @property
     def choices(self) -> Choices:
-        """The space that a search would try. Where nothing is searched, no winner is stale for a lack of it."""
+        """The space that a search would try.
+
+        Where nothing is searched, no winner is stale for a lack of it.
+        """
         return self.candidates.choices if self.budget and self.may_tune else {}
 
     @property
@@ -131,20 +143,27 @@ class Launch:
     @cached_property
     def sizes(self) -> Json:
         """All that tells this call's sizes from another's. A check holds for these alone."""
-        sizes = {name: stored_form(value) for name, value in exact_sizes(self.kernel, self.arguments).items()}
+        sizes = {
+            name: stored_form(value)
+            for name, value in exact_sizes(self.kernel, self.arguments).items()
+        }
         if self.standard == Standard.REFERENCE:  # which reads the tensors' shapes
             sizes |= {name: stored_form(tensor) for name, tensor in tensors_in(self.arguments)}
         if self.is_plain:
             sizes[GRID] = stored_form(self.grid_of(self.candidates.default))
         else:
             sizes |= {
-                name: stored_form(self.arguments[name]) for name in self.kernel.constants if name in self.arguments
+                name: stored_form(self.arguments[name])
+                for name in self.kernel.constants
+                if name in self.arguments
             }
         return sizes
 
     @cached_property
     def measured_as(self) -> str:
-        """Measurements count only for calls with the same sizes and compile-time arguments, which a key may omit."""
+        """Measurements count only for calls with the same sizes and compile-time arguments, which a
+        key may omit.
+        """
         fixed = {
             name: stored_form(value)
             for name, value in self.arguments.items()
@@ -155,11 +174,22 @@ class Launch:
 
     @cached_property
     def zero_indices(self) -> list[str]:
-        """The tensors of indices or lengths that are all zeros. Nothing can be read while a graph is captured."""
+        """The tensors of indices or lengths that are all zeros.
+
+        Nothing can be read while a graph is captured.
+        """
         if self.is_captured or not self.may_use_workers:
             return []
-        integers = {name: tensor for name, tensor in tensors_in(self.arguments) if not tensor.is_floating_point()}
-        return [name for name, tensor in integers.items() if self.holds_indices(name) and is_all_zeros(tensor)]
+        integers = {
+            name: tensor
+            for name, tensor in tensors_in(self.arguments)
+            if not tensor.is_floating_point()
+        }
+        return [
+            name
+            for name, tensor in integers.items()
+            if self.holds_indices(name) and is_all_zeros(tensor)
+        ]
 
     @cached_property
     def tiles(self) -> Tiles:
@@ -170,23 +200,34 @@ class Launch:
         if not candidate.moves_constants:
             return {}
         moves = free_among(candidate.changes, self.tiles)
-        if self.is_plain and self.kernel.rules:  # the analysis took the heuristics' values as they are
+        # The analysis took the heuristics' values as they are.
+        if self.is_plain and self.kernel.rules:
             named = self.kernel.named(self.args, self.kwargs)
             followed = self.kernel.following(self.args, self.kwargs, moves)
-            if any(value != named.get(name) for name, value in followed.items() if name not in moves):
+            if any(
+                value != named.get(name) for name, value in followed.items() if name not in moves
+            ):
                 return {}
         return moves
 
     def checked_moves(self, candidate: Candidate) -> Keywords:
         """Its other constants, which only a check at each size can vouch for."""
         free = self.free_moves(candidate)
-        return {name: value for name, value in constants_in(candidate.changes).items() if name not in free}
+        return {
+            name: value
+            for name, value in constants_in(candidate.changes).items()
+            if name not in free
+        }
 
     def permits(self, candidate: Candidate) -> bool:
-        """Whether each constant that it moves is either right at every length, or can be checked at each."""
+        """Whether each constant that it moves is either right at every length, or can be checked at
+        each.
+        """
         if self.options.space:
             return True
-        return not any(doubted(name, self.kernel, self.tiles) for name in self.checked_moves(candidate))
+        return not any(
+            doubted(name, self.kernel, self.tiles) for name in self.checked_moves(candidate)
+        )
 
     def following(self, candidate: Candidate) -> Following | None:
         """None where the launch's own grid serves, at every size."""
@@ -194,16 +235,29 @@ class Launch:
         return following(self.tiles, moves) if moves else None
 
     def scope_of(self, candidate: Candidate) -> Scope:
-        """An author vouches for a config at any size. A reference's word, or a moved constant's check, is for one."""
+        """An author vouches for a config at any size.
+
+        A reference's word, or a moved constant's check, is for one.
+        """
         moves_unvouched_constants = not self.options.space and self.checked_moves(candidate)
-        return Scope.SIZES if self.standard == Standard.REFERENCE or moves_unvouched_constants else Scope.KEY
+        return (
+            Scope.SIZES
+            if self.standard == Standard.REFERENCE or moves_unvouched_constants
+            else Scope.KEY
+        )
 
     def holds_indices(self, tensor: str) -> bool:
-        """Whether a tensor's contents steer the kernel. Its name may be that of a tuple's item, as in `tables[0]`."""
+        """Whether a tensor's contents steer the kernel.
+
+        Its name may be that of a tuple's item, as in `tables[0]`.
+        """
         return re.split(r"[.\[]", tensor)[0] in self.kernel.roles.indices
 
     def keywords_of(self, candidate: Candidate) -> Keywords:
-        """What a config adds to the call. For a plain launch, that is nothing where a moved tile's guard fails."""
+        """What a config adds to the call.
+
+        For a plain launch, that is nothing where a moved tile's guard fails.
+        """
         if not self.is_plain:
             return candidate.config.all_kwargs()
         checked = self.checked_moves(candidate)
@@ -215,26 +269,40 @@ class Launch:
             return keywords
         named = self.kernel.defaults | self.kernel.named(self.args, self.kwargs) | checked
         follow = formulas.compiled(self.kernel.jit.arg_names)
-        grid = follow(evaluated(self.kwargs["grid"], named), [named[name] for name in self.kernel.jit.arg_names])
+        grid = follow(
+            evaluated(self.kwargs["grid"], named),
+            [named[name] for name in self.kernel.jit.arg_names],
+        )
         return {} if grid is None else keywords | {"grid": grid}
 
     def grid_of(self, candidate: Candidate) -> tuple[int, ...]:
-        named = self.kernel.defaults | self.kernel.named(self.args, self.kwargs) | self.keywords_of(candidate)
+        named = (
+            self.kernel.defaults
+            | self.kernel.named(self.args, self.kwargs)
+            | self.keywords_of(candidate)
+        )
         return evaluated(named["grid"], named)
 
 
 def bucketed(key: Json, names: Collection[str]) -> Json:
     """The key with these integers rounded up."""
     return {
-        name: bucket(size) if name in names and type(size) is int and size > 0 else size for name, size in key.items()
+        name: bucket(size) if name in names and type(size) is int and size > 0 else size
+        for name, size in key.items()
     }
 
 
 def exact_sizes(kernel: Kernel, arguments: Keywords) -> Keywords:
-    """The integers, also in tuples and descriptors, that have a say in which elements the kernel touches."""
+    """The integers, also in tuples and descriptors, that have a say in which elements the kernel
+    touches.
+    """
     steering = kernel.roles.steering
     sizes = {name: sizes_in(value) for name, value in arguments.items() if name in steering}
-    return {name: size for name, size in sizes.items() if size is not None and name not in kernel.constants}
+    return {
+        name: size
+        for name, size in sizes.items()
+        if size is not None and name not in kernel.constants
+    }
 
 
 def sizes_in(value: Any) -> Any:
@@ -259,7 +327,11 @@ def fingerprint_of_grid(grid: Any) -> str:
 def wants_equal_bits() -> bool:
     """Whether the program has asked PyTorch or vLLM for results that never vary."""
     batch_invariance = os.environ.get("VLLM_BATCH_INVARIANT", "0").strip().lower()
-    return torch.are_deterministic_algorithms_enabled() or batch_invariance not in ("", "0", "false")
+    return torch.are_deterministic_algorithms_enabled() or batch_invariance not in (
+        "",
+        "0",
+        "false",
+    )
 
 
 def reference_inputs(reference: Callable[..., Any], arguments: Sequence[str]) -> list[str]:
@@ -268,8 +340,13 @@ def reference_inputs(reference: Callable[..., Any], arguments: Sequence[str]) ->
         raise InputError(f"the reference must be a function, not {reference!r}")
     taken = inspect.signature(reference).parameters
     for name, parameter in taken.items():
-        is_required = parameter.default is parameter.empty and parameter.kind != parameter.VAR_KEYWORD
+        is_required = (
+            parameter.default is parameter.empty and parameter.kind != parameter.VAR_KEYWORD
+        )
         if is_required and name not in arguments:
-            raise InputError(f"the reference takes {name!r}, but the kernel's arguments are {', '.join(arguments)}")
+            raise InputError(
+                f"the reference takes {name!r}, but the kernel's arguments are "
+                f"{', '.join(arguments)}"
+            )
     takes_all = any(parameter.kind == parameter.VAR_KEYWORD for parameter in taken.values())
     return [name for name in arguments if takes_all or name in taken]

@@ -1,7 +1,9 @@
-"""Where a job's processes keep their rows of the table, so that the rows outlast them, however they end.
+"""Where a job's processes keep their rows of the table, so that the rows outlast them, however they
+end.
 
-Each process has two files in the job's folder. One has a row's description each time that changes. The other has the
-rows' counts of calls, and is mapped into memory, so that counting a launch costs no system call.
+Each process has two files in the job's folder. One has a row's description each time that changes.
+The other has the rows' counts of calls, and is mapped into memory, so that counting a launch costs
+no system call.
 """
 
 import mmap
@@ -36,7 +38,8 @@ class Ledger:
         return self._rows - 1, self._counts[self._rows - 1 : self._rows]
 
     def describe(self, row: int, line: Line) -> None:
-        with suppress(OSError), self._path.with_suffix(".rows").open("ab") as file:  # a process may outlive its job
+        # A process may outlive its job.
+        with suppress(OSError), self._path.with_suffix(".rows").open("ab") as file:
             file.write(msgspec.json.encode((row, line)) + b"\n")
 
 
@@ -57,7 +60,8 @@ def lines_in(folder: Path) -> list[Line]:
     lines = []
     for descriptions in sorted(folder.glob("*.rows")):
         counts = memoryview(descriptions.with_suffix(".counts").read_bytes()).cast("q")
-        whole_lines, _, _ = descriptions.read_bytes().rpartition(b"\n")  # a process may be killed as it writes
+        # A process may be killed as it writes.
+        whole_lines, _, _ = descriptions.read_bytes().rpartition(b"\n")
         latest = dict(msgspec.json.Decoder(tuple[int, Line]).decode_lines(whole_lines))
         lines += [replace(line, calls=counts[row]) for row, line in latest.items()]
     return lines

@@ -15,7 +15,9 @@ STAND_IN_ARCH = 90  # whose IR is read for a kernel that runs in the interpreter
 
 
 def restricted(problem: KernelProblem, tuner: Tuner) -> tuple[KernelProblem, str]:
-    """The problem with only the candidates that may be safe, and the reason if that leaves some out."""
+    """The problem with only the candidates that may be safe, and the reason if that leaves some
+    out.
+    """
     launch = problem.launch
     if not launch.budget or launch.options.space:  # every config is the author's
         return problem, ""
@@ -28,23 +30,30 @@ def restricted(problem: KernelProblem, tuner: Tuner) -> tuple[KernelProblem, str
     wants_equal_bits = BITS in launch.key
     strictness = problem.strictness._replace(
         keeps_all_bits=wants_equal_bits,
-        # A row's sum would come to depend on its batch. Only a matrix product gains enough to be worth that.
+        # A row's sum would come to depend on its batch. Only a matrix product gains enough to be
+        # worth that.
         keeps_wide_bits=hazards.reduces and not (hazards.multiplies or hazards.has_atomics),
     )
     problem = replace(problem, strictness=strictness)
     if wants_equal_bits and (hazards.reduces or hazards.multiplies or hazards.has_atomics):
         only_stages = problem.candidates.only_moving("num_stages")
-        return replace(problem, candidates=only_stages), "in a deterministic mode, its sums must keep their order"
+        return replace(
+            problem, candidates=only_stages
+        ), "in a deterministic mode, its sums must keep their order"
     return problem, ""
 
 
 def objection_to(problem: KernelProblem, tuner: Tuner, config: SentConfig) -> str | None:
-    """A winner's own IR is read too, since a constant that has moved can change what its threads share."""
+    """A winner's own IR is read too, since a constant that has moved can change what its threads
+    share.
+    """
     if config.is_listed or problem.launch.options.space:
         return None
     listed = problem.candidates.listed[config.listed_index]
     listed_warps = _warps(problem, listed.values)
-    return _hazards(problem, tuner, config).objection(listed_warps, _warps(problem, problem.values(config)))
+    return _hazards(problem, tuner, config).objection(
+        listed_warps, _warps(problem, problem.values(config))
+    )
 
 
 def _warps(problem: KernelProblem, values: dict[str, int]) -> int:
@@ -60,10 +69,16 @@ def _hazards(problem: KernelProblem, tuner: Tuner, config: SentConfig) -> Hazard
         for changed in (switches, set()):  # a kernel may compile only with its 1 in place
             try:
                 return worker.call(
-                    problem.compile_seconds(config), read_hazards, problem.snapshot, config, changed, arch
+                    problem.compile_seconds(config),
+                    read_hazards,
+                    problem.snapshot,
+                    config,
+                    changed,
+                    arch,
                 )
             except Failure as failure:
                 cause = failure.detail.splitlines()[-1] if failure.detail else failure.status
-    if problem.device.type == "cpu":  # the interpreter runs code that no compiler takes, and has no threads to race
+    # The interpreter runs code that no compiler takes, and has no threads to race.
+    if problem.device.type == "cpu":
         return Hazards()
     return Hazards(race=f"its IR could not be read: {cause}")

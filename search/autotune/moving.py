@@ -1,4 +1,6 @@
-"""Which values of a launch's constants are worth trying, and which may run, going by the analysis of its tiles."""
+"""Which values of a launch's constants are worth trying, and which may run, going by the analysis
+of its tiles.
+"""
 
 import inspect
 from collections.abc import Callable, Mapping
@@ -16,7 +18,10 @@ LENGTHS_IN_TENSORS = "a length in a tensor could make it wrong"
 
 
 def space_of(tiles: Tiles) -> Space:
-    """Each free tile's sizes. Where a constant is a multiple of a tile, it is the block's side, and leads."""
+    """Each free tile's sizes.
+
+    Where a constant is a multiple of a tile, it is the block's side, and leads.
+    """
     sizes = PRODUCT_SIDES if tiles.multiplies else OTHER_SIZES
     followers = {multiple.of: (name, multiple) for name, multiple in tiles.multiples.items()}
     choices: dict[str, Any] = {}
@@ -24,7 +29,9 @@ def space_of(tiles: Tiles) -> Space:
         leader, multiple = followers.get(name, (name, Multiple(name, 1)))
         written = tiles.written[leader]
         scaled = (int(written * factor) for factor in FACTORS)
-        choices[leader] = [size for size in scaled if size == written or (size in sizes and size >= multiple.times)]
+        choices[leader] = [
+            size for size in scaled if size == written or (size in sizes and size >= multiple.times)
+        ]
         if leader != name:
             choices[name] = _divided(leader, multiple.times)
     return Space(choices)
@@ -52,7 +59,8 @@ def free_among(changes: Mapping[str, Any], tiles: Tiles) -> dict[str, int]:
 def doubted(name: str, kernel: Kernel, tiles: Tiles) -> bool:
     """Whether a constant that is not shown to be free must stay, even if it is declared.
 
-    It is checked at each new size. But a length that lies in a tensor is no size, and nothing would see it change.
+    It is checked at each new size. But a length that lies in a tensor is no size, and nothing would
+    see it change.
     """
     may_be_a_tile = bool(tiles.unfollowed) or name in tiles.written
     return may_be_a_tile and bool(kernel.roles.indices)

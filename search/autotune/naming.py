@@ -28,7 +28,9 @@ def full_name(function: FunctionType) -> str:
 
 
 def numbered_name(function: FunctionType, code: str) -> str:
-    """Kernels that share a name but not their code, as those from one factory do, are numbered as they come."""
+    """Kernels that share a name but not their code, as those from one factory do, are numbered as
+    they come.
+    """
     name = full_name(function)
     codes = _codes.setdefault(name, [])
     if code not in codes:
@@ -39,7 +41,9 @@ def numbered_name(function: FunctionType, code: str) -> str:
 def values_of(config: triton.Config) -> Json:
     """The config as it is stored."""
     hook = {"pre_hook": config.pre_hook} if config.pre_hook else {}
-    return {name: stored_form(value) for name, value in sorted((config.all_kwargs() | hook).items())}
+    return {
+        name: stored_form(value) for name, value in sorted((config.all_kwargs() | hook).items())
+    }
 
 
 def dtypes_of(arguments: Iterable[Any]) -> str:
@@ -51,7 +55,11 @@ def stored_form(value: Any) -> Scalar:
     """A JSON value that is the same in every process, and holds nothing of any tensor's contents."""
     if isinstance(value, tl.constexpr):
         return stored_form(value.value)
-    if value is None or type(value) in (bool, int) or (type(value) is float and math.fabs(value) < 1e300):
+    if (
+        value is None
+        or type(value) in (bool, int)
+        or (type(value) is float and math.fabs(value) < 1e300)
+    ):
         return value
     if isinstance(value, torch.Tensor):
         return f"tensor{list(value.shape)}"

@@ -1,4 +1,7 @@
-"""The options that `triton.autotune` does not have. A decorator's outrank `patch_triton`'s and the environment's."""
+"""The options that `triton.autotune` does not have.
+
+A decorator's outrank `patch_triton`'s and the environment's.
+"""
 
 import json
 import os
@@ -55,7 +58,9 @@ class Options(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 def given(**options: Any) -> dict[str, Any]:
     """Those that are not None, checked."""
     chosen = {name: value for name, value in options.items() if value is not None}
-    chosen |= {name: os.fspath(value) for name, value in chosen.items() if isinstance(value, os.PathLike)}
+    chosen |= {
+        name: os.fspath(value) for name, value in chosen.items() if isinstance(value, os.PathLike)
+    }
     checked(Options, chosen)
     return chosen
 
@@ -75,7 +80,9 @@ def inherited() -> dict[str, Any]:
     try:
         return given(**json.loads(os.environ.get(VARIABLE) or "{}"))
     except (ValueError, TypeError) as error:
-        raise InputError(f"{VARIABLE} must be a JSON object of autotune's options: {error}") from None
+        raise InputError(
+            f"{VARIABLE} must be a JSON object of autotune's options: {error}"
+        ) from None
 
 
 def in_force(own: dict[str, Any]) -> Options:

@@ -1,6 +1,7 @@
 """Putting the two front ends in the place of Triton's own methods.
 
-It imports neither PyTorch nor Triton, so that patching costs a program nothing until it imports them itself.
+It imports neither PyTorch nor Triton, so that patching costs a program nothing until it imports
+them itself.
 """
 
 import os
@@ -18,7 +19,8 @@ from nosa_tune.search.autotune.direct import watch_direct_launches
 from nosa_tune.search.autotune.dynamo import untraced
 from nosa_tune.search.autotune.spaces import read_spaces
 
-launchers: dict[int, tuple[Any, Any]] = {}  # by a kernel's id: it, and its `Launcher` if it is plain
+# By a kernel's id: it, and its `Launcher` if it is plain.
+launchers: dict[int, tuple[Any, Any]] = {}
 
 
 def patch_triton(
@@ -37,7 +39,8 @@ def patch_triton(
     timeout: float | None = None,
     db: str | os.PathLike[str] | None = None,
 ) -> None:
-    """Tunes every `triton.autotune` kernel as `nosa_tune.autotune` does, whether it is defined yet or not.
+    """Tunes every `triton.autotune` kernel as `nosa_tune.autotune` does, whether it is defined yet
+    or not.
 
     The options replace those of an earlier call. They are `autotune`'s, and:
         plain: also tunes the warps and stages of kernels that have no autotuner.
@@ -76,12 +79,19 @@ def _patch(module: ModuleType) -> None:
             setattr(module.Autotuner, name, method)
     own = tritons_own.setdefault("__getitem__", module.KernelInterface.__getitem__)
     chosen = options.in_force({})
-    module.KernelInterface.__getitem__ = with_grid if chosen.takes_plain_launches or chosen.winners else own
-    watch_direct_launches(with_grid, is_plain=chosen.takes_plain_launches, is_profiled=chosen.profile)
+    module.KernelInterface.__getitem__ = (
+        with_grid if chosen.takes_plain_launches or chosen.winners else own
+    )
+    watch_direct_launches(
+        with_grid, is_plain=chosen.takes_plain_launches, is_profiled=chosen.profile
+    )
 
 
 def with_grid(kernel: Any, grid: Any) -> Callable[..., Any]:
-    """`kernel[grid]`. An autotuner launches its kernel without this, so only plain launches are seen here."""
+    """`kernel[grid]`.
+
+    An autotuner launches its kernel without this, so only plain launches are seen here.
+    """
     known = launchers.get(id(kernel))
     if known is None:
         known = launchers[id(kernel)] = kernel, untraced(_launcher_of)(kernel)

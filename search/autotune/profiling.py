@@ -17,7 +17,8 @@ from nosa_tune.search.autotune.summary import Row, call_site
 from nosa_tune.utils.text import pairs
 
 TIMED_LAUNCHES = 5
-BUSY_CYCLES = 2_000_000  # that the GPU is kept waiting, so that the host's share of a launch is not timed
+# That the GPU is kept waiting, so that the host's share of a launch is not timed.
+BUSY_CYCLES = 2_000_000
 
 _kernels: dict[int, Kernel] = {}
 _kinds: dict[Hashable, tuple[Row, list[float]]] = {}

@@ -1,4 +1,6 @@
-"""What a process keeps from one new key to the next: its databases, and workers that end when they have been idle."""
+"""What a process keeps from one new key to the next: its databases, and workers that end when they
+have been idle.
+"""
 
 import atexit
 import os
@@ -42,10 +44,12 @@ class Session:
     def tuner(self, database: Database, device: torch.device) -> Iterator[Tuner]:
         """One thread at a time gets one."""
         if device.type == "cuda":
-            torch.cuda.current_stream().synchronize()  # before the locks, as this may wait for another process
+            # Before the locks, as this may wait for another process.
+            torch.cuda.current_stream().synchronize()
         with self._lock:
             self._idle.cancel()
-            tuner = Tuner([self._workers_for(device)], database, seed=0)  # they start while the database is opened
+            # They start while the database is opened.
+            tuner = Tuner([self._workers_for(device)], database, seed=0)
             try:
                 with database.turn():
                     yield tuner
@@ -59,7 +63,11 @@ class Session:
 
     def _workers_for(self, device: torch.device) -> GpuWorkers:
         """Workers start with the caller's settings, so they serve only while those stay the same."""
-        settings = device, list(sys.path), {name: value for name, value in os.environ.items() if "TRITON" in name}
+        settings = (
+            device,
+            list(sys.path),
+            {name: value for name, value in os.environ.items() if "TRITON" in name},
+        )
         if self._workers is None or self._workers[0] != settings:
             self.close()
             [workers] = workers_for([device])
@@ -90,5 +98,6 @@ def _release_memory(tuner: Tuner) -> None:
 
 
 current = cache(Session)
-os.register_at_fork(after_in_child=current.cache_clear)  # the parent's workers and locks are not the child's
+# The parent's workers and locks are not the child's.
+os.register_at_fork(after_in_child=current.cache_clear)
 atexit.register(lambda: current().close())

@@ -1,4 +1,6 @@
-"""Whether an autotuned kernel has been edited since it was tuned, found without running the program that it is in."""
+"""Whether an autotuned kernel has been edited since it was tuned, found without running the program
+that it is in.
+"""
 
 import ast
 import linecache
@@ -15,12 +17,17 @@ from nosa_tune.utils.fingerprint import digest, functions_reached
 
 
 def sources_of(kernel: Any) -> dict[str, str]:
-    """A digest for each `file:name` that the kernel reaches. A module's file is named as it lies on `sys.path`."""
+    """A digest for each `file:name` that the kernel reaches.
+
+    A module's file is named as it lies on `sys.path`.
+    """
     sources = {}
     for function in functions_reached(kernel):
-        file, name = function.__code__.co_filename, function.__qualname__.partition(".")[0]
+        file = function.__code__.co_filename
+        name = function.__qualname__.partition(".")[0]
         if name.isidentifier() and Path(file).is_file():
-            path, depth = Path(file).absolute(), str(function.__module__).count(".") + 1
+            path = Path(file).absolute()
+            depth = str(function.__module__).count(".") + 1
             if depth > 1 or path.stem == "__init__":
                 path = Path(*path.parts[-depth - (path.stem == "__init__") :])
             sources[f"{path}:{name}"] = _digest("".join(linecache.getlines(file)), name)
@@ -28,7 +35,10 @@ def sources_of(kernel: Any) -> dict[str, str]:
 
 
 def why_stale(winner: Winner) -> str | None:
-    """`staleness`, with the source files in place of the kernel. A file that is not on this machine says nothing."""
+    """`staleness`, with the source files in place of the kernel.
+
+    A file that is not on this machine says nothing.
+    """
     for source, expected in winner.sources.items():
         file, _, name = source.rpartition(":")
         path = next(filter(Path.is_file, (Path(folder, file) for folder in sys.path)), None)
@@ -42,7 +52,9 @@ def why_stale(winner: Winner) -> str | None:
 
 @cache
 def _digest(source: str, name: str) -> str:
-    """Of the top-level statement that defines the name, and of those that define what it mentions, and so on."""
+    """Of the top-level statement that defines the name, and of those that define what it mentions,
+    and so on.
+    """
     definitions = defaultdict[str, list[ast.stmt]](list)
     with suppress(SyntaxError):
         for statement in ast.parse(source).body:
@@ -55,10 +67,16 @@ def _digest(source: str, name: str) -> str:
     reached = [name]
     for one in reached:
         for statement in definitions[one]:
-            own = _names(statement, ast.Store) | {arg.arg for arg in ast.walk(statement) if isinstance(arg, ast.arg)}
+            own = _names(statement, ast.Store) | {
+                arg.arg for arg in ast.walk(statement) if isinstance(arg, ast.arg)
+            }
             reached += sorted(_names(statement, ast.Load) - own - set(reached))
     return digest(ast.unparse(statement) for one in reached for statement in definitions[one])
 
 
 def _names(node: ast.AST, context: type) -> set[str]:
-    return {one.id for one in ast.walk(node) if isinstance(one, ast.Name) and isinstance(one.ctx, context)}
+    return {
+        one.id
+        for one in ast.walk(node)
+        if isinstance(one, ast.Name) and isinstance(one.ctx, context)
+    }

@@ -10,7 +10,8 @@ from nosa_tune.errors import InputError
 from nosa_tune.utils.space import Space
 
 LAUNCH_OPTIONS = "num_warps", "num_stages", "num_ctas", "maxnreg"
-sought: set[str] = set()  # the names of the kernels that have been launched, so that a misspelt one shows
+# The names of the kernels that have been launched, so that a misspelt one shows.
+sought: set[str] = set()
 
 
 @cache
@@ -18,14 +19,24 @@ def read_spaces(path: str) -> dict[str, Space]:
     try:
         return {name: Space.of(space) for name, space in runpy.run_path(path)["SPACES"].items()}
     except Exception as error:  # a user's file can raise anything
-        cause = "it sets no SPACES" if error.args == ("SPACES",) else f"{type(error).__name__}: {error}"
-        raise InputError(f"{path} must be Python that sets SPACES = {{kernel name: space}}, but {cause}") from error
+        cause = (
+            "it sets no SPACES" if error.args == ("SPACES",) else f"{type(error).__name__}: {error}"
+        )
+        raise InputError(
+            f"{path} must be Python that sets SPACES = {{kernel name: space}}, but {cause}"
+        ) from error
 
 
 def declared_for(
-    function: Callable[..., Any], path: str | None, arguments: Collection[str], readable: Collection[str]
+    function: Callable[..., Any],
+    path: str | None,
+    arguments: Collection[str],
+    readable: Collection[str],
 ) -> Space | None:
-    """The file names a kernel with or without its module. Without, it may have meant another kernel of that name."""
+    """The file names a kernel with or without its module.
+
+    Without, it may have meant another kernel of that name.
+    """
     spaces = read_spaces(path) if path else {}
     bare_name = function.__name__
     name_with_module = f"{function.__module__}.{bare_name}"
@@ -38,14 +49,24 @@ def declared_for(
     except InputError as error:
         if name == name_with_module:
             raise
-        warnings.warn(f"{name_with_module} is tuned without the space for {bare_name}: {error}", stacklevel=1)
+        warnings.warn(
+            f"{name_with_module} is tuned without the space for {bare_name}: {error}", stacklevel=1
+        )
         return None
     return spaces[name]
 
 
-def check_names(space: Space, kernel: str, arguments: Collection[str], readable: Collection[str]) -> None:
-    if unknown := [name for name in space.names if name not in arguments and name not in LAUNCH_OPTIONS]:
-        raise InputError(f"the space names {unknown[0]!r}, which is no argument of {kernel} and no launch option")
+def check_names(
+    space: Space, kernel: str, arguments: Collection[str], readable: Collection[str]
+) -> None:
+    if unknown := [
+        name for name in space.names if name not in arguments and name not in LAUNCH_OPTIONS
+    ]:
+        raise InputError(
+            f"the space names {unknown[0]!r}, which is no argument of {kernel} and no launch option"
+        )
     if unknown := [name for name in space.needs if name not in readable]:
         allowed = ", ".join([*space.names, *readable])
-        raise InputError(f"a function in the space of {kernel} takes {unknown[0]!r}, but can take only {allowed}")
+        raise InputError(
+            f"a function in the space of {kernel} takes {unknown[0]!r}, but can take only {allowed}"
+        )

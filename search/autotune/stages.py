@@ -1,4 +1,5 @@
-"""The order of a search in which constants move too, so that a larger space never gives a worse winner.
+"""The order of a search in which constants move too, so that a larger space never gives a worse
+winner.
 
 1. Warps and stages are searched alone, as they would be without the constants.
 2. From the best of those, each constant is tried by itself. One that changes the result is dropped.
@@ -18,16 +19,22 @@ WRONG = Status.WRONG, Status.DISAGREES
 
 
 def after_first_stages(problem: KernelProblem, tuner: Tuner) -> tuple[KernelProblem, list[str]]:
-    """Measures the first two. Returns the problem for the third, and the constants that it has dropped."""
+    """Measures the first two.
+
+    Returns the problem for the third, and the constants that it has dropped.
+    """
     candidates = problem.candidates
     constants = [name for name in candidates.movable.axes if name not in LAUNCH_OPTIONS]
     budget = problem.launch.budget
-    if not constants or problem.launch.options.space:  # an author's own space has no launch as written to start from
+    # An author's own space has no launch as written to start from.
+    if not constants or problem.launch.options.space:
         return problem, []
 
     options_alone = replace(problem, candidates=candidates.only_moving(*LAUNCH_OPTIONS))
     listed = len(candidates.listed)
-    Study(tuner, tuner.gpus[0], options_alone).explore(listed + min(OPTION_TRIALS, (budget - listed) // 2))
+    Study(tuner, tuner.gpus[0], options_alone).explore(
+        listed + min(OPTION_TRIALS, (budget - listed) // 2)
+    )
 
     study = Study(tuner, tuner.gpus[0], problem)
     ranking = study.trials.ranking()
@@ -36,7 +43,10 @@ def after_first_stages(problem: KernelProblem, tuner: Tuner) -> tuple[KernelProb
     if best is None or not study.may_gain():
         return problem, []
     tried = {
-        name: [problem.parse(problem.values(best) | {name: value}) for value in candidates.choices[name]]
+        name: [
+            problem.parse(problem.values(best) | {name: value})
+            for value in candidates.choices[name]
+        ]
         for name in constants
     }
     alone = [config for configs in tried.values() for config in configs if config]
@@ -45,7 +55,9 @@ def after_first_stages(problem: KernelProblem, tuner: Tuner) -> tuple[KernelProb
     dropped = []
     for name, configs in tried.items():
         statuses = [
-            study.trials.entries[each].status for each in configs if each in study.trials.entries and each != best
+            study.trials.entries[each].status
+            for each in configs
+            if each in study.trials.entries and each != best
         ]
         if Status.OK not in statuses and any(status in WRONG for status in statuses):
             dropped.append(name)

@@ -40,17 +40,29 @@ class Stored:
         self.gpu = Gpu.of(launch.device)
         self.database = session.current().database(database_path(launch.options.db))
         self.exports = read_exports(launch.options.winners)
-        self._exported = [winner for winner in self.exports.winners if winner.template == launch.name]
+        self._exported = [
+            winner for winner in self.exports.winners if winner.template == launch.name
+        ]
 
     def own(self) -> Held | None:
-        """This key's winner. One that can be used comes first, and then the one that gains most, or the latest."""
+        """This key's winner.
+
+        One that can be used comes first, and then the one that gains most, or the latest.
+        """
         launch = self.launch
-        in_database = self.database.winners(gpu=self.gpu.name, template=launch.name, workload=launch.key)
+        in_database = self.database.winners(
+            gpu=self.gpu.name, template=launch.name, workload=launch.key
+        )
         if not launch.may_tune:
             in_database += self._near_in_database()
-        if launch.options.check and launch.options.winners:  # a library's check is of its own files alone
+        # A library's check is of its own files alone.
+        if launch.options.check and launch.options.winners:
             in_database = []
-        held = [self._held(winner) for winner in (*in_database, *self._exported) if self._is_for_this_key(winner)]
+        held = [
+            self._held(winner)
+            for winner in (*in_database, *self._exported)
+            if self._is_for_this_key(winner)
+        ]
 
         def merit(held: Held) -> tuple[bool, float, str]:
             gain = held.winner.default_us / held.winner.time_us if launch.is_plain else 1
@@ -59,18 +71,28 @@ class Stored:
         return max(held, key=merit, default=None)
 
     def nearest(self) -> Iterator[Held]:
-        """Other keys' winners that this launch could run, from the closest. Another GPU counts as one doubling."""
+        """Other keys' winners that this launch could run, from the closest.
+
+        Another GPU counts as one doubling.
+        """
         launch = self.launch
         ranked = []
         for winner in (*self._near_in_database(), *self._exported):
             if winner.arch == self.gpu.arch and self._differs_only_in_scale(winner.workload):
                 is_foreign = winner.gpu != self.gpu.name
-                gap = distance(launch.key, winner.workload, launch.scalable.__contains__, must_match=())
-                ranked.append((gap + is_foreign, is_foreign, staleness(winner, launch) is not None, winner))
+                gap = distance(
+                    launch.key, winner.workload, launch.scalable.__contains__, must_match=()
+                )
+                ranked.append(
+                    (gap + is_foreign, is_foreign, staleness(winner, launch) is not None, winner)
+                )
         for *_, winner in sorted(ranked, key=lambda entry: entry[:3]):
             held = self._held(winner)
-            # An author vouches for a listed config. Any other rests on its check alone, which must still stand.
-            if held.candidate and (held.stale is None or (held.candidate.listed_as is None and not launch.is_plain)):
+            # An author vouches for a listed config. Any other rests on its check alone, which must
+            # still stand.
+            if held.candidate and (
+                held.stale is None or (held.candidate.listed_as is None and not launch.is_plain)
+            ):
                 yield held
 
     def has_seen_these_sizes(self, winner: Winner) -> bool:
@@ -79,22 +101,36 @@ class Stored:
 
     def note_these_sizes(self, winner: Winner) -> None:
         """Adds them to the evidence of this key's winner, so that an export carries the check."""
-        for latest in self.database.winners(gpu=winner.gpu, template=winner.template, workload=winner.workload):
+        for latest in self.database.winners(
+            gpu=winner.gpu, template=winner.template, workload=winner.workload
+        ):
             evidence = latest.evidence
             is_same = latest.config == winner.config and latest.fingerprint == winner.fingerprint
-            if is_same and evidence and self._is_for_this_key(latest) and len(evidence.sizes) < MOST_SIZES:
+            if (
+                is_same
+                and evidence
+                and self._is_for_this_key(latest)
+                and len(evidence.sizes) < MOST_SIZES
+            ):
                 sizes = [*evidence.sizes, self.launch.sizes]
                 self.database.save(replace(latest, evidence=replace(evidence, sizes=sizes)))
 
     def keep_exported(self) -> None:
         """Copies the exports' winners that the database lacks, so that a new export has those too."""
         exported = {winner.identity: winner for winner in self.exports.winners}
-        kernels = {winner.template for winner in exported.values()} - session.current().kept(self.database)
-        held = {winner.identity: winner for kernel in kernels for winner in self.database.winners(template=kernel)}
+        kernels = {winner.template for winner in exported.values()} - session.current().kept(
+            self.database
+        )
+        held = {
+            winner.identity: winner
+            for kernel in kernels
+            for winner in self.database.winners(template=kernel)
+        }
         missing = [
             winner
             for identity, winner in exported.items()
-            if winner.template in kernels and (identity not in held or held[identity].created < winner.created)
+            if winner.template in kernels
+            and (identity not in held or held[identity].created < winner.created)
         ]
         if missing:
             self.database.save(*missing)
@@ -109,12 +145,21 @@ class Stored:
             triton=triton.__version__,
             fingerprint=measured_as,
         )
-        candidates = (self._candidate(row.config, may_adopt=launch.kernel.jit.arg_names) for row in rows)
-        return {candidate: row for candidate, row in zip(candidates, rows, strict=True) if candidate}
+        candidates = (
+            self._candidate(row.config, may_adopt=launch.kernel.jit.arg_names) for row in rows
+        )
+        return {
+            candidate: row for candidate, row in zip(candidates, rows, strict=True) if candidate
+        }
 
     def times_in_search_of(self, winner: Winner) -> dict[Candidate, float]:
-        """In microseconds, and infinite for a config that cannot win. An imported winner comes without them."""
-        rows = self.measurements(winner.workload, winner.evidence.measured_as if winner.evidence else "")
+        """In microseconds, and infinite for a config that cannot win.
+
+        An imported winner comes without them.
+        """
+        rows = self.measurements(
+            winner.workload, winner.evidence.measured_as if winner.evidence else ""
+        )
         return {
             candidate: median(row.times_us) if row.status == Status.OK else float("inf")
             for candidate, row in rows.items()
@@ -128,16 +173,22 @@ class Stored:
     def has_only_hung(self) -> bool:
         """Whether it has run out of this much time under some key, and has never worked under any."""
         launch = self.launch
-        hangs = self.database.measurements(gpu=self.gpu.name, template=launch.name, status=Status.TIMEOUT)
+        hangs = self.database.measurements(
+            gpu=self.gpu.name, template=launch.name, status=Status.TIMEOUT
+        )
         same_code = (row for row in hangs if row.fingerprint.startswith(launch.kernel.code))
         has_hung = any(row.time_limit >= launch.options.timeout for row in same_code)
         return has_hung and not self._configs_with(Status.OK)
 
     def _configs_with(self, *statuses: str) -> list[Json]:
-        return self.database.configs_with(statuses, self.gpu.name, self.launch.name, self.launch.kernel.code)
+        return self.database.configs_with(
+            statuses, self.gpu.name, self.launch.name, self.launch.kernel.code
+        )
 
     def _near_in_database(self) -> list[Winner]:
-        return self.database.winners_near(self.launch.key, template=self.launch.name, arch=self.gpu.arch)
+        return self.database.winners_near(
+            self.launch.key, template=self.launch.name, arch=self.gpu.arch
+        )
 
     def _is_for_this_key(self, winner: Winner) -> bool:
         """A program in production need not repeat the options that shaped the key."""
@@ -160,9 +211,14 @@ class Stored:
     def _held(self, winner: Winner) -> Held:
         launch = self.launch
         stale = staleness(winner, launch)
-        has_hazard_check = bool(winner.evidence and winner.evidence.sizes)  # an earlier release's has neither
+        # An earlier release's has neither.
+        has_hazard_check = bool(winner.evidence and winner.evidence.sizes)
         may_adopt: tuple[str, ...] = ()
-        if winner.fingerprint == launch.fingerprint and has_hazard_check and not launch.declares_space:
+        if (
+            winner.fingerprint == launch.fingerprint
+            and has_hazard_check
+            and not launch.declares_space
+        ):
             constants = launch.kernel.jit.arg_names if self._stands_alone(winner) else ()
             may_adopt = (*LAUNCH_OPTIONS, *constants)
         candidate = self._candidate(winner.config, may_adopt)

@@ -31,7 +31,8 @@ class Row:
 
     def __init__(self, line: Line, *, is_profiled: bool = False) -> None:
         chosen = options.in_force({})
-        is_listed = is_profiled == chosen.profile  # a profile has every launch, and would have these twice
+        # A profile has every launch, and would have these twice.
+        is_listed = is_profiled == chosen.profile
         self._ledger = ledger_in(chosen.job) if chosen.job and is_listed else None
         place = self._ledger.new_row() if self._ledger else None
         self._number = place[0] if place else None
@@ -55,11 +56,13 @@ class Row:
             self._ledger.describe(self._number, self.line)
 
     def as_written(self, reason: str) -> None:
-        self.update(outcome=f"as written: {reason}", after_us=self.line.before_us, grid=[], guards=[])
+        self.update(
+            outcome=f"as written: {reason}", after_us=self.line.before_us, grid=[], guards=[]
+        )
 
 
 totals = Counter[str]()
-rows = list[Row]()
+rows: list[Row] = []
 
 
 def say(text: str) -> None:
@@ -83,11 +86,17 @@ def row_of(launch: "Launch", decision: Decision) -> Row:
     winner = decision.winner
     if winner is None and launch.is_plain:
         return row_as_written(launch.name, decision.reason)
-    line = Line(kernel=launch.name, sizes=pairs(launch.shown_key), outcome=_outcome(launch, decision))
+    line = Line(
+        kernel=launch.name, sizes=pairs(launch.shown_key), outcome=_outcome(launch, decision)
+    )
     if winner is None:
         return Row(line)
     if decision.source != Source.BORROWED:  # another key's times are not this launch's
-        listed_times = [decision.times_us[each] for each in launch.candidates.listed if each in decision.times_us]
+        listed_times = [
+            decision.times_us[each]
+            for each in launch.candidates.listed
+            if each in decision.times_us
+        ]
         before_us = winner.default_us if launch.is_plain else min(listed_times, default=0.0)
         is_new = launch.is_plain or decision.candidate.changes
         line = replace(line, before_us=before_us if is_new else 0.0, after_us=winner.time_us)
@@ -99,7 +108,8 @@ def row_of(launch: "Launch", decision: Decision) -> Row:
 
 
 def _outcome(launch: "Launch", decision: Decision) -> str:
-    from nosa_tune.search.core.timing import is_at_memory_speed  # it imports PyTorch, which `run` must not wait for
+    # It imports PyTorch, which `run` must not wait for.
+    from nosa_tune.search.core.timing import is_at_memory_speed
 
     winner = decision.winner
     candidate = decision.candidate
@@ -107,10 +117,13 @@ def _outcome(launch: "Launch", decision: Decision) -> str:
     if candidate.listed_as and candidate.changes:
         written = candidate.listed_as.values
         return lender + ", ".join(
-            f"{name} {written.get(name)} → {candidate.values.get(name)}" for name in candidate.changes
+            f"{name} {written.get(name)} → {candidate.values.get(name)}"
+            for name in candidate.changes
         )
     if not launch.is_plain:
-        return f"{lender}its listed {pairs(candidate.values)}" + (f": {decision.reason}" if decision.reason else "")
+        return f"{lender}its listed {pairs(candidate.values)}" + (
+            f": {decision.reason}" if decision.reason else ""
+        )
     assert winner
     if lender:
         return "as written: so is the nearest key"
@@ -136,7 +149,10 @@ def table_of(lines: Sequence[Line]) -> Iterator[str]:
 
 
 def conclude(lines: list[Line], command: Sequence[str], chosen: options.Options) -> None:
-    """Prints a job's table and keeps it. A program in production, or one that has tuned nothing, writes nothing."""
+    """Prints a job's table and keeps it.
+
+    A program in production, or one that has tuned nothing, writes nothing.
+    """
     if lines:
         print(*table_of(lines), sep="\n", file=sys.stderr, flush=True)
     if lines and chosen.keeps_its_table:
@@ -155,8 +171,10 @@ def _print_totals() -> None:
     if (totals or os.environ.get(FIRST_PROCESS) == str(first)) and not chosen.profile:
         untuned = f", {totals['untuned']} not tuned" if totals["untuned"] else ""
         say(
-            f"kernels and keys: {totals[Source.TUNED]} tuned ({totals['measurements']} new measurements in "
-            f"{totals['milliseconds'] / 1000:.1f} s), {totals[Source.STORED]} from the database{untuned}"
+            f"kernels and keys: {totals[Source.TUNED]} tuned ({totals['measurements']} new "
+            "measurements in "
+            f"{totals['milliseconds'] / 1000:.1f} s), "
+            f"{totals[Source.STORED]} from the database{untuned}"
         )
     if totals and chosen.spaces and (names := sorted(read_spaces(chosen.spaces).keys() - sought)):
         say(f"{chosen.spaces} names kernels that this process did not tune: {', '.join(names)}")

@@ -1,4 +1,6 @@
-"""The table that ends a job: each kernel's share of the GPU's time, what changed, and why nothing did."""
+"""The table that ends a job: each kernel's share of the GPU's time, what changed, and why nothing
+did.
+"""
 
 import warnings
 from collections import defaultdict
@@ -25,18 +27,27 @@ HEADER = (
 
 
 def merged(lines: Iterable[Line]) -> list[Line]:
-    """Those that differ only in their counts and times become one, as the ranks' do. The longest comes first."""
+    """Those that differ only in their counts and times become one, as the ranks' do.
+
+    The longest comes first.
+    """
     alike = defaultdict[tuple[str, ...], list[Line]](list)
     for line in lines:
         if line.calls:
             alike[line.kernel, line.site, line.sizes, line.outcome].append(line)
-    return sorted(map(_as_one, alike.values()), key=lambda line: (-line.total_us, -line.calls, line.kernel))
+    return sorted(
+        map(_as_one, alike.values()), key=lambda line: (-line.total_us, -line.calls, line.kernel)
+    )
 
 
 def _as_one(lines: Sequence[Line]) -> Line:
     def mean(name: str) -> float:
         timed = [line for line in lines if getattr(line, name)]
-        return fmean([getattr(line, name) for line in timed], [line.calls for line in timed]) if timed else 0.0
+        return (
+            fmean([getattr(line, name) for line in timed], [line.calls for line in timed])
+            if timed
+            else 0.0
+        )
 
     return replace(
         lines[0],

@@ -16,7 +16,12 @@ from nosa_tune.search.autotune.arguments import holds_addresses
 from nosa_tune.search.autotune.candidates import Candidate
 from nosa_tune.search.autotune.decision import Decision, Idle, Scope, Source, Uncopyable, Untunable
 from nosa_tune.search.autotune.launch import Launch
-from nosa_tune.search.autotune.moving import LENGTHS_IN_TENSORS, constants_in, doubted, reasons_to_stay
+from nosa_tune.search.autotune.moving import (
+    LENGTHS_IN_TENSORS,
+    constants_in,
+    doubted,
+    reasons_to_stay,
+)
 from nosa_tune.search.autotune.replay.call import SentConfig
 from nosa_tune.search.autotune.replay.problem import KernelProblem, problem_of
 from nosa_tune.search.autotune.replay.snapshot import copied_bytes
@@ -50,7 +55,8 @@ def tune(launch: Launch, tuner: Tuner, stored: Winner | None) -> Decision:
     outcomes = counted(entry.status for entry in trials.entries.values())
     assert decision.winner
     say(
-        f"  chose {pairs(decision.winner.config)}: {decision.winner.time_us:g} µs. Configs: {outcomes}; {seconds:.1f} s"
+        f"  chose {pairs(decision.winner.config)}: {decision.winner.time_us:g} µs. Configs: "
+        f"{outcomes}; {seconds:.1f} s"
     )
     warn_of_rejected(launch, trials)
     return replace(decision, seconds=seconds)
@@ -72,14 +78,18 @@ def first_right(launch: Launch, tuner: Tuner, candidates: Sequence[Candidate]) -
 
 
 def with_problem(
-    launch: Launch, tuner: Tuner, task: Callable[[KernelProblem], Result], admitted: Sequence[Candidate] = ()
+    launch: Launch,
+    tuner: Tuner,
+    task: Callable[[KernelProblem], Result],
+    admitted: Sequence[Candidate] = (),
 ) -> Result:
     """Copies the call for the workers, and runs the task on it."""
 
     def run(launch: Launch) -> Result:
         if tuner.device.type == "cuda":
             torch.cuda.set_device(tuner.device)  # for this thread
-        if not has_room(launch) and launch.is_plain:  # an autotuned kernel has no launch to fall back on, so it tries
+        # An autotuned kernel has no launch to fall back on, so it tries.
+        if not has_room(launch) and launch.is_plain:
             raise Uncopyable("its arguments are too large to copy")
         with problem_of(launch, admitted) as problem:
             return task(problem)
@@ -88,7 +98,8 @@ def with_problem(
         raise Untunable("its arguments hold addresses, which mean nothing to another process")
     tuner.measure_seconds = launch.options.timeout
     tuner.on_measurement = _Progress(tuner)
-    # In a thread, the caller's modes of PyTorch see nothing of the search, and Ctrl-C ends it at once.
+    # In a thread, the caller's modes of PyTorch see nothing of the search, and Ctrl-C ends it at
+    # once.
     return tuner.in_threads(run, [launch], 1)[0]
 
 
@@ -116,7 +127,9 @@ def _search(tuner: Tuner, stored: Winner | None, problem: KernelProblem) -> tupl
     study = Study(tuner, tuner.gpus[0], problem)
     trials = study.trials
     objection_to = partial(limits.objection_to, problem, tuner)
-    winner = _explaining(trials, lambda: study.best(launch.budget, stored, objection_to=objection_to))
+    winner = _explaining(
+        trials, lambda: study.best(launch.budget, stored, objection_to=objection_to)
+    )
     _insist_on_work(launch, trials)
 
     candidate = problem.candidate_at(winner.config)
@@ -133,16 +146,25 @@ def _search(tuner: Tuner, stored: Winner | None, problem: KernelProblem) -> tupl
         time_limit=launch.options.timeout if ran_out_of_time else None,
         buckets=launch.bucketed_names,
         restriction=restriction or _why_constants_stay(launch, dropped),
-        written={name: candidate.listed_as.values.get(name) for name in candidate.changes if candidate.listed_as},
+        written={
+            name: candidate.listed_as.values.get(name)
+            for name in candidate.changes
+            if candidate.listed_as
+        },
         grid=formulas.changed_axes if formulas else [],
         guards=formulas.guards if formulas else [],
     )
     winner = replace(winner, evidence=evidence, sources=sources_of(launch.kernel.wrapped))
     tuner.store.save(winner)
 
-    measured = {problem.candidate_at(entry.config): trials.time(config) for config, entry in trials.entries.items()}
+    measured = {
+        problem.candidate_at(entry.config): trials.time(config)
+        for config, entry in trials.entries.items()
+    }
     times = {other: time_us or float("inf") for other, time_us in measured.items() if other}
-    return Decision(candidate, Source.TUNED, winner, scope=launch.scope_of(candidate), times_us=times), trials
+    return Decision(
+        candidate, Source.TUNED, winner, scope=launch.scope_of(candidate), times_us=times
+    ), trials
 
 
 def _why_constants_stay(launch: Launch, dropped: list[str]) -> str:
@@ -151,7 +173,9 @@ def _why_constants_stay(launch: Launch, dropped: list[str]) -> str:
         declared = constants_in(launch.candidates.choices)
         unsafe = [name for name in declared if name not in launch.tiles.movable]
         reasons += [
-            f"{name} stays: {LENGTHS_IN_TENSORS}" for name in unsafe if doubted(name, launch.kernel, launch.tiles)
+            f"{name} stays: {LENGTHS_IN_TENSORS}"
+            for name in unsafe
+            if doubted(name, launch.kernel, launch.tiles)
         ]
     elif launch.options.find and not launch.declares_space:
         reasons.append(reasons_to_stay(launch.tiles))
@@ -159,7 +183,10 @@ def _why_constants_stay(launch: Launch, dropped: list[str]) -> str:
 
 
 def _explaining(trials: Trials, search: Callable[[], Result]) -> Result:
-    """Where nothing works, only a wrong result is the kernel's own fault. All else may be due to the worker."""
+    """Where nothing works, only a wrong result is the kernel's own fault.
+
+    All else may be due to the worker.
+    """
     try:
         return search()
     except SearchError as error:
@@ -174,7 +201,10 @@ def _explaining(trials: Trials, search: Callable[[], Result]) -> Result:
 
 
 def _insist_on_work(launch: Launch, trials: Trials) -> None:
-    """Indices cannot be redrawn. If those that are zero may be why nothing was written, a later call is judged."""
+    """Indices cannot be redrawn.
+
+    If those that are zero may be why nothing was written, a later call is judged.
+    """
     if launch.zero_indices and not any(entry.observed.shown for entry in trials.entries.values()):
         launch.history.idle[launch.identity] = Idle(launch.zero_indices)
         raise Untunable(WRITES_NOTHING, Scope.CALL)
@@ -182,13 +212,23 @@ def _insist_on_work(launch: Launch, trials: Trials) -> None:
 
 def warn_of_rejected(launch: Launch, trials: Trials) -> None:
     faults = Status.WRONG, Status.DISAGREES
-    rejected = [entry for config, entry in trials.entries.items() if config.is_listed and entry.status in faults]
+    rejected = [
+        entry
+        for config, entry in trials.entries.items()
+        if config.is_listed and entry.status in faults
+    ]
     if not rejected or launch.is_plain:
         return
-    how = "give another result than the reference" if launch.options.reference else "disagree with the others"
+    how = (
+        "give another result than the reference"
+        if launch.options.reference
+        else "disagree with the others"
+    )
     warnings.warn(
-        f"{len(rejected)} of the {len(launch.candidates.listed)} configs of {launch.name} {how}, and were not chosen. "
-        f"The first is {pairs(rejected[0].config)}: {rejected[0].detail}. `nosa-tune show --failures` lists them all.",
+        f"{len(rejected)} of the {len(launch.candidates.listed)} configs of {launch.name} {how}, "
+        "and were not chosen. "
+        f"The first is {pairs(rejected[0].config)}: {rejected[0].detail}. "
+        "`nosa-tune show --failures` lists them all.",
         stacklevel=1,
     )
 

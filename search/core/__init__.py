@@ -1,1 +1,4 @@
-"""The tuner. It finds the best config of any `Problem`, and knows nothing of what the kernels compute."""
+"""The tuner.
+
+It finds the best config of any `Problem`, and knows nothing of what the kernels compute.
+"""

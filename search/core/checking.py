@@ -14,7 +14,8 @@ class Tolerance(NamedTuple):
     """The largest relative error that rounding to a type explains."""
 
     of_template: float  # against its reference in float32
-    of_kernel: float  # of anyone's kernel, whose configs and reference may each round partial results
+    # Of anyone's kernel, whose configs and reference may each round partial results.
+    of_kernel: float
 
 
 TOLERANCES = {
@@ -27,14 +28,18 @@ EIGHT_BITS = Tolerance(6e-2, 6e-2)
 
 
 def relative_error(got: Tensor, want: Tensor) -> float:
-    """‖got - want‖ / ‖want‖. NaN in `want` marks an element as unspecified; integers and infinities must be equal."""
+    """‖got - want‖ / ‖want‖. NaN in `want` marks an element as unspecified; integers and infinities
+    must be equal.
+    """
     if got.shape != want.shape:
         return math.inf
     if not (want.is_floating_point() or want.is_complex()):
         return 0.0 if torch.equal(got, want) else math.inf
     wide = torch.promote_types(want.dtype if want.itemsize > 1 else torch.float16, torch.float32)
-    got, want = got.to(wide), want.to(wide)
-    difference, size = torch.where(want.isnan() | (got == want), 0.0, got - want), want.where(want.isfinite(), 0.0)
+    got = got.to(wide)
+    want = want.to(wide)
+    difference = torch.where(want.isnan() | (got == want), 0.0, got - want)
+    size = want.where(want.isfinite(), 0.0)
     if not difference.any():
         return 0.0
     unit = size.abs().max().clamp(min=1e-30)  # or the squares of large values would overflow
@@ -44,15 +49,23 @@ def relative_error(got: Tensor, want: Tensor) -> float:
 def poison(tensor: Tensor) -> Tensor:
     if tensor.dtype == torch.bool or tensor.is_complex():
         return tensor.fill_(torch.nan)
-    return tensor.fill_(torch.nan if tensor.is_floating_point() else max(torch.iinfo(tensor.dtype).min + 1, -(2**30)))
+    return tensor.fill_(
+        torch.nan
+        if tensor.is_floating_point()
+        else max(torch.iinfo(tensor.dtype).min + 1, -(2**30))
+    )
 
 
 class PoisonedAllocations(TorchFunctionMode):
-    """Fresh memory often still holds the previous candidate's right answer, which would hide an unwritten output."""
+    """Fresh memory often still holds the previous candidate's right answer, which would hide an
+    unwritten output.
+    """
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        return poison(result) if func in (torch.empty, torch.empty_like, Tensor.new_empty) else result
+        return (
+            poison(result) if func in (torch.empty, torch.empty_like, Tensor.new_empty) else result
+        )
 
 
 def tensors_in(arguments: Mapping[str, Any]) -> Iterator[tuple[str, Tensor]]:
@@ -62,6 +75,11 @@ def tensors_in(arguments: Mapping[str, Any]) -> Iterator[tuple[str, Tensor]]:
         elif isinstance(value, tuple | list):
             yield from tensors_in({f"{name}[{index}]": item for index, item in enumerate(value)})
         elif dataclasses.is_dataclass(value) and not hasattr(value, "base"):
-            yield from tensors_in({f"{name}.{one.name}": getattr(value, one.name) for one in dataclasses.fields(value)})
+            yield from tensors_in(
+                {
+                    f"{name}.{one.name}": getattr(value, one.name)
+                    for one in dataclasses.fields(value)
+                }
+            )
         elif hasattr(value, "base"):  # a tensor descriptor, or a tensor under another type
             yield from tensors_in({name: value.base})

@@ -24,9 +24,11 @@ class Finals:
         self._problem = trialler.problem
         self._default = self._problem.starting_points()[0]
         self._rechecks = self._problem.rechecks()
-        self._rechecked = set[Candidate]()
+        self._rechecked: set[Candidate] = set()
 
-    def crown(self, incumbent: Candidate, stored: Winner | None, memory_time: Callable[[], float | None]) -> Winner:
+    def crown(
+        self, incumbent: Candidate, stored: Winner | None, memory_time: Callable[[], float | None]
+    ) -> Winner:
         """The incumbent stays unless it is beaten, and no winner is slower than the default."""
         problem = self._problem
         with self._trialler.workers.measurer.borrow() as worker:
@@ -51,10 +53,13 @@ class Finals:
         )
         return replace(crowned, confirmed=crowned.confirmed_with(stored))
 
-    def _race(self, worker: Worker, incumbent: Candidate) -> tuple[Candidate, dict[Candidate, float]]:
+    def _race(
+        self, worker: Worker, incumbent: Candidate
+    ) -> tuple[Candidate, dict[Candidate, float]]:
         """The winner, and each entrant's time."""
         entrants = self._entrants(worker, holders=[incumbent, self._default])
-        latest = self._rechecks[-1] if self._rechecks else self._problem  # the worker has its inputs at hand
+        # The worker has its inputs at hand.
+        latest = self._rechecks[-1] if self._rechecks else self._problem
         race = partial(self._trialler.race, worker, latest)
         winner, raced = knock_out(entrants, race, latest.most_races, latest.least_gain)
         times = {config: max(round(time, 2), SHORTEST_US) for config, time in raced.items()}
@@ -80,7 +85,10 @@ class Finals:
             self._rechecked.update(entrants)
 
     def _is_confirmed(self, worker: Worker, winner: Candidate) -> bool:
-        """Whether its result repeats, and nothing else speaks against it. If not, it is stored as a failure."""
+        """Whether its result repeats, and nothing else speaks against it.
+
+        If not, it is stored as a failure.
+        """
         entry = self._trials.entries[winner]
         if objection := self._objection_to(winner):
             self._trials.record(winner, Status.MAY_RACE, detail=objection, compiled=entry.compiled)
@@ -88,7 +96,9 @@ class Finals:
         if not self._problem.must_repeat(winner):
             return True
         try:
-            self._trialler.attempt(worker, self._problem, winner, entry.compiled, measuring.repeat, entry.observed)
+            self._trialler.attempt(
+                worker, self._problem, winner, entry.compiled, measuring.repeat, entry.observed
+            )
         except Failure:
             return False
         return True

@@ -1,6 +1,8 @@
-"""What the compiler is likely to say of configs that it has not seen, going by what it said of others.
+"""What the compiler is likely to say of configs that it has not seen, going by what it said of
+others.
 
-The constants are round figures that suit the spaces in `reports/spaces`. They only say where to start.
+The constants are round figures that suit the spaces in `reports/spaces`. They only say where to
+start.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -34,20 +36,26 @@ class Forecast(NamedTuple):
     """For each config. All but `fits` are base-2 logarithms."""
 
     pressure: Array  # the registers that a thread wants, over those that it may have
-    in_flight: Array  # the size of a program's tiles, times the programs that a multiprocessor holds
+    # The size of a program's tiles, times the programs that a multiprocessor holds.
+    in_flight: Array
     fits: NDArray[np.bool_]  # in shared memory
 
     @classmethod
-    def of(cls, points: Sequence[Json], features: Array, facts: Sequence[Json], gpu: Gpu) -> "Forecast":
+    def of(
+        cls, points: Sequence[Json], features: Array, facts: Sequence[Json], gpu: Gpu
+    ) -> "Forecast":
         """The `facts` are of the first points. It learns how they differ from what is usual.
 
         Warps share out the registers, stages add shared memory, and larger tiles need more of both.
         """
         rows = [row for row, one in enumerate(facts) if are_whole(one)]
         warps, stages = (
-            np.array([one.get(f"num_{name}") or one.get(name) or 4 for one in points]) for name in ("warps", "stages")
+            np.array([one.get(f"num_{name}") or one.get(name) or 4 for one in points])
+            for name in ("warps", "stages")
         )
-        allowed = np.minimum([one.get("maxnreg") or THREAD_REGISTERS for one in points], MOST_REGISTERS / 32 / warps)
+        allowed = np.minimum(
+            [one.get("maxnreg") or THREAD_REGISTERS for one in points], MOST_REGISTERS / 32 / warps
+        )
         tiles = sum(_tile_sizes(points), np.zeros(len(points)))
 
         def forecast(fact: Callable[[Json], float], usual: Array) -> Array:
@@ -56,12 +64,20 @@ class Forecast(NamedTuple):
             guessed[rows] = departures
             return 2 ** (usual + guessed)
 
-        usual = 0.6 * tiles - 0.7 * np.log2(warps) + np.log2(allowed)  # the compiler makes do with what it is allowed
+        # The compiler makes do with what it is allowed.
+        usual = 0.6 * tiles - 0.7 * np.log2(warps) + np.log2(allowed)
         wanted = forecast(lambda one: one["registers"] + one["spills"] / 4, usual)
-        shared = forecast(lambda one: one["shared"] + UNTILED_BYTES, 0.5 * (tiles + np.log2(stages))) - UNTILED_BYTES
-        programs = list(map(gpu.resident_programs, warps, np.minimum(wanted, allowed), shared.clip(0)))
+        shared = (
+            forecast(lambda one: one["shared"] + UNTILED_BYTES, 0.5 * (tiles + np.log2(stages)))
+            - UNTILED_BYTES
+        )
+        programs = list(
+            map(gpu.resident_programs, warps, np.minimum(wanted, allowed), shared.clip(0))
+        )
         return cls(
-            np.log2(wanted / allowed), tiles + np.log2(np.maximum(programs, 1)), shared < 1.1 * gpu.shared_memory
+            np.log2(wanted / allowed),
+            tiles + np.log2(np.maximum(programs, 1)),
+            shared < 1.1 * gpu.shared_memory,
         )
 
     @property
@@ -70,9 +86,14 @@ class Forecast(NamedTuple):
 
     @property
     def slowness(self) -> Array:
-        """The logarithm of the time, but for a constant: work in flight hides latency, and spills cost."""
+        """The logarithm of the time, but for a constant: work in flight hides latency, and spills
+        cost.
+        """
         return 0.6 * self.spills - 0.4 * self.in_flight
 
     def is_hopeless(self, best: int) -> NDArray[np.bool_]:
-        """Beside the fastest row so far. Those that spill badly also take the longest to compile."""
+        """Beside the fastest row so far.
+
+        Those that spill badly also take the longest to compile.
+        """
         return ~self.fits | (self.pressure > self.spills[best] + SPILLING)

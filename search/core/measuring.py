@@ -9,14 +9,19 @@ from nosa_tune.db.evidence import Observation
 from nosa_tune.search.core.problem import Candidate, Problem, Testbed
 from nosa_tune.search.core.timing import BALLAST_SECONDS
 
-FEWEST_ROUNDS, MOST_ROUNDS = 4, 100
+FEWEST_ROUNDS = 4
+MOST_ROUNDS = 100
 
-# Several studies take turns on the worker, so it keeps the latest testbed of each while there is room.
+# Several studies take turns on the worker, so it keeps the latest testbed of each while there is
+# room.
 _testbeds: dict[str, tuple[Problem, Testbed]] = {}
 
 
 def open_device(device: torch.device) -> None:
-    """Takes the second or two that a CUDA context and cuBLAS cost. It does too little to disturb another's times."""
+    """Takes the second or two that a CUDA context and cuBLAS cost.
+
+    It does too little to disturb another's times.
+    """
     if device.type == "cuda":
         small = torch.zeros(64, 64, dtype=torch.bfloat16, device=device)
         torch.mm(small, small)
@@ -55,7 +60,10 @@ def verify(problem: Problem, config: Candidate) -> None:
 def measure(
     problem: Problem, config: Candidate, hopeless_us: float, peers: Mapping[Candidate, Observation]
 ) -> tuple[list[float], Observation]:
-    """The config's times, few if it is that slow, and what its check saw. The check also warms it up."""
+    """The config's times, few if it is that slow, and what its check saw.
+
+    The check also warms it up.
+    """
     testbed = _testbed(problem)
     observed = testbed.check(config, peers)
     run = testbed.run(config)
@@ -75,7 +83,10 @@ def memory_time(problem: Problem, config: Candidate) -> float | None:
 
 
 def race(problem: Problem, configs: Sequence[Candidate], seconds: float) -> list[list[float]]:
-    """Times verified configs side by side, under a load that lasts about so long. Two rounds warm up."""
+    """Times verified configs side by side, under a load that lasts about so long.
+
+    Two rounds warm up.
+    """
     testbed = _testbed(problem)
     runs = list(map(testbed.run, configs))
     first = testbed.time(runs, 1)

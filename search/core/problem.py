@@ -25,7 +25,10 @@ class Outcome(NamedTuple):
 
     @property
     def value(self) -> float:
-        """A logarithm, so that slow configs are no outliers. Optuna learns nothing from a failed trial."""
+        """A logarithm, so that slow configs are no outliers.
+
+        Optuna learns nothing from a failed trial.
+        """
         return math.inf if self.time_us is None else math.log2(self.time_us)
 
 
@@ -42,7 +45,10 @@ class Testbed(ABC):
 
     @abstractmethod
     def check(self, config: Candidate, peers: Mapping[Candidate, Observation]) -> Observation:
-        """Raises if the reference shows it to be wrong. A result that a peer shares gets that peer's tag."""
+        """Raises if the reference shows it to be wrong.
+
+        A result that a peer shares gets that peer's tag.
+        """
 
     def repeat(self, config: Candidate, observed: Observation) -> None:
         """Raises unless many more launches give what the check saw."""
@@ -81,9 +87,11 @@ class Problem(ABC):
     least_gain = LEAST_GAIN  # for which the incumbent gives way
     has_reference = True  # if not, the configs are checked against each other
     rehearses_exactly = True  # if not, a rehearsal that raises says nothing against its config
-    needs_its_default = False  # if so, no other config can be judged once the required ones have failed
+    # If so, no other config can be judged once the required ones have failed.
+    needs_its_default = False
     knows_its_traffic = False  # whether its testbed has a `memory_time`
-    may_wait_for_others = False  # if so, a kernel that hangs or crashes in a worker may still be sound
+    # If so, a kernel that hangs or crashes in a worker may still be sound.
+    may_wait_for_others = False
     compiles_ahead = True  # whether the compilers see each config before it is measured
 
     @property

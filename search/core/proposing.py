@@ -1,6 +1,9 @@
-"""A search as an Optuna study, driven by ask and tell. Every config that a search measures is one of its trials.
+"""A search as an Optuna study, driven by ask and tell.
 
-The study lives in memory. Our own store is what lasts, and an interrupted search tells a new study all that it holds.
+Every config that a search measures is one of its trials.
+
+The study lives in memory. Our own store is what lasts, and an interrupted search tells a new study
+all that it holds.
 """
 
 import math
@@ -19,7 +22,8 @@ from nosa_tune.search.core.problem import Outcome
 from nosa_tune.utils.space import SMALL, Space
 
 FACTS = "facts"  # the attribute of a trial that holds what the compiler said
-MOST_USELESS = 8  # suggestions in a row that are invalid or known, after which a config is drawn at random
+# Suggestions in a row that are invalid or known, after which a config is drawn at random.
+MOST_USELESS = 8
 Coordinates = tuple[Any, ...]  # a config's value on each axis
 _verbosity_lock = threading.Lock()
 
@@ -33,7 +37,10 @@ def distributions_of(space: Space) -> dict[str, BaseDistribution]:
 
 
 def new_study(sampler: BaseSampler | None = None) -> optuna.Study:
-    """Without Optuna's line in the log. The program that is being tuned may use Optuna too, so its setting stays."""
+    """Without Optuna's line in the log.
+
+    The program that is being tuned may use Optuna too, so its setting stays.
+    """
     with _verbosity_lock:
         verbosity = optuna.logging.get_verbosity()
         optuna.logging.set_verbosity(optuna.logging.WARNING)
@@ -68,22 +75,31 @@ class Proposer:
 
     def ask(self, count: int) -> list[Json]:
         """The sampler's next configs. There are fewer, or none, once it has no new ones."""
-        proposed = list[Json]()
+        proposed: list[Json] = []
         while len(proposed) < count and (point := self._ask_for_a_new_one()):
             proposed.append(point)
         return proposed
 
     def rest(self, most: int) -> list[Json]:
-        """All the configs that have not been tried, if there are no more than so many. Otherwise none."""
+        """All the configs that have not been tried, if there are no more than so many.
+
+        Otherwise none.
+        """
         if self._space.size > SMALL:
             return []
         untried = list(filter(self._is_new, self._space.points(random.Random(0))))
         return untried if len(untried) <= most else []
 
     def tell(self, outcomes: Iterable[tuple[Json, Outcome]]) -> None:
-        """A later vote can overturn an earlier outcome. A trial cannot change, so the study is then built again."""
+        """A later vote can overturn an earlier outcome.
+
+        A trial cannot change, so the study is then built again.
+        """
         latest = {self._coordinates(point): outcome for point, outcome in outcomes}
-        if any(self._told.get(coordinates, outcome) != outcome for coordinates, outcome in latest.items()):
+        if any(
+            self._told.get(coordinates, outcome) != outcome
+            for coordinates, outcome in latest.items()
+        ):
             latest = self._told | latest
             self.study = new_study(self.study.sampler)
             self._told = {}
@@ -97,10 +113,13 @@ class Proposer:
             try:
                 trial = self.study.ask(self._distributions)
             except Exhausted:
-                self.study.tell(self.study.get_trials(deepcopy=False)[-1].number, state=TrialState.FAIL)
+                self.study.tell(
+                    self.study.get_trials(deepcopy=False)[-1].number, state=TrialState.FAIL
+                )
                 return None
             if not self._is_new(trial.params):
-                self.study.tell(trial, state=TrialState.PRUNED)  # which steers TPE away from repeating it
+                # Which steers TPE away from repeating it.
+                self.study.tell(trial, state=TrialState.PRUNED)
             elif trial.params not in self._space:
                 self.study.tell(trial, math.inf)
             else:

@@ -1,7 +1,8 @@
 """An Optuna sampler that learns from the compiler as well as from the times.
 
-Its candidates are a sample of the space, and the neighbours of the fastest configs. The compiler's facts are forecast
-for all of them. That rules out the hopeless ones, and guesses the others' times. A Gaussian process corrects the guess.
+Its candidates are a sample of the space, and the neighbours of the fastest configs. The compiler's
+facts are forecast for all of them. That rules out the hopeless ones, and guesses the others' times.
+A Gaussian process corrects the guess.
 """
 
 import math
@@ -43,9 +44,11 @@ class Seen(NamedTuple):
 
 
 class CompilerAwareSampler(BaseSampler):
-    """A trial's value is the base-2 logarithm of its time, and its attribute `facts` is what the compiler said.
+    """A trial's value is the base-2 logarithm of its time, and its attribute `facts` is what the
+    compiler said.
 
-    Trials that are asked for together spread out. It raises `Exhausted` once the rest would fail or spill badly.
+    Trials that are asked for together spread out. It raises `Exhausted` once the rest would fail or
+    spill badly.
     """
 
     def __init__(self, space: Space, gpu: Gpu, seed: int) -> None:
@@ -56,7 +59,9 @@ class CompilerAwareSampler(BaseSampler):
         self._ranking: Iterator[Json] = iter(())
         self._ranked_after: list[Seen] | None = None
 
-    def infer_relative_search_space(self, study: optuna.Study, trial: FrozenTrial) -> dict[str, BaseDistribution]:
+    def infer_relative_search_space(
+        self, study: optuna.Study, trial: FrozenTrial
+    ) -> dict[str, BaseDistribution]:
         return distributions_of(self._space)
 
     def sample_relative(
@@ -73,7 +78,11 @@ class CompilerAwareSampler(BaseSampler):
         return {name: point[name] for name in search_space}
 
     def sample_independent(
-        self, study: optuna.Study, trial: FrozenTrial, param_name: str, param_distribution: BaseDistribution
+        self,
+        study: optuna.Study,
+        trial: FrozenTrial,
+        param_name: str,
+        param_distribution: BaseDistribution,
     ) -> Any:
         raise ValueError(f"{param_name} is not in this sampler's space")
 
@@ -89,7 +98,8 @@ class CompilerAwareSampler(BaseSampler):
         is_open = np.arange(len(points)) >= len(seen)
         guess = np.zeros(len(points))
         features = {
-            name: columns(choices, [point.get(name) for point in points]) for name, choices in self._space.axes.items()
+            name: columns(choices, [point.get(name) for point in points])
+            for name, choices in self._space.axes.items()
         }
 
         knows_facts = bool(leaders) and are_whole(leaders[0].facts)
@@ -115,7 +125,9 @@ class CompilerAwareSampler(BaseSampler):
 
     def _candidates(self, seen: list[Seen], leaders: list[Seen]) -> list[Json]:
         self._sample = self._sample or list(self._space.points(self._chance))
-        near = self._untried((point for leader in leaders for point in self._neighbours(leader.point)), seen)
+        near = self._untried(
+            (point for leader in leaders for point in self._neighbours(leader.point)), seen
+        )
         self._chance.shuffle(near)
         return self._untried([*near[:FIRST_NEIGHBOURS], *self._sample, *near], seen)
 
@@ -136,19 +148,28 @@ class CompilerAwareSampler(BaseSampler):
 
 
 def batch_for(space: Space, tried: int) -> int:
-    """The configs to propose at a time. More compile side by side, but a large space needs more rounds of learning."""
+    """The configs to propose at a time.
+
+    More compile side by side, but a large space needs more rounds of learning.
+    """
     is_learning = tried >= LEADERS
     return 4 if is_learning and space.size > SMALL_SPACE else 8
 
 
 def _trust_in(guess: Array, slowness: Array) -> float:
-    """From 0 to 1: how far the times so far bear the first guess out. It is a ridge regression's slope."""
+    """From 0 to 1: how far the times so far bear the first guess out.
+
+    It is a ridge regression's slope.
+    """
     centred = guess - guess.mean()
     return float(np.clip(centred @ (slowness - slowness.mean()) / (centred @ centred + 1), 0, 1))
 
 
 def _most_promising(guess: Array, departures: Process, is_open: NDArray[np.bool_]) -> Iterator[int]:
-    """Rows by the time that each might have. Each choice makes its like less interesting, so a batch spreads out."""
+    """Rows by the time that each might have.
+
+    Each choice makes its like less interesting, so a batch spreads out.
+    """
     while is_open.any():
         hoped_for = guess + departures.mean - departures.spread
         row = int(np.where(is_open, hoped_for, np.inf).argmin())

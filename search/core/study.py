@@ -1,4 +1,6 @@
-"""The search for one problem's winner: Optuna proposes, the workers measure, and the finalists race."""
+"""The search for one problem's winner: Optuna proposes, the workers measure, and the finalists
+race.
+"""
 
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
@@ -33,7 +35,11 @@ class Study:
         self.trialler = Trialler(workers, self.trials)
 
     def run(
-        self, budget: int, stored: Winner | None, packaged: Candidate = None, hints: Iterable[Candidate] = ()
+        self,
+        budget: int,
+        stored: Winner | None,
+        packaged: Candidate = None,
+        hints: Iterable[Candidate] = (),
     ) -> Winner:
         """Finds the winner, and stores it."""
         winner = self.best(budget, stored, packaged, hints)
@@ -51,8 +57,8 @@ class Study:
     ) -> Winner:
         """Measures until `budget` distinct configs are known, or there is nothing to gain.
 
-        The incumbent is the stored winner, or else the config that a user gets from the package without searching.
-        `objection_to` has the last word on whichever config wins the race.
+        The incumbent is the stored winner, or else the config that a user gets from the package
+        without searching. `objection_to` has the last word on whichever config wins the race.
         """
         entries = self.trials.entries
         known_before = len(entries)
@@ -61,9 +67,16 @@ class Study:
         self.explore(budget, self._newcomers(stored), incumbent, hints)
 
         nothing_is_new = stored and stored.trials == known_before == len(entries)
-        if stored and nothing_is_new and not staleness(stored, self.problem) and self.trials.time(held):
+        if (
+            stored
+            and nothing_is_new
+            and not staleness(stored, self.problem)
+            and self.trials.time(held)
+        ):
             return stored
-        return Finals(self.trialler, objection_to).crown(incumbent, stored, lambda: self._memory_time)
+        return Finals(self.trialler, objection_to).crown(
+            incumbent, stored, lambda: self._memory_time
+        )
 
     def explore(
         self,
@@ -79,7 +92,9 @@ class Study:
         default, *algorithms = self.problem.starting_points()
         if self.may_gain():
             self.measure([default, incumbent, *algorithms, *hints], most=budget - len(entries))
-        while len(entries) < budget and self.may_gain() and self._try_proposed(budget - len(entries)):
+        while (
+            len(entries) < budget and self.may_gain() and self._try_proposed(budget - len(entries))
+        ):
             pass
 
     def measure(self, configs: Iterable[Candidate], most: int) -> None:
@@ -109,13 +124,18 @@ class Study:
         self._measure(points)
 
     def _try_proposed(self, trials_left: int) -> bool:
-        """Measures the sampler's next batch, or all that is left if the trials cover it. False if there was none."""
+        """Measures the sampler's next batch, or all that is left if the trials cover it.
+
+        False if there was none.
+        """
         from nosa_tune.search.core.sampler import batch_for
 
         proposer = self._proposer
         self._tell()
         batch_size = batch_for(self.trials.space, proposer.told)
-        points = proposer.ask_for(proposer.rest(trials_left)) or proposer.ask(min(batch_size, trials_left))
+        points = proposer.ask_for(proposer.rest(trials_left)) or proposer.ask(
+            min(batch_size, trials_left)
+        )
         self._measure(points)
         return bool(points)
 
@@ -127,11 +147,17 @@ class Study:
     def _tell(self) -> None:
         """All that is known, stored measurements included."""
         entries = self.trials.entries.items()
-        self._proposer.tell((entry.config, self.trials.outcome(config)) for config, entry in entries)
+        self._proposer.tell(
+            (entry.config, self.trials.outcome(config)) for config, entry in entries
+        )
 
     def _untried(self, configs: Iterable[Candidate]) -> list[Candidate]:
         distinct = dict.fromkeys(configs)
-        return [config for config in distinct if self.trials.admits(config) and config not in self.trials.entries]
+        return [
+            config
+            for config in distinct
+            if self.trials.admits(config) and config not in self.trials.entries
+        ]
 
     def _newcomers(self, stored: Winner | None) -> list[Candidate]:
         """For each choice that the stored winner has not met, a config that has it."""
@@ -140,8 +166,14 @@ class Study:
         starting_points = self.problem.starting_points()
         newcomers = []
         for name, value in unmet_choices(stored, self.problem)[:MOST_NEWCOMERS]:
-            with_it = [config for config in starting_points if self.problem.values(config).get(name) == value]
-            newcomers.append(with_it[0] if with_it else self.problem.parse(stored.config | {name: value}))
+            with_it = [
+                config
+                for config in starting_points
+                if self.problem.values(config).get(name) == value
+            ]
+            newcomers.append(
+                with_it[0] if with_it else self.problem.parse(stored.config | {name: value})
+            )
         return newcomers
 
     def may_gain(self) -> bool:

@@ -1,4 +1,6 @@
-"""Timing a launch as it is deployed: between large matrix products, at the clocks and with the caches they leave."""
+"""Timing a launch as it is deployed: between large matrix products, at the clocks and with the
+caches they leave.
+"""
 
 import math
 import random
@@ -19,7 +21,10 @@ LEAST_GAIN = 0.003
 
 @cache
 def _ballast(device: torch.device) -> Run:
-    """A millisecond or two of matrix product on a large GPU. It also hides the host's time to launch what follows."""
+    """A millisecond or two of matrix product on a large GPU.
+
+    It also hides the host's time to launch what follows.
+    """
     matrix = torch.randn(8192, 8192, dtype=torch.bfloat16, device=device)
     return lambda: matrix @ matrix
 
@@ -34,7 +39,8 @@ def beside_compute(run: Run, device: torch.device) -> Run:
     """`run` on a second stream, with products on the first, until both are done."""
     if device.type != "cuda":
         return run
-    main, side = torch.cuda.current_stream(), torch.cuda.Stream()
+    main = torch.cuda.current_stream()
+    side = torch.cuda.Stream()
 
     def both() -> None:
         side.wait_stream(main)
@@ -49,7 +55,9 @@ def beside_compute(run: Run, device: torch.device) -> Run:
 def time_interleaved(
     runs: Sequence[Run], rounds: int, device: torch.device, reset: Run = lambda: None
 ) -> list[list[float]]:
-    """Microseconds for each run in each round. Taking turns in a shuffled order lets the clocks affect all alike.
+    """Microseconds for each run in each round.
+
+    Taking turns in a shuffled order lets the clocks affect all alike.
 
     `reset` comes before each run, and is not timed.
     """
@@ -61,7 +69,10 @@ def time_interleaved(
         events = [_queue(runs[index], reset, device) for index in order]
         torch.cuda.synchronize()
         times = [1e3 * start.elapsed_time(end) for start, end in events]
-    return [[t for t, whose in zip(times, order, strict=True) if whose == index] for index in range(len(runs))]
+    return [
+        [t for t, whose in zip(times, order, strict=True) if whose == index]
+        for index in range(len(runs))
+    ]
 
 
 def quantiles_of(
@@ -69,42 +80,64 @@ def quantiles_of(
 ) -> list[float]:
     """In milliseconds, as Triton's `do_bench` gives them."""
     return (
-        np.quantile(time_interleaved([run], 9 if device.type == "cuda" else 1, device)[0], quantiles) / 1e3
+        np.quantile(
+            time_interleaved([run], 9 if device.type == "cuda" else 1, device)[0], quantiles
+        )
+        / 1e3
     ).tolist()
 
 
-def beats(challenger: Sequence[float], incumbent: Sequence[float], least: float = LEAST_GAIN) -> bool:
-    """Whether times from the same rounds show a gain that is above both their noise and the `least`."""
+def beats(
+    challenger: Sequence[float], incumbent: Sequence[float], least: float = LEAST_GAIN
+) -> bool:
+    """Whether times from the same rounds show a gain that is above both their noise and the
+    `least`.
+    """
     gains = [math.log(theirs / ours) for ours, theirs in zip(challenger, incumbent, strict=True)]
     standard_error = stdev(gains) / math.sqrt(len(gains)) if len(gains) > 1 else 0.0
     return fmean(gains) > max(2 * standard_error, least)
 
 
 def is_at_memory_speed(time_us: float, memory_us: float | None) -> bool:
-    """A kernel that is much faster than a copy of its tensors touches only part of them, so the copy says nothing."""
+    """A kernel that is much faster than a copy of its tensors touches only part of them, so the
+    copy says nothing.
+    """
     return memory_us is not None and 0.8 * memory_us <= time_us <= 1.1 * memory_us
 
 
 def knock_out(
-    entrants: Sequence[Entrant], race: Callable[[Sequence[Entrant]], list[list[float]]], most_races: int,
+    entrants: Sequence[Entrant],
+    race: Callable[[Sequence[Entrant]], list[list[float]]],
+    most_races: int,
     least_gain: float = LEAST_GAIN,
-) -> tuple[Entrant, dict[Entrant, float]]:  # fmt: skip
+) -> tuple[Entrant, dict[Entrant, float]]:
     """The winner, and each entrant's time. The first entrant wins unless it is beaten.
 
     Those that the leader has not beaten race again, and all their rounds count.
     """
-    holder, rounds = entrants[0], {one: list[float]() for one in entrants}
+    holder = entrants[0]
+    rounds = {one: list[float]() for one in entrants}
     for _ in range(most_races):
         for one, times in zip(entrants, race(entrants), strict=True):
             rounds[one] += times
         leader = min(entrants, key=lambda one: geometric_mean(rounds[one]))
-        if len(entrants := [one for one in entrants if not beats(rounds[leader], rounds[one], least_gain)]) == 1:
+        if (
+            len(
+                entrants := [
+                    one for one in entrants if not beats(rounds[leader], rounds[one], least_gain)
+                ]
+            )
+            == 1
+        ):
             break
-    return holder if holder in entrants else leader, {one: geometric_mean(times) for one, times in rounds.items()}
+    return holder if holder in entrants else leader, {
+        one: geometric_mean(times) for one, times in rounds.items()
+    }
 
 
 def _queue(run: Run, reset: Run, device: torch.device) -> tuple[torch.cuda.Event, torch.cuda.Event]:
-    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    start = torch.cuda.Event(enable_timing=True)
+    end = torch.cuda.Event(enable_timing=True)
     reset()
     _ballast(device)()
     start.record()

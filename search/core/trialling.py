@@ -35,7 +35,10 @@ class Trialler:
         self.tuner = trials.tuner
 
     def measure(self, configs: Sequence[Candidate]) -> None:
-        """The GPU measures the first configs while the cores compile the rest. Then all are judged together."""
+        """The GPU measures the first configs while the cores compile the rest.
+
+        Then all are judged together.
+        """
         with ThreadPoolExecutor(len(self.workers.compilers or ()) + 2) as threads:
             if configs and not self.tuner.outcomes:
                 threads.submit(self._start_measurer)
@@ -51,7 +54,11 @@ class Trialler:
             return Compiled({})
         with self.workers.compilers.borrow() as worker:
             try:
-                return Compiled(*worker.call(problem.compile_seconds(config), examine, problem, config, self.tuner.gpu))
+                return Compiled(
+                    *worker.call(
+                        problem.compile_seconds(config), examine, problem, config, self.tuner.gpu
+                    )
+                )
             except Failure as failure:
                 if failure.status != Status.RUN_ERROR:
                     return Compiled({}, failure)
@@ -60,21 +67,37 @@ class Trialler:
                 return Compiled({})
 
     def attempt(
-        self, worker: Worker, problem: Problem, config: Candidate, facts: Json, call: Callable[..., Result], *more: Any
+        self,
+        worker: Worker,
+        problem: Problem,
+        config: Candidate,
+        facts: Json,
+        call: Callable[..., Result],
+        *more: Any,
     ) -> Result:
-        """The call's result. A failure is first stored against the config, which can then never win."""
+        """The call's result.
+
+        A failure is first stored against the config, which can then never win.
+        """
         insist(worker, f"setting up {problem.title}", measuring.prepare, problem)
         try:
-            return worker.call(self.tuner.measure_seconds * problem.patience, call, problem, config, *more)
+            return worker.call(
+                self.tuner.measure_seconds * problem.patience, call, problem, config, *more
+            )
         except Failure as failure:
             self.trials.record(config, failure.status, detail=failure.detail, compiled=facts)
             raise
 
-    def race(self, worker: Worker, problem: Problem, configs: Sequence[Candidate]) -> list[list[float]]:
+    def race(
+        self, worker: Worker, problem: Problem, configs: Sequence[Candidate]
+    ) -> list[list[float]]:
         """Each config's time in each round."""
         try:
-            return worker.call(PATIENCE_SECONDS, measuring.race, problem, configs, problem.race_seconds)
-        except Failure:  # there is no telling whose fault that was, so their own measurements decide
+            return worker.call(
+                PATIENCE_SECONDS, measuring.race, problem, configs, problem.race_seconds
+            )
+        # There is no telling whose fault that was, so their own measurements decide.
+        except Failure:
             return [[self.trials.time(config) or math.inf] for config in configs]
 
     def time_again(self, configs: Sequence[Candidate]) -> list[float]:
@@ -82,7 +105,10 @@ class Trialler:
             return list(map(geometric_mean, self.race(worker, self.problem, configs)))
 
     def _start_measurer(self) -> None:
-        """Its imports take seconds, which the first compiles can hide. A failure shows again in the next call."""
+        """Its imports take seconds, which the first compiles can hide.
+
+        A failure shows again in the next call.
+        """
         with self.workers.measurer.borrow() as worker:
             worker.call(PATIENCE_SECONDS, measuring.prepare, self.problem)
 
@@ -100,12 +126,20 @@ class Trialler:
         best_us = min(filter(None, map(trials.time, trials.entries)), default=math.inf)
         with suppress(Failure):
             times, observed = self.attempt(
-                worker, self.problem, config, facts, measuring.measure, HOPELESS * best_us, trials.peers()
+                worker,
+                self.problem,
+                config,
+                facts,
+                measuring.measure,
+                HOPELESS * best_us,
+                trials.peers(),
             )
             trials.record(config, Status.OK, times_us=times, compiled=facts, observed=observed)
 
 
-def _as_they_finish(pending: dict[Candidate, Future[Result]]) -> Iterator[list[tuple[Candidate, Result]]]:
+def _as_they_finish(
+    pending: dict[Candidate, Future[Result]],
+) -> Iterator[list[tuple[Candidate, Result]]]:
     """A batch at a time, in their own order but for those that are slow to finish."""
     while pending:
         running = [future for future in pending.values() if not future.done()]

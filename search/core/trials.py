@@ -14,7 +14,8 @@ from nosa_tune.search.core.tuner import Tuner
 from nosa_tune.search.core.verdict import Witness, judge
 from nosa_tune.utils.text import pairs
 
-# If nothing worked, other failures may be the machine's (no C compiler, say). These cost too much to repeat.
+# If nothing worked, other failures may be the machine's (no C compiler, say). These cost too much
+# to repeat.
 LASTING = Status.TIMEOUT, Status.CRASH
 MOST_HANGS = 2  # before any config has worked
 
@@ -29,7 +30,10 @@ class Trials:
         self.tuner = tuner
         self.problem = problem
         self.space = problem.space(tuner.gpu)
-        self.identity: dict[str, Any] = tuner.stamp | {"template": problem.name, "workload": problem.key}
+        self.identity: dict[str, Any] = tuner.stamp | {
+            "template": problem.name,
+            "workload": problem.key,
+        }
         self.unchecked: list[str] = []  # the tensors on which the vote says nothing
         self.entries: dict[Candidate, Measurement] = {}
         for measurement in self._stored():
@@ -87,8 +91,12 @@ class Trials:
         return list(firsts.values())
 
     def all_hang(self) -> bool:
-        """Whether the kernel seems to wait for something that no worker has, such as another rank's signal."""
-        if not self.problem.may_wait_for_others or any(entry.times_us for entry in self.entries.values()):
+        """Whether the kernel seems to wait for something that no worker has, such as another rank's
+        signal.
+        """
+        if not self.problem.may_wait_for_others or any(
+            entry.times_us for entry in self.entries.values()
+        ):
             return False
         return sum(entry.status == Status.TIMEOUT for entry in self.entries.values()) >= MOST_HANGS
 
@@ -100,7 +108,7 @@ class Trials:
         """Configs that between them show every result so far."""
         timed = {config: entry.observed for config, entry in self.entries.items() if entry.times_us}
         places = {result.place for observed in timed.values() for result in observed.results}
-        shown = set[tuple[Place, Result | None]]()
+        shown: set[tuple[Place, Result | None]] = set()
         peers = {}
         for config, observed in timed.items():
             own = {(place, observed.result_at(place)) for place in places}
@@ -112,12 +120,17 @@ class Trials:
     def judge(self) -> None:
         """New evidence can change any earlier config's status, either way."""
         timed = {config: entry for config, entry in self.entries.items() if entry.times_us}
-        witnesses = {config: Witness(self.problem.family(config), entry.observed) for config, entry in timed.items()}
+        witnesses = {
+            config: Witness(self.problem.family(config), entry.observed)
+            for config, entry in timed.items()
+        }
         rejected, self.unchecked = judge(witnesses, self.problem.voters(list(timed)))
         for config, entry in timed.items():
             status = Status.DISAGREES if config in rejected else Status.OK
             if status != entry.status:
-                self.entries[config] = replace(entry, status=status, detail=rejected.get(config, ""))
+                self.entries[config] = replace(
+                    entry, status=status, detail=rejected.get(config, "")
+                )
                 self.tuner.store.save(self.entries[config])
 
     def _stored(self) -> list[Measurement]:
@@ -127,7 +140,9 @@ class Trials:
         if any(measurement.times_us for measurement in holding):
             return holding
         return [
-            measurement for measurement in holding if self.problem.may_wait_for_others and measurement.status in LASTING
+            measurement
+            for measurement in holding
+            if self.problem.may_wait_for_others and measurement.status in LASTING
         ]
 
     def _still_holds(self, measurement: Measurement) -> bool:
@@ -136,5 +151,12 @@ class Trials:
         return measurement.status != Status.OUT_OF_MEMORY
 
     def _code(self, config: Candidate, compiled: Json) -> object:
-        """Equal for twins. A config that compiled no kernel has no twin, since a trace says too little of it."""
-        return (self.problem.family(config), compiled["launches"]) if "shared" in compiled else (config,)
+        """Equal for twins.
+
+        A config that compiled no kernel has no twin, since a trace says too little of it.
+        """
+        return (
+            (self.problem.family(config), compiled["launches"])
+            if "shared" in compiled
+            else (config,)
+        )

@@ -30,11 +30,16 @@ class Tuner:
     measure_seconds: float = 20  # for one config of a kernel, which takes milliseconds
 
     def __init__(self, gpus: list[GpuWorkers], store: Records, seed: int) -> None:
-        self.gpus, self.store, self.seed = gpus, store, seed
-        self.stamp, self.device, self.gpu = gpus[0].stamp, gpus[0].device, gpus[0].gpu
+        self.gpus = gpus
+        self.store = store
+        self.seed = seed
+        self.stamp = gpus[0].stamp
+        self.device = gpus[0].device
+        self.gpu = gpus[0].gpu
         self.outcomes: list[str] = []  # the status of each new measurement
         self.on_measurement: Callable[[], None] = lambda: None
-        self._alive, self._lock = list(gpus), threading.Lock()
+        self._alive = list(gpus)
+        self._lock = threading.Lock()
 
     def record(self, measurement: Measurement) -> None:
         self.store.save(measurement)
@@ -42,7 +47,10 @@ class Tuner:
         self.on_measurement()
 
     def on_a_gpu(self, task: Callable[[GpuWorkers], Result]) -> Result:
-        """Runs a whole task on the least busy card, so that its times compare. If that is lost, it starts again."""
+        """Runs a whole task on the least busy card, so that its times compare.
+
+        If that is lost, it starts again.
+        """
         for _ in range(ATTEMPTS):
             with self._lock:
                 if not self._alive:
@@ -59,8 +67,13 @@ class Tuner:
                     workers.tasks -= 1
         raise SearchError("the cluster's workers were lost; run the same command to continue")
 
-    def in_threads(self, task: Callable[[Any], Result], items: Iterable[Any], count: int) -> list[Result]:
-        """The task's result for each item. An error in one, or Ctrl-C, closes the workers and so ends the others."""
+    def in_threads(
+        self, task: Callable[[Any], Result], items: Iterable[Any], count: int
+    ) -> list[Result]:
+        """The task's result for each item.
+
+        An error in one, or Ctrl-C, closes the workers and so ends the others.
+        """
         with ThreadPoolExecutor(count) as threads:
             futures = [threads.submit(task, item) for item in items]
             try:

@@ -1,13 +1,17 @@
 """Which configs may win, going by what their checks saw. Only evidence overrules the fastest.
 
-A check gives a *result* for each *place* that a config wrote: a tag that is the same for configs that agree.
+A check gives a *result* for each *place* that a config wrote: a tag that is the same for configs
+that agree.
 
 1. A config that writes outside a tensor is rejected, if another that does some work does not.
 2. A config that the reference casts doubt on is rejected, if another is free of doubt.
-3. Configs with the same meta-parameters are a *family*, which has one vote. Warps and stages add no votes.
+3. Configs with the same meta-parameters are a *family*, which has one vote. Warps and stages add no
+   votes.
 4. Where more than half the votes are for one result, any other is rejected.
-5. Elsewhere the tensor goes unchecked, but a config must still agree with more than half of its own family.
-6. A config that its author did not list has no vote. Its results must repeat, and match a standing voter's.
+5. Elsewhere the tensor goes unchecked, but a config must still agree with more than half of its own
+   family.
+6. A config that its author did not list has no vote. Its results must repeat, and match a standing
+   voter's.
 """
 
 from collections import defaultdict
@@ -46,11 +50,15 @@ class Verdict(NamedTuple):
 
 def judge(witnesses: Witnesses, voters: Collection[Hashable]) -> Verdict:
     barred = _strays(witnesses) | _doubted(witnesses)
-    standing = {config: witness for config, witness in witnesses.items() if config in voters and config not in barred}
+    standing = {
+        config: witness
+        for config, witness in witnesses.items()
+        if config in voters and config not in barred
+    }
     places = sorted({place for witness in witnesses.values() for place in witness.places})
 
     outvoted: Reasons = {}
-    unsettled = set[Place]()
+    unsettled: set[Place] = set()
     for place in places:
         majority = _majority(standing.values(), place)
         outvoted = _outvoted_at(place, standing) | outvoted
@@ -84,7 +92,11 @@ def _strays(witnesses: Witnesses) -> Reasons:
 
 
 def _doubted(witnesses: Witnesses) -> Reasons:
-    doubts = {config: witness.observed.doubt for config, witness in witnesses.items() if witness.observed.doubt}
+    doubts = {
+        config: witness.observed.doubt
+        for config, witness in witnesses.items()
+        if witness.observed.doubt
+    }
     return doubts if len(doubts) < len(witnesses) else {}
 
 
@@ -94,7 +106,11 @@ def _outvoted_at(place: Place, standing: Witnesses) -> Reasons:
         return {}
     if majority:
         reason = f"{_describe(place)} differs from that of most configs"
-        return {config: reason for config, witness in standing.items() if witness.ballot(place) not in majority}
+        return {
+            config: reason
+            for config, witness in standing.items()
+            if witness.ballot(place) not in majority
+        }
 
     families = _families(standing.values())
     within_family = {family: _majority(members, place) for family, members in families.items()}
@@ -118,7 +134,10 @@ def _fault_of_unlisted(witness: Witness, trusted: list[Witness], places: list[Pl
 
 
 def _majority(witnesses: Iterable[Witness], place: Place) -> list[Ballot]:
-    """The ballot with more than half the votes, if there is one. A family that is of two minds splits its vote."""
+    """The ballot with more than half the votes, if there is one.
+
+    A family that is of two minds splits its vote.
+    """
     families = _families(witnesses)
     votes = defaultdict[Ballot, Fraction](Fraction)
     for members in families.values():

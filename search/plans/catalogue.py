@@ -40,7 +40,8 @@ class Entry:
 
     def winners(self) -> Iterator[tuple[object, ...]]:
         """The identities of those that its search found, with those of the algorithms that lost."""
-        plan, method = self.plan, stored_method(self.plan.method)
+        plan = self.plan
+        method = stored_method(self.plan.method)
         for one in (method.schedule, *method.templates_to_search(plan.workload, plan.offload)):
             yield plan.gpu.name, one.name, frozenset(one.key(plan.workload).items())
 
@@ -52,12 +53,21 @@ def entries(results: Results, source: Origin) -> list[Entry]:
     dispatchers = {gpu: Dispatcher.over(gpu, own, packaged) for gpu in gpus}
 
     def entry(record: TunedPlan) -> Entry:
-        dispatcher, method = dispatchers[Gpu(record.gpu, record.arch)], stored_method(record.method)
-        return Entry(record, source, dispatcher.plan(workload_of(record.workload), method, record.offload))
+        dispatcher = dispatchers[Gpu(record.gpu, record.arch)]
+        method = stored_method(record.method)
+        return Entry(
+            record, source, dispatcher.plan(workload_of(record.workload), method, record.offload)
+        )
 
     def order(entry: Entry) -> tuple[object, ...]:
-        record, workload = entry.record, entry.plan.workload
-        setting = record.gpu, record.model, workload.phase != "prefill", record.workload.get("budget", "")
+        record = entry.record
+        workload = entry.plan.workload
+        setting = (
+            record.gpu,
+            record.model,
+            workload.phase != "prefill",
+            record.workload.get("budget", ""),
+        )
         return *setting, record.method, record.offload, workload.batch, workload.keys
 
     return sorted(map(entry, results.plans), key=order)
@@ -83,15 +93,25 @@ def workload_of(key: Json) -> Workload:
     """A workload with this key."""
     try:
         fields = msgspec.structs.asdict(msgspec.convert(key, _Key))
-        fields |= {name: msgspec.convert(key.get(name, usual), type(usual)) for name, usual in OPTIONAL.items()}
+        fields |= {
+            name: msgspec.convert(key.get(name, usual), type(usual))
+            for name, usual in OPTIONAL.items()
+        }
         own = {name.removeprefix(OWN): size for name, size in key.items() if name.startswith(OWN)}
         fields["sizes"] = Sizes(msgspec.convert(own, dict[str, Annotated[int, msgspec.Meta(ge=1)]]))
-        tokens, group = fields.pop("tokens"), fields.pop("group")
+        tokens = fields.pop("tokens")
+        group = fields.pop("group")
         implied = {"q_heads": fields["kv_heads"] * group, "queries": tokens, "keys": tokens}
         fields |= {name: fields[name] or value for name, value in implied.items()}
-        if fields["q_heads"] < fields["kv_heads"] or not 0 <= min(fields["hidden"], fields["mlp"]) <= 2**31:
+        if (
+            fields["q_heads"] < fields["kv_heads"]
+            or not 0 <= min(fields["hidden"], fields["mlp"]) <= 2**31
+        ):
             raise ValueError("it has fewer query heads than KV heads, or an impossible width")
-        fields["dtype"], fields["budget"] = getattr(torch, key["dtype"]), Budget.parse(fields["budget"])
+        fields["dtype"], fields["budget"] = (
+            getattr(torch, key["dtype"]),
+            Budget.parse(fields["budget"]),
+        )
         return Workload(**fields)
     except (ValueError, msgspec.ValidationError) as error:
         raise InputError(f"invalid workload {key}: {error}") from error
@@ -103,11 +123,14 @@ RETIRED = {"block_weights"}  # templates of earlier releases, whose winners are 
 def check_records(incoming: Results, custom: Iterable[Template] = ()) -> None:
     """Raises unless every winner and plan is one that could be dispatched."""
     known = tunables() | {template.name: template for template in custom}
-    for winner in itertools.filterfalse(is_autotuned, incoming.winners):  # a kernel checks its own as it launches
+    # A kernel checks its own as it launches.
+    for winner in itertools.filterfalse(is_autotuned, incoming.winners):
         if winner.template in RETIRED:
             continue
         if winner.template not in known:
-            raise InputError(f"there is no template named {winner.template!r}; if it is yours, give --template")
+            raise InputError(
+                f"there is no template named {winner.template!r}; if it is yours, give --template"
+            )
         try:
             known[winner.template].config.parse(winner.config)
         except InputError as error:
@@ -119,20 +142,26 @@ def check_records(incoming: Results, custom: Iterable[Template] = ()) -> None:
 
 
 def worth_importing(incoming: Results, held: Results, custom: Iterable[Template] = ()) -> Results:
-    """Of the incoming records, which are valid, those that are new or better than any other with their key."""
+    """Of the incoming records, which are valid, those that are new or better than any other with
+    their key.
+    """
     known = tunables() | {template.name: template for template in custom}
 
     def is_better(record: Winner | TunedPlan, rival: Winner | TunedPlan) -> bool:
-        if is_autotuned(record):  # its code is not at hand, so of two versions the later counts as fresh
+        # Its code is not at hand, so of two versions the later counts as fresh.
+        if is_autotuned(record):
             alike = (record.fingerprint, record.triton) == (rival.fingerprint, rival.triton)
             return record.time_us < rival.time_us if alike else record.created > rival.created
         return merit(record) > merit(rival)
 
     def merit(record: Winner | TunedPlan) -> tuple[bool, float]:
-        return isinstance(record, Winner) and staleness(record, known.get(record.template)) is None, -record.time_us
+        return isinstance(record, Winner) and staleness(
+            record, known.get(record.template)
+        ) is None, -record.time_us
 
     records: list[Winner | TunedPlan] = [*held.winners, *held.plans]
-    best, taken = {record.identity: record for record in records}, {}
+    best = {record.identity: record for record in records}
+    taken = {}
     records = [*incoming.winners, *incoming.plans]
     for record in records:
         rival = kept = best.get(record.identity)
@@ -143,4 +172,6 @@ def worth_importing(incoming: Results, held: Results, custom: Iterable[Template]
         if kept and kept != rival:
             best[record.identity] = taken[record.identity] = kept
     winners = tuple(record for record in taken.values() if isinstance(record, Winner))
-    return Results(winners, tuple(record for record in taken.values() if isinstance(record, TunedPlan)))
+    return Results(
+        winners, tuple(record for record in taken.values() if isinstance(record, TunedPlan))
+    )

@@ -1,4 +1,7 @@
-"""GPUs on a Ray cluster. Each is an actor that hosts ordinary workers, so a candidate can never take one down."""
+"""GPUs on a Ray cluster.
+
+Each is an actor that hosts ordinary workers, so a candidate can never take one down.
+"""
 
 import socket
 from collections.abc import Callable, Iterator
@@ -14,8 +17,22 @@ from ray.exceptions import GetTimeoutError, RayActorError, RayError
 from nosa_tune.engine.methods import tunables
 from nosa_tune.errors import InputError, SearchError
 from nosa_tune.search.core.workers.fork_server import ForkServer
-from nosa_tune.search.core.workers.gpus import MOST_COMPILERS, GpuWorkers, insist, stamp_of, workers_for
-from nosa_tune.search.core.workers.worker import START_SECONDS, Failure, Lost, Pool, Result, Stopped, Worker
+from nosa_tune.search.core.workers.gpus import (
+    MOST_COMPILERS,
+    GpuWorkers,
+    insist,
+    stamp_of,
+    workers_for,
+)
+from nosa_tune.search.core.workers.worker import (
+    START_SECONDS,
+    Failure,
+    Lost,
+    Pool,
+    Result,
+    Stopped,
+    Worker,
+)
 from nosa_tune.utils.fingerprint import digest
 from nosa_tune.utils.host import cores as usable_cores
 
@@ -32,7 +49,8 @@ class _Host:
     def __init__(self, device: torch.device) -> None:
         cores = usable_cores() // max(self._gpus_on_this_node(), 1)
         [gpu] = workers_for([device], cores)
-        self.device, self.workers = device, [*gpu.measurer, *(gpu.compilers or ())]
+        self.device = device
+        self.workers = [*gpu.measurer, *(gpu.compilers or ())]
 
     def describe(self) -> tuple[dict[str, Any], str, int]:
         return stamp_of(self.device), _code(), len(self.workers)
@@ -46,13 +64,16 @@ class _Host:
     @staticmethod
     def _gpus_on_this_node() -> int:
         here = ray.get_runtime_context().get_node_id()
-        return int(next(node["Resources"].get("GPU", 0) for node in ray.nodes() if node["NodeID"] == here))
+        return int(
+            next(node["Resources"].get("GPU", 0) for node in ray.nodes() if node["NodeID"] == here)
+        )
 
 
 class _RemoteWorker(Worker):
     def __init__(self, host: Any, index: int) -> None:
         super().__init__(ForkServer({}))  # which it never starts
-        self._host, self._index = host, index
+        self._host = host
+        self._index = index
 
     def call(self, seconds: float, function: Callable[..., Result], *arguments: Any) -> Result:
         if self._closed:
@@ -95,7 +116,8 @@ def cluster_gpus(address: str) -> Iterator[list[GpuWorkers]]:
     try:
         if ours:
             if (url := urlsplit(address if "//" in address else f"//{address}")).port:
-                socket.create_connection((url.hostname, url.port), timeout=10).close()  # Ray would retry for minutes
+                # Ray would retry for minutes.
+                socket.create_connection((url.hostname, url.port), timeout=10).close()
             ray.init(address, logging_level="ERROR", log_to_driver=False)
     except (OSError, ValueError, RuntimeError) as error:
         raise InputError(f"cannot reach the Ray cluster at {address}: {error}") from error
@@ -109,7 +131,11 @@ def cluster_gpus(address: str) -> Iterator[list[GpuWorkers]]:
 def _open_gpus() -> list[GpuWorkers]:
     on_gpu = "GPU" in ray.cluster_resources()
     device, resource = (torch.device("cuda", 0), "GPU") if on_gpu else (torch.device("cpu"), "CPU")
-    options = {"num_gpus": int(on_gpu), "num_cpus": int(not on_gpu), "max_concurrency": MOST_COMPILERS + 2}
+    options = {
+        "num_gpus": int(on_gpu),
+        "num_cpus": int(not on_gpu),
+        "max_concurrency": MOST_COMPILERS + 2,
+    }
     actor = ray.remote(_Host).options(**options, max_restarts=-1)
     hosts = [actor.remote(device) for _ in range(int(ray.available_resources().get(resource, 0)))]
     if not hosts:
@@ -118,14 +144,20 @@ def _open_gpus() -> list[GpuWorkers]:
         described = ray.get([host.describe.remote() for host in hosts], timeout=PLACEMENT_SECONDS)
     except RayError as error:
         cause = str(error).strip().rpartition("\n")[2]
-        raise SearchError(f"a node could not start; each needs nosa-tune installed: {cause}") from error
+        raise SearchError(
+            f"a node could not start; each needs nosa-tune installed: {cause}"
+        ) from error
 
     gpus: list[GpuWorkers] = []
     for host, (stamp, code, count) in zip(hosts, described, strict=True):
         if (stamp["triton"], code) != (stamp_of(torch.device("cpu"))["triton"], _code()):
-            raise SearchError("every node needs the same nosa-tune and Triton as this machine, but one differs")
+            raise SearchError(
+                "every node needs the same nosa-tune and Triton as this machine, but one differs"
+            )
         if stamp["gpu"] != described[0][0]["gpu"]:
-            raise SearchError(f"a search is for one GPU model, not {stamp['gpu']} and {described[0][0]['gpu']}")
+            raise SearchError(
+                f"a search is for one GPU model, not {stamp['gpu']} and {described[0][0]['gpu']}"
+            )
         measurer, *compilers = (_RemoteWorker(host, index) for index in range(count))
         pool = Pool(compilers) if compilers else None
         gpus.append(_RemoteWorkers(device, stamp, Pool([measurer]), pool, host=host))

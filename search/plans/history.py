@@ -30,18 +30,29 @@ class History:
         return list(itertools.accumulate((time or math.inf for time in self.times.values()), min))
 
     def importance(self) -> dict[str, float]:
-        """Each parameter's share in setting the fastest configs apart. Too few configs give none."""
+        """Each parameter's share in setting the fastest configs apart.
+
+        Too few configs give none.
+        """
         points = [(asdict(config), time) for config, time in self.times.items() if time]
         if len(points) < 5:
             return {}
         study = new_study()
         tried = {name: [getattr(one, name) for one in self.times] for name in points[0][0]}
-        choices: Any = {name: CategoricalDistribution(list(dict.fromkeys(values))) for name, values in tried.items()}
-        study.add_trials(create_trial(value=time, params=point, distributions=choices) for point, time in points)
-        with warnings.catch_warnings(action="ignore", category=optuna.exceptions.ExperimentalWarning):
+        choices: Any = {
+            name: CategoricalDistribution(list(dict.fromkeys(values)))
+            for name, values in tried.items()
+        }
+        study.add_trials(
+            create_trial(value=time, params=point, distributions=choices) for point, time in points
+        )
+        with warnings.catch_warnings(
+            action="ignore", category=optuna.exceptions.ExperimentalWarning
+        ):
             evaluator = optuna.importance.PedAnovaImportanceEvaluator(target_quantile=0.3)
         shares = optuna.importance.get_param_importances(study, evaluator=evaluator)
-        return dict(sorted(shares.items(), key=lambda one: (-one[1], one[0])))  # Optuna's ties differ from run to run
+        # Optuna's ties differ from run to run.
+        return dict(sorted(shares.items(), key=lambda one: (-one[1], one[0])))
 
 
 def histories(tunable: Tunable, measurements: Iterable[Measurement]) -> list[History]:
@@ -52,5 +63,7 @@ def histories(tunable: Tunable, measurements: Iterable[Measurement]) -> list[His
             key = str(one.workload), one.fingerprint, one.triton
             times = studies.setdefault(key, History(tunable, one.workload, {})).times
             with suppress(InputError):  # a config from another space
-                times[tunable.config.parse(one.config)] = median(one.times_us) if one.times_us else None
+                times[tunable.config.parse(one.config)] = (
+                    median(one.times_us) if one.times_us else None
+                )
     return [history for history in studies.values() if any(history.times.values())]

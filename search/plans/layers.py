@@ -27,10 +27,13 @@ from nosa_tune.search.plans.templates import TunableProblem
 from nosa_tune.utils.fingerprint import digest
 from nosa_tune.utils.gpu import Gpu
 
-QUERY_NOISE = (0.185, 1.0)  # half of the KV heads agree on their picks as trained ones do, and half not at all
+# Half of the KV heads agree on their picks as trained ones do, and half not at all.
+QUERY_NOISE = (0.185, 1.0)
 CHECKED_POSITIONS = {"cuda": 64, "cpu": 4}  # of each sequence
-# A near-tied pick that rounding flips moves a position's logits several times as far as rounding alone does.
-HIGH_QUANTILE, FLIPPED_PICK = 0.95, 8
+# A near-tied pick that rounding flips moves a position's logits several times as far as rounding
+# alone does.
+HIGH_QUANTILE = 0.95
+FLIPPED_PICK = 8
 
 
 def logits_error(got: Tensor, want: Tensor) -> float:
@@ -47,19 +50,29 @@ def logits_error(got: Tensor, want: Tensor) -> float:
 
 @dataclass(frozen=True)
 class LayerProblem(TunableProblem):
-    """Its configs are schedules (any will do in decode, which has none), or None for the plan of all defaults."""
+    """Its configs are schedules (any will do in decode, which has none), or None for the plan of
+    all defaults.
+    """
 
     shape: Architecture
     method: str
     offload: bool
-    winners: tuple[tuple[Template, Config], ...]  # of its templates, which have each had their rechecks
-    # A card at its power limit varies by 3% from one layer to the next, and the best schedules differ by less.
-    finalists, race_seconds, most_races = 4, 4.0, 3
+    # Of its templates, which have each had their rechecks.
+    winners: tuple[tuple[Template, Config], ...]
+    # A card at its power limit varies by 3% from one layer to the next, and the best schedules
+    # differ by less.
+    finalists = 4
+    race_seconds = 4.0
+    most_races = 3
     compiles_ahead = False
 
     @property
     def measured_as(self) -> str:
-        timed = (f"{template.name} {config}" for template, config in self.winners if template.stream == "main")
+        timed = (
+            f"{template.name} {config}"
+            for template, config in self.winners
+            if template.stream == "main"
+        )
         return self.fingerprint + digest(timed)
 
     @property
@@ -77,7 +90,9 @@ class LayerProblem(TunableProblem):
     def size(self) -> tuple[int, int]:
         """The sequences and the new tokens in each that are timed."""
         workload = self.workload.timed_on(self.device)
-        return workload.batch if workload.phase == "decode" else sequences_that_matter(workload), workload.queries
+        return workload.batch if workload.phase == "decode" else sequences_that_matter(
+            workload
+        ), workload.queries
 
 
 class _LayerTestbed(ReferenceTestbed):
@@ -86,9 +101,12 @@ class _LayerTestbed(ReferenceTestbed):
     tolerance = 0.06  # rounding flips near-tied picks
 
     def __init__(self, problem: LayerProblem) -> None:
-        self.problem, self.device, self.rounds = problem, problem.device, 2 if problem.device.type == "cuda" else 1
+        self.problem = problem
+        self.device = problem.device
+        self.rounds = 2 if problem.device.type == "cuda" else 1
         shape = replace(problem.shape, layers=2, vocab=min(problem.shape.vocab, 4096))
-        if parse_method(problem.method).selects and problem.workload.phase == "prefill":  # a plan must suit any weights
+        # A plan must suit any weights.
+        if parse_method(problem.method).selects and problem.workload.phase == "prefill":
             shape = replace(shape, qkv_bias=True, query_noise=QUERY_NOISE)
         weights = random_weights(shape, problem.workload.dtype, problem.device)
         engine = Engine(
@@ -97,8 +115,11 @@ class _LayerTestbed(ReferenceTestbed):
             offload=problem.offload,
             budget=problem.workload.budget,
         )
-        self.engine, self.storage = engine.prepared(), engine.new_storage([problem.workload.keys + 1] * problem.size[0])
-        self.ids = np.random.default_rng(0).integers(shape.vocab, size=(problem.size[0], problem.workload.keys))
+        self.engine = engine.prepared()
+        self.storage = engine.new_storage([problem.workload.keys + 1] * problem.size[0])
+        self.ids = np.random.default_rng(0).integers(
+            shape.vocab, size=(problem.size[0], problem.workload.keys)
+        )
         self.fill()
         self.expected = self.logits(self.kernels(None, launch=problem.device.type == "cuda"))
 
@@ -115,20 +136,25 @@ class _LayerTestbed(ReferenceTestbed):
 
     def filling_kernels(self) -> Kernels:
         """Quick ones for a whole prefill. On the CPU those are the references."""
-        problem, dispatcher = self.problem, Dispatcher(Gpu.of(self.device), packaged=shipped().winners)
+        problem = self.problem
+        dispatcher = Dispatcher(Gpu.of(self.device), packaged=shipped().winners)
         plan = dispatcher.plan(problem.workload.as_prefill(), self.engine.method, problem.offload)
         return Kernels(plan, launch=problem.device.type == "cuda")
 
     def kernels(self, schedule: Config | None, *, launch: bool = True) -> Kernels:
         problem = self.problem
         chosen: dict[Any, Config] = (
-            {} if schedule is None else {**dict(problem.winners), self.engine.method.schedule: schedule}
+            {}
+            if schedule is None
+            else {**dict(problem.winners), self.engine.method.schedule: schedule}
         )
 
         def choose(tunable: Tunable) -> Choice:
             return Choice(chosen.get(tunable, tunable.config()))
 
-        plan = assemble(problem.workload, Gpu.of(problem.device), self.engine.method, problem.offload, choose)
+        plan = assemble(
+            problem.workload, Gpu.of(problem.device), self.engine.method, problem.offload, choose
+        )
         return Kernels(plan, launch=launch)
 
 
@@ -139,7 +165,9 @@ class _PrefillTestbed(_LayerTestbed):
         self.cached = self.problem.workload.keys - self.problem.size[1]
         if self.cached:
             first = np.zeros((len(self.ids), 1), np.int64)
-            self.engine.run(self.filling_kernels(), self.storage, list(self.ids[:, : self.cached]), first)
+            self.engine.run(
+                self.filling_kernels(), self.storage, list(self.ids[:, : self.cached]), first
+            )
 
     def logits(self, kernels: Kernels) -> Tensor:
         positions = np.linspace(0, self.problem.size[1] - 1, CHECKED_POSITIONS[self.device.type])
@@ -151,19 +179,32 @@ class _PrefillTestbed(_LayerTestbed):
     def _prefill(self, kernels: Kernels, kept: np.ndarray) -> Tensor:
         self.storage.lengths = [self.cached] * len(self.ids)
         return self.engine.run(
-            kernels, self.storage, list(self.ids[:, self.cached :]), np.tile(kept, (len(self.ids), 1))
+            kernels,
+            self.storage,
+            list(self.ids[:, self.cached :]),
+            np.tile(kept, (len(self.ids), 1)),
         )
 
 
 class _StepTestbed(_LayerTestbed):
-    """A step at the end of a prefill. Each run has other tokens, so that the pool misses as it would."""
+    """A step at the end of a prefill.
+
+    Each run has other tokens, so that the pool misses as it would.
+    """
 
     def fill(self) -> None:
-        self.engine.run(self.filling_kernels(), self.storage, list(self.ids), np.zeros((len(self.ids), 1), np.int64))
+        self.engine.run(
+            self.filling_kernels(),
+            self.storage,
+            list(self.ids),
+            np.zeros((len(self.ids), 1), np.int64),
+        )
 
     def logits(self, kernels: Kernels) -> Tensor:
         step = stepping_in_place(self.engine, kernels, self.storage, self.ids[:, :64])
-        return torch.stack([step().clone() for _ in range(CHECKED_POSITIONS[self.device.type] // 2)], 1)
+        return torch.stack(
+            [step().clone() for _ in range(CHECKED_POSITIONS[self.device.type] // 2)], 1
+        )
 
     def run(self, config: Config | None) -> Run:
         return stepping_in_place(self.engine, self.kernels(config), self.storage, self.ids[:, :64])

@@ -27,28 +27,41 @@ from nosa_tune.utils import host
 from nosa_tune.utils.gpu import Gpu
 from nosa_tune.utils.text import pairs
 
-SLOWER, NOISE_US = 1.15, 3.0  # the most that a winner may lose to its recorded time, and to the default
+# the most that a winner may lose to its recorded time, and to the default
+SLOWER = 1.15
+NOISE_US = 3.0
 RACE_SECONDS = 0.08
-Report = Callable[[Winner, str | None], None]  # hears of each stale winner: as it now is, and why if it stays stale
+# Hears of each stale winner: as it now is, and why if it stays stale.
+Report = Callable[[Winner, str | None], None]
 
 
 class Refresher:
     """A winner holds if it compiles and launches exactly what it did, which takes no GPU to see.
 
-    Failing that, on the workers' own GPU, it holds if its result is right and it is as fast as it was.
+    Failing that, on the workers' own GPU, it holds if its result is right and it is as fast as it
+    was.
     """
 
     def __init__(self, workers: GpuWorkers, custom: Iterable[Template] = ()) -> None:
-        self.workers, self.compilers = workers, workers.compilers or compiler_pool(host.cores())
+        self.workers = workers
+        self.compilers = workers.compilers or compiler_pool(host.cores())
         self.known = tunables() | {template.name: template for template in custom}
 
     def run(self, winners: Sequence[Winner], report: Report) -> None:
         """The schedules come last, since their templates' winners decide for them."""
         for winner in filter(is_autotuned, winners):
             if reason := why_stale(winner):
-                report(winner, f"{reason}. Only its program has its arguments, and tunes it again when it next runs")
+                report(
+                    winner,
+                    f"{reason}. Only its program has its arguments, "
+                    "and tunes it again when it next runs",
+                )
         current = {winner.identity: winner for winner in winners}
-        stale = [one for one in winners if one.template in self.known and staleness(one, self.known[one.template])]
+        stale = [
+            one
+            for one in winners
+            if one.template in self.known and staleness(one, self.known[one.template])
+        ]
         stale.sort(key=lambda winner: isinstance(self.known[winner.template], Schedule))
         with ThreadPoolExecutor(len(self.compilers)) as threads:
             try:
@@ -58,35 +71,50 @@ class Refresher:
                         continue
                     launches = facts.pop("launches", "")
                     if (doubt := self._doubt(winner, launches, current)) is None:
-                        compiled = facts if isinstance(self.known[winner.template], Template) else {}
-                        current[winner.identity] = replace(self._restamped(winner, launches), compiled=compiled)
+                        compiled = (
+                            facts if isinstance(self.known[winner.template], Template) else {}
+                        )
+                        current[winner.identity] = replace(
+                            self._restamped(winner, launches), compiled=compiled
+                        )
                     report(current[winner.identity], doubt)
             finally:
                 self.compilers.close()
 
     def _problem(self, winner: Winner) -> TemplateProblem:
         """A schedule's can be traced, though not measured."""
-        return TemplateProblem(self.known[winner.template], workload_of(winner.workload), device=self.workers.device)
+        return TemplateProblem(
+            self.known[winner.template], workload_of(winner.workload), device=self.workers.device
+        )
 
     def _facts(self, winner: Winner) -> Json | Exception:
-        tunable, gpu = self.known[winner.template], Gpu(winner.gpu, winner.arch)
+        tunable = self.known[winner.template]
+        gpu = Gpu(winner.gpu, winner.arch)
         try:
-            config, problem = tunable.config.parse(winner.config), self._problem(winner)
+            config = tunable.config.parse(winner.config)
+            problem = self._problem(winner)
             if not gpu.arch:
                 return {}
             with self.compilers.borrow() as worker:
                 if isinstance(tunable, Template) and gpu.name == self.workers.gpu.name:
-                    worker.call(PATIENCE_SECONDS, examine, problem, tunable.config(), gpu)  # it may be raced
+                    # It may be raced.
+                    worker.call(PATIENCE_SECONDS, examine, problem, tunable.config(), gpu)
                 facts, flaw = worker.call(PATIENCE_SECONDS, examine, problem, config, gpu)
             return flaw or facts
         except (InputError, Failure) as error:
             return error
 
-    def _doubt(self, winner: Winner, launches: str, current: dict[tuple[object, ...], Winner]) -> str | None:
+    def _doubt(
+        self, winner: Winner, launches: str, current: dict[tuple[object, ...], Winner]
+    ) -> str | None:
         tunable = self.known[winner.template]
         if unmet := unmet_choices(winner, tunable):
             return f"it has not met {pairs(dict(unmet))}, so it needs a new search"
-        if isinstance(tunable, Schedule) and not winner.choices and winner.fingerprint != tunable.fingerprint:
+        if (
+            isinstance(tunable, Schedule)
+            and not winner.choices
+            and winner.fingerprint != tunable.fingerprint
+        ):
             return "the algorithms that it beat were not recorded, so it needs a new search"
         if launches and launches in winner.confirmed.values():
             return None
@@ -95,7 +123,11 @@ class Refresher:
             return _doubt_of_schedule(winner, tunable, config, current.values())
         if winner.gpu != self.workers.gpu.name:
             recorded = bool(winner.confirmed.get(triton.__version__))
-            cause = "it launches something else now" if recorded else "its launches on this Triton are not recorded"
+            cause = (
+                "it launches something else now"
+                if recorded
+                else "its launches on this Triton are not recorded"
+            )
             return f"{cause}, so it must be timed on {winner.gpu}"
         return self._doubt_by_measuring(winner, tunable, config)
 
@@ -107,27 +139,40 @@ class Refresher:
                 worker.call(PATIENCE_SECONDS, measuring.verify, problem, config)
                 if not winner.arch:  # the interpreter's times say nothing
                     return None
-                raced = worker.call(PATIENCE_SECONDS, measuring.race, problem, entrants, RACE_SECONDS)
+                raced = worker.call(
+                    PATIENCE_SECONDS, measuring.race, problem, entrants, RACE_SECONDS
+                )
         except Failure as failure:
             return str(failure)
-        now, default = geometric_mean(raced[0]), geometric_mean(raced[-1])
+        now = geometric_mean(raced[0])
+        default = geometric_mean(raced[-1])
         if now > SLOWER * min(winner.time_us, default) + NOISE_US:
-            return f"it takes {now:.1f} µs, where it took {winner.time_us:.1f} and the default takes {default:.1f}"
+            return (
+                f"it takes {now:.1f} µs, where it took {winner.time_us:.1f} and the default takes "
+                f"{default:.1f}"
+            )
         return None
 
     def _restamped(self, winner: Winner, launches: str) -> Winner:
         """Its other Triton versions still count, unless the code has really changed."""
         fingerprint = self.known[winner.template].fingerprint
-        same = winner.fingerprint == fingerprint or (launches and launches in winner.confirmed.values())
+        same = winner.fingerprint == fingerprint or (
+            launches and launches in winner.confirmed.values()
+        )
         kept = winner if same else replace(winner, triton=triton.__version__, confirmed={})
-        return replace(kept, fingerprint=fingerprint, confirmed=kept.confirmed | {triton.__version__: launches})
+        return replace(
+            kept, fingerprint=fingerprint, confirmed=kept.confirmed | {triton.__version__: launches}
+        )
 
 
-def _doubt_of_schedule(winner: Winner, schedule: Tunable, config: Config, winners: Iterable[Winner]) -> str | None:
+def _doubt_of_schedule(
+    winner: Winner, schedule: Tunable, config: Config, winners: Iterable[Winner]
+) -> str | None:
     """A schedule has no kernel of its own. It holds where the winners that it launches do."""
     assert isinstance(schedule, Schedule)
     assert isinstance(config, ScheduleConfig)
-    workload, dispatcher = workload_of(winner.workload), Dispatcher(Gpu(winner.gpu, winner.arch), winners)
+    workload = workload_of(winner.workload)
+    dispatcher = Dispatcher(Gpu(winner.gpu, winner.arch), winners)
     for template in schedule.templates(config, workload):
         if dispatcher.choose(template_of(template), workload).stale:
             return f"its template {template.name} is stale"

@@ -1,4 +1,6 @@
-"""One search from start to end: every template's winners, then each plan's schedule, then the plan itself."""
+"""One search from start to end: every template's winners, then each plan's schedule, then the plan
+itself.
+"""
 
 import math
 from collections import defaultdict
@@ -31,17 +33,30 @@ class PlanSearch:
     """Tunes the `targets`' plans, and the templates in `alone` on their workloads."""
 
     def __init__(
-        self, tuner: Tuner, stored: Results, model: str, shape: Architecture, trials: int,
-        targets: Sequence[Target], alone: Iterable[tuple[Template, Workload]] = (),
-    ) -> None:  # fmt: skip
-        self.tuner, self.model, self.shape, self.trials, self.targets = tuner, model, shape, trials, targets
-        self.stored, self.finished = stored, dict[Target, TunedPlan]()
+        self,
+        tuner: Tuner,
+        stored: Results,
+        model: str,
+        shape: Architecture,
+        trials: int,
+        targets: Sequence[Target],
+        alone: Iterable[tuple[Template, Workload]] = (),
+    ) -> None:
+        self.tuner = tuner
+        self.model = model
+        self.shape = shape
+        self.trials = trials
+        self.targets = targets
+        self.stored = stored
+        self.finished: dict[Target, TunedPlan] = {}
         self.advance: Callable[[str], None] = lambda step: None
         self._packaged = Dispatcher(tuner.gpu, packaged=shipped().winners)
         self._leaders: dict[str, list[Config]] = defaultdict(list)  # of each tunable's latest study
         self._winners: dict[tuple[str, str], Config] = {}
         self._workloads: dict[Template, dict[str, Workload]] = defaultdict(dict)  # by their key
-        needed = ((template, target.workload) for target in targets for template in target.templates())
+        needed = (
+            (template, target.workload) for target in targets for template in target.templates()
+        )
         for template, workload in (*needed, *alone):
             self._workloads[template].setdefault(str(template.key(workload)), workload)
 
@@ -70,25 +85,47 @@ class PlanSearch:
             self.advance(str(target))
 
     def _tune_plan(self, target: Target) -> TunedPlan:
-        workload, schedule = target.workload, target.schedule_owner.schedule
-        winners = tuple((one, self._winners[one.name, str(one.key(workload))]) for one in target.templates())
+        workload = target.workload
+        schedule = target.schedule_owner.schedule
+        winners = tuple(
+            (one, self._winners[one.name, str(one.key(workload))]) for one in target.templates()
+        )
         problem = LayerProblem(
-            schedule, workload, self.shape, target.method, target.offload, winners, device=self.tuner.device
+            schedule,
+            workload,
+            self.shape,
+            target.method,
+            target.offload,
+            winners,
+            device=self.tuner.device,
         )
         config = Config()
         if workload.phase == "prefill":
-            plain = replace(problem, method=target.schedule_owner.name, offload=False)  # offload changes no logits
+            # Offload changes no logits.
+            plain = replace(problem, method=target.schedule_owner.name, offload=False)
             config = self._winner(plain, min(self.trials, SCHEDULE_TRIALS))
 
         key = schedule.plan_key(workload)
-        identity: dict[str, Any] = {"method": target.method, "offload": target.offload, "workload": key}
-        fingerprint = digest([*(f"{one.fingerprint} {winner}" for one, winner in winners), str(config)])
-        wanted = identity | {"fingerprint": fingerprint} | {name: self.tuner.stamp[name] for name in ("gpu", "triton")}
+        identity: dict[str, Any] = {
+            "method": target.method,
+            "offload": target.offload,
+            "workload": key,
+        }
+        fingerprint = digest(
+            [*(f"{one.fingerprint} {winner}" for one, winner in winners), str(config)]
+        )
+        wanted = (
+            identity
+            | {"fingerprint": fingerprint}
+            | {name: self.tuner.stamp[name] for name in ("gpu", "triton")}
+        )
         for plan in self.stored.plans:
             if all(getattr(plan, name) == value for name, value in wanted.items()):
                 return plan
         raced = self.tuner.on_a_gpu(partial(_confirm, str(target), problem, config))
-        tuned, default = (round(geometric_mean(times) / math.prod(problem.size), 4) for times in raced)
+        tuned, default = (
+            round(geometric_mean(times) / math.prod(problem.size), 4) for times in raced
+        )
         plan = TunedPlan(
             **self.tuner.stamp,
             **identity,
@@ -102,13 +139,19 @@ class PlanSearch:
         return plan
 
     def _winner(self, problem: TunableProblem, trials: int) -> Config:
-        tunable, key, leaders = problem.tunable, problem.key, self._leaders[problem.name]
+        tunable = problem.tunable
+        key = problem.key
+        leaders = self._leaders[problem.name]
         wanted = (self.tuner.gpu.name, tunable.name, key)
-        stored = next((w for w in self.stored.winners if (w.gpu, w.template, w.workload) == wanted), None)
+        stored = next(
+            (w for w in self.stored.winners if (w.gpu, w.template, w.workload) == wanted), None
+        )
 
         def search(workers: GpuWorkers) -> Config:
             study = Study(self.tuner, workers, problem)
-            winner = study.run(trials, stored, self._packaged.choose(tunable, problem.workload).config, leaders)
+            winner = study.run(
+                trials, stored, self._packaged.choose(tunable, problem.workload).config, leaders
+            )
             self._leaders[tunable.name] = study.trials.ranking()[: max(trials // 3, 2)]
             return tunable.config.parse(winner.config)
 
@@ -117,11 +160,18 @@ class PlanSearch:
         return self._winners[tunable.name, str(key)]
 
 
-def _confirm(name: str, problem: LayerProblem, config: Config, workers: GpuWorkers) -> list[list[float]]:
+def _confirm(
+    name: str, problem: LayerProblem, config: Config, workers: GpuWorkers
+) -> list[list[float]]:
     """Checks a plan's logits, and times it and the default plan."""
     problem = problem.on(workers.device)
     with workers.measurer.borrow() as worker:
         insist(worker, f"the plan for {name}", measuring.verify, problem, config)
         return insist(
-            worker, f"timing the plan for {name}", measuring.race, problem, [config, None], CONFIRMING_SECONDS
+            worker,
+            f"timing the plan for {name}",
+            measuring.race,
+            problem,
+            [config, None],
+            CONFIRMING_SECONDS,
         )

@@ -30,7 +30,11 @@ class Target:
 
     def __str__(self) -> str:
         budget = f", budget {self.workload.budget}" * parse_method(self.method).selects
-        method = self.method + " decode" * (self.workload.phase == "decode") + " with offload" * self.offload
+        method = (
+            self.method
+            + " decode" * (self.workload.phase == "decode")
+            + " with offload" * self.offload
+        )
         after = f" after {format_length(self.cached)}" * bool(self.cached)
         method += f" in {self.workload.lossy}" * bool(self.workload.lossy)
         return f"{method}, {self.batch} x {format_length(self.seqlen)}{after}{budget}"
@@ -43,21 +47,31 @@ class Target:
 
     def templates(self) -> list[Template]:
         """Every template that one of its schedules would launch."""
-        methods = [parse_method(self.method), *[self.schedule_owner] * (self.workload.phase == "prefill")]
+        methods = [
+            parse_method(self.method),
+            *[self.schedule_owner] * (self.workload.phase == "prefill"),
+        ]
         return list(
-            {one: None for method in methods for one in method.templates_to_search(self.workload, self.offload)}
+            {
+                one: None
+                for method in methods
+                for one in method.templates_to_search(self.workload, self.offload)
+            }
         )
 
     def misfit(self, shape: Architecture, device: torch.device, limit: int | None) -> str | None:
         """Why the whole model could not read this many tokens here."""
-        dtype, method = self.workload.dtype, parse_method(self.method)
+        dtype = self.workload.dtype
+        method = parse_method(self.method)
         plan = Dispatcher(Gpu.of(device)).plan(self.workload.as_prefill(), method, self.offload)
         length = self.cached + self.seqlen
         try:
             layout = layout_of(shape, dtype, device, method, offload=self.offload)
             check_cache_fits(layout, [self.batch * blocks_for(length)])
             lengths = [length] * self.batch
-            need = Need.of_prefill(shape, Storage(layout, self.batch), method.schedule, plan, lengths, self.batch)
+            need = Need.of_prefill(
+                shape, Storage(layout, self.batch), method.schedule, plan, lengths, self.batch
+            )
             weights = Weights.empty(shape, dtype, torch.device("meta"), forecasts=True)
             replace(need, weights=weights.nbytes).check(device, limit)
         except CapacityError as error:
@@ -65,5 +79,7 @@ class Target:
         return None
 
 
-def misfits(targets: list[Target], shape: Architecture, device: torch.device, limit: int | None) -> dict[Target, str]:
+def misfits(
+    targets: list[Target], shape: Architecture, device: torch.device, limit: int | None
+) -> dict[Target, str]:
     return {target: reason for target in targets if (reason := target.misfit(shape, device, limit))}

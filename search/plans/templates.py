@@ -86,7 +86,8 @@ class TemplateProblem(TunableProblem):
 
     def rechecks(self) -> list["TemplateProblem"]:
         """An awkward size, and new inputs at the real one."""
-        # A ragged end, a query offset, and tokens on both sides of the point where the budget is full.
+        # A ragged end, a query offset, and tokens on both sides of the point where the budget is
+        # full.
         queries = 96 if self.device.type == "cuda" else INTERPRETED_TOKENS
         keys = self.workload.budget.total * BLOCK_TOKENS + queries // 2 - 1
         batch, queries = (3, 1) if self.workload.phase == "decode" else (1, queries)
@@ -96,19 +97,26 @@ class TemplateProblem(TunableProblem):
 
 class TemplateTestbed(ReferenceTestbed):
     def __init__(self, template: Template, workload: Workload, device: torch.device) -> None:
-        self.template, self.device, self.arguments = template, device, template.example(workload, device)
-        self.tolerance, self.rounds = TOLERANCES[workload.dtype].of_template, 5 if device.type == "cuda" else 1
+        self.template = template
+        self.device = device
+        self.arguments = template.example(workload, device)
+        self.tolerance = TOLERANCES[workload.dtype].of_template
+        self.rounds = 5 if device.type == "cuda" else 1
         self.expected = [output.clone() for output in self._outputs(template.reference)]
 
     def run(self, config: Config) -> Run:
         launch = partial(self.template.launch, config, *self.arguments)
-        return beside_compute(launch, self.device) if self.template.stream == "background" else launch
+        return (
+            beside_compute(launch, self.device) if self.template.stream == "background" else launch
+        )
 
     def error(self, config: Config) -> float:
         """The largest relative error among the outputs."""
         with PoisonedAllocations():
             outputs = self._outputs(partial(self.template.launch, config))
-        return max(relative_error(got, want) for got, want in zip(outputs, self.expected, strict=True))
+        return max(
+            relative_error(got, want) for got, want in zip(outputs, self.expected, strict=True)
+        )
 
     def _outputs(self, compute: Callable[..., Any]) -> list[Tensor]:
         for tensor in self.template.overwrites(self.arguments):

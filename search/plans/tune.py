@@ -97,38 +97,59 @@ def tune(
     """
     if any(limit is not None and not limit > 0 for limit in (time_limit, max_memory)):
         raise InputError("time_limit and max_memory must be positive")
-    seed, held = check_count("seed", seed, least=0) % 2**32, parse_length(cached, least=0)
+    seed = check_count("seed", seed, least=0) % 2**32
+    held = parse_length(cached, least=0)
     if chunk is not None and (decode or held):
         raise InputError("a chunk is the end of a prefill, so decode and cached do not go with it")
     alone = list(map(find_template, listed(templates)))
     if alone and (methods is not None or offload is not None):
-        raise InputError("templates are tuned on their own, so methods and offload do not go with them")
+        raise InputError(
+            "templates are tuned on their own, so methods and offload do not go with them"
+        )
     own = [sizes] if isinstance(sizes, Mapping) else list(sizes) or [{}]
     if any(own) and not alone:
         raise InputError("sizes are a template's own, so they need templates")
-    if wrong := [one for one in alone if one.phase not in (None, "decode" if decode else "prefill")]:
-        raise InputError(f"{wrong[0].name} is for {wrong[0].phase}, so decode must be {'off' if decode else 'on'}")
+    if wrong := [
+        one for one in alone if one.phase not in (None, "decode" if decode else "prefill")
+    ]:
+        raise InputError(
+            f"{wrong[0].name} is for {wrong[0].phase}, "
+            f"so decode must be {'off' if decode else 'on'}"
+        )
 
     with _gpus(device, ray) as gpus, ExitStack() as cleanup:
         for workers in gpus:
             cleanup.callback(workers.close)
         where = gpus[0].device
-        dtype, on_gpu = parse_dtype(dtype, where), where.type == "cuda"
+        dtype = parse_dtype(dtype, where)
+        on_gpu = where.type == "cuda"
         if not on_gpu:
             check_interpreter(dtype)
         quantization = parse_quantization(quantization, gpus[0].gpu)
         name = default_model(where) if model is None else os.fspath(model)
-        source = Source(name, indexer, revision=revision, quantization=quantization, attention_bits=attention_bits)
+        source = Source(
+            name,
+            indexer,
+            revision=revision,
+            quantization=quantization,
+            attention_bits=attention_bits,
+        )
         trials = check_count("trials", (24 if on_gpu else 2) if trials is None else trials)
         usual = BATCH if on_gpu and chunk is None else 1
         batches = [check_count("batch", usual if one is None else one) for one in listed(batch)]
-        lengths = default_lengths(where) if seqlens is None else list(map(parse_length, listed(seqlens)))
-        described = [source.describe(parse_budget(one), open_weights=False) for one in listed(budget)]
+        lengths = (
+            default_lengths(where) if seqlens is None else list(map(parse_length, listed(seqlens)))
+        )
+        described = [
+            source.describe(parse_budget(one), open_weights=False) for one in listed(budget)
+        ]
         if methods is None and described and not on_gpu:
             methods = [source.own_method(described[0][0], has_budget=budget is not None)]
         rows = table_rows(methods, offload)
         if not (described and lengths and rows and batches):
-            raise InputError("there is nothing to tune: give at least one method, length, batch and budget")
+            raise InputError(
+                "there is nothing to tune: give at least one method, length, batch and budget"
+            )
 
         shape = described[0][0]
         check_length(held + max(lengths))
@@ -137,10 +158,24 @@ def tune(
             if decode:
                 return length, batch, shape.step_workload(dtype, budget, batch, held + length), held
             new = length if chunk is None else min(parse_length(chunk), length)
-            return new, batch, shape.workload(dtype, budget, batch, new, held + length - new), held + length - new
+            return (
+                new,
+                batch,
+                shape.workload(dtype, budget, batch, new, held + length - new),
+                held + length - new,
+            )
 
-        cases = list(itertools.starmap(case, itertools.product([one for _, one in described], batches, lengths)))
-        named = [(one, sized(one, workload, size)) for one in alone for _, _, workload, _ in cases for size in own]
+        cases = list(
+            itertools.starmap(
+                case, itertools.product([one for _, one in described], batches, lengths)
+            )
+        )
+        named = [
+            (one, sized(one, workload, size))
+            for one in alone
+            for _, _, workload, _ in cases
+            for size in own
+        ]
         # Dense has no budget, so the name of each of its targets comes up once for each.
         every = (Target(method, offloads, *one) for one in cases for method, offloads in rows)
         targets = [] if alone else list({str(target): target for target in every}.values())
@@ -158,14 +193,18 @@ def tune(
     return TuneResult(
         db=tuner.store.path,
         plans={target: search.finished[target] for target in targets if target in search.finished},
-        winners=[one for one in tuner.store.winners() if (one.gpu, one.template, one.workload) in keys],
+        winners=[
+            one for one in tuner.store.winners() if (one.gpu, one.template, one.workload) in keys
+        ],
         skipped=skipped,
         outcomes=dict(Counter(map(str, tuner.outcomes))),
         complete=complete,
     )
 
 
-def _gpus(device: torch.device | str | None, address: str | None) -> AbstractContextManager[list[GpuWorkers]]:
+def _gpus(
+    device: torch.device | str | None, address: str | None
+) -> AbstractContextManager[list[GpuWorkers]]:
     if address is None:
         return nullcontext(local_gpus(device))
     if device is not None:
@@ -178,17 +217,31 @@ def _gpus(device: torch.device | str | None, address: str | None) -> AbstractCon
 
 
 def _run(search: PlanSearch, time_limit: float | None) -> bool:
-    console, tuner = Console(stderr=True), search.tuner
-    deadline = threading.Timer(min(time_limit or threading.TIMEOUT_MAX, threading.TIMEOUT_MAX), tuner.close)
-    columns = (BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), TextColumn("{task.description}", markup=False))
-    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as progress:
+    console = Console(stderr=True)
+    tuner = search.tuner
+    deadline = threading.Timer(
+        min(time_limit or threading.TIMEOUT_MAX, threading.TIMEOUT_MAX), tuner.close
+    )
+    columns = (
+        BarColumn(),
+        MofNCompleteColumn(),
+        TimeElapsedColumn(),
+        TextColumn("{task.description}", markup=False),
+    )
+    with Progress(
+        *columns, console=console, transient=True, disable=not console.is_terminal
+    ) as progress:
         task = progress.add_task("starting", total=search.steps)
         steps = itertools.count(1)
 
         def advance(step: str) -> None:
-            progress.update(task, advance=1, description=f"{step}; {len(tuner.outcomes)} measurements")
+            progress.update(
+                task, advance=1, description=f"{step}; {len(tuner.outcomes)} measurements"
+            )
             if not console.is_terminal:
-                console.out(f"[{next(steps)}/{search.steps}, {progress.tasks[0].elapsed:.0f} s] {step}")
+                console.out(
+                    f"[{next(steps)}/{search.steps}, {progress.tasks[0].elapsed:.0f} s] {step}"
+                )
 
         search.advance = advance
         deadline.start()

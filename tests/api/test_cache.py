@@ -24,14 +24,21 @@ CUTS = st.lists(st.integers(1, 690), min_size=2, max_size=2, unique=True).map(so
 
 @pytest.mark.slow
 @settings(max_examples=16)
-@given(method=st.sampled_from(METHODS), offload=st.booleans(), cuts=st.lists(CUTS, min_size=1, max_size=2))
+@given(
+    method=st.sampled_from(METHODS),
+    offload=st.booleans(),
+    cuts=st.lists(CUTS, min_size=1, max_size=2),
+)
 def test_any_split_equals_one_prefill_of_the_whole(method, offload, cuts):
     prompts, cache = [prompt(700, seed) for seed in range(len(cuts))], None
     pieces = [
-        [ids[:first], ids[first:second], ids[second:]] for ids, (first, second) in zip(prompts, cuts, strict=True)
+        [ids[:first], ids[first:second], ids[second:]]
+        for ids, (first, second) in zip(prompts, cuts, strict=True)
     ]
     for step in zip(*pieces, strict=True):
-        output = tiny(method, offload).prefill(step, cache=cache, logits_to_keep=min(10, *map(len, step)))
+        output = tiny(method, offload).prefill(
+            step, cache=cache, logits_to_keep=min(10, *map(len, step))
+        )
         cache = output.cache
     assert cache.lengths == [700] * len(cuts)
     assert_same_logits(output.logits, tiny(method).prefill(prompts, logits_to_keep=10).logits)
@@ -46,9 +53,14 @@ def test_one_document_many_questions(offload):
     for seed in (1, 2):
         cache.truncate(500)
         answer = model.prefill([prompt(170, seed)], cache=cache, logits_to_keep=9)
-        assert_same_logits(answer.logits, tiny().prefill([document[:500] + prompt(170, seed)], logits_to_keep=9).logits)
+        assert_same_logits(
+            answer.logits,
+            tiny().prefill([document[:500] + prompt(170, seed)], logits_to_keep=9).logits,
+        )
     cache.reset()
-    assert torch.equal(model.prefill([prompt(99)], cache=cache).logits, model.prefill([prompt(99)]).logits)
+    assert torch.equal(
+        model.prefill([prompt(99)], cache=cache).logits, model.prefill([prompt(99)]).logits
+    )
     assert cache._contents.storage.tensors["pages"].data_ptr() == pages
 
 
@@ -89,9 +101,12 @@ def test_a_cache_must_match_the_model_and_the_batch():
 
 def test_offload_leaves_every_layers_keys_and_values_on_the_host():
     resident, offloaded = (
-        tiny("sparse", offload).prefill([prompt(200)]).cache._contents.storage for offload in (False, True)
+        tiny("sparse", offload).prefill([prompt(200)]).cache._contents.storage
+        for offload in (False, True)
     )
-    ours, theirs = (storage.held_by(0)["pages"].movedim(1, 3).flatten(3, 4) for storage in (offloaded, resident))
+    ours, theirs = (
+        storage.held_by(0)["pages"].movedim(1, 3).flatten(3, 4) for storage in (offloaded, resident)
+    )
     assert offloaded.tensors["pages"].is_pinned() if torch.cuda.is_available() else ours.is_cpu
     assert torch.equal(ours[..., :200, :], theirs[..., :200, :].cpu())
 
@@ -99,7 +114,9 @@ def test_offload_leaves_every_layers_keys_and_values_on_the_host():
 def test_a_continued_offloaded_prefill_gathers_what_is_held(monkeypatch):
     cache, used = tiny("sparse", True).prefill([prompt(200)]).cache, []
     tiny("sparse", True).prefill([[1]], cache=cache)  # a plan's first call also rehearses it
-    monkeypatch.setattr(Kernels, "__getitem__", lambda self, one: used.append(one.name) or self.functions[one.name])
+    monkeypatch.setattr(
+        Kernels, "__getitem__", lambda self, one: used.append(one.name) or self.functions[one.name]
+    )
     tiny("sparse", True).prefill([[1]], cache=cache)
     assert used.count("gather_pages") == used.count("store_pages") == 2
 
@@ -126,7 +143,9 @@ def test_infinigen_keeps_the_keys_in_the_channels_that_its_first_queries_use_mos
             observe(self, layer, rows, q, *others)
 
         monkeypatch.setattr(kind, "observe", record)
-    model = nosa_tune.load("tiny", method="infinigen", offload=True, calibration=prompt(300, seed=5))
+    model = nosa_tune.load(
+        "tiny", method="infinigen", offload=True, calibration=prompt(300, seed=5)
+    )
     cache = model.prefill([prompt(150)]).cache
     model.prefill([prompt(100, seed=1)], cache=cache)
     calibration, *_, first_call = queries  # the second call reads all 250 tokens
@@ -141,7 +160,8 @@ def test_infinigen_keeps_the_keys_in_the_channels_that_its_first_queries_use_mos
         assert weights[which].min() >= 0.99 * weights.topk(32).values[-1]
         kv = cache._contents.storage.view(0)
         keys, partial = (
-            kv.read(part.to(kv.bias.device), 0, 250)[:, head].float().cpu() for part in (kv.k, kv.summaries)
+            kv.read(part.to(kv.bias.device), 0, 250)[:, head].float().cpu()
+            for part in (kv.k, kv.summaries)
         )
         assert relative_error(partial, keys @ channels) < 5e-3
 
@@ -154,7 +174,8 @@ def test_continuing_through_the_tuned_kernels_at_length(golden_folder, method):
     cache = model.prefill([ids[:20011]]).cache
     whole = nosa_tune.load(golden_folder, **options).prefill([ids], logits_to_keep=64).logits
     continued = model.prefill([ids[20011:]], cache=cache, logits_to_keep=64).logits
-    assert_same_logits(continued, whole, 0.02 if method == "dense" else 0.06)  # the golden test's bounds
+    # The golden test's bounds.
+    assert_same_logits(continued, whole, 0.02 if method == "dense" else 0.06)
 
 
 @pytest.mark.gpu

@@ -30,7 +30,9 @@ NEAR = 0.05 if ON_GPU else 1e-4  # for a typical log-probability
 
 
 def logprobs_by_prefill(model, context, continuation):
-    logits = model.prefill([context + continuation], logits_to_keep=len(continuation) + 1).logits[0, :-1]
+    logits = model.prefill([context + continuation], logits_to_keep=len(continuation) + 1).logits[
+        0, :-1
+    ]
     return logits.log_softmax(1)[range(len(continuation)), continuation].cpu()
 
 
@@ -52,9 +54,14 @@ def assert_calls_equal_prefill(model, reference, near):
     for seed, counts in enumerate(([1, 1], [140, 150], None, [90, 3], [110, 197])):
         if counts is None:  # back past blocks that the pool holds
             cache.truncate(starts := [520, 440])
-            held, logprobs = [ids[:start] for ids, start in zip(held, starts, strict=True)], [[], []]
+            held, logprobs = (
+                [ids[:start] for ids, start in zip(held, starts, strict=True)],
+                [[], []],
+            )
             continue
-        for token in model.stream(cache=cache, max_new_tokens=counts, temperature=1.0, seed=seed, stop_ids=[]):
+        for token in model.stream(
+            cache=cache, max_new_tokens=counts, temperature=1.0, seed=seed, stop_ids=[]
+        ):
             held[token.sequence].append(token.id)
             logprobs[token.sequence].append(token.logprob)
         decoders.append(model.runner.decoders.get(cache._contents))
@@ -68,7 +75,11 @@ def assert_calls_equal_prefill(model, reference, near):
 def test_generating_after_a_prefill_reads_and_copies_nothing(monkeypatch, method):
     model = tiny(method, True)
     output = model.prefill([prompt(2100)])
-    likeliest, pinned, layers = output.logits.argmax().item(), pinned_bytes(), output.cache._contents.storage.tensors
+    likeliest, pinned, layers = (
+        output.logits.argmax().item(),
+        pinned_bytes(),
+        output.cache._contents.storage.tensors,
+    )
     output.logits.zero_()
     monkeypatch.setattr(Engine, "read", None)
     monkeypatch.setattr("nosa_tune.engine.runner.Runner._compile", lambda *_: None)
@@ -76,7 +87,10 @@ def test_generating_after_a_prefill_reads_and_copies_nothing(monkeypatch, method
     assert next(tokens).id == likeliest
     assert not model.runner.decoders.get(output.cache._contents)
     next(tokens)
-    assert (pinned_bytes() <= pinned, output.cache._contents.storage.tensors is layers) == (True, True)
+    assert (pinned_bytes() <= pinned, output.cache._contents.storage.tensors is layers) == (
+        True,
+        True,
+    )
 
 
 def test_a_stream_that_is_left_keeps_what_it_gave():
@@ -87,7 +101,10 @@ def test_a_stream_that_is_left_keeps_what_it_gave():
         if count == 7:
             break
     assert cache.lengths == [404, 12]
-    assert_same_logits(model.prefill([[1], [1]], cache=cache).logits, model.prefill([[*ids, 1] for ids in held]).logits)
+    assert_same_logits(
+        model.prefill([[1], [1]], cache=cache).logits,
+        model.prefill([[*ids, 1] for ids in held]).logits,
+    )
 
 
 @pytest.mark.parametrize("elsewhere", [False, True])
@@ -128,7 +145,9 @@ def test_sparse_attention_on_the_cpu_costs_each_token_about_the_same():
 
 def test_top_k():
     logits = torch.tensor([0.1, 0.6, 0.3], device=DEVICE).log().expand(20000, 3)
-    drawn = Sampling(DEVICE, temperature=1, seed=0, top_k=2)(logits).bincount(minlength=3) / len(logits)
+    drawn = Sampling(DEVICE, temperature=1, seed=0, top_k=2)(logits).bincount(minlength=3) / len(
+        logits
+    )
     assert drawn.tolist() == pytest.approx([0, 2 / 3, 1 / 3], abs=0.012)
 
 
@@ -139,23 +158,38 @@ def test_top_k():
 )
 def test_a_sequence_ends_with_the_first_token_that_completes_a_stop_string(ids, stops):
     tokenizer = byte_level()
-    ending, pieces = Ending(Request([len(ids)], None, frozenset(), stops, None), 0, TextStream(tokenizer, [])), []
+    ending, pieces = (
+        Ending(Request([len(ids)], None, frozenset(), stops, None), 0, TextStream(tokenizer, [])),
+        [],
+    )
     while not ending.reached:
         pieces.append(ending.text_of(ids[len(pieces)]))
     texts = [tokenizer.decode(ids[:count]) for count in range(1, len(ids) + 1)]
-    count = next((at for at, text in enumerate(texts, 1) if any(stop in text for stop in stops)), len(ids))
+    count = next(
+        (at for at, text in enumerate(texts, 1) if any(stop in text for stop in stops)), len(ids)
+    )
     whole = texts[count - 1]
     assert len(pieces) == count
-    assert "".join(pieces) == whole[: min((whole.find(stop) for stop in stops if stop in whole), default=None)]
+    assert (
+        "".join(pieces)
+        == whole[: min((whole.find(stop) for stop in stops if stop in whole), default=None)]
+    )
 
 
 def test_ragged_pairs_are_scored_a_few_positions_at_a_time(monkeypatch):
-    contexts, continuations = [prompt(500), [3], prompt(40), [1]], [prompt(70, 1), prompt(30, 2), [], prompt(5)]
-    want = [logprobs_by_prefill(tiny(), *pair) for pair in zip(contexts, continuations, strict=True)]
+    contexts, continuations = (
+        [prompt(500), [3], prompt(40), [1]],
+        [prompt(70, 1), prompt(30, 2), [], prompt(5)],
+    )
+    want = [
+        logprobs_by_prefill(tiny(), *pair) for pair in zip(contexts, continuations, strict=True)
+    ]
     rows, logits = [], Weights.logits
     monkeypatch.setattr(engine, "LOGIT_ROWS", 16)
     monkeypatch.setattr(wave, "WAVE_TOKENS", 610)
-    monkeypatch.setattr(Weights, "logits", lambda *arguments: rows.append(len(arguments[2])) or logits(*arguments))
+    monkeypatch.setattr(
+        Weights, "logits", lambda *arguments: rows.append(len(arguments[2])) or logits(*arguments)
+    )
     got = tiny().score(contexts, continuations)
     assert (list(map(len, got)), max(rows)) == ([70, 30, 0, 5], 16)
     assert_near(torch.cat(got), torch.cat(want))
@@ -178,11 +212,17 @@ def test_a_stream_refuses_bad_options_when_it_is_made(options, cause):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("method", ["dense", "sparse", "infinigen", "sparda"])
-def test_another_length_or_limit_compiles_nothing_and_memory_stays_flat(golden_folder, monkeypatch, method):
-    model = nosa_tune.load(golden_folder, method=method, offload=True, indexer=golden_folder / "indexer/ckpt.pt")
+def test_another_length_or_limit_compiles_nothing_and_memory_stays_flat(
+    golden_folder, monkeypatch, method
+):
+    model = nosa_tune.load(
+        golden_folder, method=method, offload=True, indexer=golden_folder / "indexer/ckpt.pt"
+    )
     compiled, memory = [], []
     model.generate([prompt(7000)], max_new_tokens=2, stop_ids=[])
-    monkeypatch.setattr(triton.knobs.runtime, "jit_post_compile_hook", lambda **call: compiled.append(call["repr"]))
+    monkeypatch.setattr(
+        triton.knobs.runtime, "jit_post_compile_hook", lambda **call: compiled.append(call["repr"])
+    )
     for length, count in [(6145, 3), (8192, 130), (7777, 17), (8191, 2)] * 5:
         model.generate([prompt(length)], max_new_tokens=count, stop_ids=[])
         memory.append((torch.cuda.memory_allocated(), pinned_bytes()))
@@ -198,8 +238,12 @@ def _mark(out):
 @pytest.mark.gpu
 def test_kernels_compile_in_threads_but_are_bound_to_their_launchers_in_the_callers(monkeypatch):
     compiled, bound, out = [], [], torch.zeros(1, device=DEVICE)
-    monkeypatch.setattr(triton.knobs.runtime, "jit_post_compile_hook", lambda **_: compiled.append(get_ident()))
-    monkeypatch.setattr(triton.knobs.runtime, "kernel_load_start_hook", lambda *_: bound.append(get_ident()))
+    monkeypatch.setattr(
+        triton.knobs.runtime, "jit_post_compile_hook", lambda **_: compiled.append(get_ident())
+    )
+    monkeypatch.setattr(
+        triton.knobs.runtime, "kernel_load_start_hook", lambda *_: bound.append(get_ident())
+    )
     with warming.compiling(out.device):
         _mark[(1,)](out)
     assert out.item() == 0

@@ -25,7 +25,10 @@ def edit_weights(folder, edit):
 
 
 def make_forecastable(name, tensor):
-    """No layer changes its input, and a group's heads are equal. So a projection can give the very queries."""
+    """No layer changes its input, and a group's heads are equal.
+
+    So a projection can give the very queries.
+    """
     if name.endswith(("o_proj.weight", "down_proj.weight", "q_proj.bias")):
         tensor.zero_()
     if name.endswith("q_proj.weight"):
@@ -40,7 +43,8 @@ def llama(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen2", "smollm3", "minicpm"])  # Qwen3's queries are not linear
+# Qwen3's queries are not linear.
+@pytest.mark.parametrize("family", ["llama", "qwen2", "smollm3", "minicpm"])
 def test_it_finds_a_projection_that_exists(family, tmp_path):
     peers.seeded(family, tmp_path)
     edit_weights(tmp_path, make_forecastable)
@@ -78,7 +82,9 @@ def test_a_file_brings_its_budget_and_suits_only_its_own_weights(name, tmp_path)
         model = nosa_tune.load(tmp_path, method="sparda", indexer=tmp_path / name, **options)
         assert str(model.budget) == BUDGET
 
-    edit_weights(tmp_path, lambda name, tensor: "layers.2.self_attn.k_proj" in name and tensor.neg_())
+    edit_weights(
+        tmp_path, lambda name, tensor: "layers.2.self_attn.k_proj" in name and tensor.neg_()
+    )
     with pytest.raises(CheckpointError, match="fitted to other weights"):
         nosa_tune.load(tmp_path, method="sparda", indexer=tmp_path / name)
 
@@ -106,7 +112,9 @@ def test_the_held_out_text_has_no_say_and_a_callers_modes_have_none(llama, tmp_p
 )
 def test_bad_input_is_named_and_writes_nothing(llama, tmp_path, texts, options, cause):
     with pytest.raises(InputError, match=cause):
-        nosa_tune.fit_indexer(llama, texts, out=tmp_path / "fitted.pt", **{"budget": BUDGET} | options)
+        nosa_tune.fit_indexer(
+            llama, texts, out=tmp_path / "fitted.pt", **{"budget": BUDGET} | options
+        )
     assert not list(tmp_path.iterdir())
 
 
@@ -128,7 +136,11 @@ def test_sparda_without_projections_names_the_command(llama):
 def test_on_a_trained_model_sparda_stays_about_as_close_to_dense_as_sparse(tmp_path):
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     budget = "10,7,2,1"
-    texts = [topics["types"][:12000], inspect.getsource(argparse)[:9000], topics["specialnames"][:6000]]
+    texts = [
+        topics["types"][:12000],
+        inspect.getsource(argparse)[:9000],
+        topics["specialnames"][:6000],
+    ]
     nosa_tune.fit_indexer(name, texts, out=tmp_path / "fitted.pt", seqlen=2048, budget=budget)
 
     def logprobs(**options):

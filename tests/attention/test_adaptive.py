@@ -20,7 +20,15 @@ from nosa_tune.kernel_templates.selection.threshold import FLOOR
 from nosa_tune.search.core.checking import TOLERANCES, relative_error
 from nosa_tune.utils.buckets import bucket
 from tests.support import oracle, peers
-from tests.support.kernels import DEVICE, GPU, ON_GPU, chooser, random_inputs, scattered_cache, workload
+from tests.support.kernels import (
+    DEVICE,
+    GPU,
+    ON_GPU,
+    chooser,
+    random_inputs,
+    scattered_cache,
+    workload,
+)
 from tests.support.models import assert_same_logits, prompt
 
 pytestmark = pytest.mark.usefixtures("low_floor")
@@ -30,15 +38,22 @@ CONFIGS = [TWO_HEADS, {"listed_core": vars(GLUON)}][: 1 + ON_GPU]
 
 
 @pytest.mark.parametrize("configs", CONFIGS, ids=lambda one: "")
-@pytest.mark.parametrize(("layout", "q_heads", "threshold"), [("ours", 8, 0.95), ("vllm", 6, 0.9), ("ours", 2, 0)])
+@pytest.mark.parametrize(
+    ("layout", "q_heads", "threshold"), [("ours", 8, 0.95), ("vllm", 6, 0.9), ("ours", 2, 0)]
+)
 def test_a_ragged_and_continued_prefill_equals_the_oracle(layout, q_heads, threshold, configs):
     spans = [(64 * 15 + 50, 64 * 17 + 9), (0, 5), (64 * 11, 64 * 11 + 1), *[(0, 9001)] * ON_GPU]
     sequences = [random_inputs(stop, q_heads, seed=stop) for _, stop in spans]
-    assert bool(check_adaptive(sequences, [start for start, _ in spans], threshold, configs, layout)) == bool(threshold)
+    assert bool(
+        check_adaptive(sequences, [start for start, _ in spans], threshold, configs, layout)
+    ) == bool(threshold)
 
 
 def test_one_token_of_a_block_finds_a_needle_that_the_others_do_not_look_for(monkeypatch):
-    """At the real floor. The other tokens' logits are far larger, and the needle is a quarter of its block."""
+    """At the real floor.
+
+    The other tokens' logits are far larger, and the needle is a quarter of its block.
+    """
     monkeypatch.setattr(adaptive, "FLOOR", FLOOR)
     q, k, v, cis = (0.1 * part for part in random_inputs(64 * 82, 2))
     asker, needle = 64 * 80 + 7, slice(64 * 3 + 16, 64 * 3 + 32)
@@ -61,14 +76,23 @@ def test_normalisers_are_right_however_far_an_early_run_lies_from_the_latest(siz
 
 
 def check_adaptive(sequences, starts, threshold, configs, layout="ours"):
-    """Packs the sequences' queries from `starts` on into one call. Returns the number of blocks that were dropped."""
+    """Packs the sequences' queries from `starts` on into one call.
+
+    Returns the number of blocks that were dropped.
+    """
     spans = [(start, len(one[0])) for start, one in zip(starts, sequences, strict=True)]
     kv, firsts = scattered_cache(sequences, layout)
-    batch = Batch(tuple(Piece(first, *span) for first, span in zip(firsts, spans, strict=False)), DEVICE)
+    batch = Batch(
+        tuple(Piece(first, *span) for first, span in zip(firsts, spans, strict=False)), DEVICE
+    )
     whole = Batch(tuple(piece._replace(start=0) for piece in batch.pieces), DEVICE)
     kv.write(whole.slots, *(torch.cat([one[part] for one in sequences]) for part in (1, 2, 3)))
     backend = AdaptiveBackend(threshold)
-    work = workload(q_heads=sequences[0][0].shape[1], kv_heads=kv.heads, keys=bucket(max(stop for _, stop in spans)))
+    work = workload(
+        q_heads=sequences[0][0].shape[1],
+        kv_heads=kv.heads,
+        keys=bucket(max(stop for _, stop in spans)),
+    )
     kernels = Kernels(assemble(work, GPU, backend, False, chooser(work, configs)), launch=True)
     backend.summarise(context := Context(kernels, kv, logit_scale(64), new_tally(DEVICE)), whole)
     q = torch.cat([one[0][start:] for one, (start, _) in zip(sequences, spans, strict=True)])
@@ -76,11 +100,17 @@ def check_adaptive(sequences, starts, threshold, configs, layout="ours"):
     for (rows, _), (_, k, v, cis) in zip(batch, sequences, strict=True):
         positions, (k, v) = batch.positions[rows], (k.float(), v.float())
         mask = oracle.keep(q[rows].float(), k, positions, threshold, *adaptive.FLOOR)
-        want, kept = oracle.attend(q[rows].float(), k, v, 0 * cis, mask, positions), kept + (mask.sum(2) - 1).sum()
+        want, kept = (
+            oracle.attend(q[rows].float(), k, v, 0 * cis, mask, positions),
+            kept + (mask.sum(2) - 1).sum(),
+        )
         errors += map(relative_error, out[rows].split(64), want.split(64))
-    errors = torch.tensor(errors)  # in 16 bits, rounding the mean keys can move a block across the threshold
+    # In 16 bits, rounding the mean keys can move a block across the threshold.
+    errors = torch.tensor(errors)
     assert (errors.median() if ON_GPU else errors.max()) < TOLERANCES[q.dtype].of_template
-    assert context.tally[2].item() == pytest.approx(kept.item() if threshold else 0, rel=0.01 * ON_GPU)
+    assert context.tally[2].item() == pytest.approx(
+        kept.item() if threshold else 0, rel=0.01 * ON_GPU
+    )
     return context.tally[3].item()
 
 
@@ -104,12 +134,16 @@ def test_a_threshold_of_0_is_dense_and_a_higher_one_keeps_less(folder, model):
 
 
 def test_a_budgets_density_is_its_share_of_the_earlier_blocks(folder, references):
-    assert nosa_tune.load(folder, budget="3,1,1,1").prefill([IDS[:320]]).density == (1 + 2 + 2 + 2) / (1 + 2 + 3 + 4)
+    assert nosa_tune.load(folder, budget="3,1,1,1").prefill([IDS[:320]]).density == (
+        1 + 2 + 2 + 2
+    ) / (1 + 2 + 3 + 4)
 
 
 def test_logits_depend_neither_on_which_are_kept_nor_on_the_batch_or_offload(folder, model):
     every = model.prefill([IDS], logits_to_keep=0).logits[0]
-    assert_same_logits(model.prefill([IDS], logits_to_keep=torch.tensor([700, -1])).logits[0], every[[700, -1]])
+    assert_same_logits(
+        model.prefill([IDS], logits_to_keep=torch.tensor([700, -1])).logits[0], every[[700, -1]]
+    )
     offloaded = nosa_tune.load(folder, threshold=THRESHOLD, offload=True)
     assert_same_logits(offloaded.prefill([IDS[:77], IDS]).logits[1], every[-1:])
 
@@ -126,7 +160,9 @@ def test_scores_are_those_of_generation_so_no_token_chooses_for_itself(model):
 
 def test_a_saved_cache_continues_alike_and_belongs_to_its_threshold(folder, model, tmp_path):
     (cache := model.prefill([IDS[:800]]).cache).save(path := tmp_path / "saved")
-    want, got = (model.prefill([IDS[800:]], cache=one).logits for one in (cache, model.load_cache(path)))
+    want, got = (
+        model.prefill([IDS[800:]], cache=one).logits for one in (cache, model.load_cache(path))
+    )
     assert torch.equal(got, want)
     with pytest.raises(nosa_tune.InputError, match=r"its threshold: 0\.9, not 0\.5"):
         nosa_tune.load(folder, threshold=0.5).load_cache(path)
@@ -160,13 +196,17 @@ def test_a_forgotten_question_leaves_its_document_as_it_was(model):
 
 def test_qualitys_perplexity_is_of_scores_that_do_not_peek(model):
     [logprobs] = model.score([IDS[:700]], [IDS[700:]])
-    assert Examiner(IDS, 200, []).examine(model).perplexity == pytest.approx((-logprobs.mean()).exp().item(), rel=1e-4)
+    assert Examiner(IDS, 200, []).examine(model).perplexity == pytest.approx(
+        (-logprobs.mean()).exp().item(), rel=1e-4
+    )
 
 
 def test_transformers_refuses_only_a_loss_that_would_peek(folder, references):
     nosa_tune.register_transformers(threshold=THRESHOLD)
     ours, sdpa = (
-        transformers.AutoModelForCausalLM.from_pretrained(folder, attn_implementation=name).requires_grad_(False)
+        transformers.AutoModelForCausalLM.from_pretrained(
+            folder, attn_implementation=name
+        ).requires_grad_(False)
         for name in ("nosa_tune", "sdpa")
     )
     ids = torch.tensor([IDS])
@@ -174,16 +214,35 @@ def test_transformers_refuses_only_a_loss_that_would_peek(folder, references):
         with pytest.raises(nosa_tune.InputError, match="a loss under adaptive"):
             ours(ids, labels=ids, **options)
     short = ids[:, :300]
-    assert ours(short, labels=short).loss.item() == pytest.approx(sdpa(short, labels=short).loss.item(), rel=1e-4)
+    assert ours(short, labels=short).loss.item() == pytest.approx(
+        sdpa(short, labels=short).loss.item(), rel=1e-4
+    )
 
 
 def test_transformers_prefills_and_decodes_as_the_engine_does(folder, references):
     nosa_tune.register_transformers(threshold=THRESHOLD)
-    theirs = transformers.AutoModelForCausalLM.from_pretrained(folder, attn_implementation="nosa_tune")
-    options = {"max_new_tokens": 3, "do_sample": False, "output_logits": True, "return_dict_in_generate": True}
-    got = torch.cat(theirs.generate(torch.tensor([IDS]), **options).logits).log_softmax(1).amax(1).tolist()
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, attn_implementation="nosa_tune"
+    )
+    options = {
+        "max_new_tokens": 3,
+        "do_sample": False,
+        "output_logits": True,
+        "return_dict_in_generate": True,
+    }
+    got = (
+        torch.cat(theirs.generate(torch.tensor([IDS]), **options).logits)
+        .log_softmax(1)
+        .amax(1)
+        .tolist()
+    )
     ours, dense = (
-        [token.logprob for token in nosa_tune.load(folder, threshold=one, device="cpu").stream([IDS], max_new_tokens=3)]
+        [
+            token.logprob
+            for token in nosa_tune.load(folder, threshold=one, device="cpu").stream(
+                [IDS], max_new_tokens=3
+            )
+        ]
         for one in (THRESHOLD, 0)
     )
     assert ours == pytest.approx(got, abs=1e-4)

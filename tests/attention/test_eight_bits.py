@@ -1,4 +1,6 @@
-"""`attention_bits=8`: q, K and the windows are rounded, and everything else is as exact as in 16 bits."""
+"""`attention_bits=8`: q, K and the windows are rounded, and everything else is as exact as in 16
+bits.
+"""
 
 from functools import cache
 from pathlib import Path
@@ -10,14 +12,20 @@ import triton.language as tl
 
 import nosa_tune
 from nosa_tune import InputError
-from nosa_tune.kernel_templates.cache.rounding import as_integers, integers_and_units, round_heads, rounded
+from nosa_tune.kernel_templates.cache.rounding import (
+    as_integers,
+    integers_and_units,
+    round_heads,
+    rounded,
+)
 from nosa_tune.search.plans.layers import logits_error
 from tests.engine.test_generate import FULL, decode, prefilled, without_graphs
 from tests.support import oracle, peers
 from tests.support.kernels import DEVICE, FAST, MIXED, ON_GPU, check_against_oracle, random_inputs
 from tests.support.models import prompt, tiny
 
-# A last bit can round a channel the other way, so two runs agree less closely than they do in 16 bits.
+# A last bit can round a channel the other way, so two runs agree less closely than they do in 16
+# bits.
 CLOSE = 0.02 if ON_GPU else 1e-3
 ALGORITHMS = {
     "block_tail": FAST,
@@ -43,7 +51,11 @@ def _round(heads, out, integers, units):
 
 
 def by_the_kernel(heads):
-    out, integers, units = torch.empty_like(heads), torch.empty_like(heads, dtype=torch.int8), heads[:, 0].clone()
+    out, integers, units = (
+        torch.empty_like(heads),
+        torch.empty_like(heads, dtype=torch.int8),
+        heads[:, 0].clone(),
+    )
     _round[(len(heads),)](heads, out, integers, units)
     return out, integers, units
 
@@ -56,7 +68,13 @@ def test_a_rounded_head_is_exact_in_int8_and_in_16_bits():
     out, integers, units = by_the_kernel(heads)
     assert torch.equal(out, oracle.to_8_bits(heads))
     assert ((out - heads).abs() <= heads.abs().amax(1, keepdim=True) / 127).all()
-    for same in (rounded(heads), rounded(out), integers * units[:, None], out.half().float(), out.bfloat16().float()):
+    for same in (
+        rounded(heads),
+        rounded(out),
+        integers * units[:, None],
+        out.half().float(),
+        out.bfloat16().float(),
+    ):
         assert torch.equal(same, out)
     assert all(map(torch.equal, integers_and_units(heads), (integers, units)))
 
@@ -70,15 +88,23 @@ def test_a_key_that_is_not_finite_is_not_hidden_by_its_integers(value):
 @pytest.mark.slow
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
 def test_ragged_and_continued_prefills_are_the_oracles(algorithm):
-    few = algorithm.endswith(("token", "token_tail")) and not ON_GPU  # the interpreter takes a token at a time
-    sequences = [random_inputs(length, q_heads=6, seed=length, agreeing=True) for length in (3, 389, 717)]
-    check_against_oracle(sequences, configs=ALGORITHMS[algorithm], starts=[0, 382, 710 if few else 600], bits=8)
+    # The interpreter takes a token at a time.
+    few = algorithm.endswith(("token", "token_tail")) and not ON_GPU
+    sequences = [
+        random_inputs(length, q_heads=6, seed=length, agreeing=True) for length in (3, 389, 717)
+    ]
+    check_against_oracle(
+        sequences, configs=ALGORITHMS[algorithm], starts=[0, 382, 710 if few else 600], bits=8
+    )
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("algorithm", ["block_tail", "mixed"])
 def test_nothing_is_lost_in_the_sums_at_128k(algorithm):
-    sequence, sample = random_inputs(131071, q_heads=32, head_dim=128), torch.arange(123000, 131071, 97)
+    sequence, sample = (
+        random_inputs(131071, q_heads=32, head_dim=128),
+        torch.arange(123000, 131071, 97),
+    )
     configs, budget = ALGORITHMS[algorithm], nosa_tune.Budget.PAPER
     check_against_oracle([sequence], budget, configs, starts=[123000], sample=sample, bits=8)
 
@@ -86,7 +112,9 @@ def test_nothing_is_lost_in_the_sums_at_128k(algorithm):
 @pytest.mark.usefixtures("references")
 @pytest.mark.parametrize("method", ["dense", "adaptive"])
 def test_it_costs_a_little_accuracy(method):
-    got, want = (one(method).prefill([prompt(300)], logits_to_keep=0).logits for one in (narrow, tiny))
+    got, want = (
+        one(method).prefill([prompt(300)], logits_to_keep=0).logits for one in (narrow, tiny)
+    )
     assert (0 if ON_GPU else 2 * CLOSE) < logits_error(got, want) < 0.05
 
 
@@ -97,22 +125,32 @@ def test_steps_with_and_without_offload_give_the_logits_of_prefill(method, monke
     prompts, starts, steps = [prompt(1000, seed) for seed in range(2)], [FULL - 3, 760], 20
     if method.startswith("quest"):
         steps = 140  # so that a block that the steps have filled can be picked
-    logits, with_offload = (decode(narrow(method, one), prompts, starts, steps)[0] for one in (False, True))
+    logits, with_offload = (
+        decode(narrow(method, one), prompts, starts, steps)[0] for one in (False, True)
+    )
     assert torch.equal(logits, with_offload)
-    assert logits_error(logits, prefilled(narrow(method, True), prompts, starts, steps).logits) < CLOSE
+    assert (
+        logits_error(logits, prefilled(narrow(method, True), prompts, starts, steps).logits) < CLOSE
+    )
 
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("references")
-@pytest.mark.parametrize(("method", "offload"), [("dense", True), ("sparse", False), ("infinigen", True)])
+@pytest.mark.parametrize(
+    ("method", "offload"), [("dense", True), ("sparse", False), ("infinigen", True)]
+)
 def test_the_kernels_take_the_steps_that_the_references_do(monkeypatch, method, offload):
     prompts, starts = [prompt(900, seed) for seed in range(2)], [FULL - 1, 782]
     got, launched = decode(narrow(method, offload), prompts, starts, 3, launch=True)
     without_graphs(monkeypatch)
-    want, computed = decode(narrow(method, offload and not ON_GPU), prompts, starts, 3, launch=False)
+    want, computed = decode(
+        narrow(method, offload and not ON_GPU), prompts, starts, 3, launch=False
+    )
     assert logits_error(got, want) < CLOSE
     if method != "dense":  # the second step completes a window
-        ours, theirs = (one.attention.storage.held_by(1)["windows"][:, 12, :, 0] for one in (launched, computed))
+        ours, theirs = (
+            one.attention.storage.held_by(1)["windows"][:, 12, :, 0] for one in (launched, computed)
+        )
         assert torch.equal(ours, rounded(ours))
         assert logits_error(ours.float(), theirs.float()) < CLOSE
 
@@ -120,7 +158,9 @@ def test_the_kernels_take_the_steps_that_the_references_do(monkeypatch, method, 
 @pytest.mark.usefixtures("references")
 def test_a_cache_is_smaller_and_continues_from_a_file_only_in_8_bits(tmp_path):
     model, ids, size = narrow(), prompt(700), narrow().dtype.itemsize
-    assert model.engine.layout.block_bytes == tiny().engine.layout.block_bytes * (1 + size) / (2 * size)
+    assert model.engine.layout.block_bytes == tiny().engine.layout.block_bytes * (1 + size) / (
+        2 * size
+    )
     model.prefill([ids[:601]]).cache.save(tmp_path / "8")
     tiny().prefill([ids[:9]]).cache.save(tmp_path / "16")
     loaded = narrow(offload=True).load_cache(tmp_path / "8")
@@ -141,20 +181,27 @@ def test_a_model_and_its_plans_say_so():
     assert (narrow().attention_bits, tiny().attention_bits) == (8, 16)
     assert "in 8-bit attention" in repr(narrow())
     plans = [model.plan(512) for model in (narrow(), tiny())]
-    assert [plan.templates["core"].key(plan.workload).get("attention_bits") for plan in plans] == [8, None]
+    assert [plan.templates["core"].key(plan.workload).get("attention_bits") for plan in plans] == [
+        8,
+        None,
+    ]
 
 
 @pytest.mark.usefixtures("references")
 @pytest.mark.parametrize(
-    ("family", "tensor"), [("qwen2", "k_proj.bias"), ("qwen2", "q_proj.bias"), ("qwen3", "k_norm.weight")]
+    ("family", "tensor"),
+    [("qwen2", "k_proj.bias"), ("qwen2", "q_proj.bias"), ("qwen3", "k_norm.weight")],
 )
 def test_huge_channels_are_refused_with_their_layer(tmp_path, family, tensor):
     model, _ = peers.seeded(family, tmp_path)
     assert nosa_tune.load(tmp_path, attention_bits=8).attention_bits == 8
     attention = model.model.layers[1].self_attn
     attention.get_parameter(tensor)[[31, 63]] = 600
-    # The other side hardly uses those channels, so what tells the tokens apart is what rounding would lose.
-    other = {"k_proj.bias": attention.q_proj, "q_proj.bias": attention.k_proj}.get(tensor, attention.q_proj)
+    # The other side hardly uses those channels, so what tells the tokens apart is what rounding
+    # would lose.
+    other = {"k_proj.bias": attention.q_proj, "q_proj.bias": attention.k_proj}.get(
+        tensor, attention.q_proj
+    )
     for parameter in other.parameters():
         parameter[31::32] = 0
     model.save_pretrained(tmp_path)

@@ -41,7 +41,11 @@ def quest_picks(q, k, positions, budget):
 
 
 def test_quest_picks_what_plain_pytorch_does_in_prefill_and_decode():
-    backend, budget, sequence = parse_method(QUEST).backend, nosa_tune.Budget.parse(BUDGET), random_inputs(900)
+    backend, budget, sequence = (
+        parse_method(QUEST).backend,
+        nosa_tune.Budget.parse(BUDGET),
+        random_inputs(900),
+    )
     (q, k, v, _), (kv, _) = sequence, scattered_cache([sequence])
     kv = replace(kv, summaries=k.new_full((len(kv.k), 2, 2, 64), torch.nan))
 
@@ -59,7 +63,9 @@ def test_quest_picks_what_plain_pytorch_does_in_prefill_and_decode():
 
     step, stepping = Step.at([899, 500], [0, 0], 15, DEVICE), context(phase="decode")
     listed = backend.select(stepping, backend.scorer.step(stepping, q[[899, 500]], step), step)
-    wanted = [[head.nonzero().flatten().tolist()[:-1] for head in picks[:, at]] for at in (899, 500)]
+    wanted = [
+        [head.nonzero().flatten().tolist()[:-1] for head in picks[:, at]] for at in (899, 500)
+    ]
     assert listed.blocks.tolist() == wanted
 
 
@@ -69,7 +75,11 @@ def test_a_rules_steps_equal_its_prefill_and_its_cache_can_be_saved(offload, tmp
     model = nosa_tune.load("tiny", method=QUEST, budget="4,2,1,1", offload=offload, device="cpu")
     prompt = torch.randint(100, [380], generator=torch.Generator().manual_seed(0)).tolist()
     model.prefill([prompt]).cache.save(tmp_path / "cache")
-    tokens = list(model.stream(cache=model.load_cache(tmp_path / "cache"), max_new_tokens=140, temperature=1, seed=0))
+    tokens = list(
+        model.stream(
+            cache=model.load_cache(tmp_path / "cache"), max_new_tokens=140, temperature=1, seed=0
+        )
+    )
     [scored] = model.score([prompt], [[token.id for token in tokens]])
     assert scored.tolist() == pytest.approx([token.logprob for token in tokens], abs=1e-3)
     sparse = nosa_tune.load("tiny", budget="4,2,1,1", device="cpu")
@@ -87,13 +97,17 @@ class MeanScores(nosa_tune.Template):
     name, config, depends_on = "mean_scores", MeanConfig, ("head_dim", "group")
 
     def launch(self, config, q, summaries):
-        return self.reference(q.float().sum(2, keepdim=True) if config.order == "sum first" else q, summaries)
+        return self.reference(
+            q.float().sum(2, keepdim=True) if config.order == "sum first" else q, summaries
+        )
 
     def reference(self, q, summaries):
         return torch.einsum("ntgd,nbd->ntb", q.float(), summaries.float())
 
     def example(self, workload, device):
-        return torch.randn(2, 8, workload.group, 64, device=device), torch.randn(2, 9, 64, device=device)
+        return torch.randn(2, 8, workload.group, 64, device=device), torch.randn(
+            2, 9, 64, device=device
+        )
 
     def cost(self, workload):
         return nosa_tune.Cost(1, 1)
@@ -119,7 +133,16 @@ def test_a_rule_and_its_template_are_searched_listed_and_benchmarked(tmp_path):
         return result.stdout
 
     name = f"{__name__}:Mean"
-    flags = "--model", "tiny", "--method", name, "--budget", "2,1,1,0" if ON_GPU else "3,2,1,0", "--seqlen", 256
+    flags = (
+        "--model",
+        "tiny",
+        "--method",
+        name,
+        "--budget",
+        "2,1,1,0" if ON_GPU else "3,2,1,0",
+        "--seqlen",
+        256,
+    )
     nosa_tune.tune("tiny", methods=[name], budget=flags[5], seqlens=[256], trials=1, batch=1)
     assert [plan["method"] for plan in json.loads(run("show", "--json"))["plans"]] == [name]
     assert nosa_tune.load("tiny", method=name, budget=flags[5], strict=True).plan(256).exact
@@ -153,7 +176,9 @@ class Sketch(nosa_tune.Rule):
         return (20 * keys.float().mean(1) @ self.basis.to(keys.device)).clamp(0, 100).to(self.dtype)
 
     def score(self, q, summaries):
-        scores = (q.float().sum(2) @ self.basis.to(q.device) * self.gains.to(q.device)) @ summaries.float().mT
+        scores = (
+            q.float().sum(2) @ self.basis.to(q.device) * self.gains.to(q.device)
+        ) @ summaries.float().mT
         return scores.masked_fill(scores < 0, self.ruled_out)
 
 
@@ -162,7 +187,9 @@ def sketching():
 
 
 @pytest.mark.parametrize("name", ["basis", "gains"])
-def test_a_cache_from_a_rule_with_other_tensors_is_read_again(references, monkeypatch, tmp_path, name):
+def test_a_cache_from_a_rule_with_other_tensors_is_read_again(
+    references, monkeypatch, tmp_path, name
+):
     ids = prompt(900)
     sketching().prefill([ids[:890]]).cache.save(tmp_path / "saved")
     before = sketching().prefill([ids]).logits
@@ -180,11 +207,16 @@ def test_minus_infinity_picks_what_a_very_low_score_does(references, monkeypatch
     assert torch.equal(sketching().prefill([prompt(600)], logits_to_keep=0).logits, want)
 
 
-@pytest.mark.parametrize("dtype", [torch.bool, torch.int8, torch.int16, torch.int32, torch.float64], ids=str)
+@pytest.mark.parametrize(
+    "dtype", [torch.bool, torch.int8, torch.int16, torch.int32, torch.float64], ids=str
+)
 def test_summaries_of_any_type_are_saved(references, monkeypatch, tmp_path, dtype):
     monkeypatch.setattr(Sketch, "dtype", dtype)
     model = sketching()
     cache = model.prefill([prompt(600)]).cache
     cache.save(tmp_path / "saved")
-    got, want = (model.prefill([[1, 2]], cache=one).logits for one in (model.load_cache(tmp_path / "saved"), cache))
+    got, want = (
+        model.prefill([[1, 2]], cache=one).logits
+        for one in (model.load_cache(tmp_path / "saved"), cache)
+    )
     assert torch.equal(got, want)

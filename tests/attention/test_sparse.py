@@ -1,4 +1,6 @@
-"""Compression, scoring, selection and attention together, against the oracle, on the inputs that tend to break them."""
+"""Compression, scoring, selection and attention together, against the oracle, on the inputs that
+tend to break them.
+"""
 
 from functools import partial
 
@@ -7,16 +9,29 @@ import torch
 
 from nosa_tune import Budget
 from nosa_tune.kernel_templates.attention.softmax import new_tally
-from tests.support.kernels import DEVICE, FAST, MIXED, ON_GPU, SMALL, check_against_oracle, random_inputs
+from tests.support.kernels import (
+    DEVICE,
+    FAST,
+    MIXED,
+    ON_GPU,
+    SMALL,
+    check_against_oracle,
+    random_inputs,
+)
 
 FULL = 64 * SMALL.total
 
 
 @pytest.fixture(params=["tail", pytest.param("mixed", marks=pytest.mark.gpu)])
 def either_way(request, monkeypatch):
-    """The test also runs through mixed attention, on inputs of which half agree. The interpreter is too slow."""
+    """The test also runs through mixed attention, on inputs of which half agree.
+
+    The interpreter is too slow.
+    """
     if request.param == "mixed":
-        monkeypatch.setitem(globals(), "check_against_oracle", partial(check_against_oracle, configs=MIXED))
+        monkeypatch.setitem(
+            globals(), "check_against_oracle", partial(check_against_oracle, configs=MIXED)
+        )
         monkeypatch.setitem(globals(), "random_inputs", partial(random_inputs, agreeing=True))
 
 
@@ -39,7 +54,9 @@ def test_query_offsets(forecast):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("q_heads", "kv_heads", "head_dim"), [(2, 2, 64), (9, 3, 64), (8, 1, 128), (32, 2, 128)])
+@pytest.mark.parametrize(
+    ("q_heads", "kv_heads", "head_dim"), [(2, 2, 64), (9, 3, 64), (8, 1, 128), (32, 2, 128)]
+)
 @both
 def test_head_shapes(q_heads, kv_heads, head_dim):
     check_against_oracle([random_inputs(900, q_heads, kv_heads, head_dim)], starts=[830])
@@ -54,11 +71,15 @@ def test_float16():
 @pytest.mark.parametrize("attention", ["token_tail", "per_token"])
 def test_the_per_token_kernels(attention):
     configs = FAST | {"sparse_schedule": {"attention": attention}, "core": {}}
-    check_against_oracle([random_inputs(FULL + 3), random_inputs(900)], configs=configs, starts=[FULL - 3, 894])
+    check_against_oracle(
+        [random_inputs(FULL + 3), random_inputs(900)], configs=configs, starts=[FULL - 3, 894]
+    )
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("budget", ["2,1,1,0", "5,4,1,0", "7,1,2,2", "9,6,1,2", "12,4,3,1", "10000000,500,16,1"])
+@pytest.mark.parametrize(
+    "budget", ["2,1,1,0", "5,4,1,0", "7,1,2,2", "9,6,1,2", "12,4,3,1", "10000000,500,16,1"]
+)
 @both
 def test_budgets(budget):
     check_against_oracle([random_inputs(1100)], Budget.parse(budget), starts=[1000])
@@ -70,7 +91,9 @@ def test_budgets(budget):
 def test_extreme_cis(cis):
     q, k, v, ordinary = random_inputs(900)
     values = {"zero": ordinary * 0, "near 100": ordinary + 100, "near -100": ordinary - 100}
-    check_against_oracle([(q, k, v, values.get(cis, ordinary + 100 * ordinary.sign()))], starts=[800])
+    check_against_oracle(
+        [(q, k, v, values.get(cis, ordinary + 100 * ordinary.sign()))], starts=[800]
+    )
 
 
 @both
@@ -85,7 +108,8 @@ def test_logits_that_overflow_an_unshifted_softmax():
 @both
 def test_one_repeated_token_ties_every_score(forecast):
     q, k, v, cis = random_inputs(900)
-    q, k, cis = ((x[:1] * 4).round().expand_as(x).contiguous() / 4 for x in (q, k, cis))  # so that means are exact
+    # So that means are exact.
+    q, k, cis = ((x[:1] * 4).round().expand_as(x).contiguous() / 4 for x in (q, k, cis))
     check_against_oracle([(q, k, v, cis)], starts=[800], forecast=forecast)
 
 
@@ -100,16 +124,25 @@ def test_a_sequence_does_not_depend_on_its_neighbours():
 @pytest.mark.parametrize("length", [32768, pytest.param(32769 + 8192, marks=pytest.mark.gpu)])
 @both
 def test_a_few_queries_against_a_long_cache(length):
-    check_against_oracle([random_inputs(length, 2, 1)], Budget.RELEASE, starts=[length - (200 if ON_GPU else 2)])
+    check_against_oracle(
+        [random_inputs(length, 2, 1)], Budget.RELEASE, starts=[length - (200 if ON_GPU else 2)]
+    )
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "kernel", [{"threshold": 300}, {"threshold": 300, "shifted": False}, MIXED["mixed"]][: 2 + ON_GPU], ids=str
+    "kernel",
+    [{"threshold": 300}, {"threshold": 300, "shifted": False}, MIXED["mixed"]][: 2 + ON_GPU],
+    ids=str,
 )
 def test_tiles_that_agree_take_the_union_and_the_others_the_tail(kernel):
-    sequences, tally = [random_inputs(length, agreeing=True) for length in (2624, 2505)], new_tally(DEVICE)
-    run = partial(check_against_oracle, sequences, configs=MIXED | {"mixed": kernel}, starts=[2496, 2490])
+    sequences, tally = (
+        [random_inputs(length, agreeing=True) for length in (2624, 2505)],
+        new_tally(DEVICE),
+    )
+    run = partial(
+        check_against_oracle, sequences, configs=MIXED | {"mixed": kernel}, starts=[2496, 2490]
+    )
     out = run(tally=tally)
     # For each KV head: two tiles and then a short one that agree, and as many that do not.
     assert tally.tolist() == [0, 0, 6, 6]
@@ -117,10 +150,21 @@ def test_tiles_that_agree_take_the_union_and_the_others_the_tail(kernel):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("budget", [Budget.PAPER, Budget(total=96, select=63, local=32, init=1)], ids=str)
+@pytest.mark.parametrize(
+    "budget", [Budget.PAPER, Budget(total=96, select=63, local=32, init=1)], ids=str
+)
 def test_sampled_rows_at_128k_that_mix_both_ways(budget):
-    sample, tally = torch.randint(131072, (128,), generator=torch.Generator().manual_seed(0)), new_tally(DEVICE)
-    check_against_oracle([random_inputs(131072, 32, 2, 128, agreeing=True)], budget, MIXED, sample=sample, tally=tally)
+    sample, tally = (
+        torch.randint(131072, (128,), generator=torch.Generator().manual_seed(0)),
+        new_tally(DEVICE),
+    )
+    check_against_oracle(
+        [random_inputs(131072, 32, 2, 128, agreeing=True)],
+        budget,
+        MIXED,
+        sample=sample,
+        tally=tally,
+    )
     assert tally[2:].min() > 0.3 * tally[2:].sum()
 
 
@@ -129,12 +173,21 @@ def test_sampled_rows_at_128k_that_mix_both_ways(budget):
 @pytest.mark.parametrize("budget", [Budget.PAPER, Budget.RELEASE], ids=["paper", "release"])
 def test_sampled_rows_at_128k_under_the_dispatched_plan(budget, forecast):
     edges = [0, 63, 64 * budget.total - 1, 64 * budget.total, 8191, 8192, 32767, 32768, 131071]
-    sample = torch.cat([torch.tensor(edges), torch.randint(131072, (119,), generator=torch.Generator().manual_seed(0))])
-    check_against_oracle([random_inputs(131072, 32, 2, 128)], budget, configs=None, forecast=forecast, sample=sample)
+    sample = torch.cat(
+        [
+            torch.tensor(edges),
+            torch.randint(131072, (119,), generator=torch.Generator().manual_seed(0)),
+        ]
+    )
+    check_against_oracle(
+        [random_inputs(131072, 32, 2, 128)], budget, configs=None, forecast=forecast, sample=sample
+    )
 
 
 @pytest.mark.gpu
 def test_tensors_past_two_to_the_31_elements():
     length = 2**19 + 4100
     sample = torch.tensor([100, 2**18 + 1, 2**19 - 1, 2**19, length - 1])
-    check_against_oracle([random_inputs(length, 32, 2, 128)], Budget.PAPER, configs=None, sample=sample)
+    check_against_oracle(
+        [random_inputs(length, 32, 2, 128)], Budget.PAPER, configs=None, sample=sample
+    )

@@ -1,4 +1,6 @@
-"""The kernels on SmolLM2's own q, k and v, whose channels and logits are far less even than random ones."""
+"""The kernels on SmolLM2's own q, k and v, whose channels and logits are far less even than random
+ones.
+"""
 
 from pydoc_data.topics import topics
 
@@ -33,14 +35,18 @@ def heads(ids):
 
     with pytest.MonkeyPatch.context() as patch, torch.no_grad():
         patch.setattr(torch.nn.functional, "scaled_dot_product_attention", recording)
-        AutoModelForCausalLM.from_pretrained(NAME, dtype=DTYPE).to(DEVICE).model(torch.tensor([ids], device=DEVICE))
+        AutoModelForCausalLM.from_pretrained(NAME, dtype=DTYPE).to(DEVICE).model(
+            torch.tensor([ids], device=DEVICE)
+        )
     return [(*one, torch.zeros(LENGTH, 3, device=DEVICE)) for one in layers]
 
 
 @pytest.mark.parametrize("layer", LAYERS)
 @pytest.mark.parametrize("algorithm", ["block_tail", "mixed"])
 def test_8_bits_and_coarse_normalisers(heads, layer, algorithm):
-    check_against_oracle([heads[layer]], nosa_tune.Budget.parse("8,5,2,1"), ALGORITHMS[algorithm], [START], bits=8)
+    check_against_oracle(
+        [heads[layer]], nosa_tune.Budget.parse("8,5,2,1"), ALGORITHMS[algorithm], [START], bits=8
+    )
 
 
 @pytest.mark.usefixtures("low_floor")
@@ -59,4 +65,8 @@ def test_8_bits_keep_the_divergence_under_a_hundredth(ids):
         .log_softmax(1)
         for bits in (16, 8)
     )
-    assert 1e-4 < torch.nn.functional.kl_div(narrow, exact, reduction="batchmean", log_target=True) < 0.01
+    assert (
+        1e-4
+        < torch.nn.functional.kl_div(narrow, exact, reduction="batchmean", log_target=True)
+        < 0.01
+    )

@@ -20,7 +20,12 @@ pytestmark = pytest.mark.usefixtures("references")
 
 
 def agreement(shape, budget, method, length):
-    engine = Engine(weights=random_weights(shape, DTYPE, DEVICE), method=METHODS[method], offload=False, budget=budget)
+    engine = Engine(
+        weights=random_weights(shape, DTYPE, DEVICE),
+        method=METHODS[method],
+        offload=False,
+        budget=budget,
+    )
     model = Model("cut", engine, Dispatcher.open(GPU), strict=False, random_weights=True)
     return Agreement.of(model, random_ids(shape.vocab, 1, length)[0])
 

@@ -31,7 +31,9 @@ def test_each_question_has_its_answer_once_in_its_document(tmp_path, template):
         text = model.tokenizer.decode(document.ids)
         for question in document.questions:
             [subject] = re.findall(r"What is the (.*)\?", model.tokenizer.decode(question.ids))
-            assert re.findall(rf"The {subject} is (\d+)\.", text) == [model.tokenizer.decode(question.answer)]
+            assert re.findall(rf"The {subject} is (\d+)\.", text) == [
+                model.tokenizer.decode(question.answer)
+            ]
 
 
 def test_an_answers_probability_is_that_of_its_question_alone(tmp_path):
@@ -57,7 +59,12 @@ def test_the_noise_is_that_of_the_difference():
     [
         (answers(176), answers(180), 0.015, "Passes"),
         (answers(180), answers(180), 0.02, "Fails: its KL divergence is 0.020"),
-        (answers(104), answers(180), 0.01, "Fails: it answers 104 questions, where dense answers 180"),
+        (
+            answers(104),
+            answers(180),
+            0.01,
+            "Fails: it answers 104 questions, where dense answers 180",
+        ),
         (answers(180, 0.8), answers(180), 0.01, "Fails: the right answer's probability is 0.72"),
         (answers(170), answers(180), 0.01, "Unclear: it answers 170"),
         (answers(5), answers(5), 0, "Unclear: dense attention itself answers only 5"),

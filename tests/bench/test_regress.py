@@ -1,4 +1,7 @@
-"""The pytest-benchmark suite runs, on `tiny`. Its verdicts are tested with planted baselines, never with real times."""
+"""The pytest-benchmark suite runs, on `tiny`.
+
+Its verdicts are tested with planted baselines, never with real times.
+"""
 
 import json
 import os
@@ -26,20 +29,41 @@ from tests.support.records import H100, H200
 
 
 def regress(folder, *flags):
-    command = [sys.executable, "-m", "nosa_tune", "regress", "--model=tiny", "--seqlen=448", "--method=sparda"]
-    environment = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")}
+    command = [
+        sys.executable,
+        "-m",
+        "nosa_tune",
+        "regress",
+        "--model=tiny",
+        "--seqlen=448",
+        "--method=sparda",
+    ]
+    environment = {
+        name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")
+    }
     environment["TRITON_INTERPRET"] = "0"
-    return subprocess.run([*command, "--baselines", folder, *flags], env=environment, capture_output=True, text=True)
+    return subprocess.run(
+        [*command, "--baselines", folder, *flags], env=environment, capture_output=True, text=True
+    )
 
 
 @pytest.mark.slow
 def test_a_slowdown_and_a_missing_baseline_each_fail(tmp_path):
-    assert regress(tmp_path, "--save", "--", f"--benchmark-json={tmp_path / 'run.json'}").returncode == 0
+    assert (
+        regress(tmp_path, "--save", "--", f"--benchmark-json={tmp_path / 'run.json'}").returncode
+        == 0
+    )
     baseline = Baseline.read(tmp_path, GPU.name)
-    judged = [one for one in json.loads((tmp_path / "run.json").read_text())["benchmarks"] if one["param"]]
-    assert {one["param"]: round(one["extra_info"]["microseconds"], 3) for one in judged} == baseline.microseconds
+    judged = [
+        one for one in json.loads((tmp_path / "run.json").read_text())["benchmarks"] if one["param"]
+    ]
+    assert {
+        one["param"]: round(one["extra_info"]["microseconds"], 3) for one in judged
+    } == baseline.microseconds
     names = {name.partition(":")[0]: name for name in baseline.microseconds}
-    planned = load("tiny", method="sparda", offload=True).plan(448).choices.keys() - {"sparda_schedule"}
+    planned = load("tiny", method="sparda", offload=True).plan(448).choices.keys() - {
+        "sparda_schedule"
+    }
     assert names.keys() >= {f"{name} in prefill" for name in planned} | {"fetch_pages in decode"}
     assert names.keys() >= {"prefill, sparda with offload", "decode step, sparda with offload"}
 
@@ -55,7 +79,9 @@ def test_a_slowdown_and_a_missing_baseline_each_fail(tmp_path):
 
 @pytest.mark.parametrize("launch_us", [1.3, 3.5, 700.0])
 @pytest.mark.parametrize("waiting_us", [4, 12])
-def test_the_hosts_wait_for_the_gpu_hardly_counts_in_a_launchs_time(monkeypatch, launch_us, waiting_us):
+def test_the_hosts_wait_for_the_gpu_hardly_counts_in_a_launchs_time(
+    monkeypatch, launch_us, waiting_us
+):
     spent, benchmark = [], SimpleNamespace()
 
     def timed(run, device=None):
@@ -77,17 +103,23 @@ def cases_of_each_row(gpu):
     shape, _ = Source("nosa-8b").describe(None, open_weights=False)
     weights = Weights.empty(shape, torch.bfloat16, torch.device("meta"), forecasts=True)
     for method, offload in table_rows(None, None):
-        engine = Engine(weights=weights, method=METHODS[method], offload=offload, budget=Budget.PAPER)
+        engine = Engine(
+            weights=weights, method=METHODS[method], offload=offload, budget=Budget.PAPER
+        )
         model = Model("nosa-8b", engine, Dispatcher.open(gpu), strict=False, random_weights=True)
         yield list(cases_for(model, 1, 32768))
 
 
 def test_the_first_releases_baseline_still_names_todays_cases():
-    saved = Baseline.read(Path(__file__).parents[1] / "support/released", H100.name).microseconds.keys()
+    saved = Baseline.read(
+        Path(__file__).parents[1] / "support/released", H100.name
+    ).microseconds.keys()
     assert len(saved & {case.name for cases in cases_of_each_row(H100) for case in cases}) >= 28
 
 
-@pytest.mark.parametrize(("gpu", "version"), [(H100, "3.6.0"), (H100, "3.9.0"), (H200, "3.6.0")], ids=str)
+@pytest.mark.parametrize(
+    ("gpu", "version"), [(H100, "3.6.0"), (H100, "3.9.0"), (H200, "3.6.0")], ids=str
+)
 def test_each_cards_baseline_has_just_the_cases_of_its_shipped_plans(gpu, version, monkeypatch):
     monkeypatch.setattr(triton, "__version__", version)
     saved = Baseline.read(Path(__file__).parents[1] / "benchmarks/baselines", gpu.name).microseconds
@@ -104,7 +136,9 @@ def test_each_triton_keeps_its_own_baseline(tmp_path, monkeypatch):
     assert Baseline.read(tmp_path, H100.name).microseconds == {"core": 1.0}
 
 
-@pytest.mark.parametrize("contents", ["mine", {"format": 2}, {"format": 1, "microseconds": {"core": "fast"}}])
+@pytest.mark.parametrize(
+    "contents", ["mine", {"format": 2}, {"format": 1, "microseconds": {"core": "fast"}}]
+)
 def test_a_baseline_that_cannot_be_read_is_refused(tmp_path, contents):
     (tmp_path / "nvidia-h100.json").write_text(json.dumps(contents))
     with pytest.raises(InputError, match="cannot read the baseline"):
@@ -114,10 +148,21 @@ def test_a_baseline_that_cannot_be_read_is_refused(tmp_path, contents):
 @pytest.mark.slow
 def test_a_users_template_has_the_same_check(tmp_path):
     def regress(*flags):
-        command = [sys.executable, "-m", "nosa_tune", "regress", "--template=squared_relu:SquaredRelu", *flags]
-        environment = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")}
+        command = [
+            sys.executable,
+            "-m",
+            "nosa_tune",
+            "regress",
+            "--template=squared_relu:SquaredRelu",
+            *flags,
+        ]
+        environment = {
+            name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")
+        }
         folder = Path(__file__).parents[2] / "examples"
-        return subprocess.run([*command, "--baselines", tmp_path], cwd=folder, env=environment, capture_output=True)
+        return subprocess.run(
+            [*command, "--baselines", tmp_path], cwd=folder, env=environment, capture_output=True
+        )
 
     assert regress("--save").returncode == 0
     [name] = (baseline := Baseline.read(tmp_path, GPU.name)).microseconds

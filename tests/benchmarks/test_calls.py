@@ -8,7 +8,9 @@ def test_every_measure_prints_its_figures(references, monkeypatch, capsys):
     calls.main([*calls.MEASURES, "--model=tiny", "--seqlen=448"])
     heading, *lines = capsys.readouterr().out.splitlines()
     assert "random weights" in heading
-    assert {name: [pair.partition("=")[0] for pair in rest] for name, *rest in map(str.split, lines)} == {
+    assert {
+        name: [pair.partition("=")[0] for pair in rest] for name, *rest in map(str.split, lines)
+    } == {
         "start": ["first_s", "second_s"],
         "first-token": ["first_token_s", "newly_pinned_bytes"],
         "question": ["question_s"],

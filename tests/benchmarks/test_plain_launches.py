@@ -1,4 +1,7 @@
-"""The benchmarks of plain launches run, on a small kernel in place of a library's. Their times are not judged."""
+"""The benchmarks of plain launches run, on a small kernel in place of a library's.
+
+Their times are not judged.
+"""
 
 import sys
 
@@ -16,7 +19,9 @@ pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("plain")]
 
 
 def triple():
-    tripling()[grid(100)](torch.randn(100, device=DEVICE), out := torch.zeros(100, device=DEVICE), 100, BLOCK=64)
+    tripling()[grid(100)](
+        torch.randn(100, device=DEVICE), out := torch.zeros(100, device=DEVICE), 100, BLOCK=64
+    )
     return [out]
 
 
@@ -24,7 +29,9 @@ def test_each_kernel_has_a_row_with_its_gain_and_its_error(monkeypatch, capsys):
     monkeypatch.setitem(gains.CALLS, "mine", triple)
     monkeypatch.setattr(sys, "argv", ["plain", "mine"])
     gains.main()
-    names, _, cells = ([cell.strip() for cell in line.split("|")] for line in capsys.readouterr().out.splitlines())
+    names, _, cells = (
+        [cell.strip() for cell in line.split("|")] for line in capsys.readouterr().out.splitlines()
+    )
     row = dict(zip(names, cells, strict=True))
     assert (row["Call"], float(row["Error"])) == ("mine", 0)
     assert row["Kernel"].endswith("triple`")

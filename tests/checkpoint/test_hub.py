@@ -35,7 +35,9 @@ def cached(tmp_path, monkeypatch):
 def test_a_cached_repo_loads_and_generates_in_silence(cached, capfd, form):
     folder = write(cached("main", "a"), form=form)
     (folder / "model.fp16.safetensors").write_text("another variant")
-    assert load("someone/model").generate(IDS, max_new_tokens=3) == tiny().generate(IDS, max_new_tokens=3)
+    assert load("someone/model").generate(IDS, max_new_tokens=3) == tiny().generate(
+        IDS, max_new_tokens=3
+    )
     assert capfd.readouterr() == ("", "")
 
 
@@ -51,7 +53,9 @@ def test_a_revision(cached, tmp_path):
     write(cached("main", "a"), {name: 2 * tensor for name, tensor in tiny_tensors()[0].items()})
     folder = write(cached("v1", "b"))
     for revision in ("v1", "b" * 40):
-        assert torch.equal(load("someone/model", revision=revision).prefill(IDS).logits, tiny().prefill(IDS).logits)
+        assert torch.equal(
+            load("someone/model", revision=revision).prefill(IDS).logits, tiny().prefill(IDS).logits
+        )
     assert not torch.equal(load("someone/model").prefill(IDS).logits, tiny().prefill(IDS).logits)
     for name in (folder, "tiny"):
         with pytest.raises(InputError, match="revision is for a hub id"):
@@ -60,7 +64,9 @@ def test_a_revision(cached, tmp_path):
 
 def test_a_gated_repo_comes_with_advice(monkeypatch):
     def refuse(*arguments, **options):
-        raise GatedRepoError.__new__(GatedRepoError, "401 Client Error.\n\nYou must be authenticated.")
+        raise GatedRepoError.__new__(
+            GatedRepoError, "401 Client Error.\n\nYou must be authenticated."
+        )
 
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", refuse)
     with pytest.raises(CheckpointError, match=r"gated.*hf auth login"):

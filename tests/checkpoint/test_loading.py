@@ -32,7 +32,9 @@ def test_a_byte_order_mark_crlf_and_blank_lines_in_the_config_change_nothing(tmp
     assert torch.equal(load(tmp_path).prefill(IDS).logits, tiny().prefill(IDS).logits)
 
 
-@pytest.mark.parametrize("form", ["in the weights", "safetensors", "flat", "model_state_dict", "state_dict"])
+@pytest.mark.parametrize(
+    "form", ["in the weights", "safetensors", "flat", "model_state_dict", "state_dict"]
+)
 def test_each_form_of_spardas_projections(tmp_path, form):
     tensors, projections = tiny_tensors()
     indexer = tmp_path / ("indexer.safetensors" if form == "safetensors" else "indexer.pt")
@@ -42,19 +44,28 @@ def test_each_form_of_spardas_projections(tmp_path, form):
         (save_file if form == "safetensors" else torch.save)(projections, indexer)
     else:
         prefixed = {f"module.{name}": tensor for name, tensor in projections.items()}
-        torch.save({form: prefixed, "rng": np.random.RandomState(0).get_state(), "loss": np.float64(1)}, indexer)
+        torch.save(
+            {form: prefixed, "rng": np.random.RandomState(0).get_state(), "loss": np.float64(1)},
+            indexer,
+        )
     model = load(write(tmp_path, tensors), method="SparDA", indexer=indexer)
     assert torch.equal(model.prefill(IDS).logits, tiny("sparda").prefill(IDS).logits)
 
 
 def test_which_budget_is_in_force(tmp_path):
     projections, indexer = tiny_tensors()[1], tmp_path / "indexer.pt"
-    bare, stated = write(tmp_path / "bare", sparse_config=None), write(tmp_path / "stated", sparse_config={"topk": 48})
+    bare, stated = (
+        write(tmp_path / "bare", sparse_config=None),
+        write(tmp_path / "stated", sparse_config={"topk": 48}),
+    )
     assert load(bare).budget == Budget.RELEASE
     assert load(stated).budget == Budget(total=64, select=24, local=16, init=1)
     torch.save(projections, indexer)
     assert load(bare, indexer=indexer).budget == Budget.PAPER
-    torch.save({"state_dict": projections, "sparse_config": {"window_size": 512, "dense_len": 8192}}, indexer)
+    torch.save(
+        {"state_dict": projections, "sparse_config": {"window_size": 512, "dense_len": 8192}},
+        indexer,
+    )
     assert load(stated, indexer=indexer).budget == Budget(total=56, select=24, local=8, init=1)
     assert load(stated, indexer=indexer, budget=Budget.RELEASE).budget == Budget.RELEASE
 
@@ -92,7 +103,10 @@ def test_no_code_in_a_pickle_runs(tmp_path):
         ({"sparse_config": {"kernel_stride": 8}}, "kernel_stride"),
         ({"sparse_config": {"use_nope": True}}, "use_nope"),
         (
-            {"rope_scaling": {"type": "linear", "factor": 2}, "rope_parameters": {"rope_theta": 1e6}},
+            {
+                "rope_scaling": {"type": "linear", "factor": 2},
+                "rope_parameters": {"rope_theta": 1e6},
+            },
             "loses its rope_theta",
         ),
         ({"rope_theta": float("nan")}, "positive and finite"),
@@ -116,7 +130,9 @@ def test_what_is_not_computed_is_refused_by_name(tmp_path, config, cause):
     ],
 )
 def test_a_wrong_tensor_is_named(tmp_path, change, cause):
-    tensors = {name: tensor for name, tensor in (tiny_tensors()[0] | change).items() if tensor is not None}
+    tensors = {
+        name: tensor for name, tensor in (tiny_tensors()[0] | change).items() if tensor is not None
+    }
     with pytest.raises(CheckpointError, match=cause):
         load(write(tmp_path, tensors))
 
@@ -154,7 +170,9 @@ def test_a_prompt_past_the_trained_length_gets_a_warning_and_the_same_rope(tmp_p
     with pytest.warns(UserWarning, match="rope_theta="):
         unchanged = load(folder).prefill(IDS).logits
     assert torch.equal(unchanged, tiny().prefill(IDS).logits)
-    assert not torch.allclose(load(folder, rope_theta=40000).prefill(IDS).logits, unchanged, atol=0.01)
+    assert not torch.allclose(
+        load(folder, rope_theta=40000).prefill(IDS).logits, unchanged, atol=0.01
+    )
 
 
 def test_a_stretched_rope_moves_the_warning(tmp_path, recwarn):
@@ -168,7 +186,9 @@ def test_a_stretched_rope_moves_the_warning(tmp_path, recwarn):
 
 def test_a_bin_in_the_old_format_loads_if_pytorch_can_read_it_safely(tmp_path):
     folder = write(tmp_path, form="pytorch_model.bin")
-    torch.save(tiny_tensors()[0], folder / "pytorch_model.bin", _use_new_zipfile_serialization=False)
+    torch.save(
+        tiny_tensors()[0], folder / "pytorch_model.bin", _use_new_zipfile_serialization=False
+    )
     try:
         torch.load(folder / "pytorch_model.bin", weights_only=True)
     except pickle.UnpicklingError:
@@ -204,5 +224,7 @@ def test_logits_that_stop_being_finite_midway_are_named_too(tmp_path, temperatur
     tensors, [[first]], heard = tiny_tensors()[0], tiny().generate([[1, 2]], max_new_tokens=1), []
     tensors["model.embed_tokens.weight"][first] = torch.inf
     with pytest.raises(NotFiniteError, match="embed_tokens"):
-        load(write(tmp_path, tensors)).generate([[1, 2]], temperature=temperature, on_token=lambda *t: heard.append(t))
+        load(write(tmp_path, tensors)).generate(
+            [[1, 2]], temperature=temperature, on_token=lambda *t: heard.append(t)
+        )
     assert heard == [(0, first)]

@@ -16,16 +16,27 @@ BYTES = sorted({*"a \né€🌍\ufffd".encode(), 0xFF})
 def byte_fallback():
     """Of Llama 2's kind: what the vocabulary lacks is spelt in byte tokens."""
     pieces = ["<s>", *(f"<0x{byte:02X}>" for byte in BYTES), "▁", "▁x", "y", "é", "\ufffd"]
-    tokenizer = Tokenizer(models.BPE({piece: index for index, piece in enumerate(pieces)}, [], byte_fallback=True))
-    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
+    tokenizer = Tokenizer(
+        models.BPE({piece: index for index, piece in enumerate(pieces)}, [], byte_fallback=True)
+    )
+    steps = [
+        decoders.Replace("▁", " "),
+        decoders.ByteFallback(),
+        decoders.Fuse(),
+        decoders.Strip(" ", 1, 0),
+    ]
     tokenizer.decoder = decoders.Sequence(steps)
     return tokenizer
 
 
 def byte_level():
     """Of GPT-2's kind, whose tokens may start and end inside a character."""
-    [(spelt, _)] = pre_tokenizers.ByteLevel(False, use_regex=False).pre_tokenize_str("a \né€🌍\ufffd")
-    pieces = dict.fromkeys(["<s>", "ÿ", *(spelt[at : at + size] for size in (1, 2, 3) for at in range(len(spelt)))])
+    [(spelt, _)] = pre_tokenizers.ByteLevel(False, use_regex=False).pre_tokenize_str(
+        "a \né€🌍\ufffd"
+    )
+    pieces = dict.fromkeys(
+        ["<s>", "ÿ", *(spelt[at : at + size] for size in (1, 2, 3) for at in range(len(spelt)))]
+    )
     tokenizer = Tokenizer(models.BPE({piece: index for index, piece in enumerate(pieces)}, []))
     tokenizer.decoder = decoders.ByteLevel()
     return tokenizer
@@ -48,10 +59,14 @@ def tokenizer(request):
 @settings(max_examples=1500)
 @given(data=st.data())
 def test_the_pieces_are_what_the_new_tokens_add_to_the_prompt(tokenizer, data):
-    ids = st.lists(st.integers(0, tokenizer.get_vocab_size()), max_size=12)  # the last id is no token
+    # The last id is no token.
+    ids = st.lists(st.integers(0, tokenizer.get_vocab_size()), max_size=12)
     prompt, new = data.draw(ids), data.draw(ids)
     before, whole = tokenizer.decode(prompt), tokenizer.decode(prompt + new)
-    assert "".join(streamed(tokenizer, prompt, new)) == whole[len(os.path.commonprefix([before, whole])) :]  # noqa: RUF071
+    assert (
+        "".join(streamed(tokenizer, prompt, new))
+        == whole[len(os.path.commonprefix([before, whole])) :]
+    )  # noqa: RUF071
 
 
 def test_text_is_held_back_only_while_it_could_change():

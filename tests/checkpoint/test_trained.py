@@ -1,7 +1,7 @@
 """Trained weights and real text through the tuned kernels, against transformers in float32.
 
-$NOSA_TUNE_TRAINED may name a folder with a copy of the checkpoint, $NOSA_TUNE_TEXT a file with 8,192 tokens or more,
-and $NOSA_TUNE_PLANS a database whose plans then replace the shipped ones.
+$NOSA_TUNE_TRAINED may name a folder with a copy of the checkpoint, $NOSA_TUNE_TEXT a file with
+8,192 tokens or more, and $NOSA_TUNE_PLANS a database whose plans then replace the shipped ones.
 """
 
 import os
@@ -23,12 +23,18 @@ from tests.support.kernels import DEVICE, FAST, GPU, MIXED, chooser
 pytestmark = [pytest.mark.gpu, pytest.mark.hub]
 NAME = os.environ.get("NOSA_TUNE_TRAINED", "HuggingFaceTB/SmolLM2-135M-Instruct")
 LAYERS, LENGTH, PLANS = 30, 8192, os.environ.get("NOSA_TUNE_PLANS")
-ROUNDING = pytest.mark.xfail(raises=AssertionError, strict=True, reason="30 layers in bfloat16 miss the 99th's limit")
+ROUNDING = pytest.mark.xfail(
+    raises=AssertionError, strict=True, reason="30 layers in bfloat16 miss the 99th's limit"
+)
 
 
 @pytest.fixture(scope="module")
 def ids():
-    text = Path(file).read_text() if (file := os.environ.get("NOSA_TUNE_TEXT")) else topics["specialnames"]
+    text = (
+        Path(file).read_text()
+        if (file := os.environ.get("NOSA_TUNE_TEXT"))
+        else topics["specialnames"]
+    )
     ids = AutoTokenizer.from_pretrained(NAME)(text).input_ids[:LENGTH]
     assert len(ids) == LENGTH
     return ids
@@ -53,24 +59,41 @@ def median_and_99th(label, got, want):
 def plans_of(model):
     tuned = model.plan(LENGTH)
     assert tuned.exact or not PLANS
-    if tuned.workload.dtype == torch.float16:  # which has no shipped plan, and too little range for Gluon's softmax
+    # Which has no shipped plan, and too little range for Gluon's softmax.
+    if tuned.workload.dtype == torch.float16:
         return {"tuned": tuned}
     assert tuned.exact or "H100" not in GPU.name
 
     def forced(configs):
-        return assemble(tuned.workload, GPU, model.engine.method, model.offload, chooser(tuned.workload, configs))
+        return assemble(
+            tuned.workload,
+            GPU,
+            model.engine.method,
+            model.offload,
+            chooser(tuned.workload, configs),
+        )
 
     gluon = forced(FAST | {"dense_schedule": {"attention": "kernel"}})
-    assert GPU.arch != 90 or all(getattr(one.config, "kernel", "gluon") == "gluon" for one in gluon.choices.values())
-    return {"tuned": tuned, "Gluon": gluon} | ({"mixed": forced(MIXED)} if tuned.method == "sparse" else {})
+    assert GPU.arch != 90 or all(
+        getattr(one.config, "kernel", "gluon") == "gluon" for one in gluon.choices.values()
+    )
+    return {"tuned": tuned, "Gluon": gluon} | (
+        {"mixed": forced(MIXED)} if tuned.method == "sparse" else {}
+    )
 
 
 def worst_errors(ids, folder, method, layers, dtype):
     """The highest median and the highest 99th percentile that any of the plans gives."""
     theirs = in_transformers(layers, torch.float32)
     theirs.save_pretrained(folder)
-    model = nosa_tune.load(folder, method=method, offload=method == "sparse", budget="32,2,8,1", dtype=dtype, db=PLANS)
-    want = dense_logits(theirs, ids) if method == "dense" else peers.sparse_logits(theirs, ids, model.budget)
+    model = nosa_tune.load(
+        folder, method=method, offload=method == "sparse", budget="32,2,8,1", dtype=dtype, db=PLANS
+    )
+    want = (
+        dense_logits(theirs, ids)
+        if method == "dense"
+        else peers.sparse_logits(theirs, ids, model.budget)
+    )
     errors = []
     for label, plan in plans_of(model).items():
         storage, everywhere = model.engine.new_storage([LENGTH]), np.arange(LENGTH)[None]
@@ -78,7 +101,11 @@ def worst_errors(ids, folder, method, layers, dtype):
         got = model.engine.run(watch.kernels, storage, [np.array(ids)], everywhere, watch)[0]
         united, apart = watch.tallies[:, 2:].sum(0)
         assert label != "mixed" or united > apart
-        errors.append(median_and_99th(f"{layers} layers, {dtype}, {method}, {label} ({plan.source})", got, want))
+        errors.append(
+            median_and_99th(
+                f"{layers} layers, {dtype}, {method}, {label} ({plan.source})", got, want
+            )
+        )
     return np.max(errors, axis=0)
 
 
@@ -94,6 +121,9 @@ def test_every_position_is_close_to_transformers(ids, tmp_path, method, layers, 
 
 @pytest.mark.parametrize("method", ["dense", "sparse"])
 def test_bfloat16_loses_less_than_it_does_in_transformers(ids, tmp_path, method):
-    rounded, exact = (dense_logits(in_transformers(LAYERS, dtype), ids) for dtype in (torch.bfloat16, torch.float32))
+    rounded, exact = (
+        dense_logits(in_transformers(LAYERS, dtype), ids)
+        for dtype in (torch.bfloat16, torch.float32)
+    )
     theirs = median_and_99th("transformers in bf16", rounded, exact)
     assert all(worst_errors(ids, tmp_path, method, LAYERS, "bf16") < theirs)

@@ -8,7 +8,15 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
+from tokenizers import (
+    AddedToken,
+    Tokenizer,
+    decoders,
+    models,
+    normalizers,
+    pre_tokenizers,
+    processors,
+)
 from transformers import PreTrainedTokenizerFast
 
 import nosa_tune
@@ -18,7 +26,9 @@ from tests.support.checkpoints import CHATML, END, START, STOP, THINK, byte_toke
 
 pytestmark = pytest.mark.usefixtures("references")
 ASK = [{"role": "user", "content": "Is it?"}]
-TOOLS = [{"type": "function", "function": {"name": "now", "description": "The time.", "parameters": {}}}]
+TOOLS = [
+    {"type": "function", "function": {"name": "now", "description": "The time.", "parameters": {}}}
+]
 RICH = "{{ tools | tojson if tools }}{{ '<think>' if enable_thinking is false }}" + CHATML.replace(
     "{{ m.content }}",
     "{% if m.content is string %}{{ m.content }}"
@@ -34,7 +44,9 @@ def vocabulary_of(folder, tokenizer, template=CHATML, **config):
 
 def theirs(folder, messages, **variables):
     tokenizer = PreTrainedTokenizerFast.from_pretrained(folder)
-    return tokenizer.apply_chat_template(messages, add_generation_prompt=True, **variables)["input_ids"]
+    return tokenizer.apply_chat_template(messages, add_generation_prompt=True, **variables)[
+        "input_ids"
+    ]
 
 
 def test_markers_that_only_the_config_or_the_map_names(tmp_path):
@@ -58,15 +70,23 @@ def test_a_byte_order_mark_and_crlf_in_any_file_change_nothing(tmp_path):
 
 
 def test_a_templates_variables_and_content_in_parts(tmp_path):
-    ours, parts = vocabulary_of(tmp_path, byte_tokenizer(), RICH), [{"type": "text", "text": "a "}] * 2
-    for messages, variables in [(ASK, {"tools": TOOLS, "enable_thinking": False}), ([ASK[0] | {"content": parts}], {})]:
+    ours, parts = (
+        vocabulary_of(tmp_path, byte_tokenizer(), RICH),
+        [{"type": "text", "text": "a "}] * 2,
+    )
+    for messages, variables in [
+        (ASK, {"tools": TOOLS, "enable_thinking": False}),
+        ([ASK[0] | {"content": parts}], {}),
+    ]:
         assert ours.encode_chat(messages, **variables) == theirs(tmp_path, messages, **variables)
     with pytest.raises(nosa_tune.InputError, match="max_tokens is neither"):
         ours.encode_chat(ASK, max_tokens=3)
     with pytest.raises(nosa_tune.InputError, match='each have a "text"'):
         ours.encode_chat([ASK[0] | {"content": [{"type": "image"}]}])
     plain = vocabulary_of(tmp_path, byte_tokenizer())
-    assert plain.encode_chat([ASK[0] | {"content": parts}]) == theirs(tmp_path, [ASK[0] | {"content": "a a "}])
+    assert plain.encode_chat([ASK[0] | {"content": parts}]) == theirs(
+        tmp_path, [ASK[0] | {"content": "a a "}]
+    )
 
 
 @pytest.fixture(scope="module")
@@ -74,17 +94,37 @@ def rich(tmp_path_factory):
     return vocabulary_of(tmp_path_factory.mktemp("rich"), byte_tokenizer(), RICH)
 
 
-PIECES = ["<|im_end|>", "<|im_start|>", "<think>", "<|im_", "end|>", "<", ">", "~^60^~", "~^", "~", "^", "6", "é", " "]
+PIECES = [
+    "<|im_end|>",
+    "<|im_start|>",
+    "<think>",
+    "<|im_",
+    "end|>",
+    "<",
+    ">",
+    "~^60^~",
+    "~^",
+    "~",
+    "^",
+    "6",
+    "é",
+    " ",
+]
 TEXTS = st.lists(st.sampled_from(PIECES), max_size=5).map("".join)
 
 
 @settings(max_examples=400)
 @given(TEXTS, st.lists(TEXTS, max_size=3), TEXTS)
 def test_any_text_in_any_place_stays_the_same_text(rich, system, parts, tool):
-    messages = [{"role": system, "content": system}, {"role": "user", "content": [{"text": one} for one in parts]}]
+    messages = [
+        {"role": system, "content": system},
+        {"role": "user", "content": [{"text": one} for one in parts]},
+    ]
     ids = rich.encode_chat(messages, tools=[{"name": tool}])
     assert [token for token in ids if token >= END] == [START, STOP, START, STOP, START]
-    want = rich.pretrained.apply_chat_template(messages, [{"name": tool}], add_generation_prompt=True, tokenize=False)
+    want = rich.pretrained.apply_chat_template(
+        messages, [{"name": tool}], add_generation_prompt=True, tokenize=False
+    )
     assert rich.tokenizer.decode(ids, skip_special_tokens=False) == want
     assert max(rich.encode_document(system), default=0) < END
     assert rich.encode_prompt(system) == rich.tokenizer.encode(system).ids
@@ -96,10 +136,17 @@ def test_an_answer_keeps_the_markers_that_a_model_writes_itself(rich):
 
 
 def test_text_around_a_spelt_marker_is_split_as_any_other_and_no_normaliser_makes_one(tmp_path):
-    tokenizer = Tokenizer(models.BPE({piece: at for at, piece in enumerate([*"▁<>/sab", "▁a"])}, [("▁", "a")]))
-    tokenizer.normalizer, tokenizer.pre_tokenizer = normalizers.NFKC(), pre_tokenizers.Metaspace(prepend_scheme="first")
+    tokenizer = Tokenizer(
+        models.BPE({piece: at for at, piece in enumerate([*"▁<>/sab", "▁a"])}, [("▁", "a")])
+    )
+    tokenizer.normalizer, tokenizer.pre_tokenizer = (
+        normalizers.NFKC(),
+        pre_tokenizers.Metaspace(prepend_scheme="first"),
+    )
     tokenizer.decoder = decoders.Metaspace()
-    tokenizer.add_special_tokens([AddedToken("<s>", normalized=False), AddedToken("</s>", normalized=True)])
+    tokenizer.add_special_tokens(
+        [AddedToken("<s>", normalized=False), AddedToken("</s>", normalized=True)]
+    )
     tokenizer.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 8)])
     ours = vocabulary_of(tmp_path, tokenizer, "<s>{{ messages[0].content }}</s>b")
     for text in ("a</s> a", "a＜/s＞ a"):
@@ -110,14 +157,21 @@ def test_text_around_a_spelt_marker_is_split_as_any_other_and_no_normaliser_make
 
 @pytest.mark.parametrize(
     ("stop", "want"),
-    [("<|im_start|>", "Yes"), ("s<|im_start|>", "Ye"), ("<|im_start|>j", "Yes"), ("<|im_start|>x", "Yesjunk")],
+    [
+        ("<|im_start|>", "Yes"),
+        ("s<|im_start|>", "Ye"),
+        ("<|im_start|>j", "Yes"),
+        ("<|im_start|>x", "Yesjunk"),
+    ],
 )
 def test_a_stop_string_may_hold_a_special_token(tmp_path, stop, want):
     chatty(tmp_path, script="\nYes<|im_start|>junk<|endoftext|>")
     assert nosa_tune.load(tmp_path).chat(ASK, stop=stop) == want
 
 
-@pytest.mark.parametrize("named_by", [{"eos_token": "<|im_end|>", "template": "?{{ '\\n' }}"}, {}], ids=str)
+@pytest.mark.parametrize(
+    "named_by", [{"eos_token": "<|im_end|>", "template": "?{{ '\\n' }}"}, {}], ids=str
+)
 def test_chat_ends_where_the_tokenizer_or_the_template_ends_a_turn(tmp_path, named_by):
     chatty(tmp_path, script="\nYes<|im_end|>junk<|endoftext|>", **named_by)
     model = nosa_tune.load(tmp_path)
@@ -134,12 +188,18 @@ def test_chat_samples_as_the_checkpoint_says_unless_told_otherwise(tmp_path):
         return [token.id for token in model.stream_chat(ASK, **ends, **options)]
 
     def greedy(penalty):
-        new = peer.generate(torch.tensor([ids]), max_new_tokens=30, eos_token_id=None, repetition_penalty=penalty)
+        new = peer.generate(
+            torch.tensor([ids]), max_new_tokens=30, eos_token_id=None, repetition_penalty=penalty
+        )
         return new[0, len(ids) :].tolist()
 
     assert [answer(seed=1)] == model.generate([ids], seed=1, **ends, **sampling) != [answer(seed=2)]
     assert answer(temperature=0) == greedy(2.0) != greedy(1.0)
-    assert [answer(temperature=0, repetition_penalty=1)] == model.generate([ids], **ends) == [greedy(1.0)]
+    assert (
+        [answer(temperature=0, repetition_penalty=1)]
+        == model.generate([ids], **ends)
+        == [greedy(1.0)]
+    )
 
 
 @pytest.mark.slow
@@ -154,19 +214,28 @@ sys.exit("transformers" in sys.modules)"""
 
 
 @pytest.mark.parametrize("printed", ["m.content", "m.content | tojson"])
-def test_parts_are_joined_only_for_the_roles_whose_parts_the_template_does_not_walk(tmp_path, printed):
+def test_parts_are_joined_only_for_the_roles_whose_parts_the_template_does_not_walk(
+    tmp_path, printed
+):
     template = RICH.replace(
         "{% if m.content is", f"{{% if m.role == 'tool' %}}{{{{ {printed} }}}}{{% elif m.content is"
     )
-    ours, parts = vocabulary_of(tmp_path, byte_tokenizer(), template), [{"type": "text", "text": "a "}] * 2
+    ours, parts = (
+        vocabulary_of(tmp_path, byte_tokenizer(), template),
+        [{"type": "text", "text": "a "}] * 2,
+    )
     asked = {"role": "user", "content": parts}
     want = theirs(tmp_path, [asked, {"role": "tool", "content": "a a "}])
     assert ours.encode_chat([asked, {"role": "tool", "content": parts}]) == want
 
 
-@pytest.mark.parametrize("result", [{"metres": 12}, [1, 2], [], [{"text": "a", "rank": 1}], 3.5, True])
+@pytest.mark.parametrize(
+    "result", [{"metres": 12}, [1, 2], [], [{"text": "a", "rank": 1}], 3.5, True]
+)
 def test_a_tools_result_may_be_any_value(tmp_path, result):
-    ours = vocabulary_of(tmp_path, byte_tokenizer(), CHATML.replace("m.content", "m.content | tojson"))
+    ours = vocabulary_of(
+        tmp_path, byte_tokenizer(), CHATML.replace("m.content", "m.content | tojson")
+    )
     messages = [*ASK, {"role": "tool", "content": result}]
     assert ours.encode_chat(messages) == theirs(tmp_path, messages)
     assert ours.encode_chat([{"role": "tool", "content": {"a": ["<|im_end|>"]}}]).count(STOP) == 1

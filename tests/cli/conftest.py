@@ -10,7 +10,8 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from nosa_tune.cli.main import main
 from tests.support.checkpoints import write
 
-typer.main.get_command = functools.cache(typer.main.get_command)  # or each of many runs builds the parser again
+# Or each of many runs builds the parser again.
+typer.main.get_command = functools.cache(typer.main.get_command)
 
 
 @pytest.fixture
@@ -29,7 +30,9 @@ def run(monkeypatch, capsys, references):
 @pytest.fixture
 def folder(tmp_path):
     """`tiny` on disk, with a tokenizer for the words w0 to w511."""
-    tokenizer = Tokenizer(models.WordLevel({f"w{index}": index for index in range(512)}, unk_token="w0"))
+    tokenizer = Tokenizer(
+        models.WordLevel({f"w{index}": index for index in range(512)}, unk_token="w0")
+    )
     tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     tokenizer.enable_truncation(2)
     tokenizer.save(str(write(tmp_path / "model") / "tokenizer.json"))

@@ -18,7 +18,17 @@ from tests.support.records import H100
 
 
 def test_cells_can_be_run_apart_and_end_up_in_one_report(run, tmp_path):
-    common = ("bench", "--model", "tiny", "--batch", 2, "--out", tmp_path / "out", "--commit", "abc123")
+    common = (
+        "bench",
+        "--model",
+        "tiny",
+        "--batch",
+        2,
+        "--out",
+        tmp_path / "out",
+        "--commit",
+        "abc123",
+    )
     assert run(*common, "--seqlen", "64", "--repeats", 3).code == 0
     result = run(*common, "--seqlen", "448", "--method", "dense")
     cells = json.loads((tmp_path / "out/bench.json").read_text())["cells"]
@@ -54,7 +64,9 @@ def test_a_plan_is_compiled_before_the_clock_starts(monkeypatch, references):
     events, source = [], Source("tiny")
     bench = Bench.load(source, [("sparse", False)], None, parse_dtype(None, DEVICE), DEVICE, None)
     monkeypatch.setattr(Runner, "_compile", lambda self, rehearsals: events.extend(rehearsals))
-    monkeypatch.setattr("nosa_tune.bench.prefill.timed", lambda run, _: (events.append("clock"), run(), 1.0)[2])
+    monkeypatch.setattr(
+        "nosa_tune.bench.prefill.timed", lambda run, _: (events.append("clock"), run(), 1.0)[2]
+    )
     bench.cell(("sparse", False), bench.engine.budget, 1, 64)
     assert events == [events[-1], "clock", events[-1]]
 
@@ -68,20 +80,41 @@ def test_the_warm_up_has_run_every_operation_that_is_timed(monkeypatch, referenc
             seen.add(func)
             return func(*args, **kwargs or {})
 
-    bench = Bench.load(Source("tiny"), [("sparse", False)], None, parse_dtype(None, DEVICE), DEVICE, None)
-    monkeypatch.setattr("nosa_tune.bench.prefill.timed", lambda run, _: (before.update(seen), run(), 1.0)[2])
+    bench = Bench.load(
+        Source("tiny"), [("sparse", False)], None, parse_dtype(None, DEVICE), DEVICE, None
+    )
+    monkeypatch.setattr(
+        "nosa_tune.bench.prefill.timed", lambda run, _: (before.update(seen), run(), 1.0)[2]
+    )
     with Noting():
         bench.cell(("sparse", False), bench.engine.budget, 2, 448)
     assert seen == before
 
 
 def test_decode_reports_the_blocks_fetched_and_what_random_weights_do_to_them(run, tmp_path):
-    common = ("bench", "--decode", "--model=tiny", "--batch=1", "--seqlen=1K", "--method=sparse", "--out", tmp_path)
+    common = (
+        "bench",
+        "--decode",
+        "--model=tiny",
+        "--batch=1",
+        "--seqlen=1K",
+        "--method=sparse",
+        "--out",
+        tmp_path,
+    )
     assert run(*common).code == 0
     result = run(*common, "--offload", "--pool-blocks", 99)
     resident, small, large = json.loads((tmp_path / "bench.json").read_text())["decode"]
     assert [cell["pool_blocks"] for cell in (resident, small, large)] == [0, 6, 32]
-    assert resident["blocks_fetched"] == 0 < large["blocks_fetched"] < 0.2 < 1 < small["blocks_fetched"] < 4
+    assert (
+        resident["blocks_fetched"]
+        == 0
+        < large["blocks_fetched"]
+        < 0.2
+        < 1
+        < small["blocks_fetched"]
+        < 4
+    )
     assert "not comparable" in result.out
 
 
@@ -97,7 +130,10 @@ def test_the_floor_for_sparse(seqlen, floor):
     flops = flops_per_token(shape, METHODS["sparse"], Budget.PAPER, seqlen)
     assert H100_FLOPS / sum(flops.values()) == pytest.approx(floor, rel=0.005)
     by_stage = floors(
-        Dispatcher(H100).plan(shape.workload(torch.bfloat16, Budget.PAPER, 4, seqlen), METHODS["sparse"], False), flops
+        Dispatcher(H100).plan(
+            shape.workload(torch.bfloat16, Budget.PAPER, 4, seqlen), METHODS["sparse"], False
+        ),
+        flops,
     )
     assert sum(by_stage.values()) == pytest.approx(1e6 / floor, rel=0.005)
     assert by_stage["gate_up"] + by_stage[REST] == pytest.approx(22.1, abs=0.05)

@@ -19,7 +19,8 @@ from tests.support.checkpoints import CHATML, chatty
 
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DOCUMENT = (
-    "The harbour town of Veldmere has a lighthouse. Its keeper feeds a grey cat called Pepper every morning. " * 4
+    "The harbour town of Veldmere has a lighthouse. "
+    "Its keeper feeds a grey cat called Pepper every morning. " * 4
 )
 TEMPLATE = """{{ bos_token }}
 {% for message in messages %}
@@ -48,29 +49,43 @@ def feed(monkeypatch, text, terminal=False):
 
 @pytest.mark.parametrize("place", ["file", "config", "by name"])
 def test_a_template_gives_transformers_ids(run, folder, place):
-    listed = {"config": TEMPLATE, "by name": [{"name": "default", "template": TEMPLATE}], "file": None}[place]
+    listed = {
+        "config": TEMPLATE,
+        "by name": [{"name": "default", "template": TEMPLATE}],
+        "file": None,
+    }[place]
     bos = {"__type": "AddedToken", "content": "w1", "single_word": True}
-    (folder / "tokenizer_config.json").write_text(json.dumps({"bos_token": bos, "chat_template": listed}))
+    (folder / "tokenizer_config.json").write_text(
+        json.dumps({"bos_token": bos, "chat_template": listed})
+    )
     if place == "file":
         (folder / "chat_template.jinja").write_text(TEMPLATE)
     vocabulary = Vocabulary(Source(str(folder)))
-    theirs = PreTrainedTokenizerFast.from_pretrained(folder).apply_chat_template(MESSAGES, add_generation_prompt=True)
+    theirs = PreTrainedTokenizerFast.from_pretrained(folder).apply_chat_template(
+        MESSAGES, add_generation_prompt=True
+    )
     assert vocabulary.encode_chat(MESSAGES) == theirs["input_ids"] == [1, 2, 7, 8, 0, 3]
     with pytest.raises(nosa_tune.InputError, match="no tools"):
         vocabulary.encode_chat([{"role": "tool", "content": "w1"}])
-    (folder / "a.jsonl").write_text(json.dumps({"messages": MESSAGES}) + "\n" + json.dumps(MESSAGES))
-    assert json.loads(run("prefill", "--model", folder, "--prompt-file", folder / "a.jsonl", "--json").out)[
-        "tokens"
-    ] == [6, 6]
+    (folder / "a.jsonl").write_text(
+        json.dumps({"messages": MESSAGES}) + "\n" + json.dumps(MESSAGES)
+    )
+    assert json.loads(
+        run("prefill", "--model", folder, "--prompt-file", folder / "a.jsonl", "--json").out
+    )["tokens"] == [6, 6]
 
 
 def test_a_template_cannot_leave_its_sandbox(folder):
-    (folder / "chat_template.jinja").write_text("{{ messages.__class__.__mro__[1].__subclasses__() }}")
+    (folder / "chat_template.jinja").write_text(
+        "{{ messages.__class__.__mro__[1].__subclasses__() }}"
+    )
     with pytest.raises(nosa_tune.InputError, match="unsafe"):
         Vocabulary(Source(str(folder))).encode_chat(MESSAGES)
 
 
-@pytest.mark.parametrize(("flags", "cause"), [([], "no chat template"), (["--cache=absent"], "needs --document")])
+@pytest.mark.parametrize(
+    ("flags", "cause"), [([], "no chat template"), (["--cache=absent"], "needs --document")]
+)
 def test_a_mistake_exits_2(run, folder, flags, cause):
     result = run("chat", "--model", folder, *flags)
     assert (result.code, cause in result.err) == (2, True)
@@ -86,18 +101,32 @@ def test_a_document_is_read_once_and_answers_are_transformers(run, reads, monkey
     questions, messages, answers = ["What is the cat called?", "And its colour?"], [], []
     for question in (f"{DOCUMENT.strip()}\n\n{questions[0]}", questions[1]):
         messages.append({"role": "user", "content": question})
-        ids = torch.tensor([tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]])
+        ids = torch.tensor(
+            [tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]]
+        )
         answers.append(
-            tokenizer.decode(theirs.generate(ids, max_new_tokens=12)[0, ids.shape[1] :], skip_special_tokens=True)
+            tokenizer.decode(
+                theirs.generate(ids, max_new_tokens=12)[0, ids.shape[1] :], skip_special_tokens=True
+            )
         )
         messages.append({"role": "assistant", "content": answers[-1]})
     assert nosa_tune.load(NAME, device="cpu").chat(messages[:1], max_new_tokens=12) == answers[0]
 
     (tmp_path / "document.txt").write_text(DOCUMENT)
-    flags = ("chat", "--model", NAME, "--device=cpu", "--max-new-tokens=12", "--cache", tmp_path / "cache")
+    flags = (
+        "chat",
+        "--model",
+        NAME,
+        "--device=cpu",
+        "--max-new-tokens=12",
+        "--cache",
+        tmp_path / "cache",
+    )
     reads.clear()
     feed(monkeypatch, f"{questions[0]}\n\n{questions[1]}\n", terminal=True)
-    assert run(*flags, "--document", tmp_path / "document.txt").out == "".join(f"{answer}\n" for answer in answers)
+    assert run(*flags, "--document", tmp_path / "document.txt").out == "".join(
+        f"{answer}\n" for answer in answers
+    )
     assert reads[0] > 100 > 20 > max(reads[1:])
 
     reads.clear()
@@ -121,7 +150,9 @@ def chat(run, tmp_path, monkeypatch, capsys):
 
     def chat(*flags, document=("--document", tmp_path / "a.txt")):
         feed(monkeypatch, "")
-        return run("chat", "--model", tmp_path / "model", "--cache", tmp_path / "cache", *document, *flags)
+        return run(
+            "chat", "--model", tmp_path / "model", "--cache", tmp_path / "cache", *document, *flags
+        )
 
     return chat
 
@@ -131,7 +162,9 @@ def test_chat_writes_over_no_file_that_it_did_not_make(chat, tmp_path, notes):
     if notes == "no cache":
         (tmp_path / "cache").write_text("My notes.")
     else:
-        nosa_tune.load(tmp_path / "model").prefill([[1] * 9]).cache.save(tmp_path / "cache", notes=notes)
+        nosa_tune.load(tmp_path / "model").prefill([[1] * 9]).cache.save(
+            tmp_path / "cache", notes=notes
+        )
     before = (tmp_path / "cache").read_bytes()
     assert (chat().code, (tmp_path / "cache").read_bytes()) == (2, before)
 
@@ -168,7 +201,11 @@ def test_ctrl_c_stops_the_answer_and_keeps_the_conversation(run, tmp_path, monke
         return step(self, token)
 
     monkeypatch.setattr(TextStream, "step", interrupted_once)
-    monkeypatch.setattr(Vocabulary, "render", lambda self, one, **more: asked.append(one) or render(self, one, **more))
+    monkeypatch.setattr(
+        Vocabulary,
+        "render",
+        lambda self, one, **more: asked.append(one) or render(self, one, **more),
+    )
     feed(monkeypatch, "One?\nTwo?\n", terminal=True)
     result = run("chat", "--model", tmp_path)
     assert (result.code, result.out) == (0, "Ye\nYes.\n")

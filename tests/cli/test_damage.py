@@ -26,25 +26,52 @@ from tests.support.models import tiny
 from tests.support.records import H100, said, winner
 
 RELEASED = Path(__file__).parents[1] / "support/released"
-ODD = [None, True, 0, -1, 5, 1.5, 10**30, float("inf"), float("nan"), "", "x", "\ud800", "1,2", [], [1], {}, {"a": [1]}]
+ODD = [
+    None,
+    True,
+    0,
+    -1,
+    5,
+    1.5,
+    10**30,
+    float("inf"),
+    float("nan"),
+    "",
+    "x",
+    "\ud800",
+    "1,2",
+    [],
+    [1],
+    {},
+    {"a": [1]},
+]
 
 
 @pytest.fixture
 def store(db):
     plan = tiny().plan(3)
     winners = [winner(name, plan.workload, GPU) for name in plan.choices]
-    shared = {name: getattr(winners[0], name) for name in ("gpu", "arch", "triton", "torch", "workload", "fingerprint")}
-    measured = Measurement(**shared, template=winners[0].template, config={}, status="ok", times_us=[1.0])
+    shared = {
+        name: getattr(winners[0], name)
+        for name in ("gpu", "arch", "triton", "torch", "workload", "fingerprint")
+    }
+    measured = Measurement(
+        **shared, template=winners[0].template, config={}, status="ok", times_us=[1.0]
+    )
     store = Store(db, writable=True)
     store.save(
-        *winners, measured, TunedPlan(**shared, model="m", method="sparse", offload=False, time_us=2, default_us=3)
+        *winners,
+        measured,
+        TunedPlan(**shared, model="m", method="sparse", offload=False, time_us=2, default_us=3),
     )
     return store
 
 
 def places(value):
     """Every (container, key) in it."""
-    for key in value if isinstance(value, dict) else range(len(value)) if isinstance(value, list) else ():
+    for key in (
+        value if isinstance(value, dict) else range(len(value)) if isinstance(value, list) else ()
+    ):
         yield value, key
         yield from places(value[key])
 
@@ -58,7 +85,12 @@ def mutate(data, document):
 
 
 def assert_survives(run, folder, db):
-    for command in (["show", "--configs", "--failures"], ["show", "--json"], ["export"], ["report", folder / "report"]):
+    for command in (
+        ["show", "--configs", "--failures"],
+        ["show", "--json"],
+        ["export"],
+        ["report", folder / "report"],
+    ):
         shutil.rmtree(folder / "report", ignore_errors=True)
         result = run(*command, "--db", db)
         assert result.code == 0 or (result.code, result.err.count("\n")) == (2, 1)
@@ -77,7 +109,12 @@ def no_plots(monkeypatch):
 def test_any_mutation_of_an_export(run, store, tmp_path, data):
     mutate(data, document := json.loads(exchange.dumps(store.results())))
     (tmp_path / "plans.json").write_text(json.dumps(document))
-    result = run("import", tmp_path / "plans.json", "--db", other := shutil.copy(store.path, tmp_path / "other.db"))
+    result = run(
+        "import",
+        tmp_path / "plans.json",
+        "--db",
+        other := shutil.copy(store.path, tmp_path / "other.db"),
+    )
     if result.code:
         assert (result.code, result.err.count("\n")) == (2, 1)
     else:
@@ -92,17 +129,30 @@ def test_any_mutation_of_an_export(run, store, tmp_path, data):
 def test_any_mutation_of_a_database_row(run, store, tmp_path, data):
     table = data.draw(st.sampled_from([schema.measurements, schema.plans, schema.winners]))
     column = data.draw(st.sampled_from([*table.c.keys(), *["workload"] * 8]))
-    with closing(sqlite3.connect(other := shutil.copy(store.path, tmp_path / "other.db"))) as connection, connection:
-        row, held = data.draw(st.sampled_from(connection.execute(f"SELECT rowid, {column} FROM {table}").fetchall()))
-        value = data.draw(st.sampled_from([0, -1, 1e999, "", "5", "{", "[1]", "null", b"\xff", "[" * 5000]))
+    with (
+        closing(
+            sqlite3.connect(other := shutil.copy(store.path, tmp_path / "other.db"))
+        ) as connection,
+        connection,
+    ):
+        row, held = data.draw(
+            st.sampled_from(connection.execute(f"SELECT rowid, {column} FROM {table}").fetchall())
+        )
+        value = data.draw(
+            st.sampled_from([0, -1, 1e999, "", "5", "{", "[1]", "null", b"\xff", "[" * 5000])
+        )
         if str(held).startswith('{"') and data.draw(st.integers(0, 3)):
             mutate(data, document := json.loads(held))
             value = json.dumps(document)
-        connection.execute(f"UPDATE OR REPLACE {table} SET {column} = ? WHERE rowid = ?", (value, row))
+        connection.execute(
+            f"UPDATE OR REPLACE {table} SET {column} = ? WHERE rowid = ?", (value, row)
+        )
     assert_survives(run, tmp_path, other)
 
 
-@pytest.mark.parametrize("text", ["[" * 100_000, '{"format": 1' + "0" * 5000 + "}", "\xff\0"], ids=range(3))
+@pytest.mark.parametrize(
+    "text", ["[" * 100_000, '{"format": 1' + "0" * 5000 + "}", "\xff\0"], ids=range(3)
+)
 def test_an_export_that_is_hardly_json(run, tmp_path, text):
     (tmp_path / "plans.json").write_text(text)
     result = run("import", tmp_path / "plans.json")
@@ -120,8 +170,13 @@ def test_a_damaged_row_costs_one_warning_and_no_other_winner(store):
 
 def test_a_writer_that_is_killed_in_a_commit_costs_readers_nothing(store):
     before = store.results()
-    spills = "PRAGMA cache_size = 1; BEGIN; DELETE FROM winners; CREATE TABLE t AS SELECT zeroblob(9999999);"
-    program = f"import os, sqlite3, sys; (c := sqlite3.connect(sys.argv[1])).executescript({spills!r})\n"
+    spills = (
+        "PRAGMA cache_size = 1; BEGIN; DELETE FROM winners; "
+        "CREATE TABLE t AS SELECT zeroblob(9999999);"
+    )
+    program = (
+        f"import os, sqlite3, sys; (c := sqlite3.connect(sys.argv[1])).executescript({spills!r})\n"
+    )
     program += "os.kill(os.getpid(), 9)"
     subprocess.run([sys.executable, "-c", program, store.path], check=False)
     assert Path(f"{store.path}-journal").stat().st_size
@@ -131,24 +186,40 @@ def test_a_writer_that_is_killed_in_a_commit_costs_readers_nothing(store):
 def test_import_keeps_the_faster_of_two_duplicates(run, store, tmp_path):
     one = store.results().winners[0]
     for name, times in (("a", (3.0, 4.0)), ("b", (4.0, 3.0))):
-        document = {"format": 1, "plans": [], "winners": [vars(replace(one, time_us=time)) for time in times]}
+        document = {
+            "format": 1,
+            "plans": [],
+            "winners": [vars(replace(one, time_us=time)) for time in times],
+        }
         (tmp_path / "plans.json").write_text(json.dumps(document))
         run("import", tmp_path / "plans.json", "--db", tmp_path / name)
-        assert [held.time_us for held in Store(tmp_path / name, writable=False).results().winners] == [3.0]
+        assert [
+            held.time_us for held in Store(tmp_path / name, writable=False).results().winners
+        ] == [3.0]
 
 
 def test_runs_that_share_a_folder_keep_each_others_cells(run, tmp_path):
     run("bench", "--model=tiny", "--method=dense", "--seqlen=8", "--out", tmp_path)
     [cell] = Measured.read(tmp_path).cells
     with ThreadPoolExecutor(4) as threads:
-        list(threads.map(lambda length: Measured.add_to(tmp_path, replace(cell, seqlen=length)), range(9, 29)))
+        list(
+            threads.map(
+                lambda length: Measured.add_to(tmp_path, replace(cell, seqlen=length)), range(9, 29)
+            )
+        )
     assert [one.seqlen for one in Measured.read(tmp_path).cells] == list(range(8, 29))
 
 
 def test_a_report_keeps_the_searches_that_it_had(run, store, tmp_path):
     [*_, one], [measured] = store.results().winners, store.measurements()
-    Store(tmp_path / "theirs.db", writable=True).save(replace(one, gpu="theirs"), replace(measured, gpu="theirs"))
-    assert run("report", tmp_path, "--db", tmp_path / "theirs.db").code == run("report", tmp_path).code == 0
+    Store(tmp_path / "theirs.db", writable=True).save(
+        replace(one, gpu="theirs"), replace(measured, gpu="theirs")
+    )
+    assert (
+        run("report", tmp_path, "--db", tmp_path / "theirs.db").code
+        == run("report", tmp_path).code
+        == 0
+    )
     text = (tmp_path / "report.md").read_text()
     assert (text.count("# The search on"), text.count("## Convergence")) == (2, 2)
 
@@ -161,7 +232,8 @@ def test_the_commands_take_the_first_releases_files(run, db, tmp_path):
 
     assert run("show", "--check").code == 1  # their fingerprints are of another kind
     [stays, summary] = run("refresh", "--device=cpu").out.splitlines()
-    assert stays.startswith("dense_schedule")  # that release did not record which algorithms a schedule had met
+    # That release did not record which algorithms a schedule had met.
+    assert stays.startswith("dense_schedule")
     assert summary == "Refreshed 4 of 5 stale winners."
 
 
@@ -192,7 +264,9 @@ def test_a_full_disk_and_an_ascii_terminal(store):
     with Path("/dev/full").open("w") as full:
         done = subprocess.run([*command, "export"], stdout=full, stderr=subprocess.PIPE, text=True)
     assert (done.returncode, done.stderr) == (2, "error: [Errno 28] No space left on device\n")
-    done = subprocess.run([*command, "show"], env=os.environ | {"PYTHONIOENCODING": "ascii"}, capture_output=True)
+    done = subprocess.run(
+        [*command, "show"], env=os.environ | {"PYTHONIOENCODING": "ascii"}, capture_output=True
+    )
     assert done.returncode == 0
     assert f"gate_up on {H100.name}".encode() in done.stdout  # a winner that is in no plan
 
@@ -200,7 +274,11 @@ def test_a_full_disk_and_an_ascii_terminal(store):
 @pytest.mark.parametrize("words", ["--help", "--version", "search --help"])
 def test_help_imports_no_torch(words):
     done = subprocess.run(
-        [sys.executable, "-X", "importtime", "-m", "nosa_tune", *words.split()], capture_output=True, text=True
+        [sys.executable, "-X", "importtime", "-m", "nosa_tune", *words.split()],
+        capture_output=True,
+        text=True,
     )
-    assert done.stdout.startswith(f"nosa-tune {nosa_tune.__version__}" if "version" in words else "Usage")
+    assert done.stdout.startswith(
+        f"nosa-tune {nosa_tune.__version__}" if "version" in words else "Usage"
+    )
     assert not {"torch", "sqlalchemy", "numpy"} & set(done.stderr.split())

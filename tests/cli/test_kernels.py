@@ -31,7 +31,9 @@ def test_show_lists_the_winner_and_every_candidate(tuned, run):
 
 
 def test_show_gives_the_facts_of_a_plans_configs(run):
-    lines = run("show", "--shipped", "--configs", "--method", "sparse", "--seqlen", "32K").out.splitlines()
+    lines = run(
+        "show", "--shipped", "--configs", "--method", "sparse", "--seqlen", "32K"
+    ).out.splitlines()
     assert "registers" in next(line for line in lines if line.startswith("core "))
 
 
@@ -47,13 +49,19 @@ def test_an_export_spares_another_database_the_search(tuned, run, tmp_path):
 def test_of_two_versions_of_a_kernel_import_keeps_the_later(tuned, run, tmp_path):
     document = json.loads(run("export").out)
     for created, taken in (("2001-01-01", 0), ("2101-01-01", 1)):
-        document["winners"][0] |= {"fingerprint": "other", "created": created, "time_us": 1 + 99 * taken}
+        document["winners"][0] |= {
+            "fingerprint": "other",
+            "created": created,
+            "time_us": 1 + 99 * taken,
+        }
         (tmp_path / "export.json").write_text(json.dumps(document))
         assert run("import", tmp_path / "export.json").out.startswith(f"Took {taken} ")
 
 
 def test_the_report_has_a_table_of_them(tuned, run, db, tmp_path):
     assert run("report", tmp_path / "report", "--db", db).code == 0
-    [row] = (line for line in (tmp_path / "report/report.md").read_text().splitlines() if NAME in line)
+    [row] = (
+        line for line in (tmp_path / "report/report.md").read_text().splitlines() if NAME in line
+    )
     assert "2 ok, 1 disagrees" in row
     assert "40 registers" in row

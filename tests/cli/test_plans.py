@@ -18,9 +18,17 @@ WORK = workload(queries=1024, keys=1024)
 
 @pytest.fixture
 def store(db):
-    winners = [winner(name, WORK, H100) for name in Dispatcher(H100).plan(WORK, METHODS["sparse"], False).choices]
-    shared = {name: getattr(winners[0], name) for name in ("gpu", "arch", "triton", "torch", "workload", "fingerprint")}
-    plan = TunedPlan(**shared, model="[bold]mine[/]", method="sparse", offload=False, time_us=2.0, default_us=3.0)
+    winners = [
+        winner(name, WORK, H100)
+        for name in Dispatcher(H100).plan(WORK, METHODS["sparse"], False).choices
+    ]
+    shared = {
+        name: getattr(winners[0], name)
+        for name in ("gpu", "arch", "triton", "torch", "workload", "fingerprint")
+    }
+    plan = TunedPlan(
+        **shared, model="[bold]mine[/]", method="sparse", offload=False, time_us=2.0, default_us=3.0
+    )
     store = Store(db, writable=True)
     store.save(*winners, plan)
     return store
@@ -37,7 +45,9 @@ def test_show_gives_the_gain_and_fails_its_check_once_a_kernel_changes(run, stor
     result = run("show", "--check")
     assert result.code == 1
     assert "core: the kernel has changed" in result.out
-    assert json.loads(run("show", "--json").out)["plans"][0]["stale"] == "core: the kernel has changed"
+    assert (
+        json.loads(run("show", "--json").out)["plans"][0]["stale"] == "core: the kernel has changed"
+    )
 
 
 @pytest.mark.slow
@@ -53,7 +63,10 @@ def test_a_schedule_holds_without_its_gpu_if_its_templates_do(run, db, stale_cor
 
 @pytest.mark.slow
 def test_refresh_says_without_its_gpu_that_a_winner_cannot_be_launched(run, db):
-    absent, work = replace(H100, name="Absent"), replace(WORK, dtype=torch.bfloat16, hidden=1024, mlp=1024)
+    absent, work = (
+        replace(H100, name="Absent"),
+        replace(WORK, dtype=torch.bfloat16, hidden=1024, mlp=1024),
+    )
     too_deep = {"product": "triton", "stages": 6}
     Store(db, writable=True).save(winner("gate_up", work, absent, too_deep, triton="3.1"))
     result = run("refresh")
@@ -71,7 +84,11 @@ def test_an_export_survives_the_round_trip_and_a_windows_editor(run, store, tmp_
 def test_import_keeps_a_held_winner_unless_the_new_one_is_fresher_or_faster(run, store, tmp_path):
     (tmp_path / "plans.json").write_text(run("export").out)
     faster, slower, stale = (winner(name, WORK, H100) for name in ("core", "compress", "selection"))
-    store.save(replace(faster, time_us=9.0), replace(slower, time_us=11.0), replace(stale, time_us=1.0, triton="3.1"))
+    store.save(
+        replace(faster, time_us=9.0),
+        replace(slower, time_us=11.0),
+        replace(stale, time_us=1.0, triton="3.1"),
+    )
     run("import", tmp_path / "plans.json")
     times = {one.template: one.time_us for one in store.results().winners}
     assert (times["core"], times["compress"], times["selection"]) == (9.0, 10.0, 10.0)
@@ -100,7 +117,9 @@ def test_an_invalid_export_is_refused_whole(run, store, tmp_path, old, new, caus
 
 
 def test_refresh_does_not_restamp_a_schedule_that_never_met_an_algorithm(run, db):
-    schedule = winner("sparse_schedule", replace(WORK, dtype=torch.bfloat16), replace(H100, name="Absent"))
+    schedule = winner(
+        "sparse_schedule", replace(WORK, dtype=torch.bfloat16), replace(H100, name="Absent")
+    )
     without_mixed = schedule.choices | {"attention": ["block_tail", "token_tail", "per_token"]}
     for changes, cause in [
         ({"choices": without_mixed}, "has not met attention=mixed"),

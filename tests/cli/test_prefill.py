@@ -12,9 +12,26 @@ def test_lengths_as_people_type_them():
 
 
 def test_random_tokens(run):
-    result = run("prefill", "--model", "tiny", "--seqlen", "1k", "--batch", 2, "--method", "SparDA", "--offload")
+    result = run(
+        "prefill",
+        "--model",
+        "tiny",
+        "--seqlen",
+        "1k",
+        "--batch",
+        2,
+        "--method",
+        "SparDA",
+        "--offload",
+    )
     assert result.code == 0
-    for expected in ("sparda with offload", "random weights", "prompt 1, 1,024 tokens", "tok/s", "plan: default"):
+    for expected in (
+        "sparda with offload",
+        "random weights",
+        "prompt 1, 1,024 tokens",
+        "tok/s",
+        "plan: default",
+    ):
         assert expected in result.out
 
 
@@ -25,7 +42,11 @@ def test_random_tokens(run):
         ("a.json", b'{\n  "text": "w5 w6"\n}\n', [[5, 6]]),
         ("a.json", b'[\n "w5 w6",\n {"text": "w7"},\n [8, 9]\n]', [[5, 6], [7], [8, 9]]),
         ("a.json", b"[5, 6]", [[5, 6]]),
-        ("a.json", b'{"input_ids": [[0, 5], [6, 7]], "attention_mask": [[0, 1], [1, 1]]}', [[5], [6, 7]]),
+        (
+            "a.json",
+            b'{"input_ids": [[0, 5], [6, 7]], "attention_mask": [[0, 1], [1, 1]]}',
+            [[5], [6, 7]],
+        ),
         ("a.jsonl", b'{"input_ids": [5, 6, -100], "attention_mask": [1, 1, 0]}', [[5, 6]]),
         ("a.txt", b"\xef\xbb\xbfw5 w6\r\nw7\r\n", [[5, 6, 7]]),
         ("a.jsonl", b'{"text": "w5 w6 w7"}\n{"input_ids": [9], "id": 1}', [[5, 6, 7], [9]]),
@@ -38,10 +59,18 @@ def test_random_tokens(run):
 )
 def test_prompt_files(run, folder, tmp_path, name, content, prompts):
     (tmp_path / name).write_bytes(content)
-    result = json.loads(run("prefill", "--model", folder, "--prompt-file", tmp_path / name, "--json").out)
+    result = json.loads(
+        run("prefill", "--model", folder, "--prompt-file", tmp_path / name, "--json").out
+    )
     likeliest = tiny().prefill(prompts).logits[:, -1].argmax(1).tolist()
-    assert (result["format"], result["tokens"], result["random_weights"]) == (1, list(map(len, prompts)), False)
-    assert [(row[0]["id"], row[0]["text"]) for row in result["next_tokens"]] == [(n, f"w{n}") for n in likeliest]
+    assert (result["format"], result["tokens"], result["random_weights"]) == (
+        1,
+        list(map(len, prompts)),
+        False,
+    )
+    assert [(row[0]["id"], row[0]["text"]) for row in result["next_tokens"]] == [
+        (n, f"w{n}") for n in likeliest
+    ]
 
 
 @pytest.mark.parametrize(
@@ -77,7 +106,10 @@ def test_a_bad_prompt_file(run, tmp_path, content, cause):
         ("prefill --seqlen 5M", "above the limit"),
         ("prefill --prompt-file absent.txt", "No such file"),
         ("prefill --batch 0", "at least 1"),
-        ("prefill --strict --seqlen 9", "search --method sparse --no-offload --batch 1 --seqlen 12`"),
+        (
+            "prefill --strict --seqlen 9",
+            "search --method sparse --no-offload --batch 1 --seqlen 12`",
+        ),
         ("bench --budget 1,2,3", "total,select,local,init"),
         ("search --method quick", "must be one of"),
         ("search --trials 0", "at least 1"),
@@ -89,7 +121,9 @@ def test_a_mistake_exits_2_with_one_line(run, command, cause):
     assert cause in result.err
 
 
-@pytest.mark.parametrize(("size", "cause"), [(1 << 30, "64 MiB for a prompt file"), (17 << 20, "limit of 16 MiB")])
+@pytest.mark.parametrize(
+    ("size", "cause"), [(1 << 30, "64 MiB for a prompt file"), (17 << 20, "limit of 16 MiB")]
+)
 def test_a_huge_prompt_is_refused_before_the_tokenizer_sees_it(run, folder, tmp_path, size, cause):
     with (tmp_path / "a.txt").open("wb") as file:
         file.write(b"w1 " * (6 << 20))

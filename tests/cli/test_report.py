@@ -36,17 +36,34 @@ class Page(HTMLParser):
 
 def test_the_page_has_every_section_stands_alone_and_keeps_names_as_text(run, db, tmp_path):
     work = workload(hidden=4096, mlp=16384, queries=8192, keys=8192, dtype=torch.bfloat16)
-    best = winner("gate_up", work, H100, time_us=4447.0, default_us=8894.0)  # 2.2 TFLOP at half of 989 TFLOP/s
-    shared = {name: getattr(best, name) for name in ("gpu", "arch", "triton", "torch", "workload", "fingerprint")}
+    # 2.2 TFLOP at half of 989 TFLOP/s.
+    best = winner("gate_up", work, H100, time_us=4447.0, default_us=8894.0)
+    shared = {
+        name: getattr(best, name)
+        for name in ("gpu", "arch", "triton", "torch", "workload", "fingerprint")
+    }
     valid = valid_configs(TEMPLATES["gate_up"], work, H100)
     sweep = [
-        Measurement(**shared, template="gate_up", config=asdict(one), status="ok", times_us=[1000.0 * one.band])
+        Measurement(
+            **shared,
+            template="gate_up",
+            config=asdict(one),
+            status="ok",
+            times_us=[1000.0 * one.band],
+        )
         for one in valid
     ]
-    plan = TunedPlan(**shared, model=HOSTILE, method="sparse", offload=False, time_us=2.0, default_us=3.0)
-    Store(db, writable=True).save(best, *sweep, replace(plan, workload=winner("sparse_schedule", work, H100).workload))
+    plan = TunedPlan(
+        **shared, model=HOSTILE, method="sparse", offload=False, time_us=2.0, default_us=3.0
+    )
+    Store(db, writable=True).save(
+        best, *sweep, replace(plan, workload=winner("sparse_schedule", work, H100).workload)
+    )
 
-    assert run("bench", "--model=tiny", "--method=dense", "--seqlen=64,128", "--out", tmp_path).code == 0
+    assert (
+        run("bench", "--model=tiny", "--method=dense", "--seqlen=64,128", "--out", tmp_path).code
+        == 0
+    )
     spent = {HOSTILE: 1.5, "core": 2.25}
     measured = Measured.add_to(
         tmp_path,
@@ -65,13 +82,17 @@ def test_the_page_has_every_section_stands_alone_and_keeps_names_as_text(run, db
 
     page = Page((tmp_path / "report.html").read_text())
     assert not page.tags & {"script", "link", "a"}
-    assert [source.partition(",")[0] for source in page.sources] == ["data:image/svg+xml;base64"] * 3
+    assert [source.partition(",")[0] for source in page.sources] == [
+        "data:image/svg+xml;base64"
+    ] * 3
     assert page.texts.count(HOSTILE) == 2
     assert f"{measured.cells[0].tokens_per_second:,.0f}" in page.texts
     assert page.row("total", 2) == ["total", "3.75 (2.00)"]
     assert "1.50×" in page.texts
     assert page.row("4,447.0", 5) == ["4,447.0", "2.00×", "494", "136", "50%"]
-    assert any(text.startswith("band ") and int(text[5:].partition("%")[0]) > 80 for text in page.texts)
+    assert any(
+        text.startswith("band ") and int(text[5:].partition("%")[0]) > 80 for text in page.texts
+    )
 
 
 def test_a_fetch_over_pcie_has_a_rate_but_no_share_of_the_gpus_roofline(run, db, tmp_path):
@@ -79,7 +100,11 @@ def test_a_fetch_over_pcie_has_a_rate_but_no_share_of_the_gpus_roofline(run, db,
     time_us = TEMPLATES["fetch_pages"].cost(work).bytes / 40e3
     Store(db, writable=True).save(winner("fetch_pages", work, H100, time_us=time_us))
     assert run("report", tmp_path).code == 0
-    [row] = (line for line in (tmp_path / "report.md").read_text().splitlines() if "| fetch_pages" in line)
+    [row] = (
+        line
+        for line in (tmp_path / "report.md").read_text().splitlines()
+        if "| fetch_pages" in line
+    )
     assert [cell.strip() for cell in row.split("|")[-3:-1]] == ["40", ""]
 
 
@@ -106,7 +131,11 @@ def test_it_opens_with_the_length_from_which_sparse_wins_and_names_budgets_in_wo
         tmp_path,
         *(
             replace(
-                cell, method="sparse" if budget else "dense", budget=budget, seqlen=64 << n, tokens_per_second=speed
+                cell,
+                method="sparse" if budget else "dense",
+                budget=budget,
+                seqlen=64 << n,
+                tokens_per_second=speed,
             )
             for budget, row in speeds.items()
             for n, speed in enumerate(row)
@@ -121,8 +150,13 @@ def test_it_opens_with_the_length_from_which_sparse_wins_and_names_budgets_in_wo
 
 
 def test_the_summary_of_a_preset_whose_picks_agree_says_how_much(run, tmp_path):
-    assert run("bench", "--model=tiny", "--method=dense", "--seqlen=64,128", "--out", tmp_path).code == 0
+    assert (
+        run("bench", "--model=tiny", "--method=dense", "--seqlen=64,128", "--out", tmp_path).code
+        == 0
+    )
     cells = zip(Measured.read(tmp_path).cells, (0.77, 0.7), strict=True)
-    Measured.add_to(tmp_path, *(replace(cell, agreement=Agreement(kept, 1.8)) for cell, kept in cells))
+    Measured.add_to(
+        tmp_path, *(replace(cell, agreement=Agreement(kept, 1.8)) for cell, kept in cells)
+    )
     assert run("report", tmp_path).code == 0
     assert "70% kept" in (tmp_path / "report.md").read_text().partition("# Prefill of")[0]

@@ -1,4 +1,7 @@
-"""The plans in the package. Without a GPU, all that can be checked is that they are valid and compile."""
+"""The plans in the package.
+
+Without a GPU, all that can be checked is that they are valid and compile.
+"""
 
 import itertools
 
@@ -34,27 +37,41 @@ def test_the_shipped_files_are_as_export_writes_them():
 @pytest.mark.parametrize("budget", [Budget.PAPER, Budget.RELEASE], ids=["paper", "release"])
 @pytest.mark.parametrize(
     ("phase", "batches", "lengths"),
-    [("prefill", (1, 4), LENGTHS), ("prefill", (4,), (4096, 8192, 16384)), ("decode", (4,), (32768, 131072))],
+    [
+        ("prefill", (1, 4), LENGTHS),
+        ("prefill", (4,), (4096, 8192, 16384)),
+        ("decode", (4,), (32768, 131072)),
+    ],
     ids=["published", "short", "decode"],
 )
 def test_a_new_user_of_an_h100_has_exact_plans(budget, phase, batches, lengths):
     shape, _ = Source("nosa-8b").describe(None, open_weights=False)
     workload = shape.step_workload if phase == "decode" else shape.workload
     for (method, offload), batch, length in itertools.product(TOKENS_PER_SECOND, batches, lengths):
-        plan = Dispatcher.open(H100).plan(workload(torch.bfloat16, budget, batch, length), METHODS[method], offload)
+        plan = Dispatcher.open(H100).plan(
+            workload(torch.bfloat16, budget, batch, length), METHODS[method], offload
+        )
         assert plan.source == "shipped", plan
 
 
 def test_a_new_user_of_an_h200_has_exact_plans_for_the_published_table():
     shape, _ = Source("nosa-8b").describe(None, open_weights=False)
-    prefills = [shape.workload(torch.bfloat16, Budget.PAPER, batch, length) for batch in (1, 4) for length in LENGTHS]
+    prefills = [
+        shape.workload(torch.bfloat16, Budget.PAPER, batch, length)
+        for batch in (1, 4)
+        for length in LENGTHS
+    ]
     for work in (*prefills, shape.step_workload(torch.bfloat16, Budget.PAPER, 4, 131072)):
         for method, offload in TOKENS_PER_SECOND:
-            assert Dispatcher.open(H200).plan(work, METHODS[method], offload).source == "shipped", (method, work)
+            assert Dispatcher.open(H200).plan(work, METHODS[method], offload).source == "shipped", (
+                method,
+                work,
+            )
 
 
 @pytest.mark.parametrize(
-    ("quantization", "batch", "length"), [("", 1, 131072), ("", 16, 131072), ("", 64, 16384), ("fp8", 4, 131072)]
+    ("quantization", "batch", "length"),
+    [("", 1, 131072), ("", 16, 131072), ("", 64, 16384), ("fp8", 4, 131072)],
 )
 def test_decode_has_exact_plans_with_searched_products(quantization, batch, length):
     shape, _ = Source("nosa-8b", quantization=quantization).describe(None, open_weights=False)
@@ -62,48 +79,72 @@ def test_decode_has_exact_plans_with_searched_products(quantization, batch, leng
     for method, offload in TOKENS_PER_SECOND:
         plan = Dispatcher.open(H100).plan(step, METHODS[method], offload)
         assert plan.source == "shipped", plan
-        assert plan.choices["fp8_gate_up" if quantization else "step_gate_up"].config.product == "few_tokens"
+        assert (
+            plan.choices["fp8_gate_up" if quantization else "step_gate_up"].config.product
+            == "few_tokens"
+        )
 
 
 def test_a_short_question_on_a_long_document_has_exact_plans():
     shape, _ = Source("nosa-8b").describe(None, open_weights=False)
     question = shape.workload(torch.bfloat16, Budget.PAPER, 1, 60, 131072)
     for method, offload in TOKENS_PER_SECOND:
-        assert Dispatcher.open(H100).plan(question, METHODS[method], offload).source == "shipped", method
+        assert Dispatcher.open(H100).plan(question, METHODS[method], offload).source == "shipped", (
+            method
+        )
 
 
 def test_every_winner_for_an_h100_is_for_todays_code_on_the_oldest_triton():
     def is_fresh(winner):
-        return winner.fingerprint == tunables()[winner.template].fingerprint and "3.6.0" in winner.tritons
+        return (
+            winner.fingerprint == tunables()[winner.template].fingerprint
+            and "3.6.0" in winner.tritons
+        )
 
-    assert {one.template for one in shipped().winners if one.gpu == H100.name and not is_fresh(one)} == set()
+    assert {
+        one.template for one in shipped().winners if one.gpu == H100.name and not is_fresh(one)
+    } == set()
 
 
 @pytest.mark.parametrize("length", [32768, 131072])
 def test_adaptive_has_exact_plans_for_llama(length):
     shape, budget = Source("llama-8b").describe(None, open_weights=False)
-    plan = Dispatcher.open(H100).plan(shape.workload(torch.bfloat16, budget, 1, length), METHODS["adaptive"], False)
+    plan = Dispatcher.open(H100).plan(
+        shape.workload(torch.bfloat16, budget, 1, length), METHODS["adaptive"], False
+    )
     assert (plan.source, plan.choices["listed_core"].config.kernel) == ("shipped", "gluon")
 
 
 @pytest.mark.parametrize("length", [32768, 131072])
 @pytest.mark.parametrize(
-    "source", [Source("minicpm-8b"), Source("nosa-8b", quantization="fp8", attention_bits=8)], ids=["minicpm", "8 bits"]
+    "source",
+    [Source("minicpm-8b"), Source("nosa-8b", quantization="fp8", attention_bits=8)],
+    ids=["minicpm", "8 bits"],
 )
 def test_the_coarse_rules_have_exact_plans(source, length):
     shape, budget = source.describe(None, open_weights=False)
-    plan = Dispatcher.open(H100).plan(shape.workload(torch.bfloat16, budget, 4, length), METHODS["sparse"], False)
+    plan = Dispatcher.open(H100).plan(
+        shape.workload(torch.bfloat16, budget, 4, length), METHODS["sparse"], False
+    )
     assert (plan.source, plan.workload.coarse) == ("shipped", True)
 
 
 def test_every_winner_knows_its_space_and_has_met_all_of_it():
     assert all(winner.choices for winner in shipped().winners)
-    unmet = {winner.template for winner in shipped().winners if unmet_choices(winner, tunables()[winner.template])}
+    unmet = {
+        winner.template
+        for winner in shipped().winners
+        if unmet_choices(winner, tunables()[winner.template])
+    }
     assert unmet == set()
 
 
 def test_no_winner_and_no_plan_is_slower_than_the_default():
-    assert [record for record in (*shipped().winners, *shipped().plans) if record.time_us > record.default_us] == []
+    assert [
+        record
+        for record in (*shipped().winners, *shipped().plans)
+        if record.time_us > record.default_us
+    ] == []
 
 
 def test_winners_of_the_last_releases_adaptive_kernels_are_kept_and_not_run(db):
@@ -113,7 +154,9 @@ def test_winners_of_the_last_releases_adaptive_kernels_are_kept_and_not_run(db):
     assert dumps(Store(db, writable=False).results()) == dumps(read(path))
     assert CliRunner().invoke(app, ["show"]).exit_code == 0
     shape, budget = Source("llama-8b").describe(None, open_weights=False)
-    plan = Dispatcher.open(H100).plan(shape.workload(torch.bfloat16, budget, 1, 32768), METHODS["adaptive"], False)
+    plan = Dispatcher.open(H100).plan(
+        shape.workload(torch.bfloat16, budget, 1, 32768), METHODS["adaptive"], False
+    )
     assert not plan.stale
 
 

@@ -72,7 +72,8 @@ def test_the_latest_jobs_are_kept_and_a_damaged_one_costs_a_warning(db):
     store = Store(db, writable=True)
     assert store.latest_job() is None
     jobs = [
-        Job(command=f"run {nth}", created="", lines=[Line(kernel="a.b", calls=nth)]) for nth in range(KEPT_JOBS + 3)
+        Job(command=f"run {nth}", created="", lines=[Line(kernel="a.b", calls=nth)])
+        for nth in range(KEPT_JOBS + 3)
     ]
     for job in jobs:
         store.save_job(job)

@@ -40,7 +40,10 @@ def test_buckets():
         98304,
         131072,
     ]
-    assert all(bucket(below := bucket_below(size)) == below <= size < bucket(below + 1) for size in range(2, 300))
+    assert all(
+        bucket(below := bucket_below(size)) == below <= size < bucket(below + 1)
+        for size in range(2, 300)
+    )
 
 
 def test_the_order_is_database_shipped_near_architecture_default():
@@ -57,15 +60,22 @@ def test_the_order_is_database_shipped_near_architecture_default():
 def test_another_gpus_winner_for_this_workload_outranks_this_gpus_for_a_distant_one():
     distant = winner("core", workload(**vars(WORK) | {"keys": 131072}), H200, {"stages": 3})
     assert choose(H200, [distant]) == (3, "near")
-    assert choose(H200, [distant], [winner("core", WORK, H100, {"stages": 4})]) == (4, "architecture")
+    assert choose(H200, [distant], [winner("core", WORK, H100, {"stages": 4})]) == (
+        4,
+        "architecture",
+    )
 
 
 def test_another_gpus_plan_is_never_an_exact_match():
-    winners = [winner(name, WORK, H100) for name in Dispatcher(H100).plan(WORK, SPARSE, True).choices]
+    winners = [
+        winner(name, WORK, H100) for name in Dispatcher(H100).plan(WORK, SPARSE, True).choices
+    ]
     assert Dispatcher(H100, winners).plan(WORK, SPARSE, True, strict=True).exact
     for gpu, source in ((H200, "architecture"), (A100, "default")):
         plan = Dispatcher(gpu, winners, winners).plan(WORK, SPARSE, True)
-        assert {(choice.source, choice.exact) for choice in plan.choices.values()} == {(source, False)}
+        assert {(choice.source, choice.exact) for choice in plan.choices.values()} == {
+            (source, False)
+        }
         with pytest.raises(nosa_tune.NotTunedError, match=gpu.name):
             Dispatcher(gpu, winners).plan(WORK, SPARSE, True, strict=True)
 
@@ -79,7 +89,8 @@ def test_a_near_winner_is_used_only_if_it_is_near_enough_and_valid_here():
 
 
 @pytest.mark.parametrize(
-    ("change", "reason"), [({"fingerprint": "old"}, "kernel has changed"), ({"triton": "3.1"}, "3.1")]
+    ("change", "reason"),
+    [({"fingerprint": "old"}, "kernel has changed"), ({"triton": "3.1"}, "3.1")],
 )
 def test_a_stale_winner_says_so_and_yields_to_a_fresh_one(change, reason):
     stale = winner("core", WORK, H100, {"stages": 3}, **change)
@@ -123,12 +134,17 @@ def test_a_prefill_makes_no_query_after_load(db):
 
 @pytest.mark.slow
 def test_running_a_model_never_imports_optuna():
-    code = "import sys, nosa_tune; nosa_tune.load('tiny').prefill([[1]]); sys.exit('optuna' in sys.modules)"
+    code = (
+        "import sys, nosa_tune; nosa_tune.load('tiny').prefill([[1]]); "
+        "sys.exit('optuna' in sys.modules)"
+    )
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
 
 
 def test_a_winner_is_fresh_on_every_triton_that_it_was_confirmed_on():
-    confirmed = winner("core", WORK, H100, triton="3.1", confirmed={"3.1": "", triton.__version__: ""})
+    confirmed = winner(
+        "core", WORK, H100, triton="3.1", confirmed={"3.1": "", triton.__version__: ""}
+    )
     assert Dispatcher(H100, [confirmed]).choose(CORE, WORK).stale is None
 
 

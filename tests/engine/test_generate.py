@@ -1,4 +1,7 @@
-"""Decode, against prefill. On the CPU the references compute, except where a test says that it launches."""
+"""Decode, against prefill.
+
+On the CPU the references compute, except where a test says that it launches.
+"""
 
 import gc
 import json
@@ -25,14 +28,22 @@ FULL = 6 * 64  # the tokens that tiny's budget covers
 
 
 def decode(model, prompts, starts, steps, *, launch=ON_GPU, pool_blocks=None):
-    """Prefills each prompt up to its start, and then feeds it its own next tokens. Unwritten slots hold NaN."""
+    """Prefills each prompt up to its start, and then feeds it its own next tokens.
+
+    Unwritten slots hold NaN.
+    """
     cache = model.new_cache(batch=len(prompts), max_len=max(starts) + steps)
     for tensor in cache._contents.storage.tensors.values():
         tensor.fill_(torch.nan)
     model.prefill([ids[:start] for ids, start in zip(prompts, starts, strict=True)], cache=cache)
     kernels = Kernels(model.plan(max(starts), batch=len(prompts), phase="decode"), launch=launch)
-    decoder = Decoder(model.engine, kernels, cache._contents.storage, step_blocks(max(starts), steps), pool_blocks)
-    fed = torch.tensor([ids[start : start + steps] for ids, start in zip(prompts, starts, strict=True)], device=DEVICE)
+    decoder = Decoder(
+        model.engine, kernels, cache._contents.storage, step_blocks(max(starts), steps), pool_blocks
+    )
+    fed = torch.tensor(
+        [ids[start : start + steps] for ids, start in zip(prompts, starts, strict=True)],
+        device=DEVICE,
+    )
     return torch.stack([decoder(tokens).clone() for tokens in fed.T], 1), decoder
 
 
@@ -42,7 +53,8 @@ def without_graphs(monkeypatch):
 
 def prefilled(model, prompts, starts, steps):
     return model.prefill(
-        [ids[: start + steps] for ids, start in zip(prompts, starts, strict=True)], logits_to_keep=steps
+        [ids[: start + steps] for ids, start in zip(prompts, starts, strict=True)],
+        logits_to_keep=steps,
     )
 
 
@@ -58,13 +70,21 @@ def test_200_steps_give_the_logits_of_prefill(method, offload):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("method", "offload"), [("dense", True), ("sparse", False), ("infinigen", True), ("sparda", True)]
+    ("method", "offload"),
+    [("dense", True), ("sparse", False), ("infinigen", True), ("sparda", True)],
 )
 def test_the_kernels_take_the_steps_that_the_references_do(monkeypatch, method, offload):
-    """The first sequence opens a block just as its budget is full, and the second completes a block's importance."""
-    model, prompts, starts = tiny(method, offload), [prompt(900, seed) for seed in range(2)], [FULL - 1, 782]
+    """The first sequence opens a block just as its budget is full, and the second completes a
+    block's importance.
+    """
+    model, prompts, starts = (
+        tiny(method, offload),
+        [prompt(900, seed) for seed in range(2)],
+        [FULL - 1, 782],
+    )
     got, launched = decode(model, prompts, starts, 3, launch=True)
-    without_graphs(monkeypatch)  # the references wait for the GPU, and need the cache on their own device
+    # The references wait for the GPU, and need the cache on their own device.
+    without_graphs(monkeypatch)
     want, computed = decode(tiny(method, offload and not ON_GPU), prompts, starts, 3, launch=False)
     assert_same_logits(got, want)
     for ours, theirs in zip(*map(written_by_steps, (launched, computed)), strict=True):
@@ -78,7 +98,12 @@ def written_by_steps(decoder):
     torch.get_device_module(DEVICE).synchronize()
     storage = decoder.attention.storage
     layers = [storage.view(layer, *storage.first_entries[-2:]) for layer in range(2)]
-    written = [part[12, :, 14:17] for kv in layers for part in (kv.k, kv.v, kv.bias, kv.summaries) if part is not None]
+    written = [
+        part[12, :, 14:17]
+        for kv in layers
+        for part in (kv.k, kv.v, kv.bias, kv.summaries)
+        if part is not None
+    ]
     if decoder.attention.backend.selects:  # or its prefill makes no windows
         written += [part[12, :, 0] for kv in layers for part in (kv.windows, kv.importance)]
     assert all(tensor.isfinite().all() for tensor in written)
@@ -89,17 +114,28 @@ def written_by_steps(decoder):
 @pytest.mark.parametrize("budget", ["2,1,1,0", "5,4,1,0", "7,1,2,2", "10000000,500,16,1"])
 def test_budgets(budget):
     model, prompts = nosa_tune.load("tiny", offload=True, budget=budget), [prompt(800)]
-    assert_same_logits(decode(model, prompts, [703], 2, launch=True)[0], prefilled(model, prompts, [703], 2).logits)
+    assert_same_logits(
+        decode(model, prompts, [703], 2, launch=True)[0], prefilled(model, prompts, [703], 2).logits
+    )
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("offload", [False, True])
 @pytest.mark.parametrize("method", ["dense", "sparse", "sparda"])
 def test_200_steps_in_nosas_shape_at_length(golden_folder, method, offload):
-    model = nosa_tune.load(golden_folder, method=method, offload=offload, indexer=golden_folder / "indexer/ckpt.pt")
-    prompts, starts = [prompt(32000, seed) for seed in range(2)], [64 * model.budget.total - 70, 31003]
-    got, want = decode(model, prompts, starts, 200)[0], prefilled(model, prompts, starts, 200).logits
-    assert_same_logits(got, want, 0.02 if method == "dense" else 0.06)  # the bounds of the golden test
+    model = nosa_tune.load(
+        golden_folder, method=method, offload=offload, indexer=golden_folder / "indexer/ckpt.pt"
+    )
+    prompts, starts = (
+        [prompt(32000, seed) for seed in range(2)],
+        [64 * model.budget.total - 70, 31003],
+    )
+    got, want = (
+        decode(model, prompts, starts, 200)[0],
+        prefilled(model, prompts, starts, 200).logits,
+    )
+    # The bounds of the golden test.
+    assert_same_logits(got, want, 0.02 if method == "dense" else 0.06)
 
 
 @pytest.mark.parametrize("offload", [False, True])
@@ -110,7 +146,9 @@ def test_infinigen_attends_to_the_blocks_that_its_speculation_gives(monkeypatch,
 
     def noting(self, layer):
         def project(kernels, x, norm):
-            seen[layer] = torch.nn.functional.rms_norm(x.float(), x.shape[1:], norm.weight.float(), norm.eps)
+            seen[layer] = torch.nn.functional.rms_norm(
+                x.float(), x.shape[1:], norm.weight.float(), norm.eps
+            )
             return projection(self, layer)(kernels, x, norm)
 
         return project
@@ -119,9 +157,13 @@ def test_infinigen_attends_to_the_blocks_that_its_speculation_gives(monkeypatch,
         attend(self, layer, q, forecasts, out)
         if layer == 1:
             rows, kv = self.step.positions.long(), self.storage.view(1)
-            k, v, bias = (kv.read(x.to(DEVICE), 0, int(rows) + 1).float() for x in (kv.k, kv.v, kv.bias))
+            k, v, bias = (
+                kv.read(x.to(DEVICE), 0, int(rows) + 1).float() for x in (kv.k, kv.v, kv.bias)
+            )
             first, second = (
-                (seen[0] @ self.weights.layers[1].projections.weight[:512].float().T).view(2, 4, 64).chunk(2, 2)
+                (seen[0] @ self.weights.layers[1].projections.weight[:512].float().T)
+                .view(2, 4, 64)
+                .chunk(2, 2)
             )
             cos, sin = self.shape.rope.on(DEVICE)(rows, None).chunk(2, 1)
             guess = torch.cat([first * cos - second * sin, second * cos + first * sin], 2)
@@ -129,7 +171,9 @@ def test_infinigen_attends_to_the_blocks_that_its_speculation_gives(monkeypatch,
             by_token = torch.einsum("ghc,gtc->gt", guess @ channels, k.transpose(0, 1) @ channels)
             scores = oracle.pool(by_token.unfold(1, 16, 16).amax(2), -(-len(k) // 64))
             cis = bias * torch.log(torch.tensor(2.0))
-            want = oracle.attend(q.float(), k, v, cis, oracle.select(scores[:, None], cis, rows, model.budget), rows)
+            want = oracle.attend(
+                q.float(), k, v, cis, oracle.select(scores[:, None], cis, rows, model.budget), rows
+            )
             checked.append(((out - want).norm() / want.norm()).item())
 
     monkeypatch.setattr(InfiniGenDecode, "projection", noting)
@@ -137,7 +181,8 @@ def test_infinigen_attends_to_the_blocks_that_its_speculation_gives(monkeypatch,
     without_graphs(monkeypatch)
     decode(model, [prompt(900)], [600], 200)
     assert len(checked) == 200
-    assert sorted(checked)[180] < 5e-3 if ON_GPU else max(checked) < 1e-4  # in bfloat16 a few picks are nearly tied
+    # In bfloat16 a few picks are nearly tied.
+    assert sorted(checked)[180] < 5e-3 if ON_GPU else max(checked) < 1e-4
 
 
 def test_only_missing_blocks_are_fetched_and_the_least_recently_used_go(monkeypatch):
@@ -158,11 +203,14 @@ def test_only_missing_blocks_are_fetched_and_the_least_recently_used_go(monkeypa
         for layer, head in ((layer, head) for layer in range(2) for head in range(2)):
             before, last_used = set(), {}
             for step, (listed, held) in enumerate(wanted[layer::2]):
-                blocks, after = set(listed[head][:-1]), set(held[head]) - {-1}  # the last is a recent block
+                # The last is a recent block.
+                blocks, after = set(listed[head][:-1]), set(held[head]) - {-1}
                 last_used |= dict.fromkeys(blocks, step)
                 assert blocks <= after <= before | blocks
                 assert len(after) == min(len(before | blocks), size - 2)
-                assert all(last_used[gone] <= last_used[kept] for gone in before - after for kept in after)
+                assert all(
+                    last_used[gone] <= last_used[kept] for gone in before - after for kept in after
+                )
                 misses, before = misses + len(blocks - before), after
         assert decoder.pages_fetched() == misses
         results[size] = logits, misses
@@ -177,21 +225,35 @@ def greedy(model, ids, count):
     return ids[-count:]
 
 
-@pytest.mark.skipif(ON_GPU, reason="in bfloat16, rounding can change the likeliest of random logits")
+@pytest.mark.skipif(
+    ON_GPU, reason="in bfloat16, rounding can change the likeliest of random logits"
+)
 def test_each_sequence_of_a_ragged_batch_stops_at_its_own_end_token():
-    model, prompts, heard = tiny("sparse", True), [prompt(400), prompt(7, seed=1), prompt(60, seed=2)], []
+    model, prompts, heard = (
+        tiny("sparse", True),
+        [prompt(400), prompt(7, seed=1), prompt(60, seed=2)],
+        [],
+    )
     alone = [greedy(model, ids, 8) for ids in prompts]
     stops = [alone[0][2], alone[2][0]]
-    want = [ids[: 1 + next((at for at, token in enumerate(ids) if token in stops), 7)] for ids in alone]
+    want = [
+        ids[: 1 + next((at for at, token in enumerate(ids) if token in stops), 7)] for ids in alone
+    ]
     assert len(set(map(len, want))) == 3
     cache = model.new_cache(batch=3, max_len=64)
-    got = model.generate(prompts, max_new_tokens=8, stop_ids=stops, cache=cache, on_token=lambda *t: heard.append(t))
-    assert got == want == [[token for whose, token in heard if whose == index] for index in range(3)]
+    got = model.generate(
+        prompts, max_new_tokens=8, stop_ids=stops, cache=cache, on_token=lambda *t: heard.append(t)
+    )
+    assert (
+        got == want == [[token for whose, token in heard if whose == index] for index in range(3)]
+    )
     whole = [ids + new + [5] for ids, new in zip(prompts, got, strict=True)]
     assert_same_logits(model.prefill([[5]] * 3, cache=cache).logits, model.prefill(whole).logits)
 
 
-@pytest.mark.skipif(ON_GPU, reason="in bfloat16, rounding can change the likeliest of random logits")
+@pytest.mark.skipif(
+    ON_GPU, reason="in bfloat16, rounding can change the likeliest of random logits"
+)
 @pytest.mark.parametrize("method", ["dense", "sparda"])
 def test_a_cache_continues_a_prefill_and_a_generation(method):
     model, ids = tiny(method, True), prompt(450)
@@ -231,23 +293,37 @@ def test_a_generation_frees_its_cache_without_the_garbage_collector(monkeypatch)
 
 
 def test_a_seed_repeats_a_sample():
-    draws = [tiny().generate([[1, 2]], max_new_tokens=6, temperature=1.0, top_p=0.9, seed=seed) for seed in (1, 1, 2)]
+    draws = [
+        tiny().generate([[1, 2]], max_new_tokens=6, temperature=1.0, top_p=0.9, seed=seed)
+        for seed in (1, 1, 2)
+    ]
     assert draws[0] == draws[1] != draws[2]
 
 
 @pytest.mark.parametrize(
     ("temperature", "top_p", "chances"),
-    [(1, 1, [0.1, 0.6, 0.3]), (0.5, 1, [1 / 46, 36 / 46, 9 / 46]), (1, 0.7, [0, 2 / 3, 1 / 3]), (1e-300, 1, [0, 1, 0])],
+    [
+        (1, 1, [0.1, 0.6, 0.3]),
+        (0.5, 1, [1 / 46, 36 / 46, 9 / 46]),
+        (1, 0.7, [0, 2 / 3, 1 / 3]),
+        (1e-300, 1, [0, 1, 0]),
+    ],
 )
 def test_tokens_are_drawn_with_the_right_chances(temperature, top_p, chances):
     logits = torch.tensor([0.1, 0.6, 0.3], device=DEVICE).log().expand(20000, 3)
-    drawn = Sampling(DEVICE, temperature=temperature, top_p=top_p, seed=0)(logits).bincount(minlength=3) / len(logits)
+    drawn = Sampling(DEVICE, temperature=temperature, top_p=top_p, seed=0)(logits).bincount(
+        minlength=3
+    ) / len(logits)
     assert drawn.tolist() == pytest.approx(chances, abs=0.012)
 
 
 def test_a_seed_gives_the_tokens_that_multinomial_draws():
     logits = torch.randn(64, 500, generator=torch.Generator().manual_seed(0)).to(DEVICE)
-    expected = (logits.double() / 0.7).softmax(1).multinomial(1, generator=torch.Generator(DEVICE).manual_seed(5))
+    expected = (
+        (logits.double() / 0.7)
+        .softmax(1)
+        .multinomial(1, generator=torch.Generator(DEVICE).manual_seed(5))
+    )
     assert Sampling(DEVICE, temperature=0.7, seed=5)(logits).tolist() == expected[:, 0].tolist()
 
 

@@ -39,9 +39,13 @@ def test_a_batch_of_several_waves(monkeypatch, offload):
 @pytest.mark.parametrize("side", ["left", "right"])
 def test_padding_is_ignored_even_if_it_is_no_token(side):
     rows = [torch.tensor(ids) for ids in PROMPTS]
-    padded = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=-100, padding_side=side)
+    padded = torch.nn.utils.rnn.pad_sequence(
+        rows, batch_first=True, padding_value=-100, padding_side=side
+    )
     mask = padded >= 0
-    assert torch.equal(tiny().prefill(padded, attention_mask=mask).logits, tiny().prefill(PROMPTS).logits)
+    assert torch.equal(
+        tiny().prefill(padded, attention_mask=mask).logits, tiny().prefill(PROMPTS).logits
+    )
     everything = tiny().prefill(padded, attention_mask=mask.long(), logits_to_keep=0).logits.cpu()
     assert not everything[~mask].any()
     assert_same_logits(everything[mask], torch.cat(list(map(alone, PROMPTS))).cpu())
@@ -51,7 +55,9 @@ def test_dense_attention_shared_between_sdpa_and_the_kernel(monkeypatch):
     prompts, lengths, sdpa = [*PROMPTS, prompt(256)], [], dense.cudnn_attention
     want = tiny("dense").prefill(prompts, logits_to_keep=9).logits
     monkeypatch.setitem(dense.CUDNN_FROM, tiny().device.type, 100)
-    monkeypatch.setattr(dense, "cudnn_attention", lambda q, *others: lengths.append(len(q)) or sdpa(q, *others))
+    monkeypatch.setattr(
+        dense, "cudnn_attention", lambda q, *others: lengths.append(len(q)) or sdpa(q, *others)
+    )
     assert_same_logits(tiny("dense").prefill(prompts, logits_to_keep=9).logits, want)
     assert lengths == [384, 384, 256]
 
@@ -59,12 +65,19 @@ def test_dense_attention_shared_between_sdpa_and_the_kernel(monkeypatch):
 def test_positions_may_repeat_be_unordered_and_count_from_the_end():
     positions = [400, 0, -1, 401, 400, 63]
     logits = tiny().prefill([PROMPTS[0], PROMPTS[3]], logits_to_keep=torch.tensor(positions)).logits
-    assert_same_logits(logits, torch.stack([alone(PROMPTS[0])[positions], alone(PROMPTS[3])[positions]]))
+    assert_same_logits(
+        logits, torch.stack([alone(PROMPTS[0])[positions], alone(PROMPTS[3])[positions]])
+    )
 
 
 def test_tensors_arrays_and_lists_are_alike():
     ids = PROMPTS[2]
-    forms = (torch.tensor([ids], dtype=torch.int32), np.array([ids], np.uint16), [torch.tensor(ids)], (tuple(ids),))
+    forms = (
+        torch.tensor([ids], dtype=torch.int32),
+        np.array([ids], np.uint16),
+        [torch.tensor(ids)],
+        (tuple(ids),),
+    )
     for form in forms:
         assert torch.equal(tiny().prefill(form).logits, tiny().prefill([ids]).logits)
 
@@ -105,7 +118,9 @@ def test_bad_input_is_refused_with_its_cause(arguments, cause):
 
 @pytest.mark.slow
 def test_a_job_that_cannot_fit_is_refused_with_its_size_and_a_remedy():
-    with pytest.raises(nosa_tune.CapacityError, match=r"needs [\d.]+ GiB .* for the cache.*fewer or shorter"):
+    with pytest.raises(
+        nosa_tune.CapacityError, match=r"needs [\d.]+ GiB .* for the cache.*fewer or shorter"
+    ):
         tiny().new_cache(batch=4096, max_len=2**20)
     with pytest.raises(nosa_tune.CapacityError, match="lower logits_to_keep"):
         tiny().prefill([[1]] * 64, logits_to_keep=torch.zeros(2**21, dtype=torch.int8))
@@ -114,10 +129,14 @@ def test_a_job_that_cannot_fit_is_refused_with_its_size_and_a_remedy():
 @pytest.mark.gpu
 @pytest.mark.parametrize("method", ["dense", "sparse", "sparda"])
 def test_a_new_length_compiles_nothing_once_its_bucket_is_warm(golden_folder, monkeypatch, method):
-    model = nosa_tune.load(golden_folder, method=method, offload=True, indexer=golden_folder / "indexer/ckpt.pt")
+    model = nosa_tune.load(
+        golden_folder, method=method, offload=True, indexer=golden_folder / "indexer/ckpt.pt"
+    )
     compiled = []
     model.prefill([prompt(12288), prompt(9000)])
-    monkeypatch.setattr(triton.knobs.runtime, "jit_post_compile_hook", lambda **call: compiled.append(call["repr"]))
+    monkeypatch.setattr(
+        triton.knobs.runtime, "jit_post_compile_hook", lambda **call: compiled.append(call["repr"])
+    )
     for lengths in ([8193, 1], [10001, 77], [12000, 12001]):
         model.prefill(list(map(prompt, lengths)))
     assert not compiled

@@ -1,4 +1,5 @@
-"""What `test_vllm_front.py` runs in processes of their own: real models of vLLM's, with its Triton attention.
+"""What `test_vllm_front.py` runs in processes of their own: real models of vLLM's, with its Triton
+attention.
 
 The scheduler and the model runner are made up.
 """
@@ -45,12 +46,15 @@ SMALL_LIMITS = Limits(least_queries=100, least_keys=300, least_pairs=40000, most
 
 
 def as_on_a_gpu(selected_backend, attn_selector_config, num_heads=None):
-    return AttentionBackendEnum["TRITON_MLA" if attn_selector_config.use_mla else "TRITON_ATTN"].get_path()
+    return AttentionBackendEnum[
+        "TRITON_MLA" if attn_selector_config.use_mla else "TRITON_ATTN"
+    ].get_path()
 
 
 @cache
 def start_one_rank():
-    with set_current_vllm_config(VllmConfig()):  # with no model, it makes the groups for experts too
+    # With no model, it makes the groups for experts too.
+    with set_current_vllm_config(VllmConfig()):
         init_distributed_environment(1, 0, f"file://{tempfile.mkdtemp()}/ranks", 0, "gloo")
         initialize_model_parallel(1)
 
@@ -66,14 +70,21 @@ class Runner:
 def build(config, device):
     with set_current_vllm_config(config), set_default_torch_dtype(config.model_config.dtype):
         start_one_rank()
-        with mock.patch.object(current_platform, "get_attn_backend_cls", as_on_a_gpu), torch.device(device):
+        with (
+            mock.patch.object(current_platform, "get_attn_backend_cls", as_on_a_gpu),
+            torch.device(device),
+        ):
             initialize_model(config)
 
 
 def outcome(folder, options):
-    """The line in the log, or else the refusal, or else why vLLM itself cannot build the model on a CPU."""
+    """The line in the log, or else the refusal, or else why vLLM itself cannot build the model on a
+    CPU.
+    """
     try:
-        config = configured(folder, {"method": "adaptive"}, **{"dtype": "bfloat16", "max_model_len": None} | options)
+        config = configured(
+            folder, {"method": "adaptive"}, **{"dtype": "bfloat16", "max_model_len": None} | options
+        )
         build(config, "meta")
     except InputError:
         raise
@@ -96,7 +107,9 @@ class Server:
     """One layer, with a cache full of NaN."""
 
     def __init__(self, folder, threshold, page_tokens, cache_dtype):
-        config = configured(folder, {"threshold": threshold}, kv_cache_dtype=cache_dtype, block_size=page_tokens)
+        config = configured(
+            folder, {"threshold": threshold}, kv_cache_dtype=cache_dtype, block_size=page_tokens
+        )
         build(config, "cpu")
         self.runner = Runner()
         with mock.patch.object(install, "limits_for", return_value=SMALL_LIMITS):
@@ -108,7 +121,9 @@ class Server:
         self.page_tokens = page_tokens
         self.is_fp8 = cache_dtype == "fp8"
         by_token = torch.full([PAGES, page_tokens, 2, 128], torch.nan)
-        self.cache = by_token.to(torch.float8_e4m3fn if self.is_fp8 else torch.float16).transpose(1, 2)
+        self.cache = by_token.to(torch.float8_e4m3fn if self.is_fp8 else torch.float16).transpose(
+            1, 2
+        )
         self.scales = (0.25, 0.5, 2.0) if self.is_fp8 else (1.0, 1.0, 1.0)  # of q, k and v
         for buffer, scale in zip("qkv", self.scales, strict=True):
             getattr(self.layer, f"_{buffer}_scale").fill_(scale)
@@ -117,16 +132,27 @@ class Server:
         """q, k and v, with values that the cache's type holds exactly."""
         random = torch.Generator().manual_seed(seed)
         drawn = (torch.randn(700, heads, 64, generator=random) for heads in (8, 2, 2))
-        return [x.to(self.cache.dtype).float() * scale for x, scale in zip(drawn, self.scales, strict=True)]
+        return [
+            x.to(self.cache.dtype).float() * scale
+            for x, scale in zip(drawn, self.scales, strict=True)
+        ]
 
     def run(self, requests, images=None, scored=()):
-        """Each request is its text, pages, first and last new position. Returns their outputs, and which were ours."""
+        """Each request is its text, pages, first and last new position.
+
+        Returns their outputs, and which were ours.
+        """
         names = [str(place) for place in range(len(requests))]
         new = [
-            SimpleNamespace(req_id=name, sampling_params=SamplingParams(prompt_logprobs=1 if at in scored else None))
+            SimpleNamespace(
+                req_id=name,
+                sampling_params=SamplingParams(prompt_logprobs=1 if at in scored else None),
+            )
             for at, name in enumerate(names)
         ]
-        self.runner.add_requests(SimpleNamespace(finished_req_ids=set(names), scheduled_new_reqs=new))
+        self.runner.add_requests(
+            SimpleNamespace(finished_req_ids=set(names), scheduled_new_reqs=new)
+        )
         self.runner.model_state.prepare_attn(SimpleNamespace(req_ids=names))
 
         stored = []
@@ -159,7 +185,11 @@ class Server:
         unread = torch.zeros(len(q), 2, 64, dtype=torch.float16)
         cache = self.cache.view(torch.uint8) if self.is_fp8 else self.cache
         self.layer.impl.forward(self.layer, q, unread, unread, cache, metadata, output=out)
-        ours = [rows.start for rows, _ in metadata.division.ours] if hasattr(metadata, "division") else []
+        ours = (
+            [rows.start for rows, _ in metadata.division.ours]
+            if hasattr(metadata, "division")
+            else []
+        )
         return out[: sum(counts)].split(counts), [int(edge) in ours for edge in edges[:-1]]
 
 
@@ -171,7 +201,9 @@ def _expected(text, start, stop, threshold):
 
 
 def errors_of_mixed_batches(folder, threshold, page_tokens, cache_dtype):
-    """For each request of each batch: whether it was ours, its error against our rule, and against dense attention."""
+    """For each request of each batch: whether it was ours, its error against our rule, and against
+    dense attention.
+    """
     adaptive.FLOOR = Floor(local=1, weightiest=1)
     server = Server(folder, threshold, page_tokens, cache_dtype)
     shuffled = torch.randperm(PAGES, generator=torch.Generator().manual_seed(0))
@@ -185,9 +217,14 @@ def errors_of_mixed_batches(folder, threshold, page_tokens, cache_dtype):
     ]
     outcomes = []
     for batch in batches:
-        outputs, are_ours = server.run([(texts[name], pages[name], start, stop) for name, start, stop in batch])
+        outputs, are_ours = server.run(
+            [(texts[name], pages[name], start, stop) for name, start, stop in batch]
+        )
         for (name, start, stop), got, is_ours in zip(batch, outputs, are_ours, strict=True):
-            errors = [relative_error(got, _expected(texts[name], start, stop, rule)) for rule in (threshold, 0)]
+            errors = [
+                relative_error(got, _expected(texts[name], start, stop, rule))
+                for rule in (threshold, 0)
+            ]
             outcomes.append((is_ours, *errors))
     return outcomes
 
@@ -207,7 +244,9 @@ def admitted(q_heads, chunks):
 
 
 def sweep(folder, changes):
-    """The outcome for each causal model that both libraries have, with transformers' default config."""
+    """The outcome for each causal model that both libraries have, with transformers' default
+    config.
+    """
     supported = registry.ModelRegistry.get_supported_archs()
     outcomes = {}
     for kind, name in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.items():
@@ -220,15 +259,21 @@ def sweep(folder, changes):
 
 
 def reserved_and_taken(head_dim, kv_heads):
-    """The scratch for the longest chunk, with the copy of q that an FP8 cache or a fused projection needs."""
+    """The scratch for the longest chunk, with the copy of q that an FP8 cache or a fused projection
+    needs.
+    """
     heads = workload(q_heads=32, kv_heads=kv_heads, head_dim=head_dim, dtype=torch.bfloat16)
     meta = torch.device("meta")
     q = torch.empty(8192, 64, head_dim, dtype=heads.dtype, device=meta)[:, :32]
     cache = ForeignCache(q.new_empty(8192, kv_heads, 16, 2 * head_dim))
-    request = Request(Batch((Piece(0, 131072 - 8192, 131072),), meta), q.new_empty(8192, dtype=torch.int32))
+    request = Request(
+        Batch((Piece(0, 131072 - 8192, 131072),), meta), q.new_empty(8192, dtype=torch.int32)
+    )
     out = q.new_empty(q.shape)
     with launching_nothing_on_an_h100():
-        reader = Reader(ADAPTIVE, heads, install.limits_for(heads, 131072), 8192, Dispatcher.open(H100), meta)
+        reader = Reader(
+            ADAPTIVE, heads, install.limits_for(heads, 131072), 8192, Dispatcher.open(H100), meta
+        )
         with Peak() as taken:
             reader.attend(q, cache, request, 1.0, out)
     return reader.scratch_bytes(), taken.bytes

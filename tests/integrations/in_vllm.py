@@ -1,4 +1,5 @@
-"""What `test_vllm.py` runs in processes of their own, since importing vLLM changes PyTorch's settings.
+"""What `test_vllm.py` runs in processes of their own, since importing vLLM changes PyTorch's
+settings.
 
 All of it is vLLM's own code but for the scheduler, whose batches the tests make up.
 """
@@ -46,12 +47,22 @@ CPU, HOMES = torch.device("cpu"), 40
 
 
 def configured(folder, asked=None, **options):
-    usual = {"attention_backend": "NOSA_TUNE", "dtype": "float16", "max_model_len": 1024, "max_num_seqs": 8}
+    usual = {
+        "attention_backend": "NOSA_TUNE",
+        "dtype": "float16",
+        "max_model_len": 1024,
+        "max_num_seqs": 8,
+    }
     extra = {"nosa_tune": asked} if asked is not None else {}
     arguments = EngineArgs(
-        str(folder), skip_tokenizer_init=True, enforce_eager=True, additional_config=extra, **usual | options
+        str(folder),
+        skip_tokenizer_init=True,
+        enforce_eager=True,
+        additional_config=extra,
+        **usual | options,
     )
-    with mock.patch("vllm.triton_utils.HAS_TRITON", new=True):  # which it asks for on a CPU, for kernels of its own
+    # Which it asks for on a CPU, for kernels of its own.
+    with mock.patch("vllm.triton_utils.HAS_TRITON", new=True):
         return arguments.create_engine_config()
 
 
@@ -64,8 +75,13 @@ class Server:
     """A cache full of NaN, and the builder."""
 
     def __init__(self, config, kv_heads, layers=1, layout=0, back_end=NosaTuneBackend):
-        plain = AttentionSpec(block_size=64, num_kv_heads=kv_heads, head_size=64, dtype=torch.float16)
-        spec, layout = back_end.customize_spec(plain), NosaTuneBackend.supported_kv_cache_layouts()[layout]
+        plain = AttentionSpec(
+            block_size=64, num_kv_heads=kv_heads, head_size=64, dtype=torch.float16
+        )
+        spec, layout = (
+            back_end.customize_spec(plain),
+            NosaTuneBackend.supported_kv_cache_layouts()[layout],
+        )
         page = spec.page_size_bytes
         strides = (HOMES * page, page) if layout.is_layer_compact else (page, layers * page)
         tensor = KVCacheTensor(layers * HOMES * page, [""] * layers, *strides)
@@ -75,30 +91,58 @@ class Server:
         self.builder = NosaTuneBackend.get_builder_cls()(spec, [], config, CPU)
 
     def describe(self, requests, padding=0):
-        """Each request is its homes, and its first and last new position. Padding has stale homes, as it may."""
+        """Each request is its homes, and its first and last new position.
+
+        Padding has stale homes, as it may.
+        """
         requests = [*requests, *[(requests[0][0], 0, 0)] * padding]
-        table = torch.tensor([[*homes, *[0] * (16 - len(homes))] for homes, _, _ in requests], dtype=torch.int32)
-        counts, lengths = ([stop - start for _, start, stop in requests], [stop for *_, stop in requests])
-        edges, lengths = torch.tensor([0, *counts]).cumsum(0).int(), torch.tensor(lengths, dtype=torch.int32)
+        table = torch.tensor(
+            [[*homes, *[0] * (16 - len(homes))] for homes, _, _ in requests], dtype=torch.int32
+        )
+        counts, lengths = (
+            [stop - start for _, start, stop in requests],
+            [stop for *_, stop in requests],
+        )
+        edges, lengths = (
+            torch.tensor([0, *counts]).cumsum(0).int(),
+            torch.tensor(lengths, dtype=torch.int32),
+        )
         common = CommonAttentionMetadata(
-            edges, edges, lengths, len(requests), sum(counts) + padding, max(counts), int(lengths.max()), table,
-            slot_mapping=None, seq_lens_cpu_upper_bound=lengths,
-        )  # fmt: skip
+            edges,
+            edges,
+            lengths,
+            len(requests),
+            sum(counts) + padding,
+            max(counts),
+            int(lengths.max()),
+            table,
+            slot_mapping=None,
+            seq_lens_cpu_upper_bound=lengths,
+        )
         return self.builder.build(0, common)
 
 
 def quests_scores(q, k):
     """[kv_heads, queries, blocks]"""
-    blocks = torch.nn.functional.pad(k, (0, 0, 0, 0, 0, -len(k) % 64)).unflatten(0, (-1, 64)).permute(2, 0, 1, 3)
+    blocks = (
+        torch.nn.functional.pad(k, (0, 0, 0, 0, 0, -len(k) % 64))
+        .unflatten(0, (-1, 64))
+        .permute(2, 0, 1, 3)
+    )
     summaries = Quest().summarise(blocks.flatten(0, 1)).unflatten(0, blocks.shape[:2])
     return Quest().score(q.unflatten(1, (2, -1)).transpose(0, 1), summaries)
 
 
 def errors_against_the_oracle(folder, method, layout):
-    """Of each request's output in each batch. In the second layout, a prefill's table holds just one request."""
+    """Of each request's output in each batch.
+
+    In the second layout, a prefill's table holds just one request.
+    """
     adapts = method == "adaptive"
     adaptive.FLOOR = Floor(local=1, weightiest=1)
-    config = configured(folder, {"method": method, "budget": str(SMALL)} | ({"threshold": 1} if adapts else {}))
+    config = configured(
+        folder, {"method": method, "budget": str(SMALL)} | ({"threshold": 1} if adapts else {})
+    )
     budget = SMALL.by_query_only()
     with set_current_vllm_config(config):
         layer = NosaTuneBackend.get_impl_cls()(8, 64, 64**-0.5, 2)
@@ -113,7 +157,8 @@ def errors_against_the_oracle(folder, method, layout):
     homes = {"a": shuffled[:9], "b": [*shuffled[:7], *shuffled[9:11]], "c": shuffled[8::-1]}
     batches = [
         [("a", 0, 400)],
-        [("b", 448, 462), ("a", 400, 510)],  # a prefix hit, on a block that is filled in this very batch
+        # A prefix hit, on a block that is filled in this very batch.
+        [("b", 448, 462), ("a", 400, 510)],
         [("a", 510, 511), ("b", 462, 511)],  # mixed
         [("a", 511, 512), ("b", 511, 512), None],  # padded, as in a graph
         [("b", 512, 513), ("a", 512, 513), None, None],
@@ -124,14 +169,26 @@ def errors_against_the_oracle(folder, method, layout):
     errors = []
     for batch in batches:
         real, padding = list(filter(None, batch)), batch.count(None)
-        fused = torch.cat([torch.cat([x[start:stop] for x in texts[name]], 1) for name, start, stop in real])
+        fused = torch.cat(
+            [torch.cat([x[start:stop] for x in texts[name]], 1) for name, start, stop in real]
+        )
         q, k, v = torch.nn.functional.pad(fused, (0, 0, 0, 0, 0, padding)).split([8, 2, 2], 1)
-        described = server.describe([(homes[name], start, stop) for name, start, stop in real], padding)
-        out = layer.forward(None, q, k, v, server.caches[1], described, torch.empty(q.shape, dtype=q.dtype))
+        described = server.describe(
+            [(homes[name], start, stop) for name, start, stop in real], padding
+        )
+        out = layer.forward(
+            None, q, k, v, server.caches[1], described, torch.empty(q.shape, dtype=q.dtype)
+        )
         assert out.isfinite().all()
-        for (name, start, stop), got in zip(real, out.split([*(b - a for _, a, b in real), padding]), strict=False):
+        for (name, start, stop), got in zip(
+            real, out.split([*(b - a for _, a, b in real), padding]), strict=False
+        ):
             (q, k, v), rows = (x[:stop].float() for x in texts[name]), torch.arange(start, stop)
-            scores = quests_scores(q[rows], k) if ":" in method else oracle.query_scores(q[rows], k, rows)
+            scores = (
+                quests_scores(q[rows], k)
+                if ":" in method
+                else oracle.query_scores(q[rows], k, rows)
+            )
             picked = oracle.select(scores, 0 * k[..., 0], rows, budget)
             picked = oracle.keep(q[rows], k, rows, 1, *adaptive.FLOOR) if adapts else picked
             want = oracle.attend(q[rows], k, v, 0 * k[..., 0], picked | (method == "dense"), rows)
@@ -156,16 +213,26 @@ def nosa_logits(folder, ids, rank, ranks):
         for start, stop in pairwise([0, 300, *range(len(ids) - 2, len(ids) + 1)]):
             described = server.describe([(range(20, 4, -1), start, stop)])
             with set_forward_context(dict.fromkeys(layers, described), config, slot_mapping={}):
-                logits.append(model.compute_logits(model(torch.tensor(ids[start:stop]), torch.arange(start, stop))))
+                logits.append(
+                    model.compute_logits(
+                        model(torch.tensor(ids[start:stop]), torch.arange(start, stop))
+                    )
+                )
     return torch.cat(logits).float().numpy()
 
 
 def compiled_for_an_h100(folder):
     """The kernels that start-up compiles, and those that real batches then launch."""
     config = configured(folder, dtype="bfloat16", max_model_len=20000)
-    with mock.patch.object(Gpu, "of", return_value=H100), mock.patch("nosa_tune.dispatch.kernels.launches_kernels"):
+    with (
+        mock.patch.object(Gpu, "of", return_value=H100),
+        mock.patch("nosa_tune.dispatch.kernels.launches_kernels"),
+    ):
         builder = NosaTuneBackend.get_builder_cls()(None, [], config, CPU)
-        with compile_only(90) as ahead, mock.patch("nosa_tune.integrations.vllm.metadata.compiling"):
+        with (
+            compile_only(90) as ahead,
+            mock.patch("nosa_tune.integrations.vllm.metadata.compiling"),
+        ):
             builder._compile_ahead()
     return {kernel.name for kernel in ahead}
 
@@ -189,7 +256,10 @@ def nosas_rope(folder, asked, options):
 
 
 def built_as_other_loaders_do(folder, cases):
-    """On the meta device, and then with new parameters. For each case, the refusal or the gains that attention has."""
+    """On the meta device, and then with new parameters.
+
+    For each case, the refusal or the gains that attention has.
+    """
     with set_current_vllm_config(configured(folder, attention_backend=None)):
         init_distributed_environment(1, 0, f"file://{folder}/ranks", 0, "gloo")
         initialize_model_parallel(1)
@@ -216,9 +286,15 @@ class Peak(TorchDispatchMode):
         self.bytes = 0
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        given = {id(x.untyped_storage()) for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)}
+        given = {
+            id(x.untyped_storage())
+            for x in tree_leaves((args, kwargs))
+            if isinstance(x, torch.Tensor)
+        }
         result = function(*args, **kwargs or {})
-        for storage in (x.untyped_storage() for x in tree_leaves(result) if isinstance(x, torch.Tensor)):
+        for storage in (
+            x.untyped_storage() for x in tree_leaves(result) if isinstance(x, torch.Tensor)
+        ):
             if id(storage) not in given and id(storage) not in self.live:
                 self.live[id(storage)] = storage.nbytes()
                 weakref.finalize(storage, self.live.pop, id(storage))
@@ -237,21 +313,37 @@ def launching_nothing_on_an_h100():
 
 
 def reserved_and_taken(folder, method, requests):
-    """The scratch of one layer, for a batch of 8,192 tokens that all follow one cached document of 128,000."""
-    config = configured(folder, {"method": method}, dtype="bfloat16", max_model_len=140000, max_num_seqs=requests)
+    """The scratch of one layer, for a batch of 8,192 tokens that all follow one cached document of
+    128,000.
+    """
+    config = configured(
+        folder, {"method": method}, dtype="bfloat16", max_model_len=140000, max_num_seqs=requests
+    )
     kv_heads = config.model_config.get_total_num_kv_heads()
-    cache = torch.empty(4000, kv_heads, 64, values_per_token(128), dtype=torch.bfloat16, device="meta")
+    cache = torch.empty(
+        4000, kv_heads, 64, values_per_token(128), dtype=torch.bfloat16, device="meta"
+    )
     q, k, v, out = (cache.new_empty(8192, heads, 128) for heads in (32, kv_heads, kv_heads, 32))
     edges = torch.arange(0, 8193, 8192 // requests, dtype=torch.int32)
     lengths = 128000 + edges.diff()
     table = torch.empty(requests, 2200, dtype=torch.int32, device="meta")
     common = CommonAttentionMetadata(
-        edges, edges, lengths, requests, 8192, 8192 // requests, int(lengths[0]), table,
-        slot_mapping=None, seq_lens_cpu_upper_bound=lengths,
-    )  # fmt: skip
+        edges,
+        edges,
+        lengths,
+        requests,
+        8192,
+        8192 // requests,
+        int(lengths[0]),
+        table,
+        slot_mapping=None,
+        seq_lens_cpu_upper_bound=lengths,
+    )
     with set_current_vllm_config(config), launching_nothing_on_an_h100():
         layer = NosaTuneBackend.get_impl_cls()(32, 128, 128**-0.5, kv_heads)
-        described = NosaTuneBackend.get_builder_cls()(None, [], config, cache.device).build(0, common)
+        described = NosaTuneBackend.get_builder_cls()(None, [], config, cache.device).build(
+            0, common
+        )
         with Peak() as reserved:
             layer.forward(None, q, k, v, cache, None, out)
         with Peak() as taken:

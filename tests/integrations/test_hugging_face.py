@@ -26,9 +26,9 @@ def folder(tmp_path_factory):
 
 def loaded(folder, attention, budget=None):
     nosa_tune.register_transformers(budget=budget)
-    return transformers.AutoModelForCausalLM.from_pretrained(folder, attn_implementation=attention).requires_grad_(
-        False
-    )
+    return transformers.AutoModelForCausalLM.from_pretrained(
+        folder, attn_implementation=attention
+    ).requires_grad_(False)
 
 
 def padded(side):
@@ -37,7 +37,12 @@ def padded(side):
 
 
 def generated(model, inputs, **options):
-    settings = {"max_new_tokens": 5, "do_sample": False, "output_logits": True, "return_dict_in_generate": True}
+    settings = {
+        "max_new_tokens": 5,
+        "do_sample": False,
+        "output_logits": True,
+        "return_dict_in_generate": True,
+    }
     output = model.generate(**inputs, **settings, pad_token_id=0, **options)
     return output.sequences[:, -5:].tolist(), torch.stack(output.logits, 1)
 
@@ -58,17 +63,25 @@ def test_padding_gives_sdpas_logits_within_the_budget_and_our_own_beyond_it(fold
     )
 
 
-@pytest.mark.parametrize("options", [{}, {"cache_implementation": "static"}, {"num_beams": 3}], ids=str)
+@pytest.mark.parametrize(
+    "options", [{}, {"cache_implementation": "static"}, {"num_beams": 3}], ids=str
+)
 def test_generation_gives_sdpas_within_the_budget(folder, options):
-    want, got = (generated(loaded(folder, name), padded("left"), **options) for name in ("sdpa", "nosa_tune"))
+    want, got = (
+        generated(loaded(folder, name), padded("left"), **options) for name in ("sdpa", "nosa_tune")
+    )
     assert got[0] == want[0]
     assert relative_error(got[1], want[1]) < 1e-4
 
 
 @pytest.mark.parametrize("kind", ["dynamic", "static"])
-def test_steps_beyond_the_budget_give_our_own_tokens_and_page_only_what_is_new(folder, monkeypatch, kind):
+def test_steps_beyond_the_budget_give_our_own_tokens_and_page_only_what_is_new(
+    folder, monkeypatch, kind
+):
     model, paged, append = loaded(folder, "nosa_tune", BUDGET), [], PagedKeys.append
-    monkeypatch.setattr(PagedKeys, "append", lambda self, k, *rest: paged.append(len(k)) or append(self, k, *rest))
+    monkeypatch.setattr(
+        PagedKeys, "append", lambda self, k, *rest: paged.append(len(k)) or append(self, k, *rest)
+    )
     want = nosa_tune.load(folder, budget=BUDGET, device="cpu").generate(PROMPTS, max_new_tokens=5)
     for _ in range(2):  # the second generation must not see the first one's keys
         paged.clear()
@@ -82,7 +95,9 @@ def test_steps_after_right_padding_skip_it(folder):
         model(**inputs, past_key_values=cache)
         for count in (1, 2, 3):
             mask = torch.nn.functional.pad(inputs["attention_mask"], (0, count), value=1)
-            logits = model(torch.full((3, 1), count), attention_mask=mask, past_key_values=cache).logits
+            logits = model(
+                torch.full((3, 1), count), attention_mask=mask, past_key_values=cache
+            ).logits
         return logits
 
     assert relative_error(steps(loaded(folder, "nosa_tune")), steps(loaded(folder, "sdpa"))) < 1e-4
@@ -113,7 +128,12 @@ def test_families_that_our_runtime_does_not_load(kind):
         ("gemma2", {"layer_types": ["full_attention"] * 3}, {}, "soft cap"),
         ("gpt_oss", {"layer_types": ["full_attention"] * 3, "num_local_experts": 4}, {}, "sinks"),
         ("llama", {}, {"attention_mask": torch.zeros(1, 1, 6, 6)}, "custom mask"),
-        ("llama", {}, {"position_ids": torch.tensor([[0, 1, 2, 0, 1, 2]]), "use_cache": False}, "packed sequences"),
+        (
+            "llama",
+            {},
+            {"position_ids": torch.tensor([[0, 1, 2, 0, 1, 2]]), "use_cache": False},
+            "packed sequences",
+        ),
         ("llama", {"head_dim": 96}, {}, "heads of 96"),
     ],
 )
@@ -124,7 +144,8 @@ def test_what_is_not_computed_is_refused(kind, settings, inputs, cause):
 
 def test_a_window_that_has_not_slid_is_no_reason_to_refuse():
     want, got = (
-        generated(small("mistral", name, sliding_window=2048), padded("left")) for name in ("eager", "nosa_tune")
+        generated(small("mistral", name, sliding_window=2048), padded("left"))
+        for name in ("eager", "nosa_tune")
     )
     assert relative_error(got[1], want[1]) < 1e-4
     packed = {"position_ids": torch.tensor([[0, 1, 2, 0, 1, 2]]), "use_cache": False}
@@ -133,7 +154,9 @@ def test_a_window_that_has_not_slid_is_no_reason_to_refuse():
 
 
 def test_a_module_that_attends_twice_gets_each_calls_own_values():
-    want, got = (generated(small("diffllama", name), padded("left")) for name in ("eager", "nosa_tune"))
+    want, got = (
+        generated(small("diffllama", name), padded("left")) for name in ("eager", "nosa_tune")
+    )
     assert relative_error(got[1], want[1]) < 1e-4
 
 
@@ -162,7 +185,10 @@ EDITS = {
 def test_an_edited_cache_gives_sdpas_logits(folder, kind, edit):
     def logits(attention, change):
         model, ids = loaded(folder, attention), torch.tensor([PROMPTS[2]])
-        cache = kind(config=model.config, **({} if kind is transformers.DynamicCache else {"max_cache_len": 40}))
+        cache = kind(
+            config=model.config,
+            **({} if kind is transformers.DynamicCache else {"max_cache_len": 40}),
+        )
         with torch.inference_mode():
             for rows in slice(28), slice(28, 29), slice(29, 30):
                 model(ids[:, rows], past_key_values=cache)
@@ -170,16 +196,24 @@ def test_an_edited_cache_gives_sdpas_logits(folder, kind, edit):
             return model(ids[:, 30:], past_key_values=cache).logits
 
     want = logits("sdpa", EDITS[edit])
-    assert relative_error(logits("nosa_tune", EDITS[edit]), want) < 1e-4 < relative_error(logits("sdpa", id), want)
+    assert (
+        relative_error(logits("nosa_tune", EDITS[edit]), want)
+        < 1e-4
+        < relative_error(logits("sdpa", id), want)
+    )
 
 
 def test_autocast_gives_sdpas_logits_in_prefill_and_decode(folder):
     with torch.autocast("cpu", torch.bfloat16):
-        want, got = (generated(loaded(folder, name), padded("left"))[1] for name in ("sdpa", "nosa_tune"))
+        want, got = (
+            generated(loaded(folder, name), padded("left"))[1] for name in ("sdpa", "nosa_tune")
+        )
     assert relative_error(got[:, :2], want[:, :2]) < 0.05
 
 
-@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
+@pytest.mark.parametrize(
+    "duplicate", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))]
+)
 def test_a_model_that_has_run_can_be_copied_and_pickled(folder, duplicate):
     model = loaded(folder, "nosa_tune", BUDGET)
     want = generated(model, padded("left"))
@@ -199,6 +233,9 @@ def test_it_takes_the_engines_methods_and_a_users_rule(folder, method):
     nosa_tune.register_transformers(method=method, budget=BUDGET)
     tokens, logits = generated(model, {"input_ids": torch.tensor(PROMPTS[:1])})
     ours = nosa_tune.load(folder, method=method, budget=BUDGET, device="cpu")
-    assert relative_error(logits, ours.prefill([PROMPTS[0] + tokens[0][:-1]], logits_to_keep=5).logits) < 1e-4
+    assert (
+        relative_error(logits, ours.prefill([PROMPTS[0] + tokens[0][:-1]], logits_to_keep=5).logits)
+        < 1e-4
+    )
     with pytest.raises(nosa_tune.InputError, match="sparda needs the layer before"):
         nosa_tune.register_transformers(method="sparda")

@@ -27,9 +27,18 @@ pytestmark = [
 ENVIRONMENT = {"VLLM_TARGET_DEVICE": "cpu", "VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
 ENVIRONMENT |= {"GLOO_SOCKET_IFNAME": "lo", "HF_HUB_OFFLINE": "1"}
 LLAMA = {"architectures": ["LlamaForCausalLM"], "sparse_config": None}
-GRANITE = LLAMA | {"architectures": ["GraniteForCausalLM"], "model_type": "granite", "hidden_size": 512}
+GRANITE = LLAMA | {
+    "architectures": ["GraniteForCausalLM"],
+    "model_type": "granite",
+    "hidden_size": 512,
+}
 MISTRAL = LLAMA | {"architectures": ["MistralForCausalLM"], "model_type": "mistral"}
-MINICPM = {"architectures": ["MiniCPMForCausalLM"], "sparse_config": None, "scale_emb": 12, "scale_depth": 1.4}
+MINICPM = {
+    "architectures": ["MiniCPMForCausalLM"],
+    "sparse_config": None,
+    "scale_emb": 12,
+    "scale_depth": 1.4,
+}
 
 
 def in_vllm(name, *arguments):
@@ -49,9 +58,12 @@ def call():
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("method", "layout"), [("sparse", 1), ("dense", 1), ("adaptive", 0), ("examples.quest:Quest", 0)]
+    ("method", "layout"),
+    [("sparse", 1), ("dense", 1), ("adaptive", 0), ("examples.quest:Quest", 0)],
 )
-def test_shuffled_shared_mixed_padded_and_reused_blocks_equal_the_oracle(call, tmp_path, method, layout):
+def test_shuffled_shared_mixed_padded_and_reused_blocks_equal_the_oracle(
+    call, tmp_path, method, layout
+):
     errors = call("errors_against_the_oracle", checkpoints.write(tmp_path, **LLAMA), method, layout)
     assert len(errors) == 12
     assert max(errors) < TOLERANCES[torch.float16].of_template
@@ -64,7 +76,9 @@ def test_nosa_has_our_own_logits_on_one_rank_and_on_two(tmp_path, references, ra
     folder = checkpoints.write(tmp_path, tensors | projections)
     ids = torch.randint(100, [452], generator=torch.Generator().manual_seed(0)).tolist()
     with ThreadPoolExecutor(ranks) as threads:
-        got, *_ = threads.map(lambda rank: fresh("nosa_logits", folder, ids, rank, ranks), range(ranks))
+        got, *_ = threads.map(
+            lambda rank: fresh("nosa_logits", folder, ids, rank, ranks), range(ranks)
+        )
     want = nosa_tune.load(folder).prefill([ids], logits_to_keep=0).logits[0]
     errors = (torch.from_numpy(got) - want).norm(dim=1) / want.norm(dim=1)
     before_selection, selecting, decoded = errors[:384], errors[384:-2], errors[-2:]
@@ -86,7 +100,9 @@ def test_nosa_has_our_own_logits_on_one_rank_and_on_two(tmp_path, references, ra
         (MISTRAL | {"sliding_window": 1024}, {"method": "sparse"}, ("sparse", "64,47,16,1", False)),
     ],
 )
-def test_a_model_gets_its_own_rule_or_the_one_that_was_asked_for(call, tmp_path, config, asked, expected):
+def test_a_model_gets_its_own_rule_or_the_one_that_was_asked_for(
+    call, tmp_path, config, asked, expected
+):
     assert call("settings", checkpoints.write(tmp_path, **config), asked, {}) == expected
 
 
@@ -101,7 +117,12 @@ def test_a_model_gets_its_own_rule_or_the_one_that_was_asked_for(call, tmp_path,
         ({}, "sparse", {}, "must be an object"),
         ({}, None, {"kv_cache_dtype": "fp8"}, "a quantised cache"),
         ({}, None, {"tensor_parallel_size": 4}, "4 ranks for 2 KV heads"),
-        ({}, None, {"speculative_config": {"method": "ngram_gpu", "num_speculative_tokens": 2}}, "speculative"),
+        (
+            {},
+            None,
+            {"speculative_config": {"method": "ngram_gpu", "num_speculative_tokens": 2}},
+            "speculative",
+        ),
         (MISTRAL | {"sliding_window": 256}, {"method": "sparse"}, {}, "a sliding window"),
     ],
 )
@@ -112,16 +133,27 @@ def test_what_is_not_supported_is_refused_by_name(call, tmp_path, config, asked,
 
 @pytest.mark.parametrize(
     ("asked", "options", "theta"),
-    [({"rope_theta": 4e4}, {}, 4e4), (None, {"hf_overrides": {"rope_theta": 4e4}}, 4e4), (None, {}, None)],
+    [
+        ({"rope_theta": 4e4}, {}, 4e4),
+        (None, {"hf_overrides": {"rope_theta": 4e4}}, 4e4),
+        (None, {}, None),
+    ],
 )
-def test_nosa_takes_a_rope_theta_and_otherwise_warns_beyond_its_length(call, tmp_path, asked, options, theta):
+def test_nosa_takes_a_rope_theta_and_otherwise_warns_beyond_its_length(
+    call, tmp_path, asked, options, theta
+):
     folder = checkpoints.write(tmp_path, max_position_embeddings=512)
     want, _ = Source(str(folder), rope_theta=theta).describe(None, open_weights=False)
     assert call("nosas_rope", folder, asked, options) == (want.rope, int(theta is None))
 
 
 def test_nosa_is_validated_and_follows_parameters_that_a_loader_replaces(tmp_path):
-    cases = [{}, {"dtype": "float32"}, {"block_size": 16}, {"attention_config": {"use_non_causal": True}}]
+    cases = [
+        {},
+        {"dtype": "float32"},
+        {"block_size": 16},
+        {"attention_config": {"use_non_causal": True}},
+    ]
     gains, *refusals = fresh("built_as_other_loaders_do", checkpoints.write(tmp_path), cases)
     assert gains == [2, 3]
     for refusal, cause in zip(refusals, ["dtype", "block_size", "non-causal"], strict=True):
@@ -132,9 +164,14 @@ def test_a_prefills_scratch_stays_within_what_was_reserved(tmp_path):
     cases = [("nosa-8b", 256), ("minicpm-8b", 256), ("llama-8b", 256), ("llama-8b", 1)]
     with closing(Worker(ForkServer(ENVIRONMENT | {"TRITON_INTERPRET": "0"}))) as worker:
         for preset, requests in cases:
-            config = json.loads(PRESETS[preset].read_text()) | {"max_position_embeddings": 2**18, "rope_scaling": None}
+            config = json.loads(PRESETS[preset].read_text()) | {
+                "max_position_embeddings": 2**18,
+                "rope_scaling": None,
+            }
             (tmp_path / "config.json").write_text(json.dumps(config | {"model_type": "llama"}))
-            reserved, taken = worker.call(600, in_vllm, "reserved_and_taken", tmp_path, "sparse", requests)
+            reserved, taken = worker.call(
+                600, in_vllm, "reserved_and_taken", tmp_path, "sparse", requests
+            )
             assert reserved / 20 < taken <= reserved, (preset, requests)
 
 
@@ -146,7 +183,11 @@ def test_another_version_of_vllm_is_refused(call, tmp_path):
 @pytest.mark.slow
 def test_start_up_compiles_the_kernels_for_long_prompts(tmp_path):
     (tmp_path / "config.json").write_text(PRESETS["nosa-8b"].read_text())
-    assert fresh("compiled_for_an_h100", tmp_path, interpret="0") >= {"hopper_scores", "_attend", "_pick_tail"}
+    assert fresh("compiled_for_an_h100", tmp_path, interpret="0") >= {
+        "hopper_scores",
+        "_attend",
+        "_pick_tail",
+    }
 
 
 @pytest.mark.slow
@@ -155,8 +196,14 @@ def test_a_vllm_that_is_not_asked_imports_nothing_more_and_a_new_process_finds_t
         "import json, pickle, sys, vllm.plugins\n"
         f"name = pickle.loads({call('pickled_back_end')!r}).name\n"
         "vllm.plugins.load_general_plugins()\n"
-        "print(json.dumps([name, *sorted(one for one in sys.modules if one.startswith('nosa_tune.'))]))"
+        "print(json.dumps([name, *sorted(one for one in sys.modules if "
+        "one.startswith('nosa_tune.'))]))"
     )
-    printed = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True).stdout
+    printed = subprocess.run(
+        [sys.executable, "-c", program], capture_output=True, text=True, check=True
+    ).stdout
     imported = "errors", "integrations", "integrations.vllm"
-    assert json.loads(printed.splitlines()[-1]) == ["NOSA_TUNE", *(f"nosa_tune.{one}" for one in imported)]
+    assert json.loads(printed.splitlines()[-1]) == [
+        "NOSA_TUNE",
+        *(f"nosa_tune.{one}" for one in imported),
+    ]

@@ -35,7 +35,9 @@ def call():
 @pytest.mark.parametrize(
     ("threshold", "page_tokens", "cache_dtype"), [(1, 16, "auto"), (0, 48, "auto"), (1, 32, "fp8")]
 )
-def test_long_chunks_get_our_rule_and_the_rest_dense_attention(call, tmp_path, threshold, page_tokens, cache_dtype):
+def test_long_chunks_get_our_rule_and_the_rest_dense_attention(
+    call, tmp_path, threshold, page_tokens, cache_dtype
+):
     folder = checkpoints.write(tmp_path, **LLAMA)
     outcomes = call("errors_of_mixed_batches", folder, threshold, page_tokens, cache_dtype)
     assert [nth for nth, (is_ours, *_) in enumerate(outcomes) if is_ours] == [1, 3, 5, 9]
@@ -43,12 +45,20 @@ def test_long_chunks_get_our_rule_and_the_rest_dense_attention(call, tmp_path, t
         if is_ours:
             assert against_our_rule < TOLERANCE
         else:
-            assert against_dense < (0.05 if cache_dtype == "fp8" else TOLERANCE)  # vLLM rounds its weights to FP8
+            # vLLM rounds its weights to FP8.
+            assert against_dense < (0.05 if cache_dtype == "fp8" else TOLERANCE)
     assert any(against_dense > 0.1 for *_, against_dense in outcomes) == (threshold > 0)
 
 
 def test_a_chunk_with_an_image_or_one_that_is_scored_stays_with_vllm(call, tmp_path):
-    cases = [{}, {"scored": [0]}, {"images": {1: [(10, 255)]}}, {"scored": [1]}, {"images": {1: [(250, 260)]}}, {}]
+    cases = [
+        {},
+        {"scored": [0]},
+        {"images": {1: [(10, 255)]}},
+        {"scored": [1]},
+        {"images": {1: [(250, 260)]}},
+        {},
+    ]
     are_ours = call("which_are_ours", checkpoints.write(tmp_path, **LLAMA), cases)
     assert [long for _, long in are_ours] == [True, True, True, False, False, True]
 
@@ -64,7 +74,9 @@ def test_a_chunk_with_an_image_or_one_that_is_scored_stays_with_vllm(call, tmp_p
         (None, {"attention_backend": None}, None),
     ],
 )
-def test_our_options_take_effect_whether_or_not_our_back_end_is_named(call, tmp_path, asked, options, expected):
+def test_our_options_take_effect_whether_or_not_our_back_end_is_named(
+    call, tmp_path, asked, options, expected
+):
     assert call("chosen_back_end", checkpoints.write(tmp_path, **LLAMA), asked, options) == expected
 
 
@@ -79,13 +91,30 @@ def test_a_method_with_its_own_pages_is_refused_with_another_back_end(call, tmp_
     [
         (None, {}, "served", "attention is ours: layers 0-1."),
         (512, {"max_model_len": 512}, "served", "attention is ours: layers 0-1."),
-        (512, {}, "refused", "no layer is ours; vLLM's, for a sliding window of 512 tokens: layers 0-1"),
+        (
+            512,
+            {},
+            "refused",
+            "no layer is ours; vLLM's, for a sliding window of 512 tokens: layers 0-1",
+        ),
         (None, {"dtype": "float32"}, "refused", "heads in float32"),
     ],
 )
 def test_mistral_in_its_own_file_layout(call, tmp_path, window, options, status, words):
-    params = {"dim": 512, "n_layers": 2, "head_dim": 64, "hidden_dim": 256, "n_heads": 8, "n_kv_heads": 2}
-    params |= {"norm_eps": 1e-5, "vocab_size": 512, "max_position_embeddings": 16384, "sliding_window": window}
+    params = {
+        "dim": 512,
+        "n_layers": 2,
+        "head_dim": 64,
+        "hidden_dim": 256,
+        "n_heads": 8,
+        "n_kv_heads": 2,
+    }
+    params |= {
+        "norm_eps": 1e-5,
+        "vocab_size": 512,
+        "max_position_embeddings": 16384,
+        "sliding_window": window,
+    }
     (tmp_path / "params.json").write_text(json.dumps(params))
     save_file({"norm.weight": torch.ones(512)}, tmp_path / "consolidated.safetensors")
     outcome, line = call("outcome", tmp_path, options)
@@ -95,9 +124,20 @@ def test_mistral_in_its_own_file_layout(call, tmp_path, window, options, status,
 
 def test_a_chunk_is_ours_only_if_it_has_enough_work_to_hide_our_launches(call):
     """With 16 heads on an H100, the first four took longer than under vLLM's attention, or no less."""
-    chunks = [(3072, 15360), (2048, 34816), (1024, 62464), (8192, 8192), (8192, 16384), (2048, 62464)]
+    chunks = [
+        (3072, 15360),
+        (2048, 34816),
+        (1024, 62464),
+        (8192, 8192),
+        (8192, 16384),
+        (2048, 62464),
+    ]
     assert call("admitted", 16, chunks) == [False, False, False, False, True, True]
-    assert call("admitted", 64, [(1024, 62464), (512, 131072), (8192, 8192)]) == [True, False, False]
+    assert call("admitted", 64, [(1024, 62464), (512, 131072), (8192, 8192)]) == [
+        True,
+        False,
+        False,
+    ]
 
 
 def test_a_long_chunks_scratch_stays_within_what_was_reserved():
@@ -150,4 +190,7 @@ def test_each_causal_architecture_is_served_or_refused_for_a_property_of_its_lay
         for kind in kinds.split():
             status, message = outcomes[kind]
             assert (status, reason in message) == ("refused", True), (kind, message)
-    assert "ours: layers 5, 11, 17, 23; vLLM's, for a sliding window of 4096 tokens" in outcomes["gemma3_text"][1]
+    assert (
+        "ours: layers 5, 11, 17, 23; vLLM's, for a sliding window of 4096 tokens"
+        in outcomes["gemma3_text"][1]
+    )

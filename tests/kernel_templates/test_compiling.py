@@ -1,4 +1,7 @@
-"""Configs compile for real GPUs. The compiler needs a process with the interpreter off, but no GPU."""
+"""Configs compile for real GPUs.
+
+The compiler needs a process with the interpreter off, but no GPU.
+"""
 
 import re
 import sys
@@ -41,7 +44,8 @@ NOSA = workload(
     queries=32768,
     keys=32768,
 )
-COMPILING = {"TRITON_INTERPRET": "0", "TRITON_DISABLE_LINE_INFO": "1"}  # which saves a sixth of the time
+# Which saves a sixth of the time.
+COMPILING = {"TRITON_INTERPRET": "0", "TRITON_DISABLE_LINE_INFO": "1"}
 
 
 @pytest.fixture(scope="module")
@@ -55,14 +59,21 @@ def describe(name, config, arch, work=NOSA):
         TEMPLATES[name].launch(config, *TEMPLATES[name].example(work, torch.device("meta")))
     counted = ("wgmma.mma_async", "mbarrier.init", "mbarrier.inval", ".s32.s8.s8", "kind::i8")
     return [
-        {"shared": k.metadata.shared, "key": k.hash, "overlaps": k.metadata.launch_pdl, "waits": waits_first(k)}
+        {
+            "shared": k.metadata.shared,
+            "key": k.hash,
+            "overlaps": k.metadata.launch_pdl,
+            "waits": waits_first(k),
+        }
         | {op: k.asm["ptx"].count(op) for op in counted}
         for k in kernels
     ]
 
 
 def waits_first(kernel):
-    return re.search(r"griddepcontrol\.wait|(ld|st|atom|cp)\.\S*global", kernel.asm["ptx"])[0].endswith("wait")
+    return re.search(r"griddepcontrol\.wait|(ld|st|atom|cp)\.\S*global", kernel.asm["ptx"])[
+        0
+    ].endswith("wait")
 
 
 @pytest.mark.parametrize("arch", [80, 86, 89, 90, 100, 120])
@@ -72,7 +83,9 @@ def test_every_default_compiles_fits_shared_memory_and_waits_if_it_overlaps(comp
         if arch < template.first_arch:
             continue
         assert template.config().flaw(NOSA, gpu) is None
-        config = template.starting_points()[-1] if template.stream == "background" else template.config()
+        config = (
+            template.starting_points()[-1] if template.stream == "background" else template.config()
+        )
         if isinstance(template, StepProduct):  # its default is cuBLAS
             config = config.but(product="few_tokens", stages=3)
         kernels = compiler.call(300, describe, name, config, arch)
@@ -84,7 +97,8 @@ def test_every_default_compiles_fits_shared_memory_and_waits_if_it_overlaps(comp
 
 
 @pytest.mark.parametrize(
-    "name", ["core", "dense", "listed_core", "block_tail", "query_scores", "gate_up", "mixed", "fp8_down"]
+    "name",
+    ["core", "dense", "listed_core", "block_tail", "query_scores", "gate_up", "mixed", "fp8_down"],
 )
 def test_the_fast_algorithms_use_wgmma_and_invalidate_every_barrier(compiler, name):
     kernels = compiler.call(300, describe, name, TEMPLATES[name].starting_points()[1], 90)
@@ -95,7 +109,8 @@ def test_the_fast_algorithms_use_wgmma_and_invalidate_every_barrier(compiler, na
 def test_coarse_normalisers_take_the_gluon_kernels_first_pass_away(compiler):
     config = TEMPLATES["query_scores"].config(kernel="gluon")
     [exact], (_, coarse) = (
-        compiler.call(300, describe, "query_scores", config, 90, replace(NOSA, coarse=one)) for one in (False, True)
+        compiler.call(300, describe, "query_scores", config, 90, replace(NOSA, coarse=one))
+        for one in (False, True)
     )
     assert 0 < coarse["wgmma.mma_async"] < exact["wgmma.mma_async"] / 2
 
@@ -105,14 +120,19 @@ def test_coarse_normalisers_take_the_gluon_kernels_first_pass_away(compiler):
     [("core", 80, 0), ("core", 90, 1), ("core", 100, 0), ("step_attention", 90, 0)],
 )
 def test_products_of_8_bit_heads_are_in_int8(compiler, name, arch, nth):
-    config, work = TEMPLATES[name].starting_points()[nth], replace(NOSA, attention_bits=8, coarse=True)
+    config, work = (
+        TEMPLATES[name].starting_points()[nth],
+        replace(NOSA, attention_bits=8, coarse=True),
+    )
     kernels = compiler.call(300, describe, name, config, arch, work)
     assert any(kernel[".s32.s8.s8"] or kernel["kind::i8"] for kernel in kernels)
     assert all(kernel["shared"] <= Gpu("any", arch).shared_memory for kernel in kernels)
 
 
 def unfused_kernels():
-    """The names of those that would follow Triton's default, among every algorithm of every template."""
+    """The names of those that would follow Triton's default, among every algorithm of every
+    template.
+    """
     step = replace(NOSA, phase="decode", batch=4, queries=1)
     with mock.patch.object(JITFunction, "run", autospec=True) as run:
         for template in TEMPLATES.values():
@@ -120,7 +140,11 @@ def unfused_kernels():
             for config in template.starting_points():
                 template.launch(config, *template.example(work, torch.device("meta")))
     assert run.call_count > len(TEMPLATES)
-    return {call.args[0].__name__ for call in run.call_args_list if not call.kwargs.get("enable_fp_fusion")}
+    return {
+        call.args[0].__name__
+        for call in run.call_args_list
+        if not call.kwargs.get("enable_fp_fusion")
+    }
 
 
 def test_every_launch_asks_for_fused_multiply_adds(compiler):
@@ -129,10 +153,14 @@ def test_every_launch_asks_for_fused_multiply_adds(compiler):
 
 def test_every_shipped_config_compiles_and_fits_shared_memory(compiler):
     winners = [winner for winner in shipped().winners if winner.template in TEMPLATES]
-    works = {(w.template, TEMPLATES[w.template].config.parse(w.config), w.arch): w.workload for w in winners}
+    works = {
+        (w.template, TEMPLATES[w.template].config.parse(w.config), w.arch): w.workload
+        for w in winners
+    }
     for (name, config, arch), key in works.items():
         gpu, own = Gpu("any", arch), workload_of(key)
-        work = own if key["phase"] == "decode" or config.flaw(NOSA, gpu) else NOSA  # which other tests have compiled
+        # Which other tests have compiled.
+        work = own if key["phase"] == "decode" or config.flaw(NOSA, gpu) else NOSA
         assert config.flaw(work, gpu) is None
         kernels = compiler.call(300, describe, name, config, arch, work)
         by_a_library = {"cublas", "copy_engine"} & set(vars(config).values())
@@ -142,10 +170,17 @@ def test_every_shipped_config_compiles_and_fits_shared_memory(compiler):
 
 def compile_step(method, offload, changes):
     """The names of the kernels in a decode step."""
-    shape, cpu = replace(Source("tiny").describe(None, open_weights=False)[0], layers=2, **changes), torch.device("cpu")
+    shape, cpu = (
+        replace(Source("tiny").describe(None, open_weights=False)[0], layers=2, **changes),
+        torch.device("cpu"),
+    )
     weights, method = random_weights(shape, torch.bfloat16, cpu), METHODS[method]
-    engine = Engine(weights=weights, method=method, offload=offload, budget=SMALL).prepared(np.arange(64))
-    plan = Dispatcher(Gpu("any", 90)).plan(shape.step_workload(torch.bfloat16, SMALL, 1, 512), method, offload)
+    engine = Engine(weights=weights, method=method, offload=offload, budget=SMALL).prepared(
+        np.arange(64)
+    )
+    plan = Dispatcher(Gpu("any", 90)).plan(
+        shape.step_workload(torch.bfloat16, SMALL, 1, 512), method, offload
+    )
     decoder = Decoder(engine, Kernels(plan, launch=True), engine.new_storage([512]), 8)
     with compile_only(90) as kernels:
         decoder(torch.zeros(1, dtype=torch.int64))
@@ -166,7 +201,12 @@ def compile_step(method, offload, changes):
     ],
 )
 def test_a_step_with_a_pool_compiles(compiler, method, changes, scoring):
-    assert compiler.call(300, compile_step, method, True, changes) >= {"_append", scoring, "_admit", "_attend_split"}
+    assert compiler.call(300, compile_step, method, True, changes) >= {
+        "_append",
+        scoring,
+        "_admit",
+        "_attend_split",
+    }
 
 
 def test_a_kernel_has_one_cache_key_whatever_was_compiled_before(compiler):
@@ -180,11 +220,19 @@ def test_a_kernel_has_one_cache_key_whatever_was_compiled_before(compiler):
 
 @pytest.mark.parametrize(
     ("name", "changes"),
-    [("step_gate_up", {"fused_norm": True}), ("step_qkv", {}), ("step_down", {}), ("fp8_qkv", {}), ("fp8_down", {})],
+    [
+        ("step_gate_up", {"fused_norm": True}),
+        ("step_qkv", {}),
+        ("step_down", {}),
+        ("fp8_qkv", {}),
+        ("fp8_down", {}),
+    ],
 )
 def test_the_product_for_few_tokens_uses_wgmma_and_pipelines_its_loads(compiler, name, changes):
     step = replace(NOSA, phase="decode", batch=4, queries=1)
-    config = next(one for one in TEMPLATES[name].starting_points() if one.product == "few_tokens").but(**changes)
+    config = next(
+        one for one in TEMPLATES[name].starting_points() if one.product == "few_tokens"
+    ).but(**changes)
     assert config.flaw(step, Gpu("any", 90)) is None
     *_, kernel = compiler.call(300, describe, name, config, 90, step)
     assert kernel["wgmma.mma_async"]
@@ -200,6 +248,8 @@ def plan_with_gluon_broken():
 
 
 def test_a_change_in_gluon_costs_only_the_configs_that_use_it():
-    assert "gluon" in str(Dispatcher(H100, packaged=shipped().winners).plan(NOSA, METHODS["sparse"], False))
+    assert "gluon" in str(
+        Dispatcher(H100, packaged=shipped().winners).plan(NOSA, METHODS["sparse"], False)
+    )
     with closing(Worker(ForkServer(COMPILING))) as fresh:
         assert "gluon" not in str(fresh.call(300, plan_with_gluon_broken))

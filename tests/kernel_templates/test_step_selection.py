@@ -31,7 +31,10 @@ def test_it_takes_what_a_stable_sort_does(kind, share):
     rng = np.random.default_rng(0)
     keys, allowed = KEYS[kind](rng), rng.random(SIZE) < share
     ranking = [index for index in np.argsort(-keys, kind="stable") if allowed[index]]
-    inputs = torch.tensor(keys, dtype=torch.int32, device=DEVICE), torch.tensor(allowed, device=DEVICE)
+    inputs = (
+        torch.tensor(keys, dtype=torch.int32, device=DEVICE),
+        torch.tensor(allowed, device=DEVICE),
+    )
     for count in (0, 1, 7, SIZE // 2, SIZE):
         _largest[(1,)](*inputs, out := torch.empty_like(inputs[1]), count, SIZE)
         assert out.nonzero().flatten().tolist() == sorted(ranking[:count])

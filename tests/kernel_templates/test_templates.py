@@ -13,7 +13,12 @@ from tests.support.kernels import DEVICE, GPU, ON_GPU, valid_configs, workload
 
 SHAPES = {
     "nosa": {"q_heads": 32, "head_dim": 128, "hidden": 256, "mlp": 512},
-    "normed group of 3 in float16": {"q_heads": 9, "kv_heads": 3, "dtype": torch.float16, "qk_norm": True},
+    "normed group of 3 in float16": {
+        "q_heads": 9,
+        "kv_heads": 3,
+        "dtype": torch.float16,
+        "qk_norm": True,
+    },
     "8 bits": {"q_heads": 12, "qk_norm": True, "attention_bits": 8, "coarse": True},
     "wide, group of 6": {"q_heads": 12, "head_dim": 256},
 }
@@ -31,11 +36,16 @@ CASES = [
 @pytest.mark.slow
 @pytest.mark.parametrize(("name", "shape"), CASES)
 def test_configs_match_the_reference(name, shape):
-    template, work = TEMPLATES[name], workload(**SHAPES[shape], queries=192 if ON_GPU else 6, keys=451)
+    template, work = (
+        TEMPLATES[name],
+        workload(**SHAPES[shape], queries=192 if ON_GPU else 6, keys=451),
+    )
     if template.phase == "decode":
         work = replace(work, phase="decode", batch=3, queries=1, keys=704)
     valid = valid_configs(template, work)
-    configs = [config for config in template.starting_points() if config in valid] + random.Random(0).sample(valid, 1)
+    configs = [config for config in template.starting_points() if config in valid] + random.Random(
+        0
+    ).sample(valid, 1)
     torch.manual_seed(0)
     check = templates.TemplateTestbed(template, work, DEVICE)
     assert any(output.isfinite().any() for output in check.expected)
@@ -46,7 +56,8 @@ def test_configs_match_the_reference(name, shape):
 @pytest.mark.parametrize("name", TEMPLATES)
 def test_the_cost_grows_with_the_work(name):
     small, large = (
-        TEMPLATES[name].cost(workload(batch=size // 1024, queries=size, keys=size)) for size in (1024, 4096)
+        TEMPLATES[name].cost(workload(batch=size // 1024, queries=size, keys=size))
+        for size in (1024, 4096)
     )
     assert 0 < small.bytes < large.bytes
     assert 0 < small.flops < large.flops or TEMPLATES[name].crosses_pcie
@@ -55,7 +66,9 @@ def test_the_cost_grows_with_the_work(name):
 @pytest.mark.parametrize("batch", [1, 24])
 @pytest.mark.parametrize("matrix", ["qkv", "gate_up", "output", "down"])
 @pytest.mark.parametrize("kind", ["step", "fp8"])
-def test_the_product_for_few_tokens_matches_the_reference_at_sizes_that_fill_no_tile(kind, matrix, batch):
+def test_the_product_for_few_tokens_matches_the_reference_at_sizes_that_fill_no_tile(
+    kind, matrix, batch
+):
     template = TEMPLATES[f"{kind}_{matrix}"]
     work = workload(hidden=336, mlp=272, phase="decode", batch=batch, queries=1, keys=704)
     if 0 < GPU.arch < template.first_arch:

@@ -32,10 +32,14 @@ def test_a_loaded_cache_goes_on_as_the_saved_one_does(tmp_path, monkeypatch, met
     assert loaded.lengths == [527, 448, 5]
     with monkeypatch.context() as patch:
         patch.setattr(Engine, "read", None)
-        assert loader.generate(cache=loaded, max_new_tokens=5) == saver.generate(cache=cache, max_new_tokens=5)
+        assert loader.generate(cache=loaded, max_new_tokens=5) == saver.generate(
+            cache=cache, max_new_tokens=5
+        )
     loaded.save(tmp_path / "a")  # with a last token that has had no step
     more, loaded = [prompt(150, seed) for seed in range(3)], saver.load_cache(tmp_path / "a")
-    assert torch.equal(*(saver.prefill(more, cache=one, logits_to_keep=9).logits for one in (loaded, cache)))
+    assert torch.equal(
+        *(saver.prefill(more, cache=one, logits_to_keep=9).logits for one in (loaded, cache))
+    )
     assert [path.name for path in tmp_path.iterdir()] == ["a"]
 
 
@@ -54,10 +58,16 @@ def test_a_file_holds_nothing_of_forgotten_text(tmp_path, monkeypatch, method):
 @pytest.mark.parametrize("length", [512, 520, 575])
 @pytest.mark.parametrize("method", ["sparse", "sparda"])
 def test_a_fork_answers_questions_as_whole_prompts_do(method, length):
-    model, document, questions = tiny(method, True), prompt(length), [prompt(140 + seed, seed) for seed in range(3)]
+    model, document, questions = (
+        tiny(method, True),
+        prompt(length),
+        [prompt(140 + seed, seed) for seed in range(3)],
+    )
     cache = model.prefill([document]).cache
     got = model.prefill(questions, cache=cache.fork(3), logits_to_keep=9).logits
-    assert_same_logits(got, model.prefill([document + one for one in questions], logits_to_keep=9).logits)
+    assert_same_logits(
+        got, model.prefill([document + one for one in questions], logits_to_keep=9).logits
+    )
     assert cache.lengths == [length]
     assert model.prefill([[1], [2, 3]]).cache.fork(2).lengths == [1, 1, 2, 2]
 
@@ -66,9 +76,15 @@ def test_a_cache_from_other_weights_or_settings_is_refused_by_name(tmp_path):
     tensors = checkpoints.tiny_tensors()[0]
     ours = checkpoints.write(tmp_path / "ours", tensors)
     nosa_tune.load(ours).prefill([prompt(70)]).cache.save(path := tmp_path / "a")
-    assert nosa_tune.load(checkpoints.write(tmp_path / "same", tensors)).load_cache(path).lengths == [70]
+    assert nosa_tune.load(checkpoints.write(tmp_path / "same", tensors)).load_cache(
+        path
+    ).lengths == [70]
     tensors["model.layers.1.self_attn.k_proj.weight"][5, 7] *= 1.5
-    others = {"method": {"method": "dense"}, "budget": {"budget": "7,3,1,1"}, "dtype": {"dtype": "fp16"}}
+    others = {
+        "method": {"method": "dense"},
+        "budget": {"budget": "7,3,1,1"},
+        "dtype": {"dtype": "fp16"},
+    }
     others |= {"quantization": {"quantization": "fp8"}, "RoPE": {"rope_theta": 20000}}
     others["weights"] = {"model": checkpoints.write(tmp_path / "other", tensors)}
     for cause, options in others.items():
@@ -79,12 +95,24 @@ def test_a_cache_from_other_weights_or_settings_is_refused_by_name(tmp_path):
 def test_a_file_that_is_not_a_whole_cache_is_refused(tmp_path):
     cache = tiny().prefill([prompt(70)]).cache
     cache.save(path := tmp_path / "a")
-    tensors, header = load_file(path), json.loads(safe_open(path, "pt").metadata()["nosa_tune_cache"])
+    tensors, header = (
+        load_file(path),
+        json.loads(safe_open(path, "pt").metadata()["nosa_tune_cache"]),
+    )
     (tmp_path / "cut").write_bytes(path.read_bytes()[:-100])
     save_file(tensors, tmp_path / "plain")
-    for name, changes in {"newer": {"format": 3}, "longer": {"read": [71]}, "shorter": {"read": [3]}}.items():
+    for name, changes in {
+        "newer": {"format": 3},
+        "longer": {"read": [71]},
+        "shorter": {"read": [3]},
+    }.items():
         save_file(tensors, tmp_path / name, {"nosa_tune_cache": json.dumps(header | changes)})
-    causes = {"cut": "truncated", "plain": "not a saved cache", "newer": "newer nosa-tune", "absent": "cannot read"}
+    causes = {
+        "cut": "truncated",
+        "plain": "not a saved cache",
+        "newer": "newer nosa-tune",
+        "absent": "cannot read",
+    }
     for name, cause in (causes | {"longer": "damaged", "shorter": "damaged"}).items():
         with pytest.raises(InputError, match=cause):
             tiny().load_cache(tmp_path / name)
@@ -120,7 +148,11 @@ def test_a_new_file_is_private_and_an_old_one_keeps_its_link_and_its_permissions
     real.chmod(0o640)
     link.symlink_to(real)
     tiny().prefill([[1, 2]]).cache.save(link)
-    assert (link.is_symlink(), real.stat().st_mode & 0o777, tiny().load_cache(real).lengths) == (True, 0o640, [2])
+    assert (link.is_symlink(), real.stat().st_mode & 0o777, tiny().load_cache(real).lengths) == (
+        True,
+        0o640,
+        [2],
+    )
     os.mkfifo(tmp_path / "pipe")
     with pytest.raises(InputError, match="no regular file"):
         tiny().prefill([[1]]).cache.save(tmp_path / "pipe")

@@ -56,14 +56,22 @@ def test_each_family_rounds_just_the_four_products(tmp_path, family):
 @pytest.mark.parametrize("family", ["qwen2", "qwen3", "minicpm"])
 def test_each_method_in_prefill_and_decode(tmp_path, family, method):
     theirs, projections = peers.seeded(family, tmp_path)
-    options = {"budget": BUDGET, "indexer": tmp_path / "indexer.safetensors", "calibration": IDS[:100]}
+    options = {
+        "budget": BUDGET,
+        "indexer": tmp_path / "indexer.safetensors",
+        "calibration": IDS[:100],
+    }
     model = nosa_tune.load(tmp_path, method=method, offload=True, quantization="fp8", **options)
     budget = Budget.PAPER if method == "dense" else BUDGET
-    want = peers.sparse_logits(simulated(theirs), IDS, budget, projections if method == "sparda" else None)
+    want = peers.sparse_logits(
+        simulated(theirs), IDS, budget, projections if method == "sparda" else None
+    )
     got, steps = model.prefill([IDS], logits_to_keep=0).logits[0], 200 if ON_GPU else 20
     start = (220 if method == "infinigen" else 510) - steps
     assert logits_error(got.cpu(), want) < 2 * CLOSE
-    assert logits_error(decode(model, [IDS], [start], steps)[0][0], got[start : start + steps]) < CLOSE
+    assert (
+        logits_error(decode(model, [IDS], [start], steps)[0][0], got[start : start + steps]) < CLOSE
+    )
     assert "in fp8" in repr(model)
 
 
@@ -74,14 +82,18 @@ def test_a_row_of_any_size_has_a_scale(size):
 
 
 def test_a_quantised_preset_has_the_plain_ones_weights():
-    plain, small = (nosa_tune.load("tiny", quantization=name).engine.weights for name in (None, "fp8"))
+    plain, small = (
+        nosa_tune.load("tiny", quantization=name).engine.weights for name in (None, "fp8")
+    )
     for name, tensor in small.named().items():
         assert isinstance(tensor, Scaled) == ("_proj" in name)
         assert relative_error(tensor.float(), plain.named()[name]) < 0.04
 
 
 def edit_config(folder, **changes):
-    (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | changes))
+    (folder / "config.json").write_text(
+        json.dumps(json.loads((folder / "config.json").read_text()) | changes)
+    )
 
 
 def test_a_checkpoint_from_compressed_tensors_keeps_its_bits(tmp_path):
@@ -89,9 +101,12 @@ def test_a_checkpoint_from_compressed_tensors_keeps_its_bits(tmp_path):
     from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config
 
     theirs, _ = peers.seeded("qwen2", tmp_path)
-    apply_quantization_config(theirs, QuantizationConfig(config_groups={"FP8_DYNAMIC": ["Linear"]}, ignore=["lm_head"]))
+    apply_quantization_config(
+        theirs, QuantizationConfig(config_groups={"FP8_DYNAMIC": ["Linear"]}, ignore=["lm_head"])
+    )
     for linear in (one for one in theirs.modules() if hasattr(one, "weight_scale")):
-        linear.weight_scale.data = linear.weight.abs().amax(1, keepdim=True) / 400  # which we would not have chosen
+        # Which we would not have chosen.
+        linear.weight_scale.data = linear.weight.abs().amax(1, keepdim=True) / 400
     compressor = library.ModelCompressor.from_pretrained_model(theirs)
     compressor.compress_model(theirs)
     theirs.save_pretrained(tmp_path)
@@ -101,7 +116,9 @@ def test_a_checkpoint_from_compressed_tensors_keeps_its_bits(tmp_path):
     ours = nosa_tune.load(tmp_path, quantization="fp8", device="cpu").engine.weights.named()
     widened = nosa_tune.load(tmp_path, device="cpu").engine.weights.named()
     assert sum(isinstance(tensor, Scaled) for tensor in ours.values()) == 21
-    for name, (values, scales) in ((name, one) for name, one in ours.items() if isinstance(one, Scaled)):
+    for name, (values, scales) in (
+        (name, one) for name, one in ours.items() if isinstance(one, Scaled)
+    ):
         assert torch.equal(values.view(torch.uint8), stored[name].view(torch.uint8))
         assert torch.equal(scales, stored[f"{name}_scale"])
         assert torch.equal(widened[name], stored[name].float() * scales)
@@ -113,13 +130,22 @@ def test_a_checkpoint_with_a_scale_for_each_tile(tmp_path, dtype):
     tensors, want = load((tmp_path / "model.safetensors").read_bytes()), {}
     for name in [name for name in tensors if name.endswith("_proj.weight")]:
         rows, columns = tensors[name].shape
-        scales = tensors[f"{name}_scale_inv"] = (torch.rand(-(-rows // 128), -(-columns // 128)) + 0.5).to(dtype)
+        scales = tensors[f"{name}_scale_inv"] = (
+            torch.rand(-(-rows // 128), -(-columns // 128)) + 0.5
+        ).to(dtype)
         tensors[name] = tensors[name].to(E4M3)
-        want[name] = tensors[name].float() * torch.kron(scales.float(), torch.ones(128, 128))[:rows, :columns]
+        want[name] = (
+            tensors[name].float()
+            * torch.kron(scales.float(), torch.ones(128, 128))[:rows, :columns]
+        )
     save_file(tensors, tmp_path / "model.safetensors")
-    edit_config(tmp_path, quantization_config={"quant_method": "fp8", "weight_block_size": [128, 128], "fmt": "e4m3"})
+    edit_config(
+        tmp_path,
+        quantization_config={"quant_method": "fp8", "weight_block_size": [128, 128], "fmt": "e4m3"},
+    )
     widened, small = (
-        nosa_tune.load(tmp_path, device="cpu", quantization=q).engine.weights.named() for q in (None, "fp8")
+        nosa_tune.load(tmp_path, device="cpu", quantization=q).engine.weights.named()
+        for q in (None, "fp8")
     )
     for name, tensor in want.items():
         assert torch.equal(widened[name], tensor)
@@ -138,20 +164,28 @@ def test_other_fp8_schemes_of_compressed_tensors(tmp_path, scheme):
 
     theirs, _ = peers.seeded("llama", tmp_path, hidden_size=384, intermediate_size=384)
     exact = {name: tensor.clone() for name, tensor in theirs.state_dict().items()}
-    apply_quantization_config(theirs, QuantizationConfig(config_groups={scheme: ["Linear"]}, ignore=["lm_head"]))
+    apply_quantization_config(
+        theirs, QuantizationConfig(config_groups={scheme: ["Linear"]}, ignore=["lm_head"])
+    )
     for linear in (one for one in theirs.modules() if hasattr(one, "weight_scale")):
-        linear.weight_scale.data = (1 + torch.rand_like(linear.weight_scale)) * linear.weight.abs().max() / 448
+        linear.weight_scale.data = (
+            (1 + torch.rand_like(linear.weight_scale)) * linear.weight.abs().max() / 448
+        )
     compressor = library.ModelCompressor.from_pretrained_model(theirs)
     compressor.compress_model(theirs)
     theirs.save_pretrained(tmp_path)
     compressor.update_config(tmp_path)
     settings = json.loads((tmp_path / "config.json").read_text())["quantization_config"]
     edit_config(
-        tmp_path, quantization_config=settings | {"sparsity_config": {"format": "dense", "targets": ["Linear"]}}
+        tmp_path,
+        quantization_config=settings
+        | {"sparsity_config": {"format": "dense", "targets": ["Linear"]}},
     )
     for quantization in (None, "fp8"):
         for name, ours in (
-            nosa_tune.load(tmp_path, device="cpu", quantization=quantization).engine.weights.named().items()
+            nosa_tune.load(tmp_path, device="cpu", quantization=quantization)
+            .engine.weights.named()
+            .items()
         ):
             error = relative_error(ours.float(), exact[name])
             assert 0.01 < error < 0.045 if name.endswith("_proj.weight") else error == 0
@@ -164,9 +198,13 @@ def test_one_scale_for_each_matrix_keeps_its_bits(tmp_path):
         tensors |= {name: (tensors[name] * 64).to(E4M3), f"{name}_scale": torch.tensor(1 / 64)}
         tensors[name.replace("weight", "input_scale")] = torch.tensor(0.1)
     save_file(tensors, tmp_path / "model.safetensors")
-    edit_config(tmp_path, quantization_config={"quant_method": "fp8", "activation_scheme": "static"})
+    edit_config(
+        tmp_path, quantization_config={"quant_method": "fp8", "activation_scheme": "static"}
+    )
     for quantization in (None, "fp8"):
-        ours = nosa_tune.load(tmp_path, device="cpu", quantization=quantization).engine.weights.named()
+        ours = nosa_tune.load(
+            tmp_path, device="cpu", quantization=quantization
+        ).engine.weights.named()
         assert all(torch.equal(ours[name].float(), tensors[name].float() / 64) for name in names)
 
 
@@ -179,13 +217,18 @@ FLOAT8 = {"type": "float", "num_bits": 8, "strategy": "channel"}
         ({"quant_method": "gptq"}, "gptq"),
         ({"quant_method": "fp8", "weight_block_size": [64, 64]}, "weight_block_size"),
         ({"config_groups": {"a": {"weights": FLOAT8 | {"type": "int"}}}}, "weights' type is 'int'"),
-        ({"config_groups": {"a": {"weights": FLOAT8, "input_activations": {"type": "int"}}}}, "inputs' type"),
+        (
+            {"config_groups": {"a": {"weights": FLOAT8, "input_activations": {"type": "int"}}}},
+            "inputs' type",
+        ),
         ({"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparse-24-bitmask"),
         ({"kv_cache_scheme": FLOAT8}, "kv_cache_scheme"),
     ],
 )
 def test_other_quantised_checkpoints_are_refused_by_name(tmp_path, settings, cause):
-    config = peers.SIZES | {"quantization_config": {"quant_method": "compressed-tensors"} | settings}
+    config = peers.SIZES | {
+        "quantization_config": {"quant_method": "compressed-tensors"} | settings
+    }
     (tmp_path / "config.json").write_text(json.dumps(config))
     with pytest.raises(CheckpointError, match=cause):
         nosa_tune.load(tmp_path, quantization="fp8")
@@ -202,7 +245,10 @@ def test_neither_formats_winners_stand_in_for_the_others():
     schedule = METHODS["sparse"].schedule
     for tuned, asked in (works, works[::-1]):
         dispatcher = Dispatcher(GPU, [winner(schedule.name, tuned, GPU)])
-        assert [dispatcher.choose(schedule, work).source for work in (tuned, asked)] == ["database", "default"]
+        assert [dispatcher.choose(schedule, work).source for work in (tuned, asked)] == [
+            "database",
+            "default",
+        ]
 
 
 @pytest.mark.slow

@@ -36,16 +36,23 @@ def test_the_search_rejects_a_plan_that_is_wrong_for_one_sequence_of_four(monkey
     shape, _ = Source("tiny").describe(None, open_weights=False)
     work = (shape.step_workload if phase == "decode" else shape.workload)(DTYPE, SMALL, 4, 512)
     monkeypatch.setattr(type(work), "timed_on", lambda self, device: self)
-    for template in TEMPLATES.values() if DEVICE.type == "cpu" else ():  # the interpreter would take minutes
-        monkeypatch.setitem(vars(template), "launch", lambda config, *rest, one=template: one.reference(*rest))
-    testbed = LayerProblem(METHODS["sparse"].schedule, work, shape, "sparse", False, (), device=DEVICE).testbed()
+    # The interpreter would take minutes.
+    for template in TEMPLATES.values() if DEVICE.type == "cpu" else ():
+        monkeypatch.setitem(
+            vars(template), "launch", lambda config, *rest, one=template: one.reference(*rest)
+        )
+    testbed = LayerProblem(
+        METHODS["sparse"].schedule, work, shape, "sparse", False, (), device=DEVICE
+    ).testbed()
     schedule, launch = METHODS["sparse"].schedule.config(), TEMPLATES[name].launch
     assert testbed.error(schedule) < testbed.tolerance
 
     def faulty(config, *arguments):
         launch(config, *arguments)
         out = (
-            arguments[4] if phase == "decode" else next(one for one in arguments[::-1] if getattr(one, "ndim", 0) == 3)
+            arguments[4]
+            if phase == "decode"
+            else next(one for one in arguments[::-1] if getattr(one, "ndim", 0) == 3)
         )
         out[: len(out) // 4].mul_(-8)
 
@@ -68,4 +75,6 @@ def test_the_search_rejects_a_plan_that_is_wrong_for_one_sequence_of_four(monkey
     ],
 )
 def test_the_relative_error_of_any_values(got, want, error):
-    assert relative_error(torch.tensor(got).float(), torch.tensor(want).float()) == pytest.approx(error)
+    assert relative_error(torch.tensor(got).float(), torch.tensor(want).float()) == pytest.approx(
+        error
+    )

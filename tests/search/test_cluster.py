@@ -29,14 +29,20 @@ def address():
 
 def hosts():
     """The actors' processes."""
-    return [one for one in psutil.Process().children(recursive=True) if one.name().startswith("ray::_Host")]
+    return [
+        one
+        for one in psutil.Process().children(recursive=True)
+        if one.name().startswith("ray::_Host")
+    ]
 
 
 @pytest.mark.slow
 def test_a_search_on_ray_survives_a_killed_worker(address, db):
     names = ["rms_norm", "compress", "rope_cis"]
     with ThreadPoolExecutor(1) as thread:
-        search = thread.submit(nosa_tune.tune, "tiny", templates=names, seqlens=[128], trials=10, ray=address)
+        search = thread.submit(
+            nosa_tune.tune, "tiny", templates=names, seqlens=[128], trials=10, ray=address
+        )
         while not measurements(db) or not all(host.children() for host in hosts()):
             assert not search.done(), search.result()
             time.sleep(0.01)
@@ -48,7 +54,10 @@ def test_a_search_on_ray_survives_a_killed_worker(address, db):
     assert result.complete
     assert sorted(winner.template for winner in result.winners) == sorted(names)
     assert result.outcomes == {"ok": 30}  # none was blamed, and none was measured twice
-    assert all(worker.status() == psutil.STATUS_ZOMBIE for worker in psutil.wait_procs(workers, timeout=10)[1])
+    assert all(
+        worker.status() == psutil.STATUS_ZOMBIE
+        for worker in psutil.wait_procs(workers, timeout=10)[1]
+    )
 
 
 def test_an_address_where_nothing_listens_is_refused(db):
@@ -77,6 +86,8 @@ def test_every_local_gpu_of_the_same_model_gets_a_worker(monkeypatch):
     names = ["one", "other", "one"]
     monkeypatch.setattr(torch.cuda, "device_count", lambda: len(names))
     monkeypatch.setattr(Gpu, "of", lambda device: Gpu(names[device.index], 90))
-    monkeypatch.setattr(gpus, "parse_device", lambda name: torch.device("cuda", torch.device(name).index or 0))
+    monkeypatch.setattr(
+        gpus, "parse_device", lambda name: torch.device("cuda", torch.device(name).index or 0)
+    )
     assert [workers.device.index for workers in gpus.local_gpus("cuda")] == [0, 2]
     assert [workers.device.index for workers in gpus.local_gpus("cuda:2")] == [2]

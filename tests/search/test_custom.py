@@ -21,20 +21,28 @@ NAME = "squared_relu:SquaredRelu"
 @pytest.mark.slow
 def test_the_example_is_tuned_dispatched_shared_and_goes_stale(tmp_path, db):
     def run(*arguments, code=0):
-        result = subprocess.run([sys.executable, *map(str, arguments)], cwd=tmp_path, capture_output=True, text=True)
+        result = subprocess.run(
+            [sys.executable, *map(str, arguments)], cwd=tmp_path, capture_output=True, text=True
+        )
         assert result.returncode == code, result.stderr
         return result.stdout
 
     example = Path(shutil.copy(Path(__file__).parents[2] / "examples/squared_relu.py", tmp_path))
-    result = json.loads(run("-m", "nosa_tune", "search", "--template", NAME, "--trials", 4, "--json"))
+    result = json.loads(
+        run("-m", "nosa_tune", "search", "--template", NAME, "--trials", 4, "--json")
+    )
     assert set(result["outcomes"]) == {"ok"}
     [winner] = Store(db, writable=False).results().winners
     choice, squares = run(example).splitlines()
     assert choice == f"width={winner.config['width']} warps={winner.config['warps']}  (database)"
     assert json.loads(squares) == [0, 0, 0, 1, 4, 9]
 
-    example.write_text(example.read_text().replace("positive * positive", "positive * positive + 0.0"))
-    assert "the kernel has changed" in run("-m", "nosa_tune", "show", "--template", NAME, "--check", code=1)
+    example.write_text(
+        example.read_text().replace("positive * positive", "positive * positive + 0.0")
+    )
+    assert "the kernel has changed" in run(
+        "-m", "nosa_tune", "show", "--template", NAME, "--check", code=1
+    )
 
 
 @dataclass(frozen=True)
@@ -90,11 +98,20 @@ def test_a_template_keys_on_sizes_of_its_own_and_needs_no_model(db):
     Store(db, writable=True).save(replace(result.winners[1], config={"fault": "wrong when ragged"}))
 
     kernel = nosa_tune.TunedKernel(Sized)
-    choices = [kernel.choice(sizes=sizes) for sizes in ({"m": 1001}, None, {"m": 16384}, {"m": 65536})]
+    choices = [
+        kernel.choice(sizes=sizes) for sizes in ({"m": 1001}, None, {"m": 16384}, {"m": 65536})
+    ]
     assert [(one.config.fault, one.source) for one in choices] == [
-        ("none", "database"), ("none", "near"), ("wrong when ragged", "near"), ("wrong when ragged", "database"),
-    ]  # fmt: skip
+        ("none", "database"),
+        ("none", "near"),
+        ("wrong when ragged", "near"),
+        ("wrong when ragged", "database"),
+    ]
     assert kernel(torch.ones(3, device=kernel.device), sizes={"m": 3}).tolist() == [2, 2, 2]
-    for sizes, cause in (({"n": 1}, "no size 'n'; it has m"), ({"m": 0}, "at least 1"), ({"m": "big"}, "whole number")):
+    for sizes, cause in (
+        ({"n": 1}, "no size 'n'; it has m"),
+        ({"m": 0}, "at least 1"),
+        ({"m": "big"}, "whole number"),
+    ):
         with pytest.raises(nosa_tune.InputError, match=cause):
             nosa_tune.tune(templates=Sized, sizes=sizes)

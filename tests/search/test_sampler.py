@@ -25,9 +25,18 @@ def product(point):
     """Large tiles are faster, until they spill or do not fit."""
     wanted = 40 + point["M"] * point["N"] // (32 * point["num_warps"])
     shared = 256 * point["num_stages"] * (point["M"] + point["N"])
-    facts = {"registers": min(wanted, 255), "spills": 4 * max(wanted - 255, 0), "shared": shared, "occupancy": 8}
-    time = (1 + 64 / point["M"] + 64 / point["N"] + 1 / point["num_stages"]) * (1 + facts["spills"] / 100)
-    return time * (1.1 if point["order"] == "rows" else 1) if shared <= H100.shared_memory else None, facts
+    facts = {
+        "registers": min(wanted, 255),
+        "spills": 4 * max(wanted - 255, 0),
+        "shared": shared,
+        "occupancy": 8,
+    }
+    time = (1 + 64 / point["M"] + 64 / point["N"] + 1 / point["num_stages"]) * (
+        1 + facts["spills"] / 100
+    )
+    return time * (
+        1.1 if point["order"] == "rows" else 1
+    ) if shared <= H100.shared_memory else None, facts
 
 
 def searched(space, measure, seed, first, trials):
@@ -43,7 +52,9 @@ def searched(space, measure, seed, first, trials):
 
 def test_it_serves_a_study_that_optuna_itself_drives():
     def objective(trial):
-        time, facts = product({name: trial.suggest_categorical(name, choices) for name, choices in TILES.items()})
+        time, facts = product(
+            {name: trial.suggest_categorical(name, choices) for name, choices in TILES.items()}
+        )
         trial.set_user_attr(FACTS, facts)
         if time is None:
             raise optuna.TrialPruned
@@ -66,24 +77,35 @@ def test_an_outcome_that_a_vote_overturns_is_told_again():
 
 
 def test_without_facts_each_valid_config_is_proposed_once():
-    space = Space({"a": [None, 1, 2, 4], "b": [True, False], "c": ["x", 0, -1.5]}, lambda a, b: a or b)
+    space = Space(
+        {"a": [None, 1, 2, 4], "b": [True, False], "c": ["x", 0, -1.5]}, lambda a, b: a or b
+    )
     tried = searched(space, lambda one: (one["a"], {}), 0, [{"a": None, "b": True, "c": 0}], 99)
     assert sorted(map(str, tried)) == sorted(map(str, space.points(random.Random(0))))
 
 
 def test_the_facts_keep_it_from_compiling_what_is_far_from_fitting():
     def wasted(measure):
-        tried = (one for seed in range(5) for one in searched(Space(TILES), measure, seed, [DEFAULT], 40))
-        return sum(facts["shared"] > 256 << 10 or facts["spills"] > 1000 for _, facts in map(product, tried))
+        tried = (
+            one for seed in range(5) for one in searched(Space(TILES), measure, seed, [DEFAULT], 40)
+        )
+        return sum(
+            facts["shared"] > 256 << 10 or facts["spills"] > 1000
+            for _, facts in map(product, tried)
+        )
 
     assert wasted(product) < 0.6 * wasted(lambda point: (product(point)[0], {}))
 
 
-@pytest.mark.parametrize("older", [lambda point: True, lambda point: point != DEFAULT], ids=["all", "some"])
+@pytest.mark.parametrize(
+    "older", [lambda point: True, lambda point: point != DEFAULT], ids=["all", "some"]
+)
 def test_it_goes_on_from_measurements_that_were_stored_without_an_occupancy(older):
     def measure(point):
         time, facts = product(point)
-        return time, {name: fact for name, fact in facts.items() if name != "occupancy" or not older(point)}
+        return time, {
+            name: fact for name, fact in facts.items() if name != "occupancy" or not older(point)
+        }
 
     assert len(searched(Space(TILES), measure, 0, [DEFAULT], 24)) == 24
 
@@ -97,16 +119,27 @@ def test_it_gets_closer_to_the_floor_of_a_huge_bowl_than_chance():
 
     ours = [searched(space, bowl, seed, [dict.fromkeys(space.axes, 32)], 48) for seed in range(3)]
     chance = [list(space.points(random.Random(seed)))[:48] for seed in range(3)]
-    ours, chance = (median(min(bowl(one)[0] for one in run) for run in runs) for runs in (ours, chance))
+    ours, chance = (
+        median(min(bowl(one)[0] for one in run) for run in runs) for runs in (ours, chance)
+    )
     assert ours <= 1.2 < chance
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("sampler", replays.ENTRANTS)
 def test_a_replay_gives_each_sampler_the_default_and_as_many_distinct_compiles(tmp_path, sampler):
-    points = [DEFAULT, *(one for one in Space(TILES).points(random.Random(0)) if one != DEFAULT and one["M"] > 16)]
+    points = [
+        DEFAULT,
+        *(one for one in Space(TILES).points(random.Random(0)) if one != DEFAULT and one["M"] > 16),
+    ]
     rows = [[*one.values(), product(one)[0], *product(one)[1].values()] for one in points]
-    held = {"gpu": H100.name, "arch": 90, "axes": TILES, "facts": list(product(DEFAULT)[1]), "rows": rows}
+    held = {
+        "gpu": H100.name,
+        "arch": 90,
+        "axes": TILES,
+        "facts": list(product(DEFAULT)[1]),
+        "rows": rows,
+    }
     (path := tmp_path / "product.json").write_text(json.dumps(held))
     tried = replays.replay(recording := replays.Recording(path), replays.ENTRANTS[sampler], 0)
     assert (tried[0], len(set(map(str, tried)))) == (DEFAULT, replays.COMPILES)

@@ -19,7 +19,16 @@ from nosa_tune.kernel_templates import TEMPLATES
 from nosa_tune.search.plans.catalogue import entries
 from tests.support.models import assert_same_logits, prompt
 
-SEARCH = [sys.executable, "-m", "nosa_tune", "search", "--model=tiny", "--method=sparse", "--offload", "--seqlen=192"]
+SEARCH = [
+    sys.executable,
+    "-m",
+    "nosa_tune",
+    "search",
+    "--model=tiny",
+    "--method=sparse",
+    "--offload",
+    "--seqlen=192",
+]
 SEARCH += ["--budget=2,1,1,0", "--batch=1", "--trials=2", "--json"]
 
 
@@ -33,7 +42,8 @@ def measurements(db):
 def interrupt(db, how):
     """Stops a search once it has stored something new."""
     before = len(measurements(db))
-    heed = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # a shell's background job would ignore it
+    # A shell's background job would ignore it.
+    heed = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
     with subprocess.Popen(
         SEARCH, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True, preexec_fn=heed
     ) as search:
@@ -47,7 +57,10 @@ def interrupt(db, how):
     assert ("run the same command to continue" in said) == (how == signal.SIGINT)
     assert search.returncode != 0
     assert workers
-    assert all(worker.status() == psutil.STATUS_ZOMBIE for worker in psutil.wait_procs(workers, timeout=10)[1])
+    assert all(
+        worker.status() == psutil.STATUS_ZOMBIE
+        for worker in psutil.wait_procs(workers, timeout=10)[1]
+    )
 
 
 @pytest.mark.slow
@@ -63,14 +76,21 @@ def test_an_interrupted_search_continues_and_prefill_launches_what_it_found(db, 
     assert sum(result["outcomes"].values()) == len(measurements(db)) - len(kept)
 
     options = {"offload": True, "budget": "2,1,1,0"}
-    assert nosa_tune.tune("tiny", methods="sparse", seqlens=[192], batch=1, trials=2, **options).outcomes == {}
+    assert (
+        nosa_tune.tune(
+            "tiny", methods="sparse", seqlens=[192], batch=1, trials=2, **options
+        ).outcomes
+        == {}
+    )
 
     store = Store(db, writable=True)
     found = {one.template: one for one in store.results().winners}
-    # Whatever won, one config is now far from the default, so that falling back to defaults could not pass.
+    # Whatever won, one config is now far from the default, so that falling back to defaults could
+    # not pass.
     found["rms_norm"].config.update(tokens=16, warps=2)
     store.save(found["rms_norm"])
-    store.save(*(replace(plan, defaults_won=False) for plan in store.results().plans))  # the interpreter's luck
+    # The interpreter's luck.
+    store.save(*(replace(plan, defaults_won=False) for plan in store.results().plans))
     launched = set()
     for name, template in TEMPLATES.items():
 
@@ -83,16 +103,23 @@ def test_an_interrupted_search_continues_and_prefill_launches_what_it_found(db, 
     output = model.prefill([prompt(130)], logits_to_keep=3)
     stored = {name: tunables()[name].config(**found[name].config) for name in output.plan.choices}
     assert stored == {name: choice.config for name, choice in model.plan(192).choices.items()}
-    assert launched == {item for item in stored.items() if item[0] not in ("sparse_schedule", "gather_pages")}
+    assert launched == {
+        item for item in stored.items() if item[0] not in ("sparse_schedule", "gather_pages")
+    }
 
     monkeypatch.setenv("TRITON_INTERPRET", "0")
-    assert_same_logits(output.logits, nosa_tune.load("tiny", **options).prefill([prompt(130)], logits_to_keep=3).logits)
+    assert_same_logits(
+        output.logits,
+        nosa_tune.load("tiny", **options).prefill([prompt(130)], logits_to_keep=3).logits,
+    )
 
 
 @pytest.mark.slow
 def test_decode_has_plans_of_its_own(db):
     options = {"offload": True, "budget": "3,2,1,0"}
-    result = nosa_tune.tune("tiny", decode=True, methods="sparda", seqlens=[256], batch=1, trials=1, **options)
+    result = nosa_tune.tune(
+        "tiny", decode=True, methods="sparda", seqlens=[256], batch=1, trials=1, **options
+    )
     assert result.complete
     assert set(result.outcomes) == {"ok"}
     model = nosa_tune.load("tiny", method="sparda", **options)
@@ -104,14 +131,18 @@ def test_decode_has_plans_of_its_own(db):
 
 def test_a_time_limit_stops_the_search_and_its_workers():
     before = psutil.Process().children()
-    result = nosa_tune.tune("tiny", seqlens="512", time_limit=0.5, seed=2**32, max_memory=float("inf"))
+    result = nosa_tune.tune(
+        "tiny", seqlens="512", time_limit=0.5, seed=2**32, max_memory=float("inf")
+    )
     assert not result.complete
     assert not result.plans
     assert psutil.Process().children() == before
 
 
 def test_what_does_not_fit_is_skipped_with_a_reason():
-    result = nosa_tune.tune("tiny", methods=["dense"], seqlens=[64, "4M"], max_memory=1, time_limit=0.1)
+    result = nosa_tune.tune(
+        "tiny", methods=["dense"], seqlens=[64, "4M"], max_memory=1, time_limit=0.1
+    )
     [(target, reason)] = result.skipped.items()
     assert target.seqlen == 4 * 2**20
     assert "1.0 GiB is free" in reason
@@ -124,12 +155,17 @@ def test_strict_names_the_search_for_a_question_on_a_cached_document():
     with pytest.raises(nosa_tune.NotTunedError, match="--batch 1 --seqlen 4 --cached 124`"):
         nosa_tune.load("tiny", method="dense", strict=True).plan(4, cached=100)
     nosa_tune.tune("tiny", methods="dense", batch=1, seqlens=4, cached=124, trials=1)
-    assert nosa_tune.load("tiny", method="dense", strict=True).plan(4, cached=100).source == "database"
+    assert (
+        nosa_tune.load("tiny", method="dense", strict=True).plan(4, cached=100).source == "database"
+    )
 
 
 @pytest.mark.slow
 def test_vllms_chunks_and_batches_have_plans_of_their_own():
     chunks = nosa_tune.tune("tiny", methods="dense", seqlens=[4, 128], chunk=8, trials=1)
     steps = nosa_tune.tune("tiny", methods="dense", seqlens=64, decode=True, batch=[1, 2], trials=1)
-    sizes = [(one.workload.batch, one.workload.queries, one.workload.keys) for one in (*chunks.plans, *steps.plans)]
+    sizes = [
+        (one.workload.batch, one.workload.queries, one.workload.keys)
+        for one in (*chunks.plans, *steps.plans)
+    ]
     assert sizes == [(1, 4, 4), (1, 8, 128), (1, 1, 64), (2, 1, 64)]

@@ -40,7 +40,9 @@ def search(workers, db, template, trials, seconds=20):
 
 @pytest.mark.slow
 def test_every_planted_fault_is_recorded_and_the_slow_right_candidate_wins(workers, db):
-    best, _, store = search(workers, db, Planted(), trials=99, seconds=(seconds := 8 if GPU.arch else 0.4))
+    best, _, store = search(
+        workers, db, Planted(), trials=99, seconds=(seconds := 8 if GPU.arch else 0.4)
+    )
     assert best == PlantedConfig("none")
     assert {one.config["fault"]: one.status for one in store.measurements()} == {
         "none": "ok",
@@ -54,7 +56,11 @@ def test_every_planted_fault_is_recorded_and_the_slow_right_candidate_wins(worke
         "out of memory": "out of memory",
         "stray": "crash",
     }
-    assert search(workers, db, Planted(), trials=99, seconds=seconds)[:2] == (best, ["out of memory"])  # which may pass
+    # Which may pass.
+    assert search(workers, db, Planted(), trials=99, seconds=seconds)[:2] == (
+        best,
+        ["out of memory"],
+    )
 
 
 def test_more_trials_measure_only_what_is_new(workers, db):
@@ -85,7 +91,10 @@ def test_a_widened_space_measures_only_what_is_new(workers, db):
 def test_two_searches_and_a_reader_share_a_database(workers, db):
     Store(db, writable=True)
     with ThreadPoolExecutor() as threads:
-        searches = [threads.submit(search, workers, db, TEMPLATES[name], 6) for name in ("rms_norm", "compress")]
+        searches = [
+            threads.submit(search, workers, db, TEMPLATES[name], 6)
+            for name in ("rms_norm", "compress")
+        ]
         seen = [0]
         while not all(one.done() for one in searches):
             seen.append(len(Store(db, writable=False).measurements()))
@@ -98,7 +107,9 @@ def test_a_gain_inside_the_noise_is_none():
     noise = random.Random(0)
 
     def wins(gain, spread):
-        rounds = ([scale * noise.lognormvariate(0, spread) for _ in range(20)] for scale in (1 - gain, 1))
+        rounds = (
+            [scale * noise.lognormvariate(0, spread) for _ in range(20)] for scale in (1 - gain, 1)
+        )
         return beats(*rounds)
 
     assert sum(wins(0.0, 0.03) for _ in range(200)) < 12
@@ -112,9 +123,15 @@ def test_entrants_race_again_until_a_small_gain_shows():
 
     def race(entrants):
         raced.append(entrants)
-        return [[speeds[one] * noise.lognormvariate(0, 0.03) for _ in range(36 // len(entrants))] for one in entrants]
+        return [
+            [speeds[one] * noise.lognormvariate(0, 0.03) for _ in range(36 // len(entrants))]
+            for one in entrants
+        ]
 
-    once, thrice = (sum(knock_out(list(speeds), race, most)[0] == "better" for _ in range(100)) for most in (1, 3))
+    once, thrice = (
+        sum(knock_out(list(speeds), race, most)[0] == "better" for _ in range(100))
+        for most in (1, 3)
+    )
     assert once < 60 < 85 < thrice
     assert {tuple(entrants) for entrants in raced} == {tuple(speeds), ("holder", "better")}
     assert knock_out(["holder", "tied"], lambda entrants: [[1.0], [0.999]], 3) == (
@@ -141,33 +158,46 @@ def test_every_config_of_a_built_in_template_is_a_trial_that_optuna_asked_for_an
 
     monkeypatch.setattr(optuna.Study, "ask", noting_ask)
     monkeypatch.setattr(CompilerAwareSampler, "sample_relative", noting_sample)
-    configs = [measurement.config for measurement in search(workers, db, TEMPLATES[name], trials=10)[2].measurements()]
-    assert sorted(map(str, configs)) == sorted(str(dict(sorted(trial.params.items()))) for trial in asked)
+    configs = [
+        measurement.config
+        for measurement in search(workers, db, TEMPLATES[name], trials=10)[2].measurements()
+    ]
+    assert sorted(map(str, configs)) == sorted(
+        str(dict(sorted(trial.params.items()))) for trial in asked
+    )
     assert len(sampled) == 9  # all but the default
     assert all(config in configs for config in sampled)
     [study] = studies
     assert [trial.state for trial in study.trials] == [optuna.trial.TrialState.COMPLETE] * 10
 
 
-def test_a_winner_is_stale_once_its_space_grows_and_then_meets_each_new_choice_whatever_the_trials(workers, db):
+def test_a_winner_is_stale_once_its_space_grows_and_then_meets_each_new_choice_whatever_the_trials(
+    workers, db
+):
     [narrow] = search(workers, db, Narrow(), trials=2)[2].winners()
     assert staleness(narrow, Narrow()) is None
     grown = type("Grown", (RmsNorm,), {"fingerprint": narrow.fingerprint})()
     assert staleness(narrow, grown) == "it has not met tokens=1"
 
     store = search(workers, db, RmsNorm(), trials=2)[2]
-    assert {measurement.config["tokens"] for measurement in store.measurements()} == {*RmsNorm().choices["tokens"]}
+    assert {measurement.config["tokens"] for measurement in store.measurements()} == {
+        *RmsNorm().choices["tokens"]
+    }
     assert staleness(store.winners()[0], RmsNorm()) is None
 
 
-def test_an_incumbent_that_is_slower_than_the_default_gives_way_however_small_the_gap(workers, db, monkeypatch):
+def test_an_incumbent_that_is_slower_than_the_default_gives_way_however_small_the_gap(
+    workers, db, monkeypatch
+):
     default = RmsNormConfig()
 
     def race_with(default_us):
         monkeypatch.setattr(
             Trialler,
             "race",
-            lambda self, worker, problem, configs: [[default_us if c == default else 10] for c in configs],
+            lambda self, worker, problem, configs: [
+                [default_us if c == default else 10] for c in configs
+            ],
         )
 
     race_with(20)

@@ -29,9 +29,14 @@ def write(folder, tensors=None, form="model.safetensors", shards=1, **config):
     folder.mkdir(exist_ok=True)
     (folder / "config.json").write_text(json.dumps(CONFIG | config, indent=1))
     save = save_file if form.endswith(".safetensors") else torch.save
-    files = {name: form if shards == 1 else form.replace(".", f"-{i % shards}.") for i, name in enumerate(tensors)}
+    files = {
+        name: form if shards == 1 else form.replace(".", f"-{i % shards}.")
+        for i, name in enumerate(tensors)
+    }
     for file in set(files.values()):
-        save({name: tensor for name, tensor in tensors.items() if files[name] == file}, folder / file)
+        save(
+            {name: tensor for name, tensor in tensors.items() if files[name] == file}, folder / file
+        )
     if shards > 1:
         (folder / f"{form}.index.json").write_text(json.dumps({"weight_map": files}))
     return folder
@@ -48,30 +53,49 @@ def byte_tokenizer():
     """A token for each byte, then three special ones and an ordinary added one."""
     letters = sorted(pre_tokenizers.ByteLevel.alphabet())
     tokenizer = Tokenizer(models.BPE({letter: at for at, letter in enumerate(letters)}, []))
-    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    tokenizer.pre_tokenizer, tokenizer.decoder = (
+        pre_tokenizers.ByteLevel(add_prefix_space=False),
+        decoders.ByteLevel(),
+    )
     tokenizer.add_special_tokens(["<|endoftext|>", "<|im_start|>", "<|im_end|>"])
     tokenizer.add_tokens(["<think>"])
     return tokenizer
 
 
 def chatty(folder, template=CHATML, script="", generation=None, **settings):
-    """A Llama with that tokenizer, and transformers' model of it. Each token of a `script` leads to the next."""
+    """A Llama with that tokenizer, and transformers' model of it.
+
+    Each token of a `script` leads to the next.
+    """
     import transformers
 
     tokenizer = byte_tokenizer()
     torch.manual_seed(0)
-    sizes = {"hidden_size": 128, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
+    sizes = {
+        "hidden_size": 128,
+        "intermediate_size": 64,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 2,
+    }
     config = transformers.LlamaConfig(
         **sizes, vocab_size=264, initializer_range=0.1, bos_token_id=None, eos_token_id=END
     )
     model = transformers.LlamaForCausalLM(config).eval().requires_grad_(False)
     if ids := tokenizer.encode(script).ids:
-        for linear in model.model.layers[0].self_attn.o_proj, model.model.layers[0].mlp.down_proj, model.lm_head:
+        for linear in (
+            model.model.layers[0].self_attn.o_proj,
+            model.model.layers[0].mlp.down_proj,
+            model.lm_head,
+        ):
             linear.weight.zero_()
         for now, then in pairwise(ids):
             model.lm_head.weight[then] += model.model.embed_tokens.weight[now]
     model.save_pretrained(folder)
     tokenizer.save(str(folder / "tokenizer.json"))
-    (folder / "tokenizer_config.json").write_text(json.dumps({"chat_template": template} | settings))
-    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": END} | (generation or {})))
+    (folder / "tokenizer_config.json").write_text(
+        json.dumps({"chat_template": template} | settings)
+    )
+    (folder / "generation_config.json").write_text(
+        json.dumps({"eos_token_id": END} | (generation or {}))
+    )
     return model

@@ -1,7 +1,8 @@
-"""The seeded checkpoint behind `upstream_logits.npz`: NOSA-8B's attention shape and RoPE, with 3 thin layers.
+"""The seeded checkpoint behind `upstream_logits.npz`: NOSA-8B's attention shape and RoPE, with 3
+thin layers.
 
-The logits come from NOSA's own `SparseLlamaForCausalLM` and CUDA kernels, in bfloat16 on an H100. Each case has
-`_ids`, `_budget`, 32 `_positions`, and logits `_dense`, `_sparse` and `_sparda`.
+The logits come from NOSA's own `SparseLlamaForCausalLM` and CUDA kernels, in bfloat16 on an H100.
+Each case has `_ids`, `_budget`, 32 `_positions`, and logits `_dense`, `_sparse` and `_sparda`.
 """
 
 import json
@@ -21,7 +22,9 @@ def write(folder: Path, seed: int = 0) -> None:
     random = np.random.RandomState(seed)  # the legacy stream is fixed across numpy versions
 
     def matrix(rows: int, columns: int, gain: float = 1.0) -> torch.Tensor:
-        return torch.from_numpy(random.standard_normal((rows, columns)) * gain / columns**0.5).bfloat16()
+        return torch.from_numpy(
+            random.standard_normal((rows, columns)) * gain / columns**0.5
+        ).bfloat16()
 
     def uniform(low: float, high: float, size: int) -> torch.Tensor:
         return torch.from_numpy(random.uniform(low, high, size)).bfloat16()
@@ -56,5 +59,9 @@ def write(folder: Path, seed: int = 0) -> None:
     (folder / "config.json").write_text(json.dumps(config))
     save_file(weights, folder / "model.safetensors", metadata={"format": "pt"})
     # SparDA's trainer also stores numpy's RNG state, which a plain weights-only load rejects.
-    trainer_state = {"step": 2000, "rng_state": {"numpy": random.get_state()}, "sparse_config": None}
+    trainer_state = {
+        "step": 2000,
+        "rng_state": {"numpy": random.get_state()},
+        "sparse_config": None,
+    }
     torch.save({"model_state_dict": indexer} | trainer_state, folder / "indexer" / "ckpt.pt")

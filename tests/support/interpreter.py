@@ -1,4 +1,6 @@
-"""Triton's interpreter patches its whole language anew for every call of a helper, which is a quarter of its time."""
+"""Triton's interpreter patches its whole language anew for every call of a helper, which is a
+quarter of its time.
+"""
 
 from triton.runtime import interpreter
 

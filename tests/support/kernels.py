@@ -14,7 +14,13 @@ from nosa_tune.engine.methods import METHODS
 from nosa_tune.kernel_templates.attention.reference import block_mask, core_mask
 from nosa_tune.kernel_templates.attention.softmax import new_tally
 from nosa_tune.kernel_templates.cache.batch import Batch, Piece
-from nosa_tune.kernel_templates.cache.view import KVView, blocks_for, keys_and_values, logit_scale, page_shape
+from nosa_tune.kernel_templates.cache.view import (
+    KVView,
+    blocks_for,
+    keys_and_values,
+    logit_scale,
+    page_shape,
+)
 from nosa_tune.kernel_templates.selection.picks import Selection
 from nosa_tune.kernel_templates.workload import Workload
 from nosa_tune.search.core.checking import TOLERANCES, relative_error
@@ -27,26 +33,41 @@ DTYPE = torch.bfloat16 if ON_GPU else torch.float32
 GPU = Gpu.of(DEVICE)
 SMALL = Budget(total=6, select=3, local=1, init=1)
 
-# The fastest family on each device. Large tiles mean few programs, which is what the interpreter's time goes with.
-FAST = {"sparse_schedule": {"attention": "block_tail"}, "sparda_schedule": {"attention": "block_tail"}}
+# The fastest family on each device. Large tiles mean few programs, which is what the interpreter's
+# time goes with.
+FAST = {
+    "sparse_schedule": {"attention": "block_tail"},
+    "sparda_schedule": {"attention": "block_tail"},
+}
 if not ON_GPU:
     FAST |= {name: {"tokens": 16} for name in ("rms_norm", "rope_cis")}
-    FAST |= {name: {"rows": 256, "warps": 8, "shifted": False, "q_in_registers": False} for name in ("core", "dense")}
-    FAST |= {"selection": {"tokens": 64, "columns": 32}, "block_tail": {"rows": 128, "job_size": 256}}
+    FAST |= {
+        name: {"rows": 256, "warps": 8, "shifted": False, "q_in_registers": False}
+        for name in ("core", "dense")
+    }
+    FAST |= {
+        "selection": {"tokens": 64, "columns": 32},
+        "block_tail": {"rows": 128, "job_size": 256},
+    }
     FAST |= {"query_scores": {"rows": 256}, "gate_up": {"product": "triton"}}
 elif GPU.arch == 90:
     FAST |= {"block_tail": {"kernel": "gluon", "stages": 1}, "query_scores": {"kernel": "gluon"}}
     FAST |= {
-        name: {"kernel": "gluon", "rows": 128, "warps": 8, "shifted": False, "stages": 5} for name in ("core", "dense")
+        name: {"kernel": "gluon", "rows": 128, "warps": 8, "shifted": False, "stages": 5}
+        for name in ("core", "dense")
     }
 
 MIXED = FAST | {name: {"attention": "mixed"} for name in ("sparse_schedule", "sparda_schedule")}
-MIXED["mixed"] = {"threshold": 300} | ({"kernel": "gluon", "shifted": False, "stages": 5} if GPU.arch == 90 else {})
+MIXED["mixed"] = {"threshold": 300} | (
+    {"kernel": "gluon", "shifted": False, "stages": 5} if GPU.arch == 90 else {}
+)
 
 
 def workload(**changes):
     shape = {"hidden": 96, "mlp": 160, "q_heads": 8, "kv_heads": 2, "head_dim": 64}
-    return replace(Workload(**shape, dtype=DTYPE, budget=SMALL, batch=1, queries=96, keys=1001), **changes)
+    return replace(
+        Workload(**shape, dtype=DTYPE, budget=SMALL, batch=1, queries=96, keys=1001), **changes
+    )
 
 
 def valid_configs(template, work, gpu=GPU):
@@ -65,7 +86,10 @@ def chooser(work, configs):
 
 
 def random_inputs(length, q_heads=8, kv_heads=2, head_dim=64, dtype=DTYPE, seed=0, agreeing=False):
-    """q, k, v and cis. Keys share a component with their neighbours, so that windows differ from one another."""
+    """q, k, v and cis.
+
+    Keys share a component with their neighbours, so that windows differ from one another.
+    """
     generator = torch.Generator(DEVICE).manual_seed(seed)
 
     def randn(*shape):
@@ -80,11 +104,20 @@ def random_inputs(length, q_heads=8, kv_heads=2, head_dim=64, dtype=DTYPE, seed=
 
 
 def scattered_cache(sequences, layout="ours", shared_blocks=0, bits=16):
-    """A view full of NaN with shuffled homes, and each sequence's first entry. They all share their first blocks."""
+    """A view full of NaN with shuffled homes, and each sequence's first entry.
+
+    They all share their first blocks.
+    """
     _, k, _, _ = sequences[0]
-    firsts = [sum(blocks_for(len(s[0])) for s in sequences[:index]) for index in range(len(sequences) + 1)]
+    firsts = [
+        sum(blocks_for(len(s[0])) for s in sequences[:index]) for index in range(len(sequences) + 1)
+    ]
     homes, (heads, dim) = firsts[-1] + 3, k.shape[1:]
-    table = torch.randperm(homes, generator=torch.Generator().manual_seed(0))[: firsts[-1]].int().to(DEVICE)
+    table = (
+        torch.randperm(homes, generator=torch.Generator().manual_seed(0))[: firsts[-1]]
+        .int()
+        .to(DEVICE)
+    )
     for first in firsts[1:-1]:
         table[first : first + shared_blocks] = table[:shared_blocks]
     if layout == "ours":
@@ -98,10 +131,19 @@ def scattered_cache(sequences, layout="ours", shared_blocks=0, bits=16):
 
 
 def check_against_oracle(
-    sequences, budget=SMALL, configs=FAST, starts=None, forecast=False, sample=None, tally=None, layout="ours",
-    shared_blocks=0, bits=16,
-):  # fmt: skip
-    """Packs the sequences' queries from `starts` on into one call, and checks picks and output apart.
+    sequences,
+    budget=SMALL,
+    configs=FAST,
+    starts=None,
+    forecast=False,
+    sample=None,
+    tally=None,
+    layout="ours",
+    shared_blocks=0,
+    bits=16,
+):
+    """Packs the sequences' queries from `starts` on into one call, and checks picks and output
+    apart.
 
     With `configs` None, the dispatcher chooses. `sample` lists the positions to check, if not all.
     """
@@ -110,8 +152,18 @@ def check_against_oracle(
         sequences = [(oracle.to_8_bits(q), oracle.to_8_bits(k), *rest) for q, k, *rest in sequences]
     starts = starts or [0] * len(sequences)
     q, k, _, _ = sequences[0]
-    (q_heads, head_dim), kv_heads, longest = q.shape[1:], k.shape[1], max(len(s[0]) for s in sequences)
-    shape = {"q_heads": q_heads, "kv_heads": kv_heads, "head_dim": head_dim, "dtype": q.dtype, "budget": budget}
+    (q_heads, head_dim), kv_heads, longest = (
+        q.shape[1:],
+        k.shape[1],
+        max(len(s[0]) for s in sequences),
+    )
+    shape = {
+        "q_heads": q_heads,
+        "kv_heads": kv_heads,
+        "head_dim": head_dim,
+        "dtype": q.dtype,
+        "budget": budget,
+    }
     work = workload(**shape, hidden=4096, mlp=16384, queries=longest, keys=longest)
     work = replace(work, attention_bits=bits, coarse=bits == 8)
     method = METHODS["sparda" if forecast else "sparse"]
@@ -122,12 +174,18 @@ def check_against_oracle(
     kernels = Kernels(plan, launch=True)
 
     kv, firsts = scattered_cache(sequences, layout, shared_blocks, bits)
-    whole = Batch(tuple(Piece(first, 0, len(s[0])) for first, s in zip(firsts, sequences, strict=False)), DEVICE)
+    whole = Batch(
+        tuple(Piece(first, 0, len(s[0])) for first, s in zip(firsts, sequences, strict=False)),
+        DEVICE,
+    )
     context = Context(kernels, kv, logit_scale(head_dim), tally)
     kv.write(whole.slots, *(torch.cat([s[part] for s in sequences]) for part in (1, 2, 3)))
     method.backend.summarise(context, whole)
 
-    batch = Batch(tuple(p._replace(start=start) for p, start in zip(whole.pieces, starts, strict=True)), DEVICE)
+    batch = Batch(
+        tuple(p._replace(start=start) for p, start in zip(whole.pieces, starts, strict=True)),
+        DEVICE,
+    )
     packed = torch.cat([s[0][start:] for s, start in zip(sequences, starts, strict=True)])
     masks, select = [], kernels[Selection]
 
@@ -139,11 +197,18 @@ def check_against_oracle(
 
     kernels.functions["selection"] = recording
     guesses = packed[:, :kv_heads].contiguous() if forecast else None
-    out, masks = method.backend.prefill(context, packed, batch, torch.empty_like(packed), guesses), torch.cat(masks)
+    out, masks = (
+        method.backend.prefill(context, packed, batch, torch.empty_like(packed), guesses),
+        torch.cat(masks),
+    )
 
     assert out.isfinite().all()
     for (rows, piece), sequence in zip(batch, sequences, strict=True):
-        positions = torch.arange(piece.start, piece.stop, device=DEVICE) if sample is None else sample.to(DEVICE)
+        positions = (
+            torch.arange(piece.start, piece.stop, device=DEVICE)
+            if sample is None
+            else sample.to(DEVICE)
+        )
         for part in positions.split(128):
             at = rows.start + part - piece.start
             check_rows(sequence, budget, forecast, part, masks[at].transpose(0, 1), out[at], bits)
@@ -162,22 +227,40 @@ def check_rows(sequence, budget, forecast, positions, picked, out, bits):
     assert torch.equal(picked.sum(2), wanted.sum(2))
     for head, row in (picked != wanted).any(2).nonzero().tolist():
         _check_near_tie(
-            scores[head, row], cis[:, head, None], positions[row, None], budget, forecast, picked[head, row]
+            scores[head, row],
+            cis[:, head, None],
+            positions[row, None],
+            budget,
+            forecast,
+            picked[head, row],
         )
-    assert relative_error(out, oracle.attend(q, k, v, cis, picked, positions)) < TOLERANCES[out.dtype].of_template
+    assert (
+        relative_error(out, oracle.attend(q, k, v, cis, picked, positions))
+        < TOLERANCES[out.dtype].of_template
+    )
 
 
 def _check_near_tie(scores, cis, position, budget, forecast, picked):
-    """The picks must be the oracle's for scores that differ by 1% of the cut-off or, for SparDA, of the peak."""
+    """The picks must be the oracle's for scores that differ by 1% of the cut-off or, for SparDA, of
+    the peak.
+    """
     candidates = scores[budget.init : position.item() // 64 - budget.local]
     cut_off = candidates.topk(budget.tail).values[-1]
     slack = 0.01 * (candidates.abs().max() if forecast else cut_off)
     near = ((scores - cut_off).abs() <= slack).nonzero().flatten().tolist()
-    near = [block for block in near if picked[block] and budget.init <= block < budget.init + len(candidates)]
+    near = [
+        block
+        for block in near
+        if picked[block] and budget.init <= block < budget.init + len(candidates)
+    ]
     sure = candidates > cut_off + slack
-    for chosen in itertools.islice(itertools.combinations(near, budget.tail - int(sure.sum())), 2000):
+    for chosen in itertools.islice(
+        itertools.combinations(near, budget.tail - int(sure.sum())), 2000
+    ):
         nudged = torch.where(scores > cut_off + slack, 1.0, 0.0)
         nudged[list(chosen)] = 1.0
         if torch.equal(oracle.select(nudged[None, None], cis, position, budget)[0, 0], picked):
             return
-    raise AssertionError(f"the picks at position {position.item()} differ from the oracle's by more than a near tie")
+    raise AssertionError(
+        f"the picks at position {position.item()} differ from the oracle's by more than a near tie"
+    )

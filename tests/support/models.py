@@ -19,7 +19,10 @@ def prompt(length, seed=0):
 
 
 def assert_same_logits(got, want, bound=0.02):
-    """[..., positions, vocab], equal but for rounding. In 16 bits that can flip a near-tied pick."""
+    """[..., positions, vocab], equal but for rounding.
+
+    In 16 bits that can flip a near-tied pick.
+    """
     assert got.shape == want.shape
     if ON_GPU:
         assert logits_error(got, want) < bound

@@ -19,7 +19,9 @@ def compress(x: Tensor) -> Tensor:
 
 def to_8_bits(heads: Tensor) -> Tensor:
     """Whole multiples of the least power of two that keeps each head within 127 of them."""
-    unit = (heads.double().abs().amax(-1, keepdim=True).clamp(min=1e-30) / 127.25).log2().ceil().exp2()
+    unit = (
+        (heads.double().abs().amax(-1, keepdim=True).clamp(min=1e-30) / 127.25).log2().ceil().exp2()
+    )
     return ((heads / unit).round() * unit).to(heads.dtype)
 
 
@@ -33,8 +35,11 @@ def _blocks(k: Tensor) -> int:
     return -(-len(k) // BLOCK)
 
 
-def query_scores(q: Tensor, k: Tensor, rows: Tensor, coarse: bool = False, bits: int = 16) -> Tensor:
-    """Sparse and InfiniGen: each head's softmax over past windows, summed over the group. [Hkv, R, B]
+def query_scores(
+    q: Tensor, k: Tensor, rows: Tensor, coarse: bool = False, bits: int = 16
+) -> Tensor:
+    """Sparse and InfiniGen: each head's softmax over past windows, summed over the group. [Hkv, R,
+    B]
 
     MiniCPM's `coarse` normaliser is over the complete 128-token windows, one every 64 tokens.
     """
@@ -46,10 +51,14 @@ def query_scores(q: Tensor, k: Tensor, rows: Tensor, coarse: bool = False, bits:
     weights = logits.masked_fill(unseen[:, None], -torch.inf).softmax(-1).nan_to_num(0.0)
     if coarse and len(k) >= 2 * BLOCK:
         means = (keys[::2].unfold(0, 4, 2) if bits == 8 else k.unfold(0, 2 * BLOCK, BLOCK)).mean(-1)
-        complete = torch.arange(len(means), device=q.device) * BLOCK + 2 * BLOCK - 1 <= rows[:, None]
+        complete = (
+            torch.arange(len(means), device=q.device) * BLOCK + 2 * BLOCK - 1 <= rows[:, None]
+        )
         rough = torch.einsum("rghd,cgd->grhc", grouped, means) * q.shape[-1] ** -0.5
         rough = rough.double().exp() * complete[:, None]
-        weights = (logits.double().exp() * ~unseen[:, None] / rough.sum(-1, keepdim=True)).nan_to_num(0.0)
+        weights = (
+            logits.double().exp() * ~unseen[:, None] / rough.sum(-1, keepdim=True)
+        ).nan_to_num(0.0)
     return pool(weights.sum(2), _blocks(k))
 
 
@@ -85,8 +94,12 @@ def attend(q: Tensor, k: Tensor, v: Tensor, cis: Tensor, selected: Tensor, rows:
     return torch.einsum("grhl,lgd->rghd", weights, v).flatten(1, 2)
 
 
-def keep(q: Tensor, k: Tensor, rows: Tensor, threshold: float, local: int, weightiest: int) -> Tensor:
-    """Adaptive: the attended blocks as a mask [Hkv, R, B]. The rows that lie in one block choose together."""
+def keep(
+    q: Tensor, k: Tensor, rows: Tensor, threshold: float, local: int, weightiest: int
+) -> Tensor:
+    """Adaptive: the attended blocks as a mask [Hkv, R, B]. The rows that lie in one block choose
+    together.
+    """
     kept = torch.zeros(k.shape[1], len(rows), _blocks(k), dtype=torch.bool, device=q.device)
     for own in (rows // BLOCK).unique().tolist():
         tile = rows // BLOCK == own
@@ -94,11 +107,15 @@ def keep(q: Tensor, k: Tensor, rows: Tensor, threshold: float, local: int, weigh
         if rows[tile][-1] <= rows[-1] - 64 and own > 1 + local + weightiest:
             runs = (int(rows[tile][-1]) + 1) // 16
             means = k[: runs * 16].unflatten(0, (runs, 16)).mean(1).double()
-            logits = torch.einsum("rghd,cgd->rghc", q[tile].unflatten(1, (k.shape[1], -1)).double(), means)
+            logits = torch.einsum(
+                "rghd,cgd->rghc", q[tile].unflatten(1, (k.shape[1], -1)).double(), means
+            )
             votes = (logits * q.shape[-1] ** -0.5).softmax(-1).sum(0)
             weights = torch.stack([block.sum(-1) for block in votes.split(4, -1)], -1)
             free = slice(1, own - local)
-            chosen[:, free] = (weights >= threshold * weights.amax(-1, keepdim=True)).any(1)[:, free]
+            chosen[:, free] = (weights >= threshold * weights.amax(-1, keepdim=True)).any(1)[
+                :, free
+            ]
             sums = weights.sum(1)[:, free]
             chosen[:, free] |= sums >= sums.topk(weightiest).values[:, -1:]
         kept[:, tile, : own + 1] = chosen[:, None]

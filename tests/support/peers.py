@@ -1,4 +1,6 @@
-"""Models in transformers, as the reference: a small seeded one of each family, and any with the oracle's attention."""
+"""Models in transformers, as the reference: a small seeded one of each family, and any with the
+oracle's attention.
+"""
 
 import json
 
@@ -8,8 +10,18 @@ from safetensors.torch import save_file
 
 from tests.support import oracle
 
-SIZES = {"hidden_size": 192, "intermediate_size": 144, "num_attention_heads": 6, "num_key_value_heads": 2}
-SIZES |= {"head_dim": 64, "num_hidden_layers": 3, "vocab_size": 512, "max_position_embeddings": 2048}
+SIZES = {
+    "hidden_size": 192,
+    "intermediate_size": 144,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+}
+SIZES |= {
+    "head_dim": 64,
+    "num_hidden_layers": 3,
+    "vocab_size": 512,
+    "max_position_embeddings": 2048,
+}
 MUP = {"scale_emb": 12, "scale_depth": 1.4, "dim_model_base": 64}
 DENSE_LEN = 500  # beyond the tests' budgets, and within a block
 OWN_RULE = {"sparse_config": {"dense_len": DENSE_LEN}}
@@ -19,9 +31,15 @@ GRANITE |= {"attention_multiplier": 64**-0.5}
 FAMILIES = {
     "llama": ("llama", {}),
     "mistral": ("mistral", {"sliding_window": None}),
-    "qwen2": ("qwen2", {"sliding_window": 64, "use_sliding_window": False, "tie_word_embeddings": True}),
+    "qwen2": (
+        "qwen2",
+        {"sliding_window": 64, "use_sliding_window": False, "tie_word_embeddings": True},
+    ),
     "qwen3": ("qwen3", {}),
-    "smollm3": ("smollm3", {"no_rope_layers": [1, 0, 1], "pad_token_id": None, "bos_token_id": None}),
+    "smollm3": (
+        "smollm3",
+        {"no_rope_layers": [1, 0, 1], "pad_token_id": None, "bos_token_id": None},
+    ),
     "minicpm": ("granite", GRANITE | {"tie_word_embeddings": False}),
     "minicpm, tied": ("granite", GRANITE | {"tie_word_embeddings": True}),
 }
@@ -55,7 +73,12 @@ def sparse_logits(model, ids, budget, projections=None):
     inputs, minicpm = [], model.config.model_type == "granite"
 
     def note(module, arguments, keywords):
-        inputs.append((keywords["hidden_states"][0], *(part[0, :, None] for part in keywords["position_embeddings"])))
+        inputs.append(
+            (
+                keywords["hidden_states"][0],
+                *(part[0, :, None] for part in keywords["position_embeddings"]),
+            )
+        )
 
     def attention(module, *qkv_and_mask, **others):
         q, k, v = (x[0].transpose(0, 1) for x in qkv_and_mask[:3])
@@ -77,7 +100,10 @@ def sparse_logits(model, ids, budget, projections=None):
         return torch.cat(parts)[None], None
 
     transformers.AttentionInterface.register("oracle", attention)
-    hooks = [layer.self_attn.register_forward_pre_hook(note, with_kwargs=True) for layer in model.model.layers]
+    hooks = [
+        layer.self_attn.register_forward_pre_hook(note, with_kwargs=True)
+        for layer in model.model.layers
+    ]
     model.set_attn_implementation("oracle")
     try:
         with torch.no_grad():

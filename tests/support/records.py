@@ -31,5 +31,8 @@ def winner(name, work, gpu, config=None, **changes):
 
 
 def said(caught):
-    """The warnings that are meant for users. A collection of garbage may add a library's own at any time."""
+    """The warnings that are meant for users.
+
+    A collection of garbage may add a library's own at any time.
+    """
     return [str(one.message) for one in caught if issubclass(one.category, UserWarning)]

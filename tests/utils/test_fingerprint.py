@@ -72,7 +72,9 @@ def after(tmp_path, monkeypatch):
         assert old in KERNELS + HELPERS
         name = f"edited_{next(_NAMES)}"
         for file, source in ((name, KERNELS), (f"{name}_helpers", HELPERS)):
-            (tmp_path / f"{file}.py").write_text(source.replace(old, new).replace("HELPERS", f"{name}_helpers"))
+            (tmp_path / f"{file}.py").write_text(
+                source.replace(old, new).replace("HELPERS", f"{name}_helpers")
+            )
         importlib.invalidate_caches()
         mine = importlib.import_module(name).Mine
         return fingerprint(mine.launch, mine())
@@ -117,11 +119,20 @@ def test_an_edit_to_anything_that_runs_counts(after, old, new):
 
 @pytest.mark.slow
 def test_the_shipped_winners_after_edits_to_the_package(tmp_path):
-    """A renamed local leaves all fresh. A renamed argument is put right with no GPU; a real change is not."""
+    """A renamed local leaves all fresh.
+
+    A renamed argument is put right with no GPU; a real change is not.
+    """
     copy = shutil.copytree(
-        Path(nosa_tune.__file__).parent, tmp_path / "nosa_tune", ignore=lambda *_: ["db", "kernel_templates", "search"]
+        Path(nosa_tune.__file__).parent,
+        tmp_path / "nosa_tune",
+        ignore=lambda *_: ["db", "kernel_templates", "search"],
     )
-    for part in (nosa_tune.db, nosa_tune.kernel_templates, importlib.import_module("nosa_tune.search")):
+    for part in (
+        nosa_tune.db,
+        nosa_tune.kernel_templates,
+        importlib.import_module("nosa_tune.search"),
+    ):
         shutil.copytree(part.__path__[0], copy / part.__name__.rpartition(".")[2])
     shipped = copy / "db/shipped/h100.json"
     for other in set(shipped.parent.glob("*.json")) - {shipped}:
@@ -129,10 +140,18 @@ def test_the_shipped_winners_after_edits_to_the_package(tmp_path):
     lines = [line.rstrip(",") for line in shipped.read_text().splitlines()]
     names = ("compress", "rms_norm", "core")
     kept = [
-        next(line for line in lines if f'"template": "{name}"' in line and '"kernel": "triton"' not in line)
+        next(
+            line
+            for line in lines
+            if f'"template": "{name}"' in line and '"kernel": "triton"' not in line
+        )
         for name in names
     ]
-    shipped.write_text(f'{{"format": 1, "plans": [], "winners": [{",".join(kept)}]}}'.replace("NVIDIA H100", "Absent"))
+    shipped.write_text(
+        f'{{"format": 1, "plans": [], "winners": [{",".join(kept)}]}}'.replace(
+            "NVIDIA H100", "Absent"
+        )
+    )
 
     def edit(file, old, new):
         path = copy / "kernel_templates" / file
@@ -141,7 +160,9 @@ def test_the_shipped_winners_after_edits_to_the_package(tmp_path):
 
     def refresh():
         command = [sys.executable, "-B", "-m", "nosa_tune", "refresh", "--shipped"]
-        return subprocess.run(command, cwd=tmp_path, capture_output=True, text=True).stdout.splitlines()
+        return subprocess.run(
+            command, cwd=tmp_path, capture_output=True, text=True
+        ).stdout.splitlines()
 
     if triton.__version__ not in nosa_tune.db.exchange.shipped().winners[0].tritons:
         pytest.skip("the shipped plans are not confirmed on this Triton")
@@ -149,13 +170,21 @@ def test_the_shipped_winners_after_edits_to_the_package(tmp_path):
     edit("cache/batch.py", "tl.load(entry", "tl.load(at")
     edit("linear/rms_norm.py", "weight", "gains")
     edit("linear/rms_norm.py", "_rms_norm", "_norm_rows")
-    edit("attention/core.py", "REDO = TileConfig(rows=256, q_in_registers=False, warps=16)", "REDO = TileConfig()")
+    edit(
+        "attention/core.py",
+        "REDO = TileConfig(rows=256, q_in_registers=False, warps=16)",
+        "REDO = TileConfig()",
+    )
     [core, summary] = refresh()
     assert core.startswith("core on Absent")
     assert "launches something else now" in core
     assert summary == "Refreshed 1 of 2 stale winners."
 
-    edit("cache/batch.py", "np.diff(edges), piece.first_entry", "np.diff(edges) - 1, piece.first_entry")
+    edit(
+        "cache/batch.py",
+        "np.diff(edges), piece.first_entry",
+        "np.diff(edges) - 1, piece.first_entry",
+    )
     *stale, summary = refresh()
     assert [line.split()[0] for line in stale] == ["compress", "core"]
     assert summary == "Refreshed 0 of 2 stale winners."

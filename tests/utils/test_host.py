@@ -22,7 +22,8 @@ VERSIONS = {
         "slurm/job/cpu.max": "50000 100000",
         "cpu.max": "max 100000",
     },
-    "4:memory:/docker/abc\n3:cpu,cpuacct:/docker/abc\n": {  # a container sees its own group as the root
+    # A container sees its own group as the root.
+    "4:memory:/docker/abc\n3:cpu,cpuacct:/docker/abc\n": {
         "memory/memory.limit_in_bytes": 300 * MIB,
         "memory/memory.usage_in_bytes": 250 * MIB,
         "memory/memory.stat": f"total_inactive_file {50 * MIB}",

@@ -17,10 +17,20 @@ def upgrade() -> None:
         (
             "measurements",
             ["template", "config", "fingerprint", "triton"],
-            {"template": String, "config": JSON, "status": String, "detail": String, "times_us": JSON},
+            {
+                "template": String,
+                "config": JSON,
+                "status": String,
+                "detail": String,
+                "times_us": JSON,
+            },
         ),
         ("winners", ["template"], {"template": String, "config": JSON, "trials": Integer} | times),
-        ("plans", ["method", "offload"], {"method": String, "offload": Boolean, "model": String} | times),
+        (
+            "plans",
+            ["method", "offload"],
+            {"method": String, "offload": Boolean, "model": String} | times,
+        ),
     ):
         op.create_table(
             table,

@@ -1,4 +1,6 @@
-"""The Triton versions on which each winner has been confirmed, the compiler's facts, and which configs agree."""
+"""The Triton versions on which each winner has been confirmed, the compiler's facts, and which
+configs agree.
+"""
 
 from alembic import op
 from sqlalchemy import JSON, Column, String

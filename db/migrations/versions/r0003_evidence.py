@@ -12,7 +12,8 @@ down_revision = "0002"
 
 
 def upgrade() -> None:
-    op.drop_column("measurements", "result_group")  # the tag of one vote on all tensors, which `evidence` replaces
+    # The tag of one vote on all tensors, which `evidence` replaces.
+    op.drop_column("measurements", "result_group")
     op.add_column("measurements", Column("evidence", JSON, nullable=False, server_default="{}"))
     op.add_column("winners", Column("basis", JSON, nullable=False, server_default="{}"))
     op.add_column("winners", Column("sources", JSON, nullable=False, server_default="{}"))

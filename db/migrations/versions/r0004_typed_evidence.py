@@ -30,7 +30,9 @@ def upgrade() -> None:
 def _convert(table: str, old: str, new: Sequence[str]) -> None:
     """Fills the new columns from the old one. A damaged row keeps their defaults."""
     connection = op.get_bind()
-    sound = f"json_valid({old}) AND {old} LIKE '{{%' AND json_valid(workload) AND workload LIKE '{{%'"
+    sound = (
+        f"json_valid({old}) AND {old} LIKE '{{%' AND json_valid(workload) AND workload LIKE '{{%'"
+    )
     for row, workload, held in connection.execute(
         text(f"SELECT rowid, workload, {old} FROM {table} WHERE {sound}")
     ).all():

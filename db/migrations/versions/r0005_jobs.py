@@ -8,4 +8,6 @@ down_revision = "0004"
 
 
 def upgrade() -> None:
-    op.create_table("jobs", Column("id", Integer, primary_key=True), Column("job", JSON, nullable=False))
+    op.create_table(
+        "jobs", Column("id", Integer, primary_key=True), Column("job", JSON, nullable=False)
+    )

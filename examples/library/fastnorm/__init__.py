@@ -16,20 +16,30 @@ import triton.language as tl
 import nosa_tune
 
 SPACE = nosa_tune.Space(
-    {"ROWS": [1, 2, 4, 8], "num_warps": [4, 8], "COLUMNS": lambda width: triton.next_power_of_2(width)},
+    {
+        "ROWS": [1, 2, 4, 8],
+        "num_warps": [4, 8],
+        "COLUMNS": lambda width: triton.next_power_of_2(width),
+    },
     constraint=lambda ROWS, COLUMNS, num_warps: ROWS == 1 or ROWS * COLUMNS // num_warps <= 2048,
 )
 
 
 @nosa_tune.autotune(space=SPACE, key=["width"], winners="tuned")
 @triton.jit
-def _normalise(x: tl.tensor, out: tl.tensor, rows: int, width: int, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> None:
+def _normalise(
+    x: tl.tensor, out: tl.tensor, rows: int, width: int, ROWS: tl.constexpr, COLUMNS: tl.constexpr
+) -> None:
     """One program: ROWS whole rows."""
     row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]).to(tl.int64)
     column = tl.arange(0, COLUMNS)[None, :]
     inside = (row < rows) & (column < width)
     values = tl.load(x + row * width + column, inside, 0.0).to(tl.float32)
-    tl.store(out + row * width + column, values * tl.rsqrt(tl.sum(values * values, 1)[:, None] + 1e-12), inside)
+    tl.store(
+        out + row * width + column,
+        values * tl.rsqrt(tl.sum(values * values, 1)[:, None] + 1e-12),
+        inside,
+    )
 
 
 def normalise(x: torch.Tensor) -> torch.Tensor:

@@ -25,7 +25,8 @@ class Baseline:
     @classmethod
     def read(cls, folder: Path, gpu: str) -> "Baseline":
         """A file that names no Triton supplies the times that this one's lacks."""
-        name, version = re.sub(r"[^a-z0-9]+", "-", gpu.lower()), ".".join(triton.__version__.split(".")[:2])
+        name = re.sub(r"[^a-z0-9]+", "-", gpu.lower())
+        version = ".".join(triton.__version__.split(".")[:2])
         path = folder / f"{name}-triton-{version}.json"
         return cls(path, _times_in(folder / f"{name}.json") | _times_in(path))
 
@@ -33,7 +34,9 @@ class Baseline:
         """Beside whatever the file holds by now."""
         with updating(self.path):
             self.microseconds = _times_in(self.path) | {name: round(microseconds, 3)}
-            write_document(self.path, {"format": FORMAT, "microseconds": self.microseconds}, sort_keys=True)
+            write_document(
+                self.path, {"format": FORMAT, "microseconds": self.microseconds}, sort_keys=True
+            )
 
 
 def _times_in(path: Path) -> dict[str, float]:

@@ -25,7 +25,8 @@ LAUNCHES = 20  # of a template in one graph, so that the host's time does not co
 
 @dataclass(frozen=True)
 class Case:
-    name: str  # in the baseline. It holds no config, so that a new winner is compared with the old one.
+    # In the baseline. It holds no config, so that a new winner is compared with the old one.
+    name: str
     prepare: Callable[[], Run]
     rounds: int
     repeats: int = 1  # within one run
@@ -34,24 +35,50 @@ class Case:
 def cases_for(model: Model, batch: int, seqlen: int) -> Iterator[Case]:
     precision = model.plan(seqlen, batch=batch).workload.precision
     where = f"{model.name}, {precision}, budget {model.budget}, {batch} x {format_length(seqlen)}"
-    method, repeats = model.method + " with offload" * model.offload, LAUNCHES if model.device.type == "cuda" else 1
+    method = model.method + " with offload" * model.offload
+    repeats = LAUNCHES if model.device.type == "cuda" else 1
     for phase in ("prefill", "decode"):
         plan = model.plan(seqlen, batch=batch, phase=phase)
         for name, launch in Kernels.on(plan, model.device).functions.items():
-            yield _launches(f"{name} in {phase}: {where}", plan.templates[name], launch, plan.workload, model.device)
+            yield _launches(
+                f"{name} in {phase}: {where}",
+                plan.templates[name],
+                launch,
+                plan.workload,
+                model.device,
+            )
     yield Case(f"prefill, {method}: {where}", partial(_prefill, model, batch, seqlen), 5)
-    yield Case(f"decode step, {method}: {where}", partial(_steps, model, batch, seqlen, repeats), 9, repeats)
+    yield Case(
+        f"decode step, {method}: {where}",
+        partial(_steps, model, batch, seqlen, repeats),
+        9,
+        repeats,
+    )
 
 
 def case_for(kernel: TunedKernel, batch: int, seqlen: int, sizes: Mapping[str, Any]) -> Case:
-    """Of one template, which may be a user's. Its name has what the template depends on, and no more."""
-    template, workload = kernel.template, kernel.workload(seqlen, batch=batch, sizes=sizes)
+    """Of one template, which may be a user's.
+
+    Its name has what the template depends on, and no more.
+    """
+    template = kernel.template
+    workload = kernel.workload(seqlen, batch=batch, sizes=sizes)
     config = kernel.choice(seqlen, batch=batch, sizes=sizes).config
-    launch = partial(template.launch, config) if launches_kernels(kernel.device) else template.reference
-    return _launches(f"{template.name}: {pairs(template.key(workload))}", template, launch, workload, kernel.device)
+    launch = (
+        partial(template.launch, config) if launches_kernels(kernel.device) else template.reference
+    )
+    return _launches(
+        f"{template.name}: {pairs(template.key(workload))}",
+        template,
+        launch,
+        workload,
+        kernel.device,
+    )
 
 
-def _launches(name: str, template: Template, launch: Any, workload: Workload, device: torch.device) -> Case:
+def _launches(
+    name: str, template: Template, launch: Any, workload: Workload, device: torch.device
+) -> Case:
     repeats = LAUNCHES if device.type == "cuda" else 1
 
     def prepare() -> Run:
@@ -68,7 +95,8 @@ def _launches(name: str, template: Template, launch: Any, workload: Workload, de
 
 
 def _prefill(model: Model, batch: int, seqlen: int) -> Run:
-    cache, ids = model.new_cache(batch=batch, max_len=seqlen), random_ids(model.engine.shape.vocab, batch, seqlen)
+    cache = model.new_cache(batch=batch, max_len=seqlen)
+    ids = random_ids(model.engine.shape.vocab, batch, seqlen)
 
     def run() -> None:
         cache.reset()
@@ -80,7 +108,11 @@ def _prefill(model: Model, batch: int, seqlen: int) -> Run:
 def _steps(model: Model, batch: int, seqlen: int, repeats: int) -> Run:
     """Steps at one position, on the same random tokens in every run, so that the pool misses alike."""
     storage = model.engine.new_storage([seqlen + 1] * batch)
-    model.prefill(random_ids(model.engine.shape.vocab, batch, seqlen), cache=Cache(storage, model.engine))
+    model.prefill(
+        random_ids(model.engine.shape.vocab, batch, seqlen), cache=Cache(storage, model.engine)
+    )
     kernels = Kernels.on(model.plan(seqlen, batch=batch, phase="decode"), model.device)
-    step = stepping_in_place(model.engine, kernels, storage, random_ids(model.engine.shape.vocab, repeats, batch).T)
+    step = stepping_in_place(
+        model.engine, kernels, storage, random_ids(model.engine.shape.vocab, repeats, batch).T
+    )
     return lambda: [step() for _ in range(repeats)]

@@ -25,11 +25,19 @@ class Suite:
     def run(self, pytest_arguments: Sequence[str]) -> int:
         """pytest's exit code. The user's own pytest settings have no say."""
         folder = Path(__file__).parent
-        isolated = ["-c", os.devnull, f"--rootdir={folder}", "--noconftest", "-p", "no:cacheprovider"]
+        isolated = [
+            "-c",
+            os.devnull,
+            f"--rootdir={folder}",
+            "--noconftest",
+            "-p",
+            "no:cacheprovider",
+        ]
         quiet = ["-q", "--assert=plain", "--disable-warnings", "--tb=short", "-rs"]
         table = ["--benchmark-columns=median,iqr,rounds", "--benchmark-time-unit=us"]
         return pytest.main(
-            [str(folder / "test_speed.py"), *isolated, *quiet, *table, *pytest_arguments], plugins=[self]
+            [str(folder / "test_speed.py"), *isolated, *quiet, *table, *pytest_arguments],
+            plugins=[self],
         )
 
     def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> None:

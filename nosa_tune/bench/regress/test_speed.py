@@ -11,8 +11,10 @@ from nosa_tune.bench.regress.cases import Case
 from nosa_tune.bench.regress.suite import Suite
 from nosa_tune.utils.gpu import computing_on
 
-LEAST_SECONDS = {"cuda": 0.3, "cpu": 0.0}  # or a short kernel would run at the clocks that the case before it left
-ROUND_SECONDS = {"cuda": 0.002, "cpu": 0.0}  # at least, since the host adds up to 10 µs to a round, and never the same
+# Or a short kernel would run at the clocks that the case before it left.
+LEAST_SECONDS = {"cuda": 0.3, "cpu": 0.0}
+# At least, since the host adds up to 10 µs to a round, and never the same.
+ROUND_SECONDS = {"cuda": 0.002, "cpu": 0.0}
 
 
 def microseconds(case: Case, device: torch.device, benchmark: BenchmarkFixture) -> float:
@@ -42,7 +44,9 @@ def test_speed(suite: Suite, case: Case, benchmark: BenchmarkFixture) -> None:
     if suite.save:
         suite.baseline.save(case.name, now)
     elif before is not None and now >= before * (1 + suite.slowdown):
-        pytest.fail(f"{now / before - 1:.1%} slower: {now:,.1f} µs, against {before:,.1f}", pytrace=False)
+        pytest.fail(
+            f"{now / before - 1:.1%} slower: {now:,.1f} µs, against {before:,.1f}", pytrace=False
+        )
 
 
 def test_dispatch_lookup(suite: Suite, benchmark: BenchmarkFixture) -> None:
@@ -50,4 +54,7 @@ def test_dispatch_lookup(suite: Suite, benchmark: BenchmarkFixture) -> None:
     if (model := suite.model) is None:
         pytest.skip("only templates were asked for")
     plan = model.plan(65536)
-    assert benchmark(model.runner.dispatcher.plan, plan.workload, model.engine.method, model.offload) is plan
+    assert (
+        benchmark(model.runner.dispatcher.plan, plan.workload, model.engine.method, model.offload)
+        is plan
+    )

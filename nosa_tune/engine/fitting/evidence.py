@@ -1,4 +1,6 @@
-"""What a fit learns from: each layer's queries under `sparse`, beside the input that is to forecast them."""
+"""What a fit learns from: each layer's queries under `sparse`, beside the input that is to forecast
+them.
+"""
 
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -41,17 +43,23 @@ class Sample(NamedTuple):
 
 @dataclass
 class Evidence:
-    """For one layer. The sums are over every token of the fitted passages, and the samples wait on the host."""
+    """For one layer.
+
+    The sums are over every token of the fitted passages, and the samples wait on the host.
+    """
 
     input_products: Tensor  # [hidden, hidden]: inputs.T @ inputs
-    query_products: Tensor  # [hidden, kv_heads * head_dim]: inputs.T @ each group's mean query before RoPE
+    # [hidden, kv_heads * head_dim]: inputs.T @ each group's mean query before RoPE
+    query_products: Tensor
     fitted: list[Sample] = field(default_factory=list)
     held_out: list[Sample] = field(default_factory=list)
 
     @classmethod
     def empty(cls, shape: Architecture, device: torch.device) -> "Evidence":
         return cls(
-            input_products=torch.zeros(shape.hidden, shape.hidden, dtype=torch.float32, device=device),
+            input_products=torch.zeros(
+                shape.hidden, shape.hidden, dtype=torch.float32, device=device
+            ),
             query_products=torch.zeros(
                 shape.hidden, shape.kv_heads * shape.head_dim, dtype=torch.float32, device=device
             ),
@@ -62,7 +70,13 @@ class _Collector(Prefill):
     """A prefill of one passage under `sparse`, which adds to each layer's evidence."""
 
     def __init__(
-        self, weights: Weights, wave: Wave, evidence: list[Evidence], sampled: np.ndarray, *, is_held_out: bool
+        self,
+        weights: Weights,
+        wave: Wave,
+        evidence: list[Evidence],
+        sampled: np.ndarray,
+        *,
+        is_held_out: bool,
     ) -> None:
         super().__init__(SPARSE, weights, wave, wanted=np.array([wave.batch.tokens - 1]))
         self._evidence = evidence
@@ -105,7 +119,12 @@ class _Collector(Prefill):
 
 
 def collect(
-    runner: Runner, passage: np.ndarray, sampled: np.ndarray, evidence: list[Evidence], *, is_held_out: bool
+    runner: Runner,
+    passage: np.ndarray,
+    sampled: np.ndarray,
+    evidence: list[Evidence],
+    *,
+    is_held_out: bool,
 ) -> None:
     """Reads one passage of token ids. `sampled` are ascending positions in it."""
     engine = runner.engine

@@ -1,4 +1,6 @@
-"""One layer's projection: a ridge regression on its mean queries, then a few steps on SparDA's own loss."""
+"""One layer's projection: a ridge regression on its mean queries, then a few steps on SparDA's own
+loss.
+"""
 
 from typing import NamedTuple
 
@@ -24,7 +26,8 @@ NEVER = -1e30  # a logit. Minus infinity would make the loss NaN.
 class Accuracy(NamedTuple):
     """How well one layer's forecasts stand in for its queries. Both are 1 at best."""
 
-    picks: float  # the share of the blocks that `sparse` picks by query, which the forecast picks too
+    # The share of the blocks that `sparse` picks by query, which the forecast picks too.
+    picks: float
     weight: float  # the query scores of the forecast's picks, over those of `sparse`'s
 
 
@@ -71,14 +74,17 @@ def _regression(evidence: Evidence) -> Tensor:
 
 
 def _query_scores(sample: Sample) -> Tensor:
-    """[tokens, kv_heads, windows]: each head's softmax over the windows that a token sees, summed over its group."""
+    """[tokens, kv_heads, windows]: each head's softmax over the windows that a token sees, summed
+    over its group.
+    """
     windows = sample.windows.float()
     window_count, kv_heads, head_dim = windows.shape
     window_stops = torch.arange(window_count, device=windows.device) * STRIDE_TOKENS + WINDOW_TOKENS
     is_unseen = window_stops > sample.positions[:, None, None] + 1
 
     scores = windows.new_zeros(len(sample.positions), kv_heads, window_count)
-    for queries in sample.queries.unflatten(1, (kv_heads, -1)).unbind(2):  # one head of each group at a time
+    # One head of each group at a time.
+    for queries in sample.queries.unflatten(1, (kv_heads, -1)).unbind(2):
         logits = torch.einsum("tgd,wgd->tgw", queries.float(), windows) * head_dim**-0.5
         scores += logits.masked_fill(is_unseen, -torch.inf).softmax(2)
     return scores
@@ -96,7 +102,10 @@ def _target(sample: Sample, budget: Budget) -> Tensor:
 
 
 def _is_candidate(blocks: Tensor, sample: Sample, budget: Budget) -> Tensor:
-    """[tokens, 1, blocks]: whether a token may pick the block. It attends to the first and the latest ones anyway."""
+    """[tokens, 1, blocks]: whether a token may pick the block.
+
+    It attends to the first and the latest ones anyway.
+    """
     own_blocks = sample.positions[:, None, None] // BLOCK_TOKENS
     return (blocks >= budget.init) & (blocks < own_blocks - budget.local)
 
@@ -110,4 +119,6 @@ def _is_free(sample: Sample, budget: Budget) -> Tensor:
 def _block_scores(window_scores: Tensor, sample: Sample, budget: Budget) -> Tensor:
     """[tokens, kv_heads, blocks], with minus infinity for a block that the token cannot pick."""
     blocks = torch.arange(len(sample.windows) // WINDOWS_PER_BLOCK, device=window_scores.device)
-    return pool(window_scores, len(blocks)).masked_fill(~_is_candidate(blocks, sample, budget), -torch.inf)
+    return pool(window_scores, len(blocks)).masked_fill(
+        ~_is_candidate(blocks, sample, budget), -torch.inf
+    )

@@ -18,7 +18,8 @@ METHODS: dict[str, Method] = {
     for method in (
         Method(DENSE),
         Method(SPARSE, (False, True)),
-        InfiniGen(SparseBackend("infinigen", SPARSE.scorer), (True,)),  # Sparse's schedule gives the very same logits
+        # Sparse's schedule gives the very same logits.
+        InfiniGen(SparseBackend("infinigen", SPARSE.scorer), (True,)),
         Sparda(SPARDA, (True,)),
         Adaptive(ADAPTIVE),
     )
@@ -30,24 +31,38 @@ def parse_method(name: str) -> Method:
     """A built-in one, or a rule as `module:Class`."""
     if ":" in (text := str(name).strip()):
         scorer = RuleScorer.named(text)
-        return Method(SparseBackend(text, scorer), rule_digest=fingerprint(type(scorer.rule).summarise, scorer.rule))
+        return Method(
+            SparseBackend(text, scorer),
+            rule_digest=fingerprint(type(scorer.rule).summarise, scorer.rule),
+        )
     if method := METHODS.get(text.lower()):
         return method
-    raise InputError(f"the method must be one of {', '.join(METHODS)}, or a rule as module:Class, not {name!r}")
+    raise InputError(
+        f"the method must be one of {', '.join(METHODS)}, or a rule as module:Class, not {name!r}"
+    )
 
 
 def parse_attention(name: str | None, threshold: float | None) -> Backend:
-    """A method's attention, for a model that another library runs. With no name, a threshold means `adaptive`."""
+    """A method's attention, for a model that another library runs.
+
+    With no name, a threshold means `adaptive`.
+    """
     if name is None:
         name = "sparse" if threshold is None else "adaptive"
     method = parse_method(name)
     if method.needs_engine:
-        raise InputError(f"{method.name} needs the layer before each attention, so it runs only in nosa_tune.load")
+        raise InputError(
+            f"{method.name} needs the layer before each attention, "
+            "so it runs only in nosa_tune.load"
+        )
     return method.backend.with_threshold(threshold)
 
 
 def stored_method(name: str) -> Method:
-    """One that a file names. A rule is not imported, since reading results must run nobody's code."""
+    """One that a file names.
+
+    A rule is not imported, since reading results must run nobody's code.
+    """
     return Method(SparseBackend(name, RuleScorer(Rule()))) if ":" in name else parse_method(name)
 
 

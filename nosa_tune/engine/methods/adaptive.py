@@ -1,4 +1,6 @@
-"""Adaptive: a query block's tokens choose together, so the engine must mind which of them are read together."""
+"""Adaptive: a query block's tokens choose together, so the engine must mind which of them are read
+together.
+"""
 
 import numpy as np
 
@@ -15,5 +17,7 @@ class Adaptive(Method):
 
     def last_rows(self, batch: Batch, wanted: np.ndarray) -> np.ndarray:
         """Whole query blocks, or a token's logits would depend on which others are kept."""
-        blocks = np.concatenate([np.arange(start, stop) // BLOCK_TOKENS + first for first, start, stop in batch.pieces])
+        blocks = np.concatenate(
+            [np.arange(start, stop) // BLOCK_TOKENS + first for first, start, stop in batch.pieces]
+        )
         return np.flatnonzero(np.isin(blocks, blocks[wanted]))

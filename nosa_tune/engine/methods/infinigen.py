@@ -1,7 +1,8 @@
-"""InfiniGen: Sparse's prefill, and a decode that speculates each layer's queries from the input of the one before.
+"""InfiniGen: Sparse's prefill, and a decode that speculates each layer's queries from the input of
+the one before.
 
-It scores them against *partial keys*: the keys along 32 *channels*, which each sequence chooses from the model's
-*basis* by their weight in its first queries.
+It scores them against *partial keys*: the keys along 32 *channels*, which each sequence chooses
+from the model's *basis* by their weight in its first queries.
 """
 
 from dataclasses import dataclass, replace
@@ -42,7 +43,9 @@ class Calibration(Prefill):
     def __init__(self, weights: Weights, wave: Wave) -> None:
         super().__init__(SPARSE, weights, wave, np.zeros(1, np.int64))
         dim = self.shape.head_dim
-        self._gram = torch.zeros(self.shape.layers, self.shape.kv_heads, dim, dim, device=wave.batch.device)
+        self._gram = torch.zeros(
+            self.shape.layers, self.shape.kv_heads, dim, dim, device=wave.batch.device
+        )
 
     def observe(self, layer: int, rows: slice, q: Tensor, forecasts: Tensor, chunk: Batch) -> None:
         means = q.float().unflatten(1, (self.shape.kv_heads, -1)).mean(2)
@@ -50,7 +53,8 @@ class Calibration(Prefill):
 
     def basis(self) -> Tensor:
         """[layers, kv_heads, head_dim, head_dim], with the vectors as columns, the strongest first."""
-        gram = self._gram.cpu().double().nan_to_num(0, 0, 0)  # the first prefill names what is not finite
+        # The first prefill names what is not finite.
+        gram = self._gram.cpu().double().nan_to_num(0, 0, 0)
         return torch.linalg.eigh(gram).eigenvectors.flip(-1).to(self.weights.embedding)
 
 
@@ -59,7 +63,9 @@ class InfiniGenPrefill(Prefill):
         super().__init__(SPARSE, weights, wave, wanted)
         self.basis = basis
         self._weight = {
-            piece.first_entry: torch.zeros(self.shape.kv_heads, self.shape.head_dim, device=wave.batch.device)
+            piece.first_entry: torch.zeros(
+                self.shape.kv_heads, self.shape.head_dim, device=wave.batch.device
+            )
             for piece in wave.batch.pieces
             if piece.start == 0
         }
@@ -67,9 +73,13 @@ class InfiniGenPrefill(Prefill):
     def observe(self, layer: int, rows: slice, q: Tensor, forecasts: Tensor, chunk: Batch) -> None:
         for piece_rows, piece in chunk:
             if piece.first_entry in self._weight and piece.start < CALIBRATION_TOKENS:
-                early = q[piece_rows][: CALIBRATION_TOKENS - piece.start].unflatten(1, (self.shape.kv_heads, -1))
+                early = q[piece_rows][: CALIBRATION_TOKENS - piece.start].unflatten(
+                    1, (self.shape.kv_heads, -1)
+                )
                 projected = torch.einsum("tghd,gdc->gthc", early, self.basis[layer])
-                self._weight[piece.first_entry] += projected.abs_().flatten(1, 2).sum(1, dtype=torch.float32)
+                self._weight[piece.first_entry] += (
+                    projected.abs_().flatten(1, 2).sum(1, dtype=torch.float32)
+                )
 
     def finish(self, layer: int, kv: KVView) -> None:
         channels = self.wave.storage.tensors["channels"][layer]
@@ -78,32 +88,47 @@ class InfiniGenPrefill(Prefill):
                 strongest = weight.topk(PARTIAL_CHANNELS).indices
                 channels[sequence] = self.basis[layer].take_along_dim(strongest[:, None], 2)
                 weight.zero_()
-            new = slice(piece.first_entry + piece.start // BLOCK_TOKENS, piece.first_entry + blocks_for(piece.stop))
+            new = slice(
+                piece.first_entry + piece.start // BLOCK_TOKENS,
+                piece.first_entry + blocks_for(piece.stop),
+            )
             torch.matmul(kv.keys(new), channels[sequence], out=kv.kept()[new])
 
 
 class InfiniGenDecode(LookaheadDecode):
-    def __init__(self, guesses: tuple[Projection, ...], weights: Weights, stepping: Stepping) -> None:
+    def __init__(
+        self, guesses: tuple[Projection, ...], weights: Weights, stepping: Stepping
+    ) -> None:
         super().__init__(SPARSE, weights, stepping)
         self.guesses = guesses
 
     def projection(self, layer: int) -> Projection:
         qkv = super().projection(layer)
-        return partial(_side_by_side, qkv, self.guesses[layer]) if layer + 1 < len(self.weights.layers) else qkv
+        return (
+            partial(_side_by_side, qkv, self.guesses[layer])
+            if layer + 1 < len(self.weights.layers)
+            else qkv
+        )
 
     def foresee(self, layer: int, forecast: Tensor) -> Tensor:
         channels = self.storage.tensors["channels"][layer]
         return self.kernels[StepSpeculation](forecast, self.contexts[layer].kv, channels, self.step)
 
 
-def _side_by_side(first: Projection, second: Projection, kernels: Kernels, x: Tensor, norm: Norm) -> Tensor:
+def _side_by_side(
+    first: Projection, second: Projection, kernels: Kernels, x: Tensor, norm: Norm
+) -> Tensor:
     return torch.cat([first(kernels, x, norm), second(kernels, x, norm)], 1)
 
 
 def _summed_queries(shape: Architecture, layer: Layer) -> Projection:
-    """To the sum of each group's queries, before RoPE. Their scores are only added, and RoPE is linear."""
+    """To the sum of each group's queries, before RoPE.
+
+    Their scores are only added, and RoPE is linear.
+    """
     by_group = (shape.kv_heads, shape.q_heads // shape.kv_heads, shape.head_dim)
-    queries, gain = layer.projections[: shape.q_heads * shape.head_dim], layer.heads.q_norm
+    queries = layer.projections[: shape.q_heads * shape.head_dim]
+    gain = layer.heads.q_norm
     if gain is None:
         return queries.summed(*by_group)
 
@@ -118,22 +143,31 @@ def _summed_queries(shape: Architecture, layer: Layer) -> Projection:
 @dataclass(frozen=True, eq=False, repr=False)
 class InfiniGen(Method):
     basis: Tensor | None = None
-    guesses: tuple[Projection, ...] = ()  # from each layer's input, to the next one's summed queries
+    # From each layer's input, to the next one's summed queries.
+    guesses: tuple[Projection, ...] = ()
 
     needs_engine = True
     steps_equal_prefill = False
 
-    def templates(self, workload: Workload, offload: bool, schedule: ScheduleConfig | None) -> Templates:
-        return *super().templates(workload, offload, schedule), *[StepSpeculation] * (schedule is None)
+    def templates(
+        self, workload: Workload, offload: bool, schedule: ScheduleConfig | None
+    ) -> Templates:
+        return *super().templates(workload, offload, schedule), *[StepSpeculation] * (
+            schedule is None
+        )
 
     def extras(self, shape: Architecture, dtype: torch.dtype) -> dict[str, Part]:
         return {
-            "summaries": Part("block", (shape.kv_heads, BLOCK_TOKENS, PARTIAL_CHANNELS), dtype, token_axis=1),
+            "summaries": Part(
+                "block", (shape.kv_heads, BLOCK_TOKENS, PARTIAL_CHANNELS), dtype, token_axis=1
+            ),
             "channels": Part("sequence", (shape.kv_heads, shape.head_dim, PARTIAL_CHANNELS), dtype),
         }
 
     def resume_at(self, length: int) -> int:
-        """The first tokens choose the channels together, so however they arrive, they are read together."""
+        """The first tokens choose the channels together, so however they arrive, they are read
+        together.
+        """
         return length if length >= CALIBRATION_TOKENS else 0
 
     def prepared(self, weights: Weights, budget: Budget, calibration: np.ndarray | None) -> Self:

@@ -29,13 +29,17 @@ from nosa_tune.models.weights import Weights
 @dataclass(frozen=True, eq=False, repr=False)
 class Method:
     backend: Backend
-    usual_offloads: tuple[bool, ...] = (False,)  # how it is searched and timed, unless the user says
-    calibration_digest: str | None = None  # of the tokens that it was prepared with, if they have a say
+    # How it is searched and timed, unless the user says.
+    usual_offloads: tuple[bool, ...] = (False,)
+    # Of the tokens that it was prepared with, if they have a say.
+    calibration_digest: str | None = None
     rule_digest: str | None = None  # of a rule's `summarise`
 
     forecasts: ClassVar[bool] = False  # whether it needs SparDA's projections
-    needs_engine: ClassVar[bool] = False  # whether it needs more of a model than one layer's q, k and v
-    steps_equal_prefill: ClassVar[bool] = True  # otherwise generated tokens are read again before any that follow
+    # Whether it needs more of a model than one layer's q, k and v.
+    needs_engine: ClassVar[bool] = False
+    # Otherwise generated tokens are read again before any that follow.
+    steps_equal_prefill: ClassVar[bool] = True
 
     @property
     def name(self) -> str:
@@ -52,34 +56,52 @@ class Method:
 
     @property
     def for_continuations(self) -> "Method | None":
-        """Whose prefill computes what this one's steps do, if its own lets a token's successors choose for it."""
+        """Whose prefill computes what this one's steps do, if its own lets a token's successors
+        choose for it.
+        """
         return None
 
     def with_threshold(self, threshold: float | None) -> Self:
         return replace(self, backend=self.backend.with_threshold(threshold))
 
-    def templates(self, workload: Workload, offload: bool, schedule: ScheduleConfig | None) -> Templates:
+    def templates(
+        self, workload: Workload, offload: bool, schedule: ScheduleConfig | None
+    ) -> Templates:
         """All that a prefill with this schedule launches or, with none, a decode step."""
         writing, moving = (
-            (RopeCis, OffloadedWave.templates) if schedule else (Append, (Admit, FetchPages) * self.selects)
+            (RopeCis, OffloadedWave.templates)
+            if schedule
+            else (Append, (Admit, FetchPages) * self.selects)
         )
         attention = self.backend.templates(workload, offload, schedule)
         return *Linear.templates(workload), writing, *attention, *moving * offload
 
     def templates_to_search(self, workload: Workload, offload: bool) -> list[Template]:
         """Every one that one of its schedules would launch."""
-        schedules = [one for one in self.schedule.starting_points() if isinstance(one, ScheduleConfig)]
+        schedules = [
+            one for one in self.schedule.starting_points() if isinstance(one, ScheduleConfig)
+        ]
         choices = schedules if workload.phase == "prefill" else [None]
-        return list({template_of(one): None for choice in choices for one in self.templates(workload, offload, choice)})
+        return list(
+            {
+                template_of(one): None
+                for choice in choices
+                for one in self.templates(workload, offload, choice)
+            }
+        )
 
     def extras(self, shape: Architecture, dtype: torch.dtype) -> dict[str, Part]:
         """What it keeps in a cache, besides K, V and their windows."""
         return summary_parts(self.backend, shape.kv_heads, shape.head_dim, dtype)
 
-    def rule_behaviour(self, shape: Architecture, dtype: torch.dtype, device: torch.device) -> str | None:
+    def rule_behaviour(
+        self, shape: Architecture, dtype: torch.dtype, device: torch.device
+    ) -> str | None:
         """A digest of what a user's rule computes, if it has one."""
         if isinstance(self.backend, SparseBackend) and isinstance(self.backend.scorer, RuleScorer):
-            return self.backend.scorer.behaviour(shape.q_heads // shape.kv_heads, shape.head_dim, dtype, device)
+            return self.backend.scorer.behaviour(
+                shape.q_heads // shape.kv_heads, shape.head_dim, dtype, device
+            )
         return None
 
     def resume_at(self, length: int) -> int:
@@ -101,7 +123,9 @@ class Method:
         return (SelectingDecode if self.selects else Decode)(self.backend, weights, stepping)
 
 
-def summary_parts(backend: Backend, kv_heads: int, head_dim: int, dtype: torch.dtype) -> dict[str, Part]:
+def summary_parts(
+    backend: Backend, kv_heads: int, head_dim: int, dtype: torch.dtype
+) -> dict[str, Part]:
     like = backend.summary(head_dim, dtype)
     return {} if like is None else {"summaries": Part("block", (kv_heads, *like.shape), like.dtype)}
 
@@ -110,6 +134,13 @@ def layout_of(
     shape: Architecture, dtype: torch.dtype, device: torch.device, method: Method, *, offload: bool
 ) -> Layout:
     return Layout(
-        shape.layers, shape.kv_heads, shape.head_dim, dtype, device, offload, method.extras(shape, dtype),
-        shape.rope.short_length, shape.attention_bits,
-    )  # fmt: skip
+        shape.layers,
+        shape.kv_heads,
+        shape.head_dim,
+        dtype,
+        device,
+        offload,
+        method.extras(shape, dtype),
+        shape.rope.short_length,
+        shape.attention_bits,
+    )

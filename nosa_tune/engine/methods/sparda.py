@@ -1,4 +1,7 @@
-"""SparDA: each layer forecasts the next one's scores, with one head per group. Layer 0 also makes its own."""
+"""SparDA: each layer forecasts the next one's scores, with one head per group.
+
+Layer 0 also makes its own.
+"""
 
 import numpy as np
 import torch
@@ -18,7 +21,9 @@ from nosa_tune.models.weights import Weights
 class SpardaPrefill(Prefill):
     def __init__(self, backend: Backend, weights: Weights, wave: Wave, wanted: np.ndarray) -> None:
         super().__init__(backend, weights, wave, wanted)
-        self._by_parity = weights.embedding.new_empty(2, wave.batch.tokens, self.shape.kv_heads, self.shape.head_dim)
+        self._by_parity = weights.embedding.new_empty(
+            2, wave.batch.tokens, self.shape.kv_heads, self.shape.head_dim
+        )
 
     def projection(self, layer: int) -> Projection:
         return self.weights.layers[layer].projections
@@ -30,7 +35,9 @@ class SpardaPrefill(Prefill):
             self._by_parity[0, rows] = forecasts[:, self.shape.kv_heads :]
 
     def attend(self, layer: int, context: Context, rows: Rows, q: Tensor, batch: Batch) -> Tensor:
-        return SPARDA.prefill(context, q, batch, torch.empty_like(q), self._by_parity[layer % 2, rows])
+        return SPARDA.prefill(
+            context, q, batch, torch.empty_like(q), self._by_parity[layer % 2, rows]
+        )
 
 
 class SpardaDecode(LookaheadDecode):

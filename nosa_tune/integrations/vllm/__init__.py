@@ -1,9 +1,10 @@
 """A plugin for vLLM: `vllm serve MODEL --attention-backend NOSA_TUNE`.
 
-It has two ways in. `adaptive` stands in front of vLLM's own attention (the package `front`). The other methods keep
-their own pages in the cache, so they replace that attention (`backend`).
+It has two ways in. `adaptive` stands in front of vLLM's own attention (the package `front`). The
+other methods keep their own pages in the cache, so they replace that attention (`backend`).
 
-vLLM calls `register` in each of its processes. Nothing else of ours is imported until it is asked for.
+vLLM calls `register` in each of its processes. Nothing else of ours is imported until it is asked
+for.
 """
 
 from collections.abc import Callable
@@ -21,9 +22,12 @@ def register() -> Any:
 
     if NAME not in AttentionBackendEnum.__members__ and hasattr(AttentionBackendEnum, "register"):
         member = AttentionBackendEnum.register(NAME, f"{__name__}.backend.NosaTuneBackend")
-        member.__reduce_ex__ = lambda protocol: (register, ())  # a new process reads its config before its plugins
+        # A new process reads its config before its plugins.
+        member.__reduce_ex__ = lambda protocol: (register, ())
         ModelRegistry.register_model("SparseLlamaForCausalLM", f"{__name__}.nosa:NosaForCausalLM")
-        _wrap_when_imported("vllm.engine.arg_utils", "EngineArgs.create_engine_config", _create_engine_config)
+        _wrap_when_imported(
+            "vllm.engine.arg_utils", "EngineArgs.create_engine_config", _create_engine_config
+        )
         _wrap_when_imported("vllm.v1.worker.gpu_worker", "Worker.load_model", _load_model)
     return AttentionBackendEnum.__members__.get(NAME)
 
@@ -34,10 +38,14 @@ def has_options(holder: Any) -> bool:
 
 
 def _wrap_when_imported(module_name: str, method: str, wrapper: Callable[..., Any]) -> None:
-    wrapt.register_post_import_hook(lambda module: wrapt.wrap_function_wrapper(module, method, wrapper), module_name)
+    wrapt.register_post_import_hook(
+        lambda module: wrapt.wrap_function_wrapper(module, method, wrapper), module_name
+    )
 
 
-def _create_engine_config(create: Callable[..., Any], engine_args: Any, arguments: Any, keywords: Any) -> Any:
+def _create_engine_config(
+    create: Callable[..., Any], engine_args: Any, arguments: Any, keywords: Any
+) -> Any:
     if has_options(engine_args):
         from nosa_tune.integrations.vllm.options import choose_back_end
 

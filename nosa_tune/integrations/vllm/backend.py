@@ -31,32 +31,62 @@ from nosa_tune.kernel_templates.decode.append import Append
 
 class Layer(AttentionImpl):
     def __init__(
-        self, num_heads: int, head_size: int, scale: float, num_kv_heads: int, alibi_slopes: Any = None,
-        sliding_window: int | None = None, kv_cache_dtype: str = "auto", logits_soft_cap: float | None = None,
-        attn_type: str = AttentionType.DECODER, kv_sharing_target_layer_name: str | None = None, **others: Any,
-    ) -> None:  # fmt: skip
+        self,
+        num_heads: int,
+        head_size: int,
+        scale: float,
+        num_kv_heads: int,
+        alibi_slopes: Any = None,
+        sliding_window: int | None = None,
+        kv_cache_dtype: str = "auto",
+        logits_soft_cap: float | None = None,
+        attn_type: str = AttentionType.DECODER,
+        kv_sharing_target_layer_name: str | None = None,
+        **others: Any,
+    ) -> None:
         config = get_current_vllm_config()
         self.settings = Settings.of(config)
         if sliding_window is not None and sliding_window >= self.settings.longest:
             sliding_window = None  # it never slides
-        asked = {"ALiBi": alibi_slopes, "a sliding window": sliding_window, "a soft cap": logits_soft_cap}
+        asked = {
+            "ALiBi": alibi_slopes,
+            "a sliding window": sliding_window,
+            "a soft cap": logits_soft_cap,
+        }
         asked |= {"layers that share a cache": kv_sharing_target_layer_name, **others}
-        asked["a quantised cache"] = None if kv_cache_dtype in NosaTuneBackend.supported_kv_cache_dtypes else True
+        asked["a quantised cache"] = (
+            None if kv_cache_dtype in NosaTuneBackend.supported_kv_cache_dtypes else True
+        )
         if unsupported := [feature for feature, value in asked.items() if value is not None]:
             raise refusal(unsupported[0])
-        self.num_heads, self.num_kv_heads, self.head_size, self.scale = num_heads, num_kv_heads, head_size, scale
+        self.num_heads = num_heads
+        self.num_kv_heads = num_kv_heads
+        self.head_size = head_size
+        self.scale = scale
         self.kv_cache_dtype = kv_cache_dtype
-        # NOSA's layers give their own. It is a function, since some loaders replace a module's parameters.
+        # NOSA's layers give their own. It is a function, since some loaders replace a module's
+        # parameters.
         self.head_weights: Callable[[], HeadWeights] = HeadWeights
         self._summary = self.settings.summary
         self._viewed: tuple[object, KVView] | None = None
 
     def forward(
-        self, layer: Any, query: Tensor, key: Tensor, value: Tensor, kv_cache: Tensor, attn_metadata: Metadata | None,
-        output: Tensor, output_scale: Tensor | None = None, output_block_scale: Tensor | None = None,
-    ) -> Tensor:  # fmt: skip
-        """All tokens are written before any attends, since one request may share blocks that another fills now."""
-        if attn_metadata is None:  # vLLM is finding out how much memory it must leave beside the cache
+        self,
+        layer: Any,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        kv_cache: Tensor,
+        attn_metadata: Metadata | None,
+        output: Tensor,
+        output_scale: Tensor | None = None,
+        output_block_scale: Tensor | None = None,
+    ) -> Tensor:
+        """All tokens are written before any attends, since one request may share blocks that
+        another fills now.
+        """
+        # vLLM is finding out how much memory it must leave beside the cache.
+        if attn_metadata is None:
             table_bytes = self.settings.most_entries * self.settings.bytes_per_entry
             query.new_empty(SCRATCH_BYTES + table_bytes + 2 * query.nbytes, dtype=torch.uint8)
             return output.zero_()
@@ -72,9 +102,13 @@ class Layer(AttentionImpl):
             kv = self._view(kv_cache, phase.block_table)
             q = query[phase.rows]
             unrotated = q[:, :0] if phase.rotation is None else q
-            heads = Heads(unrotated, key[phase.rows], value[phase.rows], q[:, :0], all_v[phase.rows])
+            heads = Heads(
+                unrotated, key[phase.rows], value[phase.rows], q[:, :0], all_v[phase.rows]
+            )
             rotated, _ = launch(heads, phase.rotation, weights, kv, phase.tokens)
-            return Context(phase.kernels, kv, scale, attn_metadata.tally), rotated if rotated.numel() else aligned(q)
+            return Context(
+                phase.kernels, kv, scale, attn_metadata.tally
+            ), rotated if rotated.numel() else aligned(q)
 
         written = [write(prefill.kernels[RopeCis], prefill) for prefill in attn_metadata.prefills]
         if decode:
@@ -141,12 +175,18 @@ class NosaTuneBackend(AttentionBackend):
 
 
 def make_room_for_summaries(layer: Any) -> None:
-    """A user's rule needs larger pages, and vLLM asks for their size without saying which method it is for."""
+    """A user's rule needs larger pages, and vLLM asks for their size without saying which method it
+    is for.
+    """
     summary = layer.impl.settings.summary
     if summary is not None:
         overrides = {"customize_spec": staticmethod(partial(_with_our_pages, summary=summary))}
-        layer.attn_backend = subclass_attention_backend_with_overrides("Rule", NosaTuneBackend, overrides)
+        layer.attn_backend = subclass_attention_backend_with_overrides(
+            "Rule", NosaTuneBackend, overrides
+        )
 
 
 def _with_our_pages(spec: AttentionSpec, summary: Tensor | None) -> AttentionSpec:
-    return replace(spec, state_content_bytes=values_per_token(spec.head_size, summary) * spec.dtype.itemsize)
+    return replace(
+        spec, state_content_bytes=values_per_token(spec.head_size, summary) * spec.dtype.itemsize
+    )

@@ -1,4 +1,7 @@
-"""From vLLM's description of a batch to ours, once for all layers. Nothing here waits for the GPU."""
+"""From vLLM's description of a batch to ours, once for all layers.
+
+Nothing here waits for the GPU.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -9,7 +12,11 @@ import numpy as np
 import torch
 from torch import Tensor
 from vllm.config import VllmConfig
-from vllm.v1.attention.backend import AttentionCGSupport, AttentionMetadataBuilder, CommonAttentionMetadata
+from vllm.v1.attention.backend import (
+    AttentionCGSupport,
+    AttentionMetadataBuilder,
+    CommonAttentionMetadata,
+)
 
 from nosa_tune.attention.backend import Backend, Context
 from nosa_tune.dispatch.dispatcher import Dispatcher
@@ -51,31 +58,50 @@ class Metadata:
 
 
 class Builder(AttentionMetadataBuilder):
-    """A graph replays the addresses that it captured, so a step's description is copied into buffers that stay."""
+    """A graph replays the addresses that it captured, so a step's description is copied into
+    buffers that stay.
+    """
 
     _cudagraph_support = AttentionCGSupport.UNIFORM_SINGLE_TOKEN_DECODE
     reorder_batch_threshold = 1  # requests with one new token come first
 
     def __init__(
-        self, kv_cache_spec: Any, layer_names: list[str], vllm_config: VllmConfig, device: torch.device
+        self,
+        kv_cache_spec: Any,
+        layer_names: list[str],
+        vllm_config: VllmConfig,
+        device: torch.device,
     ) -> None:
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
-        self.settings, scheduler = Settings.of(vllm_config), vllm_config.scheduler_config
-        self.longest, self.chunk = vllm_config.model_config.max_model_len, scheduler.max_num_batched_tokens
-        self._dispatcher, self._kernels = Dispatcher.open(Gpu.of(device), self.settings.db), cache(self._plan)
-        self._rotation_at, self._tally = self.settings.rope and self.settings.rope.on(device), new_tally(device)
+        self.settings = Settings.of(vllm_config)
+        scheduler = vllm_config.scheduler_config
+        self.longest = vllm_config.model_config.max_model_len
+        self.chunk = scheduler.max_num_batched_tokens
+        self._dispatcher = Dispatcher.open(Gpu.of(device), self.settings.db)
+        self._kernels = cache(self._plan)
+        self._rotation_at = self.settings.rope and self.settings.rope.on(device)
+        self._tally = new_tally(device)
 
         self._most_entries = self.settings.most_entries
-        most = max(scheduler.max_num_seqs, vllm_config.compilation_config.max_cudagraph_capture_size or 0)
+        most = max(
+            scheduler.max_num_seqs, vllm_config.compilation_config.max_cudagraph_capture_size or 0
+        )
         self._table = torch.zeros(most, blocks_for(self.longest), dtype=torch.int32, device=device)
-        self._first_entries = torch.arange(most, dtype=torch.int32, device=device) * self._table.shape[1]
+        self._first_entries = (
+            torch.arange(most, dtype=torch.int32, device=device) * self._table.shape[1]
+        )
         self._positions = torch.zeros_like(self._first_entries)
-        self._rotation = torch.zeros(most, self.settings.workload.head_dim, dtype=torch.float32, device=device)
+        self._rotation = torch.zeros(
+            most, self.settings.workload.head_dim, dtype=torch.float32, device=device
+        )
         if device.type == "cuda":
             self._compile_ahead()
 
     def build(
-        self, common_prefix_len: int, common_attn_metadata: CommonAttentionMetadata, fast_build: bool = False
+        self,
+        common_prefix_len: int,
+        common_attn_metadata: CommonAttentionMetadata,
+        fast_build: bool = False,
     ) -> Metadata:
         common = common_attn_metadata
         counts = np.diff(common.query_start_loc_cpu[: common.num_reqs + 1].numpy())
@@ -85,17 +111,34 @@ class Builder(AttentionMetadataBuilder):
         return Metadata(self.settings.backend, decode, prefills, self._tally)
 
     def _decode(self, common: CommonAttentionMetadata, count: int) -> Phase[Step]:
-        """A request that only pads the batch has no tokens. It goes to vLLM's null block, which holds no one's."""
-        lengths, table, positions = common.seq_lens[:count], self._table[:count], self._positions[:count]
-        torch.mul(common.block_table_tensor[:count, : table.shape[1]], lengths[:, None] > 0, out=table)
+        """A request that only pads the batch has no tokens.
+
+        It goes to vLLM's null block, which holds no one's.
+        """
+        lengths = common.seq_lens[:count]
+        table = self._table[:count]
+        positions = self._positions[:count]
+        torch.mul(
+            common.block_table_tensor[:count, : table.shape[1]], lengths[:, None] > 0, out=table
+        )
         torch.clamp(lengths - 1, min=0, out=positions)
         rotation = self._rotate(positions)
         rotation = None if rotation is None else self._rotation[:count].copy_(rotation)
         step = Step(positions, self._first_entries[:count], table.shape[1])
-        return Phase(slice(count), step, self._table.view(-1), rotation, self._kernels("decode", bucket(count)))
+        return Phase(
+            slice(count),
+            step,
+            self._table.view(-1),
+            rotation,
+            self._kernels("decode", bucket(count)),
+        )
 
-    def _prefills(self, common: CommonAttentionMetadata, first: int, counts: np.ndarray) -> Iterator[Phase[Batch]]:
-        """The requests from the `first` on, in as few parts as keep each part's block table within its scratch."""
+    def _prefills(
+        self, common: CommonAttentionMetadata, first: int, counts: np.ndarray
+    ) -> Iterator[Phase[Batch]]:
+        """The requests from the `first` on, in as few parts as keep each part's block table within
+        its scratch.
+        """
         if not counts[first:].any():
             return
         lengths = common.seq_lens_cpu_upper_bound.tolist()
@@ -133,20 +176,34 @@ class Builder(AttentionMetadataBuilder):
     def _plan(self, phase: str, size: int) -> Kernels:
         """A step's plan goes by its batch, and a prefill's by its keys."""
         if phase == "decode":
-            workload = replace(self.settings.workload, phase="decode", batch=size, keys=bucket(self.longest))
+            workload = replace(
+                self.settings.workload, phase="decode", batch=size, keys=bucket(self.longest)
+            )
         else:
-            workload = replace(self.settings.workload, queries=min(bucket(self.chunk), size), keys=size)
+            workload = replace(
+                self.settings.workload, queries=min(bucket(self.chunk), size), keys=size
+            )
         with_writes = WithTemplates(self.settings.backend, prefill=(RopeCis,), decode=(Append,))
         return Kernels.on(self._dispatcher.plan(workload, with_writes, False), self.device)
 
     def _compile_ahead(self) -> None:
-        """vLLM warms up with short prompts, and the first long one would stall the server for each new kernel."""
-        sizes, backend = self.settings.workload, self.settings.backend
+        """vLLM warms up with short prompts, and the first long one would stall the server for each
+        new kernel.
+        """
+        sizes = self.settings.workload
+        backend = self.settings.backend
         summary = self.settings.summary
         page_shape = sizes.kv_heads, BLOCK_TOKENS, values_per_token(sizes.head_dim, summary)
         lengths = key_buckets(SHORTEST_PLAN, self.longest)
-        plans = {str((kernels := self._kernels("prefill", keys)).plan.choices): kernels for keys in lengths}
-        rehearsals = [(kernels, tokens) for kernels in plans.values() for tokens in backend.rehearsed_tokens(kernels)]
+        plans = {
+            str((kernels := self._kernels("prefill", keys)).plan.choices): kernels
+            for keys in lengths
+        }
+        rehearsals = [
+            (kernels, tokens)
+            for kernels in plans.values()
+            for tokens in backend.rehearsed_tokens(kernels)
+        ]
         with compiling(self.device):
             for kernels, (held, count) in rehearsals:
                 batch = Batch((Piece(0, held, held + count),), self.device)

@@ -1,4 +1,6 @@
-"""NOSA as a model of vLLM's: its Llama, with the weights for cis, and with RoPE left to our kernels."""
+"""NOSA as a model of vLLM's: its Llama, with the weights for cis, and with RoPE left to our
+kernels.
+"""
 
 from collections.abc import Iterable, Iterator
 from functools import partial
@@ -31,7 +33,8 @@ def _by_kv_head(*sizes: int) -> nn.Parameter:
 class NosaAttention(LlamaAttention):
     def __init__(self, **sizes: Any) -> None:
         super().__init__(**sizes, attn_backend=NosaTuneBackend)
-        self.A, self.delta = _by_kv_head(self.num_kv_heads), nn.Module()
+        self.A = _by_kv_head(self.num_kv_heads)
+        self.delta = nn.Module()
         self.delta.weight = _by_kv_head(self.num_kv_heads, self.total_num_kv_heads * self.head_dim)
         self.attn.impl.head_weights = self._head_weights
 
@@ -39,10 +42,14 @@ class NosaAttention(LlamaAttention):
         return HeadWeights(cast(Tensor, self.delta.weight), self.A)
 
     def _init_rotary_emb(self, *arguments: Any, **keywords: Any) -> None:
-        """vLLM's tables have 16 bits, end at the trained length, and ignore NOSA's `attention_factor`."""
+        """vLLM's tables have 16 bits, end at the trained length, and ignore NOSA's
+        `attention_factor`.
+        """
 
     def forward(self, positions: Tensor, hidden_states: Tensor) -> Tensor:
-        q, k, v = self.qkv_proj(hidden_states)[0].split([self.q_size, self.kv_size, self.kv_size], -1)
+        q, k, v = self.qkv_proj(hidden_states)[0].split(
+            [self.q_size, self.kv_size, self.kv_size], -1
+        )
         return self.o_proj(self.attn(q, k, v))[0]
 
 
@@ -59,7 +66,8 @@ def _validate_back_end(config: VllmConfig) -> None:
         use_sparse=False,
         use_mm_prefix=False,
         use_per_head_quant_scales=False,
-        device_capability=current_platform.get_device_capability() or DeviceCapability(8, 0),  # a CPU has none
+        # A CPU has none.
+        device_capability=current_platform.get_device_capability() or DeviceCapability(8, 0),
         attn_type=AttentionType.DECODER,
         use_non_causal=config.attention_config.use_non_causal,
         use_batch_invariant=envs.VLLM_BATCH_INVARIANT,

@@ -51,8 +51,8 @@ class Options(msgspec.Struct, forbid_unknown_fields=True):
 def choose_back_end(engine_args: Any) -> None:
     """Edits vLLM's arguments, before it has drawn any conclusion from them.
 
-    To stand in front, we withdraw our own name, so that vLLM chooses as it would without us. Any other method needs
-    our back end, whether or not that was named.
+    To stand in front, we withdraw our own name, so that vLLM chooses as it would without us. Any
+    other method needs our back end, whether or not that was named.
     """
     options = Options.of(engine_args)
     attention_config = engine_args.attention_config
@@ -63,4 +63,6 @@ def choose_back_end(engine_args: Any) -> None:
             raise refusal(f"the method {options.backend.name} with --attention-backend {name}")
         return
     engine_args.attention_backend = None
-    engine_args.attention_config = replace(attention_config, backend=None if options.stands_in_front else register())
+    engine_args.attention_config = replace(
+        attention_config, backend=None if options.stands_in_front else register()
+    )

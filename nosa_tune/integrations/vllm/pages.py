@@ -1,4 +1,5 @@
-"""How we use the memory that vLLM allots to a page: K, V, the windows, the bias, the importance and a rule's summary.
+"""How we use the memory that vLLM allots to a page: K, V, the windows, the bias, the importance and
+a rule's summary.
 
 So all of it is in vLLM's accounts, and follows its block through prefix hits, preemption and reuse.
 """
@@ -15,21 +16,45 @@ def _sizes(head_dim: int, summary: Tensor | None) -> list[int]:
     """In 16-bit values. A float32 takes two."""
     keys = BLOCK_TOKENS * head_dim
     summary_size = 0 if summary is None else math.ceil(summary.nbytes / 2)
-    return [keys, keys, WINDOWS_PER_BLOCK * head_dim, 2 * BLOCK_TOKENS, 2 * WINDOWS_PER_BLOCK, summary_size]
+    return [
+        keys,
+        keys,
+        WINDOWS_PER_BLOCK * head_dim,
+        2 * BLOCK_TOKENS,
+        2 * WINDOWS_PER_BLOCK,
+        summary_size,
+    ]
 
 
 def values_per_token(head_dim: int, summary: Tensor | None = None) -> int:
-    """For one head. It is a multiple of four, so that pages stay aligned. `summary` is like a rule's, for one page."""
+    """For one head.
+
+    It is a multiple of four, so that pages stay aligned. `summary` is like a rule's, for one page.
+    """
     return 4 * math.ceil(sum(_sizes(head_dim, summary)) / BLOCK_TOKENS / 4)
 
 
-def view_of(cache: Tensor, head_dim: int, block_table: Tensor, summary: Tensor | None = None) -> KVView:
-    """`cache` is one layer's [homes, kv_heads, 64, values per token], in which each page is contiguous."""
+def view_of(
+    cache: Tensor, head_dim: int, block_table: Tensor, summary: Tensor | None = None
+) -> KVView:
+    """`cache` is one layer's [homes, kv_heads, 64, values per token], in which each page is
+    contiguous.
+    """
     pages = cache.view(*cache.shape[:2], -1)
     sizes = _sizes(head_dim, summary)
     k, v, windows, bias, importance, spare = pages[..., : sum(sizes)].split(sizes, 2)
     k, v, windows = (part.unflatten(2, (-1, head_dim)) for part in (k, v, windows))
     summaries = None
     if summary is not None:
-        summaries = spare.view(summary.dtype)[..., : summary.numel()].view(*cache.shape[:2], *summary.shape)
-    return KVView(k, v, bias.view(torch.float32), windows, importance.view(torch.float32), block_table, summaries)
+        summaries = spare.view(summary.dtype)[..., : summary.numel()].view(
+            *cache.shape[:2], *summary.shape
+        )
+    return KVView(
+        k,
+        v,
+        bias.view(torch.float32),
+        windows,
+        importance.view(torch.float32),
+        block_table,
+        summaries,
+    )

@@ -24,7 +24,9 @@ class WithTemplates:
     def schedule(self) -> Schedule:
         return self.backend.schedule
 
-    def templates(self, workload: Workload, offload: bool, schedule: ScheduleConfig | None) -> Templates:
+    def templates(
+        self, workload: Workload, offload: bool, schedule: ScheduleConfig | None
+    ) -> Templates:
         further = self.decode if schedule is None else self.prefill
         return *further, *self.backend.templates(workload, offload, schedule)
 

@@ -1,4 +1,7 @@
-"""What vLLM's config asks of the back end with our own pages. What that would compute wrongly is refused here."""
+"""What vLLM's config asks of the back end with our own pages.
+
+What that would compute wrongly is refused here.
+"""
 
 import warnings
 from dataclasses import dataclass
@@ -19,7 +22,8 @@ from nosa_tune.kernel_templates.cache.view import BLOCK_TOKENS, WINDOWS_PER_BLOC
 from nosa_tune.kernel_templates.selection.budget import Budget
 from nosa_tune.kernel_templates.workload import Workload
 
-TABLE_SCRATCH_BYTES = 512 << 20  # for what a prefill gathers and counts for each entry of its block table
+# For what a prefill gathers and counts for each entry of its block table.
+TABLE_SCRATCH_BYTES = 512 << 20
 
 
 @dataclass(frozen=True)
@@ -74,19 +78,26 @@ class Settings:
 
     @property
     def bytes_per_entry(self) -> int:
-        """Of a prefill's block table: its windows and any summaries are gathered, and copies are made of those."""
+        """Of a prefill's block table: its windows and any summaries are gathered, and copies are
+        made of those.
+        """
         windows = WINDOWS_PER_BLOCK * self.workload.head_dim * self.workload.dtype.itemsize
         summary = 0 if self.summary is None else self.summary.nbytes
         return self.workload.kv_heads * (4 * windows + 2 * summary)
 
     @property
     def most_entries(self) -> int:
-        """In the block table of one prefill. Requests that share a document each have entries for all of it."""
+        """In the block table of one prefill.
+
+        Requests that share a document each have entries for all of it.
+        """
         return max(TABLE_SCRATCH_BYTES // self.bytes_per_entry, blocks_for(self.longest))
 
 
 def _nosas_rope(config: VllmConfig, described: dict[str, Any], rope_theta: float | None) -> Rope:
-    """transformers would let the config's `rope_parameters` win over a `rope_theta` in --hf-overrides."""
+    """transformers would let the config's `rope_parameters` win over a `rope_theta` in
+    --hf-overrides.
+    """
     model = config.model_config
     if rope_theta is None and isinstance(model.hf_overrides, dict):
         rope_theta = model.hf_overrides.get("rope_theta")
@@ -96,7 +107,8 @@ def _nosas_rope(config: VllmConfig, described: dict[str, Any], rope_theta: float
         raise refusal("longrope with unequal factors in NOSA")
     if rope_theta is None and model.max_model_len > shape.trained_length:
         warnings.warn(
-            f"NOSA's config provides for {shape.trained_length} tokens, and RoPE is not stretched further. "
+            f"NOSA's config provides for {shape.trained_length} tokens, "
+            "and RoPE is not stretched further. "
             "The option rope_theta changes it (SparDA's benchmark sets 40000 for NOSA-8B).",
             stacklevel=1,
         )
@@ -104,16 +116,23 @@ def _nosas_rope(config: VllmConfig, described: dict[str, Any], rope_theta: float
 
 
 def _refuse_unsupported(config: VllmConfig) -> None:
-    parallel, cache = config.parallel_config, config.cache_config
-    ranks, kv_heads = parallel.tensor_parallel_size, config.model_config.get_total_num_kv_heads()
+    parallel = config.parallel_config
+    cache = config.cache_config
+    ranks = parallel.tensor_parallel_size
+    kv_heads = config.model_config.get_total_num_kv_heads()
     longest = config.model_config.max_model_len
     faults = {
         "speculative decoding": config.speculative_config is not None,
-        f"a quantised cache ({cache.cache_dtype})": cache.cache_dtype not in ("auto", "float16", "bfloat16"),
+        f"a quantised cache ({cache.cache_dtype})": cache.cache_dtype
+        not in ("auto", "float16", "bfloat16"),
         "a sliding window": (cache.sliding_window or longest) < longest,
         "a KV connector": config.kv_transfer_config is not None,
-        "context parallelism": max(parallel.decode_context_parallel_size, parallel.prefill_context_parallel_size) > 1,
-        f"{ranks} ranks for {kv_heads} KV heads, since a rank needs whole groups of heads": kv_heads % ranks,
+        "context parallelism": max(
+            parallel.decode_context_parallel_size, parallel.prefill_context_parallel_size
+        )
+        > 1,
+        f"{ranks} ranks for {kv_heads} KV heads, since a rank needs whole groups of heads": kv_heads
+        % ranks,
         "prefix hits within a block": (cache.prefix_match_unit or BLOCK_TOKENS) % BLOCK_TOKENS,
     }
     for feature, present in faults.items():

@@ -1,8 +1,9 @@
 """Whether other warps or stages could change a kernel's result, going by its IR.
 
-Triton does not order one thread's memory accesses against another's. So a kernel that reads what it wrote may be right
-only because of how its elements fall to threads, and other warps change that. More stages move loads ahead of stores.
-No test can rule out such a race, since it may show in one launch of thousands.
+Triton does not order one thread's memory accesses against another's. So a kernel that reads what it
+wrote may be right only because of how its elements fall to threads, and other warps change that.
+More stages move loads ahead of stores. No test can rule out such a race, since it may show in one
+launch of thousands.
 """
 
 import itertools
@@ -29,7 +30,8 @@ POINTER_STEPS = "tt.addptr", "tt.splat", "tt.broadcast", "tt.expand_dims"
 @dataclass(frozen=True)
 class Hazards:
     race: str = ""  # why nothing may change, if that is so
-    most_warps: int | None = None  # with more, several threads would load an element that one of them overwrites
+    # With more, several threads would load an element that one of them overwrites.
+    most_warps: int | None = None
     stores_twice: bool = False  # to one tensor, in an order that only a single warp is sure to keep
     multiplies: bool = False  # it has a matrix product
     reduces: bool = False  # it combines floats across threads, so their order follows the warps
@@ -60,7 +62,10 @@ class Access(NamedTuple):
 
 
 def hazards_of(text: str, tensors: Sequence[tuple[str, Tensor]]) -> Hazards:
-    """`tensors` are the launch's, in order and with their names. They say which arguments share memory."""
+    """`tensors` are the launch's, in order and with their names.
+
+    They say which arguments share memory.
+    """
     return _Analysis(Program(text), tensors).hazards()
 
 
@@ -71,9 +76,15 @@ class _Analysis:
         pointers = list(filter(program.is_pointer, program.parameters))
         self._knows_every_pointer = len(pointers) == len(tensors)
         self._names = dict(zip(pointers, self._tensors, strict=False))
-        derived = {name: program.computed_from(value, only_pointers=True) for value, name in self._names.items()}
+        derived = {
+            name: program.computed_from(value, only_pointers=True)
+            for value, name in self._names.items()
+        }
         self._accesses = [
-            Access(operation, frozenset(name for name in derived if operation.operands[0] in derived[name]))
+            Access(
+                operation,
+                frozenset(name for name in derived if operation.operands[0] in derived[name]),
+            )
             for operation in program.named(*LOADS, *STORES, *ATOMICS)
         ]
 
@@ -86,7 +97,10 @@ class _Analysis:
             if first.is_load == second.is_load and first.is_atomic == second.is_atomic:
                 stores_twice |= not (first.is_load or first.is_atomic)
             elif not self._is_update(first, second):
-                race = race or f"it may read what it wrote to {min((second if first.is_load else first).tensors)}"
+                race = race or (
+                    "it may read what it wrote to "
+                    f"{min((second if first.is_load else first).tensors)}"
+                )
             elif self._has_other_uses(first, second):
                 warp_limits.append(program.elements(first.operation.results[0]) // WARP_THREADS)
 
@@ -96,7 +110,9 @@ class _Analysis:
             most_warps=min(warp_limits, default=None),
             stores_twice=stores_twice,
             multiplies=bool(program.named(PRODUCTS)),
-            reduces=any(program.is_float(value) for operation in reductions for value in operation.results),
+            reduces=any(
+                program.is_float(value) for operation in reductions for value in operation.results
+            ),
             has_atomics=bool(program.named(*ATOMICS)),
         )
 
@@ -104,9 +120,15 @@ class _Analysis:
         program = self._program
         if program.named("tt.int_to_ptr") or not self._knows_every_pointer:
             return "it follows addresses that are not among its tensors"
-        opaque_operands = (value for operation in program.named(*OPAQUE) for value in operation.operands)
+        opaque_operands = (
+            value for operation in program.named(*OPAQUE) for value in operation.operands
+        )
         takes_addresses = program.named("tt.ptr_to_int") and program.named(*OPAQUE)
-        if program.named("tt.call") or takes_addresses or any(map(program.is_pointer, opaque_operands)):
+        if (
+            program.named("tt.call")
+            or takes_addresses
+            or any(map(program.is_pointer, opaque_operands))
+        ):
             return "it calls code whose accesses to memory cannot be seen"
         return ""
 
@@ -114,14 +136,21 @@ class _Analysis:
         """One thread takes a lock or sets a flag, and does not wait for the others' stores."""
         used = {value for operation in self._program.operations for value in operation.operands}
         for access in self._accesses:
-            if access.operation.is_volatile or (access.is_atomic and used.intersection(access.operation.results)):
+            if access.operation.is_volatile or (
+                access.is_atomic and used.intersection(access.operation.results)
+            ):
                 return f"it may exchange signals with other threads through {min(access.tensors)}"
         return ""
 
     def _unordered_pairs(self) -> Iterator[tuple[Access, Access]]:
-        """Those that may touch the same memory, with no barrier between them. The earlier one comes first."""
+        """Those that may touch the same memory, with no barrier between them.
+
+        The earlier one comes first.
+        """
         for first, second in itertools.combinations(self._accesses, 2):
-            overlap = any(self._overlap(*names) for names in itertools.product(first.tensors, second.tensors))
+            overlap = any(
+                self._overlap(*names) for names in itertools.product(first.tensors, second.tensors)
+            )
             if overlap and not self._has_barrier_between(first.operation, second.operation):
                 yield first, second
 
@@ -130,7 +159,11 @@ class _Analysis:
         other = self._tensors[other_name]
         start, stop = span_of(tensor)
         other_start, other_stop = span_of(other)
-        return tensor.untyped_storage() is other.untyped_storage() and start < other_stop and other_start < stop
+        return (
+            tensor.untyped_storage() is other.untyped_storage()
+            and start < other_stop
+            and other_start < stop
+        )
 
     def _has_barrier_between(self, first: Operation, second: Operation) -> bool:
         if first.loops & second.loops:  # the first also comes after the second
@@ -142,22 +175,32 @@ class _Analysis:
         )
 
     def _is_update(self, load: Access, store: Access) -> bool:
-        """Whether it loads a tile, and then stores to the very same addresses. No element then changes threads."""
+        """Whether it loads a tile, and then stores to the very same addresses.
+
+        No element then changes threads.
+        """
         if (load.operation.name, store.operation.name) != ("tt.load", "tt.store"):
             return False
         if load.operation.loops & store.operation.loops:
             return False
-        return self._address(load.operation.operands[0]) == self._address(store.operation.operands[0])
+        return self._address(load.operation.operands[0]) == self._address(
+            store.operation.operands[0]
+        )
 
     def _has_other_uses(self, load: Access, store: Access) -> bool:
-        """Only one of the threads that hold an element stores it. The others' copies matter if they go elsewhere."""
+        """Only one of the threads that hold an element stores it.
+
+        The others' copies matter if they go elsewhere.
+        """
         dependent = self._program.computed_from(load.operation.results[0])
         others = [access.operation for access in self._accesses if access is not store]
         branches = self._program.named("scf.if", "scf.for", "scf.condition", "cf.cond_br")
         return any(dependent.intersection(operation.operands) for operation in (*others, *branches))
 
     def _address(self, pointer: Value) -> Hashable:
-        """Equal for pointers that are computed alike from the same place, even through two arguments."""
+        """Equal for pointers that are computed alike from the same place, even through two
+        arguments.
+        """
         if pointer in self._names:
             tensor = self._tensors[self._names[pointer]]
             return id(tensor.untyped_storage()), span_of(tensor)[0], tensor.itemsize

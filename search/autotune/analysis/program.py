@@ -1,4 +1,7 @@
-"""A compiled kernel's Triton IR as a graph of operations and values. Helpers are already inlined there."""
+"""A compiled kernel's Triton IR as a graph of operations and values.
+
+Helpers are already inlined there.
+"""
 
 import math
 import re
@@ -57,7 +60,8 @@ class Program:
         with tempfile.NamedTemporaryFile("w", suffix=".ttir", encoding="utf-8") as file:
             file.write(text)
             file.flush()
-            ir.parse_mlir_module(file.name, context).walk(self._add)  # inner operations come before their owner
+            # Inner operations come before their owner.
+            ir.parse_mlir_module(file.name, context).walk(self._add)
 
         entry = next(operation for operation in self.operations if operation.name == "tt.func")
         self.parameters = entry.inner_blocks[0].arguments
@@ -142,12 +146,17 @@ def _flows(operation: Operation) -> Iterator[tuple[Value, Value]]:
         yield from _each_to_each(operation.operands, operation.results)
         for values in yielded:
             yield from zip(values, operation.results, strict=True)
-    elif operation.name.startswith("cf.") and operation.block.owner:  # a jump, to a block that the bindings hide
+    # A jump, to a block that the bindings hide.
+    elif operation.name.startswith("cf.") and operation.block.owner:
         later_blocks = operation.block.owner.inner_blocks[1:]
-        yield from _each_to_each(operation.operands, [value for block in later_blocks for value in block.arguments])
+        yield from _each_to_each(
+            operation.operands, [value for block in later_blocks for value in block.arguments]
+        )
     else:
         yield from _each_to_each(operation.operands, operation.results)
 
 
-def _each_to_each(sources: Sequence[Value], targets: Sequence[Value]) -> Iterator[tuple[Value, Value]]:
+def _each_to_each(
+    sources: Sequence[Value], targets: Sequence[Value]
+) -> Iterator[tuple[Value, Value]]:
     return ((source, target) for source in sources for target in targets)

@@ -1,7 +1,8 @@
 """What each of a kernel's arguments is for, going by its source and that of its helpers.
 
-The analysis follows values through assignments and calls, but ignores the order of statements. So it may give an
-argument a role that it does not have, which costs only some extra tuning or checking.
+The analysis follows values through assignments and calls, but ignores the order of statements. So
+it may give an argument a role that it does not have, which costs only some extra tuning or
+checking.
 """
 
 import ast
@@ -34,9 +35,13 @@ NONE = Origins()
 
 @dataclass
 class Roles:
-    """Sets of the kernel's parameters. An integer in none of them, such as a step or a seed, is only data."""
+    """Sets of the kernel's parameters.
 
-    sizes: set[str] = field(default_factory=set)  # they bound a loop or a mask, and so set the amount of work
+    An integer in none of them, such as a step or a seed, is only data.
+    """
+
+    # They bound a loop or a mask, and so set the amount of work.
+    sizes: set[str] = field(default_factory=set)
     offsets: set[str] = field(default_factory=set)  # they go into an address, as strides do
     switches: set[str] = field(default_factory=set)  # they are compared, or choose a branch
     indices: set[str] = field(default_factory=set)  # tensors whose contents have any of those roles
@@ -50,22 +55,32 @@ class Roles:
 def roles_of(kernel: Any) -> Roles:
     roles = Roles()
     try:
-        _Flow(kernel, {name: Origins({Origin(name)}) for name in kernel.arg_names}, roles, {}).follow()
-    except (OSError, SyntaxError, RecursionError):  # its source cannot be read, so any argument may be anything
+        _Flow(
+            kernel, {name: Origins({Origin(name)}) for name in kernel.arg_names}, roles, {}
+        ).follow()
+    # Its source cannot be read, so any argument may be anything.
+    except (OSError, SyntaxError, RecursionError):
         return Roles(*(set(kernel.arg_names) for _ in range(4)))
     return roles
 
 
 class _Flow:
-    """One call of one function. `calls` has the results of the helpers' calls that have been followed."""
+    """One call of one function.
 
-    def __init__(self, kernel: Any, arguments: dict[str, Origins], roles: Roles, calls: dict[Any, Origins]) -> None:
+    `calls` has the results of the helpers' calls that have been followed.
+    """
+
+    def __init__(
+        self, kernel: Any, arguments: dict[str, Origins], roles: Roles, calls: dict[Any, Origins]
+    ) -> None:
         self._variables = dict(arguments)
         self._roles = roles
         self._calls = calls
         self._returned = NONE
         self._scope = kernel.fn.__globals__ | inspect.getclosurevars(kernel.fn).nonlocals
-        self._tree = ast.parse(getattr(kernel, "src", None) or textwrap.dedent(inspect.getsource(kernel.fn)))
+        self._tree = ast.parse(
+            getattr(kernel, "src", None) or textwrap.dedent(inspect.getsource(kernel.fn))
+        )
 
     def follow(self) -> Origins:
         """Notes the roles that it finds, and gives the origins of what the function returns."""
@@ -82,7 +97,10 @@ class _Flow:
             case ast.Assign(targets, value):
                 for target in targets:
                     self._assign(target, value)
-            case ast.AugAssign(target=target, value=value) | ast.AnnAssign(target=target, value=ast.expr() as value):
+            case (
+                ast.AugAssign(target=target, value=value)
+                | ast.AnnAssign(target=target, value=ast.expr() as value)
+            ):
                 self._assign(target, value)
             case ast.For(target=target, iter=value):
                 self._assign(target, value)
@@ -96,7 +114,11 @@ class _Flow:
                 self._origins(value)
 
     def _assign(self, target: ast.expr, value: ast.expr) -> None:
-        if isinstance(target, ast.Tuple) and isinstance(value, ast.Tuple) and len(target.elts) == len(value.elts):
+        if (
+            isinstance(target, ast.Tuple)
+            and isinstance(value, ast.Tuple)
+            and len(target.elts) == len(value.elts)
+        ):
             for part, its_value in zip(target.elts, value.elts, strict=True):
                 self._assign(part, its_value)
             return
@@ -115,7 +137,8 @@ class _Flow:
         origins = self._union(ast.iter_child_nodes(node))
         if isinstance(node, ast.Compare):
             loaded = Origins(origin for origin in origins if origin.is_loaded)
-            self._note(self._roles.switches, loaded or origins)  # a step that scales a compared gradient is still data
+            # A step that scales a compared gradient is still data.
+            self._note(self._roles.switches, loaded or origins)
         return origins
 
     def _call(self, call: ast.Call) -> Origins:
@@ -124,34 +147,46 @@ class _Flow:
             return self._helper(callee, call)
 
         name = getattr(call.func, "attr", getattr(call.func, "id", ""))
-        receiver = self._origins(call.func)  # a descriptor, a tensor, or a function that is an argument
+        # A descriptor, a tensor, or a function that is an argument.
+        receiver = self._origins(call.func)
         origins = receiver | self._union([*call.args, *call.keywords])
         if name in MASK_POSITIONS or name.startswith("atomic_"):
             return self._access(name, call, receiver)
         if name.startswith("rand"):  # what is drawn says nothing of its seed
             return NONE
-        if name in LOOPS or name in POINTER_MAKERS or (receiver and isinstance(call.func, ast.Name)):
+        if (
+            name in LOOPS
+            or name in POINTER_MAKERS
+            or (receiver and isinstance(call.func, ast.Name))
+        ):
             self._note(self._roles.sizes, origins)
         return origins
 
     def _access(self, name: str, call: ast.Call, receiver: Origins) -> Origins:
         """A load, a store or an atomic operation. Gives the origins of what it reads."""
         keywords = {keyword.arg: keyword.value for keyword in call.keywords}
-        addresses = [*call.args[:1], *(keywords[key] for key in ("pointer", "offsets") if key in keywords)]
+        addresses = [
+            *call.args[:1],
+            *(keywords[key] for key in ("pointer", "offsets") if key in keywords),
+        ]
         address = receiver | self._union(addresses)
         self._note(self._roles.offsets, address)
 
         position = MASK_POSITIONS.get(name, 2)
         masks = [keywords["mask"]] if "mask" in keywords else call.args[position : position + 1]
         self._note(self._roles.sizes, self._union(masks))
-        return Origins(Origin(origin.name, is_loaded=True) for origin in address if not origin.is_loaded)
+        return Origins(
+            Origin(origin.name, is_loaded=True) for origin in address if not origin.is_loaded
+        )
 
     def _helper(self, helper: Any, call: ast.Call) -> Origins:
         if any(isinstance(argument, ast.Starred) for argument in call.args):
             arguments = dict.fromkeys(helper.arg_names, self._union([*call.args, *call.keywords]))
         else:
             arguments = dict(zip(helper.arg_names, map(self._origins, call.args), strict=False))
-            arguments |= {str(keyword.arg): self._origins(keyword.value) for keyword in call.keywords}
+            arguments |= {
+                str(keyword.arg): self._origins(keyword.value) for keyword in call.keywords
+            }
         key = helper.fn, frozenset(arguments.items())
         if key not in self._calls:
             self._calls[key] = NONE  # for a helper that calls itself

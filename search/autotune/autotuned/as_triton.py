@@ -26,14 +26,20 @@ def publish_timings(tuner: Any, launch: Launch, decision: Decision) -> None:
         times_us = decision.times_us
         tuner.bench_time = decision.seconds
     elif decision.source == Source.STORED and decision.winner:
-        times_us = {decision.candidate: decision.winner.time_us} | Stored(launch).times_in_search_of(decision.winner)
+        times_us = {decision.candidate: decision.winner.time_us} | Stored(
+            launch
+        ).times_in_search_of(decision.winner)
     else:
         return
-    tuner.configs_timings = {candidate.config: [time_us / 1000] * 3 for candidate, time_us in times_us.items()}
+    tuner.configs_timings = {
+        candidate.config: [time_us / 1000] * 3 for candidate, time_us in times_us.items()
+    }
 
 
 def finish_tuning(tuner: Any, launch: Launch, key: Key, decision: Decision) -> None:
-    """What comes between choosing a new key's config and launching it, wherever the config came from."""
+    """What comes between choosing a new key's config and launching it, wherever the config came
+    from.
+    """
     competitors = tuner.configs if TUNES_A_LONE_SURVIVOR else launch.candidates.listed
     if len(competitors) == 1 and not launch.options.space:
         return

@@ -53,16 +53,25 @@ def describe(tuner: Any, args: tuple[Any, ...], kwargs: Keywords) -> Launch | No
     positional = kernel.named(args, {})
     named = positional | kwargs
     arguments = {name: named[name] for name in tuner.arg_names if name in named}
-    # What a space's functions may read. It is all in the key, so their answers hold for every launch of it.
-    readable = {name: value for name, value in (kernel.defaults | arguments).items() if name in tuner.keys}
-    declared = chosen.space or declared_for(kernel.jit.fn, chosen.spaces, tuner.arg_names, tuner.keys)
+    # What a space's functions may read. It is all in the key, so their answers hold for every
+    # launch of it.
+    readable = {
+        name: value for name, value in (kernel.defaults | arguments).items() if name in tuner.keys
+    }
+    declared = chosen.space or declared_for(
+        kernel.jit.fn, chosen.spaces, tuner.arg_names, tuner.keys
+    )
     trials = chosen.trials or (SPACE_TRIALS if declared else OPTION_TRIALS)
 
     configs = _drawn(chosen.space, readable, trials, kernel.name) if chosen.space else tuner.configs
     listed = _pruned(tuner, configs, positional, kwargs)
-    tuned_names = {name for config in listed for name in config.all_kwargs()} | {*(declared or FIXED).names}
+    tuned_names = {name for config in listed for name in config.all_kwargs()} | {
+        *(declared or FIXED).names
+    }
     if conflicts := named.keys() & tuned_names:
-        raise InputError(f"Conflicting meta-parameters: {', '.join(sorted(conflicts))} are both given and tuned")
+        raise InputError(
+            f"Conflicting meta-parameters: {', '.join(sorted(conflicts))} are both given and tuned"
+        )
 
     find_tiles = cache(partial(tiles_around, kernel, named, listed))
     movable = declared or (WIDENED if chosen.widen else FIXED)
@@ -71,13 +80,19 @@ def describe(tuner: Any, args: tuple[Any, ...], kwargs: Keywords) -> Launch | No
         trials = chosen.trials or (TILE_TRIALS if find_tiles().free else OPTION_TRIALS)
     if wants_equal_bits() and not chosen.space:  # its author vouches for the listed configs alone
         movable = FIXED
-    candidates = Candidates.of(listed, movable=movable, given=readable, is_pruned=_pruning(tuner, positional, kwargs))
+    candidates = Candidates.of(
+        listed, movable=movable, given=readable, is_pruned=_pruning(tuner, positional, kwargs)
+    )
     added_to = 0 if chosen.space else len(candidates.listed)
 
     exact_key = {name: stored_form(arguments[name]) for name in tuner.keys if name in arguments}
-    bucketed_names = sorted(exact_key if chosen.buckets is True else set(chosen.buckets or ()) & exact_key.keys())
+    bucketed_names = sorted(
+        exact_key if chosen.buckets is True else set(chosen.buckets or ()) & exact_key.keys()
+    )
     hooks = _hooks(tuner, device)
-    judged_code = _judged_code(tuner, kernel, hooks, kernel.defaults | arguments, kwargs.get("grid"))
+    judged_code = _judged_code(
+        tuner, kernel, hooks, kernel.defaults | arguments, kwargs.get("grid")
+    )
     return Launch(
         kernel=kernel,
         args=args,
@@ -105,12 +120,16 @@ def _drawn(space: Space, readable: Keywords, trials: int, kernel: str) -> list[C
     others = (point for point in space.points(random.Random(0), readable) if point != first)
     points = [*filter(None, [first]), *itertools.islice(others, trials + 1)]
     if not points:
-        raise InputError(f"no config in the space of {kernel} meets its constraint, with {readable}")
+        raise InputError(
+            f"no config in the space of {kernel} meets its constraint, with {readable}"
+        )
     count = len(points) if len(points) <= trials else min(DRAWN, trials)
     return [changed(Config({}), point) for point in points[:count]]
 
 
-def _pruned(tuner: Any, configs: list[Config], positional: Keywords, kwargs: Keywords) -> list[Config]:
+def _pruned(
+    tuner: Any, configs: list[Config], positional: Keywords, kwargs: Keywords
+) -> list[Config]:
     if len(configs) == 1:
         return configs
     pruner = copy.copy(tuner)  # another thread may be launching the real one
@@ -119,7 +138,9 @@ def _pruned(tuner: Any, configs: list[Config], positional: Keywords, kwargs: Key
     return list(pruner.prune_configs(kwargs) or configs)
 
 
-def _pruning(tuner: Any, positional: Keywords, kwargs: Keywords) -> Callable[[Config, Config], bool]:
+def _pruning(
+    tuner: Any, positional: Keywords, kwargs: Keywords
+) -> Callable[[Config, Config], bool]:
     def is_pruned(listed: Config, variation: Config) -> bool:
         """Beside a listed config, since many a rule keeps the last one that is left."""
         prune = tuner.early_config_prune
@@ -130,7 +151,9 @@ def _pruning(tuner: Any, positional: Keywords, kwargs: Keywords) -> Callable[[Co
 
 def _hooks(tuner: Any, device: torch.device) -> TrialHooks:
     # These three are settings of a timer that needs a GPU.
-    timer_needs_a_gpu = tuner.num_warmups is not None or tuner.num_reps is not None or tuner.use_cuda_graph
+    timer_needs_a_gpu = (
+        tuner.num_warmups is not None or tuner.num_reps is not None or tuner.use_cuda_graph
+    )
     return TrialHooks(
         reset_to_zero=tuner.reset_to_zero,
         restore_value=tuner.restore_value,
@@ -140,17 +163,26 @@ def _hooks(tuner: Any, device: torch.device) -> TrialHooks:
     )
 
 
-def _judged_code(tuner: Any, kernel: Kernel, hooks: TrialHooks, arguments: Keywords, grid: Any) -> str:
+def _judged_code(
+    tuner: Any, kernel: Kernel, hooks: TrialHooks, arguments: Keywords, grid: Any
+) -> str:
     """All that the author wrote which decides a config's result or its time."""
     own_options = state_of(tuner).options
     reference = own_options.get("reference")
     tolerance = own_options.get("tolerance")
     helpers = [value for value in arguments.values() if callable(value)]
-    functions = [function for function in (hooks.do_bench, hooks.pre_hook, hooks.post_hook) if function]
+    functions = [
+        function for function in (hooks.do_bench, hooks.pre_hook, hooks.post_hook) if function
+    ]
     return digest(
         [
             kernel.code,
-            str([reference and fingerprint(reference), None if tolerance is None else float(tolerance)]),
+            str(
+                [
+                    reference and fingerprint(reference),
+                    None if tolerance is None else float(tolerance),
+                ]
+            ),
             str([hooks.reset_to_zero, hooks.restore_value, *map(fingerprint, helpers)]),
             *(fingerprint(function, ignoring=STATE) for function in functions),
             fingerprint_of_grid(grid),
@@ -161,7 +193,11 @@ def _judged_code(tuner: Any, kernel: Kernel, hooks: TrialHooks, arguments: Keywo
 def _fingerprint(tuner: Any, judged_code: str, space: Space | None) -> str:
     """A winner holds for one list of configs, pruned in one way. A measurement outlives it."""
     parts = sorted(json.dumps(values_of(config)) for config in tuner.configs)
-    parts += [fingerprint(rule, ignoring=STATE) for rule in (tuner.early_config_prune, tuner.perf_model) if rule]
+    parts += [
+        fingerprint(rule, ignoring=STATE)
+        for rule in (tuner.early_config_prune, tuner.perf_model)
+        if rule
+    ]
     parts.append(str(tuner.configs_top_k))
     if space:
         parts += [f"{name} {stored_form(choices)}" for name, choices in space.axes.items()]

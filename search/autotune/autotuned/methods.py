@@ -1,4 +1,7 @@
-"""What takes the place of an autotuner's `run` and `_bench`. The slow path is imported only once a key is new."""
+"""What takes the place of an autotuner's `run` and `_bench`.
+
+The slow path is imported only once a key is new.
+"""
 
 from typing import Any
 

@@ -22,7 +22,9 @@ from nosa_tune.search.core.checking import tensors_in
 
 
 def first_launch(tuner: Any, args: tuple[Any, ...], kwargs: Keywords) -> Any:
-    """A stored winner may not fit this call, whose compile-time arguments need not all be in the key."""
+    """A stored winner may not fit this call, whose compile-time arguments need not all be in the
+    key.
+    """
     launch = describe(tuner, args, kwargs)
     if launch is None:
         return as_triton.method("run")(tuner, *args, **kwargs)
@@ -49,7 +51,10 @@ def first_launch(tuner: Any, args: tuple[Any, ...], kwargs: Keywords) -> Any:
 
 
 def timings(tuner: Any, config: Config, args: tuple[Any, ...], kwargs: Keywords) -> Any:
-    """The whole list is tuned when the first config is asked for. The times say only which one won."""
+    """The whole list is tuned when the first config is asked for.
+
+    The times say only which one won.
+    """
     launch = describe(tuner, args, kwargs)
     if launch is None or Candidate.of(config) not in launch.candidates.listed:
         return as_triton.method("_bench")(tuner, *args, config=config, **kwargs)
@@ -84,5 +89,7 @@ def _sizes_of(kernel: Kernel, args: tuple[Any, ...], kwargs: Keywords) -> Hashab
     named = kernel.named(args, kwargs)
     constants = [named.get(name) for name in kernel.constants]
     shapes = [tensor.shape for _, tensor in tensors_in(named)]
-    hashable_constants = [value if isinstance(value, Hashable) else repr(value) for value in constants]
+    hashable_constants = [
+        value if isinstance(value, Hashable) else repr(value) for value in constants
+    ]
     return *exact_sizes(kernel, named).values(), *hashable_constants, *shapes

@@ -1,4 +1,7 @@
-"""What is kept on each autotuner, and the launch itself. A known key needs no more, so this imports nothing heavy."""
+"""What is kept on each autotuner, and the launch itself.
+
+A known key needs no more, so this imports nothing heavy.
+"""
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
@@ -14,8 +17,10 @@ if TYPE_CHECKING:
 
 Key = tuple[Any, ...]
 Config = Any  # Triton's
-tritons_own: dict[str, Callable[..., Any]] = {}  # the methods of its autotuner that have been replaced
-# Triton's own `run` of a kernel, by what has taken its place to see direct calls. Our launches need not be seen again.
+# The methods of its autotuner that have been replaced.
+tritons_own: dict[str, Callable[..., Any]] = {}
+# Triton's own `run` of a kernel, by what has taken its place to see direct calls. Our launches need
+# not be seen again.
 unwatched: dict[Callable[..., Any], Callable[..., Any]] = {}
 
 
@@ -24,16 +29,27 @@ class State:
     options: dict[str, Any] = field(default_factory=dict)  # the decorator's
     kernel: "Kernel | None" = None
     history: History = field(default_factory=History)
-    # For the keys whose config in the autotuner's `cache` does not hold for every call: the config for each size.
+    # For the keys whose config in the autotuner's `cache` does not hold for every call: the config
+    # for each size.
     by_sizes: dict[Key, dict[Hashable, Config]] = field(default_factory=dict)
     sizes_of: Callable[[tuple[Any, ...], dict[str, Any]], Hashable] = lambda args, kwargs: None
     rows: "dict[Key, Row]" = field(default_factory=dict)  # of the job's table, if there is one
-    chosen: dict[Key, Config] = field(default_factory=dict)  # for a subclass that asks about one config at a time
+    # For a subclass that asks about one config at a time.
+    chosen: dict[Key, Config] = field(default_factory=dict)
 
     @cached_property
     def examines_a_lone_config(self) -> bool:
         chosen = options.in_force(self.options)
-        return any((chosen.widen, chosen.find, chosen.reference, chosen.space, chosen.spaces, chosen.winners))
+        return any(
+            (
+                chosen.widen,
+                chosen.find,
+                chosen.reference,
+                chosen.space,
+                chosen.spaces,
+                chosen.winners,
+            )
+        )
 
 
 def state_of(tuner: Any) -> State:

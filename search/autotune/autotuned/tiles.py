@@ -1,7 +1,7 @@
 """The tiles that may move around an autotuner's listed configs.
 
-Triton makes these launches, so nothing of ours can guard them or change their grid. A tile therefore moves only if it
-needs no guard, and if the author's own grid reads it.
+Triton makes these launches, so nothing of ours can guard them or change their grid. A tile
+therefore moves only if it needs no guard, and if the author's own grid reads it.
 """
 
 from collections.abc import Sequence
@@ -34,7 +34,11 @@ def tiles_around(kernel: Kernel, named: Keywords, configs: Sequence[Config]) -> 
     """`named` has the caller's arguments and the grid. A tile must be free under every config."""
     first, *others = (_tiles_of(kernel, named, config) for config in configs)
     staying = {name: reason for tiles in (*others, first) for name, reason in tiles.staying.items()}
-    free = {name: freedom for name, freedom in first.free.items() if all(name in tiles.free for tiles in others)}
+    free = {
+        name: freedom
+        for name, freedom in first.free.items()
+        if all(name in tiles.free for tiles in others)
+    }
     return replace(first, free=free, multiples={}, staying=staying)
 
 

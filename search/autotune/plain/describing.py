@@ -33,7 +33,12 @@ USUAL = {"num_warps": 4, "num_stages": 3}  # Triton's
 
 
 def describe(
-    kernel: Kernel, args: tuple[Any, ...], kwargs: Keywords, declared: Space | None, options: Options, history: History
+    kernel: Kernel,
+    args: tuple[Any, ...],
+    kwargs: Keywords,
+    declared: Space | None,
+    options: Options,
+    history: History,
 ) -> Launch:
     """`kwargs` has the grid, and what the heuristics gave."""
     device = kernel.device
@@ -46,14 +51,17 @@ def describe(
     if not math.prod(grid):
         raise Untunable("its grid is empty", Scope.CALL if callable(kwargs["grid"]) else Scope.KEY)
 
-    # An option that the kernel also takes as an argument is a constant, and no constant moves unasked.
+    # An option that the kernel also takes as an argument is a constant, and no constant moves
+    # unasked.
     free = {name: choices for name, choices in CHOICES.items() if name not in kernel.parameters}
     find_tiles = partial(kernel.tiles, named)
     added = declared or (space_of(find_tiles()) if options.find else FIXED)
     movable = Space(free | added.axes | added.derived, added.constraint)
     readable = {name: named[name] for name in added.needs if name in named}
     if tensors := [name for name, value in readable.items() if isinstance(value, torch.Tensor)]:
-        raise InputError(f"a function in the space of {kernel.name} takes {tensors[0]!r}, which is a tensor")
+        raise InputError(
+            f"a function in the space of {kernel.name} takes {tensors[0]!r}, which is a tensor"
+        )
     given = USUAL | {name: value for name, value in named.items() if value is not None}
     no_options = Config({}, num_warps=None, num_stages=None, num_ctas=None)
     written = changed(no_options, {name: given.get(name) for name in movable.names})
@@ -88,14 +96,20 @@ def sizes_of(kernel: Kernel, named: Keywords, grid: tuple[int, ...]) -> Json:
     for name in sorted(kernel.roles.sizes - {*kernel.constants}):
         value = named.get(name)
         if isinstance(value, tuple):
-            sizes |= {f"{name}[{index}]": _rounded_up(item) for index, item in enumerate(value) if type(item) is int}
+            sizes |= {
+                f"{name}[{index}]": _rounded_up(item)
+                for index, item in enumerate(value)
+                if type(item) is int
+            }
         elif type(value) is int:
             sizes[name] = _rounded_up(value)
     return sizes | {PROGRAMS: _rounded_up(math.prod(grid))}
 
 
 def _fixed_part_of_key(kernel: Kernel, named: Keywords, readable: Keywords) -> Json:
-    """All else that decides which code is compiled: the constants, the options, the dtypes and the layouts."""
+    """All else that decides which code is compiled: the constants, the options, the dtypes and the
+    layouts.
+    """
     key: Json = {}
     for name, value in named.items():
         is_an_option = name not in kernel.parameters and name not in ("grid", "warmup")

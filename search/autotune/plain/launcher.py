@@ -34,7 +34,8 @@ from nosa_tune.search.autotune.summary import Row
 from nosa_tune.search.core.workers.fork_server import IN_A_WORKER
 
 Arguments = tuple[Any, ...]  # every one, in the kernel's order
-MOST_SIZES = 256  # for one signature, after which new ones run as written without a look in the database
+# For one signature, after which new ones run as written without a look in the database.
+MOST_SIZES = 256
 
 
 @dataclass(slots=True)
@@ -44,17 +45,22 @@ class Entry:
     row: Row
     changes: Keywords = field(default_factory=dict)
     moves_constants: bool = False
-    checked_moves: Keywords = field(default_factory=dict)  # the constants that the heuristics and the grid get to see
+    # The constants that the heuristics and the grid get to see.
+    checked_moves: Keywords = field(default_factory=dict)
     follow: Follower | None = None  # gives the grid for the other constants, which are free tiles
-    # A launch that was written for one warp may rely on its order, even between two arguments that share memory.
+    # A launch that was written for one warp may rely on its order, even between two arguments that
+    # share memory.
     needs_distinct_tensors: bool = False
-    # Where the decision does not hold for the whole signature: the entry for each of its sizes that has one.
+    # Where the decision does not hold for the whole signature: the entry for each of its sizes that
+    # has one.
     by_sizes: "dict[Hashable, Entry] | None" = None
     sizes_of: Callable[[Arguments], Hashable] = len
 
 
 def launcher_of(wrapped: Any) -> "Launcher | None":
-    """None for an autotuner, for a wrapper or a subclass that we do not know, and for our own templates."""
+    """None for an autotuner, for a wrapper or a subclass that we do not know, and for our own
+    templates.
+    """
     jit = wrapped
     while type(jit) is Heuristics:
         jit = jit.fn
@@ -63,7 +69,8 @@ def launcher_of(wrapped: Any) -> "Launcher | None":
     kernel = Kernel(wrapped)
     name = full_name(jit.fn)
     usual_kinds = all(
-        each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY) for each in kernel.parameters.values()
+        each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY)
+        for each in kernel.parameters.values()
     )
     if name.startswith("nosa_tune.kernel_templates.") or not usual_kinds:
         return None
@@ -71,8 +78,11 @@ def launcher_of(wrapped: Any) -> "Launcher | None":
     chosen = options.in_force({}).for_kernel(name)
     if chosen.takes_plain_launches:
         return Launcher(kernel, chosen)
-    if any(winner.template.partition("#")[0] == name for winner in read_exports(chosen.winners).winners):
-        return Launcher(kernel, msgspec.structs.replace(chosen, tune=False))  # an export is all that production needs
+    if any(
+        winner.template.partition("#")[0] == name for winner in read_exports(chosen.winners).winners
+    ):
+        # An export is all that production needs.
+        return Launcher(kernel, msgspec.structs.replace(chosen, tune=False))
     return None
 
 
@@ -84,20 +94,31 @@ class Launcher:
         self._options = chosen
         self._history = History()
         self._places = {name: place for place, name in enumerate(kernel.parameters)}
-        self._declared = declared_for(kernel.jit.fn, chosen.spaces, kernel.parameters, kernel.parameters)
+        self._declared = declared_for(
+            kernel.jit.fn, chosen.spaces, kernel.parameters, kernel.parameters
+        )
         declared_names = [*self._declared.names, *self._declared.needs] if self._declared else []
-        self._bind = binder(kernel.jit.fn.__name__, kernel.parameters, exact={*kernel.constants, *declared_names})
+        self._bind = binder(
+            kernel.jit.fn.__name__, kernel.parameters, exact={*kernel.constants, *declared_names}
+        )
 
         # An argument that is named like an option also sets it, but only if it goes by name.
         knows_the_options = not (torch.version.hip or torch.version.xpu)
-        is_named_like_an_option = any(option.name in kernel.parameters for option in fields(CUDAOptions))
-        has_keyword_only = any(each.kind == each.KEYWORD_ONLY for each in kernel.parameters.values())
+        is_named_like_an_option = any(
+            option.name in kernel.parameters for option in fields(CUDAOptions)
+        )
+        has_keyword_only = any(
+            each.kind == each.KEYWORD_ONLY for each in kernel.parameters.values()
+        )
         self._needs_names = is_named_like_an_option or has_keyword_only or not knows_the_options
         self._is_indirect = self._needs_names or bool(kernel.rules)
         self._bind_and_launch = partial(partial, self._bind, self._launch)
 
     def on(self, grid: Any) -> Callable[..., Any]:
-        """`kernel[grid]`. A function with `**kwargs` copies them, so most launches go straight to `_bind`."""
+        """`kernel[grid]`.
+
+        A function with `**kwargs` copies them, so most launches go straight to `_bind`.
+        """
         if self._is_indirect or self._jit.pre_run_hooks:
             return partial(self._launch_by_name, grid)
         return self._bind_and_launch(grid)
@@ -110,13 +131,20 @@ class Launcher:
         if not (self._needs_names or self._jit.pre_run_hooks):
             return self._bind(self._launch, grid, *args, **kwargs)
 
-        def launch_as_given(grid: Any, signature: Hashable, arguments: Arguments, _: Keywords) -> Any:
+        def launch_as_given(
+            grid: Any, signature: Hashable, arguments: Arguments, _: Keywords
+        ) -> Any:
             return self._launch(grid, signature, args, kwargs, arguments)
 
         return self._bind(launch_as_given, grid, *args, **kwargs)
 
     def _launch(
-        self, grid: Any, signature: Hashable, args: Arguments, kwargs: Keywords, arguments: Arguments | None = None
+        self,
+        grid: Any,
+        signature: Hashable,
+        args: Arguments,
+        kwargs: Keywords,
+        arguments: Arguments | None = None,
     ) -> Any:
         """`arguments` are all of them in order, if `args` are not."""
         run = self._jit.run
@@ -127,7 +155,9 @@ class Launcher:
         except TypeError:  # a constant that cannot be hashed
             return run(*args, grid=grid, warmup=False, **kwargs)
         if entry is not None and entry.by_sizes is not None:
-            entry = entry.by_sizes.get((entry.sizes_of(arguments or args), None if callable(grid) else tuple(grid)))
+            entry = entry.by_sizes.get(
+                (entry.sizes_of(arguments or args), None if callable(grid) else tuple(grid))
+            )
         if entry is None:
             entry = untraced(self._new_entry)(grid, signature, args, kwargs, arguments or args)
         entry.row.count[0] += 1
@@ -139,7 +169,9 @@ class Launcher:
                     return run(*args, grid=grid, warmup=False, **kwargs | changes)
                 if entry.checked_moves and self._kernel.rules:
                     changes = changes | self._kernel.following(args, kwargs, entry.checked_moves)
-                moved_grid = self._grid_for(entry, grid, arguments or args) if entry.follow else grid
+                moved_grid = (
+                    self._grid_for(entry, grid, arguments or args) if entry.follow else grid
+                )
                 if moved_grid is not None:
                     positional, keywords = self._with_constants(args, kwargs, changes)
                     return run(*positional, grid=moved_grid, warmup=False, **keywords)
@@ -149,13 +181,18 @@ class Launcher:
         return run(*args, grid=grid, warmup=False, **kwargs)
 
     def _grid_for(self, entry: Entry, grid: Any, arguments: Arguments) -> Any:
-        """None if a guard fails. The launch's own function sees the tiles as written, and the formula does the rest."""
+        """None if a guard fails.
+
+        The launch's own function sees the tiles as written, and the formula does the rest.
+        """
         assert entry.follow
         if callable(grid):
             grid = grid(dict(zip(self._places, arguments, strict=True)) | entry.checked_moves)
         return entry.follow(grid, arguments)
 
-    def _with_constants(self, args: Arguments, kwargs: Keywords, changes: Keywords) -> tuple[Sequence[Any], Keywords]:
+    def _with_constants(
+        self, args: Arguments, kwargs: Keywords, changes: Keywords
+    ) -> tuple[Sequence[Any], Keywords]:
         """Each value takes the place of the one that it replaces."""
         positional = list(args)
         keywords = kwargs.copy()
@@ -169,16 +206,24 @@ class Launcher:
         return positional, keywords
 
     def _new_entry(
-        self, grid: Any, signature: Hashable, args: Arguments, kwargs: Keywords, arguments: Arguments
+        self,
+        grid: Any,
+        signature: Hashable,
+        args: Arguments,
+        kwargs: Keywords,
+        arguments: Arguments,
     ) -> Entry:
         outer = self.entries.get(signature)
         if outer and outer.by_sizes and len(outer.by_sizes) >= MOST_SIZES:
             return self._as_written(f"{MOST_SIZES} of its sizes have been met in this process")
         try:
             keywords = kwargs | {"grid": grid, "warmup": False}
-            launch = describe(self._kernel, args, keywords, self._declared, self._options, self._history)
+            launch = describe(
+                self._kernel, args, keywords, self._declared, self._options, self._history
+            )
             decision = decide(launch)
-            entry, scope = self._entry_of(launch, decision), decision.scope
+            entry = self._entry_of(launch, decision)
+            scope = decision.scope
         except InputError:
             raise
         except Exception as error:  # tuning is a favour, and must not end the program
@@ -189,9 +234,13 @@ class Launcher:
         if scope == Scope.KEY:
             self.entries[signature] = entry
         elif scope == Scope.SIZES:
-            outer = outer or Entry(entry.row, by_sizes={}, sizes_of=self._reader_of_sizes(arguments))
+            outer = outer or Entry(
+                entry.row, by_sizes={}, sizes_of=self._reader_of_sizes(arguments)
+            )
             assert outer.by_sizes is not None
-            outer.by_sizes[outer.sizes_of(arguments), None if callable(grid) else tuple(grid)] = entry
+            outer.by_sizes[outer.sizes_of(arguments), None if callable(grid) else tuple(grid)] = (
+                entry
+            )
             self.entries[signature] = outer
         return entry
 
@@ -212,9 +261,16 @@ class Launcher:
         return Entry(summary.row_as_written(self._kernel.name, reason))
 
     def _reader_of_sizes(self, arguments: Arguments) -> Callable[[Arguments], Hashable]:
-        """It picks out what `Launch.sizes` holds. The kinds of the arguments are the same for a whole signature."""
+        """It picks out what `Launch.sizes` holds.
+
+        The kinds of the arguments are the same for a whole signature.
+        """
         steering = self._kernel.roles.steering - {*self._kernel.constants}
-        places = [self._places[name] for name in steering if sizes_in(arguments[self._places[name]]) is not None]
+        places = [
+            self._places[name]
+            for name in steering
+            if sizes_in(arguments[self._places[name]]) is not None
+        ]
         if places and all(type(arguments[place]) is int for place in places):
             return itemgetter(*places)
         return lambda arguments: tuple(sizes_in(arguments[place]) for place in places)

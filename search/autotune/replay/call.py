@@ -10,15 +10,20 @@ from nosa_tune.search.autotune.kernel import Keywords, Rule, placed
 from nosa_tune.search.autotune.launch import Hook, evaluated
 from nosa_tune.search.autotune.spaces import LAUNCH_OPTIONS
 
-_unpickled = lru_cache(pickle.loads)  # a helper that is a choice must be the same function at each launch
+# A helper that is a choice must be the same function at each launch.
+_unpickled = lru_cache(pickle.loads)
 
 
 @dataclass(frozen=True)
 class SentConfig:
-    """A candidate in the form that goes to a worker. The listed configs are already there, in the call."""
+    """A candidate in the form that goes to a worker.
+
+    The listed configs are already there, in the call.
+    """
 
     items: tuple[tuple[str, Any], ...]  # its stored values
-    listed_index: int = field(compare=False)  # of itself, or of the config that it is a variation of
+    # Of itself, or of the config that it is a variation of.
+    listed_index: int = field(compare=False)
     changes: bytes | None = field(compare=False, default=None)  # to that one's keywords, pickled
 
     @property
@@ -35,7 +40,8 @@ class Call(NamedTuple):
     jit: Any
     args: tuple[Any, ...]
     defaults: Keywords
-    listed: Sequence[Keywords | None]  # each listed config's keywords with the caller's, or None if they are not known
+    # Each listed config's keywords with the caller's, or None if they are not known.
+    listed: Sequence[Keywords | None]
     pre_hooks: Sequence[Hook | None]  # each listed config's
     rules: Sequence[Rule] = ()
 

@@ -1,4 +1,6 @@
-"""Checking a config against the reference or the other configs: on the call's own data, and on redrawn data."""
+"""Checking a config against the reference or the other configs: on the call's own data, and on
+redrawn data.
+"""
 
 import math
 import time
@@ -28,10 +30,12 @@ from nosa_tune.utils.fingerprint import digest
 REDUCED = 4  # a tensor can hold sums only if another is so many times its size
 SPREAD_DRAWS = 2, 8  # jitters for a first look at an element's spread, and for a sure one
 GROSS = 100  # tolerances after the first look, from which a second would not help
-FEWEST_REPEATS, MOST_REPEATS = 20, 200
+FEWEST_REPEATS = 20
+MOST_REPEATS = 200
 REPEAT_SECONDS = 0.3  # after which a config that its author did not list has been repeated enough
 LONGEST_REPEATS_SECONDS = 5
-BIT_DRAWS = 16  # of other data, on which bits that must be equal are compared. A few sums can be equal by chance.
+# Of other data, on which bits that must be equal are compared. A few sums can be equal by chance.
+BIT_DRAWS = 16
 
 
 class Strictness(NamedTuple):
@@ -46,29 +50,40 @@ class Checker:
         self._strictness = strictness
         self._memory = replayer.memory
         self._judging = replayer.judging
-        self._largest = max((tensor.numel() for tensor in self._memory.real.tensors.values()), default=0)
+        self._largest = max(
+            (tensor.numel() for tensor in self._memory.real.tensors.values()), default=0
+        )
         self._redrawn: Contents | None = None
 
         taken = {id(tensor) for _, tensor in tensors_in(self._judging.reference_inputs)}
         names = [name for name, tensor in replayer.arguments.items() if id(tensor) in taken]
         self._taken_by_reference = {*map(Area, names), *map(self._memory.outside_of, names)}
         if self._judging.reference:
-            replayer.remembered(None, self._memory.real, ())  # so that a fault of its own is no config's
+            # So that a fault of its own is no config's.
+            replayer.remembered(None, self._memory.real, ())
 
     def check(self, config: SentConfig, peers: Mapping[SentConfig, Observation]) -> Observation:
-        results = list[Result]()
-        doubts = list[str]()
-        written = set[str]()
-        shown = set[str]()
+        results: list[Result] = []
+        doubts: list[str] = []
+        written: set[str] = set()
+        shown: set[str] = set()
         for start, outcome in self._outcomes(config):
             if self._judging.reference:
-                doubts += self._against_reference(config, start, outcome, own_data_showed=bool(shown))
-                results += [Result(_place(area, start), "written") for area in outcome.written if area.is_outside]
+                doubts += self._against_reference(
+                    config, start, outcome, own_data_showed=bool(shown)
+                )
+                results += [
+                    Result(_place(area, start), "written")
+                    for area in outcome.written
+                    if area.is_outside
+                ]
                 outcome = self._replayer.remembered(None, start, start.areas)
             else:
                 results += self._against_peers(config, start, outcome, peers)
             written |= {area.tensor for area in outcome.written}
-            shown |= {area.tensor for area in outcome.written if self._shows_data(start, outcome, area)}
+            shown |= {
+                area.tensor for area in outcome.written if self._shows_data(start, outcome, area)
+            }
         return Observation(
             results=tuple(sorted(results, key=lambda result: result.place)),
             shown=tuple(sorted(shown)),
@@ -81,7 +96,9 @@ class Checker:
         start = self._redrawn_for(config)
         areas = self._taken_by_reference if self._judging.reference else set(start.areas)
         varying = {
-            Area(result.place.tensor, result.place.is_outside) for result in observed.results if result.tag is None
+            Area(result.place.tensor, result.place.is_outside)
+            for result in observed.results
+            if result.tag is None
         }
         began = time.monotonic()
         for count in range(MOST_REPEATS):
@@ -94,12 +111,16 @@ class Checker:
                 config, self._replayer.outcome(config, start), peer, start, areas - varying
             ):
                 raise Failure(
-                    Status.WRONG, f"its {min(differences).tensor} changes from launch to launch", harmless=True
+                    Status.WRONG,
+                    f"its {min(differences).tensor} changes from launch to launch",
+                    harmless=True,
                 )
         self._insist_on_bits(config, start)
 
     def _outcomes(self, config: SentConfig) -> Iterator[tuple[Contents, Outcome]]:
-        """The call's own data come first, so that a config that fails on them has no part in drawing the others."""
+        """The call's own data come first, so that a config that fails on them has no part in
+        drawing the others.
+        """
         yield self._memory.real, self._replayer.outcome(config, self._memory.real)
         start = self._redrawn_for(config)
         yield start, self._replayer.outcome(config, start)
@@ -119,13 +140,18 @@ class Checker:
 
     def _probe(self, config: SentConfig, start: Contents) -> Outcome:
         if self._judging.reference:
-            return self._replayer.outcome(None, start) if self._reference_runs_on(start) else Outcome({}, set())
+            return (
+                self._replayer.outcome(None, start)
+                if self._reference_runs_on(start)
+                else Outcome({}, set())
+            )
         return self._replayer.outcome(self._standard_for(config), start)
 
     def _reference_runs_on(self, start: Contents) -> bool:
         try:
             self._replayer.outcome(None, start)
-        except Exception:  # it may insist on something of its inputs, such as a matrix that can be inverted
+        # It may insist on something of its inputs, such as a matrix that can be inverted.
+        except Exception:
             return False
         return True
 
@@ -138,19 +164,28 @@ class Checker:
             return False
         if not is_blank(contents, start.areas[area]):
             return True
-        # Zeros that come out whatever goes in are the kernel's real work, unless a length of zero explains them.
-        return start.is_redrawn and not self._judging.has_zero_indices and not wide(contents).isnan().any()
+        # Zeros that come out whatever goes in are the kernel's real work, unless a length of zero
+        # explains them.
+        return (
+            start.is_redrawn
+            and not self._judging.has_zero_indices
+            and not wide(contents).isnan().any()
+        )
 
     def _against_reference(
         self, config: SentConfig, start: Contents, outcome: Outcome, *, own_data_showed: bool
     ) -> list[str]:
-        """Raises if the config is wrong. Gives any doubts, which count only if some other config is free of them.
+        """Raises if the config is wrong.
 
-        A reference's formula may differ where the results are tiny, and redrawn data may lack what the kernel assumes,
-        such as zeros above a diagonal.
+        Gives any doubts, which count only if some other config is free of them.
+
+        A reference's formula may differ where the results are tiny, and redrawn data may lack what
+        the kernel assumes, such as zeros above a diagonal.
         """
         doubts = []
-        for area, comparison in self._differences(config, outcome, None, start, self._taken_by_reference).items():
+        for area, comparison in self._differences(
+            config, outcome, None, start, self._taken_by_reference
+        ).items():
             tolerance = self._tolerance(config, area, quantile=LENIENT)
             error = self._error(comparison, None, start, area, tolerance, LENIENT)
             data = " on redrawn data" if start.is_redrawn else ""
@@ -164,15 +199,21 @@ class Checker:
         return doubts
 
     def _against_peers(
-        self, config: SentConfig, start: Contents, outcome: Outcome, peers: Mapping[SentConfig, Observation]
+        self,
+        config: SentConfig,
+        start: Contents,
+        outcome: Outcome,
+        peers: Mapping[SentConfig, Observation],
     ) -> list[Result]:
         """A result that a peer shares gets that peer's tag."""
         places = (result.place for observed in peers.values() for result in observed.results)
         unmatched = outcome.written | {
-            Area(place.tensor, place.is_outside) for place in places if place.is_redrawn == start.is_redrawn
+            Area(place.tensor, place.is_outside)
+            for place in places
+            if place.is_redrawn == start.is_redrawn
         }
         results = []
-        rearranged = dict[Area, Result]()
+        rearranged: dict[Area, Result] = {}
         for peer, observed in peers.items():
             if not unmatched:
                 break
@@ -186,13 +227,17 @@ class Checker:
                 if area not in differences:
                     unmatched.remove(area)
                     results += [theirs] if theirs else []
-                elif theirs and area in outcome.written and self._are_partial_sums(differences[area]):
+                elif (
+                    theirs and area in outcome.written and self._are_partial_sums(differences[area])
+                ):
                     rearranged[area] = Result(theirs.place, theirs.tag, is_rearranged=True)
 
         new = unmatched & outcome.written
         varying = self._differences(config, outcome, config, start, new) if new else {}
         for area in new:
-            own = Result(_place(area, start), None if area in varying else digest([str(config.items)]))
+            own = Result(
+                _place(area, start), None if area in varying else digest([str(config.items)])
+            )
             results.append(own if area in varying else rearranged.get(area, own))
         return results
 
@@ -203,20 +248,33 @@ class Checker:
         return REDUCED * comparison.before.numel() <= self._largest
 
     def _differences(
-        self, config: SentConfig, got: Outcome, peer: Subject, start: Contents, areas: Collection[Area]
+        self,
+        config: SentConfig,
+        got: Outcome,
+        peer: Subject,
+        start: Contents,
+        areas: Collection[Area],
     ) -> dict[Area, Comparison]:
         """Where the config's outcome is not the peer's, among the areas that either kernel wrote."""
         want = self._replayer.remembered(peer, start, areas)
         differences = {}
         for area in (got.written | want.written).intersection(areas):
-            comparison = Comparison(start.areas[area], got.contents.get(area), want.contents.get(area))
+            comparison = Comparison(
+                start.areas[area], got.contents.get(area), want.contents.get(area)
+            )
             tolerance = self._tolerance(config, area)
             if not self._error(comparison, peer, start, area, tolerance, STRICT) <= tolerance:
                 differences[area] = comparison
         return differences
 
     def _error(
-        self, comparison: Comparison, peer: Subject, start: Contents, area: Area, tolerance: float, quantile: float
+        self,
+        comparison: Comparison,
+        peer: Subject,
+        start: Contents,
+        area: Area,
+        tolerance: float,
+        quantile: float,
     ) -> float:
         """It stops as soon as it knows on which side of the tolerance the error lies."""
         if comparison.is_exact or tolerance == math.inf:
@@ -257,8 +315,13 @@ class Checker:
         if self._judging.standard == Standard.AS_WRITTEN:
             is_wide = output.itemsize >= 4 and config.family == self._judging.default.family
             return 0.0 if is_wide and strictness.keeps_wide_bits else rounding_of(output)
-        # An 8-bit input is exact in any wider type. Only a reference's verdict allows for a kernel that rounds to it.
-        dtypes = [tensor.dtype for tensor in tensors.values() if tensor.itemsize > 1 or quantile == LENIENT]
+        # An 8-bit input is exact in any wider type. Only a reference's verdict allows for a kernel
+        # that rounds to it.
+        dtypes = [
+            tensor.dtype
+            for tensor in tensors.values()
+            if tensor.itemsize > 1 or quantile == LENIENT
+        ]
         return tolerance_of([output, *dtypes])
 
     def _insist_on_bits(self, config: SentConfig, start: Contents) -> None:
@@ -266,10 +329,19 @@ class Checker:
             return
         exact = [area for area in map(Area, start.floats) if self._tolerance(config, area) == 0]
         for seed in range(BIT_DRAWS if exact else 0):
-            got, want = (self._replayer.outcome(subject, start, seed) for subject in (config, self._judging.default))
+            got, want = (
+                self._replayer.outcome(subject, start, seed)
+                for subject in (config, self._judging.default)
+            )
             for area in exact:
-                if not Comparison(start.areas[area], got.contents.get(area), want.contents.get(area)).is_exact:
-                    raise Failure(Status.WRONG, f"the bits of its {area.tensor} are not as written", harmless=True)
+                if not Comparison(
+                    start.areas[area], got.contents.get(area), want.contents.get(area)
+                ).is_exact:
+                    raise Failure(
+                        Status.WRONG,
+                        f"the bits of its {area.tensor} are not as written",
+                        harmless=True,
+                    )
 
 
 def _place(area: Area, start: Contents) -> Place:

@@ -1,8 +1,9 @@
 """How far apart two launches left one tensor.
 
-Each element's difference is measured against that element's own scale, so a large one excuses no other. The scale is
-its size or, if that is larger, its *spread*: how far it moves when the inputs are jittered. A sum that cancels has a
-small size, but the spread of its terms. A mask's fill has a large size, and says nothing of its neighbours.
+Each element's difference is measured against that element's own scale, so a large one excuses no
+other. The scale is its size or, if that is larger, its *spread*: how far it moves when the inputs
+are jittered. A sum that cancels has a small size, but the spread of its terms. A mask's fill has a
+large size, and says nothing of its neighbours.
 """
 
 import math
@@ -15,8 +16,10 @@ from torch import Tensor
 from nosa_tune.search.core.checking import EIGHT_BITS, TOLERANCES, relative_error
 
 ONE_ELEMENT = 8  # a single element may be this many tolerances off
-# No scale is less than this quantile of the elements' sizes. The lenient one allows for a reference's other formula.
-STRICT, LENIENT = 0.01, 0.75
+# No scale is less than this quantile of the elements' sizes. The lenient one allows for a
+# reference's other formula.
+STRICT = 0.01
+LENIENT = 0.75
 SAMPLE = 1 << 16  # elements from which that quantile is taken
 LOST_UPDATE = 16  # roundings, by which an element that was left alone should have changed
 LOST_SHARE = 1e-4  # of the written elements, that may look so by chance
@@ -61,14 +64,17 @@ class Comparison:
 
     @cached_property
     def overall_error(self) -> float:
-        """‖got - want‖ / ‖want‖. It is infinite unless NaN and the infinities are in the same places."""
+        """‖got - want‖ / ‖want‖. It is infinite unless NaN and the infinities are in the same
+        places.
+        """
         got, want = self._values
         if not torch.equal(got.isnan(), want.isnan()):
             return math.inf
         return relative_error(got, want)
 
     def elementwise_error(self, spread: Tensor | None = None, quantile: float = STRICT) -> float:
-        """The root mean square of the elements' errors or, if that is larger, an eighth of the worst.
+        """The root mean square of the elements' errors or, if that is larger, an eighth of the
+        worst.
 
         Without the spread, it is an upper bound.
         """
@@ -88,7 +94,10 @@ class Comparison:
         return max(mean_square.sqrt().item(), errors.max().item() / ONE_ELEMENT)
 
     def loses_updates(self) -> bool:
-        """Whether `got` left elements alone that `want` changed. A small step hides in what it updates."""
+        """Whether `got` left elements alone that `want` changed.
+
+        A small step hides in what it updates.
+        """
         before = wide(self.before)
         should_change = (wide(self.want) - before).abs() > LOST_UPDATE * torch.finfo(
             self.before.dtype
@@ -97,13 +106,20 @@ class Comparison:
         return bool(lost.sum() > LOST_SHARE * self._is_written.sum())
 
     def has_the_same_total(self) -> bool:
-        """As partial sums have, when each config splits the work its own way. Shuffled values do not count."""
+        """As partial sums have, when each config splits the work its own way.
+
+        Shuffled values do not count.
+        """
         got, want = (self._changes(tensor) for tensor in (self.got, self.want))
         if not (got.any() or want.any()):
             return True
-        rounding = 4 * torch.finfo(self.before.dtype).eps if self.before.is_floating_point() else 0.0
+        rounding = (
+            4 * torch.finfo(self.before.dtype).eps if self.before.is_floating_point() else 0.0
+        )
         is_shuffled = torch.allclose(got.sort().values, want.sort().values, rtol=1e-3 + rounding)
-        return not is_shuffled and bool((got.sum() - want.sum()).abs() <= max(1e-3, rounding) * (got - want).norm())
+        return not is_shuffled and bool(
+            (got.sum() - want.sum()).abs() <= max(1e-3, rounding) * (got - want).norm()
+        )
 
     @cached_property
     def _is_written(self) -> Tensor:
@@ -111,7 +127,9 @@ class Comparison:
 
     @cached_property
     def _values(self) -> tuple[Tensor, Tensor]:
-        return wide(self.got).where(self._is_written, 0.0), wide(self.want).where(self._is_written, 0.0)
+        return wide(self.got).where(self._is_written, 0.0), wide(self.want).where(
+            self._is_written, 0.0
+        )
 
     def _changes(self, tensor: Tensor) -> Tensor:
         return tensor.double().where(bits(tensor) != bits(self.before), 0).flatten()

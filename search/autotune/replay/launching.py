@@ -33,7 +33,8 @@ class Judging(NamedTuple):
     reference_inputs: dict[str, Any]
     indices: set[str]  # the arguments whose contents steer the kernel
     has_zero_indices: bool
-    zero_scalars: list[str]  # the float arguments that are zero here, and may not be in a later call
+    # The float arguments that are zero here, and may not be in a later call.
+    zero_scalars: list[str]
 
 
 class Replayer:
@@ -57,14 +58,18 @@ class Replayer:
         self.memory.restore(start)
         if jitter_seed is not None:
             jitter(self.memory.working, jitter_seed)
-        with self._between_hooks(subject or self.judging.default):  # the outcome is taken before a hook hides it
+        # The outcome is taken before a hook hides it.
+        with self._between_hooks(subject or self.judging.default):
             if subject is None:
                 return self._by_reference(start)
             launch = partial(self.call.launch, self.call.resolved(subject) | start.scalars)
             return self.memory.outcome_of(launch, start, after_hooks=self._has_hooks)
 
     def remembered(self, subject: Subject, start: Contents, areas: Collection[Area]) -> Outcome:
-        """Its outcome in these areas at least. Small results are always kept, and the first few large ones."""
+        """Its outcome in these areas at least.
+
+        Small results are always kept, and the first few large ones.
+        """
         kept = self._outcomes.setdefault(start, {})
         if subject in kept and not self._dropped.get((subject, start), set()).intersection(areas):
             return kept[subject]
@@ -72,13 +77,21 @@ class Replayer:
         if subject not in kept and len(kept) < KEPT_PEERS:
             kept[subject] = outcome
         else:
-            small = {area: contents for area, contents in outcome.contents.items() if contents.nbytes <= SMALL_BYTES}
+            small = {
+                area: contents
+                for area, contents in outcome.contents.items()
+                if contents.nbytes <= SMALL_BYTES
+            }
             kept[subject] = Outcome(small, outcome.written)
             self._dropped[subject, start] = outcome.contents.keys() - small.keys()
         return outcome
 
-    def spread(self, subject: Subject, start: Contents, area: Area, steady: Tensor, draws: int) -> Tensor:
-        """How far each element moves from `steady` over at least so many jitters, scaled up to a jitter of 100%."""
+    def spread(
+        self, subject: Subject, start: Contents, area: Area, steady: Tensor, draws: int
+    ) -> Tensor:
+        """How far each element moves from `steady` over at least so many jitters, scaled up to a
+        jitter of 100%.
+        """
         key = subject, start, area
         spread, done = self._spreads.get(key) or (torch.zeros_like(wide(steady)), 0)
         for seed in range(done, draws):
@@ -90,7 +103,10 @@ class Replayer:
     def _by_reference(self, start: Contents) -> Outcome:
         reference = self.judging.reference
         assert reference
-        inputs = {name: start.scalars.get(name, value) for name, value in self.judging.reference_inputs.items()}
+        inputs = {
+            name: start.scalars.get(name, value)
+            for name, value in self.judging.reference_inputs.items()
+        }
         returned = {}
 
         def compute() -> None:
@@ -98,9 +114,13 @@ class Replayer:
 
         outcome = self.memory.outcome_of(compute, start, after_hooks=self._has_hooks)
         ours = {tensor.untyped_storage().data_ptr() for tensor in self.memory.call_tensors}
-        returns_new_tensors = any(tensor.untyped_storage().data_ptr() not in ours for _, tensor in tensors_in(returned))
+        returns_new_tensors = any(
+            tensor.untyped_storage().data_ptr() not in ours for _, tensor in tensors_in(returned)
+        )
         if returns_new_tensors and not outcome.written:
-            raise InputError("the reference must write its results into the kernel's outputs, not return them")
+            raise InputError(
+                "the reference must write its results into the kernel's outputs, not return them"
+            )
         return outcome
 
     @contextmanager
@@ -118,7 +138,9 @@ def around_a_trial(hooks: TrialHooks, named: dict[str, Any]) -> Iterator[None]:
         hooks.pre_hook(named)
     else:
         reset(hooks, named)
-        saved = {name: named[name].clone() for name in hooks.restore_value if named.get(name) is not None}
+        saved = {
+            name: named[name].clone() for name in hooks.restore_value if named.get(name) is not None
+        }
 
     def restore(named: dict[str, Any], exception: Exception | None) -> None:
         for name, contents in saved.items():

@@ -39,11 +39,17 @@ class Contents:
 
     @property
     def floats(self) -> dict[str, Tensor]:
-        return {name: tensor for name, tensor in self.tensors.items() if tensor.is_floating_point() and tensor.numel()}
+        return {
+            name: tensor
+            for name, tensor in self.tensors.items()
+            if tensor.is_floating_point() and tensor.numel()
+        }
 
 
 class Memory:
-    """Launches run on the `working` contents, which are first restored from a start such as the `real` ones."""
+    """Launches run on the `working` contents, which are first restored from a start such as the
+    `real` ones.
+    """
 
     def __init__(self, snapshot: Snapshot, device: torch.device) -> None:
         self._snapshot = snapshot
@@ -53,9 +59,13 @@ class Memory:
         self.working = self.real = Contents(buffers, {})
 
     def name(self, arguments: Mapping[str, Tensor]) -> None:
-        """Tensors that only a hook or the grid holds get no name, and so count as outside the arguments."""
+        """Tensors that only a hook or the grid holds get no name, and so count as outside the
+        arguments.
+        """
         identities = list(map(id, self.call_tensors))
-        self._view_indices = {name: identities.index(id(tensor)) for name, tensor in arguments.items()}
+        self._view_indices = {
+            name: identities.index(id(tensor)) for name, tensor in arguments.items()
+        }
         self.working = self._contents_of(self.working.buffers)
         self.real = self.copy_of(self.working)
 
@@ -66,19 +76,25 @@ class Memory:
         """Tensors that share a storage share this area, which is named after the first of them."""
         views = self._snapshot.views
         region = views[self._view_indices[name]].region
-        first = next(other for other, index in self._view_indices.items() if views[index].region == region)
+        first = next(
+            other for other, index in self._view_indices.items() if views[index].region == region
+        )
         return Area(first, is_outside=True)
 
     def restore(self, start: Contents) -> None:
         for working, buffer in zip(self.working.buffers, start.buffers, strict=True):
             working.copy_(buffer)
 
-    def outcome_of(self, launch: Callable[[], object], start: Contents, *, after_hooks: bool) -> Outcome:
+    def outcome_of(
+        self, launch: Callable[[], object], start: Contents, *, after_hooks: bool
+    ) -> Outcome:
         prepared = self._changes_from(start) if after_hooks else {}
         launch()
         contents = self._changes_from(start)
         by_hooks = {
-            area for area in prepared.keys() & contents if torch.equal(bits(prepared[area]), bits(contents[area]))
+            area
+            for area in prepared.keys() & contents
+            if torch.equal(bits(prepared[area]), bits(contents[area]))
         }
         return Outcome(contents, (prepared.keys() | contents) - by_hooks)
 
@@ -101,7 +117,9 @@ class Memory:
         def changed(*, outside: bool) -> dict[Area, Tensor]:
             areas = (area for area in now if area.is_outside == outside)
             return {
-                area: now[area].clone() for area in areas if not torch.equal(bits(now[area]), bits(start.areas[area]))
+                area: now[area].clone()
+                for area in areas
+                if not torch.equal(bits(now[area]), bits(start.areas[area]))
             }
 
         inside = changed(outside=False)

@@ -1,4 +1,6 @@
-"""Sending a kernel to another process by value, so that one from a main script or a notebook can go too."""
+"""Sending a kernel to another process by value, so that one from a main script or a notebook can go
+too.
+"""
 
 import ast
 import inspect
@@ -26,23 +28,47 @@ class KernelPickler(cloudpickle.Pickler):
         function = value.fn
         if package_of(function.__module__) == "triton" and "<locals>" not in function.__qualname__:
             return pkgutil.resolve_name, (f"{function.__module__}:{function.__qualname__}",)
-        # The same hash gives the same key in Triton's disk cache, where the caller then finds what was compiled.
-        kept = {"hash": getattr(value, "cache_key", None), "pre_run_hooks": getattr(value, "pre_run_hooks", [])}
+        # The same hash gives the same key in Triton's disk cache, where the caller then finds what
+        # was compiled.
+        kept = {
+            "hash": getattr(value, "cache_key", None),
+            "pre_run_hooks": getattr(value, "pre_run_hooks", []),
+        }
         source = getattr(value, "src", None) or textwrap.dedent(inspect.getsource(function))
-        kept |= {"_src": source} if isinstance(value, JITCallable) else {}  # `_unsafe_update_src` may have changed it
+        # `_unsafe_update_src` may have changed it.
+        kept |= {"_src": source} if isinstance(value, JITCallable) else {}
         file = function.__code__.co_filename
-        state = function, _scope(function, source), file, linecache.getlines(file), _options(value), kept
+        state = (
+            function,
+            _scope(function, source),
+            file,
+            linecache.getlines(file),
+            _options(value),
+            kept,
+        )
         return _blank, (type(value),), state, None, None, _revive
 
 
 def _scope(function: FunctionType, source: str) -> dict[str, Any]:
-    """The globals that its source names. Triton reads annotations too, which Python's bytecode leaves out."""
+    """The globals that its source names.
+
+    Triton reads annotations too, which Python's bytecode leaves out.
+    """
     [node] = ast.parse(source).body
     assert isinstance(node, ast.FunctionDef)
-    names = {one.id for part in (node.args, *node.body) for one in ast.walk(part) if isinstance(one, ast.Name)}
+    names = {
+        one.id
+        for part in (node.args, *node.body)
+        for one in ast.walk(part)
+        if isinstance(one, ast.Name)
+    }
     names -= {*function.__code__.co_varnames, *function.__code__.co_cellvars}
     # The interpreter wants to see the language, even in a helper that does not use it.
-    return {name: value for name, value in function.__globals__.items() if name in names or value is triton.language}
+    return {
+        name: value
+        for name, value in function.__globals__.items()
+        if name in names or value is triton.language
+    }
 
 
 def _options(kernel: Any) -> dict[str, Any]:
@@ -50,7 +76,11 @@ def _options(kernel: Any) -> dict[str, Any]:
     if isinstance(kernel, InterpretedFunction):
         return kernel.kwargs
     held = {name.lstrip("_"): value for name, value in vars(kernel).items()}
-    return {name: held[name] for name in inspect.signature(type(kernel)).parameters if name != "fn" and name in held}
+    return {
+        name: held[name]
+        for name in inspect.signature(type(kernel)).parameters
+        if name != "fn" and name in held
+    }
 
 
 def _blank(kind: type) -> Any:
@@ -63,6 +93,7 @@ def _revive(kernel: Any, state: tuple[Any, ...]) -> None:
     function, scope, file, lines, options, kept = state
     function.__globals__.update(scope)
     function.__code__ = function.__code__.replace(co_filename=file)  # cloudpickle leaves it out
-    linecache.cache[file] = sum(map(len, lines)), None, lines, file  # with no time, it is never read from disk
+    # With no time, it is never read from disk.
+    linecache.cache[file] = sum(map(len, lines)), None, lines, file
     kernel.__init__(function, **options)
     vars(kernel).update(kept)

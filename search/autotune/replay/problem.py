@@ -40,7 +40,8 @@ class KernelProblem(Problem):
     # These three stay in the caller's process.
     launch: Launch = field(compare=False)
     candidates: Candidates = field(compare=False)
-    admitted: tuple[Candidate, ...] = field(compare=False)  # besides those, as another key's winner may be
+    # Besides those, as another key's winner may be.
+    admitted: tuple[Candidate, ...] = field(compare=False)
 
     kernel_name: str
     snapshot: Snapshot
@@ -94,12 +95,16 @@ class KernelProblem(Problem):
         return self.sent(candidate) if candidate else None
 
     def candidate_at(self, values: Json) -> Candidate | None:
-        if admitted := next((candidate for candidate in self.admitted if candidate.values == values), None):
+        if admitted := next(
+            (candidate for candidate in self.admitted if candidate.values == values), None
+        ):
             return admitted
         return self.candidates.at(values)
 
     def sent(self, candidate: Candidate) -> SentConfig:
-        """A variation's changes include its grid and its heuristics, unless a hook has to run before those."""
+        """A variation's changes include its grid and its heuristics, unless a hook has to run
+        before those.
+        """
         index = self.candidates.listed.index(candidate.listed_as or candidate)
         if candidate.listed_as is None:
             return SentConfig(candidate.items, index)
@@ -122,7 +127,9 @@ class KernelProblem(Problem):
         return self.starting_points()
 
     def voters(self, configs: Sequence[SentConfig]) -> Sequence[SentConfig]:
-        """A search is drawn to configs that are fast because they are wrong, so those that it finds have no vote."""
+        """A search is drawn to configs that are fast because they are wrong, so those that it finds
+        have no vote.
+        """
         listed = [config for config in configs if config.is_listed]
         return configs if self.has_reference or not (listed or self.needs_its_default) else listed
 
@@ -146,7 +153,10 @@ class KernelProblem(Problem):
 
 
 def read_hazards(snapshot: Snapshot, config: SentConfig, switches: set[str], arch: int) -> Hazards:
-    """What a compiling worker answers. Triton compiles a 1 in, so such a switch is changed to show its branches."""
+    """What a compiling worker answers.
+
+    Triton compiles a 1 in, so such a switch is changed to show its branches.
+    """
     call, _ = _on_meta(snapshot)
     call.prepare(config)
     named = call.named(config)
@@ -154,7 +164,10 @@ def read_hazards(snapshot: Snapshot, config: SentConfig, switches: set[str], arc
     hooks = call.jit.pre_run_hooks
     call.jit.pre_run_hooks = []
     try:
-        text = triton_ir_of(partial(call.launch, call.keywords(config) | dict.fromkeys(ones, ORDINARY_INTEGER)), arch)
+        text = triton_ir_of(
+            partial(call.launch, call.keywords(config) | dict.fromkeys(ones, ORDINARY_INTEGER)),
+            arch,
+        )
     finally:
         call.jit.pre_run_hooks = hooks
     arguments = {name: named[name] for name in call.jit.arg_names if name in named}
@@ -194,7 +207,9 @@ def _is_worth_trying(launch: Launch, candidate: Candidate) -> bool:
 
 @contextmanager
 def _snapshot_of(launch: Launch) -> Iterator[Snapshot]:
-    """Compilers get the heuristics and the grid worked out, and so need not import the package that they come from."""
+    """Compilers get the heuristics and the grid worked out, and so need not import the package that
+    they come from.
+    """
     live = _call_of(launch, launch.candidates.listed)
     resolved = [_resolved(live, index) for index in range(len(live.listed))]
     fixed = live._replace(listed=resolved, rules=())
@@ -203,9 +218,12 @@ def _snapshot_of(launch: Launch) -> Iterator[Snapshot]:
     with ExitStack() as stack:
         try:
             try:
-                # The measuring worker loads both from one pickle, so that hooks which share a global still do.
+                # The measuring worker loads both from one pickle, so that hooks which share a
+                # global still do.
                 most_added = float("inf") if has_pre_hooks else MARGIN
-                snapshot = stack.enter_context(snapshot_of(fixed, (live, judging), most_added=most_added))
+                snapshot = stack.enter_context(
+                    snapshot_of(fixed, (live, judging), most_added=most_added)
+                )
             except SearchError:  # a grid often holds a whole module, only to read a size from it
                 if None in resolved or has_pre_hooks:
                     raise
@@ -220,7 +238,10 @@ def _call_of(launch: Launch, candidates: Sequence[Candidate]) -> Call:
         jit=launch.kernel.jit,
         args=launch.args,
         defaults=launch.kernel.defaults,
-        listed=[launch.kwargs | launch.keywords_of(candidate) | {"warmup": False} for candidate in candidates],
+        listed=[
+            launch.kwargs | launch.keywords_of(candidate) | {"warmup": False}
+            for candidate in candidates
+        ],
         pre_hooks=[candidate.config.pre_hook for candidate in candidates],
         rules=() if launch.is_plain else launch.kernel.rules,
     )
@@ -229,7 +250,8 @@ def _call_of(launch: Launch, candidates: Sequence[Candidate]) -> Call:
 def _resolved(call: Call, index: int) -> Keywords | None:
     try:
         return call.resolved(SentConfig((), index))
-    except Exception:  # the measuring worker will say why, if it still fails after the config's hook
+    # The measuring worker will say why, if it still fails after the config's hook.
+    except Exception:
         return None
 
 
@@ -240,7 +262,11 @@ def _judging(launch: Launch, default_keywords: Keywords) -> Judging:
     taken = reference_inputs(reference, kernel.jit.arg_names) if reference else []
 
     # A heuristic may have chosen its code by a zero, and the reference would not follow.
-    may_vary = [] if reference and kernel.rules else launch.arguments.keys() - launch.key.keys() - {*kernel.constants}
+    may_vary = (
+        []
+        if reference and kernel.rules
+        else launch.arguments.keys() - launch.key.keys() - {*kernel.constants}
+    )
     tensors = dict(tensors_in(launch.arguments))
     return Judging(
         standard=launch.standard,
@@ -250,5 +276,7 @@ def _judging(launch: Launch, default_keywords: Keywords) -> Judging:
         reference_inputs={name: values[name] for name in taken if name in values},
         indices={name for name in tensors if launch.holds_indices(name)},
         has_zero_indices=bool(launch.zero_indices),
-        zero_scalars=sorted(name for name in may_vary if type(values[name]) is float and values[name] == 0),
+        zero_scalars=sorted(
+            name for name in may_vary if type(values[name]) is float and values[name] == 0
+        ),
     )

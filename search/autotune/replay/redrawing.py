@@ -1,7 +1,9 @@
-"""Other data for the same call. A warm-up's zeros, or scales that are all equal, can make a wrong config look right.
+"""Other data for the same call.
 
-The new data stay as close to the call's own as they can, since a kernel may need a sign or a range. Integers that the
-kernel uses as indices or lengths never change.
+A warm-up's zeros, or scales that are all equal, can make a wrong config look right.
+
+The new data stay as close to the call's own as they can, since a kernel may need a sign or a range.
+Integers that the kernel uses as indices or lengths never change.
 """
 
 from collections.abc import Callable, Collection, Mapping
@@ -12,7 +14,8 @@ from torch import Tensor
 from nosa_tune.search.autotune.replay.comparing import bits, finite, wide
 from nosa_tune.search.autotune.replay.memory import Area, Contents, Memory, Outcome
 
-JITTER = 1 / 8  # the share of itself by which each float moves, at most, when a result's spread is measured
+# The share of itself by which each float moves, at most, when a result's spread is measured.
+JITTER = 1 / 8
 SCALAR = 0.5  # in place of a float argument that is zero, as a learning rate is at first
 Probe = Callable[[Contents], Outcome]  # launches something that is likely to be right
 
@@ -45,7 +48,9 @@ def redrawn(
             _draw_floats(start, real, _near)
 
     if keeps_zero_outputs:
-        _put_zeros_back(start, real, [area.tensor for area in outcome.written if not area.is_outside], probe)
+        _put_zeros_back(
+            start, real, [area.tensor for area in outcome.written if not area.is_outside], probe
+        )
     return start
 
 
@@ -54,7 +59,9 @@ def jitter(contents: Contents, seed: int) -> None:
         factors = _uniform(tensor, 1 - JITTER, 1 + JITTER, seed=1000 * (1 + seed) + index)
         largest = torch.finfo(tensor.dtype).max
         values = wide(tensor)
-        tensor.copy_(factors.mul_(values).clamp_(-largest, largest).where(values.isfinite(), values))
+        tensor.copy_(
+            factors.mul_(values).clamp_(-largest, largest).where(values.isfinite(), values)
+        )
 
 
 def is_blank(contents: Tensor, before: Tensor) -> bool:
@@ -63,13 +70,18 @@ def is_blank(contents: Tensor, before: Tensor) -> bool:
     return not (written & (finite(wide(contents)) != 0)).any()
 
 
-def _draw_floats(start: Contents, real: Mapping[str, Tensor], draw: Callable[[Tensor, int], Tensor]) -> None:
+def _draw_floats(
+    start: Contents, real: Mapping[str, Tensor], draw: Callable[[Tensor, int], Tensor]
+) -> None:
     for seed, (name, tensor) in enumerate(start.floats.items()):
         tensor.copy_(draw(wide(real[name]), seed))
 
 
 def _near(values: Tensor, seed: int) -> Tensor:
-    """Each value shrinks by up to a half. Zeros get values of the others' size, and a constant gives way to noise."""
+    """Each value shrinks by up to a half.
+
+    Zeros get values of the others' size, and a constant gives way to noise.
+    """
     noise = _uniform(values, -1, 1, seed)
     lowest, highest = (bound.item() for bound in values.aminmax())
     if not lowest < highest:  # or it holds NaN, as new memory may
@@ -95,10 +107,14 @@ def _vary_if_constant(tensor: Tensor) -> None:
     if raw.numel() > 1 and raw.min() == raw.max():
         generator = torch.Generator(tensor.device).manual_seed(0)
         stop = 2 if tensor.dtype == torch.bool else 64
-        raw.copy_(torch.randint(stop, raw.shape, generator=generator, device=raw.device, dtype=raw.dtype))
+        raw.copy_(
+            torch.randint(stop, raw.shape, generator=generator, device=raw.device, dtype=raw.dtype)
+        )
 
 
-def _put_zeros_back(start: Contents, real: Mapping[str, Tensor], outputs: list[str], probe: Probe) -> None:
+def _put_zeros_back(
+    start: Contents, real: Mapping[str, Tensor], outputs: list[str], probe: Probe
+) -> None:
     """Unless the kernel then has nothing to write there, as when it scales a tensor in place."""
     zeros = {name: bits(real[name]) == 0 for name in outputs}
     drawn = {name: start.tensors[name].clone() for name in outputs if zeros[name].any()}
@@ -115,10 +131,16 @@ def _put_zeros_back(start: Contents, real: Mapping[str, Tensor], outputs: list[s
 
 def _count_not_finite(outcome: Outcome) -> int:
     results = (contents for area, contents in outcome.contents.items() if not area.is_outside)
-    return sum(int((~wide(contents).isfinite()).sum()) for contents in results if contents.is_floating_point())
+    return sum(
+        int((~wide(contents).isfinite()).sum())
+        for contents in results
+        if contents.is_floating_point()
+    )
 
 
 def _uniform(like: Tensor, low: float, high: float, seed: int) -> Tensor:
     generator = torch.Generator(like.device).manual_seed(seed)
     dtype = torch.promote_types(torch.float32, like.dtype) if like.itemsize > 1 else torch.float32
-    return torch.empty(like.shape, dtype=dtype, device=like.device).uniform_(low, high, generator=generator)
+    return torch.empty(like.shape, dtype=dtype, device=like.device).uniform_(
+        low, high, generator=generator
+    )

@@ -1,4 +1,7 @@
-"""A copy of a call's arguments in a file, which workers read. The caller's own memory is never written."""
+"""A copy of a call's arguments in a file, which workers read.
+
+The caller's own memory is never written.
+"""
 
 import fcntl
 import io
@@ -21,9 +24,11 @@ from nosa_tune.errors import SearchError
 from nosa_tune.search.autotune.arguments import span_of
 from nosa_tune.search.autotune.replay.pickling import KernelPickler
 
-MARGIN = 64 << 20  # a kernel gets bare pointers, and may reach this far outside a view into its storage
+# A kernel gets bare pointers, and may reach this far outside a view into its storage.
+MARGIN = 64 << 20
 GUARD = 4096  # bytes on each side of a region, which show a write out of bounds
-ALIGNMENT, CHUNK = 256, 64 << 20
+ALIGNMENT = 256
+CHUNK = 64 << 20
 
 
 class Region(NamedTuple):
@@ -56,25 +61,37 @@ class Snapshot:
         if device.type != "meta":
             with Path(self.path).open("rb") as file:
                 fcntl.flock(file, fcntl.LOCK_SH)  # waits until the regions are written
-        buffers = list[Tensor]()
+        buffers: list[Tensor] = []
         for region in self.regions:
             on_host = device.type == "cuda" and region.place != "cuda"
-            where: dict[str, Any] = {"pin_memory": region.place == "pinned"} if on_host else {"device": device}
-            guard = 1 + len(buffers) % 56  # a small float. Were all alike, copying one over another would not show.
-            buffers.append(torch.full([region.lead + region.size + GUARD], guard, dtype=torch.uint8, **where))
+            where: dict[str, Any] = (
+                {"pin_memory": region.place == "pinned"} if on_host else {"device": device}
+            )
+            # A small float. Were all alike, copying one over another would not show.
+            guard = 1 + len(buffers) % 56
+            buffers.append(
+                torch.full([region.lead + region.size + GUARD], guard, dtype=torch.uint8, **where)
+            )
             if device.type != "meta":
-                held = torch.from_file(self.path, shared=False, size=region.in_file + region.size, dtype=torch.uint8)
+                held = torch.from_file(
+                    self.path, shared=False, size=region.in_file + region.size, dtype=torch.uint8
+                )
                 buffers[-1][region.lead : -GUARD] = held[region.in_file :]
         return buffers
 
     def tensors(self, buffers: Sequence[Tensor]) -> list[Tensor]:
         """Tensors that shared memory in the call do so here."""
         return [
-            buffers[view.region].new_empty(0, dtype=view.dtype).set_(
-                buffers[view.region].untyped_storage(), view.offset // view.dtype.itemsize, view.shape, view.strides
+            buffers[view.region]
+            .new_empty(0, dtype=view.dtype)
+            .set_(
+                buffers[view.region].untyped_storage(),
+                view.offset // view.dtype.itemsize,
+                view.shape,
+                view.strides,
             )
             for view in self.views
-        ]  # fmt: skip
+        ]
 
     def part(self, index: int, tensors: Sequence[Tensor]) -> Any:
         with Path(self.path).open("rb") as file:
@@ -89,10 +106,12 @@ class Snapshot:
 
 @contextmanager
 def snapshot_of(*parts: Any, most_added: float = math.inf) -> Iterator[Snapshot]:
-    """Each part can be loaded without the others. The file has no name, so that not even `kill -9` leaves it behind.
+    """Each part can be loaded without the others.
 
-    Compilers need no tensor's contents, so those are written while they work. The later parts may add `most_added`
-    bytes of storage to the first's.
+    The file has no name, so that not even `kill -9` leaves it behind.
+
+    Compilers need no tensor's contents, so those are written while they work. The later parts may
+    add `most_added` bytes of storage to the first's.
     """
     found: dict[int, Tensor] = {}
 
@@ -105,7 +124,8 @@ def snapshot_of(*parts: Any, most_added: float = math.inf) -> Iterator[Snapshot]
 
     with tempfile.TemporaryFile() as file, ThreadPoolExecutor(1) as thread:
         with _copying():
-            places, sizes = [], []
+            places = []
+            sizes = []
             for part in parts:
                 start = file.tell()
                 Pickler(file).dump(part)
@@ -117,7 +137,8 @@ def snapshot_of(*parts: Any, most_added: float = math.inf) -> Iterator[Snapshot]
             regions, views, contents = _lay_out(list(found.values()), file.tell())
             file.flush()
             fcntl.flock(file, fcntl.LOCK_EX)
-        writing, path = thread.submit(_write, contents, file), f"/proc/{os.getpid()}/fd/{file.fileno()}"
+        writing = thread.submit(_write, contents, file)
+        path = f"/proc/{os.getpid()}/fd/{file.fileno()}"
         try:
             yield Snapshot(path, uuid.uuid4().hex, regions, views, tuple(places))
         finally:
@@ -139,7 +160,8 @@ def _copying() -> Iterator[None]:
 
 def _write(contents: list[Tensor], file: IO[bytes]) -> None:
     try:
-        staged = torch.empty(CHUNK, dtype=torch.uint8, device="cpu")  # once, since new memory faults page by page
+        # Once, since new memory faults page by page.
+        staged = torch.empty(CHUNK, dtype=torch.uint8, device="cpu")
         for region in contents:
             for chunk in region.split(CHUNK):
                 file.write(staged[: len(chunk)].copy_(chunk).numpy().data)
@@ -148,23 +170,36 @@ def _write(contents: list[Tensor], file: IO[bytes]) -> None:
         fcntl.flock(file, fcntl.LOCK_UN)
 
 
-def _lay_out(tensors: list[Tensor], in_file: int) -> tuple[tuple[Region, ...], tuple[View, ...], list[Tensor]]:
+def _lay_out(
+    tensors: list[Tensor], in_file: int
+) -> tuple[tuple[Region, ...], tuple[View, ...], list[Tensor]]:
     """The regions, each tensor's view of one, and each region's bytes."""
     sharing: dict[tuple[torch.device, int], list[int]] = {}
     for index, tensor in enumerate(tensors):
         sharing.setdefault((tensor.device, tensor.untyped_storage().data_ptr()), []).append(index)
-    regions, views, contents = list[Region](), dict[int, View](), list[Tensor]()
+    regions: list[Region] = []
+    views: dict[int, View] = {}
+    contents: list[Tensor] = []
     for (device, address), indices in sharing.items():
-        first, spans = tensors[indices[0]], {index: span_of(tensors[index]) for index in indices}
+        first = tensors[indices[0]]
+        spans = {index: span_of(tensors[index]) for index in indices}
         storage = max((tensors[index].untyped_storage() for index in indices), key=len)
         start = min(max(min(low for low, _ in spans.values()) - MARGIN, 0), len(storage))
         stop = min(max(high for _, high in spans.values()) + MARGIN, len(storage))
-        place = "cuda" if first.is_cuda else "pinned" if torch.cuda.is_initialized() and first.is_pinned() else "cpu"
+        place = (
+            "cuda"
+            if first.is_cuda
+            else "pinned"
+            if torch.cuda.is_initialized() and first.is_pinned()
+            else "cpu"
+        )
         region = Region(in_file, stop - start, GUARD + (address + start) % ALIGNMENT, place)
         contents.append(torch.empty(0, dtype=torch.uint8, device=device).set_(storage)[start:stop])
         for index, (low, _) in spans.items():
             one = tensors[index]
-            views[index] = View(len(regions), region.lead + low - start, one.dtype, tuple(one.shape), one.stride())
+            views[index] = View(
+                len(regions), region.lead + low - start, one.dtype, tuple(one.shape), one.stride()
+            )
         regions.append(region)
         in_file += region.size
     return tuple(regions), tuple(views[index] for index in range(len(tensors))), contents

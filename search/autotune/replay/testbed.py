@@ -27,9 +27,14 @@ class KernelTestbed(Testbed):
     def __init__(self, snapshot: Snapshot, device: torch.device, strictness: Strictness) -> None:
         self.device = device
         if device.type == "cuda":
-            triton.set_allocator(lambda size, alignment, stream: torch.empty(size, dtype=torch.int8, device=device))
-            # For a `do_bench` that wraps Triton's default timer, which takes six times as long as ours.
-            triton.runtime.driver.active.get_benchmarker = lambda: partial(quantiles_of, device=device)
+            triton.set_allocator(
+                lambda size, alignment, stream: torch.empty(size, dtype=torch.int8, device=device)
+            )
+            # For a `do_bench` that wraps Triton's default timer, which takes six times as long as
+            # ours.
+            triton.runtime.driver.active.get_benchmarker = lambda: partial(
+                quantiles_of, device=device
+            )
         self._replayer = Replayer(snapshot, device)
         self._checker = Checker(self._replayer, strictness)
         self._memory = self._replayer.memory
@@ -54,13 +59,20 @@ class KernelTestbed(Testbed):
         return [[self._time_with(self._do_bench, run) for _ in range(rounds)] for run in runs]
 
     def memory_time(self, config: SentConfig) -> float | None:
-        """Of a copy with as much traffic. A tensor that a second launch changes again is both read and written."""
+        """Of a copy with as much traffic.
+
+        A tensor that a second launch changes again is both read and written.
+        """
         if self.device.type != "cuda" or self._do_bench:
             return None
         working = self._memory.working
         after_one = self._replayer.outcome(config, self._memory.real).contents
         self._replayer.run(config)
-        updated = {area for area in after_one if not torch.equal(bits(after_one[area]), bits(working.areas[area]))}
+        updated = {
+            area
+            for area in after_one
+            if not torch.equal(bits(after_one[area]), bits(working.areas[area]))
+        }
         traffic = {
             tensor.data_ptr(): tensor.nbytes * (2 if Area(name) in updated else 1)
             for name, tensor in working.tensors.items()

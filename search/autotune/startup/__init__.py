@@ -1,1 +1,3 @@
-"""`nosa-tune run` puts this folder on `PYTHONPATH`, so that each Python process of a program is patched."""
+"""`nosa-tune run` puts this folder on `PYTHONPATH`, so that each Python process of a program is
+patched.
+"""

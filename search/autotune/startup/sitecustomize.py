@@ -12,6 +12,7 @@ if __name__ == "sitecustomize":
 
         patch.patch_triton()
         summary.print_at_exit()
-    if (hidden := PathFinder.find_spec(__name__)) and hidden.loader:  # the system's own, which this one hides
+    # The system's own, which this one hides.
+    if (hidden := PathFinder.find_spec(__name__)) and hidden.loader:
         sys.modules[__name__] = module_from_spec(hidden)
         hidden.loader.exec_module(sys.modules[__name__])

@@ -1,4 +1,7 @@
-"""Compiling a launch for a GPU without touching one. It fills Triton's disk cache for the process that measures."""
+"""Compiling a launch for a GPU without touching one.
+
+It fills Triton's disk cache for the process that measures.
+"""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -42,9 +45,13 @@ def compile_only(
     """Launches inside compile as they would on `arch`, run nothing, and are collected in the list."""
     kernels: list[CompiledKernel] = []
 
-    def compile_instead(compile_kernel: Any, kernel: JITFunction, *arguments: Any, grid: Any, **options: Any) -> None:
+    def compile_instead(
+        compile_kernel: Any, kernel: JITFunction, *arguments: Any, grid: Any, **options: Any
+    ) -> None:
         kernels.append(compile_kernel())
-        named = {one.name: one.default for one in kernel.params} | dict(zip(kernel.arg_names, arguments, strict=False))
+        named = {one.name: one.default for one in kernel.params} | dict(
+            zip(kernel.arg_names, arguments, strict=False)
+        )
         named |= options
         passed = [named[one.name] for one in kernel.params if not one.is_constexpr]
         on_launch(Launch(kernels[-1], tuple(grid(named) if callable(grid) else grid), passed))
@@ -63,7 +70,10 @@ def compile_only(
 
 
 def triton_ir_of(launch: Callable[[], object], arch: int) -> str:
-    """The IR of the kernel that this launches, before any layout is chosen. The slow stages are left out."""
+    """The IR of the kernel that this launches, before any layout is chosen.
+
+    The slow stages are left out.
+    """
 
     class Lowered(Exception):
         pass
@@ -72,7 +82,10 @@ def triton_ir_of(launch: Callable[[], object], arch: int) -> str:
         raise Lowered(str(module))
 
     try:
-        with mock.patch.object(CUDABackend, "make_ttgir", staticmethod(stop)), compile_only(arch) as kernels:
+        with (
+            mock.patch.object(CUDABackend, "make_ttgir", staticmethod(stop)),
+            compile_only(arch) as kernels,
+        ):
             launch()
     except Lowered as lowered:
         return str(lowered)

@@ -19,17 +19,21 @@ from nosa_tune.search.core.problem import Candidate, Problem
 from nosa_tune.search.core.workers.worker import Failure
 from nosa_tune.utils.gpu import MOST_REGISTERS, Gpu, allotted_registers
 
-MOST_THREADS, MOST_TENSOR_COLUMNS = 1024, 512  # for one program
+# for one program
+MOST_THREADS = 1024
+MOST_TENSOR_COLUMNS = 512
 MATRIX_INSTRUCTIONS = {"tcgen05": "tcgen05.mma", "wgmma": "wgmma.mma_async", "mma": "mma.sync"}
 LARGEST_GRID = (2**31 - 1, 65535, 65535)
 
 
 def examine(problem: Problem, config: Candidate, gpu: Gpu) -> tuple[Json, Failure | None]:
-    """Compiles the config, and gives its facts and the reason, if there is one, that it could not be launched.
+    """Compiles the config, and gives its facts and the reason, if there is one, that it could not
+    be launched.
 
-    The facts are the most that any of its kernels takes: `registers` and bytes of `spills` for a thread, and bytes
-    of `shared` memory for a program. Of the kernel with the most shared memory, they are its `matrix` instruction, its
-    `programs`, and its `occupancy`: the warps that fit a multiprocessor. `launches` is the digest of its trace.
+    The facts are the most that any of its kernels takes: `registers` and bytes of `spills` for a
+    thread, and bytes of `shared` memory for a program. Of the kernel with the most shared memory,
+    they are its `matrix` instruction, its `programs`, and its `occupancy`: the warps that fit a
+    multiprocessor. `launches` is the digest of its trace.
     """
     os.nice(19)  # the worker that measures must never wait for a core
     launches, launch_digest = trace(problem, config, gpu.arch)
@@ -43,37 +47,52 @@ def examine(problem: Problem, config: Candidate, gpu: Gpu) -> tuple[Json, Failur
     flaw = next(filter(None, flaws), None)
     if problem.device.type == "cuda" and not flaw and hasattr(driver, "make_launcher"):
         for kernel in usages:
-            driver.CudaLauncher(kernel.src, kernel.metadata)  # Triton 3.6 compiles a C stub for each signature
+            # Triton 3.6 compiles a C stub for each signature.
+            driver.CudaLauncher(kernel.src, kernel.metadata)
     return facts | {"launches": launch_digest}, flaw
 
 
 def _usage(kernel: CompiledKernel) -> dict[str, int]:
     usage = {"shared": kernel.metadata.shared}
-    with suppress(RuntimeError), tempfile.NamedTemporaryFile() as cubin:  # a build of Triton may lack the tool
+    # A build of Triton may lack the tool.
+    with suppress(RuntimeError), tempfile.NamedTemporaryFile() as cubin:
         cubin.write(kernel.asm["cubin"])
         cubin.flush()
         command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", cubin.name]
-        if found := re.search(r"REG:(\d+) STACK:(\d+)", subprocess.run(command, capture_output=True, text=True).stdout):
+        if found := re.search(
+            r"REG:(\d+) STACK:(\d+)", subprocess.run(command, capture_output=True, text=True).stdout
+        ):
             usage |= {"registers": int(found[1]), "spills": int(found[2])}
     return usage
 
 
 def _shape(launch: Launch, registers: int, gpu: Gpu) -> Json:
-    warps, ptx = launch.kernel.metadata.num_warps, launch.kernel.asm["ptx"]
+    warps = launch.kernel.metadata.num_warps
+    ptx = launch.kernel.asm["ptx"]
     resident = gpu.resident_programs(warps, registers, launch.kernel.metadata.shared)
-    matrix = next((name for name, instruction in MATRIX_INSTRUCTIONS.items() if instruction in ptx), "")
+    matrix = next(
+        (name for name, instruction in MATRIX_INSTRUCTIONS.items() if instruction in ptx), ""
+    )
     return {"matrix": matrix, "programs": math.prod(launch.grid), "occupancy": resident * warps}
 
 
 def _flaw(launch: Launch, registers: int, gpu: Gpu) -> Failure | None:
-    name, metadata = launch.kernel.name, launch.kernel.metadata
+    name = launch.kernel.name
+    metadata = launch.kernel.metadata
     if metadata.shared > gpu.shared_memory:
         return Failure(Status.SHARED_MEMORY, f"{name} needs {metadata.shared} bytes")
     needs = (
         ("threads", 32 * metadata.num_warps, MOST_THREADS),
         ("registers", allotted_registers(metadata.num_warps, registers), MOST_REGISTERS),
-        ("columns of tensor memory", getattr(metadata, "tmem_size", None) or 0, MOST_TENSOR_COLUMNS),
-        *(("programs along one axis", size, most) for size, most in zip(launch.grid, LARGEST_GRID, strict=False)),
+        (
+            "columns of tensor memory",
+            getattr(metadata, "tmem_size", None) or 0,
+            MOST_TENSOR_COLUMNS,
+        ),
+        *(
+            ("programs along one axis", size, most)
+            for size, most in zip(launch.grid, LARGEST_GRID, strict=False)
+        ),
     )
     excess = (f"{name} needs {need} {what}, of {most}" for what, need, most in needs if need > most)
     return next((Failure(Status.CANNOT_LAUNCH, detail) for detail in excess), None)

@@ -1,7 +1,7 @@
 """A digest of what a config really compiles and launches, made without a GPU.
 
-No name is part of it, so it shows that two configs are twins, and that a winner still holds after an edit that
-changed its code's fingerprint.
+No name is part of it, so it shows that two configs are twins, and that a winner still holds after
+an edit that changed its code's fingerprint.
 """
 
 import re
@@ -16,14 +16,17 @@ from nosa_tune.search.core.compiler.compiling import Launch, compile_only
 from nosa_tune.search.core.problem import Candidate, Problem
 from nosa_tune.utils.fingerprint import digest
 
-_DEBUG_INFO = re.compile(r"//.*|^\s*\.(loc|file)\s.*|^\$L__(tmp|func_\w+?)\d+:|^\s*\.section\s+\.debug[^}]*}", re.M)
+_DEBUG_INFO = re.compile(
+    r"//.*|^\s*\.(loc|file)\s.*|^\$L__(tmp|func_\w+?)\d+:|^\s*\.section\s+\.debug[^}]*}", re.M
+)
 _OPTIONS = ("num_warps", "num_ctas", "shared", "maxnreg", "launch_pdl", "launch_cooperative_grid")
 
 
 def trace(problem: Problem, config: Candidate, arch: int) -> tuple[list[Launch], str]:
     """The config's launches, and the digest.
 
-    It covers each kernel's PTX, grid and arguments, PyTorch's operations, and every table sent from the host.
+    It covers each kernel's PTX, grid and arguments, PyTorch's operations, and every table sent from
+    the host.
     """
     with _Trace() as traced:
         function, arguments = problem.rehearsal(config)
@@ -34,7 +37,9 @@ def trace(problem: Problem, config: Candidate, arch: int) -> tuple[list[Launch],
 
 
 def _machine_code(kernel: CompiledKernel) -> str:
-    return " ".join(re.sub(rf"\b{kernel.name}(?=\(|_param)", "", _DEBUG_INFO.sub("", kernel.asm["ptx"])).split())
+    return " ".join(
+        re.sub(rf"\b{kernel.name}(?=\(|_param)", "", _DEBUG_INFO.sub("", kernel.asm["ptx"])).split()
+    )
 
 
 class _Trace(TorchDispatchMode):
@@ -42,9 +47,11 @@ class _Trace(TorchDispatchMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self.events, self.launches = list[str](), list[Launch]()
+        self.events: list[str] = []
+        self.launches: list[Launch] = []
         self._names: dict[Any, str] = {}
-        self._started, self._made = False, 0
+        self._started = False
+        self._made = 0
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -59,22 +66,36 @@ class _Trace(TorchDispatchMode):
     def launched(self, launch: Launch) -> None:
         self.launches.append(launch)
         options = [getattr(launch.kernel.metadata, name, None) for name in _OPTIONS]
-        self.events += [_machine_code(launch.kernel), self.describe([options, launch.grid, launch.arguments])]
+        self.events += [
+            _machine_code(launch.kernel),
+            self.describe([options, launch.grid, launch.arguments]),
+        ]
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         source = args[0] if args else None
-        if isinstance(source, Tensor) and isinstance(result, Tensor) and not source.is_meta and result.is_meta:
+        if (
+            isinstance(source, Tensor)
+            and isinstance(result, Tensor)
+            and not source.is_meta
+            and result.is_meta
+        ):
             self._names[result.untyped_storage()] = f"table {digest([str(source.tolist())])}"
         elif self._started and not func.is_view and "empty" not in func.name():
-            self.events.append(f"{func.name()} {self.describe([args, sorted((kwargs or {}).items()), result])}")
+            self.events.append(
+                f"{func.name()} {self.describe([args, sorted((kwargs or {}).items()), result])}"
+            )
         return result
 
     def describe(self, value: Any) -> str:
         if isinstance(value, Tensor):
             if (storage := value.untyped_storage()) not in self._names:
-                self._names[storage], self._made = f"new {self._made}", self._made + 1
-            return f"{self._names[storage]} {value.dtype} {value.storage_offset()} {[*value.shape]} {value.stride()}"
+                self._names[storage] = f"new {self._made}"
+                self._made = self._made + 1
+            return (
+                f"{self._names[storage]} {value.dtype} {value.storage_offset()} {[*value.shape]} "
+                f"{value.stride()}"
+            )
         if hasattr(value, "block_shape"):  # a tensor descriptor
             return self.describe([value.base, value.shape, value.strides, value.block_shape])
         if isinstance(value, tuple | list):

@@ -1,4 +1,7 @@
-"""Where workers come from. Importing PyTorch and hashing Triton take seconds, so one process does both and forks."""
+"""Where workers come from.
+
+Importing PyTorch and hashing Triton take seconds, so one process does both and forks.
+"""
 
 import os
 import signal
@@ -19,7 +22,8 @@ class ForkServer:
 
     def __init__(self, environment: Mapping[str, str]) -> None:
         self.users: set[object] = set()
-        self._environment, self._lock = environment, threading.Lock()
+        self._environment = environment
+        self._lock = threading.Lock()
         self._process: subprocess.Popen[bytes] | None = None
         self._requests: socket.socket
 
@@ -47,7 +51,10 @@ class ForkServer:
             self._requests.close()
         self._requests, theirs = socket.socketpair()
         path = list(map(str, sys.path))
-        code = f"import sys; sys.path = {path!r}; import {__package__}.worker as w; w.main(*map(int, sys.argv[1:]))"
+        code = (
+            f"import sys; sys.path = {path!r}; import {__package__}.worker as w; w.main(*map(int, "
+            "sys.argv[1:]))"
+        )
         with theirs:
             self._process = subprocess.Popen(
                 [sys.executable, "-c", code, str(theirs.fileno()), str(os.getpid())],
@@ -64,7 +71,8 @@ def fork_on_request(descriptor: int, parent: int, serve: Callable[[Connection], 
     """A server's life, and then each of its workers'."""
     _end_with(parent)
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # which leaves no zombies
-    requests, server = socket.socket(fileno=descriptor), os.getpid()
+    requests = socket.socket(fileno=descriptor)
+    server = os.getpid()
     while descriptors := socket.recv_fds(requests, 1, 2)[1]:
         connection, log = descriptors
         if os.fork() == 0:

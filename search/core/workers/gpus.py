@@ -13,7 +13,9 @@ from nosa_tune.search.core.workers.worker import Failure, Pool, Result, Worker
 from nosa_tune.utils import host
 from nosa_tune.utils.gpu import Gpu, parse_device
 
-MOST_COMPILERS, COMPILER_BYTES = 16, 1 << 30  # the compiler's own memory, for a large kernel
+# the compiler's own memory, for a large kernel
+MOST_COMPILERS = 16
+COMPILER_BYTES = 1 << 30
 PATIENCE_SECONDS = 900  # for the steps that try no new candidate
 
 
@@ -44,7 +46,12 @@ class GpuWorkers:
 
 def stamp_of(device: torch.device) -> dict[str, Any]:
     gpu = Gpu.of(device)
-    return {"gpu": gpu.name, "arch": gpu.arch, "triton": triton.__version__, "torch": str(torch.__version__)}
+    return {
+        "gpu": gpu.name,
+        "arch": gpu.arch,
+        "triton": triton.__version__,
+        "torch": str(torch.__version__),
+    }
 
 
 def compiler_pool(cores: int) -> Pool:
@@ -54,7 +61,9 @@ def compiler_pool(cores: int) -> Pool:
 
 
 def local_gpus(name: torch.device | str | None) -> list[GpuWorkers]:
-    """The device if it is named by its index, or else every GPU of the same model as the current one."""
+    """The device if it is named by its index, or else every GPU of the same model as the current
+    one.
+    """
     devices = [first := parse_device(name)]
     if first.type == "cuda" and (name is None or torch.device(name).index is None):
         visible = (torch.device("cuda", index) for index in range(torch.cuda.device_count()))
@@ -63,11 +72,17 @@ def local_gpus(name: torch.device | str | None) -> list[GpuWorkers]:
 
 
 def workers_for(devices: list[torch.device], cores: int | None = None) -> list[GpuWorkers]:
-    """No process starts until it is first called. One core stays free to steer, and one for each GPU to launch."""
+    """No process starts until it is first called.
+
+    One core stays free to steer, and one for each GPU to launch.
+    """
     on_gpu = devices[0].type == "cuda"
     server = ForkServer({"TRITON_INTERPRET": str(int(not on_gpu))})
     compilers = compiler_pool((cores or host.cores()) - 1 - len(devices)) if on_gpu else None
-    return [GpuWorkers(device, stamp_of(device), Pool([Worker(server)]), compilers) for device in devices]
+    return [
+        GpuWorkers(device, stamp_of(device), Pool([Worker(server)]), compilers)
+        for device in devices
+    ]
 
 
 def insist(worker: Worker, step: str, function: Callable[..., Result], *arguments: Any) -> Result:

@@ -1,4 +1,7 @@
-"""Worker processes with a time limit. A compiler abort, an illegal access or a hang costs one process and no more."""
+"""Worker processes with a time limit.
+
+A compiler abort, an illegal access or a hang costs one process and no more.
+"""
 
 import gc
 import os
@@ -26,15 +29,21 @@ from nosa_tune.search.core.workers.fork_server import ForkServer, fork_on_reques
 from nosa_tune.search.core.workers.interpreter import skip_overflow_checks
 
 Result = TypeVar("Result")
-START_SECONDS, END_SECONDS = 300, 10
+START_SECONDS = 300
+END_SECONDS = 10
 
 
 class Failure(Exception):
-    """A call that did not return a result. Unless it was `harmless`, its worker is not used again."""
+    """A call that did not return a result.
+
+    Unless it was `harmless`, its worker is not used again.
+    """
 
     def __init__(self, status: Status, detail: str, harmless: bool = False) -> None:
         super().__init__(status, detail, harmless)
-        self.status, self.detail, self.harmless = status, detail, harmless
+        self.status = status
+        self.detail = detail
+        self.harmless = harmless
 
     def __str__(self) -> str:
         return f"{self.status}: {self.detail}"
@@ -52,7 +61,8 @@ class Worker:
     """One process, started on the first call and again after any that may have left it unsound."""
 
     def __init__(self, server: ForkServer) -> None:
-        self._server, self._lock = server, threading.Lock()
+        self._server = server
+        self._lock = threading.Lock()
         self._process: psutil.Process | None = None
         self._closed = False
         self._log = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115 (a call may still read it after `close`)
@@ -101,7 +111,8 @@ class Worker:
 
     def _kill(self) -> None:
         with self._lock:
-            process, self._process = self._process, None
+            process = self._process
+            self._process = None
             if process is not None and process.is_running():
                 with suppress(ProcessLookupError, psutil.TimeoutExpired):
                     os.killpg(process.pid, signal.SIGKILL)  # with any ptxas that it started
@@ -113,7 +124,8 @@ class Pool:
 
     def __init__(self, workers: Sequence[Worker]) -> None:
         self._workers = workers
-        self._idle: queue.LifoQueue[Worker] = queue.LifoQueue()  # the last one used is the one already started
+        # The last one used is the one already started.
+        self._idle: queue.LifoQueue[Worker] = queue.LifoQueue()
         for worker in self._workers:
             self._idle.put(worker)
 
@@ -132,7 +144,10 @@ class Pool:
             self._idle.put(worker)
 
     def start_early(self, function: Callable[..., object] = os.getpid, *arguments: Any) -> None:
-        """Starts one worker in the background, since its imports take seconds. A failure shows again in a real call."""
+        """Starts one worker in the background, since its imports take seconds.
+
+        A failure shows again in a real call.
+        """
 
         def start() -> None:
             with self.borrow() as worker, suppress(Failure, Stopped):
@@ -167,7 +182,9 @@ def _serve(connection: Connection) -> None:
         except Exception as error:
             status = _status_of(error) if _cuda_works() else Status.CRASH
             detail = f"{type(error).__name__}: {str(error).strip()[-300:]}"
-            connection.send(Failure(status, detail, harmless=status not in (Status.OUT_OF_MEMORY, Status.CRASH)))
+            connection.send(
+                Failure(status, detail, harmless=status not in (Status.OUT_OF_MEMORY, Status.CRASH))
+            )
 
 
 def _cuda_works() -> bool:
@@ -185,4 +202,8 @@ def _status_of(error: Exception) -> Status:
         return Status.SHARED_MEMORY
     if isinstance(error, CompilationError | PTXASError):
         return Status.COMPILE_ERROR
-    return Status.OUT_OF_MEMORY if isinstance(error, torch.OutOfMemoryError | CapacityError) else Status.RUN_ERROR
+    return (
+        Status.OUT_OF_MEMORY
+        if isinstance(error, torch.OutOfMemoryError | CapacityError)
+        else Status.RUN_ERROR
+    )

@@ -12,7 +12,10 @@ from nosa_tune.search.autotune.plain import describing
 
 @pytest.fixture
 def plain(monkeypatch):
-    """Patches Triton with these options for one test. Calling it again is like starting another process."""
+    """Patches Triton with these options for one test.
+
+    Calling it again is like starting another process.
+    """
     monkeypatch.setattr(describing, "CHOICES", {"num_warps": (2, 4, 8, 16), "num_stages": (3,)})
     monkeypatch.setattr(summary, "print_at_exit", lambda: None)
     monkeypatch.setattr(options, "for_all_kernels", {})

@@ -1,4 +1,7 @@
-"""A kernel with no autotuner. The interpreter ignores warps and stages, so a hook plants their times and faults."""
+"""A kernel with no autotuner.
+
+The interpreter ignores warps and stages, so a hook plants their times and faults.
+"""
 
 import os
 import sys
@@ -66,7 +69,9 @@ def launch(kernel, n=100, x=None, **keywords):
     kernel[grid(n)](x, out := torch.zeros_like(x), n, **{"BLOCK": 16} | keywords)
     torch.testing.assert_close(out, want)
     assert len(inner.launched) == before + 1
-    return {name: value for name, value in inner.launched[-1].items() if name not in ("grid", "warmup")}
+    return {
+        name: value for name, value in inner.launched[-1].items() if name not in ("grid", "warmup")
+    }
 
 
 def spaces(folder, text, name="triple"):

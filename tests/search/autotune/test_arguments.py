@@ -40,9 +40,14 @@ def logger(file):
 
 
 def test_the_signature_starts_as_tritons():
-    theirs, ours = (inspect.signature(one).parameters.values() for one in (triton.autotune, nosa_tune.autotune))
+    theirs, ours = (
+        inspect.signature(one).parameters.values() for one in (triton.autotune, nosa_tune.autotune)
+    )
     for one, other in zip(list(ours)[: len(theirs)], theirs, strict=True):
-        assert (one.name, one.default) == (other.name, () if other.default is other.empty else other.default)
+        assert (one.name, one.default) == (
+            other.name,
+            () if other.default is other.empty else other.default,
+        )
 
 
 def test_configs_are_all_measured_and_libraries_can_read_the_result(db):
@@ -51,7 +56,9 @@ def test_configs_are_all_measured_and_libraries_can_read_the_result(db):
     assert isinstance(kernel, triton.runtime.Autotuner)
     assert (kernel.configs, kernel.fn) == (configs, double)
     assert kernel.cache == {(100, "torch.float32", "torch.float32"): configs[1]}
-    assert kernel.configs_timings == {one: pytest.approx([1 / one.kwargs["BLOCK"]] * 3) for one in configs}
+    assert kernel.configs_timings == {
+        one: pytest.approx([1 / one.kwargs["BLOCK"]] * 3) for one in configs
+    }
     assert outcomes(db) == {16: "ok", 32: "ok", 64: "ok"}
 
 
@@ -69,7 +76,10 @@ def test_a_config_and_the_caller_cannot_both_give_an_argument():
 def test_key_and_dtypes_decide_when_to_tune_again(db):
     keyed, unkeyed = doubling(blocks(16, 32)), doubling(blocks(16, 32), key=[])
     counts = []
-    for kernel, n, dtype in [(keyed, 40, torch.float32)] * 2 + [(keyed, 41, torch.float32), (keyed, 41, torch.float16)]:
+    for kernel, n, dtype in [(keyed, 40, torch.float32)] * 2 + [
+        (keyed, 41, torch.float32),
+        (keyed, 41, torch.float16),
+    ]:
         call(kernel, n, dtype)
         counts.append(len(measured(db)))
     for n in (40, 41):
@@ -82,7 +92,11 @@ def test_prune_configs_by(db):
     def early(configs, named, **keywords):
         return [one for one in configs if one.kwargs["BLOCK"] <= named["n"]]
 
-    pruning = {"early_config_prune": early, "perf_model": lambda BLOCK, **_: abs(BLOCK - 30), "top_k": 2}
+    pruning = {
+        "early_config_prune": early,
+        "perf_model": lambda BLOCK, **_: abs(BLOCK - 30),
+        "top_k": 2,
+    }
     assert block_of(doubling(blocks(8, 16, 32, 64, 128), prune_configs_by=pruning)) == 32
     assert outcomes(db) == {16: "ok", 32: "ok"}
 
@@ -90,7 +104,9 @@ def test_prune_configs_by(db):
 @pytest.mark.parametrize(
     ("option", "seen"), [(None, {6, 7, 8}), ("reset_to_zero", {1}), ("restore_value", {6})], ids=str
 )
-def test_reset_to_zero_and_restore_value_act_around_each_timed_launch_and_may_name_none(tmp_path, option, seen):
+def test_reset_to_zero_and_restore_value_act_around_each_timed_launch_and_may_name_none(
+    tmp_path, option, seen
+):
     log, logged = logger(tmp_path / "log")
     jitted = triton.jit(accumulate.fn)
     jitted.add_pre_run_hook(lambda x, total, *_, **more: total.is_meta or log(total[0].item() + 1))
@@ -102,8 +118,11 @@ def test_reset_to_zero_and_restore_value_act_around_each_timed_launch_and_may_na
         return [1.0] * 3
 
     named = {option: ["total", "extra"]} if option else {}
-    nosa_tune.autotune(blocks(16, 32), ["n"], do_bench=thrice, **named)(jitted)[grid(40)](x, total, None, 40)
-    *while_tuning, real = (value for (value,) in logged() if value.is_integer())  # the others are of redrawn data
+    nosa_tune.autotune(blocks(16, 32), ["n"], do_bench=thrice, **named)(jitted)[grid(40)](
+        x, total, None, 40
+    )
+    # The others are of redrawn data.
+    *while_tuning, real = (value for (value,) in logged() if value.is_integer())
     assert (set(while_tuning), real) == (seen, 1 if option == "reset_to_zero" else 6)
     assert total.tolist() == [real] * 40
 
@@ -111,15 +130,20 @@ def test_reset_to_zero_and_restore_value_act_around_each_timed_launch_and_may_na
 def test_pre_hook_and_post_hook_surround_each_trial_launch(tmp_path):
     log, logged = logger(tmp_path / "log")
     hooks = {
-        "pre_hook": lambda named, reset_only=False: log("pre", named["BLOCK"], named["total"][0].item()),
-        "post_hook": lambda named, exception: log("post", named["BLOCK"], named["total"][0].item(), exception),
+        "pre_hook": lambda named, reset_only=False: log(
+            "pre", named["BLOCK"], named["total"][0].item()
+        ),
+        "post_hook": lambda named, exception: log(
+            "post", named["BLOCK"], named["total"][0].item(), exception
+        ),
     }
     x, total = torch.ones(40, device=DEVICE), torch.full([40], 5.0, device=DEVICE)
     nosa_tune.autotune(blocks(16, 32), ["n"], **hooks)(accumulate)[grid(40)](x, total, None, 40)
     assert logged()[-1][0] == "pre"  # with reset_only, before the real launch
     trials = set(zip(logged()[:-1:2], logged()[1::2], strict=True))
     assert {(before[0], after[0]) for before, after in trials} == {("pre", "post")}
-    assert {(before, after) for before, after in trials if before[2] == 5} == {  # the others start from other data
+    # The others start from other data.
+    assert {(before, after) for before, after in trials if before[2] == 5} == {
         (("pre", block, 5), ("post", block, 6, None)) for block in (16, 32)
     }
     assert total.tolist() == [6.0] * 40
@@ -129,7 +153,9 @@ def test_post_hook_hears_of_an_exception(tmp_path):
     log, logged = logger(tmp_path / "log")
     jitted = triton.jit(double.fn)
     jitted.add_pre_run_hook(lambda x, *_, BLOCK, **more: x.is_meta or 1 / (BLOCK - 32))
-    kernel = nosa_tune.autotune(blocks(16, 32), ["n"], post_hook=lambda named, exception: log(repr(exception)))(jitted)
+    kernel = nosa_tune.autotune(
+        blocks(16, 32), ["n"], post_hook=lambda named, exception: log(repr(exception))
+    )(jitted)
     assert block_of(kernel) == 16
     assert set(logged()) == {("None",), ("ZeroDivisionError('division by zero')",)}
 
@@ -148,14 +174,21 @@ def test_a_configs_pre_hook_runs_at_every_launch_and_may_reshape_descriptors(db)
     kernel = nosa_tune.autotune(configs, [])(_copy_tiles)
     for _ in range(2):
         x, out = torch.randn(32, 16, device=DEVICE), torch.zeros(32, 16, device=DEVICE)
-        kernel[lambda meta: (32 // meta["ROWS"],)](*(TensorDescriptor.from_tensor(one, [1, 16]) for one in (x, out)))
+        kernel[lambda meta: (32 // meta["ROWS"],)](
+            *(TensorDescriptor.from_tensor(one, [1, 16]) for one in (x, out))
+        )
         assert torch.equal(out, x)
     assert [one.status for one in measured(db)] == ["ok", "ok"]
 
 
 @pytest.mark.parametrize("fastest", [16, 32, 64])
 def test_do_bench_decides(fastest):
-    assert block_of(doubling(blocks(16, 32, 64), **timed_by(lambda named: 1 + (named["BLOCK"] != fastest)))) == fastest
+    assert (
+        block_of(
+            doubling(blocks(16, 32, 64), **timed_by(lambda named: 1 + (named["BLOCK"] != fastest)))
+        )
+        == fastest
+    )
 
 
 @pytest.mark.parametrize(
@@ -166,7 +199,9 @@ def test_do_bench_decides(fastest):
         ({"use_cuda_graph": True, "rep": 7}, "do_bench_cudagraph", {"rep": 7}),
     ],
 )
-def test_warmup_rep_and_use_cuda_graph_set_tritons_timer_on_a_gpu(db, monkeypatch, options, timer, settings):
+def test_warmup_rep_and_use_cuda_graph_set_tritons_timer_on_a_gpu(
+    db, monkeypatch, options, timer, settings
+):
     def tuner():
         with pytest.warns(DeprecationWarning, match="deprecated"):
             return nosa_tune.autotune(blocks(16, 32), ["n"], **options)(double)
@@ -189,11 +224,22 @@ def test_results_are_kept_whatever_cache_results_says(db, cache_results):
 
 
 def test_heuristics_may_stand_below_or_above(db):
-    scaled_if_large = triton.heuristics({"FAULT": lambda named: "scaled" if named["BLOCK"] == 64 else ""})
+    scaled_if_large = triton.heuristics(
+        {"FAULT": lambda named: "scaled" if named["BLOCK"] == 64 else ""}
+    )
     with pytest.warns(UserWarning, match="disagree"):
-        assert block_of(nosa_tune.autotune(blocks(16, 32, 64), ["n"], **LARGEST_WINS)(scaled_if_large(double))) == 32
+        assert (
+            block_of(
+                nosa_tune.autotune(blocks(16, 32, 64), ["n"], **LARGEST_WINS)(
+                    scaled_if_large(double)
+                )
+            )
+            == 32
+        )
 
-    above = triton.heuristics({"FAULT": lambda named: "rounded"})(doubling(blocks(16, 32), key=["FAULT"]))
+    above = triton.heuristics({"FAULT": lambda named: "rounded"})(
+        doubling(blocks(16, 32), key=["FAULT"])
+    )
     x = torch.randn(40, device=DEVICE)
     above[grid(40)](x, out := torch.zeros_like(x), 40)
     torch.testing.assert_close(out, 2 * x)

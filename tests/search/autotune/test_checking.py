@@ -43,13 +43,18 @@ def test_the_first_and_fastest_config_loses_if_most_disagree_with_it(db, fault):
 def test_with_no_majority_the_fastest_is_taken_and_that_is_said_once(db):
     kernel = doubling([faulty("scaled"), *blocks(16)])
     with pytest.warns(UserWarning, match="out of .*double went unchecked") as caught:
-        [kernel[grid(n)](torch.ones(n, device=DEVICE), torch.zeros(n, device=DEVICE), n) for n in (50, 60)]
+        [
+            kernel[grid(n)](torch.ones(n, device=DEVICE), torch.zeros(n, device=DEVICE), n)
+            for n in (50, 60)
+        ]
     assert (len(said(caught)), kernel.best_config.kwargs["BLOCK"]) == (1, 256)
     assert outcomes(db) == {"scaled": "ok", 16: "ok"}
 
 
 def test_more_warps_are_no_more_votes(db):
-    wrong = [triton.Config({"BLOCK": 256, "FAULT": "scaled"}, num_warps=warps) for warps in (1, 2, 4, 8)]
+    wrong = [
+        triton.Config({"BLOCK": 256, "FAULT": "scaled"}, num_warps=warps) for warps in (1, 2, 4, 8)
+    ]
     with pytest.warns(UserWarning, match="4 of the 6"):
         assert block_of(doubling([*wrong, *blocks(16, 32)])) == 32
 
@@ -62,7 +67,11 @@ def _squares(x, partial, WIDTH: tl.constexpr):
 
 @pytest.mark.filterwarnings("ignore:.*went unchecked")
 def test_partial_sums_that_lie_differently_accuse_no_config(db):
-    configs = [triton.Config({"WIDTH": width}, num_warps=warps) for width in (32, 64, 128) for warps in (4, 8)]
+    configs = [
+        triton.Config({"WIDTH": width}, num_warps=warps)
+        for width in (32, 64, 128)
+        for warps in (4, 8)
+    ]
     kernel = nosa_tune.autotune(configs, [], **timed_by(lambda named: 1 / named["WIDTH"]))(_squares)
     x, partial = torch.randn(256, device=DEVICE), torch.zeros(8, device=DEVICE)
     kernel[lambda meta: (256 // meta["WIDTH"],)](x, partial)
@@ -82,7 +91,9 @@ def _total(x, out, BLOCK: tl.constexpr):
 @pytest.mark.filterwarnings("error")
 def test_a_sum_that_cancels_is_no_disagreement(db):
     x = torch.randn(512, generator=torch.Generator().manual_seed(0)).to(DEVICE)
-    nosa_tune.autotune(blocks(16, 64, 512), [], **LARGEST_WINS)(_total)[(1,)](x - x.mean(), x.new_ones(1))
+    nosa_tune.autotune(blocks(16, 64, 512), [], **LARGEST_WINS)(_total)[(1,)](
+        x - x.mean(), x.new_ones(1)
+    )
     assert set(outcomes(db).values()) == {"ok"}
 
 
@@ -100,14 +111,20 @@ def test_writing_past_a_view_loses_whatever_the_vote(db, reference):
 
 def test_one_wrong_element_shows_among_many(db):
     with pytest.warns(UserWarning, match="disagree"):
-        assert block_of(doubling([faulty("one element", 16384), *blocks(4096, 8192)]), n=50_000) == 8192
+        assert (
+            block_of(doubling([faulty("one element", 16384), *blocks(4096, 8192)]), n=50_000)
+            == 8192
+        )
 
 
 def test_rounding_is_no_disagreement_and_the_tolerance_can_be_set(db):
     assert call(doubling([faulty("rounded"), *blocks(16)])).kwargs["FAULT"] == "rounded"
     with pytest.warns(UserWarning, match="disagree"):
         assert block_of(doubling([faulty("rounded"), *blocks(16, 32)], tolerance=0)) == 32
-    unchecked, x = doubling([faulty("nan"), *blocks(16)], tolerance=math.inf), torch.ones(9, device=DEVICE)
+    unchecked, x = (
+        doubling([faulty("nan"), *blocks(16)], tolerance=math.inf),
+        torch.ones(9, device=DEVICE),
+    )
     unchecked[grid(9)](x, x.clone(), 9)
     assert unchecked.best_config.kwargs["FAULT"] == "nan"
 
@@ -131,14 +148,22 @@ def test_new_configs_can_overturn_a_vote(db):
 
 def test_a_reference_outranks_a_majority(db):
     with pytest.warns(UserWarning, match="2 of the 3 configs .* another result than the reference"):
-        assert block_of(doubling([faulty("scaled"), faulty("scaled", 128), *blocks(16)], reference=twice)) == 16
+        assert (
+            block_of(
+                doubling([faulty("scaled"), faulty("scaled", 128), *blocks(16)], reference=twice)
+            )
+            == 16
+        )
     assert outcomes(db) == {"scaled": "wrong result", 16: "ok"}
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("reference", "cause"),
-    [(lambda x, out: out.copy_(3 * x), "no config .* relative error"), (lambda x, out: 2 * x, "not return them")],
+    [
+        (lambda x, out: out.copy_(3 * x), "no config .* relative error"),
+        (lambda x, out: 2 * x, "not return them"),
+    ],
 )
 def test_nothing_runs_if_no_config_matches_the_reference(reference, cause):
     x, out = torch.ones(9, device=DEVICE), torch.zeros(9, device=DEVICE)
@@ -161,7 +186,9 @@ def test_what_differs_from_launch_to_launch_is_not_compared(db):
 
     kernel = nosa_tune.autotune(blocks(16, 32), [], pre_hook=stir)(_with_scratch)
     with pytest.warns(UserWarning, match="scratch of .* went unchecked"):
-        kernel[(1,)](torch.ones(8, device=DEVICE), *(torch.zeros(8, device=DEVICE) for _ in range(3)))
+        kernel[(1,)](
+            torch.ones(8, device=DEVICE), *(torch.zeros(8, device=DEVICE) for _ in range(3))
+        )
     assert outcomes(db) == {16: "ok", 32: "ok"}
 
 
@@ -175,7 +202,9 @@ def test_an_in_place_kernel_on_views_of_one_storage_is_launched_once(db):
         assert x.data_ptr() % 16 == 4
         total += x
 
-    kernel = nosa_tune.autotune(blocks(16, 32), ["n"], reference=reference, **LARGEST_WINS)(accumulate)
+    kernel = nosa_tune.autotune(blocks(16, 32), ["n"], reference=reference, **LARGEST_WINS)(
+        accumulate
+    )
     kernel[grid(100)](memory[1:101], total=memory[103:203], extra=(memory[:0], None), n=100)
     assert torch.equal(memory, expected)
     assert torch.equal(torch.get_rng_state(), random_state)
@@ -207,7 +236,13 @@ def test_reading_a_snapshot_waits_until_it_is_written(monkeypatch):
 
 
 def test_a_snapshot_that_cannot_be_written_names_the_cause(monkeypatch):
-    write, full = snapshot._write, mock.Mock(**{"split.side_effect": OSError("No space left on device")})
+    write, full = (
+        snapshot._write,
+        mock.Mock(**{"split.side_effect": OSError("No space left on device")}),
+    )
     monkeypatch.setattr(snapshot, "_write", lambda contents, file: write([full], file))
-    with pytest.raises(nosa_tune.SearchError, match="No space left"), snapshot.snapshot_of(torch.ones(99)) as taken:
+    with (
+        pytest.raises(nosa_tune.SearchError, match="No space left"),
+        snapshot.snapshot_of(torch.ones(99)) as taken,
+    ):
         taken.buffers(DEVICE)

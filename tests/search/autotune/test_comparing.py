@@ -29,13 +29,20 @@ def _scores(x, fills, out, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
 
 @pytest.mark.parametrize("reference", [None, lambda x, fills, out: out.copy_(x.sum(1) + fills)])
 @pytest.mark.parametrize(
-    ("large_rows", "fill", "scale"), [(1, -1e9, 1), (15, -1e9, 1), (15, -1e4, 1), (15, 0, 1e7), (8, -torch.inf, 1)]
+    ("large_rows", "fill", "scale"),
+    [(1, -1e9, 1), (15, -1e9, 1), (15, -1e4, 1), (15, 0, 1e7), (8, -torch.inf, 1)],
 )
 def test_a_wrong_element_shows_beside_large_ones(db, reference, large_rows, fill, scale):
-    x, fills, out = random(16, WIDTH), torch.zeros(16, device=DEVICE), torch.zeros(16, device=DEVICE)
+    x, fills, out = (
+        random(16, WIDTH),
+        torch.zeros(16, device=DEVICE),
+        torch.zeros(16, device=DEVICE),
+    )
     x[:large_rows] *= scale
     fills[:large_rows] = fill
-    nosa_tune.autotune(blocks(2, 4, 64), [], reference=reference, **LARGEST_WINS)(_scores)[(1,)](x, fills, out, WIDTH)
+    nosa_tune.autotune(blocks(2, 4, 64), [], reference=reference, **LARGEST_WINS)(_scores)[(1,)](
+        x, fills, out, WIDTH
+    )
     torch.testing.assert_close(out, x.sum(1) + fills)
     assert [status == "ok" for status in outcomes(db).values()] == [True, True, False]
 
@@ -59,7 +66,9 @@ WARM_UPS = {
 @pytest.mark.parametrize("reference", [None, lambda x, out, rate: out.copy_(rate * x)])
 @pytest.mark.parametrize("warm_up", WARM_UPS)
 def test_a_warm_up_hides_no_wrong_config(reference, warm_up):
-    kernel = nosa_tune.autotune(blocks(4, 8, 64), ["n"], reference=reference, **LARGEST_WINS)(_scale)
+    kernel = nosa_tune.autotune(blocks(4, 8, 64), ["n"], reference=reference, **LARGEST_WINS)(
+        _scale
+    )
     x, rate = WARM_UPS[warm_up]()
     kernel[(1,)](x.to(DEVICE), torch.zeros(WIDTH, device=DEVICE), rate, WIDTH)
     assert kernel.best_config.kwargs["BLOCK"] == 8
@@ -80,7 +89,9 @@ def test_a_small_step_that_skips_elements_shows():
 
 
 def test_a_lone_wrong_config_fails_its_reference_on_zeros():
-    kernel = nosa_tune.autotune(blocks(64), ["n"], reference=lambda x, out: out.copy_(3 * x))(_scale)
+    kernel = nosa_tune.autotune(blocks(64), ["n"], reference=lambda x, out: out.copy_(3 * x))(
+        _scale
+    )
     with pytest.raises(nosa_tune.SearchError, match="on redrawn data"):
         kernel[(1,)](*torch.zeros(2, WIDTH, device=DEVICE), 3.0, WIDTH)
 
@@ -111,7 +122,9 @@ def _sum_into(x, out, BLOCK: tl.constexpr):
 
 @pytest.mark.parametrize("x", [torch.ones(256), 1 + torch.arange(256.0)], ids=["ones", "positive"])
 def test_redrawn_data_keep_a_kernels_domain_and_the_zeros_that_it_adds_to(db, x):
-    kernel = nosa_tune.autotune(blocks(16, 64), [], reference=lambda x, out: out.copy_(x.log().sum()[None]))(_sum_into)
+    kernel = nosa_tune.autotune(
+        blocks(16, 64), [], reference=lambda x, out: out.copy_(x.log().sum()[None])
+    )(_sum_into)
     kernel[lambda meta: (256 // meta["BLOCK"],)](x.to(DEVICE), torch.zeros(1, device=DEVICE))
     assert outcomes(db) == {16: "ok", 64: "ok"}
 
@@ -127,7 +140,9 @@ def _lower_row_sums(x, out, BLOCK: tl.constexpr):
 
 
 def test_a_kernel_that_relies_on_its_datas_structure_still_runs_and_is_not_called_checked():
-    kernel = nosa_tune.autotune(blocks(2, 4), [], reference=lambda x, out: out.copy_(x.sum(1)))(_lower_row_sums)
+    kernel = nosa_tune.autotune(blocks(2, 4), [], reference=lambda x, out: out.copy_(x.sum(1)))(
+        _lower_row_sums
+    )
     x, out = random(8, 8).tril(), torch.zeros(8, device=DEVICE)
     with pytest.warns(UserWarning, match="out of .* went unchecked"):
         kernel[(8,)](x, out)
@@ -150,7 +165,9 @@ def _products(x, y, out, BLOCK: tl.constexpr):
 def test_rounding_in_sums_that_cancel_accuses_no_config_whatever_each_rows_scale(db, reference):
     x, y = (random(2, 64, 64) - 0.5).half()
     x *= torch.logspace(-2, 2, 64, device=DEVICE)[:, None]
-    nosa_tune.autotune(blocks(16, 32, 64), [], reference=reference)(_products)[(1,)](x, y, torch.zeros_like(x))
+    nosa_tune.autotune(blocks(16, 32, 64), [], reference=reference)(_products)[(1,)](
+        x, y, torch.zeros_like(x)
+    )
     assert set(outcomes(db).values()) == {"ok"}
 
 
@@ -170,11 +187,16 @@ def test_an_8_bit_input_does_not_loosen_a_wide_outputs_check(reference):
 @triton.jit
 def _partial_dots(x, y, parts, BLOCK: tl.constexpr):
     at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    tl.store(parts + tl.program_id(0), tl.sum(tl.load(x + at, at < 256, 0.0) * tl.load(y + at, at < 256, 0.0)))
+    tl.store(
+        parts + tl.program_id(0),
+        tl.sum(tl.load(x + at, at < 256, 0.0) * tl.load(y + at, at < 256, 0.0)),
+    )
 
 
 def test_partial_sums_that_are_all_zero_accuse_no_config(db):
     kernel = nosa_tune.autotune(blocks(64, 128, 256, 512, 1024), [])(_partial_dots)
     with pytest.warns(UserWarning, match="parts of .* went unchecked"):
-        kernel[lambda meta: (triton.cdiv(256, meta["BLOCK"]),)](random(256), 0 * random(256), 1 + random(4))
+        kernel[lambda meta: (triton.cdiv(256, meta["BLOCK"]),)](
+            random(256), 0 * random(256), 1 + random(4)
+        )
     assert set(outcomes(db).values()) == {"ok"}

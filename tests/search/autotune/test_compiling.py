@@ -1,4 +1,7 @@
-"""The compiler's part in a search. Configs really compile for an H100, and are measured in the interpreter."""
+"""The compiler's part in a search.
+
+Configs really compile for an H100, and are measured in the interpreter.
+"""
 
 import os
 from contextlib import closing
@@ -51,7 +54,9 @@ CONFIGS = {
 def tuner_for(db, arch=90):
     measurer, compiler = (Pool([Worker(ForkServer({"TRITON_INTERPRET": mode}))]) for mode in "10")
     stamp = stamp_of(CPU) | {"gpu": "an H100", "arch": arch}
-    return closing(Tuner([GpuWorkers(CPU, stamp, measurer, compiler)], Store(db, writable=True), seed=0))
+    return closing(
+        Tuner([GpuWorkers(CPU, stamp, measurer, compiler)], Store(db, writable=True), seed=0)
+    )
 
 
 def tune_and_compile_again(db):
@@ -59,7 +64,11 @@ def tune_and_compile_again(db):
     x = torch.randn(257).half()[1:]  # not aligned, which Triton compiles for
     kernel = nosa_tune.autotune(list(CONFIGS.values()), [])(_square)
     with mock.patch.object(Kernel, "device", CPU):
-        call = describe(kernel, (x, torch.zeros(256)), {"grid": lambda meta: (1, meta["LANES"]), "warmup": False})
+        call = describe(
+            kernel,
+            (x, torch.zeros(256)),
+            {"grid": lambda meta: (1, meta["LANES"]), "warmup": False},
+        )
     with tuner_for(db) as tuner:
         config = tune(call, tuner, None).candidate.config
     cached = set(Path(os.environ["TRITON_CACHE_DIR"]).iterdir())
@@ -72,7 +81,9 @@ def tune_and_compile_again(db):
 @pytest.fixture(scope="module")
 def searched(tmp_path_factory):
     folder = tmp_path_factory.mktemp("compiling")
-    with closing(Worker(ForkServer({"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(folder / "cache")}))) as caller:
+    with closing(
+        Worker(ForkServer({"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(folder / "cache")}))
+    ) as caller:
         added = caller.call(300, tune_and_compile_again, folder / "tuned.db")
     store = Store(folder / "tuned.db", writable=False)
     return dict(zip(CONFIGS, store.measurements(), strict=True)), store.results().winners, added
@@ -80,7 +91,9 @@ def searched(tmp_path_factory):
 
 @pytest.mark.slow
 def test_configs_that_cannot_launch_are_dropped_unmeasured(searched):
-    dropped = {name: (one.status, one.detail) for name, one in searched[0].items() if not one.times_us}
+    dropped = {
+        name: (one.status, one.detail) for name, one in searched[0].items() if not one.times_us
+    }
     assert dropped.pop("refused")[0] == "compile error"
     assert dropped == {
         "threads": ("cannot launch", "_square needs 2048 threads, of 1024"),
@@ -102,7 +115,10 @@ def test_the_compilers_facts_are_stored(searched):
     assert 0 < small["registers"] < large["registers"] <= 96
     assert small["shared"] < large["shared"] >= 2 * 128 * 128
     [winner] = searched[1]
-    assert winner.compiled.items() < next(m for m in searched[0].values() if m.config == winner.config).compiled.items()
+    assert (
+        winner.compiled.items()
+        < next(m for m in searched[0].values() if m.config == winner.config).compiled.items()
+    )
 
 
 def test_the_caller_finds_the_winner_compiled(searched):

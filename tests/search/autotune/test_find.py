@@ -78,7 +78,11 @@ def test_warps_and_stages_come_first_and_then_each_constant_alone(plain, db, tmp
 def test_a_launch_whose_guard_fails_runs_as_written(plain, tmp_path):
     plain(find=True, trials=9)
     made = made_with("whole tiles only", larger_is_faster, tmp_path)
-    assert [tile_of_launch(made, n) for n in (256, 200, 256)] == [8 * made.tile, made.tile, 8 * made.tile]
+    assert [tile_of_launch(made, n) for n in (256, 200, 256)] == [
+        8 * made.tile,
+        made.tile,
+        8 * made.tile,
+    ]
     assert summary.rows[-1].line.guards == [f"n % {8 * made.tile} == 0"]
 
 
@@ -111,7 +115,9 @@ def test_it_searches_around_an_autotuners_configs_if_the_grid_follows(plain, has
     plain(plain=False, find=True)
 
     @nosa_tune.autotune(
-        [triton.Config({"TILE": size}) for size in (8, 16)], key=["n"], **timed_by(lambda named: 1 + 64 / named["TILE"])
+        [triton.Config({"TILE": size}) for size in (8, 16)],
+        key=["n"],
+        **timed_by(lambda named: 1 + 64 / named["TILE"]),
     )
     @triton.jit
     def increment(x, n, TILE: tl.constexpr):
@@ -120,23 +126,35 @@ def test_it_searches_around_an_autotuners_configs_if_the_grid_follows(plain, has
 
     x = torch.zeros(100)
     for _ in range(2):
-        increment[(lambda meta: (triton.cdiv(100, meta["TILE"]),)) if has_a_grid_function else (13,)](x, 100)
-    assert (x.tolist(), increment.best_config.kwargs["TILE"]) == ([2] * 100, 64 if has_a_grid_function else 16)
+        increment[
+            (lambda meta: (triton.cdiv(100, meta["TILE"]),)) if has_a_grid_function else (13,)
+        ](x, 100)
+    assert (x.tolist(), increment.best_config.kwargs["TILE"]) == (
+        [2] * 100,
+        64 if has_a_grid_function else 16,
+    )
     [line] = summary.own_lines()
     assert (line.calls, "the grid does not follow it" in line.note) == (2, not has_a_grid_function)
 
 
-def test_an_export_names_what_moved_and_is_all_that_production_needs(plain, db, tmp_path, monkeypatch):
+def test_an_export_names_what_moved_and_is_all_that_production_needs(
+    plain, db, tmp_path, monkeypatch
+):
     plain(find=True, trials=9)
     made = made_with("masked", larger_is_faster, tmp_path)
     tile_of_launch(made, 100)
     export = tmp_path / "winners.json"
     assert CliRunner().invoke(app, ["export", "--out", str(export)]).exit_code == 0
     [winner] = json.loads(export.read_text())["winners"]
-    assert (winner["config"]["TILE"], winner["evidence"]["written"]["TILE"]) == (8 * made.tile, made.tile)
+    assert (winner["config"]["TILE"], winner["evidence"]["written"]["TILE"]) == (
+        8 * made.tile,
+        made.tile,
+    )
     assert winner["evidence"]["grid"] == [f"grid[0] = cdiv(grid[0] * {made.tile}, {8 * made.tile})"]
 
-    monkeypatch.setattr(session.Session, "tuner", lambda *arguments: pytest.fail("it started a worker"))
+    monkeypatch.setattr(
+        session.Session, "tuner", lambda *arguments: pytest.fail("it started a worker")
+    )
     plain(plain=False, tune=False, winners=export, db=tmp_path / "nowhere" / "tuned.db")
     assert [tile_of_launch(made, n) for n in (100, 77, 900)] == [8 * made.tile] * 3
     assert not (tmp_path / "nowhere").exists()
@@ -177,7 +195,9 @@ def command(tmp_path, db):
 
     def run(*arguments):
         program = [sys.executable, "-m", "nosa_tune", *arguments]
-        return subprocess.run(program, cwd=tmp_path, env=os.environ, capture_output=True, text=True, check=False)
+        return subprocess.run(
+            program, cwd=tmp_path, env=os.environ, capture_output=True, text=True, check=False
+        )
 
     return run
 

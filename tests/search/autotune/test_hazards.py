@@ -30,24 +30,33 @@ RACES = {
     "a shift in place": "tl.store(x + (at + 1) % 128, value)",
     "in the next round of a loop": "for i in range(n):\n tl.store(scratch + at + i + 1, 2 * tl.load(scratch + at + i))",
     "through a pointer that a loop carries": (
-        "p = scratch + at\nfor i in range(n):\n tl.store(p, value); p += 128\ntl.store(out, tl.load(scratch + 5))"
+        "p = scratch + at\nfor i in range(n):\n tl.store(p, value); p += 128\ntl.store(out, "
+        "tl.load(scratch + 5))"
     ),
     "through a choice of pointers": (
-        "tl.store(scratch + at, value); tl.store(out + at, tl.load(tl.where(at < n, x, scratch) + 127 - at))"
+        "tl.store(scratch + at, value); tl.store(out + at, tl.load(tl.where(at < n, x, "
+        "scratch) + 127 - at))"
     ),
     "in a branch that n=1 hides": "if n > 1:\n tl.store(scratch + at, value); tl.store(out, tl.load(scratch + 99))",
     "past a barrier that may be skipped": (
-        "tl.store(scratch + at, value)\nif n > 5:\n tl.debug_barrier()\ntl.store(out, tl.load(scratch + 99))"
+        "tl.store(scratch + at, value)\nif n > 5:\n tl.debug_barrier()\ntl.store(out, "
+        "tl.load(scratch + 99))"
     ),
     "after an atomic sum": "tl.atomic_add(scratch + at, value); tl.store(out, tl.load(scratch + 99))",
-    "a lock": "while tl.atomic_cas(flags, 0, 1) == 1:\n pass\ntl.store(out + at, value); tl.atomic_xchg(flags, 0)",
+    "a lock": (
+        "while tl.atomic_cas(flags, 0, 1) == 1:\n pass\ntl.store(out + at, value); "
+        "tl.atomic_xchg(flags, 0)"
+    ),
     "through an address": "tl.store(tl.load(flags).to(tl.int64).to(tl.pointer_type(tl.float32)) + at, value)",
 }
 SAFE = {
     "a map": "tl.store(out + at, value)",
     "an update in place": "tl.store(x + at, 2 * value)",
     "an update by a sum": "tl.store(x + at, value - tl.sum(value))",
-    "a barrier": "tl.store(scratch + at, value); tl.debug_barrier(); tl.store(out + at, tl.load(scratch + 127 - at))",
+    "a barrier": (
+        "tl.store(scratch + at, value); tl.debug_barrier(); tl.store(out + at, "
+        "tl.load(scratch + 127 - at))"
+    ),
     "two pointers that a loop carries": (
         "p = x + at; q = out + at\nfor i in range(n):\n tl.store(q, tl.load(p)); p += 128; q += 128"
     ),
@@ -61,8 +70,14 @@ def hazards(tmp_path_factory):
         file = tmp_path_factory.mktemp("kernel") / "made.py"
         file.write_text(HEAD + "".join(f"    {line}\n" for line in body.splitlines()))
         exec(compile(file.read_text(), file, "exec"), scope := {"__name__": "made"})
-        named = {name: torch.zeros(256) for name in ("x", "scratch", "out")} | {"flags": torch.zeros(1).int()} | tensors
-        call = Call(scope["kernel"], (*named.values(), 1), {}, [{"grid": (1,), "warmup": False}], [None])
+        named = (
+            {name: torch.zeros(256) for name in ("x", "scratch", "out")}
+            | {"flags": torch.zeros(1).int()}
+            | tensors
+        )
+        call = Call(
+            scope["kernel"], (*named.values(), 1), {}, [{"grid": (1,), "warmup": False}], [None]
+        )
         with snapshot_of(call) as snapshot:
             return worker.call(300, read_hazards, snapshot, SentConfig((), 0), {"n"}, 90)
 
@@ -82,7 +97,10 @@ def test_one_that_is_shown_to_be_safe_may_change_them(hazards, case):
 
 def test_arguments_that_share_memory_count_as_one_tensor(hazards):
     memory = torch.zeros(512)
-    assert hazards(SAFE["a map"], x=memory[:256], out=memory[1:257]).race == "it may read what it wrote to out"
+    assert (
+        hazards(SAFE["a map"], x=memory[:256], out=memory[1:257]).race
+        == "it may read what it wrote to out"
+    )
     assert not hazards(SAFE["a map"], x=memory[:256], out=memory[:256]).race
     assert not hazards(SAFE["a map"], x=memory[:256], out=memory[256:]).race
 
@@ -90,13 +108,19 @@ def test_arguments_that_share_memory_count_as_one_tensor(hazards):
 def test_an_updated_value_that_also_goes_elsewhere_needs_a_thread_to_itself(hazards):
     tile = hazards("tl.store(x + at, 2 * value); tl.store(out + at, value)")
     assert [bool(tile.objection(1, warps)) for warps in (4, 8)] == [False, True]
-    counter = hazards("old = tl.load(flags); tl.store(flags, old + 1); tl.store(out + at, value + old)")
+    counter = hazards(
+        "old = tl.load(flags); tl.store(flags, old + 1); tl.store(out + at, value + old)"
+    )
     assert counter.objection(1, 2)
 
 
 def test_two_stores_that_one_warp_kept_in_order_stay_in_one_warp(hazards):
     twice = hazards("tl.store(out + at, 0.0); tl.store(out + 100, 1.0)")
-    assert [bool(twice.objection(*warps)) for warps in ((1, 4), (1, 1), (4, 8))] == [True, False, False]
+    assert [bool(twice.objection(*warps)) for warps in ((1, 4), (1, 1), (4, 8))] == [
+        True,
+        False,
+        False,
+    ]
 
 
 @triton.jit

@@ -1,6 +1,9 @@
-"""Generated programs with plain launches, run without the tuner and then twice under it. Their results are the same.
+"""Generated programs with plain launches, run without the tuner and then twice under it.
 
-Each starts with a warm-up, and then changes its sizes. Some tiles in its space are wrong, and those are the fastest.
+Their results are the same.
+
+Each starts with a warm-up, and then changes its sizes. Some tiles in its space are wrong, and those
+are the fastest.
 """
 
 import json
@@ -65,7 +68,9 @@ def module_of(parts, folder):
 @pytest.mark.slow
 @settings(max_examples=25)
 @given(KERNELS, st.sampled_from([0.0, 1.0]), SIZES, st.booleans())
-def test_the_results_are_those_without_the_tuner(plain, tmp_path_factory, parts, warm_up, sizes, tunes_again):
+def test_the_results_are_those_without_the_tuner(
+    plain, tmp_path_factory, parts, warm_up, sizes, tunes_again
+):
     folder = tmp_path_factory.mktemp("generated")
     results = module_of(parts, folder)["results"]
     plain(plain=False)
@@ -84,10 +89,22 @@ def test_the_results_are_those_without_the_tuner(plain, tmp_path_factory, parts,
 def test_so_are_those_of_two_processes_that_tune_at_once(tmp_path_factory, parts, sizes):
     folder = tmp_path_factory.mktemp("generated")
     results = module_of(parts, folder)["results"]
-    command = [sys.executable, "-m", "nosa_tune", "run", "--plain", "--spaces", "spaces.py", "--db", "tuned.db"]
+    command = [
+        sys.executable,
+        "-m",
+        "nosa_tune",
+        "run",
+        "--plain",
+        "--spaces",
+        "spaces.py",
+        "--db",
+        "tuned.db",
+    ]
     orders = [sizes, sizes[::-1]]
     processes = [
-        subprocess.Popen([*command, "program.py", json.dumps([0.0, order])], cwd=folder, stdout=subprocess.PIPE)
+        subprocess.Popen(
+            [*command, "program.py", json.dumps([0.0, order])], cwd=folder, stdout=subprocess.PIPE
+        )
         for order in orders
     ]
     assert [json.loads(process.communicate(timeout=300)[0]) for process in processes] == [

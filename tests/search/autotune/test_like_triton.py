@@ -1,4 +1,7 @@
-"""Generated kernels and calls under both autotuners. With every config right, nothing tells them apart."""
+"""Generated kernels and calls under both autotuners.
+
+With every config right, nothing tells them apart.
+"""
 
 import pytest
 import torch
@@ -31,7 +34,11 @@ def generated(x, out, total, sums, step, n, EVEN: tl.constexpr, BLOCK: tl.conste
 CASES = st.fixed_dictionaries(
     {
         "bodies": st.lists(st.sampled_from(sorted(BODIES)), min_size=1, unique=True),
-        "configs": st.lists(st.tuples(st.sampled_from([16, 32, 64]), st.sampled_from([2, 4])), min_size=2, unique=True),
+        "configs": st.lists(
+            st.tuples(st.sampled_from([16, 32, 64]), st.sampled_from([2, 4])),
+            min_size=2,
+            unique=True,
+        ),
         "n": st.sampled_from([64, 70, 128]),
         "view": st.tuples(st.integers(0, 3), st.integers(1, 2)),
         "resets": st.sampled_from(["by name", "by hooks"]),
@@ -44,12 +51,16 @@ CASES = st.fixed_dictionaries(
 
 
 def jitted(bodies, folder):
-    (file := folder / f"{'_'.join(bodies)}.py").write_text(KERNEL + "".join(f"    {BODIES[one]}\n" for one in bodies))
+    (file := folder / f"{'_'.join(bodies)}.py").write_text(
+        KERNEL + "".join(f"    {BODIES[one]}\n" for one in bodies)
+    )
     exec(compile(file.read_text(), file, "exec"), scope := {"__name__": file.stem})
     return scope["generated"]
 
 
-def outcome(autotune, kernel, *, configs, n, view, resets, heuristics, pruning, config_hook, by_keyword):
+def outcome(
+    autotune, kernel, *, configs, n, view, resets, heuristics, pruning, config_hook, by_keyword
+):
     seen = {}
 
     def note(named):
@@ -67,20 +78,37 @@ def outcome(autotune, kernel, *, configs, n, view, resets, heuristics, pruning, 
 
     options = {"reset_to_zero": ["total", "sums"], "restore_value": ["x"]}
     if resets == "by hooks":
-        options = {"pre_hook": before, "post_hook": lambda named, exception: named["x"].copy_(seen["x"])}
+        options = {
+            "pre_hook": before,
+            "post_hook": lambda named, exception: named["x"].copy_(seen["x"]),
+        }
     if pruning == "early":
         options["prune_configs_by"] = {"early_config_prune": lambda every, named, **_: every[1:]}
     if pruning == "model":
         options["prune_configs_by"] = {"perf_model": lambda BLOCK, **_: BLOCK, "top_k": 2}
-    listed = [triton.Config({"BLOCK": block}, num_warps=warps, pre_hook=note) for block, warps in configs]
+    listed = [
+        triton.Config({"BLOCK": block}, num_warps=warps, pre_hook=note) for block, warps in configs
+    ]
     even = triton.heuristics({"EVEN": lambda named: named["n"] % named.get("BLOCK", 64) == 0})
-    tuner = autotune(listed, ["n"], do_bench=do_bench, **options)(even(kernel) if heuristics == "below" else kernel)
+    tuner = autotune(listed, ["n"], do_bench=do_bench, **options)(
+        even(kernel) if heuristics == "below" else kernel
+    )
 
-    memory = torch.randint(9, [3, 300], generator=torch.Generator().manual_seed(n)).float().to(DEVICE)
+    memory = (
+        torch.randint(9, [3, 300], generator=torch.Generator().manual_seed(n)).float().to(DEVICE)
+    )
     (offset, step), results = view, []
-    named = {"x": memory[0, offset::step][:n], "out": memory[1, offset:][:n], "total": memory[2, :1]}
-    named |= {"sums": memory[2, 4:12], "step": step, "n": n} | ({} if heuristics else {"EVEN": False})
-    launch = (even(tuner) if heuristics == "above" else tuner)[lambda meta: (triton.cdiv(n, meta["BLOCK"]),)]
+    named = {
+        "x": memory[0, offset::step][:n],
+        "out": memory[1, offset:][:n],
+        "total": memory[2, :1],
+    }
+    named |= {"sums": memory[2, 4:12], "step": step, "n": n} | (
+        {} if heuristics else {"EVEN": False}
+    )
+    launch = (even(tuner) if heuristics == "above" else tuner)[
+        lambda meta: (triton.cdiv(n, meta["BLOCK"]),)
+    ]
     for _ in range(2):
         launch(**named) if by_keyword else launch(*named.values())
         results.append(memory.tolist())
@@ -102,14 +130,21 @@ def test_the_results_and_the_winner_are_tritons(tmp_path_factory, case):
 
 @pytest.mark.parametrize("configs", [[(16, 2), (16, 4)], [(32, 2), (16, 4), (16, 4)]])
 def test_a_config_that_alone_survives_pruning_is_reset_for_as_this_triton_does(tmp_path, configs):
-    kernel, case = jitted(["accumulate"], tmp_path), {"configs": configs, "n": 64, "view": (0, 1), "pruning": "early"}
+    kernel, case = (
+        jitted(["accumulate"], tmp_path),
+        {"configs": configs, "n": 64, "view": (0, 1), "pruning": "early"},
+    )
     case |= {"resets": "by name", "heuristics": None, "config_hook": False, "by_keyword": False}
     assert outcome(nosa_tune.autotune, kernel, **case) == outcome(triton.autotune, kernel, **case)
 
 
 def test_a_grid_sees_what_a_configs_hook_has_set():
     sizes = {}
-    configs = blocks(16, 32, pre_hook=lambda named: sizes.update(programs=triton.cdiv(named["n"], named["BLOCK"])))
+    configs = blocks(
+        16,
+        32,
+        pre_hook=lambda named: sizes.update(programs=triton.cdiv(named["n"], named["BLOCK"])),
+    )
     kernel, x = doubling(configs), torch.ones(100, device=DEVICE)
     kernel[lambda meta: (sizes["programs"],)](x, out := torch.zeros_like(x), 100)
     assert (kernel.best_config, out.tolist()) == (configs[1], [2.0] * 100)
@@ -120,13 +155,17 @@ def test_timings_are_those_of_the_latest_key_even_from_the_database():
     for kernel in (doubling(blocks(16, 32), **by_size), doubling(blocks(16, 32), **by_size)):
         for n in (32, 64):
             call(kernel, n)
-            assert [kernel.configs_timings[one][0] for one in kernel.configs] == pytest.approx([n / 16, n / 32])
+            assert [kernel.configs_timings[one][0] for one in kernel.configs] == pytest.approx(
+                [n / 16, n / 32]
+            )
 
 
 def test_tritons_printing_and_listener_work(capsys, monkeypatch):
     heard = []
     monkeypatch.setenv("TRITON_PRINT_AUTOTUNING", "1")
-    monkeypatch.setattr(triton.knobs.autotuning, "listener", lambda **told: heard.append(told), raising=False)
+    monkeypatch.setattr(
+        triton.knobs.autotuning, "listener", lambda **told: heard.append(told), raising=False
+    )
     assert [block_of(doubling(blocks(16, 32))) for _ in range(2)] == [32, 32]
     assert capsys.readouterr().out.count("best config selected: BLOCK: 32") == 1
     assert [(one["fn"], one["cache_hit"]) for one in heard] == [(double, False), (double, True)]

@@ -59,7 +59,9 @@ def test_other_code_is_tuned_again_under_a_name_of_its_own(db, monkeypatch):
         monkeypatch.setitem(globals(), "FACTOR", tl.constexpr(factor))
         scaling()[(1,)](x)
     assert x.item() == 96
-    assert [one.template for one in measured(db)] == [f"{__name__}.scaling.kernel{n}" for n in ("", "", "#2", "#2")]
+    assert [one.template for one in measured(db)] == [
+        f"{__name__}.scaling.kernel{n}" for n in ("", "", "#2", "#2")
+    ]
     assert outcomes(db) == {16: "ok", 32: "ok"}
 
 
@@ -79,7 +81,12 @@ def test_without_tuning_a_key_takes_the_nearest_valid_winner_or_the_first_config
     assert not db.exists()
     assert [block_of(kernel(8, 16, 256), n) for n in (20, 250)] == [16, 256]
     before = measured(db)
-    assert [block_of(kernel(8, 16, 256, tune=False), n) for n in (3, 60, 80, 5000)] == [16, 16, 256, 256]
+    assert [block_of(kernel(8, 16, 256, tune=False), n) for n in (3, 60, 80, 5000)] == [
+        16,
+        16,
+        256,
+        256,
+    ]
     assert block_of(kernel(8, 16, tune=False), 250) == 16
     assert block_of(kernel(8, 16, 256, tune=False), 250, torch.float16) == 8
     assert measured(db) == before
@@ -88,7 +95,10 @@ def test_without_tuning_a_key_takes_the_nearest_valid_winner_or_the_first_config
 def test_without_tuning_a_first_config_that_has_disagreed_is_passed_over():
     with pytest.warns(UserWarning, match="disagree"):
         call(doubling([faulty("scaled"), *blocks(16, 32)]))
-    assert block_of(doubling([faulty("scaled"), *blocks(16, 32)], tune=False), dtype=torch.float16) == 16
+    assert (
+        block_of(doubling([faulty("scaled"), *blocks(16, 32)], tune=False), dtype=torch.float16)
+        == 16
+    )
 
 
 def test_a_stored_winner_that_cannot_launch_this_call_gives_way(db):
@@ -99,12 +109,21 @@ def test_a_stored_winner_that_cannot_launch_this_call_gives_way(db):
     jitted = triton.jit(double.fn)
     jitted.add_pre_run_hook(limit)
     for fault, block in (("", 64), ("rounded", 32)):
-        assert block_of(nosa_tune.autotune(blocks(16, 32, 64), ["n"], **LARGEST_WINS)(jitted), FAULT=fault) == block
+        assert (
+            block_of(
+                nosa_tune.autotune(blocks(16, 32, 64), ["n"], **LARGEST_WINS)(jitted), FAULT=fault
+            )
+            == block
+        )
 
 
 def test_widen_finds_warps_that_are_not_listed_but_not_those_that_are_pruned(db):
     more_warps_win = timed_by(lambda named: 1 / named["num_warps"])
-    pruning = {"early_config_prune": lambda configs, *_, **more: [one for one in configs if one.num_warps <= 8]}
+    pruning = {
+        "early_config_prune": lambda configs, *_, **more: [
+            one for one in configs if one.num_warps <= 8
+        ]
+    }
 
     def kernel(**more):
         return doubling(blocks(16, 32), prune_configs_by=pruning, **more_warps_win, **more)
@@ -112,16 +131,24 @@ def test_widen_finds_warps_that_are_not_listed_but_not_those_that_are_pruned(db)
     assert call(kernel()).num_warps == 4
     assert call(kernel(widen=True, trials=14)).num_warps == 8
     assert len(first := measured(db)) == 16
-    assert [call(one).num_warps for one in (kernel(widen=True, trials=14), kernel(), kernel(tune=False))] == [8] * 3
+    assert [
+        call(one).num_warps for one in (kernel(widen=True, trials=14), kernel(), kernel(tune=False))
+    ] == [8] * 3
     assert measured(db) == first
 
 
-def test_a_decorators_options_outrank_those_for_all_kernels_and_the_environments(db, tmp_path, monkeypatch):
+def test_a_decorators_options_outrank_those_for_all_kernels_and_the_environments(
+    db, tmp_path, monkeypatch
+):
     monkeypatch.setenv(options.VARIABLE, json.dumps({"tune": False, "buckets": True}))
     assert block_of(doubling(blocks(16, 32))) == 16
-    monkeypatch.setattr(options, "for_all_kernels", {"tune": True, "db": str(tmp_path / "unused.db")})
+    monkeypatch.setattr(
+        options, "for_all_kernels", {"tune": True, "db": str(tmp_path / "unused.db")}
+    )
     assert block_of(doubling(blocks(16, 32), db=tmp_path / "own.db")) == 32
-    assert [one.workload["n"] for one in Store(tmp_path / "own.db", writable=False).results().winners] == [128]
+    assert [
+        one.workload["n"] for one in Store(tmp_path / "own.db", writable=False).results().winners
+    ] == [128]
     assert not db.exists()
 
 
@@ -200,11 +227,17 @@ def test_it_runs_under_torch_compile():
 
 @pytest.mark.gpu
 def test_a_graph_captures_a_tuned_key_and_says_what_to_do_about_a_new_one():
-    kernel, x, out = doubling(blocks(16, 32)), torch.ones(100, device=DEVICE), torch.zeros(100, device=DEVICE)
+    kernel, x, out = (
+        doubling(blocks(16, 32)),
+        torch.ones(100, device=DEVICE),
+        torch.zeros(100, device=DEVICE),
+    )
     call(kernel)
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         kernel[grid(100)](x, out, 100)
-        with pytest.raises(nosa_tune.NotTunedError, match="call it once with these sizes before the capture"):
+        with pytest.raises(
+            nosa_tune.NotTunedError, match="call it once with these sizes before the capture"
+        ):
             kernel[grid(99)](x, out, 99)
     graph.replay()
     assert torch.equal(out, 2 * x)

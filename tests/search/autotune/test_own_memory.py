@@ -24,7 +24,9 @@ def _increment_each(table, BLOCK: tl.constexpr):
     tl.store(values, tl.load(values, at < tl.load(row)) + 1, at < tl.load(row))
 
 
-@pytest.mark.parametrize("dtype", [torch.int64, pytest.param(torch.uint8, marks=pytest.mark.slow)], ids=str)
+@pytest.mark.parametrize(
+    "dtype", [torch.int64, pytest.param(torch.uint8, marks=pytest.mark.slow)], ids=str
+)
 def test_a_kernel_that_follows_a_table_of_addresses_is_applied_once(dtype):
     """In bytes, the addresses are not seen, and every config crashes in the worker."""
     weights = [torch.zeros(size, device=DEVICE) for size in (1 << 20, 1 << 21)]
@@ -40,7 +42,9 @@ def test_addresses_are_told_from_other_large_numbers():
     address = held.data_ptr()
     for value in (address, (3, address), torch.tensor([0] * (1 << 21) + [address])):
         assert holds_addresses({"value": value})
-    assert not holds_addresses({"seed": 2**62 + 1, "hashes": torch.tensor([2**61, -(2**61), 2**41])})
+    assert not holds_addresses(
+        {"seed": 2**62 + 1, "hashes": torch.tensor([2**61, -(2**61), 2**41])}
+    )
 
 
 @triton.jit
@@ -52,7 +56,9 @@ def _increment_beyond(first, BLOCK: tl.constexpr):
 def test_trials_in_this_process_put_back_what_lies_beyond_a_view():
     lock = threading.Lock()  # which no worker can be sent
     memory = torch.zeros(16, device=DEVICE)
-    kernel = nosa_tune.autotune(blocks(16, 32, pre_hook=lambda named: lock.locked()), [])(_increment_beyond)
+    kernel = nosa_tune.autotune(blocks(16, 32, pre_hook=lambda named: lock.locked()), [])(
+        _increment_beyond
+    )
     with pytest.warns(UserWarning, match="timed in this process"):
         kernel[(1,)](memory[:1])
     assert memory.tolist() == [1] * 16
@@ -85,7 +91,9 @@ def received(kernel, n, **constants):
 def test_a_kernel_that_waits_for_a_peer_runs_and_costs_two_timeouts_in_all(db):
     for n in (8, 8, 9):
         with pytest.warns(UserWarning, match="runs untuned .* waits for another process"):
-            assert received(nosa_tune.autotune(blocks(16, 32, 64, 128), ["n"], timeout=1)(receiving()), n)
+            assert received(
+                nosa_tune.autotune(blocks(16, 32, 64, 128), ["n"], timeout=1)(receiving()), n
+            )
     assert [measurement.status for measurement in measured(db)] == ["timeout"] * 2
 
 

@@ -10,7 +10,14 @@ from nosa_tune.db.store import Store
 from nosa_tune.search.autotune import deciding, patch, summary, tuning
 from nosa_tune.search.autotune.launch import Launch
 from tests.search.autotune.kernels import grid, measured
-from tests.search.autotune.plain_kernels import by_warps, larger_is_faster, launch, planted, spaces, tripling
+from tests.search.autotune.plain_kernels import (
+    by_warps,
+    larger_is_faster,
+    launch,
+    planted,
+    spaces,
+    tripling,
+)
 from tests.support.kernels import DEVICE, ON_GPU
 
 pytestmark = [pytest.mark.filterwarnings("error::UserWarning"), pytest.mark.usefixtures("plain")]
@@ -26,7 +33,11 @@ def test_a_clearly_faster_launch_is_taken_and_kept_for_its_bucket(plain, db):
     assert [launch(kernel, n)["num_warps"] for n in (65, 100, 128)] == [16] * 3
     assert measured(db) == first
     [line] = summary.own_lines()
-    assert (line.kernel.rpartition(".")[2], line.calls, line.outcome) == ("triple", 4, "num_warps 4 → 16")
+    assert (line.kernel.rpartition(".")[2], line.calls, line.outcome) == (
+        "triple",
+        4,
+        "num_warps 4 → 16",
+    )
 
     plain(tune=False)
     assert launch(kernel, 129) == {"BLOCK": 16, "num_warps": 16}
@@ -41,7 +52,9 @@ def test_a_clearly_faster_launch_is_taken_and_kept_for_its_bucket(plain, db):
 @pytest.mark.slow
 def test_no_crash_hang_or_wrong_result_reaches_the_program(plain, db):
     plain(timeout=2)
-    assert launch(tripling(by_warps(warps2="hangs", warps8="aborts", warps16="is wrong"))) == {"BLOCK": 16}
+    assert launch(tripling(by_warps(warps2="hangs", warps8="aborts", warps16="is wrong"))) == {
+        "BLOCK": 16
+    }
     outcomes = {one.config["num_warps"]: one.status for one in measured(db)}
     assert outcomes == {2: "timeout", 4: "ok", 8: "crash", 16: "disagrees"}
 
@@ -102,7 +115,12 @@ def test_options_reach_triton_as_written_and_tell_keys_apart(plain):
     fill.run = lambda *args, grid, warmup, **kwargs: (
         seen.append(kwargs) or run(*args, grid=grid, warmup=False, **kwargs)
     )
-    written = [{}, {"num_warps": 2}, {"num_stages": 2}, {"num_warps": 2, "num_stages": 1, "enable_fp_fusion": False}]
+    written = [
+        {},
+        {"num_warps": 2},
+        {"num_stages": 2},
+        {"num_warps": 2, "num_stages": 1, "enable_fp_fusion": False},
+    ]
     for given in 2 * written:
         fill[(1,)](out, **given)
     assert seen == 2 * written
@@ -114,7 +132,9 @@ def test_options_reach_triton_as_written_and_tell_keys_apart(plain):
 def test_tritons_own_errors_and_autotuned_kernels_are_left_alone():
     with pytest.raises(TypeError, match="missing"):
         tripling()[(1,)](torch.ones(8, device=DEVICE))
-    triton.autotune([triton.Config({"BLOCK": 16})], [])(tripling())[(1,)](*torch.ones(2, 8, device=DEVICE), 8)
+    triton.autotune([triton.Config({"BLOCK": 16})], [])(tripling())[(1,)](
+        *torch.ones(2, 8, device=DEVICE), 8
+    )
     assert summary.rows == []
 
 
@@ -130,10 +150,17 @@ def test_an_option_that_the_kernel_reads_is_a_constant(db):
 @planted
 @pytest.mark.slow
 def test_declared_constants_move_with_their_heuristics_and_only_while_declared(plain, tmp_path):
-    kernel = triton.heuristics({"EVEN": lambda named: named["n"] % named["BLOCK"] == 0})(tripling(larger_is_faster))
-    space = "nosa_tune.Space({'BLOCK': [32, 64, 128], 'num_warps': [4]}, lambda BLOCK, n: BLOCK <= n)"
+    kernel = triton.heuristics({"EVEN": lambda named: named["n"] % named["BLOCK"] == 0})(
+        tripling(larger_is_faster)
+    )
+    space = (
+        "nosa_tune.Space({'BLOCK': [32, 64, 128], 'num_warps': [4]}, lambda BLOCK, n: BLOCK <= n)"
+    )
     plain(spaces=spaces(tmp_path, space))
-    assert [launch(kernel, n) for n in (80, 128)] == [{"BLOCK": 64, "EVEN": False}, {"BLOCK": 64, "EVEN": True}]
+    assert [launch(kernel, n) for n in (80, 128)] == [
+        {"BLOCK": 64, "EVEN": False},
+        {"BLOCK": 64, "EVEN": True},
+    ]
     plain()
     assert launch(kernel, 80)["BLOCK"] == 16
 
@@ -149,7 +176,11 @@ def test_a_constant_is_checked_again_at_another_size_of_its_bucket(plain, tmp_pa
 @planted
 def test_constants_that_are_given_by_place_move_together(plain, tmp_path):
     kernel = tripling(larger_is_faster)
-    plain(spaces=spaces(tmp_path, "{'BLOCK': [64], 'EVEN': lambda n, BLOCK: n % BLOCK == 0, 'num_warps': [4]}"))
+    plain(
+        spaces=spaces(
+            tmp_path, "{'BLOCK': [64], 'EVEN': lambda n, BLOCK: n % BLOCK == 0, 'num_warps': [4]}"
+        )
+    )
     kernel[grid(80)](x := torch.randn(80), out := torch.zeros(80), 80, 16, True)
     torch.testing.assert_close(out, 3 * x)
     assert kernel.placed[3:] == (64, False)
@@ -176,7 +207,10 @@ def test_a_faulty_space_is_named(plain, tmp_path, text, cause):
 def test_a_kernel_at_the_memorys_speed_is_measured_once_and_a_graph_takes_a_winner(plain, db):
     kernel, n = tripling(), 1 << 25
     assert launch(kernel, n, BLOCK=1024) == {"BLOCK": 1024}
-    assert (len(measured(db)), summary.rows[-1].outcome) == (1, "as written: it is at the memory's speed")
+    assert (len(measured(db)), summary.rows[-1].outcome) == (
+        1,
+        "as written: it is at the memory's speed",
+    )
     assert launch(kernel, n, BLOCK=256, num_warps=16)["num_warps"] < 16
     plain()
     x, out = torch.randn(2, n, device=DEVICE)

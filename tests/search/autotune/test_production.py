@@ -10,7 +10,14 @@ from nosa_tune.cli.main import app
 from nosa_tune.search.autotune import findings, options, session, summary
 from nosa_tune.search.autotune.findings import Verdict
 from tests.search.autotune.kernels import block_of, blocks, doubling, faulty, grid
-from tests.search.autotune.plain_kernels import by_warps, larger_is_faster, launch, planted, spaces, tripling
+from tests.search.autotune.plain_kernels import (
+    by_warps,
+    larger_is_faster,
+    launch,
+    planted,
+    spaces,
+    tripling,
+)
 from tests.support.kernels import DEVICE
 
 
@@ -27,22 +34,32 @@ def sizes_in(text):
 @pytest.fixture
 def no_workers(monkeypatch):
     def forbid():
-        monkeypatch.setattr(session.Session, "tuner", lambda *arguments: pytest.fail("a worker was asked"))
+        monkeypatch.setattr(
+            session.Session, "tuner", lambda *arguments: pytest.fail("a worker was asked")
+        )
 
     return forbid
 
 
 @planted
 @pytest.mark.slow
-def test_an_export_needs_no_flag_no_spaces_file_no_worker_and_no_database(plain, tmp_path, db, no_workers):
+def test_an_export_needs_no_flag_no_spaces_file_no_worker_and_no_database(
+    plain, tmp_path, db, no_workers
+):
     kernel = tripling(larger_is_faster)
-    plain(spaces=spaces(tmp_path, "{'BLOCK': [64], 'num_warps': [4]}"), trials=2, tolerance=1e-3, timeout=9)
+    plain(
+        spaces=spaces(tmp_path, "{'BLOCK': [64], 'num_warps': [4]}"),
+        trials=2,
+        tolerance=1e-3,
+        timeout=9,
+    )
     assert [launch(kernel, n, EVEN=True)["BLOCK"] for n in (256, 192)] == [64, 64]
     export("--out", tmp_path / "winners.json")
     db.unlink()
 
     plain(plain=False, tune=False, winners=tmp_path / "winners.json")
-    assert launch(kernel, 208, EVEN=True)["BLOCK"] == 16  # a new size is checked, and there the winner is wrong
+    # A new size is checked, and there the winner is wrong.
+    assert launch(kernel, 208, EVEN=True)["BLOCK"] == 16
     db.unlink()
     no_workers()
     assert [launch(kernel, n, EVEN=True)["BLOCK"] for n in (256, 192)] == [64, 64]
@@ -50,7 +67,9 @@ def test_an_export_needs_no_flag_no_spaces_file_no_worker_and_no_database(plain,
 
 
 @planted
-def test_a_plain_launch_borrows_only_between_sizes_and_never_a_stale_winner(plain, db, monkeypatch, no_workers):
+def test_a_plain_launch_borrows_only_between_sizes_and_never_a_stale_winner(
+    plain, db, monkeypatch, no_workers
+):
     kernel = tripling(by_warps())
     plain(trials=3)
     assert launch(kernel)["num_warps"] == 16
@@ -66,9 +85,13 @@ def test_a_plain_launch_borrows_only_between_sizes_and_never_a_stale_winner(plai
 
 
 @pytest.mark.parametrize("flag", ["buckets", "spaces"])
-def test_an_autotuned_kernels_winner_passes_the_check_without_the_flag_that_found_it(tmp_path, db, monkeypatch, flag):
+def test_an_autotuned_kernels_winner_passes_the_check_without_the_flag_that_found_it(
+    tmp_path, db, monkeypatch, flag
+):
     (tmp_path / "spaces.py").write_text("SPACES = {'double': {'BLOCK': [64]}}")
-    monkeypatch.setattr(options, "for_all_kernels", {flag: flag == "buckets" or str(tmp_path / "spaces.py")})
+    monkeypatch.setattr(
+        options, "for_all_kernels", {flag: flag == "buckets" or str(tmp_path / "spaces.py")}
+    )
     block = block_of(doubling(blocks(16, 32)))
     export("--out", tmp_path / "winners.json")
     db.unlink()
@@ -97,8 +120,12 @@ def test_updating_a_file_keeps_what_the_database_lacks_and_a_failure_leaves_it_a
     assert sizes_in(file.read_text()) == [100, 200]
 
 
-@pytest.mark.parametrize("contents", [b"", b"\0\5\x16\7Mac OS X\xb0", b'{"format": 99}', b"<<<<<<< HEAD"])
-def test_an_unreadable_export_costs_a_warning_and_fails_the_check(tmp_path, db, monkeypatch, contents):
+@pytest.mark.parametrize(
+    "contents", [b"", b"\0\5\x16\7Mac OS X\xb0", b'{"format": 99}', b"<<<<<<< HEAD"]
+)
+def test_an_unreadable_export_costs_a_warning_and_fails_the_check(
+    tmp_path, db, monkeypatch, contents
+):
     block_of(doubling(blocks(16, 32)))
     export("--out", tmp_path / "tuned/good.json")
     db.unlink()
@@ -110,17 +137,24 @@ def test_an_unreadable_export_costs_a_warning_and_fails_the_check(tmp_path, db, 
     assert [finding.verdict for finding in findings.read(tmp_path)] == [Verdict.FAULT, Verdict.PASS]
 
 
-def test_a_winner_that_no_majority_vouches_for_is_said_in_every_process_and_is_no_pass(tmp_path, monkeypatch):
+def test_a_winner_that_no_majority_vouches_for_is_said_in_every_process_and_is_no_pass(
+    tmp_path, monkeypatch
+):
     x = torch.ones(50, device=DEVICE)
     for chosen in ({}, {}, {"check": str(tmp_path)}):
         monkeypatch.setattr(options, "for_all_kernels", chosen)
         with pytest.warns(UserWarning, match="out of .* went unchecked"):
             doubling([faulty("scaled"), *blocks(16)])[grid(50)](x, torch.zeros_like(x), 50)
     [finding] = findings.read(tmp_path)
-    assert (finding.verdict.fails, finding.detail) == (True, "unchecked: nothing shows that its out is right")
+    assert (finding.verdict.fails, finding.detail) == (
+        True,
+        "unchecked: nothing shows that its out is right",
+    )
 
 
-def test_the_check_passes_after_a_fresh_tuning_and_names_the_keys_beyond_the_limit(plain, tmp_path, monkeypatch):
+def test_the_check_passes_after_a_fresh_tuning_and_names_the_keys_beyond_the_limit(
+    plain, tmp_path, monkeypatch
+):
     monkeypatch.setattr("nosa_tune.search.autotune.deciding.MOST_KEYS", 1)
     kernel = tripling()
     for is_checking in (False, True):
@@ -128,5 +162,8 @@ def test_the_check_passes_after_a_fresh_tuning_and_names_the_keys_beyond_the_lim
         options.for_all_kernels |= {"check": str(tmp_path)} if is_checking else {}
         for n in (16, 30):
             launch(kernel, n)
-    verdicts = {finding.subject.partition(" for ")[2]: finding.verdict for finding in findings.read(tmp_path)}
+    verdicts = {
+        finding.subject.partition(" for ")[2]: finding.verdict
+        for finding in findings.read(tmp_path)
+    }
     assert verdicts == {"n=16 (programs)=1": Verdict.PASS, "n=32 (programs)=2": Verdict.NO_WINNER}

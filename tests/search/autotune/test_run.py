@@ -58,9 +58,13 @@ def start(tmp_path):
 
     def start(*arguments, **environment):
         return subprocess.Popen(
-            [sys.executable, "-m", "nosa_tune", *map(str, arguments)], cwd=tmp_path, text=True,
-            env=os.environ | {"TRITON_INTERPRET": "1"} | environment, stdout=subprocess.PIPE, stderr=subprocess.PIPE,
-        )  # fmt: skip
+            [sys.executable, "-m", "nosa_tune", *map(str, arguments)],
+            cwd=tmp_path,
+            text=True,
+            env=os.environ | {"TRITON_INTERPRET": "1"} | environment,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+        )
 
     return start
 
@@ -76,13 +80,22 @@ def test_a_script_survives_an_abort_and_a_hang_and_a_second_process_tunes_nothin
     command = "run", "--timeout", 3, "script.py", "wrong,abort,slow,hang,quick"
     out, err = finish(start(*command))
     assert out == "quick [1.0, 1.0, 1.0]\n"
-    assert outcomes(db) == {"wrong": "disagrees", "abort": "crash", "slow": "ok", "hang": "timeout", "quick": "ok"}
+    assert outcomes(db) == {
+        "wrong": "disagrees",
+        "abort": "crash",
+        "slow": "ok",
+        "hang": "timeout",
+        "quick": "ok",
+    }
     assert "1 of the 5 configs of script.increment disagree" in err
     assert "1 tuned (5 new measurements" in err
     out_again, err_again = finish(start(*command))
     totals, _header, row = err_again.splitlines()
     assert out_again == out
-    assert totals == "nosa-tune: kernels and keys: 0 tuned (0 new measurements in 0.0 s), 1 from the database"
+    assert (
+        totals
+        == "nosa-tune: kernels and keys: 0 tuned (0 new measurements in 0.0 s), 1 from the database"
+    )
     assert row.split()[:2] == ["100%", "script.increment"]
     assert "its listed FAULT=quick" in row
 
@@ -97,7 +110,10 @@ def test_it_resumes_after_kill_9_and_processes_share_the_work(start, db):
     workers = psutil.Process(killed.pid).children(recursive=True)
     killed.kill()
     finish(killed, code=-9)
-    assert all(worker.status() == psutil.STATUS_ZOMBIE for worker in psutil.wait_procs(workers, timeout=10)[1])
+    assert all(
+        worker.status() == psutil.STATUS_ZOMBIE
+        for worker in psutil.wait_procs(workers, timeout=10)[1]
+    )
 
     (one, said), (other, said_too) = map(finish, [start(*command), start(*command)])
     assert one == other == "quick [1.0, 1.0, 1.0]\n"
@@ -115,23 +131,36 @@ def test_subclasses_in_a_module_are_tuned(start, db):
 
 
 @pytest.mark.slow
-def test_the_program_keeps_its_arguments_exit_code_and_sitecustomize_and_its_children_are_patched(start, tmp_path):
+def test_the_program_keeps_its_arguments_exit_code_and_sitecustomize_and_its_children_are_patched(
+    start, tmp_path
+):
     (tmp_path / "site").mkdir()
     (tmp_path / "site/sitecustomize.py").write_text("MINE = 7")
     (tmp_path / "parent.py").write_text(
         "import json, sitecustomize, subprocess, sys\n"
-        "print(json.dumps([sys.argv[1:], sitecustomize.MINE, 'torch' in sys.modules]), flush=True)\n"
+        "print(json.dumps([sys.argv[1:], sitecustomize.MINE, 'torch' in sys.modules]), "
+        "flush=True)\n"
         "subprocess.run([sys.executable, 'script.py', 'slow,quick'])\n"
         "sys.exit(5)\n"
     )
-    process = start("run", "--no-tune", "parent.py", "--widen", "--help", "a b", PYTHONPATH=str(tmp_path / "site"))
+    process = start(
+        "run",
+        "--no-tune",
+        "parent.py",
+        "--widen",
+        "--help",
+        "a b",
+        PYTHONPATH=str(tmp_path / "site"),
+    )
     out, err = finish(process, code=5)
     assert out == json.dumps([["--widen", "--help", "a b"], 7, False]) + "\nslow [1.0, 1.0, 1.0]\n"
     assert "1 not tuned" in err
 
 
 def test_a_missing_script_is_an_error(start):
-    assert finish(start("run", "nothing.py"), code=2)[1].startswith("error: there is no script nothing.py")
+    assert finish(start("run", "nothing.py"), code=2)[1].startswith(
+        "error: there is no script nothing.py"
+    )
 
 
 @pytest.mark.slow
@@ -147,7 +176,8 @@ def test_the_example_runs(db):
 def test_a_command_runs_and_its_python_is_patched(start, tmp_path, command):
     (tmp_path / "pytest").mkdir()  # a folder of that name is no script
     (tmp_path / "test_it.py").write_text(
-        "import triton\ndef test_it():\n    assert triton.runtime.Autotuner.run.__module__.startswith('nosa_tune')\n"
+        "import triton\ndef test_it():\n    assert "
+        "triton.runtime.Autotuner.run.__module__.startswith('nosa_tune')\n"
     )
     (tmp_path / "job.sh").write_text(f'#!/bin/sh\nexec {sys.executable} -m pytest "$@"\n')
     (tmp_path / "job.sh").chmod(0o755)
@@ -155,7 +185,9 @@ def test_a_command_runs_and_its_python_is_patched(start, tmp_path, command):
 
 
 @pytest.mark.parametrize("flags", [[], ["--check"]], ids=str)
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGHUP], ids=lambda number: number.name)
+@pytest.mark.parametrize(
+    "number", [signal.SIGTERM, signal.SIGINT, signal.SIGHUP], ids=lambda number: number.name
+)
 def test_a_signal_reaches_the_program_and_nothing_is_left_behind(start, tmp_path, flags, number):
     (tmp_path / "temporary").mkdir()
     (tmp_path / "waits.py").write_text(

@@ -14,7 +14,16 @@ from typer.testing import CliRunner
 import nosa_tune
 from nosa_tune.cli.main import app
 from nosa_tune.search.autotune import findings, options
-from tests.search.autotune.kernels import LARGEST_WINS, block_of, blocks, call, double, doubling, measured, timed_by
+from tests.search.autotune.kernels import (
+    LARGEST_WINS,
+    block_of,
+    blocks,
+    call,
+    double,
+    doubling,
+    measured,
+    timed_by,
+)
 from tests.support.kernels import ON_GPU
 
 only_numbers = pytest.mark.skipif(ON_GPU, reason="its stages are only numbers")
@@ -25,14 +34,19 @@ def searching(space, **more):
 
 
 def test_a_small_space_is_measured_whole_within_its_constraint(db):
-    space = nosa_tune.Space({"BLOCK": [16, 32, 64, 128], "num_warps": [2, 4]}, lambda BLOCK, n: n >= BLOCK)
+    space = nosa_tune.Space(
+        {"BLOCK": [16, 32, 64, 128], "num_warps": [2, 4]}, lambda BLOCK, n: n >= BLOCK
+    )
     assert [block_of(searching(space), n) for n in (100, 100, 40)] == [64, 64, 32]
     assert len(measured(db)) == 6 + 4
 
 
 @only_numbers
 def test_a_huge_space_is_never_gone_through_and_more_trials_measure_only_more(db):
-    space = {"BLOCK": [128, 256], **{name: range(1, 1000) for name in ("num_stages", "num_warps", "maxnreg")}}
+    space = {
+        "BLOCK": [128, 256],
+        **{name: range(1, 1000) for name in ("num_stages", "num_warps", "maxnreg")},
+    }
     bowl = timed_by(lambda named: 1 + abs(math.log(named["num_stages"] / 40)))
     for trials in (12, 12, 20):
         best = call(searching(space, trials=trials, **bowl))
@@ -45,7 +59,9 @@ def test_a_huge_space_is_never_gone_through_and_more_trials_measure_only_more(db
 def test_a_search_that_is_drawn_to_a_wrong_config_does_not_make_it_the_majority(db):
     faults = ["", "rounded", "a", "b", "c", "idle"]
     timer = timed_by(lambda named: 1 if named["FAULT"] == "idle" else 2)
-    kernel = searching({"FAULT": faults, "BLOCK": [16 << n for n in range(8)], "num_stages": range(1, 9)}, **timer)
+    kernel = searching(
+        {"FAULT": faults, "BLOCK": [16 << n for n in range(8)], "num_stages": range(1, 9)}, **timer
+    )
     assert call(kernel).kwargs["FAULT"] != "idle"
     assert {one.status for one in measured(db) if one.config["FAULT"] == "idle"} == {"disagrees"}
 
@@ -55,7 +71,9 @@ def test_a_choice_that_is_struck_off_is_not_launched():
 
 
 def test_a_file_gives_anothers_autotuned_kernel_a_space(monkeypatch, tmp_path):
-    (tmp_path / "spaces.py").write_text("SPACES = {'tests.search.autotune.kernels.double': {'BLOCK': [64]}}")
+    (tmp_path / "spaces.py").write_text(
+        "SPACES = {'tests.search.autotune.kernels.double': {'BLOCK': [64]}}"
+    )
     monkeypatch.setattr(options, "for_all_kernels", {"spaces": str(tmp_path / "spaces.py")})
     assert block_of(doubling(blocks(16))) == 64
     options.for_all_kernels = {}
@@ -68,7 +86,10 @@ def test_a_file_gives_anothers_autotuned_kernel_a_space(monkeypatch, tmp_path):
         ({"space": {"BLOCK": []}}, "needs a list of choices"),
         ({"space": {}}, "needs some choices"),
         ({"space": {"BLOCK": [16]}, "configs": blocks(16)}, "the place of configs"),
-        ({"space": nosa_tune.Space({"BLOCK": [16]}, lambda x: True)}, "takes 'x', but can take only BLOCK, n"),
+        (
+            {"space": nosa_tune.Space({"BLOCK": [16]}, lambda x: True)},
+            "takes 'x', but can take only BLOCK, n",
+        ),
         ({"space": nosa_tune.Space({"BLOCK": [16]}, lambda n: n < 5)}, "meets its constraint"),
         ({"space": {"BLOCK": [16]}, "winners": 5}, "expected a path"),
     ],
@@ -85,7 +106,11 @@ def shipped(tmp_path, db):
     (folder := tmp_path / "tuned").mkdir()
     exported = json.loads(CliRunner().invoke(app, ["export", "--kernel", "double"]).stdout)
     (folder / "here.json").write_text(json.dumps(exported))
-    exported["winners"][0] |= {"gpu": "another", "arch": 1, "config": exported["winners"][0]["config"] | {"BLOCK": 16}}
+    exported["winners"][0] |= {
+        "gpu": "another",
+        "arch": 1,
+        "config": exported["winners"][0]["config"] | {"BLOCK": 16},
+    }
     (folder / "another.json").write_text(json.dumps(exported))
     db.unlink()
     return folder
@@ -102,9 +127,16 @@ def test_shipped_winners_are_read_under_the_database_and_never_written(shipped, 
 
 @pytest.mark.parametrize(
     ("changes", "fault"),
-    [({}, ""), ({"gpu": "a third"}, "missing"), ({"fingerprint": "old"}, "stale"), ({"time_us": 9.0}, "slower")],
+    [
+        ({}, ""),
+        ({"gpu": "a third"}, "missing"),
+        ({"fingerprint": "old"}, "stale"),
+        ({"time_us": 9.0}, "slower"),
+    ],
 )
-def test_the_check_tunes_nothing_and_names_each_fault(shipped, tmp_path, monkeypatch, db, changes, fault):
+def test_the_check_tunes_nothing_and_names_each_fault(
+    shipped, tmp_path, monkeypatch, db, changes, fault
+):
     exported = json.loads((shipped / "here.json").read_text())
     exported["winners"][0] |= changes
     (shipped / "here.json").write_text(json.dumps(exported))
@@ -136,7 +168,10 @@ def test_the_example_library_is_tuned_built_and_installed_and_then_tunes_nothing
     shutil.copytree(Path(__file__).parents[3] / "examples/library", source)
 
     def python(*arguments, cwd=source, code=0, **environment):
-        command, environment = [sys.executable, "-m", *map(str, arguments)], os.environ | environment
+        command, environment = (
+            [sys.executable, "-m", *map(str, arguments)],
+            os.environ | environment,
+        )
         done = subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True)
         assert done.returncode == code, done.stderr
         return done
@@ -153,6 +188,11 @@ def test_the_example_library_is_tuned_built_and_installed_and_then_tunes_nothing
 
     installed = {"cwd": site.parent, "PYTHONPATH": os.pathsep.join([str(site), *sys.path])}
     assert "1 from the database" in python("nosa_tune", "run", "-m", "fastnorm", **installed).stderr
-    assert "1 of 1 winners pass" in python("nosa_tune", "run", "--check", "-m", "fastnorm", **installed).stderr
-    assert "nothing was checked" in python("nosa_tune", "run", "--check", "-m", "this", code=1).stderr
+    assert (
+        "1 of 1 winners pass"
+        in python("nosa_tune", "run", "--check", "-m", "fastnorm", **installed).stderr
+    )
+    assert (
+        "nothing was checked" in python("nosa_tune", "run", "--check", "-m", "this", code=1).stderr
+    )
     assert not db.exists()

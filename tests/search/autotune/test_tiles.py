@@ -39,7 +39,9 @@ def test_a_free_tile_moves_and_no_call_is_ever_wrong(tmp_path, kind, seed):
         made.kernel[made.grid(n)](*want, TILE=made.tile)
         for tile in made.tile // 2, made.tile * 4:
             got = made.arguments(n)
-            moves.append(launched_with(made.kernel, made.grid(n), got, {"TILE": made.tile}, {"TILE": tile}))
+            moves.append(
+                launched_with(made.kernel, made.grid(n), got, {"TILE": made.tile}, {"TILE": tile})
+            )
             torch.testing.assert_close(got[1], want[1], atol=1e-4, rtol=1e-4)
     assert all(moves) if kind in FREE else (any(moves) and not all(moves))
 
@@ -63,7 +65,17 @@ def test_a_tile_that_has_a_say_in_some_result_stays(tmp_path, kind, seed):
 
 @triton.jit
 def product(
-    a, b, c, scales, m, n, k, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, GROUP: tl.constexpr
+    a,
+    b,
+    c,
+    scales,
+    m,
+    n,
+    k,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    GROUP: tl.constexpr,
 ):
     across = tl.cdiv(n, COLUMNS)
     first = tl.program_id(0) // (GROUP * across) * GROUP
@@ -78,11 +90,17 @@ def product(
     total = tl.zeros([ROWS, COLUMNS], tl.float32)
     for piece in range(tl.cdiv(k, DEPTH)):
         is_inside = depth < k - piece * DEPTH
-        part = tl.dot(tl.load(a, is_inside[None, :], 0.0), tl.load(b, is_inside[:, None], 0.0), input_precision="ieee")
+        part = tl.dot(
+            tl.load(a, is_inside[None, :], 0.0),
+            tl.load(b, is_inside[:, None], 0.0),
+            input_precision="ieee",
+        )
         total += part if scales is None else part * tl.load(scales + piece * DEPTH // 32)
         a += DEPTH
         b += DEPTH * n
-    tl.store(c + row[:, None] * n + column[None, :], total, (row < m)[:, None] & (column < n)[None, :])
+    tl.store(
+        c + row[:, None] * n + column[None, :], total, (row < m)[:, None] & (column < n)[None, :]
+    )
 
 
 @pytest.mark.parametrize(("m", "n", "k"), [(1, 1, 1), (70, 33, 50), (130, 100, 17)])
@@ -91,21 +109,33 @@ def test_a_product_on_a_swizzled_grid_moves_all_three_but_not_a_depth_that_has_s
     constants = {"ROWS": 32, "COLUMNS": 16, "DEPTH": 32, "GROUP": 2}
     assert tiles_of(product, a, b, c, a, m, n, k, **constants).movable == ["ROWS", "COLUMNS"]
     grid = (triton.cdiv(m, 32) * triton.cdiv(n, 16),)
-    assert launched_with(product, grid, (a, b, c, None, m, n, k), constants, {"ROWS": 16, "COLUMNS": 64, "DEPTH": 16})
+    assert launched_with(
+        product, grid, (a, b, c, None, m, n, k), constants, {"ROWS": 16, "COLUMNS": 64, "DEPTH": 16}
+    )
     torch.testing.assert_close(c, a @ b, atol=1e-4, rtol=1e-4)
 
 
 @triton.jit
 def sequence_of(edges, sequences, TOKENS: tl.constexpr):
     found = 0
-    while (found + 1 < sequences) & (tl.load(edges + found + 1) // TOKENS + found + 1 <= tl.program_id(0)):
+    while (found + 1 < sequences) & (
+        tl.load(edges + found + 1) // TOKENS + found + 1 <= tl.program_id(0)
+    ):
         found += 1
     return found
 
 
 @triton.jit
 def attend(
-    q, k, out, edges, sequences, ROWS: tl.constexpr, TOKENS: tl.constexpr, KEYS: tl.constexpr, MASK: tl.constexpr
+    q,
+    k,
+    out,
+    edges,
+    sequences,
+    ROWS: tl.constexpr,
+    TOKENS: tl.constexpr,
+    KEYS: tl.constexpr,
+    MASK: tl.constexpr,
 ):
     """Packed sequences with two heads to a token. Its keys are its values."""
     sequence = sequence_of(edges, sequences, TOKENS)
@@ -123,7 +153,9 @@ def attend(
     end = tl.minimum(length, (piece + 1) * TOKENS)
     for first in range(0, end, KEYS):
         key = first + tl.arange(0, KEYS)
-        keys = tl.load(k + (start + key)[:, None] * 16 + tl.arange(0, 16)[None, :], (key < end)[:, None], 0.0)
+        keys = tl.load(
+            k + (start + key)[:, None] * 16 + tl.arange(0, 16)[None, :], (key < end)[:, None], 0.0
+        )
         is_seen = (key < end)[None, :]
         if MASK == "causal":
             is_seen &= key[None, :] <= token[:, None]
@@ -131,12 +163,16 @@ def attend(
         higher = tl.maximum(top, tl.max(logits, 1))
         weights = tl.exp(logits - higher[:, None])
         total = total * tl.exp(top - higher) + tl.sum(weights, 1)
-        weighted = weighted * tl.exp(top - higher)[:, None] + tl.dot(weights, keys, input_precision="ieee")
+        weighted = weighted * tl.exp(top - higher)[:, None] + tl.dot(
+            weights, keys, input_precision="ieee"
+        )
         top = higher
     tl.store(out + at, weighted / total[:, None], (token < length)[:, None])
 
 
-@pytest.mark.parametrize("moved", [{"ROWS": 128, "TOKENS": 64, "KEYS": 16}, {"ROWS": 16, "TOKENS": 8, "KEYS": 64}])
+@pytest.mark.parametrize(
+    "moved", [{"ROWS": 128, "TOKENS": 64, "KEYS": 16}, {"ROWS": 16, "TOKENS": 8, "KEYS": 64}]
+)
 def test_causal_attention_over_ragged_sequences_moves_its_rows_with_its_tokens(moved):
     edges = torch.tensor([0, 1, 70, 103, 110], device=DEVICE)
     q, k = torch.randn(110, 2, 16, device=DEVICE), torch.randn(110, 16, device=DEVICE)

@@ -1,4 +1,6 @@
-"""A check that was asked for runs, a config that is known to be bad does not, and no result outlives its grounds."""
+"""A check that was asked for runs, a config that is known to be bad does not, and no result
+outlives its grounds.
+"""
 
 import importlib
 import sqlite3
@@ -79,17 +81,24 @@ def test_a_check_on_blank_data_is_repeated(blank, same_process):
 
 @pytest.mark.parametrize("options", [{"tune": False}, {"buckets": True}], ids=str)
 def test_a_winner_from_another_size_is_checked_first(options):
-    assert sum_of(summing(32, 64, 128, buckets="buckets" in options), 32 if "tune" in options else 49) in (32, 49)
+    assert sum_of(
+        summing(32, 64, 128, buckets="buckets" in options), 32 if "tune" in options else 49
+    ) in (32, 49)
     assert sum_of(summing(32, 64, 128, **options), 33 if "tune" in options else 64) in (33, 64)
     assert sum_of(summing(32, 64, 128, **options), 65) == 65
 
 
 def test_a_winner_from_another_size_must_pass_the_pruning():
     covering = {
-        "early_config_prune": lambda configs, named, **_: [c for c in configs if c.kwargs["BLOCK"] >= named["n"]]
+        "early_config_prune": lambda configs, named, **_: [
+            c for c in configs if c.kwargs["BLOCK"] >= named["n"]
+        ]
     }
     assert sum_of(summing(32, 64, 128, prune_configs_by=covering, reference=None), 30) == 30
-    assert sum_of(summing(32, 64, 128, prune_configs_by=covering, reference=None, tune=False), 40) == 40
+    assert (
+        sum_of(summing(32, 64, 128, prune_configs_by=covering, reference=None, tune=False), 40)
+        == 40
+    )
 
 
 @pytest.mark.slow
@@ -119,32 +128,53 @@ def test_an_edit_to_anything_that_decided_a_result_measures_again(db, tmp_path, 
     monkeypatch.syspath_prepend(tmp_path)
     parts = {"helper": "v * 2", "grid": "(1,)", "hook": "None", "timer": "1.0", "comment": ""}
     text = (
-        "import triton, triton.language as tl\n@triton.jit\ndef helper(v):\n    return {helper}  # {comment}\n"
+        "import triton, triton.language as tl\n@triton.jit\ndef helper(v):\n    return {helper}  "
+        "# {comment}\n"
         "def grid(meta):\n    return {grid}\ndef hook(named):\n    return {hook}\n"
         "def timer(launch, quantiles):\n    return [{timer}] * 3\n"
     )
-    edits = [{}, {"comment": "new"}, {"helper": "v + 2"}, {"grid": "(1, 1)"}, {"hook": "0"}, {"timer": "2.0"}]
+    edits = [
+        {},
+        {"comment": "new"},
+        {"helper": "v + 2"},
+        {"grid": "(1, 1)"},
+        {"hook": "0"},
+        {"timer": "2.0"},
+    ]
     counts = []
     for edit in edits:
         parts |= edit
         (file := tmp_path / "edited.py").write_text(text.format(**parts) + "#" * len(counts))
-        module = importlib.util.module_from_spec(spec := importlib.util.spec_from_file_location("edited", file))
+        module = importlib.util.module_from_spec(
+            spec := importlib.util.spec_from_file_location("edited", file)
+        )
         spec.loader.exec_module(module)
-        kernel = nosa_tune.autotune(blocks(16, 32, pre_hook=module.hook), [], do_bench=module.timer)(_apply)
-        kernel[module.grid](torch.ones(1, device=DEVICE), torch.zeros(1, device=DEVICE), module.helper)
+        kernel = nosa_tune.autotune(
+            blocks(16, 32, pre_hook=module.hook), [], do_bench=module.timer
+        )(_apply)
+        kernel[module.grid](
+            torch.ones(1, device=DEVICE), torch.zeros(1, device=DEVICE), module.helper
+        )
         counts.append(len(measured(db)))
     assert counts == [2, 2, 4, 6, 8, 10]
 
 
 @pytest.mark.slow
 def test_a_longer_timeout_gives_a_config_another_chance():
-    slow_to_time = timed_by(lambda named: (time.sleep(1.5 * (named["BLOCK"] == 32)), 1 / named["BLOCK"])[1])
-    assert [block_of(doubling(blocks(16, 32), timeout=limit, **slow_to_time)) for limit in (1, 30)] == [16, 32]
+    slow_to_time = timed_by(
+        lambda named: (time.sleep(1.5 * (named["BLOCK"] == 32)), 1 / named["BLOCK"])[1]
+    )
+    assert [
+        block_of(doubling(blocks(16, 32), timeout=limit, **slow_to_time)) for limit in (1, 30)
+    ] == [16, 32]
 
 
 def test_an_edited_kernel_is_seen_to_be_stale_without_running_it(db, tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
-    text = "import triton, triton.language as tl\nV = tl.constexpr({})\n@triton.jit\ndef k(x, BLOCK: tl.constexpr):\n"
+    text = (
+        "import triton, triton.language as tl\nV = tl.constexpr({})\n@triton.jit\ndef k(x, BLOCK: "
+        "tl.constexpr):\n"
+    )
     text += "    tl.store(x, V)\n"
     (file := tmp_path / "mine.py").write_text(text.format(1.0))
     nosa_tune.autotune(blocks(16, 32), [], **LARGEST_WINS)(importlib.import_module("mine").k)[(1,)](
@@ -204,7 +234,12 @@ def test_a_reference_is_met_at_each_size_that_the_key_leaves_out(same_process):
         return nosa_tune.autotune(blocks(32, 64, 128), [], **checked)(_row_sum)
 
     kernel = unkeyed()
-    assert [sum_of(kernel if same_process else unkeyed(), n) for n in (30, 100, 50, 30)] == [30, 100, 50, 30]
+    assert [sum_of(kernel if same_process else unkeyed(), n) for n in (30, 100, 50, 30)] == [
+        30,
+        100,
+        50,
+        30,
+    ]
     assert len(kernel.cache) == int(same_process)
 
 

@@ -8,7 +8,15 @@ import triton.language as tl
 from nosa_tune.db.store import Store
 from nosa_tune.search.autotune import summary
 from tests.search.autotune.kernels import measured
-from tests.search.autotune.plain_kernels import by_warps, given, larger_is_faster, launch, planted, spaces, tripling
+from tests.search.autotune.plain_kernels import (
+    by_warps,
+    given,
+    larger_is_faster,
+    launch,
+    planted,
+    spaces,
+    tripling,
+)
 from tests.support.kernels import DEVICE
 
 pytestmark = [pytest.mark.filterwarnings("error::UserWarning"), pytest.mark.usefixtures("plain")]
@@ -31,7 +39,9 @@ def test_a_kernel_that_reads_what_it_wrote_is_measured_only_as_written(db):
     x, scratch, out = torch.rand(3, 4, 2048, device=DEVICE)
     hooked(_shift, lambda *_, **__: None)[(4,)](x, scratch, out, 2048, num_warps=1)
     assert summary.rows[-1].outcome == "as written: it may read what it wrote to scratch"
-    assert [measurement.config for measurement in measured(db)] == [{"num_stages": 3, "num_warps": 1}]
+    assert [measurement.config for measurement in measured(db)] == [
+        {"num_stages": 3, "num_warps": 1}
+    ]
     assert torch.equal(out, scratch.roll(-1, 1))
 
 
@@ -75,10 +85,14 @@ def _nearly_copy(x, out, n, BLOCK: tl.constexpr):
 
 
 @planted
-@pytest.mark.parametrize(("dtype", "moves"), [(torch.float32, False), (torch.float16, True)], ids=str)
+@pytest.mark.parametrize(
+    ("dtype", "moves"), [(torch.float32, False), (torch.float16, True)], ids=str
+)
 def test_it_is_held_to_rounding_in_its_outputs_type(plain, tmp_path, dtype, moves):
     plain(spaces=spaces(tmp_path, "{'BLOCK': [64], 'num_warps': [4]}", "_nearly_copy"))
-    hooked(_nearly_copy, larger_is_faster)[(1,)](torch.randn(16), torch.zeros(16, dtype=dtype), 16, 16)
+    hooked(_nearly_copy, larger_is_faster)[(1,)](
+        torch.randn(16), torch.zeros(16, dtype=dtype), 16, 16
+    )
     assert (summary.rows[-1].outcome == "BLOCK 16 → 64") == moves
 
 
@@ -107,7 +121,10 @@ def test_a_deterministic_mode_keeps_the_order_of_a_sum(plain, tmp_path, monkeypa
         monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
         start()
     kernel[(1,)](x, torch.zeros(1), 256, 16)
-    assert summary.rows[-1].outcome == "as written: in a deterministic mode, its sums must keep their order"
+    assert (
+        summary.rows[-1].outcome
+        == "as written: in a deterministic mode, its sums must keep their order"
+    )
 
 
 @planted
@@ -122,7 +139,9 @@ def test_in_a_deterministic_mode_only_equal_bits_will_do(monkeypatch):
 
 @pytest.mark.gpu
 def test_a_float32_rows_sum_does_not_come_to_depend_on_its_batch(plain, monkeypatch):
-    monkeypatch.setattr("nosa_tune.search.autotune.plain.describing.CHOICES", {"num_warps": (1, 4, 16, 32)})
+    monkeypatch.setattr(
+        "nosa_tune.search.autotune.plain.describing.CHOICES", {"num_warps": (1, 4, 16, 32)}
+    )
     kernel, x = triton.jit(_row_sums), torch.randn(512, 1 << 16, device=DEVICE)
     sums = []
     for rows in (8, 512):
@@ -177,7 +196,9 @@ def test_a_step_a_seed_or_a_position_is_no_reason_to_tune_again(plain, capfd):
     assert capfd.readouterr().err.count("tuning") == 1
 
 
-@pytest.mark.parametrize("name", ["_sizes", "_own_grid", "_own_int", "int", "callable", "self", "signature"])
+@pytest.mark.parametrize(
+    "name", ["_sizes", "_own_grid", "_own_int", "int", "callable", "self", "signature"]
+)
 @pytest.mark.parametrize("module", [{}, {"__name__": "made"}], ids=["no module", "a module"])
 def test_a_generated_kernel_runs_whatever_its_arguments_are_called(plain, tmp_path, name, module):
     plain(tune=False)
@@ -216,5 +237,7 @@ def test_an_empty_grid_settles_nothing_for_the_launches_after_it(plain):
 
 def test_a_space_without_a_module_spares_a_namesake_that_lacks_its_constant(plain, tmp_path):
     plain(spaces=spaces(tmp_path, "{'TILE': [64]}"), trials=1)
-    with pytest.warns(UserWarning, match="tuned without the space for triple: the space names 'TILE'"):
+    with pytest.warns(
+        UserWarning, match="tuned without the space for triple: the space names 'TILE'"
+    ):
         assert launch(tripling())["BLOCK"] == 16

@@ -13,7 +13,11 @@ def observation(tags):
     results = []
     for name, tag in (tags if isinstance(tags, dict) else {"out": tags}).items():
         place = Place(name.removeprefix("around "), is_outside=name.startswith("around "))
-        results.append(Result(place, tag and tag.removesuffix("~"), is_rearranged=bool(tag and tag.endswith("~"))))
+        results.append(
+            Result(
+                place, tag and tag.removesuffix("~"), is_rearranged=bool(tag and tag.endswith("~"))
+            )
+        )
     return Observation(tuple(results))
 
 
@@ -25,7 +29,9 @@ def verdict(unlisted=(), **evidence):
 
 def test_a_doubt_counts_only_beside_a_config_that_is_free_of_it():
     doubted = Witness("a", Observation(doubt="on redrawn data"))
-    assert judge({"a": doubted, "b": Witness("b", Observation())}, "ab").rejected == {"a": "on redrawn data"}
+    assert judge({"a": doubted, "b": Witness("b", Observation())}, "ab").rejected == {
+        "a": "on redrawn data"
+    }
     assert judge({"a": doubted, "b": doubted}, "ab").rejected == {}
 
 
@@ -48,7 +54,9 @@ def test_one_tensor(evidence, rejected, unchecked):
 
 
 def test_a_tensor_with_no_majority_does_not_excuse_a_fault_in_another():
-    evidence = {name: {"sums": name, "out": "x"} for name in ("a1", "b1")} | {"c1": {"sums": "c", "out": "y"}}
+    evidence = {name: {"sums": name, "out": "x"} for name in ("a1", "b1")} | {
+        "c1": {"sums": "c", "out": "y"}
+    }
     assert verdict(**evidence) == (["c1"], ["sums"])
 
 
@@ -59,4 +67,7 @@ def test_a_stray_write_is_rejected_unless_every_config_makes_it():
 
 
 def test_unlisted_configs_have_no_vote():
-    assert verdict(unlisted=["b1", "c1", "d1"], a1="x", b1="y", c1="y", d1="x") == (["b1", "c1"], [])
+    assert verdict(unlisted=["b1", "c1", "d1"], a1="x", b1="y", c1="y", d1="x") == (
+        ["b1", "c1"],
+        [],
+    )

@@ -1,4 +1,7 @@
-"""Seeded kernels whose tile is free, or is not, for one of several reasons. Each comes with a call of any length."""
+"""Seeded kernels whose tile is free, or is not, for one of several reasons.
+
+Each comes with a call of any length.
+"""
 
 import importlib.util
 import random
@@ -11,13 +14,24 @@ import triton
 from tests.support.kernels import DEVICE
 
 FREE = ("masked", "loop", "softmax", "by lane", "helper", "block pointer", "flat", "reversed")
-GUARDED = ("unmasked", "unmasked loop", "whole tiles only")  # free only at lengths that the tile divides
-FIXED = ("scales", "loop of scales", "row", "buffer", "largest of each", "padding counts", "offset in tiles", "scan")
+# Free only at lengths that the tile divides.
+GUARDED = ("unmasked", "unmasked loop", "whole tiles only")
+FIXED = (
+    "scales",
+    "loop of scales",
+    "row",
+    "buffer",
+    "largest of each",
+    "padding counts",
+    "offset in tiles",
+    "scan",
+)
 FIXED += ("decay", "diagonal", "ragged unmasked", "recurrence", "reshaped")
 ROOM = 512  # elements beyond each length, which a kernel may touch as it is written
 SIGNATURE = "x, out, side, lengths, n, first, TILE: tl.constexpr"
 
-# `{length}` is an argument or lies in a tensor, and `{at}` and `{inside}` are spelt in several ways.
+# `{length}` is an argument or lies in a tensor, and `{at}` and `{inside}` are spelt in several
+# ways.
 BODIES = {
     "masked": "at = {at}\ntl.store(out + at, 2 * tl.load(x + at, {inside}), {inside})",
     "helper": "at = {at}\ntl.store(out + at, doubled(x, at, {length}), {inside})",
@@ -35,7 +49,10 @@ BODIES = {
         source = tl.make_block_ptr(x, ({length},), (1,), (tl.program_id(0) * TILE,), (TILE,), (0,))
         target = tl.make_block_ptr(out, ({length},), (1,), (tl.program_id(0) * TILE,), (TILE,), (0,))
         tl.store(target, 2 * tl.load(source, boundary_check=(0,)), boundary_check=(0,))""",
-    "scales": "at = {at}\ntl.store(out + at, tl.load(side + tl.program_id(0)) * tl.load(x + at, {inside}), {inside})",
+    "scales": (
+        "at = {at}\ntl.store(out + at, tl.load(side + tl.program_id(0)) * tl.load(x + at, "
+        "{inside}), {inside})"
+    ),
     "buffer": "at = {at}\ntl.store(out + tl.program_id(0), tl.sum(tl.load(x + at, {inside}, 0.0)))",
     "largest of each": "at = {at}\nv = tl.load(x + at, {inside}, 0.0)\ntl.store(out + at, v - tl.max(v), {inside})",
     "scan": "at = {at}\ntl.store(out + at, tl.cumsum(tl.load(x + at, {inside}, 0.0), 0), {inside})",
@@ -48,7 +65,10 @@ BODIES = {
         at = piece * TILE + tl.arange(0, TILE)
         tl.store(out + at, 2 * tl.load(x + at, {inside}), {inside})""",
     "row": "at = tl.arange(0, TILE)\ntl.store(out + at, 2 * tl.load(x + at, {inside}), {inside})",
-    "loop": "total = 0.0\n{loop}\n    total += tl.sum(tl.load(x + at, {inside}, 0.0))\ntl.store(out, total)",
+    "loop": (
+        "total = 0.0\n{loop}\n    total += tl.sum(tl.load(x + at, {inside}, 0.0))\ntl.store(out, "
+        "total)"
+    ),
     "by lane": """
         total = tl.zeros([TILE], tl.float32)
         {loop}
@@ -102,12 +122,16 @@ BODIES = {
             total = total / 2 + tl.sum(tl.load(x + at, {inside}, 0.0))
         tl.store(out, total)""",
 }
-POSITIONS = ["tl.program_id(0) * TILE + tl.arange(0, TILE)", "tl.arange(0, TILE) + TILE * tl.program_id(axis=0)"]
+POSITIONS = [
+    "tl.program_id(0) * TILE + tl.arange(0, TILE)",
+    "tl.arange(0, TILE) + TILE * tl.program_id(axis=0)",
+]
 MASKS = ["at < {length}", "{length} > at", "at <= {length} - 1", "({length} - at > 0) & (at >= 0)"]
 LOOPS = [
     "for start in range(0, {length}, TILE):\n    at = start + tl.arange(0, TILE)",
     "for piece in range(tl.cdiv({length}, TILE)):\n    at = piece * TILE + tl.arange(0, TILE)",
-    "for piece in tl.range(0, ({length} + TILE - 1) // TILE):\n    at = tl.arange(0, TILE) + TILE * piece",
+    "for piece in tl.range(0, ({length} + TILE - 1) // TILE):\n    at = tl.arange(0, "
+    "TILE) + TILE * piece",
 ]
 MODULE = """import triton
 import triton.language as tl
@@ -134,7 +158,14 @@ class Generated:
     def arguments(self, n, seed=0):
         drawn = torch.Generator().manual_seed(seed)
         x, side = (torch.randn(n + ROOM, generator=drawn).to(DEVICE) for _ in range(2))
-        return x, torch.zeros(3 * n + ROOM, device=DEVICE), side, torch.tensor([n], device=DEVICE), n, 1
+        return (
+            x,
+            torch.zeros(3 * n + ROOM, device=DEVICE),
+            side,
+            torch.tensor([n], device=DEVICE),
+            n,
+            1,
+        )
 
     def grid(self, n):
         has_one_program = "program_id" not in BODIES[self.kind] and "{at}" not in BODIES[self.kind]
@@ -148,7 +179,9 @@ def generate(kind, seed, folder):
     chance = random.Random(f"{kind} {seed}")
     length = chance.choice(["n", "tl.load(lengths)"])
     spellings = {"at": POSITIONS, "inside": MASKS, "loop": LOOPS}
-    parts = {name: chance.choice(choices).format(length=length) for name, choices in spellings.items()}
+    parts = {
+        name: chance.choice(choices).format(length=length) for name, choices in spellings.items()
+    }
     body = textwrap.dedent(BODIES[kind]).strip().format(length=length, **parts)
 
     path = folder / f"{kind.replace(' ', '_')}_{seed}.py"

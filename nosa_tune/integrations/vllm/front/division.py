@@ -24,7 +24,11 @@ class Limits(NamedTuple):
     most_keys: int  # that there is room to gather
 
     def admit(self, queries: np.ndarray, keys: np.ndarray) -> np.ndarray:
-        is_long = (queries >= self.least_queries) & (keys >= self.least_keys) & (queries * keys >= self.least_pairs)
+        is_long = (
+            (queries >= self.least_queries)
+            & (keys >= self.least_keys)
+            & (queries * keys >= self.least_pairs)
+        )
         return is_long & (keys <= self.most_keys)
 
 
@@ -38,17 +42,22 @@ class Chunk(NamedTuple):
         return self.keys - (self.rows.stop - self.rows.start)
 
 
-def long_chunks(common: CommonAttentionMetadata, limits: Limits, exempt: Collection[int]) -> list[Chunk]:
+def long_chunks(
+    common: CommonAttentionMetadata, limits: Limits, exempt: Collection[int]
+) -> list[Chunk]:
     """Those that are ours. The `exempt` requests stay with vLLM however long they are."""
     if common.causal is not True or common.seq_lens_cpu_upper_bound is None:
         return []
     edges = _edges(common)
-    keys = common.seq_lens_cpu_upper_bound[: common.num_reqs].numpy().astype(np.int64)  # exact, for a prefill
+    # Exact, for a prefill.
+    keys = common.seq_lens_cpu_upper_bound[: common.num_reqs].numpy().astype(np.int64)
     chunks = [
         Chunk(request, slice(int(edges[request]), int(edges[request + 1])), int(keys[request]))
         for request in np.flatnonzero(limits.admit(np.diff(edges), keys)).tolist()
     ]
-    return [chunk for chunk in chunks if chunk.request not in exempt and not _sees_ahead(common, chunk)]
+    return [
+        chunk for chunk in chunks if chunk.request not in exempt and not _sees_ahead(common, chunk)
+    ]
 
 
 def _sees_ahead(common: CommonAttentionMetadata, chunk: Chunk) -> bool:
@@ -60,7 +69,9 @@ def _sees_ahead(common: CommonAttentionMetadata, chunk: Chunk) -> bool:
 def the_rest(
     common: CommonAttentionMetadata, chunks: list[Chunk]
 ) -> tuple[list[slice], CommonAttentionMetadata | None]:
-    """The runs of rows that are left, and those requests as a batch of their own, in the same order."""
+    """The runs of rows that are left, and those requests as a batch of their own, in the same
+    order.
+    """
     edges = _edges(common)
     counts = np.diff(edges)
     is_left = counts > 0
@@ -87,7 +98,9 @@ def the_rest(
         max_seq_len=int(lengths.max()),
         block_table_tensor=joined(common.block_table_tensor, request_runs),
         slot_mapping=joined(common.slot_mapping, row_runs),
-        is_prefilling=None if common.is_prefilling is None else joined(common.is_prefilling, request_runs),
+        is_prefilling=None
+        if common.is_prefilling is None
+        else joined(common.is_prefilling, request_runs),
         mm_req_doc_ranges=spans,
     )
 

@@ -23,7 +23,8 @@ from nosa_tune.utils.gpu import Gpu
 LEAST_QUERIES = 1024
 LEAST_KEYS = 12288
 MOST_KEYS = 2**20
-# Queries x keys x channels of q. Our launches take the host about as long as FlashAttention takes an H100 for this.
+# Queries x keys x channels of q. Our launches take the host about as long as FlashAttention takes
+# an H100 for this.
 LEAST_WORK = 2 * 10**11
 
 logger = init_logger("vllm.nosa_tune")  # vLLM prints only the loggers under its own name
@@ -34,7 +35,10 @@ def stand_in_front(config: VllmConfig, options: Options, device: torch.device, r
     _refuse_unsupported(config, options)
     gpu = Gpu.of(device)
     layers = get_layers_from_vllm_config(config, AttentionLayerBase)
-    obstacles = {name: obstacle(layer, config.model_config.max_model_len, gpu) for name, layer in layers.items()}
+    obstacles = {
+        name: obstacle(layer, config.model_config.max_model_len, gpu)
+        for name, layer in layers.items()
+    }
     if all(obstacles.values()):
         raise refusal(f"this model, since {describe(obstacles)}")
 
@@ -48,20 +52,25 @@ def stand_in_front(config: VllmConfig, options: Options, device: torch.device, r
     scored = ScoredRequests(runner)
     for nth, ((heads, their_back_end, cache_dtype), group) in enumerate(alike.items()):
         limits = limits_for(heads, config.model_config.max_model_len, _most_graphed_tokens(config))
-        if not limits.admit(np.array(min(most_queries, limits.most_keys)), np.array(limits.most_keys)):
+        if not limits.admit(
+            np.array(min(most_queries, limits.most_keys)), np.array(limits.most_keys)
+        ):
             logger.warning(
                 "nosa-tune: no chunk will be long enough to be ours, so nothing gets faster. "
                 "Raise --max-num-batched-tokens or --max-model-len."
             )
             continue
-        reader = Reader(options.backend, heads, limits, most_queries, Dispatcher.open(gpu, options.db), device)
+        reader = Reader(
+            options.backend, heads, limits, most_queries, Dispatcher.open(gpu, options.db), device
+        )
         if device.type == "cuda":
             reader.compile_ahead(FP8_CACHES.get(cache_dtype, heads.dtype))
         back_end = dividing_back_end(their_back_end, reader, scored.places, f"NosaTune{nth}")
         for layer in group:
             layer.attn_backend = back_end
             layer.impl.forward = DividingForward(layer.impl, reader)
-            layer.impl.fused_output_quant_supported = lambda quant_key: False  # our kernels write 16 bits
+            # Our kernels write 16 bits.
+            layer.impl.fused_output_quant_supported = lambda quant_key: False
 
 
 def limits_for(heads: Workload, longest: int, most_graphed_tokens: int = 0) -> Limits:
@@ -87,7 +96,9 @@ def _refuse_unsupported(config: VllmConfig, options: Options) -> None:
     if max(parallel.decode_context_parallel_size, parallel.prefill_context_parallel_size) > 1:
         raise refusal("context parallelism")
     if envs.VLLM_BATCH_INVARIANT:
-        raise refusal("batch invariance, since what adaptive keeps depends on where a prompt's chunks end")
+        raise refusal(
+            "batch invariance, since what adaptive keeps depends on where a prompt's chunks end"
+        )
     if config.attention_config.use_non_causal:
         raise refusal("attention that is not causal")
     if options.rope_theta is not None:

@@ -1,4 +1,7 @@
-"""Which of a model's layers can be ours. That goes by what each layer computes, never by the model's name."""
+"""Which of a model's layers can be ours.
+
+That goes by what each layer computes, never by the model's name.
+"""
 
 from collections import defaultdict
 from typing import Any
@@ -18,8 +21,18 @@ from nosa_tune.kernel_templates.workload import Workload, dtype_name
 from nosa_tune.utils.gpu import Gpu
 
 # vLLM's back ends whose cache is a `ForeignCache`, and is written before their attention is called.
-READABLE_BACK_ENDS = ("FLASH_ATTN", "TRITON_ATTN", "FLASHINFER", "TRITON_FLASH_ATTN", "TRITON_FLASHINFER")
-FP8_CACHES = {"fp8": torch.float8_e4m3fn, "fp8_e4m3": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}
+READABLE_BACK_ENDS = (
+    "FLASH_ATTN",
+    "TRITON_ATTN",
+    "FLASHINFER",
+    "TRITON_FLASH_ATTN",
+    "TRITON_FLASHINFER",
+)
+FP8_CACHES = {
+    "fp8": torch.float8_e4m3fn,
+    "fp8_e4m3": torch.float8_e4m3fn,
+    "fp8_e5m2": torch.float8_e5m2,
+}
 PLAIN_CACHES = ("auto", "float16", "bfloat16")
 
 
@@ -39,7 +52,12 @@ def workload_of(layer: Any) -> Workload:
 
 def obstacle(layer: Any, longest: int, gpu: Gpu) -> str | None:
     """What the layer has that our kernels do not compute, if anything."""
-    return _other_kind(layer) or _other_mask(layer, longest) or _other_heads(layer, gpu) or _other_cache(layer)
+    return (
+        _other_kind(layer)
+        or _other_mask(layer, longest)
+        or _other_heads(layer, gpu)
+        or _other_cache(layer)
+    )
 
 
 def _other_kind(layer: Any) -> str | None:
@@ -89,19 +107,26 @@ def _other_cache(layer: Any) -> str | None:
     if layer.kv_cache_dtype not in (*PLAIN_CACHES, *FP8_CACHES):
         return f"a cache in {layer.kv_cache_dtype}"
     name = layer.attn_backend.get_name()
-    if name not in READABLE_BACK_ENDS or layer.attn_backend is not AttentionBackendEnum[name].get_class():
+    if (
+        name not in READABLE_BACK_ENDS
+        or layer.attn_backend is not AttentionBackendEnum[name].get_class()
+    ):
         return f"the cache of {layer.attn_backend.__name__}"
     return None
 
 
 def describe(obstacles: dict[str, str | None]) -> str:
-    """From each layer's name and obstacle, a line such as "ours: layers 3, 7; vLLM's, for ALiBi: layers 0-2, 4-6"."""
+    """From each layer's name and obstacle, a line such as "ours: layers 3, 7; vLLM's, for ALiBi:
+    layers 0-2, 4-6".
+    """
     names_by_obstacle = defaultdict(list)
     for name, reason in obstacles.items():
         names_by_obstacle[reason].append(name)
     ours = names_by_obstacle.pop(None, [])
     parts = [f"ours: {_listed(ours)}" if ours else "no layer is ours"]
-    parts += [f"vLLM's, for {reason}: {_listed(names)}" for reason, names in names_by_obstacle.items()]
+    parts += [
+        f"vLLM's, for {reason}: {_listed(names)}" for reason, names in names_by_obstacle.items()
+    ]
     return "; ".join(parts)
 
 

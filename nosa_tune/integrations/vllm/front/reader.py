@@ -28,7 +28,10 @@ class Request(NamedTuple):
 
 
 class Reader:
-    """For all layers with the same heads. They take turns with one buffer, which holds one sequence."""
+    """For all layers with the same heads.
+
+    They take turns with one buffer, which holds one sequence.
+    """
 
     def __init__(
         self,
@@ -49,32 +52,50 @@ class Reader:
         self._gathered = new_target(replace(heads, keys=limits.most_keys), device)
         self.tally = new_tally(device)
 
-    def attend(self, q: Tensor, cache: ForeignCache, request: Request, scale: float, out: Tensor) -> None:
+    def attend(
+        self, q: Tensor, cache: ForeignCache, request: Request, scale: float, out: Tensor
+    ) -> None:
         keys = request.batch.pieces[0].stop
         kernels = self._kernels(bucket(keys))
         kernels[Repage](cache, request.page_table, keys, self._gathered)
-        self._backend.prefill(Context(kernels, self._gathered, scale, self.tally), aligned(q), request.batch, out)
+        self._backend.prefill(
+            Context(kernels, self._gathered, scale, self.tally), aligned(q), request.batch, out
+        )
 
     def scratch_bytes(self) -> int:
         """The most that `attend` allocates."""
         plan = self._kernels(bucket(self.limits.most_keys)).plan
-        return self._backend.schedule.attention_bytes(plan.schedule, plan.workload, self._most_queries)
+        return self._backend.schedule.attention_bytes(
+            plan.schedule, plan.workload, self._most_queries
+        )
 
     def compile_ahead(self, cache_dtype: torch.dtype) -> None:
-        """vLLM warms up with short prompts, and the first long one would stall the server for each new kernel."""
+        """vLLM warms up with short prompts, and the first long one would stall the server for each
+        new kernel.
+        """
         heads = self._heads
-        pages = torch.empty(2, heads.kv_heads, 16, 2 * heads.head_dim, dtype=cache_dtype, device=self.device)
+        pages = torch.empty(
+            2, heads.kv_heads, 16, 2 * heads.head_dim, dtype=cache_dtype, device=self.device
+        )
         scale = torch.ones(heads.kv_heads, dtype=torch.float32, device=self.device)
-        cache = ForeignCache(pages) if cache_dtype == heads.dtype else ForeignCache(pages, scale, scale)
+        cache = (
+            ForeignCache(pages) if cache_dtype == heads.dtype else ForeignCache(pages, scale, scale)
+        )
         queries = self.limits.least_queries
-        q = torch.empty(queries, heads.q_heads, heads.head_dim, dtype=heads.dtype, device=self.device)
+        q = torch.empty(
+            queries, heads.q_heads, heads.head_dim, dtype=heads.dtype, device=self.device
+        )
         with compiling(self.device):
             for keys in key_buckets(self.limits.least_keys, self.limits.most_keys):
                 stop = min(keys, self.limits.most_keys)
                 batch = Batch((Piece(0, stop - queries, stop),), self.device)
-                self.attend(q, cache, Request(batch, self._gathered.block_table), 1.0, torch.empty_like(q))
+                self.attend(
+                    q, cache, Request(batch, self._gathered.block_table), 1.0, torch.empty_like(q)
+                )
 
     def _plan(self, keys: int) -> Kernels:
         workload = replace(self._heads, queries=min(bucket(self._most_queries), keys), keys=keys)
-        plan = self._dispatcher.plan(workload, WithTemplates(self._backend, prefill=(Repage,)), False)
+        plan = self._dispatcher.plan(
+            workload, WithTemplates(self._backend, prefill=(Repage,)), False
+        )
         return Kernels.on(plan, self.device)

@@ -1,7 +1,7 @@
 """The requests that ask for their prompt's log-probabilities.
 
-Under `adaptive`, later tokens have a say in what earlier ones attend to, so a token could help to predict itself.
-Such requests therefore stay with vLLM's attention.
+Under `adaptive`, later tokens have a say in what earlier ones attend to, so a token could help to
+predict itself. Such requests therefore stay with vLLM's attention.
 """
 
 from collections.abc import Callable
@@ -23,16 +23,22 @@ class ScoredRequests:
         """In the batch that is being described."""
         return {place for place, request in enumerate(self._in_batch) if request in self._scored}
 
-    def _add_requests(self, add: Callable[..., None], runner: Any, arguments: Any, keywords: Any) -> None:
+    def _add_requests(
+        self, add: Callable[..., None], runner: Any, arguments: Any, keywords: Any
+    ) -> None:
         scheduled = arguments[0]
         self._scored -= scheduled.finished_req_ids
         for request in scheduled.scheduled_new_reqs:
             wanted = request.sampling_params
-            if wanted and (wanted.prompt_logprobs is not None or wanted.prompt_logprob_token_ids is not None):
+            if wanted and (
+                wanted.prompt_logprobs is not None or wanted.prompt_logprob_token_ids is not None
+            ):
                 self._scored.add(request.req_id)
         return add(*arguments, **keywords)
 
-    def _prepare_attn(self, prepare: Callable[..., Any], state: Any, arguments: Any, keywords: Any) -> Any:
+    def _prepare_attn(
+        self, prepare: Callable[..., Any], state: Any, arguments: Any, keywords: Any
+    ) -> Any:
         input_batch = arguments[0] if arguments else keywords["input_batch"]
         self._in_batch = input_batch.req_ids
         return prepare(*arguments, **keywords)

@@ -23,15 +23,22 @@ class Division(NamedTuple):
     other_metadata: Any  # vLLM's, for those rows alone
 
 
-def dividing_back_end(their_back_end: Any, reader: Reader, exempt: Callable[[], set[int]], prefix: str) -> Any:
+def dividing_back_end(
+    their_back_end: Any, reader: Reader, exempt: Callable[[], set[int]], prefix: str
+) -> Any:
     """vLLM's back end, whose metadata has a `division` when a batch has chunks of ours.
 
-    The metadata itself still describes the whole batch, since KV connectors and some models read it too.
+    The metadata itself still describes the whole batch, since KV connectors and some models read it
+    too.
     """
 
     class DividingBuilder(their_back_end.get_builder_cls()):  # type: ignore[misc]
         def build(
-            self, common_prefix_len: int, common_attn_metadata: CommonAttentionMetadata, *others: Any, **options: Any
+            self,
+            common_prefix_len: int,
+            common_attn_metadata: CommonAttentionMetadata,
+            *others: Any,
+            **options: Any,
         ) -> Any:
             common = common_attn_metadata
             metadata = super().build(common_prefix_len, common, *others, **options)
@@ -54,7 +61,10 @@ def dividing_back_end(their_back_end: Any, reader: Reader, exempt: Callable[[], 
 
 
 class DividingForward:
-    """Takes the place of one layer's `impl.forward`. The batch's keys and values are in the cache already."""
+    """Takes the place of one layer's `impl.forward`.
+
+    The batch's keys and values are in the cache already.
+    """
 
     def __init__(self, impl: Any, reader: Reader) -> None:
         self._their_forward = impl.forward
@@ -77,19 +87,27 @@ class DividingForward:
             if attn_metadata is None and len(query) >= self.reader.limits.least_queries:
                 # vLLM is finding out how much memory it must leave beside the cache.
                 query.new_empty(self.reader.scratch_bytes() // query.itemsize)
-            return self._their_forward(layer, query, key, value, kv_cache, attn_metadata, output, *others, **options)
+            return self._their_forward(
+                layer, query, key, value, kv_cache, attn_metadata, output, *others, **options
+            )
 
         cache = _as_foreign(layer, kv_cache)
         scale = logit_scale(layer.head_size, layer.impl.scale)  # a model may set that as it runs
         for rows, request in division.ours:
-            self.reader.attend(_unquantised(layer, query[rows]), cache, request, scale, output[rows])
+            self.reader.attend(
+                _unquantised(layer, query[rows]), cache, request, scale, output[rows]
+            )
 
         runs = division.other_rows
         if runs:
             q, k, v, out = (joined(tensor, runs) for tensor in (query, key, value, output))
-            self._their_forward(layer, q, k, v, kv_cache, division.other_metadata, out, *others, **options)
+            self._their_forward(
+                layer, q, k, v, kv_cache, division.other_metadata, out, *others, **options
+            )
             if len(runs) > 1:
-                for run, part in zip(runs, out.split([run.stop - run.start for run in runs]), strict=True):
+                for run, part in zip(
+                    runs, out.split([run.stop - run.start for run in runs]), strict=True
+                ):
                     output[run] = part
         return output
 

@@ -1,9 +1,20 @@
-"""The operations on terms that make atoms. Each works out what it can, so that equal values come out equal."""
+"""The operations on terms that make atoms.
+
+Each works out what it can, so that equal values come out equal.
+"""
 
 import math
 from collections.abc import Callable, Mapping
 
-from nosa_tune.search.autotune.analysis.tiles.terms import FALSE, TRUE, ZERO, Atom, Op, Term, as_term
+from nosa_tune.search.autotune.analysis.tiles.terms import (
+    FALSE,
+    TRUE,
+    ZERO,
+    Atom,
+    Op,
+    Term,
+    as_term,
+)
 
 VERY_NEGATIVE = -1e5  # as a logit, which kernels use in place of minus infinity
 EXPONENTIALS = {"exp", "exp2", "fast_expf"}
@@ -20,7 +31,11 @@ def lanes(length: Term) -> Term:
 
 
 def is_negative(integer: Term) -> Term:
-    return Atom.of(Op.NEGATIVE, integer).term if integer.number is None else as_term(int(integer.number < 0))
+    return (
+        Atom.of(Op.NEGATIVE, integer).term
+        if integer.number is None
+        else as_term(int(integer.number < 0))
+    )
 
 
 def negation(condition: Term) -> Term:
@@ -90,11 +105,17 @@ def remainder(dividend: Term, divisor: Term) -> Term:
 
 
 def _divided_exactly(dividend: Term, divisor: Term) -> tuple[Term, Term] | None:
-    """The quotient and the remainder, if the divisor is a number that leaves only a number or its own lanes."""
+    """The quotient and the remainder, if the divisor is a number that leaves only a number or its
+    own lanes.
+    """
     size = divisor.number
     if not size or size < 0:
         return None
-    whole = {product: coefficient for product, coefficient in dividend.products.items() if coefficient % size == 0}
+    whole = {
+        product: coefficient
+        for product, coefficient in dividend.products.items()
+        if coefficient % size == 0
+    }
     quotient = Term.of({product: coefficient // size for product, coefficient in whole.items()})
     left = dividend - Term.of(whole)
     if left.number is not None:
@@ -123,7 +144,11 @@ def loaded(address: Term, mask: Term, other: Term) -> Term:
 
 
 def reduced(kind: str, operand: Term, length: Term) -> Term:
-    return ZERO if operand is ZERO and kind == "sum" else Atom.of(Op.REDUCED, kind, operand, length).term
+    return (
+        ZERO
+        if operand is ZERO and kind == "sum"
+        else Atom.of(Op.REDUCED, kind, operand, length).term
+    )
 
 
 _MAKERS: Mapping[Op, Callable[..., Term]] = {
@@ -149,8 +174,15 @@ def substituted(term: Term, values: Mapping[Atom, Term]) -> Term:
         if atom not in known and atom.parts.isdisjoint(values):
             return atom.term
         if atom not in known:
-            arguments = [of_term(argument) if isinstance(argument, Term) else argument for argument in atom.arguments]
-            known[atom] = _MAKERS[atom.op](*arguments) if atom.op in _MAKERS else Atom.of(atom.op, *arguments).term
+            arguments = [
+                of_term(argument) if isinstance(argument, Term) else argument
+                for argument in atom.arguments
+            ]
+            known[atom] = (
+                _MAKERS[atom.op](*arguments)
+                if atom.op in _MAKERS
+                else Atom.of(atom.op, *arguments).term
+            )
         return known[atom]
 
     def of_term(term: Term) -> Term:

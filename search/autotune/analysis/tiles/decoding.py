@@ -11,7 +11,8 @@ UNCLEAR = "it is not clear how the grid would have to follow it"
 
 
 class Kind(Enum):
-    SCALED = auto()  # the counter is `program // divisor`, so only the grid says how many tiles there are
+    # The counter is `program // divisor`, so only the grid says how many tiles there are.
+    SCALED = auto()
     COUNTED = auto()  # the kernel works that out itself, as `cdiv(length, tile)`
     SEARCHED = auto()  # each program looks for its tile among sequences of any lengths
 
@@ -24,17 +25,30 @@ class Decoding(NamedTuple):
     number: Atom | None = None  # of tiles, if it is counted
 
     def is_other_index(self, atom: Atom, tile: Atom) -> bool:
-        """Whether this is something else that the program's index is taken apart into, such as a head or a column."""
-        if self.axis not in atom.axes or self.counter in atom.parts or any(atom.term.having(Op.LANE)):
+        """Whether this is something else that the program's index is taken apart into, such as a
+        head or a column.
+        """
+        if (
+            self.axis not in atom.axes
+            or self.counter in atom.parts
+            or any(atom.term.having(Op.LANE))
+        ):
             return False
         if self.kind == Kind.SCALED:
-            return atom.op == Op.REMAINDER and Atom.of(Op.FLOOR_DIVIDED, *atom.operands) in self.counter.term.atoms
-        return atom.op in (Op.FLOOR_DIVIDED, Op.REMAINDER, Op.SEARCHED) and bool(counts_in(atom.term, tile))
+            return (
+                atom.op == Op.REMAINDER
+                and Atom.of(Op.FLOOR_DIVIDED, *atom.operands) in self.counter.term.atoms
+            )
+        return atom.op in (Op.FLOOR_DIVIDED, Op.REMAINDER, Op.SEARCHED) and bool(
+            counts_in(atom.term, tile)
+        )
 
 
 def counts_in(term: Term, tile: Atom) -> list[Atom]:
     """The numbers of tiles that it has: lengths that are divided by the tile."""
-    quotients = (atom for atom in term.atoms if atom.op in DIVISIONS and atom.operands[1] is tile.term)
+    quotients = (
+        atom for atom in term.atoms if atom.op in DIVISIONS and atom.operands[1] is tile.term
+    )
     return [atom for atom in quotients if not atom.axes and tile not in atom.operands[0].atoms]
 
 
@@ -43,7 +57,10 @@ def decoding_of(counter: Atom, tile: Atom) -> Decoding:
         raise Doubt(UNCLEAR)
     [axis] = counter.axes
     program = Atom.of(Op.PROGRAM, axis)
-    if counter.op == Op.NAMED and counter.operands[0] is Atom.of(Op.PROGRAMS, axis).term - 1 - program.term:
+    if (
+        counter.op == Op.NAMED
+        and counter.operands[0] is Atom.of(Op.PROGRAMS, axis).term - 1 - program.term
+    ):
         return Decoding(Kind.SCALED, axis, counter)
 
     divisor = ONE
@@ -65,11 +82,16 @@ def decoding_of(counter: Atom, tile: Atom) -> Decoding:
 
 
 def _is_an_index(term: Term, count: Atom) -> bool:
-    """Whether it is made of the program's index alone. An offset from the host would be in tiles as it wrote them."""
+    """Whether it is made of the program's index alone.
+
+    An offset from the host would be in tiles as it wrote them.
+    """
     reversed_index = count.term - 1 - term
     if count in term.factors and count not in reversed_index.factors:
         term = reversed_index
-    return all(any(_is_part_of_index(factor, count) for factor in product) for product in term.products)
+    return all(
+        any(_is_part_of_index(factor, count) for factor in product) for product in term.products
+    )
 
 
 def _is_part_of_index(atom: Atom, count: Atom) -> bool:

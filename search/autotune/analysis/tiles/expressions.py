@@ -1,4 +1,7 @@
-"""The values of a kernel's expressions. Those that are known at compile time are worked out by Python."""
+"""The values of a kernel's expressions.
+
+Those that are known at compile time are worked out by Python.
+"""
 
 import ast
 import builtins
@@ -25,7 +28,13 @@ def _both(first: Term, second: Term) -> Term:
 
 def _equal(first: Term, second: Term) -> Term:
     difference = first - second
-    return algebra.call("is zero", difference) if difference.factors else TRUE if not difference.number else FALSE
+    return (
+        algebra.call("is zero", difference)
+        if difference.factors
+        else TRUE
+        if not difference.number
+        else FALSE
+    )
 
 
 # For each operator: what it does at compile time, and to terms.
@@ -54,7 +63,13 @@ OPERATORS: Mapping[type, tuple[Callable[..., Any], Callable[..., Term]]] = {
     ast.Invert: (operator.invert, algebra.negation),
 }
 TYPE_ATTRIBUTES = {"dtype", "type"}
-BUILTINS_ON_VALUES = {"min": "minimum", "max": "maximum", "abs": "abs", "float": "cast", "int": "cast"}
+BUILTINS_ON_VALUES = {
+    "min": "minimum",
+    "max": "maximum",
+    "abs": "abs",
+    "float": "cast",
+    "int": "cast",
+}
 LOOP_FUNCTIONS = (range, tl.range, tl.static_range)
 
 
@@ -72,7 +87,9 @@ class Method(NamedTuple):
 class Expressions:
     """Those of one call of one function. `call_helper` runs another `@triton.jit` function."""
 
-    def __init__(self, trace: Trace, scope: Mapping[str, Any], call_helper: Callable[..., Any]) -> None:
+    def __init__(
+        self, trace: Trace, scope: Mapping[str, Any], call_helper: Callable[..., Any]
+    ) -> None:
         self.variables: dict[str, Any] = {}
         self._trace = trace
         self._scope = scope
@@ -84,7 +101,11 @@ class Expressions:
             case ast.Constant(value):
                 return value
             case ast.Name(name):
-                return self.variables[name] if name in self.variables else _unwrapped(self._global(name))
+                return (
+                    self.variables[name]
+                    if name in self.variables
+                    else _unwrapped(self._global(name))
+                )
             case ast.Tuple(items) | ast.List(items):
                 return tuple(self._each(items))
             case ast.Attribute(owner, name):
@@ -124,7 +145,9 @@ class Expressions:
         if chosen is otherwise:
             return chosen
         if type(chosen) is type(otherwise) is tuple:
-            return tuple(self.merged(condition, *pair) for pair in zip(chosen, otherwise, strict=True))
+            return tuple(
+                self.merged(condition, *pair) for pair in zip(chosen, otherwise, strict=True)
+            )
         if isinstance(chosen, Descriptor) or isinstance(otherwise, Descriptor):
             raise Unfollowed("a descriptor that is chosen at run time")
         return self._language.where(condition, chosen, otherwise)
@@ -135,7 +158,11 @@ class Expressions:
     def _each(self, nodes: list[ast.expr]) -> list[Any]:
         values: list[Any] = []
         for node in nodes:
-            values += self.evaluate(node.value) if isinstance(node, ast.Starred) else [self.evaluate(node)]
+            values += (
+                self.evaluate(node.value)
+                if isinstance(node, ast.Starred)
+                else [self.evaluate(node)]
+            )
         return values
 
     def _attribute(self, owner: Any, name: str) -> Any:
@@ -146,7 +173,9 @@ class Expressions:
         if isinstance(owner, Descriptor):
             return owner.block_shape if name == "block_shape" else Method(name, owner)
         if name == "shape":
-            return tuple(Value(length) if length.factors else length.number for length in owner.shape)
+            return tuple(
+                Value(length) if length.factors else length.number for length in owner.shape
+            )
         if name == "value":  # of a constant
             return owner
         return self._language.trans(owner) if name == "T" else Method(name, owner)
@@ -155,7 +184,10 @@ class Expressions:
         if not isinstance(owner, Value):
             return owner[self._trace.at_compile_time(index)]
         lengths = iter(owner.shape)
-        shape = [ONE if item is None else next(lengths) for item in (index if isinstance(index, tuple) else [index])]
+        shape = [
+            ONE if item is None else next(lengths)
+            for item in (index if isinstance(index, tuple) else [index])
+        ]
         return Value(owner.term, (*shape, *lengths))
 
     def _compare(self, op: ast.cmpop, left: Any, right: Any) -> Any:
@@ -171,7 +203,9 @@ class Expressions:
                 at_run_time.append(value)
             elif bool(value) != is_and:
                 return value
-        return reduce(partial(self.apply, ast.BitAnd() if is_and else ast.BitOr()), at_run_time or [value])
+        return reduce(
+            partial(self.apply, ast.BitAnd() if is_and else ast.BitOr()), at_run_time or [value]
+        )
 
     def _choice(self, condition: Any, body: ast.expr, otherwise: ast.expr) -> Any:
         if isinstance(condition, Value):
@@ -192,17 +226,29 @@ class Expressions:
         definition = function.fn if is_helper else function
         name = getattr(definition, "__name__", "")
         module = getattr(definition, "__module__", None) or ""
-        if package_of(module) == "triton" and (module.startswith("triton.language") or name == "cdiv"):
+        if package_of(module) == "triton" and (
+            module.startswith("triton.language") or name == "cdiv"
+        ):
             if is_helper and name == "swizzle2d":
                 return self._call_helper(function, arguments, keywords)
-            return self._language.call(name, arguments, keywords, is_from_libdevice="libdevice" in module)
+            return self._language.call(
+                name, arguments, keywords, is_from_libdevice="libdevice" in module
+            )
         if is_helper:
             return self._call_helper(function, arguments, keywords)
-        if module == "builtins" and name in BUILTINS_ON_VALUES and any(isinstance(each, Value) for each in arguments):
-            return self._language.call(BUILTINS_ON_VALUES[name], arguments, keywords, is_from_libdevice=False)
+        if (
+            module == "builtins"
+            and name in BUILTINS_ON_VALUES
+            and any(isinstance(each, Value) for each in arguments)
+        ):
+            return self._language.call(
+                BUILTINS_ON_VALUES[name], arguments, keywords, is_from_libdevice=False
+            )
         return self._call_at_compile_time(function, name, arguments, keywords)
 
-    def _call_at_compile_time(self, function: Any, name: str, arguments: list[Any], keywords: dict[str, Any]) -> Any:
+    def _call_at_compile_time(
+        self, function: Any, name: str, arguments: list[Any], keywords: dict[str, Any]
+    ) -> Any:
         if function is print:
             return None
         known = list(map(self._trace.at_compile_time, arguments))

@@ -26,7 +26,8 @@ class Tiles:
     )  # the launch's value of each constant that is a length or a step
     free: dict[str, Freedom] = field(default_factory=dict)
     multiples: dict[str, Multiple] = field(default_factory=dict)
-    staying: dict[str, str] = field(default_factory=dict)  # those that are both and yet not free, with the reason
+    # Those that are both and yet not free, with the reason.
+    staying: dict[str, str] = field(default_factory=dict)
     unfollowed: str = ""  # what kept the source from being followed at all
     multiplies: bool = False  # whether the kernel has a matrix product
 
@@ -35,7 +36,10 @@ class Tiles:
         return [*self.free, *self.multiples]
 
     def are_free_to_be(self, values: Mapping[str, Any]) -> bool:
-        """Whether these are all free tiles, at sizes that go together. Those left out are as written."""
+        """Whether these are all free tiles, at sizes that go together.
+
+        Those left out are as written.
+        """
         if not values.keys() <= {*self.movable} or not all(map(_is_power_of_two, values.values())):
             return False
         sizes = self.written | dict(values)
@@ -43,10 +47,19 @@ class Tiles:
 
 
 def find_tiles(jit: Any, arguments: Mapping[str, Any], constants: Collection[str]) -> Tiles:
-    """`arguments` has every one of the kernel's. Of those that are not constants, only the types have a say."""
-    integers = {name: arguments[name] for name in constants if type(arguments[name]) is int and arguments[name] > 0}
+    """`arguments` has every one of the kernel's.
+
+    Of those that are not constants, only the types have a say.
+    """
+    integers = {
+        name: arguments[name]
+        for name in constants
+        if type(arguments[name]) is int and arguments[name] > 0
+    }
     try:
-        survey = trace_of(jit, arguments, constants, {name: tile_atom(name).term for name in integers})
+        survey = trace_of(
+            jit, arguments, constants, {name: tile_atom(name).term for name in integers}
+        )
         lengths = [name for name in integers if tile_atom(name).term in survey.lengths]
         symbols = {name: tile_atom(name).term for name in lengths}
         trace = trace_of(jit, arguments, constants, symbols)
@@ -72,12 +85,18 @@ def find_tiles(jit: Any, arguments: Mapping[str, Any], constants: Collection[str
                         multiples[length] = Multiple(step, times)
 
     reasons = {name: _reason_to_stay(name, trace) for name in symbols if name not in multiples}
-    free = {name: freedom_of(tile_atom(name), trace) for name, reason in reasons.items() if reason is None}
+    free = {
+        name: freedom_of(tile_atom(name), trace)
+        for name, reason in reasons.items()
+        if reason is None
+    }
     return Tiles(
         written={name: integers[name] for name in (*symbols, *steps)},
         free=free,
         multiples=multiples,
-        staying={name: reason for name, reason in reasons.items() if reason and reason != ONLY_COVERS},
+        staying={
+            name: reason for name, reason in reasons.items() if reason and reason != ONLY_COVERS
+        },
         multiplies=any(_has_product(access.other) for access in trace.accesses),
     )
 
@@ -91,14 +110,22 @@ def _reason_to_stay(name: str, trace: Trace) -> str | None:
 
 
 def _is_a_step(name: str, lengths: list[str], trace: Trace) -> bool:
-    """Whether it is in a loop's bounds or a block's size, or multiplies a program's index as no stride does."""
+    """Whether it is in a loop's bounds or a block's size, or multiplies a program's index as no
+    stride does.
+    """
     tile = tile_atom(name)
-    extents = [*trace.lengths, *(bound for loop in trace.loops.values() for bound in (loop.stop, loop.step))]
+    extents = [
+        *trace.lengths,
+        *(bound for loop in trace.loops.values() for bound in (loop.stop, loop.step)),
+    ]
     if any(tile in extent.atoms for extent in extents):
         return True
     other_tiles = set(map(tile_atom, lengths))
     stepped = (access.address.coefficient_of(tile) for access in trace.accesses)
-    return any(term.axes and other_tiles.isdisjoint(term.factors) and not any(term.having(Op.LANE)) for term in stepped)
+    return any(
+        term.axes and other_tiles.isdisjoint(term.factors) and not any(term.having(Op.LANE))
+        for term in stepped
+    )
 
 
 def _has_product(stored: Term) -> bool:

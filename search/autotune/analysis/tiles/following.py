@@ -1,6 +1,7 @@
 """The grid for tiles that have moved, and the conditions under which they may move for one launch.
 
-Both are short formulas in the kernel's integer arguments. They are compiled once, since every launch works them out.
+Both are short formulas in the kernel's integer arguments. They are compiled once, since every
+launch works them out.
 """
 
 import ast
@@ -29,18 +30,39 @@ class Following:
 
     @property
     def changed_axes(self) -> list[str]:
-        return [f"grid[{axis}] = {size}" for axis, size in enumerate(self.axes) if size != f"grid[{axis}]"]
+        return [
+            f"grid[{axis}] = {size}"
+            for axis, size in enumerate(self.axes)
+            if size != f"grid[{axis}]"
+        ]
 
     def compiled(self, parameters: Sequence[str]) -> Follower:
-        """`follow(grid, arguments)`, which takes the arguments in order, and gives the new grid or None."""
-        limits = [f"{size} <= {MOST_PROGRAMS[axis]}" for axis, size in enumerate(self.axes) if axis and "(" in size]
+        """`follow(grid, arguments)`, which takes the arguments in order, and gives the new grid or
+        None.
+        """
+        limits = [
+            f"{size} <= {MOST_PROGRAMS[axis]}"
+            for axis, size in enumerate(self.axes)
+            if axis and "(" in size
+        ]
         condition = " and ".join([*self.guards, *limits]) or "True"
         scope: dict[str, Any] = {"cdiv": lambda length, tile: -(-length // tile)}
         result = f"({', '.join(self.axes)}) if {condition} else None"
         named = {node.id for node in ast.walk(ast.parse(result)) if isinstance(node, ast.Name)}
-        lines = [f"    {name} = _arguments[{place}]" for place, name in enumerate(parameters) if name in named]
+        lines = [
+            f"    {name} = _arguments[{place}]"
+            for place, name in enumerate(parameters)
+            if name in named
+        ]
         exec(
-            "\n".join(["def follow(grid, _arguments):", "    grid = *grid, 1, 1", *lines, f"    return {result}"]),
+            "\n".join(
+                [
+                    "def follow(grid, _arguments):",
+                    "    grid = *grid, 1, 1",
+                    *lines,
+                    f"    return {result}",
+                ]
+            ),
             scope,
         )
         return scope["follow"]
@@ -64,7 +86,9 @@ def _is_counted(freedom: Freedom) -> bool:
 class _Step:
     """What one tile's move adds."""
 
-    def __init__(self, result: Following, tiles: Tiles, sizes: Mapping[str, int], name: str) -> None:
+    def __init__(
+        self, result: Following, tiles: Tiles, sizes: Mapping[str, int], name: str
+    ) -> None:
         self._result = result
         self._freedom = tiles.free[name]
         self._written_sizes = tiles.written
@@ -74,17 +98,28 @@ class _Step:
 
     def follow(self) -> None:
         for length in self._freedom.multiples:
-            self._guard(f"{source_of(length, self._sizes)} % {max(self._written, self._moved)} == 0")
+            self._guard(
+                f"{source_of(length, self._sizes)} % {max(self._written, self._moved)} == 0"
+            )
         decoding = self._freedom.decoding
         if decoding is not None:
-            by_kind = {Kind.SCALED: self._scaled, Kind.COUNTED: self._counted, Kind.SEARCHED: self._searched}
-            self._result.axes[decoding.axis] = by_kind[decoding.kind](self._result.axes[decoding.axis])
+            by_kind = {
+                Kind.SCALED: self._scaled,
+                Kind.COUNTED: self._counted,
+                Kind.SEARCHED: self._searched,
+            }
+            self._result.axes[decoding.axis] = by_kind[decoding.kind](
+                self._result.axes[decoding.axis]
+            )
 
     def _guard(self, condition: str) -> None:
         self._result.guards.append(condition)
 
     def _scaled(self, programs: str) -> str:
-        """Smaller tiles cover just what was covered. Larger ones may cover more, which the masks must hide."""
+        """Smaller tiles cover just what was covered.
+
+        Larger ones may cover more, which the masks must hide.
+        """
         assert self._freedom.decoding
         divisor = self._freedom.decoding.divisor
         each = source_of(upper_bound(divisor), self._sizes)
@@ -106,15 +141,23 @@ class _Step:
         assert self._freedom.decoding
         count = self._freedom.decoding.number
         assert count
-        before, after = (source_of(upper_bound(count.term), sizes) for sizes in (self._written_sizes, self._sizes))
+        before, after = (
+            source_of(upper_bound(count.term), sizes)
+            for sizes in (self._written_sizes, self._sizes)
+        )
         self._guard(f"{before} > 0 and {programs} % {before} == 0")
         for bound in self._freedom.bounds:
             if bound is not count.operands[0]:
                 self._guard(
-                    f"{source_of(bound, self._sizes)} <= {source_of(upper_bound(count.operands[0]), self._sizes)}"
+                    f"{source_of(bound, self._sizes)} <= "
+                    f"{source_of(upper_bound(count.operands[0]), self._sizes)}"
                 )
         return f"{programs} // {before} * {after}"
 
     def _searched(self, programs: str) -> str:
         """Programs that find no tile return at once, so too many do no harm."""
-        return programs if self._moved > self._written else f"({programs} * {self._written // self._moved})"
+        return (
+            programs
+            if self._moved > self._written
+            else f"({programs} * {self._written // self._moved})"
+        )

@@ -1,4 +1,6 @@
-"""Terms as Python's source, in the names of a kernel's arguments, for the host to work out at each launch."""
+"""Terms as Python's source, in the names of a kernel's arguments, for the host to work out at each
+launch.
+"""
 
 from collections.abc import Mapping
 
@@ -13,16 +15,21 @@ FORMS = {
     Op.FLOOR_DIVIDED: "({} // {})",
     Op.REMAINDER: "({} % {})",
 }
-OWN_NAMES = {"grid", "cdiv", "min", "max"}  # of a formula, which an argument of the same name would hide
+# Of a formula, which an argument of the same name would hide.
+OWN_NAMES = {"grid", "cdiv", "min", "max"}
 
 
 def is_known_to_host(term: Term) -> bool:
-    is_hidden = any(atom.arguments[0].partition("[")[0] in OWN_NAMES for atom in term.having(Op.INTEGER))
+    is_hidden = any(
+        atom.arguments[0].partition("[")[0] in OWN_NAMES for atom in term.having(Op.INTEGER)
+    )
     return not is_hidden and all(atom.op in FORMS or atom.op == Op.TILE for atom in term.atoms)
 
 
 def upper_bound(term: Term) -> Term:
-    """With each length that the kernel cuts down to a loaded one left whole, as the host had to take it."""
+    """With each length that the kernel cuts down to a loaded one left whole, as the host had to
+    take it.
+    """
     lengths = {}
     for least in term.having(Op.MIN):
         known = [operand for operand in least.operands if is_known_to_host(operand)]
@@ -41,10 +48,14 @@ def _term(term: Term) -> str:
     products = []
     for product, coefficient in term.products.items():
         factors = list(map(_atom, product))
-        products.append(" * ".join(factors if factors and coefficient == 1 else [str(coefficient), *factors]))
+        products.append(
+            " * ".join(factors if factors and coefficient == 1 else [str(coefficient), *factors])
+        )
     text = " + ".join(sorted(products)) or "0"
     return text if term.atom or term.number is not None else f"({text})"
 
 
 def _atom(atom: Atom) -> str:
-    return FORMS[atom.op].format(*(_term(each) if isinstance(each, Term) else each for each in atom.arguments))
+    return FORMS[atom.op].format(
+        *(_term(each) if isinstance(each, Term) else each for each in atom.arguments)
+    )

@@ -1,4 +1,7 @@
-"""Showing that a value is the same whatever the tile is. Each check raises `Doubt` where it cannot."""
+"""Showing that a value is the same whatever the tile is.
+
+Each check raises `Doubt` where it cannot.
+"""
 
 from nosa_tune.search.autotune.analysis.tiles import algebra
 from nosa_tune.search.autotune.analysis.tiles.decoding import Decoding
@@ -13,7 +16,10 @@ EXTREMES = {Op.MAX: "max", Op.MIN: "min"}
 
 
 class Invariance:
-    """`decoding` is for a tile that steps from one program to the next. Any other steps in the loops that it counts."""
+    """`decoding` is for a tile that steps from one program to the next.
+
+    Any other steps in the loops that it counts.
+    """
 
     def __init__(self, positions: Positions, trace: Trace, decoding: Decoding | None) -> None:
         self._positions = positions
@@ -21,14 +27,19 @@ class Invariance:
         self._trace = trace
         self._decoding = decoding
         self._shown: set[tuple[Atom, Loop | None]] = set()
-        self._causal_ends = {end for loop in trace.loops.values() for end in self._causal_ends_of(loop)}
+        self._causal_ends = {
+            end for loop in trace.loops.values() for end in self._causal_ends_of(loop)
+        }
 
     def check(self, term: Term, inside: Loop | None = None) -> None:
         """`inside` is the tile's own loop, if the term is part of what that carries."""
         located = self._positions.locate(term)
-        for atom in sorted(located.stride.factors | located.rest.factors, key=lambda atom: atom.serial):
+        for atom in sorted(
+            located.stride.factors | located.rest.factors, key=lambda atom: atom.serial
+        ):
             if (atom, inside) not in self._shown:
-                self._shown.add((atom, inside))  # first, since what a loop carries is made of itself
+                # First, since what a loop carries is made of itself.
+                self._shown.add((atom, inside))
                 self._check_atom(atom, inside)
 
     def check_bounds(self, loop: Loop) -> None:
@@ -68,9 +79,18 @@ class Invariance:
         """A causal loop's end only saves work."""
         if atom.op == Op.NEGATIVE:
             without_end = (atom.operands[0] + end for end in self._causal_ends)
-            return [next((term for term in without_end if self._tile not in term.factors), atom.operands[0])]
+            return [
+                next(
+                    (term for term in without_end if self._tile not in term.factors),
+                    atom.operands[0],
+                )
+            ]
         may_be_an_end = atom.op in (Op.MIN, Op.CEIL_DIVIDED)
-        return [operand for operand in atom.operands if not (may_be_an_end and operand in self._causal_ends)]
+        return [
+            operand
+            for operand in atom.operands
+            if not (may_be_an_end and operand in self._causal_ends)
+        ]
 
     # What loops carry
 
@@ -104,12 +124,16 @@ class Invariance:
             self._check_accumulator(variable, loop)
 
     def _check_accumulator(self, variable: Carried, loop: Loop) -> None:
-        """It is a running maximum, or else a running sum that a running maximum may rescale, as in a softmax."""
+        """It is a running maximum, or else a running sum that a running maximum may rescale, as in
+        a softmax.
+        """
         if self._is_an_extreme(variable, loop):
             self.check(variable.update, loop)
             return
         decay = variable.update.coefficient_of(variable.atom)
-        if decay is not ONE and not any(self._is_running_extreme(atom, loop) for atom in decay.atoms):
+        if decay is not ONE and not any(
+            self._is_running_extreme(atom, loop) for atom in decay.atoms
+        ):
             raise Doubt(WITHIN_TILE)
         self.check(decay, loop)
         for product in (variable.update - decay * variable.atom.term).products:
@@ -121,28 +145,43 @@ class Invariance:
 
     def _is_partial(self, atom: Atom, kind: str) -> bool:
         """Whether it reduces the lanes of one tile."""
-        return atom.op == Op.REDUCED and atom.arguments[0] == kind and atom.operands[1] is self._tile.term
+        return (
+            atom.op == Op.REDUCED
+            and atom.arguments[0] == kind
+            and atom.operands[1] is self._tile.term
+        )
 
     def _is_running_extreme(self, atom: Atom, loop: Loop) -> bool:
         carried = {variable.atom.term for variable in loop.carried.values()}
         return atom.op in EXTREMES and not carried.isdisjoint(atom.operands)
 
     def _is_an_extreme(self, variable: Carried, loop: Loop) -> bool:
-        """Whether it is updated to the greater of itself and something else, perhaps with a guard against infinity."""
+        """Whether it is updated to the greater of itself and something else, perhaps with a guard
+        against infinity.
+        """
         choices = variable.update.operands_if(Op.WHERE)[1:] or [variable.update]
         atoms = [choice.atom for choice in choices if choice.number is None]
-        return all(atom and atom.op in EXTREMES and variable.atom.term in atom.operands for atom in atoms)
+        return all(
+            atom and atom.op in EXTREMES and variable.atom.term in atom.operands for atom in atoms
+        )
 
     def _check_running_extreme(self, atom: Atom, loop: Loop) -> None:
         for operand in atom.operands:
-            partials = [each for each in operand.having(Op.REDUCED) if self._is_partial(each, EXTREMES[atom.op])]
+            partials = [
+                each
+                for each in operand.having(Op.REDUCED)
+                if self._is_partial(each, EXTREMES[atom.op])
+            ]
             for partial in partials:
                 self.check(partial.operands[0], loop)
             whole = Atom.of(Op.UNKNOWN, "the extreme of all tiles").term
             self.check(algebra.substituted(operand, dict.fromkeys(partials, whole)), loop)
 
     def _check_final_reduction(self, atom: Atom, inside: Loop | None) -> None:
-        """Of a variable that the tile's loop has added to lane by lane. Any other is a partial result."""
+        """Of a variable that the tile's loop has added to lane by lane.
+
+        Any other is a partial result.
+        """
         kind, operand, length = atom.arguments
         result = operand.operands_if(Op.RESULT)
         if not result or length is not self._tile.term:
@@ -155,7 +194,9 @@ class Invariance:
         else:
             operands = variable.update.operands_if(Op.MAX if kind == "max" else Op.MIN)
             added = [each for each in operands if each is not variable.atom.term]
-            starts_right = kind in EXTREMES.values() and first.number is not None and len(added) == 1
+            starts_right = (
+                kind in EXTREMES.values() and first.number is not None and len(added) == 1
+            )
         if not (self._is_own(loop) and starts_right) or self._positions.lane not in added[0].atoms:
             raise Doubt(WITHIN_TILE)
         self.check(added[0])
@@ -163,13 +204,19 @@ class Invariance:
     # Causal attention
 
     def _causal_ends_of(self, loop: Loop) -> list[Term]:
-        """A loop over keys may stop after the tile's last query, if a mask hides all later keys from each query."""
-        if self._decoding is None or any(access.writes and loop in access.loops for access in self._trace.accesses):
+        """A loop over keys may stop after the tile's last query, if a mask hides all later keys
+        from each query.
+        """
+        if self._decoding is None or any(
+            access.writes and loop in access.loops for access in self._trace.accesses
+        ):
             return []
         positions = self._positions
         origin = positions.origin(self._decoding.counter)
         counted = loop.stop.operands_if(Op.CEIL_DIVIDED)
-        stop, first_key = (counted[0], loop.index * counted[1]) if counted else (loop.stop, loop.index)
+        stop, first_key = (
+            (counted[0], loop.index * counted[1]) if counted else (loop.stop, loop.index)
+        )
         ends = []
         for end in stop.operands_if(Op.MIN) or [stop]:
             shift = end - origin - self._tile.term
@@ -179,7 +226,9 @@ class Invariance:
             for length in self._trace.lengths:
                 key_lane = Atom.of(Op.LANE, length)
                 is_seen = algebra.is_negative(first_key + key_lane.term - query - 1)
-                is_used = any(is_seen.atom in variable.update.atoms for variable in loop.carried.values())
+                is_used = any(
+                    is_seen.atom in variable.update.atoms for variable in loop.carried.values()
+                )
                 if is_used and adds_nothing(loop, key_lane, is_seen):
                     ends.append(end)
         return ends

@@ -21,7 +21,8 @@ class Freedom:
     """What a launch must see to, if the tile moves."""
 
     decoding: Decoding | None = None  # for a tile that steps from one program to the next
-    multiples: tuple[Term, ...] = ()  # lengths that the tile must divide, both as written and as moved
+    # Lengths that the tile must divide, both as written and as moved.
+    multiples: tuple[Term, ...] = ()
     is_masked: bool = True  # if not, the programs must cover exactly what they covered
     bounds: tuple[Term, ...] = ()  # of its stores' masks. The grid as written must reach them.
 
@@ -81,21 +82,32 @@ def _reads_what_it_wrote(loop: Loop, trace: Trace) -> bool:
     """Whether it loads from a tensor that it stores to, other than from the very place."""
     inside = [access for access in trace.accesses if loop in access.loops]
     stored = [access.address for access in inside if access.writes]
-    loaded = [access.address for access in inside if not access.writes and access.address not in stored]
+    loaded = [
+        access.address for access in inside if not access.writes and access.address not in stored
+    ]
     return any(_tensors_of(target) & _tensors_of(source) for target in stored for source in loaded)
 
 
 def _tensors_of(address: Term) -> set[Atom]:
     sums = [factor.operands[0] for factor in address.factors if factor.op in (Op.NAMED, Op.CARRIED)]
-    return {factor for factor in address.factors if factor.op == Op.UNKNOWN}.union(*map(_tensors_of, sums))
+    return {factor for factor in address.factors if factor.op == Op.UNKNOWN}.union(
+        *map(_tensors_of, sums)
+    )
 
 
 def _length_of(loop: Loop, tile: Atom) -> tuple[Term, bool]:
-    """The positions that the loop is meant to cover, and whether it runs for a last piece that is shorter."""
+    """The positions that the loop is meant to cover, and whether it runs for a last piece that is
+    shorter.
+    """
     if loop.step is tile.term:
         return loop.stop - loop.start, True
     count = loop.stop.atom
-    if loop.start is ZERO and loop.step is ONE and count and count.op in (Op.CEIL_DIVIDED, Op.FLOOR_DIVIDED):
+    if (
+        loop.start is ZERO
+        and loop.step is ONE
+        and count
+        and count.op in (Op.CEIL_DIVIDED, Op.FLOOR_DIVIDED)
+    ):
         length, divisor = count.operands
         if divisor is tile.term:
             return length, count.op == Op.CEIL_DIVIDED
@@ -141,15 +153,25 @@ def _on_the_grid(positions: Positions, trace: Trace) -> Freedom:
     must_divide = decoding.number and not (is_masked and decoding.number.op == Op.CEIL_DIVIDED)
     if must_divide and not is_exact:
         raise Doubt(UNMASKED)
-    return Freedom(decoding, tuple(lengths) if must_divide else (), is_masked, tuple(dict.fromkeys(store_bounds)))
+    return Freedom(
+        decoding,
+        tuple(lengths) if must_divide else (),
+        is_masked,
+        tuple(dict.fromkeys(store_bounds)),
+    )
 
 
 def _early_exits(access: Access, positions: Positions, invariance: Invariance) -> list[Term]:
-    """The bounds at which a program returns, if its tile starts there. Any other condition must not mind the tile."""
+    """The bounds at which a program returns, if its tile starts there.
+
+    Any other condition must not mind the tile.
+    """
     [counter] = positions.counters
     exits = []
     for condition in access.conditions:
-        bounds = [positions.origin(counter) - integer for integer in condition.operands_if(Op.NEGATIVE)]
+        bounds = [
+            positions.origin(counter) - integer for integer in condition.operands_if(Op.NEGATIVE)
+        ]
         if bounds and counter not in bounds[0].factors:
             invariance.check(bounds[0])
             exits += bounds

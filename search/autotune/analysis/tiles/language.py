@@ -1,17 +1,48 @@
-"""Triton's functions on symbolic values. Each method has the name and the parameters of the one that it stands for."""
+"""Triton's functions on symbolic values.
+
+Each method has the name and the parameters of the one that it stands for.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from nosa_tune.search.autotune.analysis.tiles import algebra
 from nosa_tune.search.autotune.analysis.tiles.terms import ONE, TRUE, ZERO, Atom, Op, Term
-from nosa_tune.search.autotune.analysis.tiles.trace import Shape, Trace, Unfollowed, Value, as_value, broadcast
+from nosa_tune.search.autotune.analysis.tiles.trace import (
+    Shape,
+    Trace,
+    Unfollowed,
+    Value,
+    as_value,
+    broadcast,
+)
 
 # They leave a value as it is, for all that matters here.
 TRANSPARENT = {"to", "cast", "constexpr", "max_contiguous", "max_constancy", "to_tensor"}
-IGNORED = {"static_assert", "static_print", "device_assert", "device_print", "debug_barrier", "assume"}
+IGNORED = {
+    "static_assert",
+    "static_print",
+    "device_assert",
+    "device_print",
+    "debug_barrier",
+    "assume",
+}
 IGNORED |= {"gdc_wait", "gdc_launch_dependents"}
-ELEMENTWISE = {"abs", "ceil", "clamp", "cos", "div_rn", "erf", "exp", "exp2", "fdiv", "floor", "fma", "log", "log2"}
+ELEMENTWISE = {
+    "abs",
+    "ceil",
+    "clamp",
+    "cos",
+    "div_rn",
+    "erf",
+    "exp",
+    "exp2",
+    "fdiv",
+    "floor",
+    "fma",
+    "log",
+    "log2",
+}
 ELEMENTWISE |= {"rsqrt", "sigmoid", "sin", "sqrt", "sqrt_rn", "umulhi", "rand", "randn", "randint"}
 ALONG_AN_AXIS = {"cumsum", "cumprod", "associative_scan"}
 OTHER_REDUCTIONS = {"argmax", "argmin", "xor_sum", "reduce", "reduce_or"}
@@ -28,13 +59,17 @@ class Language:
     def __init__(self, trace: Trace) -> None:
         self._trace = trace
 
-    def call(self, name: str, arguments: list[Any], keywords: dict[str, Any], *, is_from_libdevice: bool) -> Any:
+    def call(
+        self, name: str, arguments: list[Any], keywords: dict[str, Any], *, is_from_libdevice: bool
+    ) -> Any:
         if name in IGNORED:
             return None
         if name in TRANSPARENT:
             return arguments[0]
         if name in ELEMENTWISE or is_from_libdevice:
-            return self.elementwise(lambda *terms: algebra.call(name, *terms), *arguments, *keywords.values())
+            return self.elementwise(
+                lambda *terms: algebra.call(name, *terms), *arguments, *keywords.values()
+            )
         if name.startswith("atomic_") and name != "atomic_cas":
             return self._atomic(*arguments, **keywords)
         if name in ALONG_AN_AXIS:
@@ -42,7 +77,9 @@ class Language:
         if name in OTHER_REDUCTIONS:
             return self._reduce(name, *arguments[:2], **keywords)
         if arguments and isinstance(arguments[0], Descriptor):
-            name = {"load": "load_tensor_descriptor", "store": "store_tensor_descriptor"}.get(name, name)
+            name = {"load": "load_tensor_descriptor", "store": "store_tensor_descriptor"}.get(
+                name, name
+            )
         if name.startswith("_") or name in ("call", "elementwise") or not hasattr(self, name):
             raise Unfollowed(f"`{name}`")
         return getattr(self, name)(*arguments, **keywords)
@@ -100,7 +137,9 @@ class Language:
     def reshape(self, block: Value, *shape: Any, can_reorder: bool = False) -> Value:
         """An axis that is split or merged mixes its lanes with others."""
         new = _shape(_unpacked(shape))
-        before, after = ([length for length in each if length is not ONE] for each in (block.shape, new))
+        before, after = (
+            [length for length in each if length is not ONE] for each in (block.shape, new)
+        )
         for end in 0, -1:
             while before and after and before[end] is after[end]:
                 del before[end], after[end]
@@ -139,7 +178,9 @@ class Language:
     def min(self, *arguments: Any, **options: Any) -> Value:
         return self._reduce("min", *arguments, **options)
 
-    def _reduce(self, kind: str, block: Any, axis: Any = None, *, keep_dims: bool = False, **options: Any) -> Value:
+    def _reduce(
+        self, kind: str, block: Any, axis: Any = None, *, keep_dims: bool = False, **options: Any
+    ) -> Value:
         if options.get("return_indices") or not isinstance(block, Value):
             raise Unfollowed("a reduction with several results")
         rank = len(block.shape)
@@ -148,7 +189,9 @@ class Language:
         for reduced_axis in axes:
             term = algebra.reduced(kind, term, block.shape[reduced_axis])
         kept = [
-            ONE if nth in axes else length for nth, length in enumerate(block.shape) if keep_dims or nth not in axes
+            ONE if nth in axes else length
+            for nth, length in enumerate(block.shape)
+            if keep_dims or nth not in axes
         ]
         return Value(term, tuple(kept))
 
@@ -161,33 +204,64 @@ class Language:
     # Memory
 
     def load(
-        self, pointer: Value, mask: Any = None, other: Any = None, boundary_check: Any = (), *hints: Any, **options: Any
+        self,
+        pointer: Value,
+        mask: Any = None,
+        other: Any = None,
+        boundary_check: Any = (),
+        *hints: Any,
+        **options: Any,
     ) -> Value:
         if options.get("padding_option") == "nan":
             other = float("nan")
-        pointer, inside, padding = map(as_value, (pointer, True if mask is None else mask, other or 0))
+        pointer, inside, padding = map(
+            as_value, (pointer, True if mask is None else mask, other or 0)
+        )
         condition = algebra.all_of(inside.term, _within_bounds(pointer, boundary_check))
         self._trace.access(pointer.term, condition, padding.term, writes=False)
-        return self._trace.shaped(algebra.loaded(pointer.term, condition, padding.term), broadcast(pointer, inside))
+        return self._trace.shaped(
+            algebra.loaded(pointer.term, condition, padding.term), broadcast(pointer, inside)
+        )
 
     def store(
-        self, pointer: Value, value: Any, mask: Any = None, boundary_check: Any = (), *hints: Any, **options: Any
+        self,
+        pointer: Value,
+        value: Any,
+        mask: Any = None,
+        boundary_check: Any = (),
+        *hints: Any,
+        **options: Any,
     ) -> None:
         inside = TRUE if mask is None else as_value(mask).term
         condition = algebra.all_of(inside, _within_bounds(pointer, boundary_check))
         self._trace.access(pointer.term, condition, as_value(value).term, writes=True)
 
-    def _atomic(self, pointer: Value, val: Any, mask: Any = None, *ordering: Any, **options: Any) -> Value:
+    def _atomic(
+        self, pointer: Value, val: Any, mask: Any = None, *ordering: Any, **options: Any
+    ) -> Value:
         """What it gives depends on the programs' order, and so on every tile."""
         self.store(pointer, val, mask)
-        return Value(algebra.call("atomic", pointer.term, *(tile.term for tile in self._trace.written)), pointer.shape)
+        return Value(
+            algebra.call("atomic", pointer.term, *(tile.term for tile in self._trace.written)),
+            pointer.shape,
+        )
 
     def make_block_ptr(
-        self, base: Value, shape: Any, strides: Any, offsets: Any, block_shape: Any, order: Any = None
+        self,
+        base: Value,
+        shape: Any,
+        strides: Any,
+        offsets: Any,
+        block_shape: Any,
+        order: Any = None,
     ) -> Value:
-        """An address in which each dimension's positions multiply an atom that stands for its stride."""
+        """An address in which each dimension's positions multiply an atom that stands for its
+        stride.
+        """
         address = base.term
-        for nth, (size, stride, offset, length) in enumerate(zip(shape, strides, offsets, block_shape, strict=True)):
+        for nth, (size, stride, offset, length) in enumerate(
+            zip(shape, strides, offsets, block_shape, strict=True)
+        ):
             dimension = Atom.of(Op.DIMENSION, nth, as_value(size).term, as_value(stride).term)
             address += dimension.term * (as_value(offset).term + self.arange(0, length).term)
         return self._trace.shaped(address, _shape(block_shape))
@@ -198,7 +272,9 @@ class Language:
             address += dimension.term * as_value(offsets[nth]).term
         return Value(address, base.shape)
 
-    def make_tensor_descriptor(self, base: Value, shape: Any, strides: Any, block_shape: Any) -> Descriptor:
+    def make_tensor_descriptor(
+        self, base: Value, shape: Any, strides: Any, block_shape: Any
+    ) -> Descriptor:
         return Descriptor(base, shape, strides, block_shape)
 
     def load_tensor_descriptor(self, desc: Descriptor, offsets: Sequence[Any]) -> Value:
@@ -218,7 +294,11 @@ def _shape(lengths: Sequence[Any]) -> Shape:
 
 def _unpacked(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
     """Triton takes a shape as one sequence, or as several arguments."""
-    is_sequence = len(arguments) == 1 and isinstance(arguments[0], list | tuple) and not isinstance(arguments[0], Value)
+    is_sequence = (
+        len(arguments) == 1
+        and isinstance(arguments[0], list | tuple)
+        and not isinstance(arguments[0], Value)
+    )
     return tuple(arguments[0]) if is_sequence else arguments
 
 
@@ -226,8 +306,15 @@ def _dimensions(pointer: Value) -> dict[int, Atom]:
     """A block pointer's, by their numbers. One that a loop carries has them in its first value."""
     terms = [pointer.term]
     for term in terms:
-        terms += [factor.operands[0] for factor in term.factors if factor.op in (Op.CARRIED, Op.RESULT)]
-    return {factor.arguments[0]: factor for term in terms for factor in term.factors if factor.op == Op.DIMENSION}
+        terms += [
+            factor.operands[0] for factor in term.factors if factor.op in (Op.CARRIED, Op.RESULT)
+        ]
+    return {
+        factor.arguments[0]: factor
+        for term in terms
+        for factor in term.factors
+        if factor.op == Op.DIMENSION
+    }
 
 
 def _within_bounds(pointer: Value, checked: Any) -> Term:

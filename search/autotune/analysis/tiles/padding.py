@@ -6,7 +6,9 @@ from nosa_tune.search.autotune.analysis.tiles.trace import Carried, Loop
 
 
 def adds_nothing(loop: Loop, lane: Atom, condition: Term) -> bool:
-    """Whether the lanes at which the condition is false have no say in anything that the loop carries."""
+    """Whether the lanes at which the condition is false have no say in anything that the loop
+    carries.
+    """
     switch = condition.atom
     assert switch
     for carried in loop.carried.values():
@@ -17,7 +19,9 @@ def adds_nothing(loop: Loop, lane: Atom, condition: Term) -> bool:
         for reduction in carried.update.having(Op.REDUCED):
             kind, operand, length = reduction.arguments
             is_of_this_loop = length is lane.operands[0] and loop.iteration in operand.atoms
-            if is_of_this_loop and not _is_neutral(kind, algebra.substituted(operand, {switch: FALSE})):
+            if is_of_this_loop and not _is_neutral(
+                kind, algebra.substituted(operand, {switch: FALSE})
+            ):
                 return False
     return True
 

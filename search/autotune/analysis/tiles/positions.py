@@ -1,7 +1,8 @@
 """How one tile cuts a range of positions.
 
-A tile's *counter* says which piece is being worked on: it is a loop's iteration, or comes from the program's index. A
-lane's *position* is `counter * tile + lane`. Whatever is computed from positions alone is the same for any tile.
+A tile's *counter* says which piece is being worked on: it is a loop's iteration, or comes from the
+program's index. A lane's *position* is `counter * tile + lane`. Whatever is computed from positions
+alone is the same for any tile.
 """
 
 from typing import NamedTuple
@@ -61,7 +62,10 @@ class Positions:
         return bounds
 
     def can_overrun(self, address: Term) -> bool:
-        """Whether an address goes on growing with the position. One that wraps around, or is clamped, does not."""
+        """Whether an address goes on growing with the position.
+
+        One that wraps around, or is clamped, does not.
+        """
         return any(map(self._exposes, address.factors))
 
     def _exposes(self, atom: Atom) -> bool:
@@ -69,7 +73,11 @@ class Positions:
             is_limited = atom.op in (Op.REMAINDER, Op.MIN) and any(
                 self.lane not in each.atoms for each in atom.operands
             )
-            has_lane = self.lane in atom.parts and not is_limited and any(map(self.can_overrun, atom.operands))
+            has_lane = (
+                self.lane in atom.parts
+                and not is_limited
+                and any(map(self.can_overrun, atom.operands))
+            )
             self._is_exposed[atom] = atom is self.lane or has_lane
         return self._is_exposed[atom]
 
@@ -80,7 +88,11 @@ class Positions:
         stepped = term.coefficient_of(self.tile)
         for factor in sorted(stepped.factors, key=lambda atom: atom.serial):
             can_count = factor.op == Op.ITERATION or factor.axes
-            if can_count and stepped.coefficient_of(factor) is stride and factor not in self.counters:
+            if (
+                can_count
+                and stepped.coefficient_of(factor) is stride
+                and factor not in self.counters
+            ):
                 self.counters.append(factor)
 
 

@@ -1,6 +1,8 @@
-"""Symbolic values: polynomials whose variables, the *atoms*, are all the operations that are not sums or products.
+"""Symbolic values: polynomials whose variables, the *atoms*, are all the operations that are not
+sums or products.
 
-Equal values are the same object, so that `k * TILE + lane < K` and `lane < K - k * TILE` are one condition.
+Equal values are the same object, so that `k * TILE + lane < K` and `lane < K - k * TILE` are one
+condition.
 """
 
 import itertools
@@ -25,14 +27,16 @@ class Op(StrEnum):
     LANE = auto()  # a length: the elements of `arange(0, length)`
     PROGRAM = auto()  # an axis of the grid
     PROGRAMS = auto()  # likewise
-    NAMED = auto()  # a sum that is made of a program's index, and is kept whole so that it can count tiles
+    # A sum that is made of a program's index, and is kept whole so that it can count tiles.
+    NAMED = auto()
     SEARCHED = auto()  # all that a `while` loop's result depends on
     ITERATION = auto()  # a loop's number: how many times its body has run before
     CARRIED = auto()  # a loop's number, a variable's name, and its value before the loop
     RESULT = auto()  # that atom, and the variable's value after one more iteration
     DIMENSION = auto()  # of a block pointer: its number, size and stride
     LOAD = auto()  # an address, a mask, and the value where that is false
-    REDUCED = auto()  # "sum", "max", "min" or another kind, the operand, and the length of the reduced axis
+    # "sum", "max", "min" or another kind, the operand, and the length of the reduced axis.
+    REDUCED = auto()
     CALL = auto()  # a function's name, and its operands
     NEGATIVE = auto()  # an integer: whether that is below 0
     ALL = auto()
@@ -53,8 +57,11 @@ class Atom:
         self.arguments = arguments
         self.serial = next(Atom._serials)
         self.operands = [argument for argument in arguments if isinstance(argument, Term)]
-        self.parts: frozenset[Atom] = frozenset().union(*(operand.atoms for operand in self.operands))
-        # The grid's axes that it is computed from by arithmetic. What is loaded from memory is only data.
+        self.parts: frozenset[Atom] = frozenset().union(
+            *(operand.atoms for operand in self.operands)
+        )
+        # The grid's axes that it is computed from by arithmetic. What is loaded from memory is only
+        # data.
         self.axes: frozenset[int] = frozenset()
         if op == Op.PROGRAM:
             self.axes = frozenset(arguments)
@@ -63,7 +70,9 @@ class Atom:
 
     @classmethod
     def of(cls, op: Op, *arguments: Any) -> "Atom":
-        return cls._existing.get((op, arguments)) or cls._existing.setdefault((op, arguments), cls(op, arguments))
+        return cls._existing.get((op, arguments)) or cls._existing.setdefault(
+            (op, arguments), cls(op, arguments)
+        )
 
     @property
     def term(self) -> "Term":
@@ -78,7 +87,8 @@ class Term:
     def __init__(self, products: dict[Product, Number]) -> None:
         self.products = products
         self.factors = frozenset(itertools.chain(*products))  # the atoms that it is a polynomial in
-        self.atoms: frozenset[Atom] = self.factors.union(*(factor.parts for factor in self.factors))  # at any depth
+        # At any depth.
+        self.atoms: frozenset[Atom] = self.factors.union(*(factor.parts for factor in self.factors))
         self.axes: frozenset[int] = frozenset().union(*(factor.axes for factor in self.factors))
 
     @classmethod
@@ -108,11 +118,19 @@ class Term:
 
     def having(self, op: Op) -> Iterator[Atom]:
         """Its atoms of one operation, at any depth, from the oldest."""
-        return iter(sorted((atom for atom in self.atoms if atom.op == op), key=lambda atom: atom.serial))
+        return iter(
+            sorted((atom for atom in self.atoms if atom.op == op), key=lambda atom: atom.serial)
+        )
 
     def coefficient_of(self, atom: Atom) -> "Term":
-        with_it = {product: coefficient for product, coefficient in self.products.items() if atom in product}
-        return Term.of({_without(product, atom): coefficient for product, coefficient in with_it.items()})
+        with_it = {
+            product: coefficient
+            for product, coefficient in self.products.items()
+            if atom in product
+        }
+        return Term.of(
+            {_without(product, atom): coefficient for product, coefficient in with_it.items()}
+        )
 
     def __add__(self, other: "Term | Number") -> "Term":
         total = defaultdict[Product, Number](int, self.products)
@@ -134,7 +152,9 @@ class Term:
         for (ours, our_coefficient), (theirs, their_coefficient) in itertools.product(
             self.products.items(), other.products.items()
         ):
-            total[tuple(sorted(ours + theirs, key=lambda atom: atom.serial))] += our_coefficient * their_coefficient
+            total[tuple(sorted(ours + theirs, key=lambda atom: atom.serial))] += (
+                our_coefficient * their_coefficient
+            )
         return Term.of(total)
 
 

@@ -61,7 +61,8 @@ class Trace:
     loops: dict[int, Loop] = field(default_factory=dict)  # by their numbers
     lengths: set[Term] = field(default_factory=set)  # of each `arange`
     doubts: dict[Atom, str] = field(default_factory=dict)  # of tiles, that arose on the way
-    hinted: set[Atom] = field(default_factory=set)  # the tiles that the compiler is told some value is a multiple of
+    # The tiles that the compiler is told some value is a multiple of.
+    hinted: set[Atom] = field(default_factory=set)
 
     # Where the run is.
     conditions: tuple[Term, ...] = ()
@@ -71,7 +72,10 @@ class Trace:
         self.accesses.append(Access(address, mask, other, writes, self.conditions, self.open_loops))
 
     def at_compile_time(self, value: Any) -> Any:
-        """The Python value, where the launch's tiles settle it. Those tiles then stay. Otherwise the `Value`."""
+        """The Python value, where the launch's tiles settle it.
+
+        Those tiles then stay. Otherwise the `Value`.
+        """
         if not isinstance(value, Value) or any(atom.op in RUN_TIME for atom in value.term.atoms):
             return value
         number = substituted(value.term, self.written).number
@@ -82,7 +86,9 @@ class Trace:
         return number
 
     def shaped(self, term: Term, shape: Shape) -> Value:
-        """A tile that spans two axes of one block makes blocks along a diagonal, which differ with the tile."""
+        """A tile that spans two axes of one block makes blocks along a diagonal, which differ with
+        the tile.
+        """
         tiles = [tile for length in shape for tile in length.having(Op.TILE)]
         for tile in tiles:
             if tiles.count(tile) > 1:
@@ -103,4 +109,8 @@ def as_value(thing: Any) -> Value:
 
 def broadcast(*values: Value) -> Shape:
     axes = zip_longest(*(reversed(value.shape) for value in values), fillvalue=ONE)
-    return tuple(reversed([next((length for length in lengths if length is not ONE), ONE) for lengths in axes]))
+    return tuple(
+        reversed(
+            [next((length for length in lengths if length is not ONE), ONE) for lengths in axes]
+        )
+    )

@@ -1,4 +1,7 @@
-"""Running a kernel's source on symbols. Branches on constants take one side, and all others take both."""
+"""Running a kernel's source on symbols.
+
+Branches on constants take one side, and all others take both.
+"""
 
 import ast
 import inspect
@@ -15,7 +18,14 @@ from nosa_tune.search.autotune.analysis.tiles import algebra
 from nosa_tune.search.autotune.analysis.tiles.expressions import Expressions, Range
 from nosa_tune.search.autotune.analysis.tiles.language import Descriptor
 from nosa_tune.search.autotune.analysis.tiles.terms import Atom, Op, Term, as_term
-from nosa_tune.search.autotune.analysis.tiles.trace import Carried, Loop, Trace, Unfollowed, Value, as_value
+from nosa_tune.search.autotune.analysis.tiles.trace import (
+    Carried,
+    Loop,
+    Trace,
+    Unfollowed,
+    Value,
+    as_value,
+)
 
 _loop_numbers = itertools.count()
 
@@ -24,8 +34,13 @@ def tile_atom(name: str) -> Atom:
     return Atom.of(Op.TILE, name)
 
 
-def trace_of(jit: Any, arguments: Mapping[str, Any], constants: Collection[str], symbols: Mapping[str, Term]) -> Trace:
-    """`symbols` has a term for each constant that is not to be taken at its value. Raises `Unfollowed`."""
+def trace_of(
+    jit: Any, arguments: Mapping[str, Any], constants: Collection[str], symbols: Mapping[str, Term]
+) -> Trace:
+    """`symbols` has a term for each constant that is not to be taken at its value.
+
+    Raises `Unfollowed`.
+    """
     tiles = {tile for term in symbols.values() for tile in term.having(Op.TILE)}
     trace = Trace(written={tile: as_term(arguments[tile.arguments[0]]) for tile in tiles})
     values = {}
@@ -38,7 +53,8 @@ def trace_of(jit: Any, arguments: Mapping[str, Any], constants: Collection[str],
         _call(trace, jit, [], values)
     except Unfollowed:
         raise
-    except Exception as error:  # the source is anyone's, and may use Triton in ways that are not known here
+    # The source is anyone's, and may use Triton in ways that are not known here.
+    except Exception as error:
         raise Unfollowed(f"its source ({type(error).__name__}: {error})") from error
     return trace
 
@@ -49,12 +65,16 @@ def _argument(name: str, given: Any, *, is_constant: bool) -> Any:
     if is_constant or given is None:
         return given
     if isinstance(given, tuple):
-        items = [_argument(f"{name}[{nth}]", item, is_constant=False) for nth, item in enumerate(given)]
+        items = [
+            _argument(f"{name}[{nth}]", item, is_constant=False) for nth, item in enumerate(given)
+        ]
         return type(given)(*items) if hasattr(given, "_fields") else tuple(items)
     unknown = Value(Atom.of(Op.UNKNOWN, name).term)
     if hasattr(given, "block_shape"):
         each_axis = [unknown] * len(given.block_shape)
-        return Descriptor(unknown, sizes=each_axis, strides=each_axis, block_shape=given.block_shape)
+        return Descriptor(
+            unknown, sizes=each_axis, strides=each_axis, block_shape=given.block_shape
+        )
     return Value(Atom.of(Op.INTEGER, name).term) if isinstance(given, Integral) else unknown
 
 
@@ -63,7 +83,8 @@ def _call(trace: Trace, jit: Any, arguments: list[Any], keywords: dict[str, Any]
     bound.apply_defaults()
     function = _Function(trace, jit)
     function.expressions.variables |= {
-        name: value.value if isinstance(value, tl.constexpr) else value for name, value in bound.arguments.items()
+        name: value.value if isinstance(value, tl.constexpr) else value
+        for name, value in bound.arguments.items()
     }
     return function.run()
 
@@ -80,7 +101,8 @@ class _Function:
         self._trace = trace
         self._body = definition.body
         self._outer_conditions = trace.conditions
-        self._returns: list[tuple[Value, Any]] = []  # each with the condition under which it is reached
+        # Each with the condition under which it is reached.
+        self._returns: list[tuple[Value, Any]] = []
 
     def run(self) -> Any:
         self._block(self._body)
@@ -115,7 +137,9 @@ class _Function:
                 self._while(test, body)
             case ast.Return(value):
                 own_conditions = self._trace.conditions[len(self._outer_conditions) :]
-                self._returns.append((Value(algebra.all_of(*own_conditions)), value and evaluate(value)))
+                self._returns.append(
+                    (Value(algebra.all_of(*own_conditions)), value and evaluate(value))
+                )
                 return True
             case ast.Pass() | ast.Assert():
                 pass
@@ -138,7 +162,10 @@ class _Function:
         before = self.expressions.variables
         conditions_before = self._trace.conditions
         going_on = []
-        for holds, statements in (condition.term, body), (algebra.negation(condition.term), otherwise):
+        for holds, statements in (
+            (condition.term, body),
+            (algebra.negation(condition.term), otherwise),
+        ):
             self.expressions.variables = dict(before)
             self._trace.conditions = (*conditions_before, *algebra.conjuncts(holds))
             if not self._block(statements):
@@ -148,27 +175,43 @@ class _Function:
         elif going_on:
             (chosen, _), (other, _) = going_on
             both = {
-                name: self.expressions.merged(condition, chosen[name], other[name]) for name in chosen.keys() & other
+                name: self.expressions.merged(condition, chosen[name], other[name])
+                for name in chosen.keys() & other
             }
             self.expressions.variables = chosen | other | both
-            self._trace.conditions = (*conditions_before, *self._survival(condition.term, conditions_before, going_on))
+            self._trace.conditions = (
+                *conditions_before,
+                *self._survival(condition.term, conditions_before, going_on),
+            )
         return not going_on
 
-    def _survival(self, condition: Term, before: tuple[Term, ...], branches: list[Any]) -> list[Term]:
-        """What holds after an `if` both of whose branches go on, though one may have returned on some inner path."""
+    def _survival(
+        self, condition: Term, before: tuple[Term, ...], branches: list[Any]
+    ) -> list[Term]:
+        """What holds after an `if` both of whose branches go on, though one may have returned on
+        some inner path.
+        """
         own = (len(algebra.conjuncts(holds)) for holds in (condition, algebra.negation(condition)))
-        inner = [algebra.all_of(*after[len(before) + count :]) for (_, after), count in zip(branches, own, strict=True)]
+        inner = [
+            algebra.all_of(*after[len(before) + count :])
+            for (_, after), count in zip(branches, own, strict=True)
+        ]
         return algebra.conjuncts(algebra.where(condition, *inner))
 
     def _for(self, name: str, bounds: Any, body: list[ast.stmt]) -> None:
-        """A first run of the body finds the variables that advance by a fixed step. A second has their formulas."""
+        """A first run of the body finds the variables that advance by a fixed step.
+
+        A second has their formulas.
+        """
         if not isinstance(bounds, Range):
             raise Unfollowed("a loop over something other than a range")
         number = next(_loop_numbers)
         loop = self._trace.loops[number] = Loop(Atom.of(Op.ITERATION, number), *bounds)
         before = self.expressions.variables
         firsts = {each: first for each, first in self._changed_by(body).items() if each != name}
-        atoms = {each: Atom.of(Op.CARRIED, number, each, first.term) for each, first in firsts.items()}
+        atoms = {
+            each: Atom.of(Op.CARRIED, number, each, first.term) for each, first in firsts.items()
+        }
 
         def run_body(starts: dict[str, Term]) -> dict[str, Value]:
             carried = {each: Value(term, firsts[each].shape) for each, term in starts.items()}
@@ -189,7 +232,10 @@ class _Function:
             return firsts[each].term + steps[each] * iterations
 
         ends = run_body(
-            {each: after(each, loop.iteration.term) if each in steps else atoms[each].term for each in atoms}
+            {
+                each: after(each, loop.iteration.term) if each in steps else atoms[each].term
+                for each in atoms
+            }
         )
         iterations = algebra.ceil_divided(loop.stop - loop.start, loop.step)
         self.expressions.variables = dict(before)  # what the body made is its own
@@ -202,7 +248,9 @@ class _Function:
             self.expressions.variables[each] = Value(result, end.shape)
 
     def _while(self, test: ast.expr, body: list[ast.stmt]) -> None:
-        """Only a search is followed: a loop of scalars that stores nothing, such as one for a program's sequence."""
+        """Only a search is followed: a loop of scalars that stores nothing, such as one for a
+        program's sequence.
+        """
         firsts = self._changed_by(body)
         unknown = {each: Value(Atom.of(Op.UNKNOWN, "searching", each).term) for each in firsts}
         self.expressions.variables |= unknown
@@ -210,26 +258,43 @@ class _Function:
         condition = as_value(self.expressions.evaluate(test))
         self._block(body)
         ends = [as_value(self.expressions.variables[each]) for each in firsts]
-        if any(access.writes for access in self._trace.accesses[accesses_before:]) or any(end.shape for end in ends):
+        if any(access.writes for access in self._trace.accesses[accesses_before:]) or any(
+            end.shape for end in ends
+        ):
             raise Unfollowed("a `while` loop over blocks")
         del self._trace.accesses[accesses_before:]
         inputs = [value.term for value in (condition, *firsts.values(), *ends)]
-        self.expressions.variables |= {each: Value(Atom.of(Op.SEARCHED, each, *inputs).term) for each in firsts}
+        self.expressions.variables |= {
+            each: Value(Atom.of(Op.SEARCHED, each, *inputs).term) for each in firsts
+        }
 
     def _changed_by(self, body: list[ast.stmt]) -> dict[str, Value]:
         """The variables that a loop carries, with their values before it."""
         nodes = (node for statement in body for node in ast.walk(statement))
-        names = {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
+        names = {
+            node.id
+            for node in nodes
+            if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)
+        }
         variables = self.expressions.variables
         carried = {name: variables[name] for name in sorted(names & variables.keys())}
-        if any(isinstance(value, tuple) and not isinstance(value, Value) for value in carried.values()):
+        if any(
+            isinstance(value, tuple) and not isinstance(value, Value) for value in carried.values()
+        ):
             raise Unfollowed("a loop that carries a tuple")
         return {name: as_value(value) for name, value in carried.items()}
 
 
 def _kept_whole(value: Any) -> Any:
     """A sum of a program's indices becomes one atom, so that a tile multiplies it as a whole."""
-    if not isinstance(value, Value) or value.shape or len(value.term.products) < 2 or not value.term.axes:
+    if (
+        not isinstance(value, Value)
+        or value.shape
+        or len(value.term.products) < 2
+        or not value.term.axes
+    ):
         return value
-    is_a_position = any(factor.op in (Op.TILE, Op.CARRIED, Op.ITERATION) for factor in value.term.factors)
+    is_a_position = any(
+        factor.op in (Op.TILE, Op.CARRIED, Op.ITERATION) for factor in value.term.factors
+    )
     return value if is_a_position else Value(Atom.of(Op.NAMED, value.term).term)
