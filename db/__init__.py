@@ -1,3 +1,1 @@
-"""Stored results: the schema and its migrations, the store, and the configs that ship with the
-package.
-"""
+"""Stored results: the schema, its migrations, the store, and the plans that ship."""

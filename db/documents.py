@@ -22,9 +22,9 @@ def read_document(
     newest_format: int,
     upgrade: Callable[[dict[str, Any]], dict[str, Any]] = dict,
 ) -> Document:
-    """The file as a `kind`, whose annotations say what is valid.
+    """Reads the file as a `kind`, whose annotations say what is valid.
 
-    Any fault becomes an error that names the file.
+    Any fault becomes an error that names the file, and `what` it should be.
     """
     try:
         document = json.loads(path.read_bytes())
@@ -47,9 +47,9 @@ def lock_for(path: Path) -> FileLock:
 
 @contextmanager
 def updating(path: Path) -> Iterator[None]:
-    """Around reading a file and writing it again, so that processes take turns.
+    """Makes processes take turns at reading a file and writing it again.
 
-    Fails if the folder is read-only.
+    It fails if the folder is read-only.
     """
     try:
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -1,6 +1,6 @@
 """What checks have seen of a user's kernel.
 
-Our own templates need none of this, since each has a reference.
+Templates need none of this, since each has a reference.
 """
 
 from dataclasses import dataclass, field
@@ -48,7 +48,7 @@ class Observation:
     doubt: Text = ""
 
     def result_at(self, place: Place) -> Result | None:
-        """None if the config left that place alone."""
+        """What the config left in that place, or None if it left the place alone."""
         return next((result for result in self.results if result.place == place), None)
 
 
@@ -60,11 +60,11 @@ class Evidence:
     sizes: list[Json] = field(default_factory=list)  # of each call on which it was checked
     unchecked: list[Text] = field(default_factory=list)  # tensors on which the checks say nothing
     tolerance: Amount | None = None  # None for the default
-    # An earlier release's check, of a kind that could miss a wrong result.
+    # It was checked by an earlier release, in a way that could miss a wrong result.
     needs_new_check: bool = False
 
     measured_as: Text = ""  # the fingerprint of its search's measurements
-    budget: Count = 0  # the configs that its search was allowed
+    trial_limit: Count = 0  # the configs that its search was allowed
     time_limit: Amount | None = None  # in seconds, if some config ran out of it
     buckets: list[Text] = field(default_factory=list)  # the names in its key that were rounded up
     restriction: Text = ""  # why its search tried fewer configs than were asked for

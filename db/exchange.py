@@ -1,4 +1,4 @@
-"""Results as JSON with one record a line, in a stable order, so that a change makes a small diff."""
+"""Exports: JSON with one record a line, in a stable order, so that changes make small diffs."""
 
 import json
 from dataclasses import asdict, replace
@@ -18,17 +18,19 @@ Kind = TypeVar("Kind", bound=Winner | TunedPlan)
 
 
 def dumps(results: Results) -> str:
-    def lines(records: tuple[Record, ...], *leading: str) -> str:
-        ordered = (
-            dict.fromkeys(("gpu", *leading, "workload"))
-            | json.loads(json.dumps(asdict(r), sort_keys=True))
-            for r in records
-        )
-        return ",\n".join(sorted(f"  {json.dumps(record)}" for record in ordered))
-
-    winners = lines(results.winners, "template")
-    plans = lines(results.plans, "method", "offload")
+    winners = _lines(results.winners, leading=("gpu", "template", "workload"))
+    plans = _lines(results.plans, leading=("gpu", "method", "offload", "workload"))
     return f'{{\n"format": {FORMAT},\n"winners": [\n{winners}\n],\n"plans": [\n{plans}\n]\n}}\n'
+
+
+def _lines(records: tuple[Record, ...], leading: tuple[str, ...]) -> str:
+    """Each line begins with the fields that identify its record, and is sorted by them."""
+    lines = []
+    for record in records:
+        sorted_fields = json.loads(json.dumps(asdict(record), sort_keys=True))
+        fields = dict.fromkeys(leading) | sorted_fields
+        lines.append(f"  {json.dumps(fields)}")
+    return ",\n".join(sorted(lines))
 
 
 def read(path: Path) -> Results:
@@ -55,7 +57,7 @@ def _latest(held: tuple[Kind, ...], incoming: tuple[Kind, ...]) -> tuple[Kind, .
 
 
 def without_local_paths(winner: Winner) -> Winner:
-    """For a winner that is to be shipped."""
+    """Drops the sources that only this machine has, for a winner that is to be shipped."""
     sources = {
         file: digest for file, digest in winner.sources.items() if not Path(file).is_absolute()
     }
@@ -75,9 +77,9 @@ class ShippedFiles:
 
     def results(self) -> Results:
         files = self._files.values()
-        return Results(
-            sum((file.winners for file in files), ()), sum((file.plans for file in files), ())
-        )
+        winners = tuple(winner for file in files for winner in file.winners)
+        plans = tuple(plan for file in files for plan in file.plans)
+        return Results(winners, plans)
 
     def save(self, winner: Winner) -> None:
         for path, file in self._files.items():

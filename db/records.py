@@ -27,6 +27,8 @@ class Status(StrEnum):
 
 @dataclass(frozen=True, kw_only=True)
 class Record:
+    """What every stored result says: where it was measured, on what, and when."""
+
     gpu: Text
     arch: Count
     triton: Text
@@ -52,15 +54,14 @@ class Measurement(Record):
 
     @property
     def identity(self) -> tuple[object, ...]:
-        parts = frozenset(self.workload.items()), frozenset(self.config.items())
-        return self.gpu, self.template, *parts, self.fingerprint, self.triton
+        workload = frozenset(self.workload.items())
+        config = frozenset(self.config.items())
+        return self.gpu, self.template, workload, config, self.fingerprint, self.triton
 
 
 @dataclass(frozen=True, kw_only=True)
 class Winner(Record):
-    """The best config for one template's or schedule's workload, timed side by side with the
-    default.
-    """
+    """The best config for one workload of a kernel, timed side by side with the default."""
 
     template: Text
     fingerprint: Text
@@ -88,14 +89,13 @@ class Winner(Record):
         return sorted({self.triton, *self.confirmed})
 
     def confirmed_with(self, other: "Winner | None") -> dict[str, str]:
-        """Its own confirmations and, if that is the same config of the same code, the other's."""
-        if (
-            other is None
-            or other is self
-            or (other.config, other.fingerprint) != (self.config, self.fingerprint)
-        ):
+        """Joins its confirmations with the other's, if that is the same config of the same code."""
+        if other is None or other is self:
             return self.confirmed
-        return dict.fromkeys({other.triton} - {self.triton}, "") | other.confirmed | self.confirmed
+        if other.config != self.config or other.fingerprint != self.fingerprint:
+            return self.confirmed
+        timed_with = {other.triton: ""} if other.triton != self.triton else {}
+        return timed_with | other.confirmed | self.confirmed
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -18,7 +18,7 @@ def is_revision(value: object) -> bool:
 
 
 def magnitude(workload: Mapping[str, Any]) -> float:
-    """The doublings in all its sizes.
+    """Sums the doublings in all of a workload's sizes.
 
     Workloads that are close have close magnitudes, so an index finds them.
     """
@@ -41,11 +41,11 @@ def _table(
         "fingerprint": String,
         "created": String,
     }
-    first = (
-        Column(n, kind, primary_key=n in key, nullable=False)
-        for n, kind in (key | shared | values).items()
-    )
-    return Table(name, metadata, *first, *later)
+    columns = [
+        Column(column_name, kind, primary_key=column_name in key, nullable=False)
+        for column_name, kind in (key | shared | values).items()
+    ]
+    return Table(name, metadata, *columns, *later)
 
 
 measurements = _table(

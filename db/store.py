@@ -57,14 +57,14 @@ def database_path(chosen: str | os.PathLike[str] | None = None) -> Path:
         ) from None
 
 
-def _as_written(query: Select[Any]) -> list[Select[Any]]:
+def _in_order_of_writing(query: Select[Any]) -> list[Select[Any]]:
     return [query.order_by(text("rowid"))]
 
 
 class Store:
-    """Opening for writing creates or migrates the database.
+    """One database. Opening it for writing creates or migrates it.
 
-    One that is not ours, or is newer, is never touched.
+    A file that is not ours, or is from a newer release, is never touched.
     """
 
     def __init__(self, path: Path, *, writable: bool) -> None:
@@ -86,11 +86,9 @@ class Store:
         )
         with self._transaction(write=writable) as connection:
             tables = inspect(connection).get_table_names()
-            revision = (
-                connection.scalar(text("SELECT * FROM alembic_version"))
-                if "alembic_version" in tables
-                else None
-            )
+            revision = None
+            if "alembic_version" in tables:
+                revision = connection.scalar(text("SELECT * FROM alembic_version"))
             if tables and not (schema.winners.name in tables and schema.is_revision(revision)):
                 raise DatabaseError(f"{path} is not a nosa-tune database")
             if revision and revision > schema.REVISION:
@@ -100,15 +98,17 @@ class Store:
             if writable and revision != schema.REVISION:
                 _migrate(connection)
             if writable:
-                # Fails if read-only.
+                # This changes nothing, but fails now if the file is read-only.
                 connection.execute(text("UPDATE alembic_version SET version_num = version_num"))
 
     @classmethod
     def if_any(cls, chosen: str | os.PathLike[str] | None) -> "Store | None":
-        """The user's database, for reading. One that was asked for by name must exist."""
+        """Opens the user's database for reading, if there is one. One that is named must exist."""
         path = database_path(chosen)
         with _using(path):
-            return cls(path, writable=False) if chosen is not None or path.exists() else None
+            if chosen is None and not path.exists():
+                return None
+            return cls(path, writable=False)
 
     def save(self, *records: Record) -> None:
         """Adds the records, in place of any with the same key."""
@@ -146,7 +146,7 @@ class Store:
         return self._select([Winner], equal)[0]
 
     def winners_near(self, workload: Json, **equal: Any) -> list[Winner]:
-        """A few of about the workload's size, however many there are."""
+        """Finds a few winners of about the workload's size, in a time that does not grow."""
         magnitude = schema.winners.c.magnitude
         size = schema.magnitude(workload)
 
@@ -174,19 +174,21 @@ class Store:
             return list(connection.scalars(query)) if inspect(connection).get_table_names() else []
 
     def results(self) -> Results:
-        return Results(*map(tuple, self._select([Winner, TunedPlan], {})))
+        winners, plans = self._select([Winner, TunedPlan], {})
+        return Results(tuple(winners), tuple(plans))
 
     def _select(
         self,
         kinds: list[Any],
         equal: dict[str, Any],
-        parts: Callable[[Select[Any]], list[Select[Any]]] = _as_written,
+        parts: Callable[[Select[Any]], list[Select[Any]]] = _in_order_of_writing,
     ) -> list[list[Any]]:
-        """Each kind's records.
+        """Reads each kind's records whose columns are as in `equal`.
 
-        A column that an older format lacks takes its default, and a damaged row is left out.
+        `parts` turns a table's query into those that are run. A column that an older format lacks
+        takes its default, and a damaged row is left out.
         """
-        found = [list[Any]() for _ in kinds]
+        found: list[list[Any]] = [[] for _ in kinds]
         faults = []
         with self._transaction(write=False) as connection:
             if not inspect(connection).get_table_names():  # its first writer did not get that far
@@ -196,9 +198,8 @@ class Store:
                 query = _readable_columns(connection, table).filter_by(**equal)
                 rows = (row for part in parts(query) for row in connection.execute(part).mappings())
                 for row in rows:
-                    fields = upgrades.BY_TABLE[table.name](
-                        {str(name): value for name, value in row.items()}
-                    )
+                    stored = {str(name): value for name, value in row.items()}
+                    fields = upgrades.BY_TABLE[table.name](stored)
                     try:
                         records.append(msgspec.convert(fields, kind))
                     except (ValueError, msgspec.ValidationError) as error:
@@ -225,15 +226,15 @@ class Store:
 
 
 def _readable_columns(connection: Connection, table: Table) -> Select[Any]:
-    """Those that this database's format has."""
+    """Selects the columns that this database's format has."""
     present = set(connection.scalars(text(f"SELECT name FROM pragma_table_info('{table.name}')")))
     query = select(
         *(current for current in table.c if current.name in present or not current.server_default)
     )
     retired = schema.RETIRED.get(table.name, "")
-    return (
-        query.add_columns(column(retired, JSON, _selectable=table)) if retired in present else query
-    )
+    if retired in present:
+        query = query.add_columns(column(retired, JSON, _selectable=table))
+    return query
 
 
 @contextmanager
@@ -247,7 +248,7 @@ def _using(path: Path) -> Iterator[None]:
 
 
 def _parsed(stored: Any) -> Any:
-    """What is not JSON stays as it is, and then fails its record's check."""
+    """Parses JSON. Anything else stays as it is, and then fails its record's check."""
     try:
         return json.loads(stored)
     except (ValueError, TypeError, RecursionError):

@@ -24,7 +24,7 @@ def winner(fields: Fields) -> Fields:
         "unchecked": blank,
         "needs_new_check": is_plain or bool(blank) or not basis,
         "measured_as": basis.get("(measured as)", ""),
-        "budget": basis.get("(budget)", 0),
+        "trial_limit": basis.get("(budget)", 0),
         "time_limit": basis.get("(seconds)"),
     }
     return fields | {"evidence": evidence}
@@ -63,7 +63,10 @@ BY_TABLE: Mapping[str, Callable[[Fields], Fields]] = {
 
 
 def document(fields: Fields) -> Fields:
-    """A JSON file with lists of records. Whatever is malformed is left for the reader to refuse."""
+    """Upgrades a file's lists of records.
+
+    Whatever is malformed is left for the reader to refuse.
+    """
     upgraded = dict(fields)
     for name, upgrade in BY_TABLE.items():
         if isinstance(fields.get(name), list):

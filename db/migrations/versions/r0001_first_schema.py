@@ -10,30 +10,32 @@ down_revision = None
 
 
 def upgrade() -> None:
+    _create(
+        "measurements",
+        key=["template", "config", "fingerprint", "triton"],
+        columns={
+            "template": String,
+            "config": JSON,
+            "status": String,
+            "detail": String,
+            "times_us": JSON,
+        },
+    )
+    times = {"time_us": Float, "default_us": Float}
+    _create(
+        "winners",
+        key=["template"],
+        columns={"template": String, "config": JSON, "trials": Integer} | times,
+    )
+    _create(
+        "plans",
+        key=["method", "offload"],
+        columns={"method": String, "offload": Boolean, "model": String} | times,
+    )
+
+
+def _create(table: str, key: list[str], columns: dict[str, Any]) -> None:
     texts = ["gpu", "triton", "torch", "fingerprint", "created"]
     shared: dict[str, Any] = dict.fromkeys(texts, String) | {"workload": JSON, "arch": Integer}
-    times = {"time_us": Float, "default_us": Float}
-    for table, key, columns in (
-        (
-            "measurements",
-            ["template", "config", "fingerprint", "triton"],
-            {
-                "template": String,
-                "config": JSON,
-                "status": String,
-                "detail": String,
-                "times_us": JSON,
-            },
-        ),
-        ("winners", ["template"], {"template": String, "config": JSON, "trials": Integer} | times),
-        (
-            "plans",
-            ["method", "offload"],
-            {"method": String, "offload": Boolean, "model": String} | times,
-        ),
-    ):
-        op.create_table(
-            table,
-            *(Column(name, kind, nullable=False) for name, kind in (shared | columns).items()),
-            PrimaryKeyConstraint("gpu", "workload", *key),
-        )
+    definitions = [Column(name, kind, nullable=False) for name, kind in (shared | columns).items()]
+    op.create_table(table, *definitions, PrimaryKeyConstraint("gpu", "workload", *key))

@@ -1,6 +1,4 @@
-"""The Triton versions on which each winner has been confirmed, the compiler's facts, and which
-configs agree.
-"""
+"""Adds each winner's confirmed Triton versions, the compiler's facts, and which configs agree."""
 
 from alembic import op
 from sqlalchemy import JSON, Column, String

@@ -1,4 +1,4 @@
-"""Evidence for each tensor, what a winner rests on, and indexes that keep a lookup's cost constant."""
+"""Adds evidence for each tensor and winner, and indexes that keep a lookup's cost constant."""
 
 import json
 

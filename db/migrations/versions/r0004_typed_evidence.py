@@ -33,9 +33,8 @@ def _convert(table: str, old: str, new: Sequence[str]) -> None:
     sound = (
         f"json_valid({old}) AND {old} LIKE '{{%' AND json_valid(workload) AND workload LIKE '{{%'"
     )
-    for row, workload, held in connection.execute(
-        text(f"SELECT rowid, workload, {old} FROM {table} WHERE {sound}")
-    ).all():
+    rows = connection.execute(text(f"SELECT rowid, workload, {old} FROM {table} WHERE {sound}"))
+    for row, workload, held in rows.all():
         fields = upgrades.BY_TABLE[table]({"workload": json.loads(workload), old: json.loads(held)})
         for name in fields.keys() & new:
             update = text(f"UPDATE {table} SET {name} = :value WHERE rowid = :row")
