@@ -39,48 +39,48 @@ if TYPE_CHECKING:
     from nosa_tune.utils.space import Space
 
 __version__ = "0.1.0"
-_HOMES = {
-    "api.cache": ("Cache",),
-    "api.fitting": ("fit_indexer",),
-    "api.loading": ("load",),
-    "api.model": ("Model", "PrefillOutput"),
-    "api.operator": ("sparse_attention",),
-    "api.tuned": ("TunedKernel",),
-    "attention.rule": ("Rule",),
-    "dispatch.plan": ("Plan",),
-    "engine.request": ("Token",),
-    "integrations.hugging_face": ("register_transformers",),
-    "kernel_templates.selection.budget": ("Budget",),
-    "kernel_templates.template": ("Config", "Cost", "Template"),
-    "kernel_templates.workload": ("Workload",),
-    "search.autotune.decorator": ("autotune",),
-    "search.autotune.patch": ("patch_triton",),
-    "search.plans.tune": ("tune",),
-    "utils.gpu": ("Gpu",),
-    "utils.space": ("Space",),
+# The module that defines each public name, other than the errors.
+_MODULES = {
+    "Budget": "kernel_templates.selection.budget",
+    "Cache": "api.cache",
+    "Config": "kernel_templates.template",
+    "Cost": "kernel_templates.template",
+    "Gpu": "utils.gpu",
+    "Model": "api.model",
+    "Plan": "dispatch.plan",
+    "PrefillOutput": "api.model",
+    "Rule": "attention.rule",
+    "Space": "utils.space",
+    "Template": "kernel_templates.template",
+    "Token": "engine.request",
+    "TunedKernel": "api.tuned",
+    "Workload": "kernel_templates.workload",
+    "autotune": "search.autotune.decorator",
+    "fit_indexer": "api.fitting",
+    "load": "api.loading",
+    "patch_triton": "search.autotune.patch",
+    "register_transformers": "integrations.hugging_face",
+    "sparse_attention": "api.operator",
+    "tune": "search.plans.tune",
 }
-__all__ = sorted(
-    [*(name for name in globals() if name.endswith("Error")), *sum(_HOMES.values(), ())]
-)
+_ERRORS = [name for name in globals() if name.endswith("Error")]
+__all__ = sorted([*_ERRORS, *_MODULES])
 
 
 def __getattr__(name: str) -> Any:
-    """Each name is imported when it is first used, so that the command starts at once and a model
-    needs no Optuna.
-    """
-    for home, names in _HOMES.items():
-        if name in names:
-            return globals().setdefault(
-                name, getattr(importlib.import_module(f"{__name__}.{home}"), name)
-            )
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    """Imports a name when it is first used, so that commands start at once, without Optuna."""
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    module = importlib.import_module(f"{__name__}.{_MODULES[name]}")
+    globals()[name] = getattr(module, name)
+    return globals()[name]
 
 
 def __dir__() -> list[str]:
     return sorted({*globals(), *__all__})
 
 
-# With PyTorch there is little to save, and the custom op is registered before any compiling. vLLM
-# imports this package whether or not it is to use it.
+# Once PyTorch is loaded, the import costs little, and it registers the custom op before anything
+# is compiled. vLLM imports this package even when it will not use it.
 if "torch" in sys.modules and "vllm" not in sys.modules:
     __getattr__("sparse_attention")

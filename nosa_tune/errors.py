@@ -26,9 +26,7 @@ class DatabaseError(NosaTuneError):
 
 
 class NotTunedError(NosaTuneError):
-    """`strict=True` found no exact tuned plan, or a kernel would have to be tuned while a graph is
-    captured.
-    """
+    """A tuned config is missing, under `strict=True` or while a CUDA graph is captured."""
 
 
 class SearchError(NosaTuneError):

@@ -17,7 +17,7 @@ from nosa_tune.kernel_templates.cache.view import blocks_for
 from nosa_tune.kv_cache.contents import Contents
 from nosa_tune.kv_cache.file import write_cache
 from nosa_tune.kv_cache.storage import Storage, with_room
-from nosa_tune.utils.arguments import check_count, plain
+from nosa_tune.utils.arguments import check_count, to_python
 from nosa_tune.utils.gpu import computing_on
 
 
@@ -47,9 +47,9 @@ class Cache:
 
         Keeps the memory.
         """
-        given = plain(length)
+        given = to_python(length)
         batch = len(self.lengths)
-        limits = list(map(plain, given)) if isinstance(given, Sequence) else [given] * batch
+        limits = list(map(to_python, given)) if isinstance(given, Sequence) else [given] * batch
         if len(limits) != batch or not all(
             hasattr(limit, "__index__") and limit >= 0 for limit in limits
         ):

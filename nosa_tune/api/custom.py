@@ -8,7 +8,7 @@ from nosa_tune.errors import InputError
 from nosa_tune.kernel_templates import TEMPLATES
 from nosa_tune.kernel_templates.template import Config, Template
 from nosa_tune.kernel_templates.workload import Sizes, Workload
-from nosa_tune.utils.arguments import check_count, imported, parse_size
+from nosa_tune.utils.arguments import check_count, import_named, parse_size
 
 TemplateLike = Template | type[Template] | str
 
@@ -21,7 +21,7 @@ def find_template(wanted: TemplateLike) -> Template:
                 f"a template is module:name or one of {', '.join(TEMPLATES)}, not {wanted!r}"
             )
         return TEMPLATES[wanted]
-    template = imported(wanted, Template) if isinstance(wanted, str) else wanted
+    template = import_named(wanted, Template) if isinstance(wanted, str) else wanted
     if isinstance(template, type) and issubclass(template, Template):
         if missing := sorted(template.__abstractmethods__):
             raise InputError(f"the template {template.__name__} lacks {', '.join(missing)}")

@@ -9,7 +9,7 @@ from nosa_tune.engine.engine import Engine
 from nosa_tune.engine.request import Request
 from nosa_tune.engine.sampling import Sampling
 from nosa_tune.errors import InputError
-from nosa_tune.utils.arguments import check_count, listed, plain
+from nosa_tune.utils.arguments import as_list, check_count, to_python
 
 
 class Options(TypedDict, total=False):
@@ -52,13 +52,15 @@ def request_for(
     **drawing: Any,
 ) -> Request:
     limits = (
-        list(given) if isinstance(given := plain(max_new_tokens), list | tuple) else [given] * batch
+        list(given)
+        if isinstance(given := to_python(max_new_tokens), list | tuple)
+        else [given] * batch
     )
     if len(limits) != batch:
         raise InputError(
             f"max_new_tokens has {len(limits)} lengths, but there are {batch} sequences"
         )
-    stops = [] if stop is None else listed(stop)
+    stops = [] if stop is None else as_list(stop)
     source = vocabulary.source
     if not all(isinstance(text, str) and text for text in stops):
         raise InputError(f"stop must be strings, none of them empty, not {stop!r}")

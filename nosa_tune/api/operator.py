@@ -9,7 +9,7 @@ from torch import Tensor
 from nosa_tune.api.paged import PagedKeys
 from nosa_tune.errors import InputError
 from nosa_tune.kernel_templates.selection.budget import Budget
-from nosa_tune.utils.arguments import plain
+from nosa_tune.utils.arguments import to_python
 from nosa_tune.utils.gpu import computing_on
 
 
@@ -38,7 +38,7 @@ def sparse_attention(
             "sparse_attention has no backward pass; detach its inputs or use torch.no_grad()"
         )
     budget = budget if isinstance(budget, Budget) else Budget.parse(str(budget))
-    if (scale := plain(scale)) is not None and not (
+    if (scale := to_python(scale)) is not None and not (
         isinstance(scale, int | float) and 0 < scale < math.inf
     ):
         raise InputError(f"scale must be positive, not {scale}")

@@ -14,7 +14,7 @@ from nosa_tune.errors import InputError
 from nosa_tune.kernel_templates.linear.scaled import FIRST_ARCH
 from nosa_tune.kernel_templates.selection.budget import Budget
 from nosa_tune.kernel_templates.workload import dtype_name
-from nosa_tune.utils.arguments import listed
+from nosa_tune.utils.arguments import as_list
 from nosa_tune.utils.gpu import Gpu
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
@@ -82,7 +82,7 @@ def table_rows(methods: Sequence[str] | None, offload: bool | None) -> list[Row]
     """The published table's by default, each with or without offload as is usual for it unless
     `offload` says.
     """
-    chosen = map(parse_method, PUBLISHED if methods is None else listed(methods))
+    chosen = map(parse_method, PUBLISHED if methods is None else as_list(methods))
     rows = (
         (one.name, usual if offload is None else offload)
         for one in chosen

@@ -7,7 +7,7 @@ import numpy as np
 from torch import Tensor
 
 from nosa_tune.errors import InputError
-from nosa_tune.utils.arguments import check_count, listed, plain
+from nosa_tune.utils.arguments import as_list, check_count, to_python
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,7 @@ class Prompts:
         counts = np.array(self.counts)[:, None]
         padding = self.left_padding[:, None]
         if getattr(logits_to_keep, "ndim", None) == 0:
-            logits_to_keep = plain(logits_to_keep)
+            logits_to_keep = to_python(logits_to_keep)
         if not isinstance(logits_to_keep, int):
             [columns] = _rows([logits_to_keep], "logits_to_keep")
             if columns.dtype.kind not in "iu" or not len(columns):
@@ -112,7 +112,7 @@ def parse_pairs(
 
 
 def parse_stop_ids(ids: Any, vocab: int) -> frozenset[int]:
-    stops = frozenset(check_count("a stop token", token, least=0) for token in listed(ids))
+    stops = frozenset(check_count("a stop token", token, least=0) for token in as_list(ids))
     if outside := [token for token in stops if token >= vocab]:
         raise InputError(f"the stop token {outside[0]} is outside the vocabulary of {vocab}")
     return stops

@@ -17,7 +17,7 @@ from nosa_tune.kernel_templates.decode.step import Step
 from nosa_tune.kernel_templates.selection.block_scores import scores_shape
 from nosa_tune.kernel_templates.template import template_of
 from nosa_tune.kernel_templates.workload import Phase
-from nosa_tune.utils.arguments import imported
+from nosa_tune.utils.arguments import import_named
 from nosa_tune.utils.fingerprint import digest, fingerprint
 
 SCORED_TOKENS = 512  # at a time, which bounds whatever a rule makes for each token and block
@@ -52,7 +52,7 @@ class RuleScorer(Scorer):
 
     @classmethod
     def named(cls, name: str) -> "RuleScorer":
-        if not isinstance(rule := imported(name, Rule), Rule):
+        if not isinstance(rule := import_named(name, Rule), Rule):
             raise InputError(f"{name} is not a nosa_tune.Rule")
         scorer = cls(rule)
         try:  # on the `meta` device, which also catches whatever would wait for the GPU

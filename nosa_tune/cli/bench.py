@@ -66,7 +66,7 @@ def bench(
     measured = Measured() if out is None else Measured.add_to(out)
     budgets = [
         source.describe(options.parse_budget(one), open_weights=True)[1]
-        for one in arguments.listed(budget)
+        for one in arguments.as_list(budget)
     ]
     if pool_blocks is not None:
         arguments.check_count("--pool-blocks", pool_blocks, least=max(one.total for one in budgets))

@@ -55,7 +55,7 @@ def quality(
     name = source.name
     formats = dict.fromkeys([("", 16), (source.quantization, source.attention_bits)])
     rows = table_rows(["dense", *(common.comma_list(method) or ())], False)
-    for one in (thresholds := list(dict.fromkeys(arguments.listed(threshold)))):
+    for one in (thresholds := list(dict.fromkeys(arguments.as_list(threshold)))):
         options.check_threshold(one, rows)
     ids = Vocabulary(source).encode_document(read_text(text))
     length = min(len(ids), 32768, source.describe(None, open_weights=False)[0].trained_length)
@@ -78,7 +78,7 @@ def quality(
     results: list[Quality] = []
     in_force = (
         source.describe(options.parse_budget(one), open_weights=True)[1]
-        for one in arguments.listed(budget)
+        for one in arguments.as_list(budget)
     )
     budgets = list(dict.fromkeys(in_force))
     if out is not None:

@@ -57,7 +57,7 @@ def staleness(winner: Winner, tuned: Tuned | None) -> str | None:
 def unmet_choices(winner: Winner, tuned: Tuned) -> list[tuple[str, Scalar]]:
     """What its space has gained since the winner's search."""
     met = winner.choices
-    if winner.evidence and not winner.evidence.budget:  # it beat a list, and no space
+    if winner.evidence and not winner.evidence.trial_limit:  # it beat a list, and no space
         met = {name: [value] for name, value in winner.config.items()}
     # An earlier release did not record them, so only a name that its config lacks shows as new.
     elif not met:

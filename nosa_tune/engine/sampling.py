@@ -12,7 +12,7 @@ from torch import Tensor
 from nosa_tune.engine.decoder import Decoder
 from nosa_tune.errors import InputError
 from nosa_tune.kernel_templates.cache.batch import upload
-from nosa_tune.utils.arguments import checked
+from nosa_tune.utils.arguments import checked_options
 from nosa_tune.utils.gpu import computing_on
 
 
@@ -29,7 +29,7 @@ class Sampling:
 
     def __init__(self, device: torch.device, **options: Any) -> None:
         self.temperature, self.top_p, self.top_k, self.penalty, seed = msgspec.structs.astuple(
-            checked(Drawing, options)
+            checked_options(Drawing, options)
         )
         if (self.top_p < 1 or self.top_k) and not self.temperature:
             raise InputError(

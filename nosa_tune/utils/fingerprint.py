@@ -7,6 +7,7 @@ and launched really did.
 
 import dataclasses
 import hashlib
+import itertools
 import re
 import sys
 import textwrap
@@ -28,9 +29,9 @@ from nosa_tune.utils.syntax import LIBRARIES, package_of, syntax_of
 # value too.
 STATE = list, dict, set
 VALUES = *STATE, tuple, int, float, str, type(None), torch.dtype
-# By Triton's decorators, and by Python's.
+# The attributes in which Triton's decorators and Python's keep the function that they wrap.
 _WRAPPED = ("fn", "__wrapped__", "__func__", "fget", "func")
-# Members used without a mention.
+# Members that code uses without naming them.
 _IMPLICIT = {"launch", "__bool__", "__call__", "__getitem__", "__iter__", "__len__"}
 
 
@@ -39,11 +40,10 @@ def digest(parts: Iterable[str]) -> str:
 
 
 def fingerprint(function: Any, *owners: object, ignoring: tuple[type, ...] = ()) -> str:
-    """Covers `function`, and the kernels, helpers and constants that it reaches, other than
-    installed libraries'.
+    """Digests `function` and the kernels, helpers and constants that it reaches.
 
-    An attribute is looked up in the `owners`, and in every class that the code names or has in an
-    annotation.
+    Installed libraries are left out. An attribute is looked up in the `owners`, and in every class
+    that the code names or has in an annotation.
     """
     walk = _Walk(function, ignoring)
     walk.owners += owners
@@ -73,10 +73,7 @@ def settle_cache_keys(package: str) -> None:
 
 
 class _Walk:
-    """Turns values into text.
-
-    Functions are numbered as they are met, and spelt out in that order.
-    """
+    """Turns values into text. Functions are numbered as they are met, and spelt out in order."""
 
     def __init__(self, root: Any, ignored: tuple[type, ...]) -> None:
         self.packages = {
@@ -87,48 +84,42 @@ class _Walk:
         self.attributes = set(_IMPLICIT)
         self.functions: list[FunctionType] = []
         self.owners: list[object] = []
-        self.open: set[int] = set()
+        self.being_described: set[int] = set()
 
     def finish(self) -> list[str]:
+        """Spells out each function and member that was met, until that leads to no new one."""
         parts: list[str] = []
-        spelt = 0
+        spelt_count = 0
         looked_up: set[tuple[int, str]] = set()
         while True:
-            while spelt < len(self.functions):
-                parts += self._spell(self.functions[spelt])
-                spelt += 1
+            while spelt_count < len(self.functions):
+                parts += self._spell(self.functions[spelt_count])
+                spelt_count += 1
+
             owners = {id(owner): owner for owner in self.owners}
-            names = sorted(self.attributes)
-            pending = {(key, name): owner for key, owner in owners.items() for name in names}
-            if pending.keys() <= looked_up:
+            lookups = itertools.product(owners, sorted(self.attributes))
+            pending = [lookup for lookup in lookups if lookup not in looked_up]
+            if not pending:
                 return parts
-            for (key, name), owner in pending.items():
-                if (key, name) not in looked_up:
-                    parts += [
-                        f"{name} = {self.describe(member)}" for member in self._members(owner, name)
-                    ]
-            looked_up |= pending.keys()
+            for owner_id, name in pending:
+                for member in self._members(owners[owner_id], name):
+                    parts.append(f"{name} = {self.describe(member)}")
+            looked_up.update(pending)
 
     def _spell(self, function: FunctionType) -> list[str]:
-        # Typed at a prompt, or made by a library for a class.
-        if (found := syntax_of(function)) is None:
-            code = function.__code__
-            constants = [one for one in code.co_consts if isinstance(one, int | float | str)]
-            return (
-                [str([code.co_code, code.co_names, constants])]
-                if "__" not in function.__name__
-                else []
-            )
-        self.attributes |= found.attributes
-        self.owners += filter(self.is_ours, found.annotated)
-        gaps = (
-            "" if isinstance(value, self.ignored) else self.describe(value, name)
-            for value, name in found.gaps
-        )
-        return [found.text, *gaps]
+        syntax = syntax_of(function)
+        if syntax is None:
+            return _spell_bytecode(function)
+        self.attributes |= syntax.attributes
+        self.owners += filter(self.is_ours, syntax.annotated)
+        parts = [syntax.text]
+        for value, spelling in syntax.gaps:
+            is_ignored = isinstance(value, self.ignored)
+            parts.append("" if is_ignored else self.describe(value, spelling))
+        return parts
 
     def is_ours(self, value: Any) -> bool:
-        """Of a module, class or function: whether it can change without an install."""
+        """Whether a module, class or function can change without an install."""
         name = value.__name__ if isinstance(value, ModuleType) else value.__module__
         if package_of(name) in self.packages:
             return True
@@ -136,15 +127,14 @@ class _Walk:
         return package_of(name) not in LIBRARIES and not re.search(r"/(site|dist)-packages/", file)
 
     def describe(self, value: Any, spelling: str = "") -> str:
-        if id(value) in self.open:  # it holds itself
+        if id(value) in self.being_described:  # it holds itself
             return "..."
-        self.open.add(id(value))
+        self.being_described.add(id(value))
         try:
-            return self._describe(
-                value.value if isinstance(value, tl.constexpr) else value, spelling
-            )
+            unwrapped = value.value if isinstance(value, tl.constexpr) else value
+            return self._describe(unwrapped, spelling)
         finally:
-            self.open.remove(id(value))
+            self.being_described.remove(id(value))
 
     def _describe(self, value: Any, spelling: str) -> str:
         if value is None or isinstance(
@@ -152,11 +142,11 @@ class _Walk:
         ):
             return repr(value)
         if isinstance(value, tuple | list | Mapping | set | frozenset):
-            items = [
-                self.describe(item)
-                for item in (value.items() if isinstance(value, Mapping) else value)
-            ]
-            return f"[{', '.join(sorted(items) if isinstance(value, set | frozenset) else items)}]"
+            items = value.items() if isinstance(value, Mapping) else value
+            described = [self.describe(item) for item in items]
+            if isinstance(value, set | frozenset):
+                described.sort()
+            return f"[{', '.join(described)}]"
         if isinstance(value, partial):
             return self.describe((value.func, value.args, value.keywords))
         if isinstance(value, triton.Config):
@@ -164,88 +154,97 @@ class _Walk:
         if isinstance(value, ModuleType | type | FunctionType):
             return self._definition(value, spelling)
         for name in _WRAPPED:
-            if (inner := getattr(value, name, None)) is not None:
-                if (
-                    isinstance(value, KernelInterface)
-                    and package_of(value.fn.__module__) not in LIBRARIES
-                ):
-                    # A kernel counts wherever it is installed.
-                    self.packages.add(package_of(inner.__module__))
-                settings = [
-                    vars(value).get(name)
-                    for name in ("configs", "values")
-                    if isinstance(value, KernelInterface)
-                ]
-                settings.append(_is_rewritten(value) and value.cache_key)
-                return self.describe(inner, spelling) + "".join(
-                    map(self.describe, filter(None, settings))
-                )
+            wrapped = getattr(value, name, None)
+            if wrapped is not None:
+                return self._wrapper(value, wrapped, spelling)
         if self.is_ours(type(value)):
-            held = getattr(value, "__dict__", None)
-            if held and self.ignored:
-                held = {
-                    name: one
-                    for name, one in held.items()
-                    if self.ignored is STATE and isinstance(one, int | float)
-                }
-            return self.describe((type(value), held))
-        is_setting = dataclasses.is_dataclass(value) and not self.ignored
-        return repr(value) if is_setting else getattr(value, "__name__", type(value).__name__)
+            return self.describe((type(value), self._settings_of(value)))
+        if dataclasses.is_dataclass(value) and not self.ignored:
+            return repr(value)
+        return getattr(value, "__name__", type(value).__name__)
+
+    def _wrapper(self, wrapper: Any, wrapped: Any, spelling: str) -> str:
+        """Describes a decorated function, with an autotuner's configs or a heuristic's rules."""
+        settings = []
+        if isinstance(wrapper, KernelInterface):
+            if package_of(wrapper.fn.__module__) not in LIBRARIES:
+                # A kernel counts wherever it is installed.
+                self.packages.add(package_of(wrapped.__module__))
+            settings = [vars(wrapper).get("configs"), vars(wrapper).get("values")]
+        if _is_rewritten(wrapper):
+            settings.append(wrapper.cache_key)
+        function = self.describe(wrapped, spelling)
+        return function + "".join(self.describe(setting) for setting in settings if setting)
+
+    def _settings_of(self, instance: object) -> dict[str, Any] | None:
+        """The attributes of an instance that this walk does not ignore."""
+        attributes = getattr(instance, "__dict__", None)
+        if not attributes or not self.ignored:
+            return attributes
+        if self.ignored is not STATE:
+            return {}
+        return {name: value for name, value in attributes.items() if isinstance(value, int | float)}
 
     def _definition(self, value: Any, spelling: str) -> str:
-        if not self.is_ours(value):  # Triton's own names differ from version to version
-            return (
-                spelling
-                if package_of(getattr(value, "__module__", value.__name__)) == "triton"
-                else value.__name__
-            )
+        if not self.is_ours(value):
+            # Triton's own names differ from version to version.
+            is_tritons = package_of(getattr(value, "__module__", value.__name__)) == "triton"
+            return spelling if is_tritons else value.__name__
         if isinstance(value, ModuleType):
             self.owners.append(value)
             return "module"
         if isinstance(value, type):
             self.owners.append(value)
-            made = [self._members(value, name) for name in ("__init__", "__post_init__")]
-            return self.describe((_fields(value), made))
+            constructors = [self._members(value, name) for name in ("__init__", "__post_init__")]
+            return self.describe((_fields(value), constructors))
         if value not in self.functions:
             self.functions.append(value)
-        return f"f{self.functions.index(value)}{self.describe(getattr(value, '__wrapped__', ()))}"
+        wrapped = self.describe(getattr(value, "__wrapped__", ()))
+        return f"f{self.functions.index(value)}{wrapped}"
 
     def _members(self, owner: object, name: str) -> list[Any]:
-        """Every definition of the name, since one may call another through `super`.
-
-        Fields hold data, not code.
-        """
-        if not hasattr(
-            kind := owner if isinstance(owner, type) else type(owner), name
-        ) and name not in vars(owner):
+        """Finds every definition of the name, since one may call another through `super`."""
+        kind = owner if isinstance(owner, type) else type(owner)
+        if not hasattr(kind, name) and name not in vars(owner):
             return []
-        scopes = (
-            [vars(base) for base in kind.__mro__ if self.is_ours(base)]
-            if name not in _fields(kind)
-            else []
-        )
-        members = [scope[name] for scope in scopes if name in scope]
-        if (
-            owner is not kind
-            and name in vars(owner)
-            and not any(hasattr(one, "__get__") for one in members)
-        ):
+
+        members = []
+        if name not in _fields(kind):  # fields hold data, not code
+            scopes = [vars(base) for base in kind.__mro__ if self.is_ours(base)]
+            members = [scope[name] for scope in scopes if name in scope]
+
+        is_set_on_instance = owner is not kind and name in vars(owner)
+        if is_set_on_instance and not any(hasattr(member, "__get__") for member in members):
             return [vars(owner)[name]]
-        return [one for one in members if not isinstance(one, FunctionType) or syntax_of(one)]
+        return [
+            member
+            for member in members
+            if not isinstance(member, FunctionType) or syntax_of(member)
+        ]
+
+
+def _spell_bytecode(function: FunctionType) -> list[str]:
+    """Stands in for the source of a function that was typed at a prompt."""
+    if "__" in function.__name__:  # a library made it for a class
+        return []
+    code = function.__code__
+    constants = [value for value in code.co_consts if isinstance(value, int | float | str)]
+    return [str([code.co_code, code.co_names, constants])]
 
 
 def _is_rewritten(kernel: Any) -> bool:
-    """By `_unsafe_update_src`, so that its file no longer says what is compiled."""
-    return isinstance(kernel, JITCallable) and not textwrap.dedent(
-        "".join(kernel.raw_src)
-    ).endswith(kernel.src)
+    """Whether `_unsafe_update_src` changed the kernel, so that its file is not what compiles."""
+    if not isinstance(kernel, JITCallable):
+        return False
+    source_in_file = textwrap.dedent("".join(kernel.raw_src))
+    return not source_in_file.endswith(kernel.src)
 
 
 def _fields(kind: type) -> dict[str, Any]:
-    """Of a dataclass or a named tuple, with their defaults."""
+    """The fields of a dataclass or a named tuple, with their defaults."""
     if dataclasses.is_dataclass(kind):
         return {
-            one.name: None if one.default is dataclasses.MISSING else one.default
-            for one in dataclasses.fields(kind)
+            field.name: None if field.default is dataclasses.MISSING else field.default
+            for field in dataclasses.fields(kind)
         }
     return dict.fromkeys(getattr(kind, "_fields", ())) | getattr(kind, "_field_defaults", {})

@@ -9,16 +9,17 @@ import torch
 
 from nosa_tune.errors import CapacityError, InputError
 
-# of a multiprocessor; for one thread
-MOST_REGISTERS = 65536
-THREAD_REGISTERS = 255
-# beside each program's own; on one multiprocessor
-RESERVED_SHARED = 1024
-MOST_PROGRAMS = 32
+MOST_REGISTERS = 65536  # of one multiprocessor
+MOST_PROGRAMS = 32  # on one multiprocessor
+THREAD_REGISTERS = 255  # the most that one thread can have
+RESERVED_SHARED = 1024  # bytes of shared memory beside each program's own
+# The bytes of shared memory that one program may use, by architecture. 0 is the interpreter.
+SHARED_MEMORY = {0: 1 << 30, 80: 166_912, 87: 166_912, 90: 232_448, 100: 232_448, 103: 232_448}
+OTHER_SHARED_MEMORY = 101_376
 
 
 def allotted_registers(warps: int, registers: float) -> int:
-    """For a program whose threads have so many each."""
+    """The registers that a program takes. Each thread's are rounded up to a multiple of 8."""
     return 32 * warps * 8 * math.ceil(registers / 8)
 
 
@@ -39,20 +40,15 @@ class Gpu:
     @property
     def shared_memory(self) -> int:
         """The bytes that one program may use."""
-        return {0: 1 << 30, 80: 166_912, 87: 166_912, 90: 232_448, 100: 232_448, 103: 232_448}.get(
-            self.arch, 101_376
-        )
+        return SHARED_MEMORY.get(self.arch, OTHER_SHARED_MEMORY)
 
     def resident_programs(self, warps: int, registers: float, shared: float) -> int:
-        """How many a multiprocessor holds at once."""
+        """How many such programs a multiprocessor holds at once."""
         by_shared = int((self.shared_memory + RESERVED_SHARED) / (shared + RESERVED_SHARED))
-        by_warps = (64 if self.arch in (80, 90, 100, 103) else 48) // warps
-        return min(
-            MOST_REGISTERS // allotted_registers(warps, registers),
-            by_shared,
-            by_warps,
-            MOST_PROGRAMS,
-        )
+        most_warps = 64 if self.arch in (80, 90, 100, 103) else 48
+        by_warps = most_warps // warps
+        by_registers = MOST_REGISTERS // allotted_registers(warps, registers)
+        return min(by_registers, by_shared, by_warps, MOST_PROGRAMS)
 
 
 CPU = Gpu("cpu", 0)
@@ -60,11 +56,11 @@ HOPPER = 90
 
 
 def parse_device(name: torch.device | str | int | None) -> torch.device:
-    """The current GPU by default, or the CPU if there is none."""
+    """Checks a device's name. The default is the current GPU, or the CPU if there is none."""
+    if name is None:
+        name = "cuda" if torch.cuda.is_available() else "cpu"
     try:
-        device = torch.device(
-            ("cuda" if torch.cuda.is_available() else "cpu") if name is None else name
-        )
+        device = torch.device(name)
     except (RuntimeError, TypeError):
         device = None
     if device is None or device.type not in ("cpu", "cuda"):
@@ -79,16 +75,13 @@ def parse_device(name: torch.device | str | int | None) -> torch.device:
         raise InputError(
             f"{torch.cuda.get_device_name(device)} is too old: the kernels need sm_80 or later"
         )
-    return torch.device(
-        "cuda", torch.cuda.current_device() if device.index is None else device.index
-    )
+    index = torch.cuda.current_device() if device.index is None else device.index
+    return torch.device("cuda", index)
 
 
 @contextmanager
 def computing_on(device: torch.device) -> Iterator[None]:
-    """Makes `device` the current one, whatever modes the caller has set, and reports running out of
-    its memory.
-    """
+    """Makes `device` current, undoes the caller's modes, and reports running out of memory."""
     try:
         with (
             # Or a cache made inside that mode could not be written outside it.

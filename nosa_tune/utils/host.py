@@ -1,6 +1,4 @@
-"""The memory and the cores that this process may use, which under Docker or Slurm are fewer than
-the machine has.
-"""
+"""The memory and cores that this process may use, which Docker or Slurm can limit."""
 
 import math
 import os
@@ -27,13 +25,14 @@ _MEMORY = (
 def free_memory() -> int:
     free = psutil.virtual_memory().available
     for group in _groups("memory"):
-        for limit, usage, page_cache in _MEMORY:
+        for limit_file, usage_file, page_cache_stats in _MEMORY:
             with suppress(OSError, ValueError):  # the other version's files, or "max"
-                room = int((group / limit).read_text()) - int((group / usage).read_text())
+                room = int((group / limit_file).read_text()) - int((group / usage_file).read_text())
                 stats = dict(
                     line.split() for line in (group / "memory.stat").read_text().splitlines()
                 )
-                free = min(free, max(room + sum(int(stats.get(name, 0)) for name in page_cache), 0))
+                page_cache = sum(int(stats.get(name, 0)) for name in page_cache_stats)
+                free = min(free, max(room + page_cache, 0))
     return free
 
 
@@ -42,16 +41,18 @@ def cores() -> int:
     for group in _groups("cpu"):
         for files in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
             with suppress(OSError, ValueError):
-                quota, period = (
-                    int(word) for file in files for word in (group / file).read_text().split()
-                )
-                count = min(count, math.ceil(quota / period)) if quota > 0 else count
+                words = [word for file in files for word in (group / file).read_text().split()]
+                quota, period = map(int, words)
+                if quota > 0:
+                    count = min(count, math.ceil(quota / period))
     return count
 
 
 def _groups(controller: str) -> Iterator[Path]:
     """This process's cgroup and those above it, each of which may have a limit."""
-    for line in MEMBERSHIP.read_text().splitlines() if MEMBERSHIP.exists() else ():
+    if not MEMBERSHIP.exists():
+        return
+    for line in MEMBERSHIP.read_text().splitlines():
         _, controllers, name = line.split(":", 2)
         if not controllers or controller in controllers.split(","):
             path = Path(name.lstrip("/"))

@@ -12,8 +12,9 @@ from triton.runtime import JITFunction
 
 @contextmanager
 def intercepting(handler: Callable[..., Any]) -> Iterator[None]:
-    """Inside, this thread's launches call `handler(compile_kernel, kernel, *arguments, **options)`
-    and run nothing.
+    """Sends this thread's launches to a handler, and runs none of them.
+
+    It is called as `handler(compile_kernel, kernel, *arguments, **options)`.
     """
     thread = threading.get_ident()
     run = JITFunction.run
@@ -21,12 +22,8 @@ def intercepting(handler: Callable[..., Any]) -> Iterator[None]:
     def intercept(kernel: JITFunction, *arguments: Any, **options: Any) -> Any:
         if threading.get_ident() != thread:
             return run(kernel, *arguments, **options)
-        return handler(
-            partial(run, kernel, *arguments, **options | {"warmup": True}),
-            kernel,
-            *arguments,
-            **options,
-        )
+        compile_kernel = partial(run, kernel, *arguments, **options | {"warmup": True})
+        return handler(compile_kernel, kernel, *arguments, **options)
 
     with mock.patch.object(JITFunction, "run", intercept):
         yield

@@ -10,15 +10,14 @@ from typing import Any
 from nosa_tune.errors import InputError
 
 Point = dict[str, Any]
-SMALL = 4096  # points, which can be gone through one by one
+MOST_LISTED_POINTS = 4096  # a larger space is sampled
 
 
 class Space:
-    """Each name has a list of choices, or a function that derives its value.
+    """A set of configs. Each name has a list of choices, or a function that derives its value.
 
-    The `constraint` says what is valid.
-
-    A function takes what it needs by name: the space's other values, and the kernel's arguments.
+    The `constraint` says which configs are valid. A function takes what it needs by name: the
+    space's other values, and the kernel's arguments.
     """
 
     def __init__(
@@ -42,9 +41,12 @@ class Space:
                     f"in a space, {name} needs a list of choices or a function, not {values!r}"
                 )
         self.constraint = constraint
-        self.functions = [*self.derived.values(), *filter(None, [constraint])]
+        self.functions = list(self.derived.values())
+        if constraint is not None:
+            self.functions.append(constraint)
         self._parameters = {
-            one: list(inspect.signature(one).parameters.values()) for one in self.functions
+            function: list(inspect.signature(function).parameters.values())
+            for function in self.functions
         }
 
     @classmethod
@@ -57,27 +59,27 @@ class Space:
 
     @property
     def size(self) -> int:
-        """With the points that the constraint rules out."""
+        """The number of points, with those that the constraint rules out."""
         return math.prod(map(len, self.axes.values()))
 
     @property
     def needs(self) -> list[str]:
-        """What its functions take from outside it."""
-        taken = (
-            one for some in self._parameters.values() for one in some if one.kind != one.VAR_KEYWORD
-        )
-        return sorted({one.name for one in taken if one.default is one.empty} - {*self.names})
+        """The names that its functions must be given from outside it."""
+        required = set()
+        for parameters in self._parameters.values():
+            for parameter in parameters:
+                if parameter.kind != parameter.VAR_KEYWORD and parameter.default is parameter.empty:
+                    required.add(parameter.name)
+        return sorted(required - set(self.names))
 
     def completed(self, point: Point, given: Mapping[str, Any] = {}) -> Point | None:
-        """The point with its derived values, if it is valid."""
+        """Adds the point's derived values. Returns None if it is not valid."""
         point = dict(point)
         for name, rule in self.derived.items():
             point[name] = self._apply(rule, {**given, **point})
-        return (
-            point
-            if self.constraint is None or self._apply(self.constraint, {**given, **point})
-            else None
-        )
+        if self.constraint is None or self._apply(self.constraint, {**given, **point}):
+            return point
+        return None
 
     def __contains__(self, values: Point) -> bool:
         point = {name: values.get(name) for name in self.axes}
@@ -86,29 +88,32 @@ class Space:
             and self.completed(point) is not None
         )
 
-    def points(self, chance: random.Random, given: Mapping[str, Any] = {}) -> Iterator[Point]:
-        """Distinct valid ones in a random order: all of a small space, and of a large one what some
-        draws find.
-        """
+    def points(self, rng: random.Random, given: Mapping[str, Any] = {}) -> Iterator[Point]:
+        """Yields distinct valid points in a random order: all of a small space, else a sample."""
         ranges = [range(len(choices)) for choices in self.axes.values()]
-        if self.size <= SMALL:
-            indices: Collection[tuple[int, ...]] = chance.sample(
-                list(itertools.product(*ranges)), self.size
-            )
+        positions: Collection[tuple[int, ...]]
+        if self.size <= MOST_LISTED_POINTS:
+            positions = rng.sample(list(itertools.product(*ranges)), self.size)
         else:
-            indices = dict.fromkeys(tuple(map(chance.choice, ranges)) for _ in range(SMALL))
-        for index in indices:
+            draws = (tuple(map(rng.choice, ranges)) for _ in range(MOST_LISTED_POINTS))
+            positions = dict.fromkeys(draws)
+        for position in positions:
             point = {
-                name: choices[nth]
-                for (name, choices), nth in zip(self.axes.items(), index, strict=True)
+                name: self.axes[name][index]
+                for name, index in zip(self.axes, position, strict=True)
             }
-            if (valid := self.completed(point, given)) is not None:
-                yield valid
+            completed = self.completed(point, given)
+            if completed is not None:
+                yield completed
 
     def _apply(self, function: Callable[..., Any], values: Point) -> Any:
         parameters = self._parameters[function]
-        if all(one.kind != one.VAR_KEYWORD for one in parameters):
-            values = {one.name: values[one.name] for one in parameters if one.name in values}
+        if all(parameter.kind != parameter.VAR_KEYWORD for parameter in parameters):
+            values = {
+                parameter.name: values[parameter.name]
+                for parameter in parameters
+                if parameter.name in values
+            }
         try:
             return function(**values)
         except Exception as error:  # a user's function can raise anything

@@ -24,41 +24,34 @@ def package_of(module: str | None) -> str:
 
 
 class Syntax:
-    """`text` is the syntax tree, with each local numbered and a gap for each name from outside."""
+    """A function's syntax tree as `text`, with numbered locals and a gap for each outer name."""
 
     def __init__(self, function: FunctionType, node: ast.AST) -> None:
         self.gaps: list[tuple[Any, str]] = []  # each one's value, and how it was spelt
         self.attributes: set[str] = set()
         self.annotated: list[type] = []
-        jit = [
-            one
-            for one in getattr(node, "decorator_list", ())
-            if "jit" in ast.unparse(getattr(one, "func", one))
-        ]
-        # An autotuner's configs and a heuristic's rules are taken from the objects that hold them.
-        if jit:
+        decorators = getattr(node, "decorator_list", ())
+        jit_decorators = [decorator for decorator in decorators if _is_jit(decorator)]
+        self._is_kernel = bool(jit_decorators)
+        if self._is_kernel:
+            # An autotuner's configs and a heuristic's rules are taken from the objects that hold
+            # them.
             node = copy.copy(node)
-            node.decorator_list = jit  # type: ignore[attr-defined]
+            node.decorator_list = jit_decorators  # type: ignore[attr-defined]
         self._root = node
         nodes = list(ast.walk(node))
-        self._is_kernel = bool(jit)
+
         self._scope = dict(function.__globals__)
         for name, cell in zip(
             function.__code__.co_freevars, function.__closure__ or (), strict=True
         ):
-            with suppress(ValueError):  # it is still empty
+            with suppress(ValueError):  # the cell is still empty
                 self._scope[name] = cell.cell_contents
         for statement in nodes:
             if isinstance(statement, ast.Import | ast.ImportFrom):
                 self._import(statement, function)
-        bound = (
-            one.id
-            for one in nodes
-            if isinstance(one, ast.Name) and not isinstance(one.ctx, ast.Load)
-        )
-        self._locals = {name: f"v{index}" for index, name in enumerate(dict.fromkeys(bound))}
-        # Callers may use these names.
-        self._locals |= {one.arg: one.arg for one in nodes if isinstance(one, ast.arg)}
+
+        self._locals = _numbered_locals(nodes)
         self.text = self._spell(node)
 
     def _spell(self, node: Any) -> str:
@@ -69,8 +62,8 @@ class Syntax:
         is_docstring = isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)
         if is_docstring or isinstance(node, ast.Import | ast.ImportFrom):
             return ""
-        if found := self._resolve(node):
-            self.gaps.append((found[0], getattr(node, "id", "")))
+        for value in self._resolve(node):
+            self.gaps.append((value, getattr(node, "id", "")))
             return "?"
         if isinstance(node, ast.Name):
             return self._locals.get(node.id, node.id)
@@ -79,23 +72,21 @@ class Syntax:
             self.attributes.add(node.attr)
         if node is self._root:
             fields.pop("name", None)
-        if annotation := fields.pop("annotation", None) or fields.pop("returns", None):
-            self.annotated += [
-                one
-                for part in ast.walk(annotation)
-                for one in self._resolve(part)
-                if isinstance(one, type)
-            ]
+        annotation = fields.pop("annotation", None) or fields.pop("returns", None)
+        if annotation:
+            for part in ast.walk(annotation):
+                self.annotated += [
+                    value for value in self._resolve(part) if isinstance(value, type)
+                ]
             if self._is_kernel and node is not self._root:
                 fields["type"] = _COMPILED.findall(ast.unparse(annotation))
         # Empty fields are left out, since each version of Python has more of them.
-        spelt = (f"{name}={text}" for name, value in fields.items() if (text := self._spell(value)))
-        return f"{type(node).__name__}({', '.join(spelt)})"
+        texts = {name: self._spell(value) for name, value in fields.items()}
+        filled = [f"{name}={text}" for name, text in texts.items() if text]
+        return f"{type(node).__name__}({', '.join(filled)})"
 
     def _resolve(self, node: ast.AST) -> tuple[Any, ...]:
-        """The value of a name from outside the function, or of `module.name`, if that is what the
-        node is.
-        """
+        """Looks up an outer name or `module.name`. The tuple has its value, or else is empty."""
         if isinstance(node, ast.Name) and node.id in self._scope and node.id not in self._locals:
             return (self._scope[node.id],)
         if isinstance(node, ast.Attribute):
@@ -121,26 +112,34 @@ class Syntax:
                 self._scope[alias.asname or package_of(alias.name)] = value
 
 
-def syntax_of(function: FunctionType) -> Syntax | None:
-    """None if it has no source, as a dataclass's `__init__` has not.
+def _is_jit(decorator: ast.expr) -> bool:
+    return "jit" in ast.unparse(getattr(decorator, "func", decorator))
 
-    A closure is not kept: it may hold tensors.
-    """
-    return _read(function) if "<" in function.__qualname__ else _remembered(function)
+
+def _numbered_locals(nodes: list[ast.AST]) -> dict[str, str]:
+    """Gives each local a number for its name. Parameters keep theirs, since callers use them."""
+    spellings: dict[str, str] = {}
+    for node in nodes:
+        if isinstance(node, ast.Name) and not isinstance(node.ctx, ast.Load):
+            spellings.setdefault(node.id, f"v{len(spellings)}")
+    return spellings | {node.arg: node.arg for node in nodes if isinstance(node, ast.arg)}
+
+
+def syntax_of(function: FunctionType) -> Syntax | None:
+    """Reads a function. Returns None if it has no source, like a dataclass's `__init__`."""
+    is_local = "<" in function.__qualname__  # then it may hold tensors, and must not be kept
+    return _read(function) if is_local else _remembered(function)
 
 
 def _read(function: FunctionType) -> Syntax | None:
     code = function.__code__
     linecache.checkcache(code.co_filename)
-    nodes = list(
-        _defined_at(
-            _parsed("".join(linecache.getlines(code.co_filename))),
-            code.co_firstlineno,
-            code.co_name,
-        )
-    )
+    module = _parsed("".join(linecache.getlines(code.co_filename)))
+    nodes = list(_defined_at(module, code.co_firstlineno, code.co_name))
+    if not nodes:
+        return None
     # Lambdas on one line cannot be told apart, so they are taken together.
-    return Syntax(function, nodes[0] if len(nodes) == 1 else ast.Tuple(nodes)) if nodes else None
+    return Syntax(function, nodes[0] if len(nodes) == 1 else ast.Tuple(nodes))
 
 
 _parsed = cache(ast.parse)
@@ -149,16 +148,10 @@ _remembered = cache(_read)
 
 def _defined_at(parent: ast.AST, line: int, name: str) -> Iterator[Any]:
     for node in ast.iter_child_nodes(parent):
-        first = min(
-            getattr(one, "lineno", 0) for one in (node, *getattr(node, "decorator_list", ()))
-        )
-        if isinstance(node, ast.FunctionDef | ast.Lambda) and (
-            first,
-            getattr(node, "name", "<lambda>"),
-        ) == (
-            line,
-            name,
-        ):
+        parts = (node, *getattr(node, "decorator_list", ()))
+        first_line = min(getattr(part, "lineno", 0) for part in parts)
+        is_function = isinstance(node, ast.FunctionDef | ast.Lambda)
+        if is_function and first_line == line and getattr(node, "name", "<lambda>") == name:
             yield node
-        elif first <= line <= getattr(node, "end_lineno", line):
+        elif first_line <= line <= getattr(node, "end_lineno", line):
             yield from _defined_at(node, line, name)

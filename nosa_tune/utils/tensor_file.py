@@ -47,6 +47,8 @@ class Damaged(Exception):
 
 
 class Lazy(NamedTuple):
+    """A tensor whose contents are fetched only when it is written."""
+
     like: Tensor  # for its shape and dtype
     contents: Callable[[], Tensor]  # on the host
 
@@ -56,64 +58,73 @@ def _bytes(tensor: Tensor) -> memoryview:
 
 
 def write_tensors(file: BinaryIO, tensors: Mapping[str, Lazy], metadata: Mapping[str, str]) -> None:
-    # Which keeps each one aligned.
+    # The widest types come first, which keeps each tensor aligned.
     names = sorted(tensors, key=lambda name: -tensors[name].like.itemsize)
     likes = {name: tensors[name].like for name in names}
-    entries = dict[str, object](__metadata__=metadata)
-    end = 0
-    for name, like in (
-        likes | {CHECKSUMS: torch.empty(1 + len(names), 8, dtype=torch.uint8)}
-    ).items():
+    likes[CHECKSUMS] = torch.empty(1 + len(names), 8, dtype=torch.uint8)
+    header = _make_header(likes, metadata)
+    file.write(struct.pack("<Q", len(header)) + header)
+
+    checksums = {}
+    for name in names:
+        data = _bytes(tensors[name].contents())
+        file.write(data)
+        checksums[name] = xxh3_64_digest(data)
+    file.write(xxh3_64_digest(header) + b"".join(checksums[name] for name in sorted(checksums)))
+
+
+def _make_header(likes: Mapping[str, Tensor], metadata: Mapping[str, str]) -> bytes:
+    entries: dict[str, object] = {"__metadata__": metadata}
+    start = 0
+    for name, like in likes.items():
         if like.dtype not in _DTYPES:
             raise OSError(0, f"safetensors cannot hold {name}, which is in {like.dtype}")
-        offsets = [end, end := end + like.nbytes]
+        end = start + like.nbytes
         entries[name] = {
             "dtype": _DTYPES[like.dtype],
             "shape": list(like.shape),
-            "data_offsets": offsets,
+            "data_offsets": [start, end],
         }
+        start = end
+
     try:
         header = json.dumps(entries, ensure_ascii=False).encode()
     except UnicodeEncodeError as error:
         raise OSError(0, "its notes are not UTF-8 text") from error
-    if len(header := header + b" " * (-len(header) % 8)) > MOST_HEADER_BYTES:
+    header += b" " * (-len(header) % 8)
+    if len(header) > MOST_HEADER_BYTES:
         raise OSError(0, f"its notes take more than {MOST_HEADER_BYTES:,} bytes")
-    file.write(struct.pack("<Q", len(header)) + header)
-    sums = {}
-    for name in names:
-        file.write(data := _bytes(tensors[name].contents()))
-        sums[name] = xxh3_64_digest(data)
-    file.write(xxh3_64_digest(header) + b"".join(sums[name] for name in sorted(sums)))
+    return header
 
 
-def _header(path: Path) -> bytes:
+def _read_header(path: Path) -> bytes:
     with path.open("rb") as file:
         size = int.from_bytes(file.read(8), "little")
         return file.read(size if size <= MOST_HEADER_BYTES else 0)
 
 
 def read_metadata(path: Path) -> dict[str, str]:
-    """Unchecked, since the rest of the file is not read."""
+    """Reads the header's notes alone, and so cannot check them."""
     try:
-        return dict(json.loads(_header(path)).get("__metadata__") or {})
+        return dict(json.loads(_read_header(path)).get("__metadata__") or {})
     except (ValueError, TypeError, AttributeError, RecursionError) as error:
         raise Damaged(error) from error
 
 
 def read_tensors(path: Path, *, needs_checksums: bool) -> dict[str, Tensor]:
-    """They are mapped, not copied."""
+    """Maps the file's tensors into memory, and compares their checksums."""
     try:
         tensors = load_file(path)
     except (SafetensorError, RuntimeError) as error:
         raise Damaged(error) from error
-    if (stored := tensors.pop(CHECKSUMS, None)) is None:
+    stored = tensors.pop(CHECKSUMS, None)
+    if stored is None:
         if needs_checksums:
             raise Damaged("it has no checksums")
         return tensors
+    parts = [_read_header(path), *(_bytes(tensors[name]) for name in sorted(tensors))]
     with ThreadPoolExecutor(host.cores()) as threads:
-        sums = threads.map(
-            xxh3_64_digest, [_header(path), *(_bytes(tensors[name]) for name in sorted(tensors))]
-        )
-        if b"".join(sums) != _bytes(stored).tobytes():
-            raise Damaged("its checksums differ")
+        computed = b"".join(threads.map(xxh3_64_digest, parts))
+    if computed != _bytes(stored).tobytes():
+        raise Damaged("its checksums differ")
     return tensors

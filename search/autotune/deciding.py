@@ -84,7 +84,7 @@ def _could_improve(launch: Launch, winner: Winner) -> bool:
     if evidence is None:
         return True
     return (
-        evidence.budget < launch.budget
+        evidence.trial_limit < launch.budget
         or (evidence.time_limit or math.inf) < launch.options.timeout
         or (bool(evidence.sizes) and evidence.tolerance != launch.stored_tolerance)
     )

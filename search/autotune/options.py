@@ -12,7 +12,7 @@ from typing import Annotated, Any
 import msgspec
 
 from nosa_tune.errors import InputError
-from nosa_tune.utils.arguments import checked
+from nosa_tune.utils.arguments import checked_options
 
 VARIABLE = "NOSA_TUNE_AUTOTUNE"  # a JSON object
 for_all_kernels: dict[str, Any] = {}
@@ -61,7 +61,7 @@ def given(**options: Any) -> dict[str, Any]:
     chosen |= {
         name: os.fspath(value) for name, value in chosen.items() if isinstance(value, os.PathLike)
     }
-    checked(Options, chosen)
+    checked_options(Options, chosen)
     return chosen
 
 

@@ -142,7 +142,7 @@ def _search(tuner: Tuner, stored: Winner | None, problem: KernelProblem) -> tupl
         unchecked=unchecked_in(trials, problem.sent(candidate)),
         tolerance=launch.stored_tolerance,
         measured_as=launch.measured_as,
-        budget=launch.budget,
+        trial_limit=launch.budget,
         time_limit=launch.options.timeout if ran_out_of_time else None,
         buckets=launch.bucketed_names,
         restriction=restriction or _why_constants_stay(launch, dropped),

@@ -36,7 +36,7 @@ from nosa_tune.search.core.workers.gpus import GpuWorkers, local_gpus
 from nosa_tune.search.core.workers.worker import Stopped
 from nosa_tune.search.plans.search import PlanSearch
 from nosa_tune.search.plans.targets import Target, misfits
-from nosa_tune.utils.arguments import check_count, check_length, listed, parse_length
+from nosa_tune.utils.arguments import as_list, check_count, check_length, parse_length
 
 
 @dataclass(frozen=True)
@@ -101,7 +101,7 @@ def tune(
     held = parse_length(cached, least=0)
     if chunk is not None and (decode or held):
         raise InputError("a chunk is the end of a prefill, so decode and cached do not go with it")
-    alone = list(map(find_template, listed(templates)))
+    alone = list(map(find_template, as_list(templates)))
     if alone and (methods is not None or offload is not None):
         raise InputError(
             "templates are tuned on their own, so methods and offload do not go with them"
@@ -136,12 +136,12 @@ def tune(
         )
         trials = check_count("trials", (24 if on_gpu else 2) if trials is None else trials)
         usual = BATCH if on_gpu and chunk is None else 1
-        batches = [check_count("batch", usual if one is None else one) for one in listed(batch)]
+        batches = [check_count("batch", usual if one is None else one) for one in as_list(batch)]
         lengths = (
-            default_lengths(where) if seqlens is None else list(map(parse_length, listed(seqlens)))
+            default_lengths(where) if seqlens is None else list(map(parse_length, as_list(seqlens)))
         )
         described = [
-            source.describe(parse_budget(one), open_weights=False) for one in listed(budget)
+            source.describe(parse_budget(one), open_weights=False) for one in as_list(budget)
         ]
         if methods is None and described and not on_gpu:
             methods = [source.own_method(described[0][0], has_budget=budget is not None)]

@@ -15,6 +15,7 @@ import nosa_tune
 from nosa_tune import InputError
 from nosa_tune.engine.engine import Engine
 from nosa_tune.engine.methods import METHODS, infinigen
+from nosa_tune.utils.drafts import replacing, write_file
 from tests.support import checkpoints
 from tests.support.models import assert_same_logits, prompt, tiny
 
@@ -158,19 +159,27 @@ def test_a_new_file_is_private_and_an_old_one_keeps_its_link_and_its_permissions
         tiny().prefill([[1]]).cache.save(tmp_path / "pipe")
 
 
-@pytest.mark.parametrize("unnamed_files", [True, False])
-def test_a_killed_writer_leaves_nothing_for_good(tmp_path, unnamed_files):
+def test_a_killed_writer_leaves_nothing_for_good(tmp_path):
     (path := tmp_path / "a").write_text("old")
     program = f"""
 import os, pathlib
 from nosa_tune.utils.drafts import replacing
-os.O_TMPFILE = os.O_TMPFILE if {unnamed_files} else os.O_DIRECTORY
 with replacing(pathlib.Path({str(path)!r})) as draft:
     draft.write(bytes(1 << 20))
     os.kill(os.getpid(), 9)"""
     assert subprocess.run([sys.executable, "-c", program]).returncode == -9
-    assert (path.read_text(), len(list(tmp_path.iterdir()))) == ("old", 1 if unnamed_files else 2)
+    assert (path.read_text(), len(list(tmp_path.iterdir()))) == ("old", 2)
     tiny().prefill([[1]]).cache.save(path)
+    assert list(tmp_path.iterdir()) == [path]
+
+
+def test_a_second_writer_leaves_the_first_ones_draft_alone(tmp_path):
+    path = tmp_path / "a"
+    with replacing(path) as draft:
+        draft.write(bytes(1 << 20))
+        write_file(path, b"second")
+        assert path.read_bytes() == b"second"
+    assert path.read_bytes() == bytes(1 << 20)
     assert list(tmp_path.iterdir()) == [path]
 
 

@@ -11,7 +11,7 @@ from nosa_tune.attention.backend import Backend
 from nosa_tune.engine.methods import parse_attention
 from nosa_tune.errors import InputError
 from nosa_tune.integrations.vllm import KEY, NAME, has_options, register
-from nosa_tune.utils.arguments import checked
+from nosa_tune.utils.arguments import checked_options
 
 VERSION = "0.36."
 EXAMPLE = """--additional-config '{"nosa_tune": {"method": "adaptive"}}'"""
@@ -36,7 +36,7 @@ class Options(msgspec.Struct, forbid_unknown_fields=True):
         given = holder.additional_config[KEY] if has_options(holder) else {}
         if not isinstance(given, dict):
             raise InputError(f"nosa-tune's options must be an object, as in {EXAMPLE}")
-        return checked(cls, given)
+        return checked_options(cls, given)
 
     @property
     def backend(self) -> Backend:
