@@ -6,15 +6,17 @@ import pkgutil
 from nosa_tune.kernel_templates.template import Template, template_of
 from nosa_tune.utils.fingerprint import settle_cache_keys
 
-_FILES = [
-    file.name
-    for file in pkgutil.walk_packages(__path__, f"{__name__}.")
-    if "hopper" not in file.name
-]
-TEMPLATES: dict[str, Template] = {
-    kind.name: template_of(kind)
-    for module in map(importlib.import_module, _FILES)
-    for kind in vars(module).values()
-    if isinstance(kind, type) and issubclass(kind, Template) and "name" in vars(kind)
-}
+
+def _find_templates() -> dict[str, Template]:
+    templates = {}
+    for file in pkgutil.walk_packages(__path__, f"{__name__}."):
+        if "hopper" in file.name:  # Gluon is imported only by the configs that use it
+            continue
+        for kind in vars(importlib.import_module(file.name)).values():
+            if isinstance(kind, type) and issubclass(kind, Template) and "name" in vars(kind):
+                templates[kind.name] = template_of(kind)
+    return templates
+
+
+TEMPLATES = _find_templates()
 settle_cache_keys(__name__)

@@ -17,30 +17,25 @@ def randn(workload: Workload, device: torch.device, *shape: int) -> Tensor:
 
 
 def typical_batch(workload: Workload, device: torch.device) -> Batch:
-    """`workload.tokens` queries at the end of their sequences."""
+    """Makes a batch of `workload.tokens` queries, at the ends of their sequences."""
     length = min(workload.tokens, workload.keys)
-    stop = workload.keys
-    starts = range(0, workload.tokens, length)
-    pieces = (
-        Piece(index * blocks_for(workload.keys), stop - min(length, workload.tokens - row), stop)
-        for index, row in enumerate(starts)
-    )
+    pieces = []
+    for sequence, first_row in enumerate(range(0, workload.tokens, length)):
+        tokens = min(length, workload.tokens - first_row)
+        first_entry = sequence * blocks_for(workload.keys)
+        pieces.append(Piece(first_entry, start=workload.keys - tokens, stop=workload.keys))
     return Batch(tuple(pieces), device)
 
 
 def positions_seen(workload: Workload) -> int:
-    """The sum, over the typical batch's tokens, of the keys up to each."""
+    """Counts the keys that the typical batch's tokens see, all together."""
     pieces = typical_batch(workload, torch.device("meta")).pieces
     return sum(piece.tokens * (piece.start + piece.stop + 1) // 2 for piece in pieces)
 
 
 def random_pages(workload: Workload, device: torch.device, *counts: int) -> Tensor:
-    return randn(
-        workload,
-        device,
-        *counts,
-        *page_shape(workload.head_dim, workload.dtype, workload.attention_bits),
-    )
+    shape = page_shape(workload.head_dim, workload.dtype, workload.attention_bits)
+    return randn(workload, device, *counts, *shape)
 
 
 def page_bytes(workload: Workload) -> int:
@@ -53,19 +48,18 @@ def random_queries(workload: Workload, device: torch.device, tokens: int) -> Ten
 
 
 def random_cache(workload: Workload, batch: Batch) -> KVView:
-    """Its homes are in the opposite order to their blocks."""
+    """Makes a cache for the batch, whose physical blocks are in reverse order."""
     blocks = max(piece.first_entry + blocks_for(piece.stop) for piece in batch.pieces)
     pages = random_pages(workload, batch.device, blocks, workload.kv_heads)
-    kv = KVView.around(
-        *keys_and_values(pages),
-        torch.arange(blocks, dtype=torch.int32, device=batch.device).flip(0),
-    )
+    k, v = keys_and_values(pages)
+    block_table = torch.arange(blocks, dtype=torch.int32, device=batch.device).flip(0)
+    kv = KVView.around(k, v, block_table)
     kv.bias.normal_()
     kv.windows.normal_(std=0.5)
     kv.importance.normal_()
-    if kv.units is not None:
+    if kv.key_scales is not None:
         kv.k.random_(-127, 128)
-        kv.units.random_(-8, -5).exp2_()
+        kv.key_scales.random_(-8, -5).exp2_()
         kv.windows.copy_(rounded(kv.windows))
     return kv
 

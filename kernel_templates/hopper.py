@@ -3,6 +3,9 @@
 They are for Hopper alone, and each has a plain Triton twin for everything else.
 """
 
+from types import ModuleType
+from typing import Any
+
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -15,20 +18,20 @@ from nosa_tune.kernel_templates.cache.rounding import as_integers
 from nosa_tune.kernel_templates.cache.view import BLOCK_TOKENS, KVView
 from nosa_tune.utils.fingerprint import settle_cache_keys
 
-# Asynchronous copies into shared memory: of a descriptor's tile, and through pointers. Triton 3.9
-# has only the first name, and 3.6 only the second.
-load_tile, load_gathered = (
-    getattr(module, "async_load", None) or module.async_copy_global_to_shared
-    for module in (tma, async_copy)
-)
+
+def _async_load(module: ModuleType) -> Any:
+    """Triton 3.9 has only the first of these names, and 3.6 only the second."""
+    return getattr(module, "async_load", None) or module.async_copy_global_to_shared
+
+
+# Asynchronous copies into shared memory.
+load_tile = _async_load(tma)  # of a descriptor's tile
+load_gathered = _async_load(async_copy)  # through pointers
 
 
 @gluon.constexpr_function
 def mma_layout(columns: int, bits: int = 16) -> gl.NVMMADistributedLayout:
-    """One warpgroup's accumulator, for operands of so many bits.
-
-    A thread holds the same elements with any.
-    """
+    """The layout of one warpgroup's accumulator. A thread holds the same elements at any `bits`."""
     return gl.NVMMADistributedLayout(
         version=[3, 0], warps_per_cta=[4, 1], instr_shape=[16, columns, 256 // bits]
     )
@@ -36,20 +39,20 @@ def mma_layout(columns: int, bits: int = 16) -> gl.NVMMADistributedLayout:
 
 @gluon.constexpr_function
 def operand_layout(columns: int, bits: int) -> gl.DotOperandLayout:
-    """Of a left operand in registers."""
+    """The layout of a left operand in registers."""
     return gl.DotOperandLayout(0, mma_layout(columns, bits), 32 // bits)
 
 
 @gluon.jit
 def start_products(queries: gl.tensor, keys: gl.shared_memory_descriptor) -> gl.base_value:
-    """Of each row of one with each of the other, in 16 bits or in INT8."""
+    """Starts queries @ keys.T, in 16 bits or in INT8, and does not wait for it."""
     BITS: gl.constexpr = keys.dtype.primitive_bitwidth
     SHAPE: gl.constexpr = [queries.shape[0], keys.shape[0]]
-    nothing = gl.zeros(
+    unused_acc = gl.zeros(
         SHAPE, gl.int32 if BITS == 8 else gl.float32, mma_layout(keys.shape[0], BITS)
     )
     return hopper.warpgroup_mma(
-        queries, keys.permute((1, 0)), nothing, use_acc=False, is_async=True
+        queries, keys.permute((1, 0)), unused_acc, use_acc=False, is_async=True
     )
 
 
@@ -62,26 +65,25 @@ def as_floats(products: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def thread_sums(weights: gl.tensor) -> gl.tensor:
-    """Of an accumulator's rows, [rows, 4]. Adding up a row's four threads takes slow shuffles, and
-    can wait.
+    """Sums each thread's part of an accumulator's rows, into [rows, 4].
+
+    Adding up a row's four threads takes slow shuffles, and can wait until the end.
     """
-    return gl.sum(gl.sum(weights.reshape(weights.shape[0], weights.shape[1] // 8, 4, 2), 3), 1)
+    by_thread = weights.reshape(weights.shape[0], weights.shape[1] // 8, 4, 2)
+    return gl.sum(gl.sum(by_thread, 3), 1)
 
 
 @gluon.jit
 def integer_operand(queries: gl.tensor, COLUMNS: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
-    """Rounded queries in INT8, and their units as a column beside their products."""
-    integers, unit = as_integers(queries)
-    return integers, gl.convert_layout(
-        unit.reshape(queries.shape[0]), gl.SliceLayout(1, mma_layout(COLUMNS))
-    )[:, None]
+    """Returns rounded queries in INT8, and their scales as a column beside their products."""
+    integers, head_scale = as_integers(queries)
+    PER_ROW: gl.constexpr = gl.SliceLayout(1, mma_layout(COLUMNS))
+    return integers, gl.convert_layout(head_scale.reshape(queries.shape[0]), PER_ROW)[:, None]
 
 
 @gluon.constexpr_function
 def row_layout(dim: int) -> gl.BlockedLayout:
-    """For loads and stores: sixteen bytes per thread along the rows, and sixteen consecutive rows
-    per warp.
-    """
+    """The layout for loads and stores: 16 bytes of a row for a thread, and 16 rows for a warp."""
     return gl.BlockedLayout([dim // 16, 8], [256 // dim, dim // 8], [4, 1], [1, 0])
 
 
@@ -95,7 +97,7 @@ def new_barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.shared_memor
 
 @gluon.jit
 def retire(barriers: gl.shared_memory_descriptor) -> None:
-    """Every kernel must end its barriers' life this way.
+    """Ends the barriers' life, as every kernel must.
 
     The compiler reuses their memory after their last mention, and a barrier that is still valid can
     corrupt it.
@@ -115,19 +117,20 @@ def tile_rows(
     HEADS: gl.constexpr,
     LAYOUT: gl.constexpr,
 ) -> tuple[gl.tensor, gl.tensor, gl.tensor]:
-    """As `locate_tile` gives them: each row's index in q, its position, and whether it is real.
+    """Returns each row's index in q, its position, and whether it is real, like `locate_tile`.
 
     `tokens` is the query block's first row, position and count, and the tokens to skip. HEADS is
-    GROUP rounded up.
+    GROUP, rounded up to a power of two.
     """
     first_row, position, count, skipped = tokens
     lane = gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT))
     token = skipped + lane // HEADS
-    member = lane % HEADS
-    real = (token < count) & (member < GROUP)
+    head_in_group = lane % HEADS
+    is_real = (token < count) & (head_in_group < GROUP)
     token = gl.minimum(token, count - 1)
-    member = gl.minimum(member, GROUP - 1)
-    return ((first_row + token) * KV_HEADS + head) * GROUP + member, position + token, real
+    head_in_group = gl.minimum(head_in_group, GROUP - 1)
+    rows = ((first_row + token) * KV_HEADS + head) * GROUP + head_in_group
+    return rows, position + token, is_real
 
 
 @gluon.constexpr_function
@@ -138,20 +141,22 @@ def page_layout(dim: int = 64, bits: int = 16) -> gl.NVMMASharedLayout:
 @gluon.jit
 def load_part(
     part: tma.tensor_descriptor,
-    home: gl.tensor,
+    physical_block: gl.tensor,
     head: gl.tensor,
     filled: gl.shared_memory_descriptor,
     buffer: gl.shared_memory_descriptor,
 ) -> None:
     """Starts loading one page's keys or values."""
-    load_tile(part, [home, head, 0, 0], filled, buffer.reshape(part.block_shape))
+    load_tile(part, [physical_block, head, 0, 0], filled, buffer.reshape(part.block_shape))
 
 
 def page_tiles(kv: KVView) -> list[TensorDescriptor]:
-    return [tiles(one, [1, 1, BLOCK_TOKENS, kv.head_dim]) for one in (kv.k, kv.v)]
+    """Makes descriptors of K and of V, whose tile is one page."""
+    return [tiles(part, [1, 1, BLOCK_TOKENS, kv.head_dim]) for part in (kv.k, kv.v)]
 
 
 def tiles(tensor: Tensor, shape: list[int], swizzle: int = 128) -> TensorDescriptor:
+    """Makes a Gluon descriptor whose tiles have this shape."""
     layout = gl.NVMMASharedLayout(
         min(swizzle, shape[-1] * tensor.itemsize), 8 * tensor.itemsize, len(shape)
     )

@@ -1,5 +1,4 @@
-"""Programmatic dependent launch: from Hopper on, a kernel can start before the one ahead of it has
-ended.
+"""Programmatic dependent launch: from Hopper on, a kernel can start before the previous ends.
 
 That saves half a microsecond, and a decode step has hundreds of kernels. One that is launched with
 `launch_pdl=can_overlap()` must call `await_previous` before it touches memory.
@@ -22,9 +21,6 @@ def await_previous() -> None:
 
 @triton.jit
 def release_next() -> None:
-    """Lets the next kernel start.
-
-    Before this one's main loop is over, that costs more than it gains.
-    """
+    """Lets the next kernel start. Call it after the main loop: any earlier, it costs time."""
     if can_overlap():
         tl.extra.cuda.gdc_launch_dependents()

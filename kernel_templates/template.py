@@ -27,17 +27,17 @@ class Config:
 
     Each field's type, `Literal[...]` or `bool`, lists its choices.
 
-    The fields' defaults are the template's default, which is valid for every supported workload and
-    GPU.
+    The fields' defaults must be valid for every supported workload and GPU.
     """
 
     def flaw(self, workload: Workload, gpu: Gpu) -> str | None:
-        """Why this config is not worth compiling here, if it is not."""
+        """Says why this config is not worth compiling here, or returns None if it is."""
         return None
 
     @classmethod
     @cache
     def space(cls) -> dict[str, tuple[Value, ...]]:
+        """Lists each field's choices."""
         return {
             name: (False, True) if kind is bool else get_args(kind)
             for name, kind in get_type_hints(cls).items()
@@ -45,10 +45,7 @@ class Config:
 
     @classmethod
     def parse(cls, values: Mapping[str, Value]) -> Self:
-        """The config with these stored values, which must lie in the space.
-
-        A newer field takes its default.
-        """
+        """Checks that stored values lie in the space. A field that they lack takes its default."""
         space = cls.space()
         if not values.keys() <= space.keys():
             raise InputError(
@@ -60,6 +57,7 @@ class Config:
         return cls(**values)
 
     def but(self, **changes: Value) -> Self:
+        """Makes a copy with some fields changed."""
         return replace(self, **changes)
 
     def __str__(self) -> str:
@@ -79,7 +77,7 @@ class Tunable(ABC):
     name: str
     config: type[Config]
     depends_on: tuple[str, ...]  # the attributes of a workload that its speed depends on
-    # And any sizes that a model does not have, with their defaults.
+    # Any sizes that a model does not have, with their defaults.
     own_sizes: Mapping[str, int] = {}
 
     @property
@@ -89,7 +87,7 @@ class Tunable(ABC):
 
     @cached_property
     def choices(self) -> dict[str, list[Value]]:
-        """Its space. A winner is stale once this has grown."""
+        """Its space, as it is stored. A winner is stale once this has grown."""
         return {name: list(values) for name, values in self.config.space().items()}
 
     @abstractmethod
@@ -111,11 +109,12 @@ class Tunable(ABC):
         """Workloads with equal keys share their measurements and their winner."""
         key: Key = {"dtype": dtype_name(workload.dtype), "phase": workload.phase}
         for name in self.depends_on:
-            if (value := getattr(workload, name)) != OPTIONAL.get(name):
+            value = getattr(workload, name)
+            if value != OPTIONAL.get(name):
                 key[name] = value if isinstance(value, int) else str(value)
-        return key | {
-            OWN + name: workload.sizes.get(name, usual) for name, usual in self.own_sizes.items()
-        }
+        for name, default in self.own_sizes.items():
+            key[OWN + name] = workload.sizes.get(name, default)
+        return key
 
 
 class Template(Tunable):
@@ -142,31 +141,34 @@ class Template(Tunable):
 
     @abstractmethod
     def example(self, workload: Workload, device: torch.device) -> Arguments:
-        """Realistic arguments.
+        """Makes realistic arguments, which depend on `key(workload)` alone.
 
-        They depend on `key(workload)` alone, and can be made on the `meta` device.
+        `device` may be `meta`.
         """
 
     @abstractmethod
-    def cost(self, workload: Workload) -> Cost: ...
+    def cost(self, workload: Workload) -> Cost:
+        """The least work that one launch on the example must do."""
 
     def overwrites(self, arguments: Arguments) -> list[Tensor]:
         """The arguments that are outputs. A check fills them with NaN first."""
         return []
 
     def restore(self, arguments: Arguments) -> None:
-        """Then refills those of them that are inputs too."""
+        """Refills those outputs that are inputs too, after a check has filled them with NaN."""
 
     def written(self, arguments: Arguments) -> list[Tensor]:
-        """What they hold after a launch, in a form that can be compared with the reference's."""
+        """Reads the outputs after a launch, in a form that can be compared with the reference's."""
         return self.overwrites(arguments)
 
     def comparable(self, result: Any) -> list[Tensor]:
-        """A result in a form that every config shares with the reference."""
-        return [] if result is None else list(result) if isinstance(result, tuple) else [result]
+        """Puts a result into a form that every config shares with the reference."""
+        if result is None:
+            return []
+        return list(result) if isinstance(result, tuple) else [result]
 
 
 @cache
 def template_of(kind: type[Template]) -> Template:
-    """One of each, so that its fingerprint is taken once."""
+    """Returns the class's one instance, so that its fingerprint is taken once."""
     return kind()

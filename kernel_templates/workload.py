@@ -12,7 +12,7 @@ from nosa_tune.utils.buckets import bucket
 Phase = Literal["prefill", "decode"]
 OWN = "sizes."  # in a key, it starts the names of a template's own sizes
 SAMPLE_TOKENS = 8192  # the most tokens in one timed launch: enough to fill any GPU many times over
-# The same on the CPU: the interpreter is some million times slower than a GPU.
+# The same limit on the CPU, where the interpreter is some million times slower than a GPU.
 INTERPRETED_TOKENS = 8
 
 
@@ -21,8 +21,11 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 
 def lossy_name(quantization: str, attention_bits: int) -> str:
-    """The options that give up accuracy for speed, or nothing."""
-    return "+".join(filter(None, [quantization, "8-bit attention" * (attention_bits == 8)]))
+    """Names the options that give up accuracy for speed. It is empty if there are none."""
+    options = [quantization] if quantization else []
+    if attention_bits == 8:
+        options.append("8-bit attention")
+    return "+".join(options)
 
 
 class Sizes(dict[str, int]):
@@ -77,34 +80,31 @@ class Workload:
 
     @property
     def precision(self) -> str:
-        """As reports name it."""
-        return dtype_name(self.dtype) + f"+{self.lossy}" * bool(self.lossy)
+        """The number format, as reports name it."""
+        name = dtype_name(self.dtype)
+        return f"{name}+{self.lossy}" if self.lossy else name
 
     def as_prefill(self) -> "Workload":
         """The prefill that reads all its keys."""
         return replace(self, phase="prefill", queries=self.keys)
 
     def timed_on(self, device: torch.device) -> "Workload":
-        """All of it on a GPU, and a few tokens of one sequence on the CPU."""
-        return (
-            self
-            if device.type == "cuda"
-            else replace(self, batch=1, queries=min(self.queries, INTERPRETED_TOKENS))
-        )
+        """The part of it that is timed: all on a GPU, and a few tokens of one sequence on the CPU."""
+        if device.type == "cuda":
+            return self
+        return replace(self, batch=1, queries=min(self.queries, INTERPRETED_TOKENS))
 
 
 # A key leaves these out where they have their default, so that adding one loses no stored winner.
 OPTIONAL = {
-    one.name: one.default
-    for one in fields(Workload)
-    if one.default is not MISSING and one.name != "phase"
+    attribute.name: attribute.default
+    for attribute in fields(Workload)
+    if attribute.default is not MISSING and attribute.name != "phase"
 }
 
 
 def multiprocessors(device: torch.device) -> int:
-    """The grid of a persistent kernel. Off the GPU any number will do."""
-    return (
-        torch.cuda.get_device_properties(device).multi_processor_count
-        if device.type == "cuda"
-        else 3
-    )
+    """Counts the programs of a persistent kernel. Off the GPU, any number will do."""
+    if device.type != "cuda":
+        return 3
+    return torch.cuda.get_device_properties(device).multi_processor_count

@@ -12,16 +12,16 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from nosa_tune.kernel_templates.attention.per_token import Tail
-from nosa_tune.kernel_templates.attention.reference import Partials
+from nosa_tune.kernel_templates.attention.reference import Partials, attend, block_mask
 from nosa_tune.kernel_templates.attention.softmax import load_page
+from nosa_tune.kernel_templates.attention.sparse import SparseAttention, attention_cost
 from nosa_tune.kernel_templates.attention.tail_jobs import load_job, make_jobs
 from nosa_tune.kernel_templates.cache.address import BLOCK, Strided, locate, strided, strided_if_any
 from nosa_tune.kernel_templates.cache.batch import Batch
 from nosa_tune.kernel_templates.cache.view import BLOCK_TOKENS, KVView
 from nosa_tune.kernel_templates.selection.budget import Budget
 from nosa_tune.kernel_templates.selection.picks import Picks
-from nosa_tune.kernel_templates.template import Config
+from nosa_tune.kernel_templates.template import Config, Cost
 from nosa_tune.kernel_templates.tiles import Tile, gluon_flaw
 from nosa_tune.kernel_templates.workload import Workload
 from nosa_tune.utils.gpu import Gpu
@@ -51,7 +51,7 @@ def _block_tail(
     k: tl.tensor_descriptor,
     v: tl.tensor_descriptor,
     bias: Strided,
-    units: Strided,
+    key_scales: Strided,
     jobs: tl.tensor,
     filed: tl.tensor,
     part_out: tl.tensor,
@@ -68,32 +68,34 @@ def _block_tail(
     page, first, end = load_job(jobs, tl.program_id(0))
     if first == end:
         return
-    home = page // KV_HEADS
+    physical_block = page // KV_HEADS
     head = page % KV_HEADS
-    keys = load_page(k, home, head)
-    values = load_page(v, home, head)
-    if units is not None:
-        keys = (keys * tl.load(locate(units, home, head, tl.arange(0, BLOCK)))[:, None]).to(
-            values.dtype
-        )
-    key_bias = tl.load(locate(bias, home, head, tl.arange(0, BLOCK)))[None, :]
+    keys = load_page(k, physical_block, head)
+    values = load_page(v, physical_block, head)
+    if key_scales is not None:
+        page_scales = tl.load(locate(key_scales, physical_block, head, tl.arange(0, BLOCK)))
+        keys = (keys * page_scales[:, None]).to(values.dtype)
+    key_bias = tl.load(locate(bias, physical_block, head, tl.arange(0, BLOCK)))[None, :]
 
     lane = tl.arange(0, TOKENS * HEADS)
     channel = tl.arange(0, DIM)[None, :]
     query_head = head * GROUP + tl.minimum(lane % HEADS, GROUP - 1)
     for index in range(first, end, TOKENS):
-        real = (index + lane // HEADS < end) & (lane % HEADS < GROUP)
+        is_real = (index + lane // HEADS < end) & (lane % HEADS < GROUP)
         pick = tl.load(filed + tl.minimum(index + lane // HEADS, end - 1))
         rows = (pick >> 16) * KV_HEADS * GROUP + query_head
-        logits = tl.dot(tl.load(q + rows[:, None] * DIM + channel), keys.T) * scale + key_bias
-        top = tl.max(logits, 1)
-        weights = tl.exp2(logits - top[:, None])
-        total = tl.sum(weights, 1)
-        out = tl.dot(weights.to(values.dtype), values) * (1.0 / total)[:, None]
-        at = (pick & 0xFFFF) * part_rows + rows
+        queries = tl.load(q + rows[:, None] * DIM + channel)
+        logits = tl.dot(queries, keys.T) * scale + key_bias
+        row_max = tl.max(logits, 1)
+        weights = tl.exp2(logits - row_max[:, None])
+        row_sum = tl.sum(weights, 1)
+        out = tl.dot(weights.to(values.dtype), values) * (1.0 / row_sum)[:, None]
+        offsets = (pick & 0xFFFF) * part_rows + rows
         # A streaming store leaves q in L2.
-        tl.store(part_out + at[:, None] * DIM + channel, out, real[:, None], cache_modifier=".cs")
-        tl.store(part_lse + at, top + tl.log2(total), real)
+        tl.store(
+            part_out + offsets[:, None] * DIM + channel, out, is_real[:, None], cache_modifier=".cs"
+        )
+        tl.store(part_lse + offsets, row_max + tl.log2(row_sum), is_real)
 
 
 def attend_by_block(
@@ -101,44 +103,47 @@ def attend_by_block(
 ) -> Partials:
     jobs, filed = make_jobs(tail, kv, batch, config.segment, config.job_size)
     group = q.shape[1] // kv.heads
+    tile = Tile.of(config.rows, group)
     partials = Partials.empty(tail.shape[2], q)
-    arguments = (
-        strided(kv.bias),
-        strided_if_any(kv.units),
-        jobs,
-        filed,
-        *partials,
-        scale,
-        q.shape[0] * q.shape[1],
-        kv.heads,
-        group,
-        kv.head_dim,
-        *Tile.of(config.rows, group),
-    )
+    shared_arguments = {
+        "q": q,
+        "bias": strided(kv.bias),
+        "key_scales": strided_if_any(kv.key_scales),
+        "jobs": jobs,
+        "filed": filed,
+        "part_out": partials.out,
+        "part_lse": partials.lse,
+        "scale": scale,
+        "part_rows": q.shape[0] * q.shape[1],
+        "KV_HEADS": kv.heads,
+        "GROUP": group,
+        "DIM": kv.head_dim,
+        "TOKENS": tile.tokens,
+        "HEADS": tile.heads,
+    }
     if config.kernel == "gluon":
         from nosa_tune.kernel_templates.attention.hopper_tail import hopper_tail
         from nosa_tune.kernel_templates.hopper import page_tiles
 
-        registers = 128  # for four programs to a multiprocessor
         k, v = page_tiles(kv)
         hopper_tail[(len(jobs),)](
-            q,
-            k if kv.units is None else strided(kv.k),
-            v,
-            *arguments,
-            config.stages,
-            maxnreg=registers,
+            k=k if kv.key_scales is None else strided(kv.k),
+            v=v,
+            **shared_arguments,
+            STAGES=config.stages,
+            maxnreg=128,  # four programs to a multiprocessor
             enable_fp_fusion=True,
         )
     else:
+        k, v = kv.page_tiles()
         _block_tail[(len(jobs),)](
-            q, *kv.page_tiles(), *arguments, num_stages=config.stages, enable_fp_fusion=True
+            k=k, v=v, **shared_arguments, num_stages=config.stages, enable_fp_fusion=True
         )
     return partials
 
 
-class BlockTail(Tail):
-    """Returns one partial result per pick, for at most 32768 tokens."""
+class BlockTail(SparseAttention):
+    """Returns one partial result for each pick, which `Core` merges. It takes up to 32K tokens."""
 
     name = "block_tail"
     config = BlockTailConfig
@@ -153,7 +158,18 @@ class BlockTail(Tail):
         budget: Budget,
         scale: float,
     ) -> Partials:
-        return attend_by_block(config, q, kv, batch, picks.tail, scale)
+        return attend_by_block(config, q, kv, batch, tail=picks.tail, scale=scale)
+
+    def reference(
+        self, q: Tensor, kv: KVView, batch: Batch, picks: Picks, budget: Budget, scale: float
+    ) -> Partials:
+        return attend(q, kv, batch, scale, block_mask(picks.tail, batch))
+
+    def comparable(self, result: Partials) -> list[Tensor]:
+        return list(result.merged())
+
+    def cost(self, workload: Workload) -> Cost:
+        return attention_cost(workload, workload.budget.tail)
 
     def starting_points(self) -> list[Config]:
         gluon = BlockTailConfig(kernel="gluon", stages=1)

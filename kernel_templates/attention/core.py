@@ -1,4 +1,4 @@
-"""Attention over a query block's core, at the speed of dense tiles, merged with each token's tail."""
+"""Attention over a query block's core, at dense speed, merged with each token's tail."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -45,26 +45,32 @@ class TileConfig(Config):
             return "a warp needs 16 or 32 rows"
         if self.q_in_registers and self.rows > 16 * min(self.warps, 8) and workload.head_dim > 64:
             return "q and the accumulator do not both fit the registers"
-        is_wide = workload.head_dim == WIDE_HEAD
         if self.kernel == "gluon":
-            if (
-                self != (GLUON_WIDE if is_wide else GLUON).but(stages=self.stages)
-                or self.stages < 3
-            ):
-                return "the Gluon kernel has one shape"
-            if not 2 <= workload.group <= 64:
-                return "the group size does not fill both warpgroups"
-        elif self.stages > 4:
+            return self._gluon_flaw(workload, gpu)
+        if self.stages > 4:
             return "Triton's loop gains nothing from more stages"
-        elif is_wide and self.rows > 64:
+        query_rows = 0 if self.q_in_registers else self.rows
+        is_too_wide = workload.head_dim == WIDE_HEAD and self.rows > 64
+        if is_too_wide or not _fits(2 * self.stages * BLOCK_TOKENS + query_rows, workload, gpu):
             return "the tiles do not fit shared memory"
-        buffers = self.stages if is_wide and self.kernel == "gluon" else 2 * self.stages
-        rows = buffers * BLOCK_TOKENS + self.rows * (
-            self.kernel == "gluon" or not self.q_in_registers
-        )
-        if rows * workload.head_dim * workload.dtype.itemsize > gpu.shared_memory:
+        return None
+
+    def _gluon_flaw(self, workload: Workload, gpu: Gpu) -> str | None:
+        is_wide = workload.head_dim == WIDE_HEAD
+        shape = GLUON_WIDE if is_wide else GLUON
+        if self != shape.but(stages=self.stages) or self.stages < 3:
+            return "the Gluon kernel has one shape"
+        if not 2 <= workload.group <= 64:
+            return "the group size does not fill both warpgroups"
+        buffers = self.stages if is_wide else 2 * self.stages
+        if not _fits(buffers * BLOCK_TOKENS + self.rows, workload, gpu):
             return "the tiles do not fit shared memory"
-        return gluon_flaw(gpu) if self.kernel == "gluon" else None
+        return gluon_flaw(gpu)
+
+
+def _fits(rows: int, workload: Workload, gpu: Gpu) -> bool:
+    """Whether shared memory holds so many rows of one head."""
+    return rows * workload.head_dim * workload.dtype.itemsize <= gpu.shared_memory
 
 
 GLUON = TileConfig(kernel="gluon", rows=128, shifted=False, warps=8, stages=5)
@@ -87,16 +93,16 @@ def _core(
     k: tl.tensor_descriptor,
     v: tl.tensor_descriptor,
     bias: Strided,
-    units: Strided,
+    key_scales: Strided,
     block_table: tl.tensor,
     shared: tl.tensor,
     unions: tl.tensor,
     part_out: tl.tensor,
     part_lse: tl.tensor,
     out: tl.tensor,
-    totals: tl.tensor,
+    row_sums: tl.tensor,
     tally: tl.tensor,
-    table: tl.tensor,
+    query_table: tl.tensor,
     scale: float,
     budget_total: int,
     tail_size: int,
@@ -113,66 +119,71 @@ def _core(
     SHIFTED: tl.constexpr,
     Q_IN_REGISTERS: tl.constexpr,
 ) -> None:
-    """One program: a tile of queries against its core, and then its union or the `parts` partial
-    results of its tails.
+    """One program: a tile of queries against its core, and then against its tails.
 
-    With no `shared` list the core is every earlier block, and a COUNTED one starts with its length.
-    A union is for UNITED tokens, a multiple of TOKENS.
+    The tails are either a union of blocks, or `parts` partial results to merge. With no `shared`
+    list the core is every earlier block, and a COUNTED list starts with its length. A union is for
+    UNITED tokens, a multiple of TOKENS.
     """
-    query_block, own, first_entry, occupied, rows, positions, real = locate_tile(
-        table, KV_HEADS, GROUP, TOKENS, HEADS
+    query_block, own_block, first_entry, has_tokens, rows, positions, is_real = locate_tile(
+        query_table, KV_HEADS, GROUP, TOKENS, HEADS
     )
-    if not occupied or already_done(totals, rows):
+    if not has_tokens or already_done(row_sums, rows):
         return
-    if totals is not None:
-        count_redone(tally, real)
+    if row_sums is not None:
+        count_redone(tally, is_real)
+    # Find the tile's list of blocks, and its union.
     head = tl.program_id(1)
-    selects = own >= budget_total
+    selects = own_block >= budget_total
     listed: tl.tensor = (
         None if shared is None else shared + (query_block * KV_HEADS + head) * (budget_total - 1)
     )
-    count = tl.where(selects, budget_total - 1 - tail_size, own)
+    count = tl.where(selects, budget_total - 1 - tail_size, own_block)
     parts = tl.where(selects, parts, 0)
     if COUNTED:
-        listed, count = listed + 1, tl.load(listed)
-    token = positions - load_query_block(table, query_block)[1]
+        next_entry = listed + 1
+        count = tl.load(listed)
+        listed = next_entry
+    token = positions - load_query_block(query_table, query_block)[1]
     if unions is not None:
-        unions += (
-            (query_block * (BLOCK // UNITED) + tl.min(token) // UNITED) * KV_HEADS + head
-        ) * (1 + 2 * capacity)
+        union = (query_block * (BLOCK // UNITED) + tl.min(token) // UNITED) * KV_HEADS + head
+        unions += union * (1 + 2 * capacity)
         parts = tl.where(tl.load(unions) > 0, 0, parts)
-    pages = Pages(k, v, bias, units, block_table + first_entry, head)
-    queries, scale = to_match_keys(load_rows(q, rows, DIM, Q_IN_REGISTERS), scale, units)
-    top, total, acc = attend_optimistically(
+    pages = Pages(k, v, bias, key_scales, physical_blocks=block_table + first_entry, head=head)
+    queries, scale = to_match_keys(load_rows(q, rows, DIM, Q_IN_REGISTERS), scale, key_scales)
+    row_max, row_sum, acc = attend_optimistically(
         queries,
         positions,
         pages,
-        own,
+        own_block,
         listed,
         count,
-        unions,
-        token % UNITED,
-        scale,
-        tally,
-        real,
-        SHIFTED,
+        entry=unions,
+        token=token % UNITED,
+        scale=scale,
+        tally=tally,
+        is_real=is_real,
+        SHIFTED=SHIFTED,
     )
 
-    core_lse = top + tl.log2(total)
+    # Merge the partial results by their log-sum-exps.
+    core_lse = row_max + tl.log2(row_sum)
     highest = core_lse
     for part in tl.range(parts, num_stages=1, loop_unroll_factor=8):
         highest = tl.maximum(highest, tl.load(part_lse + part * part_rows + rows))
     weight_sum = tl.exp2(core_lse - highest)
-    acc *= (weight_sum / total)[:, None]
+    acc *= (weight_sum / row_sum)[:, None]
     channel = tl.arange(0, DIM)[None, :]
     for part in tl.range(parts, num_stages=3):
-        at = part * part_rows + rows
-        weight = tl.exp2(tl.load(part_lse + at) - highest)
+        offsets = part * part_rows + rows
+        weight = tl.exp2(tl.load(part_lse + offsets) - highest)
         acc += weight[:, None] * tl.load(
-            part_out + at[:, None] * DIM + channel, eviction_policy="evict_first"
+            part_out + offsets[:, None] * DIM + channel, eviction_policy="evict_first"
         )
         weight_sum += weight
-    tl.store(out + rows[:, None] * DIM + channel, acc * (1.0 / weight_sum)[:, None], real[:, None])
+    tl.store(
+        out + rows[:, None] * DIM + channel, acc * (1.0 / weight_sum)[:, None], is_real[:, None]
+    )
 
 
 def attend_core(
@@ -187,48 +198,69 @@ def attend_core(
     tail: Partials,
     unions: Unions | None = None,
 ) -> None:
+    """Writes `out`. After the unshifted Gluon kernel, Triton's redoes the tiles out of range."""
     if config.kernel == "gluon" and kv.head_dim == WIDE_HEAD:
         from nosa_tune.kernel_templates.attention.hopper_wide import attend_wide
 
-        attend_wide(config.stages, q, kv, batch, scale, out, core.blocks)
+        attend_wide(
+            stages=config.stages, q=q, kv=kv, batch=batch, scale=scale, out=out, kept=core.blocks
+        )
         return
-    totals = None
+    row_sums = None
     group = q.shape[1] // kv.heads
     if config.kernel == "gluon":
         from nosa_tune.kernel_templates.attention.hopper_core import attend_unshifted
 
-        totals = attend_unshifted(config.stages, q, kv, batch, scale, out, core, tail, unions)
+        row_sums = attend_unshifted(
+            stages=config.stages,
+            q=q,
+            kv=kv,
+            batch=batch,
+            scale=scale,
+            out=out,
+            core=core,
+            tail=tail,
+            unions=unions,
+        )
         config = REDO
     united = union_tile(group)
     tile = Tile.of(min(config.rows, united.rows) if unions else config.rows, group)
-    entries, capacity = unions or (None, 0)
-    _core[(len(batch.table) * tile.per_block, kv.heads)](
-        q,
-        *kv.page_tiles(),
-        strided(kv.bias) if core.is_biased else None,
-        strided_if_any(kv.units),
-        kv.block_table,
-        core.blocks,
-        entries,
-        *tail,
-        out,
-        totals,
-        tally,
-        batch.table,
-        scale,
-        core.total,
-        core.tail,
-        len(tail.out),
-        q[..., 0].numel(),
-        capacity,
-        kv.heads,
-        group,
-        kv.head_dim,
-        *tile,
-        united.tokens,
-        core.is_counted,
-        config.shifted,
-        config.q_in_registers,
+    k, v = kv.page_tiles()
+    _core[(len(batch.query_table) * tile.per_block, kv.heads)](
+        # The queries and the cache.
+        q=q,
+        k=k,
+        v=v,
+        bias=strided(kv.bias) if core.is_biased else None,
+        key_scales=strided_if_any(kv.key_scales),
+        block_table=kv.block_table,
+        query_table=batch.query_table,
+        scale=scale,
+        # What each tile attends to.
+        shared=core.blocks,
+        budget_total=core.total,
+        tail_size=core.tail,
+        COUNTED=core.is_counted,
+        unions=unions.entries if unions else None,
+        capacity=unions.capacity if unions else 0,
+        UNITED=united.tokens,
+        # The tail's partial results.
+        part_out=tail.out,
+        part_lse=tail.lse,
+        parts=len(tail.out),
+        part_rows=q.shape[0] * q.shape[1],
+        # The outputs, and what an unshifted kernel has left.
+        out=out,
+        tally=tally,
+        row_sums=row_sums,
+        # The sizes and the config.
+        KV_HEADS=kv.heads,
+        GROUP=group,
+        DIM=kv.head_dim,
+        TOKENS=tile.tokens,
+        HEADS=tile.heads,
+        SHIFTED=config.shifted,
+        Q_IN_REGISTERS=config.q_in_registers,
         num_warps=min(config.warps, max(tile.rows // 16, 4)),
         num_stages=config.stages,
         enable_fp_fusion=True,
@@ -236,8 +268,7 @@ def attend_core(
 
 
 class Core(SparseAttention):
-    """Also takes the tail's partial results, of which there may be none, and writes the finished
-    `out`.
+    """Attends to the core, merges any partial results of the tail, and writes `out`.
 
     Tiles that are computed twice are added to `tally`.
     """
@@ -258,7 +289,9 @@ class Core(SparseAttention):
         out: Tensor,
         tally: Tensor,
     ) -> None:
-        attend_core(config, q, kv, batch, scale, out, tally, CoreLists.within(picks, budget), tail)
+        attend_core(
+            config, q, kv, batch, scale, out, tally, core=CoreLists.within(picks, budget), tail=tail
+        )
 
     def reference(
         self,
@@ -273,11 +306,13 @@ class Core(SparseAttention):
         tally: Tensor,
     ) -> None:
         core = attend(q, kv, batch, scale, core_mask(picks, batch, budget))
-        both = (
-            Partials(*map(torch.cat, zip(core, tail.merged(), strict=True)))
-            if len(tail.out)
-            else core
-        )
+        both = core
+        if len(tail.out):
+            merged_tail = tail.merged()
+            both = Partials(
+                out=torch.cat([core.out, merged_tail.out]),
+                lse=torch.cat([core.lse, merged_tail.lse]),
+            )
         selects = batch.positions[:, None, None] >= budget.total * BLOCK_TOKENS
         out.copy_(torch.where(selects, both.merged().out[0], core.out[0]))
 

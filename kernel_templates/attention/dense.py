@@ -1,5 +1,6 @@
-"""Dense causal attention, with no bias: the core's kernel for any batch, and cuDNN for the start of
-a long sequence.
+"""Dense causal attention, with no bias.
+
+The core's kernel takes any batch, and cuDNN takes the start of a long sequence.
 """
 
 import torch
@@ -19,11 +20,11 @@ from nosa_tune.kernel_templates.workload import Workload
 
 
 def cudnn_attention(q: Tensor, kv: KVView, first_entry: int, scale: float) -> Tensor:
-    """Attention for the first `len(q)` tokens of one sequence. cuDNN builds a kernel for each new
-    length.
-    """
-    k, v = (kv.read(part, first_entry, len(q)) for part in (kv.k, kv.v))
-    q, k, v = (x.contiguous().transpose(0, 1)[None] for x in (q, k, v))
+    """Attends for the first `len(q)` tokens of one sequence. Each new length builds a kernel."""
+    k = kv.read(kv.k, first_entry, len(q))
+    v = kv.read(kv.v, first_entry, len(q))
+    # Each becomes [1, heads, tokens, head_dim].
+    q, k, v = (tensor.contiguous().transpose(0, 1)[None] for tensor in (q, k, v))
     with sdpa_kernel([SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION], set_priority=True):
         out = F.scaled_dot_product_attention(
             q, k, v, is_causal=True, scale=scale / LOG2_E, enable_gqa=True
@@ -48,7 +49,9 @@ class Dense(Template):
         out: Tensor,
         tally: Tensor,
     ) -> None:
-        attend_core(config, q, kv, batch, scale, out, tally, CoreLists(), Partials.empty(0, q))
+        attend_core(
+            config, q, kv, batch, scale, out, tally, core=CoreLists(), tail=Partials.empty(0, q)
+        )
 
     def reference(
         self, q: Tensor, kv: KVView, batch: Batch, scale: float, out: Tensor, tally: Tensor

@@ -2,7 +2,7 @@
 
 The warpgroups never wait for each other, and each takes a page's softmax under the previous page's
 second product. The tail's partial results are merged between pages, which hides their trip from
-memory. The softmax is unshifted: the kernel leaves each row's sum of weights in `totals`, and the
+memory. The softmax is unshifted: the kernel leaves each row's sum of weights in `row_sums`, and the
 Triton kernel redoes any tile that is out of range.
 """
 
@@ -18,11 +18,11 @@ from nosa_tune.kernel_templates.attention.hopper_ring import (
     await_step,
     close,
     in_8_bits,
+    key_scales_in,
     load_list,
     load_page,
     load_queries,
     take_queries,
-    units_in,
 )
 from nosa_tune.kernel_templates.attention.hopper_work import (
     ROWS,
@@ -71,10 +71,7 @@ def _load(
     COUNTED: gl.constexpr,
     UNITE: gl.constexpr,
 ) -> None:
-    """The loading warp.
-
-    For each tile it puts into the ring its queries, its own page, its core and its union.
-    """
+    """The loading warp. For each tile, it loads the queries, own page, core and union in turn."""
     step = 0
     tile = gl.program_id(0)
     while tile < work.tiles_per_head * KV_HEADS:
@@ -83,20 +80,55 @@ def _load(
         )
         first_row, position, count, skipped = tokens
         if skipped < count:
-            homes = block_table + first_entry
+            physical_blocks = block_table + first_entry
             row = first_row + skipped
             column = head * GROUP
-            own_home = gl.load(homes + position // BLOCK)
+            own_physical = gl.load(physical_blocks + position // BLOCK)
             step = load_queries(ring, step, q, row, column)
-            load_page(ring, step + 1, cache, own_home, head, SPARSE)
+            load_page(
+                ring,
+                step=step + 1,
+                cache=cache,
+                physical_block=own_physical,
+                head=head,
+                SPARSE=SPARSE,
+            )
             if SPARSE or COUNTED:
                 step = load_list(
-                    ring, step + 2, cache, homes, head, work.shared + listed, earlier, 1, SPARSE
+                    ring,
+                    step=step + 2,
+                    cache=cache,
+                    physical_blocks=physical_blocks,
+                    head=head,
+                    listed=work.shared + listed,
+                    count=earlier,
+                    STRIDE=1,
+                    SPARSE=SPARSE,
                 )
             else:
-                step = load_list(ring, step + 2, cache, homes, head, None, earlier, 1, SPARSE)
+                step = load_list(
+                    ring,
+                    step=step + 2,
+                    cache=cache,
+                    physical_blocks=physical_blocks,
+                    head=head,
+                    listed=None,
+                    count=earlier,
+                    STRIDE=1,
+                    SPARSE=SPARSE,
+                )
             if UNITE:
-                step = load_list(ring, step, cache, homes, head, entry + 1, united, 2, SPARSE)
+                step = load_list(
+                    ring,
+                    step,
+                    cache,
+                    physical_blocks,
+                    head,
+                    listed=entry + 1,
+                    count=united,
+                    STRIDE=2,
+                    SPARSE=SPARSE,
+                )
         tile = claim_after(work, tile) if COUNTED else tile + gl.num_programs(0)
     if COUNTED:
         close(ring, step)
@@ -111,12 +143,14 @@ def _weigh(
     SPARSE: gl.constexpr,
     BEHIND: gl.constexpr,
 ) -> gl.tensor:
-    """A page's weights, once its products are done. BEHIND later products may still be running."""
+    """Returns a page's weights, once its products are done. BEHIND later ones may still run."""
     if SPARSE:
         bias = ring.biases.index(stage).load(gl.SliceLayout(0, mma_layout(BLOCK)))
     if in_8_bits(ring.key_pages.dtype):
-        units = units_in(ring, stage).load(gl.SliceLayout(0, mma_layout(BLOCK)))
-        logits = as_floats(hopper.warpgroup_mma_wait(BEHIND, [pending])) * units[None, :] * scale
+        key_scales = key_scales_in(ring, stage).load(gl.SliceLayout(0, mma_layout(BLOCK)))
+        logits = (
+            as_floats(hopper.warpgroup_mma_wait(BEHIND, [pending])) * key_scales[None, :] * scale
+        )
     else:
         logits = hopper.warpgroup_mma_wait(BEHIND, [pending]) * scale
     if SPARSE:
@@ -139,7 +173,7 @@ def _weigh_own_page(
     scale: float,
     SPARSE: gl.constexpr,
 ) -> gl.tensor:
-    """Causal weights. `written` is the number of slots that hold a token, or 0 if all do."""
+    """Returns the causal weights. `written` counts the slots with a token, and is 0 if all do."""
     stage = await_step(ring, step)
     if written != 0:  # the other slots may hold NaN, which a weight of 0 would not cancel
         values = ring.value_pages.index(stage)
@@ -148,9 +182,8 @@ def _weigh_own_page(
         )
         values.store(gl.where(keep, values.load(row_layout(values.shape[1])), 0.0))
         hopper.fence_async_shared()
-    weights = _weigh(
-        start_products(queries, ring.key_pages.index(stage)), ring, stage, scale, SPARSE, 0
-    )
+    products = start_products(queries, ring.key_pages.index(stage))
+    weights = _weigh(products, ring, stage, scale, SPARSE, BEHIND=0)
     key = gl.arange(0, BLOCK, gl.SliceLayout(0, mma_layout(BLOCK)))
     return gl.where(key[None, :] <= (positions % BLOCK)[:, None], weights, 0.0)
 
@@ -165,27 +198,27 @@ def _advance(
     scale: float,
     SPARSE: gl.constexpr,
 ) -> gl.tuple:
-    """Weighs the next page, for the `wanted` rows or for all, under the second product of the page
-    that is `held`.
+    """Weighs the next page, under the second product of the page that is `held`.
 
-    `state` is each row's sums of weights, its weighted values, and the held page's weights.
+    Only the `wanted` rows get weights, or all if that is None. `state` is each row's sums of
+    weights, its weighted values, and the held page's weights.
     """
     STAGES: gl.constexpr = ring.key_pages.shape[0]
-    total, acc, operand = state
+    row_sum, acc, operand = state
     stage = await_step(ring, held + 1)
     products = start_products(queries, ring.key_pages.index(stage))
     adding = hopper.warpgroup_mma(
         operand, ring.value_pages.index(held % STAGES), acc, is_async=True
     )
-    weights = _weigh(products, ring, stage, scale, SPARSE, 1)
+    weights = _weigh(products, ring, stage, scale, SPARSE, BEHIND=1)
     if wanted is not None:
         weights = gl.where(wanted[:, None], weights, 0.0)
-    total += thread_sums(weights)
-    # Long since true, but its branch stops ptxas from delaying the softmax.
+    row_sum += thread_sums(weights)
+    # This is long since true, but its branch stops ptxas from delaying the softmax.
     await_step(ring, held + 1)
-    acc, _, total, weights = hopper.warpgroup_mma_wait(0, [adding, operand, total, weights])
+    acc, _, row_sum, weights = hopper.warpgroup_mma_wait(0, [adding, operand, row_sum, weights])
     mbarrier.arrive(ring.freed.index(held % STAGES))
-    return total, acc, _as_operand(weights, ring.value_pages)
+    return row_sum, acc, _as_operand(weights, ring.value_pages)
 
 
 @gluon.jit
@@ -199,7 +232,7 @@ def _compute(
     COUNTED: gl.constexpr,
     UNITE: gl.constexpr,
 ) -> None:
-    """The NTH computing warpgroup: its half of each tile."""
+    """One computing warpgroup, which takes the NTH half of each tile."""
     (
         work,
         ring,
@@ -208,7 +241,7 @@ def _compute(
         part_out,
         part_lse,
         out,
-        totals,
+        row_sums,
         logit_scale,
         all_tokens,
     ) = common
@@ -219,7 +252,7 @@ def _compute(
     ACC: gl.constexpr = mma_layout(DIM)
     PER_ROW: gl.constexpr = gl.SliceLayout(1, mma_layout(BLOCK))
     step = 0
-    merged = 0
+    parts_merged = 0
     tile = gl.program_id(0)
     while tile < work.tiles_per_head * KV_HEADS:
         head, tokens, _first_entry, _listed, earlier, entry, united, parts = locate_work(
@@ -228,28 +261,34 @@ def _compute(
         first_row, position, count, skipped = tokens
         if skipped < count:
             skipped += NTH * ROWS // HEADS
-            mine = (first_row, position, count, skipped)
-            rows, positions, real = tile_rows(
-                head, mine, ROWS, KV_HEADS, GROUP, HEADS, mma_layout(BLOCK)
+            own_tokens = (first_row, position, count, skipped)
+            rows, positions, is_real = tile_rows(
+                head, own_tokens, ROWS, KV_HEADS, GROUP, HEADS, LAYOUT=mma_layout(BLOCK)
             )
             queries, scale, step = take_queries(ring, step, logit_scale, NTH)
             weights = _weigh_own_page(
-                queries, ring, step + 1, positions, (position + count) % BLOCK, scale, SPARSE
+                queries,
+                ring,
+                step=step + 1,
+                positions=positions,
+                written=(position + count) % BLOCK,
+                scale=scale,
+                SPARSE=SPARSE,
             )
             mbarrier.arrive(ring.freed.index(step % STAGES))
-            total = thread_sums(weights)
+            row_sum = thread_sums(weights)
             operand = _as_operand(weights, ring.value_pages)
             acc = gl.zeros([ROWS, DIM], gl.float32, ACC)
-            of_parts = gl.zeros([ROWS], gl.float32, PER_ROW)
+            parts_sum = gl.zeros([ROWS], gl.float32, PER_ROW)
             step += 1  # from here on, the step whose weights are in `operand`
 
             # Each round asks for one partial result, works through its share of the pages, and then
             # merges it.
             rounds = gl.maximum(parts, 1)
             own_step = step
-            for nth in range(rounds):
+            for round_index in range(rounds):
                 if SPARSE:
-                    corner = [nth * all_tokens + first_row + skipped, head * GROUP, 0]
+                    corner = [round_index * all_tokens + first_row + skipped, head * GROUP, 0]
                     mbarrier.expect(part_filled, part_out.block_type.nbytes, pred=parts > 0)
                     load_tile(
                         part_out,
@@ -258,28 +297,42 @@ def _compute(
                         part.reshape(part_out.block_shape),
                         pred=parts > 0,
                     )
-                    lse = gl.load(part_lse + nth * all_tokens * KV_HEADS * GROUP + rows, parts > 0)
-                end = own_step + (nth + 1) * earlier // rounds
+                    lse = gl.load(
+                        part_lse + round_index * all_tokens * KV_HEADS * GROUP + rows, parts > 0
+                    )
+                end = own_step + (round_index + 1) * earlier // rounds
                 for held in range(step, end):
-                    total, acc, operand = _advance(
-                        (total, acc, operand), queries, ring, held, None, scale, SPARSE
+                    row_sum, acc, operand = _advance(
+                        state=(row_sum, acc, operand),
+                        queries=queries,
+                        ring=ring,
+                        held=held,
+                        wanted=None,
+                        scale=scale,
+                        SPARSE=SPARSE,
                     )
                 step = end
                 if SPARSE:  # noqa: SIM102 (this one is decided at compile time)
                     if parts > 0:
-                        mbarrier.wait(part_filled, merged & 1)
-                        of_parts += gl.exp2(lse)
+                        mbarrier.wait(part_filled, parts_merged & 1)
+                        parts_sum += gl.exp2(lse)
                         acc += gl.convert_layout(gl.exp2(lse), gl.SliceLayout(1, ACC))[
                             :, None
                         ] * part.load(ACC)
-                        merged += 1
+                        parts_merged += 1
             if UNITE:
                 token = (NTH * ROWS + gl.arange(0, ROWS, PER_ROW)) // HEADS
                 for index in range(united):
                     wanted = picked(gl.load(entry + 2 * index + 2), token)
-                    state = (total, acc, operand)
-                    total, acc, operand = _advance(
-                        state, queries, ring, step + index, wanted, scale, SPARSE
+                    state = (row_sum, acc, operand)
+                    row_sum, acc, operand = _advance(
+                        state,
+                        queries,
+                        ring,
+                        held=step + index,
+                        wanted=wanted,
+                        scale=scale,
+                        SPARSE=SPARSE,
                     )
                 step += united
             adding = hopper.warpgroup_mma(
@@ -289,21 +342,19 @@ def _compute(
             mbarrier.arrive(ring.freed.index(step % STAGES))
             step += 1
 
-            whole = of_parts + gl.convert_layout(gl.sum(total, 1), PER_ROW)
-            gl.store(totals + rows, whole, real)
+            whole_sum = parts_sum + gl.convert_layout(gl.sum(row_sum, 1), PER_ROW)
+            gl.store(row_sums + rows, whole_sum, is_real)
             part.store(
-                (acc * gl.convert_layout(1.0 / whole, gl.SliceLayout(1, ACC))[:, None]).to(
+                (acc * gl.convert_layout(1.0 / whole_sum, gl.SliceLayout(1, ACC))[:, None]).to(
                     part.dtype
                 )
             )
-            out_rows, _positions, out_real = tile_rows(
-                head, mine, ROWS, KV_HEADS, GROUP, HEADS, row_layout(DIM)
+            out_rows, _positions, out_is_real = tile_rows(
+                head, own_tokens, ROWS, KV_HEADS, GROUP, HEADS, LAYOUT=row_layout(DIM)
             )
-            at = (
-                out_rows.to(gl.int64)[:, None] * DIM
-                + gl.arange(0, DIM, gl.SliceLayout(0, row_layout(DIM)))[None, :]
-            )
-            gl.store(out + at, part.load(row_layout(DIM)), out_real[:, None])
+            row_start = out_rows.to(gl.int64)[:, None] * DIM
+            offsets = row_start + gl.arange(0, DIM, gl.SliceLayout(0, row_layout(DIM)))[None, :]
+            gl.store(out + offsets, part.load(row_layout(DIM)), out_is_real[:, None])
         if COUNTED:
             await_step(ring, step)  # the next tile's queries, or the ring's close
         tile = claimed_after(work, tile) if COUNTED else tile + gl.num_programs(0)
@@ -324,16 +375,16 @@ def _attend(
     k: tma.tensor_descriptor,
     v: tma.tensor_descriptor,
     bias: tma.tensor_descriptor,
-    units: tma.tensor_descriptor,
+    key_scales: tma.tensor_descriptor,
     block_table: gl.tensor,
     shared: gl.tensor,
     unions: gl.tensor,
     part_out: tma.tensor_descriptor,
     part_lse: gl.tensor,
     out: gl.tensor,
-    totals: gl.tensor,
+    row_sums: gl.tensor,
     claims: gl.tensor,
-    table: gl.tensor,
+    query_table: gl.tensor,
     scale: float,
     tiles_per_head: int,
     budget_total: int,
@@ -365,7 +416,15 @@ def _attend(
     part_buffers = gl.allocate_shared_memory(v.dtype, [2, ROWS, DIM], page_layout())
 
     work = Work(
-        table, tiles_per_head, shared, budget_total, tail_size, parts, unions, capacity, claims
+        query_table,
+        tiles_per_head,
+        shared,
+        budget_total,
+        tail_size,
+        parts,
+        unions,
+        capacity,
+        claims,
     )
     ring = Ring(keys, values, biases, filled, freed)
     common = (
@@ -376,7 +435,7 @@ def _attend(
         part_out,
         part_lse,
         out,
-        totals,
+        row_sums,
         scale,
         all_tokens,
     )
@@ -390,7 +449,7 @@ def _attend(
                     work,
                     ring,
                     q,
-                    (k, v, bias, units),
+                    (k, v, bias, key_scales),
                     block_table,
                     KV_HEADS,
                     GROUP,
@@ -420,55 +479,59 @@ def attend_unshifted(
     tail: Partials,
     unions: Unions | None,
 ) -> Tensor:
-    """Writes `out` and returns `totals` [tokens, q_heads]."""
+    """Writes `out`, and returns each row's sum of weights, [tokens, q_heads]."""
     group = q.shape[1] // kv.heads
     tile = Tile.of(2 * ROWS.value, group)
     half_tile = [tile.tokens // 2, tile.heads, kv.head_dim]
-    totals = q.new_empty(q.shape[:2], dtype=torch.float32)
-    # Arguments that the kernel will not read still need a tensor of their type.
-    parts = len(tail.out)
-    part_out, part_lse = (tail.out.flatten(0, 1), tail.lse) if parts else (q, totals)
-    entries, capacity = unions or (batch.table, 0)
-    tiles_per_head = len(batch.table) * tile.per_block
-    claims = (
-        batch.table.new_zeros(1 + tiles_per_head * kv.heads) if core.is_counted else batch.table
-    )
-    bias, units = (
-        None if one is None else tiles(one, [1, 1, BLOCK_TOKENS], swizzle=0)
-        for one in (kv.bias, kv.units)
-    )
+    row_sums = q.new_empty(q.shape[:2], dtype=torch.float32)
+    tiles_per_head = len(batch.query_table) * tile.per_block
+    k, v = page_tiles(kv)
+    per_key = [1, 1, BLOCK_TOKENS]
+    has_parts = len(tail.out) > 0
+
+    # An argument that the kernel will not read still needs a tensor of its type.
+    unread = batch.query_table
+    part_out = tail.out.flatten(0, 1) if has_parts else q
+    claims = unread.new_zeros(1 + tiles_per_head * kv.heads) if core.is_counted else unread
+
     _attend[(multiprocessors(q.device),)](
-        tiles(q, half_tile),
-        *page_tiles(kv),
-        bias,
-        units,
-        kv.block_table,
-        batch.table if core.blocks is None else core.blocks,
-        entries,
-        tiles(part_out, half_tile),
-        part_lse,
-        out,
-        totals,
-        claims,
-        batch.table,
-        scale,
-        tiles_per_head,
-        core.total,
-        core.tail,
-        parts,
-        capacity,
-        len(q),
-        kv.heads,
-        group,
-        tile.heads,
-        core.is_biased,
-        core.is_counted,
-        unions is not None,
-        stages,
+        # The queries and the cache.
+        q=tiles(q, half_tile),
+        k=k,
+        v=v,
+        bias=tiles(kv.bias, per_key, swizzle=0),
+        key_scales=None if kv.key_scales is None else tiles(kv.key_scales, per_key, swizzle=0),
+        block_table=kv.block_table,
+        query_table=batch.query_table,
+        all_tokens=len(q),
+        scale=scale,
+        # What each tile attends to.
+        shared=unread if core.blocks is None else core.blocks,
+        budget_total=core.total,
+        tail_size=core.tail,
+        SPARSE=core.is_biased,
+        COUNTED=core.is_counted,
+        unions=unions.entries if unions else unread,
+        capacity=unions.capacity if unions else 0,
+        UNITE=unions is not None,
+        # The tail's partial results.
+        part_out=tiles(part_out, half_tile),
+        part_lse=tail.lse if has_parts else row_sums,
+        parts=len(tail.out),
+        # The outputs, and how tiles are shared out.
+        out=out,
+        row_sums=row_sums,
+        claims=claims,
+        tiles_per_head=tiles_per_head,
+        # The sizes and the config.
+        KV_HEADS=kv.heads,
+        GROUP=group,
+        HEADS=tile.heads,
+        STAGES=stages,
         num_warps=4,
         enable_fp_fusion=True,
     )
-    return totals
+    return row_sums
 
 
 settle_cache_keys(__name__)

@@ -1,6 +1,4 @@
-"""The ring of buffers through which the Gluon core's loading warp hands queries and pages to its
-two warpgroups.
-"""
+"""The ring of buffers through which the Gluon core's loading warp feeds its two warpgroups."""
 
 from typing import NamedTuple
 
@@ -14,13 +12,11 @@ from nosa_tune.utils.fingerprint import settle_cache_keys
 
 
 class Ring(NamedTuple):
-    """A buffer of each kind for each stage, with barriers that say when it has been filled, and
-    freed.
-    """
+    """Each stage's buffers, with barriers that say when they have been filled, and freed."""
 
     key_pages: gl.shared_memory_descriptor
     value_pages: gl.shared_memory_descriptor
-    # And after them, for keys in 8 bits, as many of their units.
+    # For keys in 8 bits, the biases are followed by as many rows of key scales.
     biases: gl.shared_memory_descriptor
     filled: gl.shared_memory_descriptor
     freed: gl.shared_memory_descriptor
@@ -33,9 +29,7 @@ def in_8_bits(keys: gl.dtype) -> bool:
 
 @gluon.jit
 def _await_freed(ring: Ring, step: gl.tensor) -> gl.tensor:
-    """Waits until both warpgroups are done with the buffers that this step reuses, and returns
-    their index.
-    """
+    """Waits until both warpgroups are done with this step's buffers, and returns their index."""
     STAGES: gl.constexpr = ring.key_pages.shape[0]
     stage = step % STAGES
     mbarrier.wait(ring.freed.index(stage), (step // STAGES & 1) ^ 1)
@@ -46,7 +40,7 @@ def _await_freed(ring: Ring, step: gl.tensor) -> gl.tensor:
 def _claim(
     ring: Ring, step: gl.tensor, BYTES: gl.constexpr
 ) -> tuple[gl.tensor, gl.shared_memory_descriptor]:
-    """This step's buffers, for so many bytes: their index and their barrier."""
+    """Takes this step's buffers for a load of BYTES, and returns their index and barrier."""
     stage = _await_freed(ring, step)
     mbarrier.expect(ring.filled.index(stage), BYTES)
     return stage, ring.filled.index(stage)
@@ -54,7 +48,7 @@ def _claim(
 
 @gluon.jit
 def close(ring: Ring, step: gl.tensor) -> None:
-    """A last step, which brings nothing."""
+    """Ends the ring with a step that brings nothing."""
     mbarrier.arrive(ring.filled.index(_await_freed(ring, step)))
 
 
@@ -71,11 +65,12 @@ def load_page(
     ring: Ring,
     step: gl.tensor,
     cache: gl.tuple,
-    home: gl.tensor,
+    physical_block: gl.tensor,
     head: gl.tensor,
     SPARSE: gl.constexpr,
 ) -> None:
-    k, v, bias, units = cache
+    """Starts loading a page's keys and values, with any bias and key scales."""
+    k, v, bias, key_scales = cache
     INT8: gl.constexpr = in_8_bits(k.dtype)
     BYTES: gl.constexpr = (
         k.block_type.nbytes + v.block_type.nbytes + (SPARSE + INT8) * bias.block_type.nbytes
@@ -84,16 +79,21 @@ def load_page(
     keys = ring.key_pages.index(stage)
     values = ring.value_pages.index(stage)
     biases = ring.biases.index(stage)
-    load_part(k, home, head, filled, keys)
-    load_part(v, home, head, filled, values)
+    load_part(k, physical_block, head, filled, keys)
+    load_part(v, physical_block, head, filled, values)
     if SPARSE:
-        load_tile(bias, [home, head, 0], filled, biases.reshape(bias.block_shape))
+        load_tile(bias, [physical_block, head, 0], filled, biases.reshape(bias.block_shape))
     if INT8:
-        load_tile(units, [home, head, 0], filled, units_in(ring, stage).reshape(units.block_shape))
+        load_tile(
+            key_scales,
+            [physical_block, head, 0],
+            filled,
+            key_scales_in(ring, stage).reshape(key_scales.block_shape),
+        )
 
 
 @gluon.jit
-def units_in(ring: Ring, stage: gl.tensor) -> gl.shared_memory_descriptor:
+def key_scales_in(ring: Ring, stage: gl.tensor) -> gl.shared_memory_descriptor:
     return ring.biases.index(ring.key_pages.shape[0] + stage)
 
 
@@ -101,8 +101,9 @@ def units_in(ring: Ring, stage: gl.tensor) -> gl.shared_memory_descriptor:
 def load_queries(
     ring: Ring, step: gl.tensor, q: tma.tensor_descriptor, row: gl.tensor, column: gl.tensor
 ) -> gl.tensor:
-    """Each warpgroup's go into one of a step's two buffers or, if the keys' is too small, take a
-    step of their own.
+    """Starts loading both warpgroups' queries, and returns the last step that they take.
+
+    They go into one step's two buffers. If the keys' buffer is too small, they take two steps.
     """
     if in_8_bits(ring.key_pages.dtype):
         for nth in gl.static_range(2):
@@ -121,15 +122,15 @@ def load_queries(
 
 @gluon.jit
 def take_queries(ring: Ring, step: gl.tensor, scale: float, NTH: gl.constexpr) -> gl.tuple:
-    """The NTH warpgroup's, in the keys' type, with the scale of their products, and the last step
-    that they took.
+    """Reads the NTH warpgroup's queries, in the keys' type.
+
+    It also returns the scale of their products, and the last step that they took.
     """
     if in_8_bits(ring.key_pages.dtype):
         stages = await_step(ring, step), await_step(ring, step + 1)
-        queries, unit = integer_operand(
-            ring.value_pages.index(stages[NTH]).load(operand_layout(BLOCK, 8)), BLOCK
-        )
-        scale = scale * unit
+        rounded = ring.value_pages.index(stages[NTH]).load(operand_layout(BLOCK, 8))
+        queries, head_scale = integer_operand(rounded, BLOCK)
+        scale = scale * head_scale
         step = step + 1
         mbarrier.arrive(ring.freed.index(stages[0]))
     else:
@@ -140,7 +141,7 @@ def take_queries(ring: Ring, step: gl.tensor, scale: float, NTH: gl.constexpr) -
 
 @gluon.jit
 def _nth(listed: gl.tensor, index: gl.tensor, count: gl.tensor, STRIDE: gl.constexpr) -> gl.tensor:
-    """Of a list or, with none, of the sequence's blocks. Past the end it is the first block."""
+    """Reads a list's block. With no list it is `index` itself, and past the end it is block 0."""
     return (
         gl.where(index < count, index, 0)
         if listed is None
@@ -153,21 +154,31 @@ def load_list(
     ring: Ring,
     step: gl.tensor,
     cache: gl.tuple,
-    homes: gl.tensor,
+    physical_blocks: gl.tensor,
     head: gl.tensor,
     listed: gl.tensor,
     count: gl.tensor,
     STRIDE: gl.constexpr,
     SPARSE: gl.constexpr,
 ) -> gl.tensor:
-    """The list is read two steps ahead and the block table one, so that no page waits for either."""
-    home = gl.load(homes + _nth(listed, 0, count, STRIDE))
+    """Loads each listed page, and returns the next step.
+
+    The list is read two steps ahead and the block table one, so that no page waits for either.
+    """
+    physical_block = gl.load(physical_blocks + _nth(listed, 0, count, STRIDE))
     block = _nth(listed, 1, count, STRIDE)
     for index in range(count):
-        next_home = gl.load(homes + block)
+        next_physical = gl.load(physical_blocks + block)
         block = _nth(listed, index + 2, count, STRIDE)
-        load_page(ring, step + index, cache, home, head, SPARSE)
-        home = next_home
+        load_page(
+            ring,
+            step=step + index,
+            cache=cache,
+            physical_block=physical_block,
+            head=head,
+            SPARSE=SPARSE,
+        )
+        physical_block = next_physical
     return step + count
 
 

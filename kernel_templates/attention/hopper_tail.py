@@ -30,7 +30,7 @@ from nosa_tune.utils.fingerprint import settle_cache_keys
 ROWS = gl.constexpr(64)
 
 
-class Job(NamedTuple):
+class TailJob(NamedTuple):
     """The picks of one page, which are in `filed` before `end`, and the page's KV head."""
 
     filed: gl.tensor
@@ -40,9 +40,7 @@ class Job(NamedTuple):
 
 @gluon.constexpr_function
 def _store_layout(dim: int) -> gl.DistributedLinearLayout:
-    """The accumulator's layout after `_shuffle`: the same rows, and eight consecutive channels to a
-    thread.
-    """
+    """The accumulator's layout after `_shuffle`, with eight consecutive channels to a thread."""
     return gl.DistributedLinearLayout(
         reg_bases=[
             [0, 1],
@@ -67,30 +65,36 @@ def _shuffle(tile: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def _picked_rows(
-    job: Job,
+    job: TailJob,
     index: gl.tensor,
     KV_HEADS: gl.constexpr,
     GROUP: gl.constexpr,
     HEADS: gl.constexpr,
     LAYOUT: gl.constexpr,
 ) -> tuple[gl.tensor, gl.tensor, gl.tensor]:
-    """For the tile of picks from `index` on: each row's index in q, which partial result it is, and
-    if it is real.
+    """Returns the rows of the tile that starts at pick `index`.
+
+    For each row, that is its index in q, which partial result it is, and whether it is real.
     """
     lane = gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT))
     pick = gl.load(job.filed + gl.minimum(index + lane // HEADS, job.end - 1))
     rows = ((pick >> 16) * KV_HEADS + job.head) * GROUP + gl.minimum(lane % HEADS, GROUP - 1)
-    return rows, pick & 0xFFFF, (index + lane // HEADS < job.end) & (lane % HEADS < GROUP)
+    part = pick & 0xFFFF
+    is_real = (index + lane // HEADS < job.end) & (lane % HEADS < GROUP)
+    return rows, part, is_real
 
 
 @gluon.jit
 def _gather(
     q: gl.tensor, rows: gl.tensor, wanted: gl.tensor, buffer: gl.shared_memory_descriptor
 ) -> None:
+    """Starts loading the given rows of q into the buffer."""
     DIM: gl.constexpr = buffer.shape[1]
     if wanted:
-        at = rows[:, None] * DIM + gl.arange(0, DIM, gl.SliceLayout(0, row_layout(DIM)))[None, :]
-        load_gathered(buffer, q + at)
+        offsets = (
+            rows[:, None] * DIM + gl.arange(0, DIM, gl.SliceLayout(0, row_layout(DIM)))[None, :]
+        )
+        load_gathered(buffer, q + offsets)
     async_copy.commit_group()
 
 
@@ -100,7 +104,7 @@ def hopper_tail(
     k: tma.tensor_descriptor | Strided,
     v: tma.tensor_descriptor,
     bias: Strided,
-    units: Strided,
+    key_scales: Strided,
     jobs: gl.tensor,
     filed: gl.tensor,
     part_out: gl.tensor,
@@ -116,38 +120,41 @@ def hopper_tail(
 ) -> None:
     """One program: one job's page against its picks, TOKENS at a time.
 
-    Keys with `units` come by pointer.
+    Keys in 8 bits come by pointer, and others by descriptor.
     """
     LOGITS: gl.constexpr = mma_layout(BLOCK)
     ACC: gl.constexpr = mma_layout(DIM)
-    PLAIN: gl.constexpr = row_layout(DIM)
+    BY_ROW: gl.constexpr = row_layout(DIM)
     STORE: gl.constexpr = _store_layout(DIM)
     page, first, end = load_job(jobs, gl.program_id(0))
     if first == end:
         return
-    job = Job(filed, end, page % KV_HEADS)
-    home = page // KV_HEADS
+    job = TailJob(filed, end, page % KV_HEADS)
+    physical_block = page // KV_HEADS
 
     keys = gl.allocate_shared_memory(v.dtype, [BLOCK, DIM], page_layout())
     values = gl.allocate_shared_memory(v.dtype, [BLOCK, DIM], page_layout())
     queries = gl.allocate_shared_memory(v.dtype, [STAGES, ROWS, DIM], page_layout())
     loaded = new_barriers(1, 1).index(0)
-    mbarrier.expect(loaded, v.block_type.nbytes * (2 if units is None else 1))
-    if units is None:
-        load_part(k, home, job.head, loaded, keys)
-    load_part(v, home, job.head, loaded, values)
+    mbarrier.expect(loaded, v.block_type.nbytes * (2 if key_scales is None else 1))
+    if key_scales is None:
+        load_part(k, physical_block, job.head, loaded, keys)
+    load_part(v, physical_block, job.head, loaded, values)
     for ahead in gl.static_range(STAGES):
         start = first + ahead * TOKENS
-        first_rows = _picked_rows(job, start, KV_HEADS, GROUP, HEADS, PLAIN)[0]
+        first_rows = _picked_rows(job, start, KV_HEADS, GROUP, HEADS, LAYOUT=BY_ROW)[0]
         _gather(q, first_rows, start < end, queries.index(ahead))
-    if units is not None:
-        place = gl.arange(0, BLOCK, gl.SliceLayout(1, PLAIN))[:, None]
+    if key_scales is not None:
+        place = gl.arange(0, BLOCK, gl.SliceLayout(1, BY_ROW))[:, None]
         integers = gl.load(
-            locate(k, home, job.head, place) + gl.arange(0, DIM, gl.SliceLayout(0, PLAIN))[None, :]
+            locate(k, physical_block, job.head, place)
+            + gl.arange(0, DIM, gl.SliceLayout(0, BY_ROW))[None, :]
         )
-        keys.store((integers * gl.load(locate(units, home, job.head, place))).to(keys.dtype))
+        keys.store(
+            (integers * gl.load(locate(key_scales, physical_block, job.head, place))).to(keys.dtype)
+        )
     key_bias = gl.load(
-        locate(bias, home, job.head) + gl.arange(0, BLOCK, gl.SliceLayout(0, LOGITS))
+        locate(bias, physical_block, job.head) + gl.arange(0, BLOCK, gl.SliceLayout(0, LOGITS))
     )[None, :]
     mbarrier.wait(loaded, 0)
     mbarrier.invalidate(loaded)
@@ -157,8 +164,8 @@ def hopper_tail(
     for index in range(first, end, TOKENS):
         buffer = queries.index((index - first) // TOKENS % STAGES)
         later = index + STAGES * TOKENS
-        later_rows = _picked_rows(job, later, KV_HEADS, GROUP, HEADS, PLAIN)[0]
-        rows, part, real = _picked_rows(job, index, KV_HEADS, GROUP, HEADS, STORE)
+        later_rows = _picked_rows(job, later, KV_HEADS, GROUP, HEADS, LAYOUT=BY_ROW)[0]
+        rows, part, is_real = _picked_rows(job, index, KV_HEADS, GROUP, HEADS, LAYOUT=STORE)
         async_copy.wait_group(STAGES - 1)
         logits = gl.zeros([ROWS, BLOCK], gl.float32, LOGITS)
         logits = (
@@ -167,27 +174,29 @@ def hopper_tail(
         )
         _gather(q, later_rows, later < end, buffer)
 
-        top = gl.max(logits, 1)
-        weights = gl.exp2(logits - top[:, None])
-        total = gl.sum(weights, 1)
-        at = part * part_rows + rows
+        row_max = gl.max(logits, 1)
+        weights = gl.exp2(logits - row_max[:, None])
+        row_sum = gl.sum(weights, 1)
+        offsets = part * part_rows + rows
         gl.store(
-            part_lse + at, gl.convert_layout(top + gl.log2(total), gl.SliceLayout(1, STORE)), real
+            part_lse + offsets,
+            gl.convert_layout(row_max + gl.log2(row_sum), gl.SliceLayout(1, STORE)),
+            is_real,
         )
         operand = gl.convert_layout(weights.to(values.dtype), gl.DotOperandLayout(0, ACC, 2))
         out = hopper.warpgroup_mma(
             operand, values, gl.zeros([ROWS, DIM], gl.float32, ACC), use_acc=False
         )
-        out = (out * gl.convert_layout(1.0 / total, gl.SliceLayout(1, ACC))[:, None]).to(
+        out = (out * gl.convert_layout(1.0 / row_sum, gl.SliceLayout(1, ACC))[:, None]).to(
             values.dtype
         )
         target = (
             part_out
-            + at.to(gl.int64)[:, None] * DIM
+            + offsets.to(gl.int64)[:, None] * DIM
             + gl.arange(0, DIM, gl.SliceLayout(0, STORE))[None, :]
         )
         out = gl.convert_layout(_shuffle(out), STORE, assert_trivial=True)
-        gl.store(target, out, real[:, None], cache_modifier=".cs")
+        gl.store(target, out, is_real[:, None], cache_modifier=".cs")
 
 
 settle_cache_keys(__name__)

@@ -1,9 +1,8 @@
-"""Dense and listed attention for heads of 256 channels on Hopper, in Gluon: one warp loads, two
-warpgroups compute.
+"""Dense and listed attention for heads of 256 channels on Hopper, in Gluon.
 
-An accumulator this wide takes half of a thread's registers, so the queries stay in shared memory.
-That leaves room for five buffers of 64 tokens, too few to hold keys and values in pairs. So they go
-through the ring one after the other.
+One warp loads, and two warpgroups compute. An accumulator this wide takes half of a thread's
+registers, so the queries stay in shared memory. That leaves room for five buffers of 64 tokens, too
+few to hold keys and values in pairs. So they go through the ring one after the other.
 
 Each page has twice the products that it has with 128 channels, and the same softmax. One
 warpgroup's products hide the other's softmax, even with a running maximum. So this kernel is right
@@ -57,14 +56,18 @@ class Buffers(NamedTuple):
 
 @gluon.jit
 def _put(
-    buffers: Buffers, step: gl.tensor, part: tma.tensor_descriptor, home: gl.tensor, head: gl.tensor
+    buffers: Buffers,
+    step: gl.tensor,
+    part: tma.tensor_descriptor,
+    physical_block: gl.tensor,
+    head: gl.tensor,
 ) -> None:
     """Starts loading a page's keys or values, once both warpgroups are done with the buffer."""
     STAGES: gl.constexpr = buffers.ring.shape[0]
     stage = step % STAGES
     mbarrier.wait(buffers.freed.index(stage), (step // STAGES & 1) ^ 1)
     mbarrier.expect(buffers.filled.index(stage), part.block_type.nbytes)
-    load_part(part, home, head, buffers.filled.index(stage), buffers.ring.index(stage))
+    load_part(part, physical_block, head, buffers.filled.index(stage), buffers.ring.index(stage))
 
 
 @gluon.jit
@@ -84,7 +87,7 @@ def _free(buffers: Buffers, step: gl.tensor) -> None:
 def _load(
     buffers: Buffers,
     sources: gl.tuple,
-    homes: gl.tensor,
+    physical_blocks: gl.tensor,
     listed: gl.tensor,
     head: gl.tensor,
     tokens: gl.tuple,
@@ -101,13 +104,14 @@ def _load(
         mbarrier.expect(filled, q.block_type.nbytes)
         load_tile(q, corner, filled, buffers.queries.index(half).reshape(q.block_shape))
 
-    home = gl.load(homes + position // BLOCK)
+    physical_block = gl.load(physical_blocks + position // BLOCK)
     for page in range(earlier + 1):
         next_block = gl.load(listed + page, page < earlier, 0) if LISTED else page
-        next_home = gl.load(homes + next_block)  # asked for early, so that no page waits for it
-        _put(buffers, 2 * page, k, home, head)
-        _put(buffers, 2 * page + 1, v, home, head)
-        home = next_home
+        # Asked for early, so that no page waits for it.
+        next_physical = gl.load(physical_blocks + next_block)
+        _put(buffers, 2 * page, k, physical_block, head)
+        _put(buffers, 2 * page + 1, v, physical_block, head)
+        physical_block = next_physical
 
 
 @gluon.jit
@@ -120,26 +124,28 @@ def _products(buffers: Buffers, queries: gl.shared_memory_descriptor, page: gl.t
 
 @gluon.jit
 def _absorb(state: gl.tuple, buffers: Buffers, logits: gl.tensor, page: gl.tensor) -> gl.tuple:
-    """`state` is each row's largest logit, its threads' sums of weights, and its weighted values."""
-    top, total, acc = state
+    """Adds a page to `state`: each row's largest logit, sums of weights, and weighted values."""
+    row_max, row_sum, acc = state
     DIM: gl.constexpr = acc.shape[1]
-    new_top = gl.maximum(top, gl.max(logits, 1))
-    decay = gl.exp2(top - new_top)
-    weights = gl.exp2(logits - new_top[:, None])
+    new_max = gl.maximum(row_max, gl.max(logits, 1))
+    decay = gl.exp2(row_max - new_max)
+    weights = gl.exp2(logits - new_max[:, None])
     sums = thread_sums(weights)
-    total = total * gl.convert_layout(decay, gl.SliceLayout(1, sums.type.layout))[:, None] + sums
+    row_sum = (
+        row_sum * gl.convert_layout(decay, gl.SliceLayout(1, sums.type.layout))[:, None] + sums
+    )
     acc *= gl.convert_layout(decay, gl.SliceLayout(1, mma_layout(DIM)))[:, None]
 
     operand = gl.convert_layout(weights.to(buffers.ring.dtype), operand_layout(DIM, 16))
     pending = hopper.warpgroup_mma(operand, _take(buffers, 2 * page + 1), acc, is_async=True)
     acc, operand = hopper.warpgroup_mma_wait(0, [pending, operand])
     _free(buffers, 2 * page + 1)
-    return new_top, total, acc
+    return new_max, row_sum, acc
 
 
 @gluon.jit
 def _clear_unwritten(values: gl.shared_memory_descriptor, written: gl.tensor) -> None:
-    """Slots that no token has reached may hold NaN, which a weight of 0 would not cancel."""
+    """Zeroes the slots that no token has reached. A weight of 0 would not cancel a NaN there."""
     LAYOUT: gl.constexpr = row_layout(values.shape[1])
     is_written = gl.arange(0, BLOCK, gl.SliceLayout(1, LAYOUT))[:, None] < written
     values.store(gl.where(is_written, values.load(LAYOUT), 0.0))
@@ -168,31 +174,32 @@ def _compute(
     mbarrier.wait(buffers.queries_filled.index(HALF), 0)
     queries = buffers.queries.index(HALF)
 
-    _rows, positions, _real = tile_rows(head, own_tokens, ROWS, KV_HEADS, GROUP, HEADS, LOGITS)
+    _rows, positions, _real = tile_rows(
+        head, own_tokens, ROWS, KV_HEADS, GROUP, HEADS, LAYOUT=LOGITS
+    )
     is_seen = (
         gl.arange(0, BLOCK, gl.SliceLayout(0, LOGITS))[None, :] <= (positions % BLOCK)[:, None]
     )
-    logits = gl.where(is_seen, _products(buffers, queries, own_page) * scale, -float("inf"))
-    top = gl.full([ROWS], -float("inf"), gl.float32, gl.SliceLayout(1, LOGITS))
-    total = thread_sums(gl.zeros([ROWS, BLOCK], gl.float32, LOGITS))
+    own_logits = gl.where(is_seen, _products(buffers, queries, own_page) * scale, -float("inf"))
+    row_max = gl.full([ROWS], -float("inf"), gl.float32, gl.SliceLayout(1, LOGITS))
+    row_sum = thread_sums(gl.zeros([ROWS, BLOCK], gl.float32, LOGITS))
     acc = gl.zeros([ROWS, DIM], gl.float32, mma_layout(DIM))
-    top, total, acc = _absorb((top, total, acc), buffers, logits, own_page)
+    row_max, row_sum, acc = _absorb((row_max, row_sum, acc), buffers, own_logits, own_page)
     for page in range(1, earlier + 1):
-        top, total, acc = _absorb(
-            (top, total, acc), buffers, _products(buffers, queries, page) * scale, page
-        )
+        logits = _products(buffers, queries, page) * scale
+        row_max, row_sum, acc = _absorb((row_max, row_sum, acc), buffers, logits, page)
 
     # The output passes through shared memory, so that each thread stores sixteen bytes at a time.
-    normaliser = gl.convert_layout(1.0 / gl.sum(total, 1), gl.SliceLayout(1, mma_layout(DIM)))
+    normaliser = gl.convert_layout(1.0 / gl.sum(row_sum, 1), gl.SliceLayout(1, mma_layout(DIM)))
     queries.store((acc * normaliser[:, None]).to(queries.dtype))
-    rows, _positions, real = tile_rows(
-        head, own_tokens, ROWS, KV_HEADS, GROUP, HEADS, row_layout(DIM)
+    rows, _positions, is_real = tile_rows(
+        head, own_tokens, ROWS, KV_HEADS, GROUP, HEADS, LAYOUT=row_layout(DIM)
     )
     channel = gl.arange(0, DIM, gl.SliceLayout(0, row_layout(DIM)))
     gl.store(
         out + rows.to(gl.int64)[:, None] * DIM + channel[None, :],
         queries.load(row_layout(DIM)),
-        real[:, None],
+        is_real[:, None],
     )
 
 
@@ -204,7 +211,7 @@ def _attend_wide(
     block_table: gl.tensor,
     lists: gl.tensor,
     out: gl.tensor,
-    table: gl.tensor,
+    query_table: gl.tensor,
     scale: float,
     width: int,
     KV_HEADS: gl.constexpr,
@@ -213,9 +220,7 @@ def _attend_wide(
     LISTED: gl.constexpr,
     STAGES: gl.constexpr,
 ) -> None:
-    """One program: a tile of 128 rows of one KV head, against its own block and all or the LISTED
-    earlier ones.
-    """
+    """One program: 128 rows of one KV head, against their own block and all or the LISTED ones."""
     DIM: gl.constexpr = k.block_shape[3]
     TOKENS: gl.constexpr = 2 * ROWS // HEADS
     head = gl.program_id(0)
@@ -223,7 +228,7 @@ def _attend_wide(
     tile = gl.num_programs(1) - 1 - gl.program_id(1)
     query_block = tile // (BLOCK // TOKENS)
     skipped = tile % (BLOCK // TOKENS) * TOKENS
-    first_row, position, count, first_entry = load_query_block(table, query_block)
+    first_row, position, count, first_entry = load_query_block(query_table, query_block)
     if skipped >= count:
         return
     tokens = (first_row, position, count, skipped)
@@ -238,14 +243,24 @@ def _attend_wide(
     buffers = Buffers(queries, queries_filled, ring, filled, freed)
 
     common = (buffers, out, scale, head, tokens, earlier)
-    homes = block_table + first_entry
+    physical_blocks = block_table + first_entry
     gl.warp_specialize(
         [
             (_compute, (common, 0, KV_HEADS, GROUP, HEADS)),
             (_compute, (common, 1, KV_HEADS, GROUP, HEADS)),
             (
                 _load,
-                (buffers, (q, k, v), homes, counted_list + 1, head, tokens, earlier, GROUP, LISTED),
+                (
+                    buffers,
+                    (q, k, v),
+                    physical_blocks,
+                    counted_list + 1,
+                    head,
+                    tokens,
+                    earlier,
+                    GROUP,
+                    LISTED,
+                ),
             ),
         ],
         worker_num_warps=[4, 1],
@@ -263,14 +278,15 @@ def attend_wide(
     group = q.shape[1] // kv.heads
     tile = Tile.of(2 * ROWS.value, group)
     k, v = page_tiles(kv)
-    _attend_wide[kv.heads, len(batch.table) * tile.per_block](
+    _attend_wide[kv.heads, len(batch.query_table) * tile.per_block](
         q=tiles(q, [tile.tokens // 2, tile.heads, kv.head_dim]),
         k=k,
         v=v,
         block_table=kv.block_table,
-        lists=batch.table if kept is None else kept,  # unread, but it needs a tensor of its type
+        # Unread, but it needs a tensor of its type.
+        lists=batch.query_table if kept is None else kept,
         out=out,
-        table=batch.table,
+        query_table=batch.query_table,
         scale=scale,
         width=0 if kept is None else kept.shape[2],
         KV_HEADS=kv.heads,

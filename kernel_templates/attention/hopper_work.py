@@ -14,19 +14,19 @@ from nosa_tune.kernel_templates.cache.address import BLOCK
 from nosa_tune.kernel_templates.cache.batch import load_query_block
 from nosa_tune.utils.fingerprint import settle_cache_keys
 
-# Per warpgroup. Its queries are as large as a page's values, so they share their buffers.
+# The rows of one warpgroup. Its queries are as large as a page's values, and share their buffers.
 ROWS = gl.constexpr(64)
-# Of COUNTED lists. The last query blocks may keep everything, so all heads' go first.
+# With COUNTED lists, the last query blocks may keep everything, so those of all heads go first.
 LEADING_BLOCKS = gl.constexpr(2)
 
 
 class Work(NamedTuple):
-    """What the tiles are.
+    """Describes the tiles.
 
-    Dense attention has no `shared` blocks, and only mixed attention has `unions`.
+    Dense attention has no `shared` blocks, and only `mixed` has `unions`.
     """
 
-    table: gl.tensor
+    query_table: gl.tensor
     tiles_per_head: gl.tensor
     shared: gl.tensor
     budget_total: gl.tensor
@@ -34,7 +34,7 @@ class Work(NamedTuple):
     parts: gl.tensor
     unions: gl.tensor
     capacity: gl.tensor
-    # How many there have been, and then for each tile the one that its program took next.
+    # The number of claims so far, and then for each tile the one that its program took next.
     claims: gl.tensor
 
 
@@ -47,9 +47,17 @@ def locate_work(
     COUNTED: gl.constexpr,
     UNITE: gl.constexpr,
 ) -> gl.tuple:
-    """A tile's head, its tokens as `tile_rows` takes them, the sequence's first entry, the earlier
-    blocks of the core and their number, the union's entry and its size, and the number of partial
-    results.
+    """Finds what a tile computes.
+
+    Returns:
+        head: Its KV head.
+        tokens: Its tokens, as `tile_rows` takes them.
+        first_entry: Where its sequence starts in the block table.
+        listed: Where its core's list starts in `work.shared`.
+        earlier: The length of that list.
+        entry: A pointer to its union.
+        united: The number of blocks in that union.
+        parts: The number of partial results to merge.
     """
     TOKENS: gl.constexpr = 2 * ROWS // HEADS
     run = work.tiles_per_head
@@ -66,12 +74,14 @@ def locate_work(
     nth = end - 1 - tile % run
     query_block = nth // (BLOCK // TOKENS)
     skipped = nth % (BLOCK // TOKENS) * TOKENS
-    first_row, position, count, first_entry = load_query_block(work.table, query_block)
+    first_row, position, count, first_entry = load_query_block(work.query_table, query_block)
     selects = position // BLOCK >= work.budget_total
     earlier = gl.where(selects, work.budget_total - 1 - work.tail_size, position // BLOCK)
     listed = (query_block * KV_HEADS + head) * (work.budget_total - 1)
     if COUNTED:
-        listed, earlier = listed + 1, gl.load(work.shared + listed)
+        first_listed = listed + 1
+        earlier = gl.load(work.shared + listed)
+        listed = first_listed
     entry = work.unions + (nth * KV_HEADS + head) * (1 + 2 * work.capacity)
     united = 0
     if UNITE:
@@ -83,6 +93,7 @@ def locate_work(
 
 @gluon.jit
 def claim_after(work: Work, tile: gl.tensor) -> gl.tensor:
+    """Claims the program's next tile, and leaves it for `claimed_after`."""
     claimed = gl.num_programs(0) + gl.atomic_add(work.claims, 1, sem="relaxed")
     gl.store(work.claims + 1 + tile, claimed)
     return claimed
@@ -90,7 +101,7 @@ def claim_after(work: Work, tile: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def claimed_after(work: Work, tile: gl.tensor) -> gl.tensor:
-    """For the other warps of the program, once a barrier has told them of the claim."""
+    """Reads the loading warp's claim, once a barrier has told the other warps of it."""
     return gl.load(work.claims + 1 + tile, volatile=True)
 
 

@@ -1,7 +1,4 @@
-"""Attention over a query block's own block and a list of earlier ones, of any length.
-
-It has no bias.
-"""
+"""Attention with no bias, over a query block's own block and a list of any length."""
 
 from dataclasses import replace
 
@@ -39,7 +36,15 @@ class ListedCore(Template):
         tally: Tensor,
     ) -> None:
         attend_core(
-            config, q, kv, batch, scale, out, tally, CoreLists.counted(kept), Partials.empty(0, q)
+            config,
+            q,
+            kv,
+            batch,
+            scale,
+            out,
+            tally,
+            core=CoreLists.counted(kept),
+            tail=Partials.empty(0, q),
         )
 
     def reference(
@@ -52,12 +57,11 @@ class ListedCore(Template):
         out: Tensor,
         tally: Tensor,
     ) -> None:
-        own = (
-            torch.arange(batch.blocks, device=q.device)
-            == batch.positions[:, None, None] // BLOCK_TOKENS
-        )
-        mask = block_mask(blocks_in(kept), batch)[batch.query_blocks] | own
-        out.copy_(attend(q, replace(kv, bias=torch.zeros_like(kv.bias)), batch, scale, mask).out[0])
+        block = torch.arange(batch.blocks, device=q.device)
+        own_block = block == batch.positions[:, None, None] // BLOCK_TOKENS
+        mask = block_mask(blocks_in(kept), batch)[batch.query_blocks] | own_block
+        unbiased = replace(kv, bias=torch.zeros_like(kv.bias))
+        out.copy_(attend(q, unbiased, batch, scale, mask).out[0])
 
     def starting_points(self) -> list[Config]:
         return STARTING_POINTS
@@ -79,6 +83,6 @@ class ListedCore(Template):
         return [arguments[-2]]
 
     def cost(self, workload: Workload) -> Cost:
-        every = attention_cost(workload, None)
+        dense = attention_cost(workload, None)
         floor = attention_cost(workload, FLOOR.blocks + 1)
-        return every._replace(flops=max(floor.flops, every.flops / 6))
+        return dense._replace(flops=max(floor.flops, dense.flops / 6))

@@ -1,9 +1,8 @@
-"""Sparse attention that chooses, tile by tile and on the GPU, between the union of the tails and
-the block-major tail.
+"""Sparse attention that takes each tile's tails as a union or block by block, as is cheaper.
 
-A pick in the tail costs a partial result in memory, and a block in a union costs a pass of the
-whole tile. So the union wins while it has at most a few times one token's picks, as in trained
-models. Either way the result is exact.
+The GPU chooses, tile by tile. A pick in the tail costs a partial result in memory, and a block in a
+union costs a pass of the whole tile. So the union wins while it has at most a few times one token's
+picks, as in trained models. Either way the result is exact.
 """
 
 from dataclasses import dataclass
@@ -76,20 +75,27 @@ class Mixed(SparseAttention):
         tail = Partials.empty(0, q)
         if picks.tail.shape[2]:
             unions, rest = unite(
-                picks.tail, batch, q.shape[1] // kv.heads, budget.total, config.threshold, tally
+                tail=picks.tail,
+                batch=batch,
+                group=q.shape[1] // kv.heads,
+                total=budget.total,
+                percent=config.threshold,
+                tally=tally,
             )
-            tail = attend_by_block(config.tail(), q, kv, batch, rest, scale)
+            tail = attend_by_block(
+                config=config.tail(), q=q, kv=kv, batch=batch, tail=rest, scale=scale
+            )
         attend_core(
-            config.core(),
-            q,
-            kv,
-            batch,
-            scale,
-            out,
-            tally,
-            CoreLists.within(picks, budget),
-            tail,
-            unions,
+            config=config.core(),
+            q=q,
+            kv=kv,
+            batch=batch,
+            scale=scale,
+            out=out,
+            tally=tally,
+            core=CoreLists.within(picks, budget),
+            tail=tail,
+            unions=unions,
         )
 
     def reference(
@@ -116,17 +122,15 @@ class Mixed(SparseAttention):
         ]
 
     def example(self, workload: Workload, device: torch.device) -> Arguments:
-        """Its query blocks go from full agreement to none, so that the best threshold is where both
-        ways break even.
-        """
+        """Its query blocks range from full agreement to none, so both ways are timed."""
         q, kv, batch = attention_inputs(workload, device)
-        if (scores := random_scores(kv.heads, batch, workload.budget)) is not None:
-            common = torch.rand(len(batch.table), *scores.shape[1:], device=device)[
+        scores = random_scores(kv.heads, batch, workload.budget)
+        if scores is not None:
+            common = torch.rand(len(batch.query_table), *scores.shape[1:], device=device)[
                 batch.query_blocks
             ]
-            scores = common + scores * 2.0 ** (
-                batch.query_blocks[:, None, None] * 7 % 16 * 0.625 - 7
-            )
+            noise = 2.0 ** (batch.query_blocks[:, None, None] * 7 % 16 * 0.625 - 7)
+            scores = common + scores * noise
         picks = Selection().reference(scores, kv.block_importance(), batch, workload.budget)
         scale = logit_scale(workload.head_dim)
         return q, kv, batch, picks, workload.budget, scale, torch.empty_like(q), new_tally(device)

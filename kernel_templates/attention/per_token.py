@@ -1,6 +1,4 @@
-"""Attention with one program per token: over its tail alone, or, as the plain baseline, over all
-its blocks.
-"""
+"""Sparse attention with one program for each token: the simple baseline."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -10,12 +8,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from nosa_tune.kernel_templates.attention.reference import Partials, attend, block_mask, core_mask
+from nosa_tune.kernel_templates.attention.reference import attend, block_mask, core_mask
 from nosa_tune.kernel_templates.attention.softmax import (
     Pages,
     attend_blocks,
     attend_causal,
-    start_softmax,
     to_match_keys,
 )
 from nosa_tune.kernel_templates.attention.sparse import SparseAttention, attention_cost
@@ -37,11 +34,9 @@ class PerTokenConfig(Config):
     stages: Literal[1, 2, 3, 4] = 2
 
     def flaw(self, workload: Workload, gpu: Gpu) -> str | None:
-        return (
-            "the tiles do not fit shared memory"
-            if self.stages * page_bytes(workload) > gpu.shared_memory
-            else None
-        )
+        if self.stages * page_bytes(workload) > gpu.shared_memory:
+            return "the tiles do not fit shared memory"
+        return None
 
 
 @triton.jit(do_not_specialize=["budget_total", "tail_size"])
@@ -50,13 +45,12 @@ def _per_token(
     k: tl.tensor_descriptor,
     v: tl.tensor_descriptor,
     bias: Strided,
-    units: Strided,
+    key_scales: Strided,
     block_table: tl.tensor,
     shared: tl.tensor,
     tail: tl.tensor,
     out: tl.tensor,
-    lse: tl.tensor,
-    table: tl.tensor,
+    query_table: tl.tensor,
     scale: float,
     budget_total: int,
     tail_size: int,
@@ -65,103 +59,31 @@ def _per_token(
     DIM: tl.constexpr,
     HEADS: tl.constexpr,
 ) -> None:
-    """One program: one token and KV head, against its tail and, if `shared` is given, its core."""
-    query_block, own, first_entry, occupied, rows, positions, real = locate_tile(
-        table, KV_HEADS, GROUP, 1, HEADS
+    """One program: one token and KV head, against its core and then its tail."""
+    query_block, own_block, first_entry, has_tokens, rows, positions, is_real = locate_tile(
+        query_table, KV_HEADS, GROUP, 1, HEADS
     )
     head = tl.program_id(1)
-    selects = own >= budget_total
-    if not occupied:
+    selects = own_block >= budget_total
+    if not has_tokens:
         return
-    queries, scale = to_match_keys(load_rows(q, rows, DIM, False), scale, units)
-    pages = Pages(k, v, bias, units, block_table + first_entry, head)
-    if shared is None:
-        if not selects:
-            return
-        state = start_softmax(queries, True)
-    else:
-        core = shared + (query_block * KV_HEADS + head) * (budget_total - 1)
-        count = tl.where(selects, budget_total - 1 - tail_size, own)
-        state = attend_causal(queries, positions, pages, own, core, count, scale, True)
+    queries, scale = to_match_keys(load_rows(q, rows, DIM, IN_REGISTERS=False), scale, key_scales)
+    pages = Pages(k, v, bias, key_scales, physical_blocks=block_table + first_entry, head=head)
+    core = shared + (query_block * KV_HEADS + head) * (budget_total - 1)
+    count = tl.where(selects, budget_total - 1 - tail_size, own_block)
+    state = attend_causal(
+        queries, positions, pages, own_block, listed=core, count=count, scale=scale, SHIFTED=True
+    )
     listed = tail + tl.min(rows) // GROUP * tail_size
     picks = tl.where(selects, tail_size, 0)
-    top, total, acc = attend_blocks(state, queries, pages, listed, picks, scale, True)
+    _, row_sum, acc = attend_blocks(
+        state, queries, pages, listed, count=picks, scale=scale, SHIFTED=True
+    )
     tl.store(
-        out + rows[:, None] * DIM + tl.arange(0, DIM)[None, :], acc / total[:, None], real[:, None]
+        out + rows[:, None] * DIM + tl.arange(0, DIM)[None, :],
+        acc / row_sum[:, None],
+        is_real[:, None],
     )
-    if lse is not None:
-        tl.store(lse + rows, top + tl.log2(total), real)
-
-
-def _launch(
-    config: PerTokenConfig,
-    q: Tensor,
-    kv: KVView,
-    batch: Batch,
-    shared: Tensor | None,
-    tail: Tensor,
-    budget: Budget,
-    scale: float,
-    out: Tensor,
-    lse: Tensor | None,
-) -> None:
-    group = q.shape[1] // kv.heads
-    _per_token[(len(batch.table) * BLOCK_TOKENS, kv.heads)](
-        q,
-        *kv.page_tiles(),
-        strided(kv.bias),
-        strided_if_any(kv.units),
-        kv.block_table,
-        shared,
-        tail,
-        out,
-        lse,
-        batch.table,
-        scale,
-        budget.total,
-        budget.tail,
-        kv.heads,
-        group,
-        kv.head_dim,
-        max(triton.next_power_of_2(group), MIN_ROWS),
-        num_warps=config.warps,
-        num_stages=config.stages,
-        enable_fp_fusion=True,
-    )
-
-
-class Tail(SparseAttention):
-    """Attention over each token's tail, as any number of partial results for `Core` to merge."""
-
-    def reference(
-        self, q: Tensor, kv: KVView, batch: Batch, picks: Picks, budget: Budget, scale: float
-    ) -> Partials:
-        return attend(q, kv, batch, scale, block_mask(picks.tail, batch))
-
-    def comparable(self, result: Partials) -> list[Tensor]:
-        return list(result.merged())
-
-    def cost(self, workload: Workload) -> Cost:
-        return attention_cost(workload, workload.budget.tail)
-
-
-class TokenTail(Tail):
-    name = "token_tail"
-    config = PerTokenConfig
-
-    def launch(
-        self,
-        config: PerTokenConfig,
-        q: Tensor,
-        kv: KVView,
-        batch: Batch,
-        picks: Picks,
-        budget: Budget,
-        scale: float,
-    ) -> Partials:
-        partials = Partials.empty(1, q)
-        _launch(config, q, kv, batch, None, picks.tail, budget, scale, *partials)
-        return partials
 
 
 class PerToken(SparseAttention):
@@ -181,7 +103,30 @@ class PerToken(SparseAttention):
         scale: float,
         out: Tensor,
     ) -> None:
-        _launch(config, q, kv, batch, *picks, budget, scale, out, None)
+        group = q.shape[1] // kv.heads
+        k, v = kv.page_tiles()
+        _per_token[(len(batch.query_table) * BLOCK_TOKENS, kv.heads)](
+            q=q,
+            k=k,
+            v=v,
+            bias=strided(kv.bias),
+            key_scales=strided_if_any(kv.key_scales),
+            block_table=kv.block_table,
+            shared=picks.shared,
+            tail=picks.tail,
+            out=out,
+            query_table=batch.query_table,
+            scale=scale,
+            budget_total=budget.total,
+            tail_size=budget.tail,
+            KV_HEADS=kv.heads,
+            GROUP=group,
+            DIM=kv.head_dim,
+            HEADS=max(triton.next_power_of_2(group), MIN_ROWS),
+            num_warps=config.warps,
+            num_stages=config.stages,
+            enable_fp_fusion=True,
+        )
 
     def reference(
         self,
@@ -193,11 +138,8 @@ class PerToken(SparseAttention):
         scale: float,
         out: Tensor,
     ) -> None:
-        out.copy_(
-            attend(
-                q, kv, batch, scale, core_mask(picks, batch, budget) | block_mask(picks.tail, batch)
-            ).out[0]
-        )
+        mask = core_mask(picks, batch, budget) | block_mask(picks.tail, batch)
+        out.copy_(attend(q, kv, batch, scale, mask).out[0])
 
     def example(self, workload: Workload, device: torch.device) -> Arguments:
         arguments = super().example(workload, device)

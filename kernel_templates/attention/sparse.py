@@ -19,10 +19,7 @@ from nosa_tune.kernel_templates.workload import Workload
 
 
 class CoreLists(NamedTuple):
-    """The earlier blocks that all tokens of a query block attend to.
-
-    By default, that is every one.
-    """
+    """The earlier blocks that all tokens of a query block attend to. By default, that is all."""
 
     blocks: Tensor | None = None  # [query blocks, kv_heads, total - 1]
     total: int = 2**24  # from this block on, a token has a tail too
@@ -40,20 +37,14 @@ class CoreLists(NamedTuple):
 
 
 class SparseAttention(Template):
-    """Takes q [tokens, q_heads, head_dim], the cache, the batch, its picks, the budget and the
-    logit scale.
-    """
+    """Takes q [tokens, q_heads, head_dim], the cache, batch, picks, budget and logit scale."""
 
     depends_on = (*ATTENTION_SHAPE, "budget", "tokens", "keys")
 
     def example(self, workload: Workload, device: torch.device) -> Arguments:
         q, kv, batch = attention_inputs(workload, device)
-        picks = Selection().reference(
-            random_scores(kv.heads, batch, workload.budget),
-            kv.block_importance(),
-            batch,
-            workload.budget,
-        )
+        scores = random_scores(kv.heads, batch, workload.budget)
+        picks = Selection().reference(scores, kv.block_importance(), batch, workload.budget)
         return q, kv, batch, picks, workload.budget, logit_scale(workload.head_dim)
 
 

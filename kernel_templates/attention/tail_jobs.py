@@ -23,9 +23,9 @@ SIZES = ["size", "tail_size", "segment", "job_size", "blocks", "bins"]
 
 @triton.jit
 def load_job(jobs: tl.tensor, index: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Its page, as home * KV heads + head, and where its picks start and end in `filed`.
+    """Returns a job's page, and where its picks start and end in `filed`. A spare job has none.
 
-    A spare job has none.
+    A page's number is its physical block * KV heads + its head.
     """
     return tl.load(jobs + 3 * index), tl.load(jobs + 3 * index + 1), tl.load(jobs + 3 * index + 2)
 
@@ -59,44 +59,48 @@ def _sort_picks(
     pick = tl.program_id(0) * WIDTH + tl.arange(0, WIDTH)
     token = pick // tail_size
     part = pick % tail_size
-    at = (token * KV_HEADS + head) * tail_size + part
-    block = tl.load(tail + at, pick < size, -1)
-    real = block >= 0
-    block += ((tl.load(slots + token, real, 0) - tl.load(positions + token, real, 0)) // BLOCK).to(
-        tl.int32
-    )
-    of_picks = per_bin + head * (bins // KV_HEADS) + token // segment * blocks + block
-    of_jobs = of_picks + bins
+    offsets = (token * KV_HEADS + head) * tail_size + part
+    block = tl.load(tail + offsets, pick < size, -1)
+    is_real = block >= 0
+    first_slot = tl.load(slots + token, is_real, 0) - tl.load(positions + token, is_real, 0)
+    block += (first_slot // BLOCK).to(tl.int32)  # now an entry of the block table
+    pick_counter = per_bin + head * (bins // KV_HEADS) + token // segment * blocks + block
+    job_counter = pick_counter + bins
 
     if COUNTING:
-        place = tl.atomic_add(of_picks + 1, 1, real, sem="relaxed")
-        tl.atomic_add(of_jobs + 1, 1, real & (place % job_size == 0), sem="relaxed")
-        tl.store(places + at, place, real)
+        place = tl.atomic_add(pick_counter + 1, 1, is_real, sem="relaxed")
+        tl.atomic_add(job_counter + 1, 1, is_real & (place % job_size == 0), sem="relaxed")
+        tl.store(places + offsets, place, is_real)
     else:
-        place = tl.load(places + at, real, 0)
-        index = tl.load(of_picks, real) + place
-        opens = real & (place % job_size == 0)
-        tl.store(filed + index, token << 16 | part, real)
-        job = jobs + 3 * (tl.load(of_jobs, opens) - tl.load(per_bin + bins) + place // job_size)
-        tl.store(job, tl.load(block_table + block, opens) * KV_HEADS + head, opens)
-        tl.store(job + 1, index, opens)
-        tl.store(job + 2, tl.minimum(index + job_size, tl.load(of_picks + 1, opens)), opens)
+        place = tl.load(places + offsets, is_real, 0)
+        index = tl.load(pick_counter, is_real) + place
+        opens_job = is_real & (place % job_size == 0)
+        tl.store(filed + index, token << 16 | part, is_real)
+        job = jobs + 3 * (
+            tl.load(job_counter, opens_job) - tl.load(per_bin + bins) + place // job_size
+        )
+        tl.store(job, tl.load(block_table + block, opens_job) * KV_HEADS + head, opens_job)
+        tl.store(job + 1, index, opens_job)
+        tl.store(
+            job + 2, tl.minimum(index + job_size, tl.load(pick_counter + 1, opens_job)), opens_job
+        )
 
 
 def make_jobs(
     tail: Tensor, kv: KVView, batch: Batch, segment: int, job_size: int
 ) -> tuple[Tensor, Tensor]:
-    """`jobs` for `load_job`, and `filed`: each pick as its token << 16 | its place in that token's
-    tail.
+    """Returns `jobs` for `load_job`, and `filed`, which has the picks in the jobs' order.
+
+    A pick is its token << 16 | its place in that token's tail.
     """
     (tokens, heads, tail_size) = tail.shape
     blocks = len(kv.block_table)
     size = tokens * tail_size
     bins = heads * triton.cdiv(tokens, segment) * blocks
-    reachable_bins = heads * sum(
-        (triton.cdiv(rows.stop, segment) - rows.start // segment) * blocks_for(piece.stop)
-        for rows, piece in batch
-    )
+    reachable_bins = 0
+    for rows, piece in batch:
+        segments = triton.cdiv(rows.stop, segment) - rows.start // segment
+        reachable_bins += heads * segments * blocks_for(piece.stop)
     jobs = tail.new_zeros(tail.numel() // job_size + min(reachable_bins, tail.numel()), 3)
     counts = tail.new_zeros(1 + 2 * bins)
     places = torch.empty_like(tail)
@@ -104,22 +108,22 @@ def make_jobs(
 
     def run_pass(per_bin: Tensor, *, counting: bool) -> None:
         _sort_picks[(triton.cdiv(size, WIDTH.value), heads)](
-            tail,
-            batch.slots,
-            batch.positions,
-            kv.block_table,
-            places,
-            per_bin,
-            jobs,
-            filed,
-            size,
-            tail_size,
-            segment,
-            job_size,
-            blocks,
-            bins,
-            heads,
-            counting,
+            tail=tail,
+            slots=batch.slots,
+            positions=batch.positions,
+            block_table=kv.block_table,
+            places=places,
+            per_bin=per_bin,
+            jobs=jobs,
+            filed=filed,
+            size=size,
+            tail_size=tail_size,
+            segment=segment,
+            job_size=job_size,
+            blocks=blocks,
+            bins=bins,
+            KV_HEADS=heads,
+            COUNTING=counting,
             enable_fp_fusion=True,
         )
 

@@ -18,12 +18,12 @@ from nosa_tune.kernel_templates.tiles import Tile
 
 
 def union_tile(group: int) -> Tile:
-    """A mask has 32 bits."""
+    """The tile that shares a union. It has at most 32 tokens, since a mask has 32 bits."""
     return Tile.of(min(128, 32 * triton.next_power_of_2(group)), group)
 
 
 class Unions(NamedTuple):
-    """For each tile and KV head, in int32: [tiles, kv_heads, 1 + 2 * capacity].
+    """The union of each tile and KV head, as [tiles, kv_heads, 1 + 2 * capacity] in int32.
 
     An entry is a count, and then each block with its mask. A count of 0 leaves the tile to the
     tail.
@@ -40,7 +40,7 @@ def _unite(
     masks: tl.tensor,
     entries: tl.tensor,
     tally: tl.tensor,
-    table: tl.tensor,
+    query_table: tl.tensor,
     width: int,
     tail_size: int,
     capacity: int,
@@ -55,15 +55,15 @@ def _unite(
     """
     query_block = tl.program_id(0) // (BLOCK // TOKENS)
     skipped = tl.program_id(0) % (BLOCK // TOKENS) * TOKENS
-    first_row, position, count, _ = load_query_block(table, query_block)
+    first_row, position, count, _ = load_query_block(query_table, query_block)
     program = (tl.program_id(0) * KV_HEADS + tl.program_id(1)).to(tl.int64)
     masks = masks + program * width
     entries = entries + program * (1 + 2 * capacity)
     token = tl.arange(0, TOKENS)[:, None]
     pick = tl.arange(0, PICKS)[None, :]
-    at = ((first_row + skipped + token) * KV_HEADS + tl.program_id(1)) * tail_size + pick
+    offsets = ((first_row + skipped + token) * KV_HEADS + tl.program_id(1)) * tail_size + pick
     inside = (skipped + token < count) & (pick < tail_size)
-    block = tl.load(tail + at, inside, -1)
+    block = tl.load(tail + offsets, inside, -1)
 
     # Only the masks of picked blocks are ever read, so only those are cleared.
     tl.store(masks + block, 0, block >= 0)
@@ -75,15 +75,15 @@ def _unite(
     mask = tl.load(masks + block, block >= 0, 0, volatile=True)
 
     # The first token that picked a block lists it, so the order, and with it the result, repeats.
-    lists = (block >= 0) & (mask << (31 - token) << 1 == 0)
-    place = tl.cumsum(lists.to(tl.int32).reshape(TOKENS * PICKS)).reshape(TOKENS, PICKS)
+    is_first = (block >= 0) & (mask << (31 - token) << 1 == 0)
+    place = tl.cumsum(is_first.to(tl.int32).reshape(TOKENS * PICKS)).reshape(TOKENS, PICKS)
     size = tl.where(tl.max(place) <= capacity, tl.max(place), 0)
     tl.store(entries, size)
     # Triton 3.9's interpreter refuses a mask that has a scalar's test in it.
     sizes = size.broadcast_to(TOKENS, PICKS)
-    tl.store(entries + 2 * place - 1, block, lists & (sizes > 0))
-    tl.store(entries + 2 * place, mask, lists & (sizes > 0))
-    tl.store(rest + at, tl.where(size > 0, -1, block), inside)
+    tl.store(entries + 2 * place - 1, block, is_first & (sizes > 0))
+    tl.store(entries + 2 * place, mask, is_first & (sizes > 0))
+    tl.store(rest + offsets, tl.where(size > 0, -1, block), inside)
     if skipped < count and position // BLOCK >= budget_total:
         tl.atomic_add(tally + 2 + (size == 0), 1, sem="relaxed")
 
@@ -91,31 +91,32 @@ def _unite(
 def unite(
     tail: Tensor, batch: Batch, group: int, total: int, percent: int, tally: Tensor
 ) -> tuple[Unions, Tensor]:
-    """The unions of at most `percent` of one tail's size, and the tails with -1 for the picks that
-    are in one.
+    """Finds the unions that have at most `percent` of one tail's size.
+
+    It also returns the tails, with -1 for each pick that is in a union.
     """
     (_, heads, tail_size) = tail.shape
     tile = union_tile(group)
-    tiles = len(batch.table) * tile.per_block
+    tiles = len(batch.query_table) * tile.per_block
     width = batch.width
     capacity = tail_size * percent // 100
     entries = tail.new_empty(tiles, heads, 1 + 2 * capacity)
     rest = torch.empty_like(tail)
     picks = triton.next_power_of_2(tail_size)
     _unite[tiles, heads](
-        tail,
-        rest,
-        tail.new_empty(tiles, heads, width),
-        entries,
-        tally,
-        batch.table,
-        width,
-        tail_size,
-        capacity,
-        total,
-        heads,
-        tile.tokens,
-        picks,
+        tail=tail,
+        rest=rest,
+        masks=tail.new_empty(tiles, heads, width),
+        entries=entries,
+        tally=tally,
+        query_table=batch.query_table,
+        width=width,
+        tail_size=tail_size,
+        capacity=capacity,
+        budget_total=total,
+        KV_HEADS=heads,
+        TOKENS=tile.tokens,
+        PICKS=picks,
         num_warps=min(max(tile.tokens * picks // 256, 1), 8),
         enable_fp_fusion=True,
     )

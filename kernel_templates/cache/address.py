@@ -40,4 +40,5 @@ def strided_if_any(tensor: Tensor | None) -> Strided | None:
 
 @triton.jit
 def locate(x: Strided, block: tl.tensor, head: tl.tensor, row: tl.tensor = 0) -> tl.tensor:
+    """Points to the first channel of a row."""
     return x.data + (block.to(tl.int64) * x.block + head.to(tl.int64) * x.head + row * x.row)

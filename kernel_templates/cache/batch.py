@@ -16,11 +16,9 @@ from nosa_tune.kernel_templates.cache.view import BLOCK_TOKENS, blocks_for
 
 
 class Piece(NamedTuple):
-    """Positions `start` to `stop - 1` of the sequence whose homes begin at `first_entry` of the
-    block table.
-    """
+    """Consecutive tokens of one sequence, at positions `start` to `stop - 1`."""
 
-    first_entry: int
+    first_entry: int  # where the sequence starts in the block table
     start: int
     stop: int
 
@@ -40,7 +38,7 @@ class Batch:
 
     pieces: tuple[Piece, ...]
     device: torch.device
-    # Of the batch that it is a part of.
+    # The pieces of the batch that this one is a part of, if it is.
     whole: tuple[Piece, ...] = field(default=(), compare=False, repr=False)
     _parts: dict[object, list[tuple[slice, "Batch"]]] = field(
         default_factory=dict, compare=False, repr=False
@@ -57,37 +55,35 @@ class Batch:
 
     @property
     def width(self) -> int:
-        """Of a table with a 4-byte column for each block, whose rows each start on a cache line."""
-        return -(-self.blocks // 32) * 32
+        """The width of a table with 4 bytes for each block, so that its rows start on cache lines."""
+        return triton.cdiv(self.blocks, 32) * 32
 
     def __iter__(self) -> Iterator[tuple[slice, Piece]]:
-        """Each piece with its rows."""
+        """Yields each piece with its rows."""
         row = 0
         for piece in self.pieces:
             yield slice(row, row + piece.tokens), piece
             row += piece.tokens
 
     @cached_property
-    def table(self) -> Tensor:
+    def query_table(self) -> Tensor:
         """[query blocks, 4] int32, read by `load_query_block`."""
         entries = []
         for rows, piece in self:
-            edges = (
-                np.arange(piece.start // BLOCK_TOKENS, blocks_for(piece.stop) + 1) * BLOCK_TOKENS
-            )
-            edges = edges.clip(piece.start, piece.stop)
-            starts = edges[:-1]
-            columns = (starts - piece.start + rows.start, starts, np.diff(edges), piece.first_entry)
-            entries.append(np.stack(np.broadcast_arrays(*columns), 1))
+            boundaries = np.arange(piece.start // BLOCK_TOKENS, blocks_for(piece.stop) + 1)
+            edges = (boundaries * BLOCK_TOKENS).clip(piece.start, piece.stop)
+            positions = edges[:-1]
+            first_rows = positions - piece.start + rows.start
+            counts = np.diff(edges)
+            columns = np.broadcast_arrays(first_rows, positions, counts, piece.first_entry)
+            entries.append(np.stack(columns, 1))
         return upload(np.concatenate(entries).astype(np.int32), self.device)
 
     @cached_property
     def positions(self) -> Tensor:
         """[tokens]: each token's position in its sequence."""
-        return upload(
-            np.concatenate([np.arange(piece.start, piece.stop) for piece in self.pieces]),
-            self.device,
-        )
+        positions = [np.arange(piece.start, piece.stop) for piece in self.pieces]
+        return upload(np.concatenate(positions), self.device)
 
     @cached_property
     def slots(self) -> Tensor:
@@ -100,34 +96,32 @@ class Batch:
 
     @cached_property
     def query_blocks(self) -> Tensor:
-        """[tokens]: each token's entry in `table`."""
-        return torch.repeat_interleave(self.table[:, 2].long(), output_size=self.tokens)
+        """[tokens]: each token's row of the query table."""
+        return torch.repeat_interleave(self.query_table[:, 2].long(), output_size=self.tokens)
 
     @cached_property
     def followers(self) -> Tensor:
         """[query blocks]: the tokens of its sequence that come after each, in the whole batch."""
         stops = {piece.first_entry: piece.stop for piece in self.whole or self.pieces}
-        counts = (
-            stops[first] - np.arange(start // BLOCK_TOKENS + 1, blocks_for(stop) + 1) * BLOCK_TOKENS
-            for first, start, stop in self.pieces
-        )
-        return upload(np.concatenate(list(counts)).clip(min=0), self.device)
+        counts = []
+        for first_entry, start, stop in self.pieces:
+            block_ends = np.arange(start // BLOCK_TOKENS + 1, blocks_for(stop) + 1) * BLOCK_TOKENS
+            counts.append(stops[first_entry] - block_ends)
+        return upload(np.concatenate(counts).clip(min=0), self.device)
 
     @cached_property
     def filled_entries(self) -> Tensor:
-        """Those of the blocks whose last token is in the batch."""
-        filled = (
-            first + np.arange(start // BLOCK_TOKENS, stop // BLOCK_TOKENS)
-            for first, start, stop in self.pieces
-        )
-        return upload(np.concatenate(list(filled)), self.device)
+        """The block table's entries for the blocks whose last token is in the batch."""
+        filled = [
+            first_entry + np.arange(start // BLOCK_TOKENS, stop // BLOCK_TOKENS)
+            for first_entry, start, stop in self.pieces
+        ]
+        return upload(np.concatenate(filled), self.device)
 
     def split(self, size: int) -> list[tuple[slice, "Batch"]]:
-        """Consecutive parts of at most `size` tokens (64 or more), with their rows.
+        """Splits it into parts of at most `size` tokens (64 or more), each with its rows.
 
-        No query block is cut.
-
-        The parts are remembered, so that all layers share their tables.
+        No query block is cut. The parts are remembered, so that all layers share their tables.
         """
         if self.tokens <= size:
             return [(slice(0, self.tokens), self)]
@@ -136,23 +130,10 @@ class Batch:
         return self._parts[size]
 
     def parted_at(self, position: int) -> list[tuple[slice, "Batch"]]:
-        """Consecutive parts, with their rows, each of which lies wholly before the position or
-        wholly from it on.
-        """
-        if (key := ("at", position)) not in self._parts:
-            cuts = ((piece, min(max(position, piece.start), piece.stop)) for piece in self.pieces)
-            halves = (
-                half
-                for piece, cut in cuts
-                for half in (piece._replace(stop=cut), piece._replace(start=cut))
-            )
-            row = 0
-            parts = []
-            for _, alike in groupby(
-                (half for half in halves if half.tokens), lambda half: half.start < position
-            ):
-                part = self._part(alike)
-                parts.append((slice(row, row := row + part.tokens), part))
+        """Splits it into parts that lie wholly before the position or wholly from it on."""
+        key = ("at", position)
+        if key not in self._parts:
+            parts = list(self._cut_at(position))
             self._parts[key] = parts if len(parts) > 1 else []
         return self._parts[key] or [(slice(0, self.tokens), self)]
 
@@ -171,6 +152,20 @@ class Batch:
     def _part(self, pieces: Iterable[Piece]) -> "Batch":
         return Batch(tuple(pieces), self.device, self.whole or self.pieces)
 
+    def _cut_at(self, position: int) -> Iterator[tuple[slice, "Batch"]]:
+        halves = []
+        for piece in self.pieces:
+            cut = min(max(position, piece.start), piece.stop)
+            before = piece._replace(stop=cut)
+            after = piece._replace(start=cut)
+            halves += [half for half in (before, after) if half.tokens]
+
+        row = 0
+        for _, same_side in groupby(halves, lambda half: half.start < position):
+            part = self._part(same_side)
+            yield slice(row, row + part.tokens), part
+            row += part.tokens
+
     def _cut(self, size: int) -> Iterator[tuple[slice, "Batch"]]:
         held: list[Piece] = []
         row = 0
@@ -184,7 +179,7 @@ class Batch:
                 part = self._part(held)
                 yield slice(row, row + part.tokens), part
                 held = []
-                row = row + part.tokens
+                row += part.tokens
                 room = size
             held.append(piece)
             room -= piece.tokens
@@ -192,20 +187,17 @@ class Batch:
 
 
 def upload(array: np.ndarray, device: torch.device) -> Tensor:
-    """Queues the copy.
-
-    From pageable memory the host would wait for the GPU to catch up, and leave it idle.
-    """
+    """Queues a copy to the device. From pageable memory, the host would wait for the GPU."""
     tensor = torch.from_numpy(array)
-    return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
+    if device.type == "cuda":
+        tensor = tensor.pin_memory()
+    return tensor.to(device, non_blocking=True)
 
 
 @triton.jit
 def load_query_block(
-    table: tl.tensor, index: tl.tensor
+    query_table: tl.tensor, index: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    """Its first row in q, that row's position, its number of tokens, and its sequence's first
-    entry.
-    """
-    entry = table + 4 * index
+    """Returns a query block's first row in q, its position, its token count and first entry."""
+    entry = query_table + 4 * index
     return tl.load(entry), tl.load(entry + 1), tl.load(entry + 2), tl.load(entry + 3)

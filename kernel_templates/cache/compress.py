@@ -40,14 +40,21 @@ class CompressConfig(Config):
 
 @triton.jit
 def window_tokens(
-    homes: tl.tensor, own: tl.tensor, nth: tl.tensor
+    physical_blocks: tl.tensor, own_block: tl.tensor, nth: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """The tokens of the nth windows that end in a block: their homes, their places there, and
-    whether they exist.
+    """Finds the tokens of the nth windows that end in a block, as [windows, 32].
+
+    Returns their physical blocks, their places in those, and whether they exist.
     """
     token = (nth - 1) * STRIDE + tl.arange(0, WINDOW)[None, :]
-    home = tl.where(token < 0, tl.load(homes + tl.maximum(own - 1, 0)), tl.load(homes + own))
-    return home, token & (BLOCK - 1), own * PER_BLOCK + nth + 0 * token > 0
+    physical_block = tl.where(
+        token < 0,
+        tl.load(physical_blocks + tl.maximum(own_block - 1, 0)),
+        tl.load(physical_blocks + own_block),
+    )
+    place = token & (BLOCK - 1)
+    exists = own_block * PER_BLOCK + nth + 0 * token > 0  # no window ends in the first 16 tokens
+    return physical_block, place, exists
 
 
 @triton.jit
@@ -56,14 +63,15 @@ def mean_bias(biases: tl.tensor, exists: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def sum_keys(keys: tl.tensor, units: tl.tensor, exists: tl.tensor) -> tl.tensor:
-    """Of [windows, 32, channels]. With pointers to their `units` the sums are rounded, which takes
-    every channel.
+def sum_keys(keys: tl.tensor, key_scales: tl.tensor, exists: tl.tensor) -> tl.tensor:
+    """Sums keys [windows, 32, channels] over each window.
+
+    With pointers to `key_scales`, the sums are rounded to 8 bits, which needs every channel.
     """
-    if units is None:
+    if key_scales is None:
         total = tl.sum(keys.to(tl.float32), 1)
     else:
-        total = round_heads(tl.sum(keys * tl.load(units, exists, 0.0)[:, :, None], 1))
+        total = round_heads(tl.sum(keys * tl.load(key_scales, exists, 0.0)[:, :, None], 1))
     return total
 
 
@@ -73,53 +81,58 @@ def _compress(
     bias: Strided,
     windows: Strided,
     importance: Strided,
-    units: Strided,
+    key_scales: Strided,
     block_table: tl.tensor,
-    table: tl.tensor,
+    query_table: tl.tensor,
     CHANNELS: tl.constexpr,
 ) -> None:
-    """One program: CHANNELS channels of the four windows that end in one query block, for one KV
-    head.
-    """
-    _, position, count, first_entry = load_query_block(table, tl.program_id(0))
+    """One program: CHANNELS channels of a query block's four windows, for one KV head."""
+    _, position, count, first_entry = load_query_block(query_table, tl.program_id(0))
     head = tl.program_id(1)
-    own = position // BLOCK
+    own_block = position // BLOCK
     nth = tl.arange(0, PER_BLOCK)[:, None]
-    complete = own * BLOCK + (nth + 1) * STRIDE <= position + count
-    own_home = tl.load(block_table + first_entry + own)
-    home, place, exists = window_tokens(block_table + first_entry, own, nth)
+    complete = own_block * BLOCK + (nth + 1) * STRIDE <= position + count
+    own_physical = tl.load(block_table + first_entry + own_block)
+    physical_block, place, exists = window_tokens(block_table + first_entry, own_block, nth)
     channel = tl.program_id(2) * CHANNELS + tl.arange(0, CHANNELS)
     keys = tl.load(
-        locate(k, home, head, place)[:, :, None] + channel, (complete & exists)[:, :, None], 0.0
+        locate(k, physical_block, head, place)[:, :, None] + channel,
+        (complete & exists)[:, :, None],
+        0.0,
     )
-    target = locate(windows, own_home, head, nth) + channel[None, :]
-    total = sum_keys(keys, None if units is None else locate(units, home, head, place), exists)
+    target = locate(windows, own_physical, head, nth) + channel[None, :]
+    total = sum_keys(
+        keys,
+        None if key_scales is None else locate(key_scales, physical_block, head, place),
+        exists,
+    )
     tl.store(target, total / WINDOW, complete)
     if tl.program_id(2) == 0:
         tl.store(
-            locate(importance, own_home, head, nth),
-            mean_bias(locate(bias, home, head, place), exists),
+            locate(importance, own_physical, head, nth),
+            mean_bias(locate(bias, physical_block, head, place), exists),
             complete,
         )
 
 
 class Compress(Template):
-    """Brings `kv.windows` and `kv.importance` up to date with the batch's tokens, whose keys are in
-    `kv` already.
-    """
+    """Brings `kv.windows` and `kv.importance` up to date with the keys that the batch has stored."""
 
     name = "compress"
     config = CompressConfig
     depends_on = ("kv_heads", "head_dim", "attention_bits", "tokens")
 
     def launch(self, config: CompressConfig, kv: KVView, batch: Batch) -> None:
-        channels = config.channels if kv.units is None else kv.head_dim
-        _compress[(len(batch.table), kv.heads, kv.head_dim // channels)](
-            *map(strided, (kv.k, kv.bias, kv.windows, kv.importance)),
-            strided_if_any(kv.units),
-            kv.block_table,
-            batch.table,
-            channels,
+        channels = config.channels if kv.key_scales is None else kv.head_dim
+        _compress[(len(batch.query_table), kv.heads, kv.head_dim // channels)](
+            k=strided(kv.k),
+            bias=strided(kv.bias),
+            windows=strided(kv.windows),
+            importance=strided(kv.importance),
+            key_scales=strided_if_any(kv.key_scales),
+            block_table=kv.block_table,
+            query_table=batch.query_table,
+            CHANNELS=channels,
             num_warps=min(config.warps * channels // config.channels, 8),
             enable_fp_fusion=True,
         )
@@ -128,23 +141,25 @@ class Compress(Template):
         for first_entry, start, stop in batch.pieces:
             if start // STRIDE_TOKENS == stop // STRIDE_TOKENS:
                 continue
-            new = torch.arange(start // STRIDE_TOKENS, stop // STRIDE_TOKENS, device=batch.device)
+            new_windows = torch.arange(
+                start // STRIDE_TOKENS, stop // STRIDE_TOKENS, device=batch.device
+            )
             skipped = max(start // BLOCK_TOKENS - 1, 0)
-            home = kv.block_table[first_entry + new // WINDOWS_PER_BLOCK]
-            nth = new % WINDOWS_PER_BLOCK
-            for source, target, none in (
+            physical_block = kv.block_table[first_entry + new_windows // WINDOWS_PER_BLOCK]
+            nth = new_windows % WINDOWS_PER_BLOCK
+            for source, target, first_value in (
                 (kv.k, kv.windows, 0.0),
                 (kv.bias, kv.importance, -torch.inf),
             ):
                 rows = kv.read(source, first_entry + skipped, stop - skipped * BLOCK_TOKENS).float()
-                means = (
-                    torch.cat([rows[:STRIDE_TOKENS], rows])
-                    .unfold(0, WINDOW_TOKENS, STRIDE_TOKENS)
-                    .mean(-1)
-                )
-                means[0] = none
-                means = rounded(means) if source is kv.k and kv.bits == 8 else means
-                target[home, :, nth] = means[new - skipped * WINDOWS_PER_BLOCK].to(target.dtype)
+                padded = torch.cat([rows[:STRIDE_TOKENS], rows])
+                means = padded.unfold(0, WINDOW_TOKENS, STRIDE_TOKENS).mean(-1)
+                means[0] = first_value
+                if source is kv.k and kv.bits == 8:
+                    means = rounded(means)
+                target[physical_block, :, nth] = means[
+                    new_windows - skipped * WINDOWS_PER_BLOCK
+                ].to(target.dtype)
 
     def example(self, workload: Workload, device: torch.device) -> Arguments:
         batch = Batch((Piece(0, 75, 75 + max(workload.tokens, 5)),), device)

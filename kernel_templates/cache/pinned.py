@@ -34,10 +34,11 @@ def host_empty(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device)
         return torch.empty(shape, dtype=dtype, device=device)
     memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     array = np.frombuffer(memory, np.uint8)
-    # Faults the pages in on all cores, which the driver would do on one.
+    # Zeroing faults the pages in on all cores. The driver would do that on one.
     tensor = torch.from_numpy(array).zero_()
     with torch.cuda.device(device):
-        if int(torch.cuda.cudart().cudaHostRegister(tensor.data_ptr(), size, _PORTABLE_AND_MAPPED)):
+        error = torch.cuda.cudart().cudaHostRegister(tensor.data_ptr(), size, _PORTABLE_AND_MAPPED)
+        if int(error):
             # The next launch reports the error, which clears it; let that be ours.
             with suppress(RuntimeError):
                 torch.ones(1, device=device)

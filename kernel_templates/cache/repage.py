@@ -73,9 +73,7 @@ def _repage(
 
 
 class Repage(Template):
-    """Fills the first blocks of `target`, in order, with the `length` tokens whose pages
-    `page_table` lists.
-    """
+    """Copies the `length` tokens whose pages `page_table` lists into `target`'s first blocks."""
 
     name = "repage"
     config = RepageConfig

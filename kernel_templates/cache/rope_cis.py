@@ -11,7 +11,7 @@ from torch.nn import functional as F
 
 from nosa_tune.kernel_templates.cache.address import BLOCK, Strided, locate, strided, strided_if_any
 from nosa_tune.kernel_templates.cache.batch import Batch, Piece
-from nosa_tune.kernel_templates.cache.rounding import multiples, rounded, unit_of
+from nosa_tune.kernel_templates.cache.rounding import multiples, rounded, scale_of
 from nosa_tune.kernel_templates.cache.view import LOG2_E, KVView
 from nosa_tune.kernel_templates.examples import ATTENTION_SHAPE, query_bytes, randn, random_cache
 from nosa_tune.kernel_templates.template import Arguments, Config, Cost, Template
@@ -48,48 +48,44 @@ class HeadWeights(NamedTuple):
 
 
 class Heads(NamedTuple):
-    """New tokens' projections, each [tokens, heads, head_dim]. There may be no heads of q, and no
-    forecasts.
-    """
+    """New tokens' projections, each [tokens, heads, head_dim]. `q` and `forecasts` may be empty."""
 
     q: Tensor
     k: Tensor
     v: Tensor
     forecasts: Tensor
-    # Which cis is made of. With tensor parallelism it has the other ranks' heads too.
+    # The values that cis is made of. With tensor parallelism, it has the other ranks' heads too.
     all_v: Tensor
 
     @classmethod
     def of(cls, projected: Tensor, q_heads: int, kv_heads: int) -> "Heads":
-        q, k, v, forecasts = projected.tensor_split(
-            [q_heads, q_heads + kv_heads, q_heads + 2 * kv_heads], 1
-        )
-        return cls(q, k, v, forecasts, v)
+        ends = [q_heads, q_heads + kv_heads, q_heads + 2 * kv_heads]
+        q, k, v, forecasts = projected.tensor_split(ends, 1)
+        return cls(q, k, v, forecasts, all_v=v)
 
 
 @triton.jit
 def rotate(
     source: tl.tensor,
     target: tl.tensor,
-    real: tl.tensor,
+    is_real: tl.tensor,
     rotation: tl.tensor,
     row: tl.tensor,
     norm: tl.tensor,
     eps: float,
     DIM: tl.constexpr,
     ROUNDED: tl.constexpr = False,
-    units: tl.tensor = None,
+    key_scales: tl.tensor = None,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Any norm, then any split-half RoPE.
+    """Applies any norm and then any split-half RoPE, stores the heads, and returns both halves.
 
-    The pointers are to heads, with a last axis of 1. Returns both halves too.
-
-    ROUNDED heads are stored as integers if there is a place for their `units`.
+    `source` and `target` point to heads, and have a last axis of 1. ROUNDED heads are stored as
+    integers if there is a place for their `key_scales`.
     """
     low = tl.arange(0, DIM // 2)
     high = low + DIM // 2
-    first = tl.load(source + low, real).to(tl.float32)
-    second = tl.load(source + high, real).to(tl.float32)
+    first = tl.load(source + low, is_real).to(tl.float32)
+    second = tl.load(source + high, is_real).to(tl.float32)
     if norm is not None:
         inverse_rms = tl.rsqrt(
             tl.sum(first * first + second * second, -1, keep_dims=True) / DIM + eps
@@ -101,23 +97,24 @@ def rotate(
         sin = tl.load(rotation + row * DIM + high)
         first, second = first * cos - second * sin, second * cos + first * sin
     if ROUNDED:
-        unit = tl.maximum(unit_of(first), unit_of(second))
-        first = multiples(first, unit)
-        second = multiples(second, unit)
-        if units is not None:
-            tl.store(units, unit, real)
-            tl.store(target + low, first.to(tl.int8), real)
-            tl.store(target + high, second.to(tl.int8), real)
-        first = first * unit
-        second = second * unit
-    if units is None:
-        tl.store(target + low, first, real)
-        tl.store(target + high, second, real)
+        head_scale = tl.maximum(scale_of(first), scale_of(second))
+        first = multiples(first, head_scale)
+        second = multiples(second, head_scale)
+        if key_scales is not None:
+            tl.store(key_scales, head_scale, is_real)
+            tl.store(target + low, first.to(tl.int8), is_real)
+            tl.store(target + high, second.to(tl.int8), is_real)
+        first = first * head_scale
+        second = second * head_scale
+    if key_scales is None:
+        tl.store(target + low, first, is_real)
+        tl.store(target + high, second, is_real)
     return first, second
 
 
 @triton.jit
 def cis_bias(logit: tl.tensor, gain: tl.tensor) -> tl.tensor:
+    """Computes NOSA's cis, in base 2."""
     softplus = tl.maximum(logit, 0.0) + tl.log(1.0 + tl.exp(-tl.abs(logit)))
     return gain * softplus * TO_BASE_2
 
@@ -140,7 +137,7 @@ def _rope_cis(
     k: Strided,
     v: Strided,
     bias: Strided,
-    units: Strided,
+    key_scales: Strided,
     block_table: tl.tensor,
     slots: tl.tensor,
     tokens: int,
@@ -152,62 +149,70 @@ def _rope_cis(
     TOKENS: tl.constexpr,
 ) -> None:
     """One program: every head of TOKENS tokens."""
-    ROUNDED: tl.constexpr = units is not None
+    ROUNDED: tl.constexpr = key_scales is not None
     # Rows past the end repeat the last one, which spares every load and store a mask.
     row = tl.minimum(tl.program_id(0) * TOKENS + tl.arange(0, TOKENS), tokens - 1).to(tl.int64)[
         :, None, None
     ]
     slot = tl.load(slots + row)
     channel = tl.arange(0, DIM)[None, None, :]
-    home = tl.load(block_table + slot // BLOCK)
+    physical_block = tl.load(block_table + slot // BLOCK)
     place = slot % BLOCK
 
     if Q_HEADS > 0:
         head = tl.arange(0, triton.next_power_of_2(Q_HEADS))[None, :, None]
-        heads = locate(q_in, row, head)
-        out = q + (row * Q_HEADS + head) * DIM
-        rotate(heads, out, head < Q_HEADS, rotation, row, q_norm, eps, DIM, ROUNDED)
+        source = locate(q_in, row, head)
+        target = q + (row * Q_HEADS + head) * DIM
+        rotate(
+            source,
+            target,
+            is_real=head < Q_HEADS,
+            rotation=rotation,
+            row=row,
+            norm=q_norm,
+            eps=eps,
+            DIM=DIM,
+            ROUNDED=ROUNDED,
+        )
     if FORECAST_HEADS > 0:
         head = tl.arange(0, triton.next_power_of_2(FORECAST_HEADS))[None, :, None]
-        out = forecasts + (row * FORECAST_HEADS + head) * DIM
+        target = forecasts + (row * FORECAST_HEADS + head) * DIM
+        source = locate(forecasts_in, row, head)
         rotate(
-            locate(forecasts_in, row, head),
-            out,
-            head < FORECAST_HEADS,
-            rotation,
-            row,
-            None,
-            eps,
-            DIM,
+            source,
+            target,
+            is_real=head < FORECAST_HEADS,
+            rotation=rotation,
+            row=row,
+            norm=None,
+            eps=eps,
+            DIM=DIM,
         )
     head = tl.arange(0, triton.next_power_of_2(KV_HEADS))[None, :, None]
-    real = head < KV_HEADS
-    unit = locate(units, home, head, place) if ROUNDED else None
+    is_real = head < KV_HEADS
+    head_scale = locate(key_scales, physical_block, head, place) if ROUNDED else None
     rotate(
-        locate(k_in, row, head),
-        locate(k, home, head, place),
-        real,
-        rotation,
-        row,
-        k_norm,
-        eps,
-        DIM,
-        ROUNDED,
-        unit,
+        source=locate(k_in, row, head),
+        target=locate(k, physical_block, head, place),
+        is_real=is_real,
+        rotation=rotation,
+        row=row,
+        norm=k_norm,
+        eps=eps,
+        DIM=DIM,
+        ROUNDED=ROUNDED,
+        key_scales=head_scale,
     )
-    tl.store(
-        locate(v, home, head, place) + channel,
-        tl.load(locate(v_in, row, head) + channel, real),
-        real,
-    )
+    value_target = locate(v, physical_block, head, place) + channel
+    tl.store(value_target, tl.load(locate(v_in, row, head) + channel, is_real), is_real)
 
     logit = tl.zeros([TOKENS, head.shape[1], 1], tl.float32)
-    for source in tl.static_range(0 if delta is None else ALL_HEADS):
-        weights = tl.load(delta + (head * ALL_HEADS + source) * DIM + channel, real, 0.0)
-        values = tl.load(locate(all_v, row, tl.full([], source, tl.int32)) + channel).to(tl.float32)
-        logit += tl.sum(values * weights, 2, keep_dims=True)
-    cis = logit if delta is None else cis_bias(logit, tl.load(gain + head, real, 0.0))
-    tl.store(locate(bias, home, head, place), cis, real)
+    for v_head in tl.static_range(0 if delta is None else ALL_HEADS):
+        weights = tl.load(delta + (head * ALL_HEADS + v_head) * DIM + channel, is_real, 0.0)
+        values = tl.load(locate(all_v, row, tl.full([], v_head, tl.int32)) + channel)
+        logit += tl.sum(values.to(tl.float32) * weights, 2, keep_dims=True)
+    cis = logit if delta is None else cis_bias(logit, tl.load(gain + head, is_real, 0.0))
+    tl.store(locate(bias, physical_block, head, place), cis, is_real)
 
 
 class RopeCis(Template):
@@ -232,24 +237,39 @@ class RopeCis(Template):
         kv: KVView,
         batch: Batch,
     ) -> tuple[Tensor, Tensor]:
-        q, forecasts = (one.new_empty(one.shape) for one in (heads.q, heads.forecasts))
+        q = heads.q.new_empty(heads.q.shape)
+        forecasts = heads.forecasts.new_empty(heads.forecasts.shape)
         _rope_cis[(triton.cdiv(len(q), config.tokens),)](
-            *map(strided, heads),
-            rotation,
-            *weights,
-            q,
-            forecasts,
-            *map(strided, (kv.k, kv.v, kv.bias)),
-            strided_if_any(kv.units),
-            kv.block_table,
-            batch.slots,
-            len(q),
-            q.shape[1],
-            kv.heads,
-            forecasts.shape[1],
-            heads.all_v.shape[1],
-            kv.head_dim,
-            config.tokens,
+            # The projections, and what is applied to them.
+            q_in=strided(heads.q),
+            k_in=strided(heads.k),
+            v_in=strided(heads.v),
+            forecasts_in=strided(heads.forecasts),
+            all_v=strided(heads.all_v),
+            rotation=rotation,
+            delta=weights.delta,
+            gain=weights.gain,
+            q_norm=weights.q_norm,
+            k_norm=weights.k_norm,
+            eps=weights.eps,
+            # The outputs, and the cache.
+            q=q,
+            forecasts=forecasts,
+            k=strided(kv.k),
+            v=strided(kv.v),
+            bias=strided(kv.bias),
+            key_scales=strided_if_any(kv.key_scales),
+            block_table=kv.block_table,
+            slots=batch.slots,
+            # The sizes.
+            tokens=len(q),
+            Q_HEADS=q.shape[1],
+            KV_HEADS=kv.heads,
+            FORECAST_HEADS=forecasts.shape[1],
+            ALL_HEADS=heads.all_v.shape[1],
+            DIM=kv.head_dim,
+            # The config.
+            TOKENS=config.tokens,
             num_warps=config.warps,
             enable_fp_fusion=True,
         )
@@ -263,20 +283,16 @@ class RopeCis(Template):
         cos, sin = (1.0, 0.0) if rotation is None else rotation[:, None].chunk(2, -1)
 
         def rotated(heads: Tensor, norm: Tensor | None, bits: int = 16) -> Tensor:
-            normed = (
-                heads.float()
-                if norm is None
-                else F.rms_norm(heads.float(), norm.shape, norm.float(), eps)
-            )
+            normed = heads.float()
+            if norm is not None:
+                normed = F.rms_norm(normed, norm.shape, norm.float(), eps)
             first, second = normed.chunk(2, -1)
             turned = torch.cat([first * cos - second * sin, second * cos + first * sin], -1)
             return (rounded(turned) if bits == 8 else turned).to(heads.dtype)
 
-        cis = (
-            None
-            if delta is None or gain is None
-            else gain * F.softplus(F.linear(all_v.flatten(1).float(), delta))
-        )
+        cis = None
+        if delta is not None and gain is not None:
+            cis = gain * F.softplus(F.linear(all_v.flatten(1).float(), delta))
         kv.write(batch.slots, rotated(k, k_norm, kv.bits), v, cis)
         return rotated(q, q_norm, kv.bits), rotated(forecasts, None)
 
@@ -287,10 +303,11 @@ class RopeCis(Template):
 
     def overwrites(self, arguments: Arguments) -> list[Tensor]:
         kv: KVView = arguments[3]
-        return [kv.k, kv.v, kv.bias, *([] if kv.units is None else [kv.units])]
+        outputs = [kv.k, kv.v, kv.bias]
+        return outputs if kv.key_scales is None else [*outputs, kv.key_scales]
 
     def written(self, arguments: Arguments) -> list[Tensor]:
-        """A key that lies half way between two integers may be rounded to either."""
+        """Gives the keys with their scales applied, since a tie may round to either integer."""
         kv: KVView = arguments[3]
         return [kv.keys(), kv.v, kv.bias]
 
@@ -302,7 +319,7 @@ class RopeCis(Template):
 def random_projections(
     workload: Workload, device: torch.device, tokens: int, forecast_heads: int
 ) -> Arguments:
-    """`heads`, `rotation` and `weights`."""
+    """Makes the arguments `heads`, `rotation` and `weights`."""
     heads = workload.kv_heads
     dim = workload.head_dim
     projected = randn(workload, device, tokens, workload.q_heads + 2 * heads + forecast_heads, dim)
@@ -310,8 +327,5 @@ def random_projections(
     delta = torch.randn(heads, heads * dim, device=device) / (heads * dim) ** 0.5
     q_norm, k_norm = randn(workload, device, 2, dim) if workload.qk_norm else (None, None)
     weights = HeadWeights(delta, torch.randn(heads, device=device), q_norm, k_norm, 1e-6)
-    return (
-        Heads.of(projected, workload.q_heads, heads),
-        torch.cat([angles.cos(), angles.sin()], 1),
-        weights,
-    )
+    rotation = torch.cat([angles.cos(), angles.sin()], 1)
+    return Heads.of(projected, workload.q_heads, heads), rotation, weights

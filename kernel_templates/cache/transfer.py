@@ -63,9 +63,9 @@ class TransferConfig(Config):
             return "the chunk does not fit the registers" if self.chunk_kib > 16 else None
         if self.chunk_kib < 1024:
             return "the copy engine needs large chunks"
-        return (
-            None if self.programs == TransferConfig.programs else "the copy engine has no programs"
-        )
+        if self.programs != TransferConfig.programs:
+            return "the copy engine has no programs"
+        return None
 
 
 @triton.jit
@@ -77,31 +77,29 @@ def move_pages(
     PAGE_SIZE: tl.constexpr,
     CHUNK: tl.constexpr,
 ) -> None:
-    """A few programs take chunks in turn: they fill the PCIe link and leave the other
-    multiprocessors to compute.
+    """A few programs take chunks in turn.
+
+    They fill the PCIe link, and leave the rest to compute.
     """
     CHUNKS: tl.constexpr = PAGE_SIZE // CHUNK
     for step in range(tl.program_id(0), tl.load(count) * CHUNKS, tl.num_programs(0)):
         entry = route + step // CHUNKS * 2
         within = step % CHUNKS * CHUNK + tl.arange(0, CHUNK)
-        tl.store(
-            target + tl.load(entry + 1) * PAGE_SIZE + within,
-            tl.load(source + tl.load(entry) * PAGE_SIZE + within),
-        )
+        to = target + tl.load(entry + 1) * PAGE_SIZE + within
+        tl.store(to, tl.load(source + tl.load(entry) * PAGE_SIZE + within))
 
 
 def page_and_chunk(pages: Tensor, chunk_kib: int) -> tuple[int, int]:
-    """For `move_pages`.
+    """Returns `move_pages`' PAGE_SIZE and CHUNK, in elements.
 
     A page with K in 8 bits is no power of two, so its chunks may have to be smaller.
     """
-    return pages[0].numel(), math.gcd(pages[0].numel(), chunk_kib * 1024 // pages.itemsize)
+    page_size = pages[0].numel()
+    return page_size, math.gcd(page_size, chunk_kib * 1024 // pages.itemsize)
 
 
 class Transfer(Template):
-    """Copies a route's pages from `source` to `target`, both [pages, *page_shape], on the current
-    stream.
-    """
+    """Copies a route's pages from `source` to `target`, both [pages, *page_shape]."""
 
     config = TransferConfig
     depends_on = ("kv_heads", "head_dim", "attention_bits", "keys")
@@ -110,12 +108,14 @@ class Transfer(Template):
 
     def launch(self, config: TransferConfig, source: Tensor, target: Tensor, route: Route) -> None:
         if config.mover == "kernel":
+            page_size, chunk = page_and_chunk(source, config.chunk_kib)
             move_pages[(config.programs,)](
-                source,
-                target,
-                route.table,
-                route.count,
-                *page_and_chunk(source, config.chunk_kib),
+                source=source,
+                target=target,
+                route=route.table,
+                count=route.count,
+                PAGE_SIZE=page_size,
+                CHUNK=chunk,
                 num_warps=8,
                 enable_fp_fusion=True,
             )
@@ -128,9 +128,8 @@ class Transfer(Template):
                 target_chunk.copy_(source_chunk, non_blocking=True)
 
     def reference(self, source: Tensor, target: Tensor, route: Route) -> None:
-        target[torch.from_numpy(route.targets)] = source[torch.from_numpy(route.sources)].to(
-            target.device
-        )
+        pages = source[torch.from_numpy(route.sources)]
+        target[torch.from_numpy(route.targets)] = pages.to(target.device)
 
     def starting_points(self) -> list[Config]:
         return [TransferConfig(), TransferConfig(mover="kernel", chunk_kib=16)]
@@ -159,11 +158,9 @@ class GatherPages(Transfer):
 
     def example(self, workload: Workload, device: torch.device) -> Arguments:
         on_gpu, on_host, pages = _buffers(workload, device)
-        return (
-            on_host.copy_(on_gpu),
-            on_gpu,
-            Route(np.random.default_rng(0).permutation(pages), pages, device),
-        )
+        on_host.copy_(on_gpu)
+        scattered = np.random.default_rng(0).permutation(pages)
+        return on_host, on_gpu, Route(scattered, pages, device)
 
 
 def _pages(workload: Workload) -> int:
@@ -172,4 +169,5 @@ def _pages(workload: Workload) -> int:
 
 def _buffers(workload: Workload, device: torch.device) -> tuple[Tensor, Tensor, np.ndarray]:
     on_gpu = random_pages(workload, device, _pages(workload))
-    return on_gpu, host_empty(tuple(on_gpu.shape), workload.dtype, device), np.arange(len(on_gpu))
+    on_host = host_empty(tuple(on_gpu.shape), workload.dtype, device)
+    return on_gpu, on_host, np.arange(len(on_gpu))

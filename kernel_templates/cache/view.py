@@ -1,9 +1,9 @@
 """One layer's cache as the kernels see it, whoever owns the memory.
 
-A *block* holds 64 tokens. Its place in the cache is its *home*, and the block table lists each
-sequence's homes in order, from that sequence's *first entry* on. Sequences may share homes, since a
-full block never changes again. A *page* is one block of one KV head: the unit that attention loads
-and that offload moves.
+A *block* is 64 tokens of a sequence, and a *physical block* is its place in the cache. The block
+table lists each sequence's physical blocks in order, from that sequence's *first entry* on.
+Sequences may share physical blocks, since a full one never changes again. A *page* is one block of
+one KV head: what attention loads and offload moves at a time.
 """
 
 import math
@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.nn import functional as F
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from nosa_tune.kernel_templates.cache.rounding import from_integers, integers_and_units
+from nosa_tune.kernel_templates.cache.rounding import from_integers, integers_and_scales
 
 BLOCK_TOKENS = 64
 WINDOW_TOKENS = 32
@@ -32,7 +32,7 @@ def blocks_for(tokens: int) -> int:
 
 
 def windows_seen(length: int) -> int:
-    """The complete windows among a sequence's first `length` tokens."""
+    """Counts the complete windows among a sequence's first `length` tokens."""
     return max(length // STRIDE_TOKENS - 1, 0)
 
 
@@ -45,8 +45,9 @@ def logit_scale(head_dim: int, scale: float | None = None) -> float:
 
 
 def page_shape(head_dim: int, dtype: torch.dtype, attention_bits: int) -> tuple[int, int, int]:
-    """In our own cache: the keys and then the values or, in 8 bits, each token's key and then its
-    value.
+    """The shape of a page in our own cache.
+
+    It has the keys and then the values. In 8 bits, it has each token's key and then its value.
     """
     if attention_bits == 8:
         return 1, BLOCK_TOKENS, head_dim // dtype.itemsize + head_dim
@@ -54,7 +55,7 @@ def page_shape(head_dim: int, dtype: torch.dtype, attention_bits: int) -> tuple[
 
 
 def keys_and_values(pages: Tensor) -> tuple[Tensor, Tensor]:
-    """Of [..., *page_shape], each [..., 64, head_dim]."""
+    """Splits pages [..., *page_shape] into keys and values, each [..., 64, head_dim]."""
     if pages.shape[-3] == 2:
         return pages.select(-3, 0), pages.select(-3, 1)
     rows = pages.squeeze(-3)
@@ -62,8 +63,8 @@ def keys_and_values(pages: Tensor) -> tuple[Tensor, Tensor]:
     return rows[..., :key_width].view(torch.int8), rows[..., key_width:]
 
 
-def pool(window_scores: Tensor, blocks: int) -> Tensor:
-    """[..., windows] -> [..., blocks]: block b takes the maximum of windows 4b - 1 to 4b + 3."""
+def block_maxima(window_scores: Tensor, blocks: int) -> Tensor:
+    """Pools [..., windows] into [..., blocks]. Block b takes the largest of windows 4b-1 to 4b+3."""
     padding = (1, WINDOWS_PER_BLOCK * (blocks + 1) - window_scores.shape[-1])
     padded = F.pad(window_scores, padding, value=-torch.inf)
     return padded.unfold(-1, WINDOWS_PER_BLOCK + 1, WINDOWS_PER_BLOCK).amax(-1)[..., :blocks]
@@ -71,7 +72,7 @@ def pool(window_scores: Tensor, blocks: int) -> Tensor:
 
 @dataclass(frozen=True)
 class KVView:
-    """Any strides will do, but for the last axis's.
+    """The tensors of one layer's cache. Any strides will do, but for the last axis's.
 
     Slots that no token has reached hold anything, NaN included.
 
@@ -79,29 +80,30 @@ class KVView:
     A sequence's first 16 tokens end none, so that slot has zeros and the lowest importance.
     """
 
-    k: Tensor  # [homes, kv_heads, 64, head_dim]
+    k: Tensor  # [physical blocks, kv_heads, 64, head_dim]
     v: Tensor
-    bias: Tensor  # [homes, kv_heads, 64] float32: cis * log2(e)
-    windows: Tensor  # [homes, kv_heads, 4, head_dim]: each window's mean key
-    importance: Tensor  # [homes, kv_heads, 4] float32: its mean bias
+    bias: Tensor  # [physical blocks, kv_heads, 64] float32: cis * log2(e)
+    windows: Tensor  # [physical blocks, kv_heads, 4, head_dim]: each window's mean key
+    importance: Tensor  # [physical blocks, kv_heads, 4] float32: its mean bias
     block_table: Tensor  # [entries] int32
-    # [homes, kv_heads, ...]: whatever else a rule keeps of each page
+    # [physical blocks, kv_heads, ...]: whatever else a rule keeps of each page
     summaries: Tensor | None = None
-    # [homes, kv_heads, 64] float32, if K is in int8: what each key is multiplied by
-    units: Tensor | None = None
+    # [physical blocks, kv_heads, 64] float32, if K is in int8: what each key is multiplied by
+    key_scales: Tensor | None = None
 
     @classmethod
     def around(cls, k: Tensor, v: Tensor, block_table: Tensor) -> "KVView":
-        """K and V may be on the host. The rest is new, on the table's device."""
+        """Makes a view of K and V, which may be on the host.
+
+        The rest is new, on the table's device.
+        """
         pages = k.shape[:2]
         device = block_table.device
-        bias, importance = (
-            torch.empty(*pages, size, dtype=torch.float32, device=device)
-            for size in (BLOCK_TOKENS, WINDOWS_PER_BLOCK)
-        )
+        bias = torch.empty(*pages, BLOCK_TOKENS, dtype=torch.float32, device=device)
+        importance = torch.empty(*pages, WINDOWS_PER_BLOCK, dtype=torch.float32, device=device)
         windows = v.new_empty(*pages, WINDOWS_PER_BLOCK, v.shape[3], device=device)
-        units = torch.empty_like(bias) if k.dtype == torch.int8 else None
-        return cls(k, v, bias, windows, importance, block_table, units=units)
+        key_scales = torch.empty_like(bias) if k.dtype == torch.int8 else None
+        return cls(k, v, bias, windows, importance, block_table, key_scales=key_scales)
 
     @property
     def heads(self) -> int:
@@ -113,55 +115,68 @@ class KVView:
 
     @property
     def bits(self) -> int:
-        """As `attention_bits`."""
-        return 16 if self.units is None else 8
+        """The cache's `attention_bits`."""
+        return 16 if self.key_scales is None else 8
 
-    def keys(self, *at: Any) -> Tensor:
-        """`k[at]` in V's type. The channels are all taken."""
-        return self.widened(self.k[at], *at)
+    def keys(self, *index: Any) -> Tensor:
+        """Reads `k[index]` in V's type. The index must leave every channel."""
+        return self.widened(self.k[index], *index)
 
-    def widened(self, copy: Tensor, *at: Any) -> Tensor:
-        """The same from a copy of `k[at]`, such as a pool's."""
-        return copy if self.units is None else from_integers(copy, self.units[at], self.v.dtype)
+    def widened(self, copy: Tensor, *index: Any) -> Tensor:
+        """Converts a copy of `k[index]`, such as a pool's, to V's type."""
+        return (
+            copy
+            if self.key_scales is None
+            else from_integers(copy, self.key_scales[index], self.v.dtype)
+        )
 
-    def kept(self) -> Tensor:
+    def required_summaries(self) -> Tensor:
+        """Returns the summaries, for a caller whose method keeps some."""
         assert self.summaries is not None
         return self.summaries
 
     def page_tiles(self) -> list[TensorDescriptor]:
-        """Of K and of V, for `load_page`."""
+        """Makes descriptors of K and of V, for `load_page`."""
         return [
-            TensorDescriptor.from_tensor(one, [1, 1, BLOCK_TOKENS, self.head_dim])
-            for one in (self.k, self.v)
+            TensorDescriptor.from_tensor(part, [1, 1, BLOCK_TOKENS, self.head_dim])
+            for part in (self.k, self.v)
         ]
 
-    def homes(self, first_entry: int, length: int) -> Tensor:
-        """Of a sequence's first `length` tokens."""
+    def physical_blocks(self, first_entry: int, length: int) -> Tensor:
+        """Lists the physical blocks of a sequence's first `length` tokens."""
         return self.block_table[first_entry : first_entry + blocks_for(length)]
 
     def write(self, slots: Tensor, k: Tensor, v: Tensor, cis: Tensor | None) -> None:
         """Stores k, v [tokens, kv_heads, head_dim] and cis [tokens, kv_heads] at `Batch.slots`."""
-        home = self.block_table[slots // BLOCK_TOKENS]
+        physical_block = self.block_table[slots // BLOCK_TOKENS]
         offset = slots % BLOCK_TOKENS
-        if self.units is not None:
-            k, self.units[home, :, offset] = integers_and_units(k)
-        self.k[home, :, offset] = k
-        self.v[home, :, offset] = v
-        self.bias[home, :, offset] = 0.0 if cis is None else cis.float() * LOG2_E
+        if self.key_scales is not None:
+            k, self.key_scales[physical_block, :, offset] = integers_and_scales(k)
+        self.k[physical_block, :, offset] = k
+        self.v[physical_block, :, offset] = v
+        self.bias[physical_block, :, offset] = 0.0 if cis is None else cis.float() * LOG2_E
 
     def read(self, part: Tensor, first_entry: int, length: int) -> Tensor:
-        """A sequence's rows of one of the view's tensors, in order: [rows, kv_heads, ...]. K is in
-        V's type.
+        """Reads a sequence's rows of one of the view's tensors, as [rows, kv_heads, ...].
+
+        K comes in V's type.
         """
-        rows = part.transpose(1, 2).index_select(0, self.homes(first_entry, length)).flatten(0, 1)
+        rows = (
+            part.transpose(1, 2)
+            .index_select(0, self.physical_blocks(first_entry, length))
+            .flatten(0, 1)
+        )
         rows = rows[: length * part.shape[2] // BLOCK_TOKENS]
-        if part is self.k and self.units is not None:
-            return from_integers(rows, self.read(self.units, first_entry, length), self.v.dtype)
+        if part is self.k and self.key_scales is not None:
+            return from_integers(
+                rows, self.read(self.key_scales, first_entry, length), self.v.dtype
+            )
         return rows
 
     def gathered_windows(self) -> Tensor:
-        """[4 * entries, kv_heads, head_dim], for scoring in prefill: the window that *starts* at
-        each 16th slot.
+        """Gathers the windows for scoring in prefill, as [4 * entries, kv_heads, head_dim].
+
+        Row n is the window that *starts* at slot 16n.
         """
         entries = len(self.block_table)
         gathered = self.windows.new_empty(entries + 1, WINDOWS_PER_BLOCK, self.heads, self.head_dim)
@@ -171,15 +186,16 @@ class KVView:
         return gathered.flatten(0, 1)[1 : 1 + WINDOWS_PER_BLOCK * entries]
 
     def coarse_windows(self) -> Tensor:
-        """[entries, kv_heads, head_dim]: the mean key of the 128 tokens that start with each block."""
-        halves = (
-            self.windows[:, :, 1::2].index_select(0, self.block_table).sum(2, dtype=torch.float32)
-        )
-        return ((halves + halves.roll(-1, 0)) / 4).to(self.windows.dtype)
+        """[entries, kv_heads, head_dim]: the mean key of the 128 tokens from each block's start."""
+        # Windows 1 and 3 are the two halves of their block.
+        halves = self.windows[:, :, 1::2].index_select(0, self.block_table)
+        sums = halves.sum(2, dtype=torch.float32)
+        return ((sums + sums.roll(-1, 0)) / 4).to(self.windows.dtype)
 
     def block_importance(self) -> Tensor:
-        """[entries, kv_heads]: the largest among the windows that touch each block, once the next
-        block is full.
+        """[entries, kv_heads]: the largest importance among the windows that touch each block.
+
+        It is final once the next block is full.
         """
-        own = self.importance.index_select(0, self.block_table)
-        return torch.maximum(own.amax(2), own[..., 0].roll(-1, 0))
+        by_window = self.importance.index_select(0, self.block_table)
+        return torch.maximum(by_window.amax(2), by_window[..., 0].roll(-1, 0))

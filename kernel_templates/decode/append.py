@@ -1,6 +1,4 @@
-"""Everything that one new token adds to a layer: RoPE, cis, its K and V, and any window that it
-completes.
-"""
+"""All that one new token adds to a layer: RoPE, cis, its K and V, and any window that it ends."""
 
 from dataclasses import dataclass, replace
 from typing import Literal
@@ -30,7 +28,7 @@ from nosa_tune.kernel_templates.cache.rope_cis import (
     random_projections,
     rotate,
 )
-from nosa_tune.kernel_templates.cache.rounding import as_integers, integers_and_units
+from nosa_tune.kernel_templates.cache.rounding import as_integers, integers_and_scales
 from nosa_tune.kernel_templates.cache.view import BLOCK_TOKENS, KVView, keys_and_values
 from nosa_tune.kernel_templates.decode.examples import StepTemplate, typical_step, with_partial_keys
 from nosa_tune.kernel_templates.decode.step import RECENT, RECENT_BLOCKS, Pool, Step, locate_head
@@ -65,7 +63,7 @@ def _append(
     bias: Strided,
     windows: Strided,
     importance: Strided,
-    units: Strided,
+    key_scales: Strided,
     pool_k: Strided,
     pool_v: Strided,
     partial_keys: Strided,
@@ -81,98 +79,110 @@ def _append(
 
     With a pool, K and V are on the host, and are written but never read.
     """
-    ROUNDED: tl.constexpr = units is not None
+    ROUNDED: tl.constexpr = key_scales is not None
     await_previous()
-    row, head, position, homes = locate_head(step, KV_HEADS)
+    row, head, position, physical_blocks = locate_head(step, KV_HEADS)
     program = tl.program_id(0)
-    own = position // BLOCK
+    own_block = position // BLOCK
     place = position % BLOCK
     channel = tl.arange(0, DIM)[None, :]
-    home = tl.load(homes + own)
+    physical_block = tl.load(physical_blocks + own_block)
 
     if GROUP > 0:
-        member = tl.arange(0, triton.next_power_of_2(GROUP))[:, None]
-        q_out = q + (program * GROUP + member) * DIM
-        heads = locate(q_in, row, head * GROUP + member)
-        rotate(heads, q_out, member < GROUP, rotation, row, q_norm, eps, DIM, ROUNDED)
-    for nth in tl.static_range(FORECASTS):
-        out = forecasts + (nth * tl.num_programs(0) + program) * DIM
+        head_in_group = tl.arange(0, triton.next_power_of_2(GROUP))[:, None]
+        q_out = q + (program * GROUP + head_in_group) * DIM
+        heads = locate(q_in, row, head * GROUP + head_in_group)
         rotate(
-            locate(forecasts_in, row, nth * KV_HEADS + head),
-            out,
-            None,
-            rotation,
-            row,
-            None,
-            eps,
-            DIM,
+            heads,
+            q_out,
+            is_real=head_in_group < GROUP,
+            rotation=rotation,
+            row=row,
+            norm=q_norm,
+            eps=eps,
+            DIM=DIM,
+            ROUNDED=ROUNDED,
+        )
+    for nth in tl.static_range(FORECASTS):
+        target = forecasts + (nth * tl.num_programs(0) + program) * DIM
+        source = locate(forecasts_in, row, nth * KV_HEADS + head)
+        rotate(
+            source, target, is_real=None, rotation=rotation, row=row, norm=None, eps=eps, DIM=DIM
         )
 
-    unit = locate(units, home, head, place) + tl.arange(0, 1) if ROUNDED else None
+    # The key and the value.
+    head_scale = (
+        locate(key_scales, physical_block, head, place) + tl.arange(0, 1) if ROUNDED else None
+    )
     first, second = rotate(
-        locate(k_in, row, head),
-        locate(k, home, head, place),
-        None,
-        rotation,
-        row,
-        k_norm,
-        eps,
-        DIM,
-        ROUNDED,
-        unit,
+        source=locate(k_in, row, head),
+        target=locate(k, physical_block, head, place),
+        is_real=None,
+        rotation=rotation,
+        row=row,
+        norm=k_norm,
+        eps=eps,
+        DIM=DIM,
+        ROUNDED=ROUNDED,
+        key_scales=head_scale,
     )
     key = tl.join(first, second).T.reshape(1, DIM).to(v.data.dtype.element_ty)
     value = tl.load(locate(v_in, row, head) + channel)
-    tl.store(locate(v, home, head, place) + channel, value)
+    tl.store(locate(v, physical_block, head, place) + channel, value)
     if pool_k is not None:
         tl.store(
-            locate(pool_k, own % RECENT, program, place) + channel,
+            locate(pool_k, own_block % RECENT, program, place) + channel,
             as_integers(key)[0] if ROUNDED else key,
         )
-        tl.store(locate(pool_v, own % RECENT, program, place) + channel, value)
+        tl.store(locate(pool_v, own_block % RECENT, program, place) + channel, value)
+    # The bias.
     if delta is None:
-        tl.store(locate(bias, home, head, place), 0.0)
+        tl.store(locate(bias, physical_block, head, place), 0.0)
     else:
-        source = tl.arange(0, triton.next_power_of_2(ALL_HEADS))[:, None]
-        values = tl.load(locate(all_v, row, source) + channel, source < ALL_HEADS, 0.0).to(
+        v_head = tl.arange(0, triton.next_power_of_2(ALL_HEADS))[:, None]
+        values = tl.load(locate(all_v, row, v_head) + channel, v_head < ALL_HEADS, 0.0).to(
             tl.float32
         )
-        logit = tl.sum(
-            values
-            * tl.load(delta + (head * ALL_HEADS + source) * DIM + channel, source < ALL_HEADS, 0.0)
+        weights = tl.load(
+            delta + (head * ALL_HEADS + v_head) * DIM + channel, v_head < ALL_HEADS, 0.0
         )
-        tl.store(locate(bias, home, head, place), cis_bias(logit, tl.load(gain + head)))
+        logit = tl.sum(values * weights)
+        tl.store(locate(bias, physical_block, head, place), cis_bias(logit, tl.load(gain + head)))
+    # InfiniGen's partial key.
     if channels is not None:
-        kept = tl.arange(0, CHANNELS)
-        basis = tl.load(channels + (program * DIM + channel) * CHANNELS + kept[:, None]).to(
-            tl.float32
-        )
+        partial_channel = tl.arange(0, CHANNELS)
+        basis = tl.load(
+            channels + (program * DIM + channel) * CHANNELS + partial_channel[:, None]
+        ).to(tl.float32)
         tl.store(
-            locate(partial_keys, home, head, place) + kept, tl.sum(basis * key.to(tl.float32), 1)
+            locate(partial_keys, physical_block, head, place) + partial_channel,
+            tl.sum(basis * key.to(tl.float32), 1),
         )
 
+    # The window that this token ends, if it ends one.
     if position % STRIDE == STRIDE - 1:
         tl.debug_barrier()  # other threads stored the newest key and bias
         window = place // STRIDE + tl.zeros([1, 1], tl.int32)
-        token_home, token_place, exists = window_tokens(homes, own, window)
+        token_physical, token_place, exists = window_tokens(physical_blocks, own_block, window)
         if pool_k is None:
-            keys = locate(k, token_home, head, token_place)
+            keys = locate(k, token_physical, head, token_place)
         else:
-            keys = locate(pool_k, (own + (token_place > place)) % RECENT, program, token_place)
+            keys = locate(
+                pool_k, (own_block + (token_place > place)) % RECENT, program, token_place
+            )
         keys = tl.load(keys[:, :, None] + channel[None, :, :], exists[:, :, None], 0.0)
         total = sum_keys(
-            keys, locate(units, token_home, head, token_place) if ROUNDED else None, exists
+            keys, locate(key_scales, token_physical, head, token_place) if ROUNDED else None, exists
         )
-        tl.store(locate(windows, home, head, window) + channel, total / WINDOW)
+        tl.store(locate(windows, physical_block, head, window) + channel, total / WINDOW)
         tl.store(
-            locate(importance, home, head, window),
-            mean_bias(locate(bias, token_home, head, token_place), exists),
+            locate(importance, physical_block, head, window),
+            mean_bias(locate(bias, token_physical, head, token_place), exists),
         )
 
 
 class Append(StepTemplate):
-    """Takes what `RopeCis` does, and returns q and the forecasts, which are [0 to 2, batch,
-    kv_heads, head_dim].
+    """Takes what `RopeCis` does, and returns q and forecasts [0 to 2, batch, kv_heads, head_dim].
 
     With InfiniGen's `channels`, it also adds the key along those to the view's summaries.
     """
@@ -194,23 +204,41 @@ class Append(StepTemplate):
     ) -> tuple[Tensor, Tensor]:
         q = heads.q.new_empty(heads.q.shape)
         forecasts = q.new_empty(heads.forecasts.shape[1] // kv.heads, len(q), kv.heads, kv.head_dim)
+        pool_k, pool_v = pool.parts() if pool else (None, None)
         _append[(len(q) * kv.heads,)](
-            *map(strided, heads),
-            rotation,
-            *weights,
-            q,
-            forecasts,
-            *map(strided, (kv.k, kv.v, kv.bias, kv.windows, kv.importance)),
-            strided_if_any(kv.units),
-            *map(strided, pool.parts()) if pool else (None, None),
-            None if channels is None else strided(kv.kept()),
-            channels,
-            step.over(kv),
-            kv.heads,
-            q.shape[1] // kv.heads,
-            len(forecasts),
-            heads.all_v.shape[1],
-            kv.head_dim,
+            # The projections, and what is applied to them.
+            q_in=strided(heads.q),
+            k_in=strided(heads.k),
+            v_in=strided(heads.v),
+            forecasts_in=strided(heads.forecasts),
+            all_v=strided(heads.all_v),
+            rotation=rotation,
+            delta=weights.delta,
+            gain=weights.gain,
+            q_norm=weights.q_norm,
+            k_norm=weights.k_norm,
+            eps=weights.eps,
+            # The outputs, and the cache.
+            q=q,
+            forecasts=forecasts,
+            k=strided(kv.k),
+            v=strided(kv.v),
+            bias=strided(kv.bias),
+            windows=strided(kv.windows),
+            importance=strided(kv.importance),
+            key_scales=strided_if_any(kv.key_scales),
+            step=step.over(kv),
+            # With offload, and with InfiniGen.
+            pool_k=strided_if_any(pool_k),
+            pool_v=strided_if_any(pool_v),
+            partial_keys=None if channels is None else strided(kv.required_summaries()),
+            channels=channels,
+            # The sizes and the config.
+            KV_HEADS=kv.heads,
+            GROUP=q.shape[1] // kv.heads,
+            FORECASTS=len(forecasts),
+            ALL_HEADS=heads.all_v.shape[1],
+            DIM=kv.head_dim,
             num_warps=config.warps,
             launch_pdl=can_overlap(),
             enable_fp_fusion=True,
@@ -227,21 +255,20 @@ class Append(StepTemplate):
         pool: Pool | None = None,
         channels: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
-        batch = Batch(
-            tuple(Piece(first, position, position + 1) for first, position in step), heads.k.device
-        )
+        pieces = tuple(Piece(first_entry, position, position + 1) for first_entry, position in step)
+        batch = Batch(pieces, heads.k.device)
         q, forecasts = RopeCis().reference(heads, rotation, weights, kv, batch)
         Compress().reference(kv, batch)
-        for index, (first, position) in enumerate(step):
-            own, place = divmod(position, BLOCK_TOKENS)
-            new = int(kv.block_table[first + own]), slice(None), place
+        for index, (first_entry, position) in enumerate(step):
+            own_block, place = divmod(position, BLOCK_TOKENS)
+            slot = int(kv.block_table[first_entry + own_block]), slice(None), place
             if pool:
-                k, v = keys_and_values(pool.pages[index, :, own % RECENT_BLOCKS])
-                k[:, place] = kv.k[new]
-                v[:, place] = kv.v[new]
+                k, v = keys_and_values(pool.pages[index, :, own_block % RECENT_BLOCKS])
+                k[:, place] = kv.k[slot]
+                v[:, place] = kv.v[slot]
             if channels is not None:
-                kv.kept()[new] = torch.einsum(
-                    "gd,gdc->gc", kv.keys(*new).float(), channels[index].float()
+                kv.required_summaries()[slot] = torch.einsum(
+                    "gd,gdc->gc", kv.keys(*slot).float(), channels[index].float()
                 )
         return q, forecasts.unflatten(1, (-1, kv.heads)).transpose(0, 1).contiguous()
 
@@ -253,21 +280,21 @@ class Append(StepTemplate):
 
     def overwrites(self, arguments: Arguments) -> list[Tensor]:
         kv: KVView = arguments[3]
-        return [kv.k, kv.v, kv.bias, kv.windows, kv.importance, kv.kept()]
+        return [kv.k, kv.v, kv.bias, kv.windows, kv.importance, kv.required_summaries()]
 
     def written(self, arguments: Arguments) -> list[Tensor]:
         return [arguments[3].keys(), *self.overwrites(arguments)[1:]]
 
     def restore(self, arguments: Arguments) -> None:
-        """The windows need the earlier keys.
+        """Refills the earlier keys, which the windows need.
 
-        Small ones leave the new token most of the say in the error.
+        They are small, so that most of any error comes from the new token.
         """
         kv: KVView = arguments[3]
         k = _small(kv.k)
         kv.bias.copy_(_small(kv.bias))
-        if kv.units is not None:
-            k, kv.units[:] = integers_and_units(k)
+        if kv.key_scales is not None:
+            k, kv.key_scales[:] = integers_and_scales(k)
         kv.k.copy_(k)
 
     def cost(self, workload: Workload) -> Cost:

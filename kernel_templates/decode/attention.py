@@ -46,20 +46,19 @@ class SplitConfig(Config):
     stages: Literal[1, 2, 3, 4, 5, 7] = 2  # listed pages take two for each buffer
 
     def flaw(self, workload: Workload, gpu: Gpu) -> str | None:
-        return (
-            "the tiles do not fit shared memory"
-            if self.stages * page_bytes(workload) > gpu.shared_memory
-            else None
-        )
+        if self.stages * page_bytes(workload) > gpu.shared_memory:
+            return "the tiles do not fit shared memory"
+        return None
 
 
 @triton.jit
-def _load_page(part: Strided, home: tl.tensor, head: tl.tensor, DIM: tl.constexpr) -> tl.tensor:
-    """By pointer, since dense attention with offload reads the host's memory."""
-    return tl.load(
-        locate(part, home, head)
-        + (tl.arange(0, BLOCK)[:, None] * part.row + tl.arange(0, DIM)[None, :])
-    )
+def _load_page(
+    part: Strided, physical_block: tl.tensor, head: tl.tensor, DIM: tl.constexpr
+) -> tl.tensor:
+    """Loads a page by pointer, since dense attention with offload reads the host's memory."""
+    page = locate(part, physical_block, head)
+    offsets = tl.arange(0, BLOCK)[:, None] * part.row + tl.arange(0, DIM)[None, :]
+    return tl.load(page + offsets)
 
 
 @triton.jit(do_not_specialize=["length"])
@@ -68,7 +67,7 @@ def _attend_split(
     k: Strided,
     v: Strided,
     bias: Strided,
-    units: Strided,
+    key_scales: Strided,
     listed: tl.tensor,
     slots: tl.tensor,
     part_out: tl.tensor,
@@ -82,57 +81,63 @@ def _attend_split(
     HEADS: tl.constexpr,
     RAGGED: tl.constexpr,
 ) -> None:
-    """One program: one group against its share of the `listed` homes, or of all.
+    """One program: one group against its share of the `listed` physical blocks, or of all.
 
-    With `slots`, K and V are a pool's.
-
-    If a list may end early with -1, RAGGED is its length, rounded up to a power of two.
+    With `slots`, K and V are a pool's. If a list may end early with -1, RAGGED is its length,
+    rounded up to a power of two.
     """
     await_previous()
-    _, head, position, homes = locate_head(step, KV_HEADS)
+    _, head, position, physical_blocks = locate_head(step, KV_HEADS)
     program = tl.program_id(0)
     split = tl.program_id(1)
     splits = tl.num_programs(1)
-    own = position // BLOCK
-    member = tl.arange(0, HEADS)
+    own_block = position // BLOCK
+    head_in_group = tl.arange(0, HEADS)
     column = head if slots is None else program
-    queries = load_rows(q, program * GROUP + tl.minimum(member, GROUP - 1), DIM, False)
-    queries, scale = to_match_keys(queries, scale, units)
-    count = tl.minimum(own, length)
-    own_home = tl.load(homes + own)
+    queries = load_rows(
+        q, program * GROUP + tl.minimum(head_in_group, GROUP - 1), DIM, IN_REGISTERS=False
+    )
+    queries, scale = to_match_keys(queries, scale, key_scales)
+    count = tl.minimum(own_block, length)
+    own_physical = tl.load(physical_blocks + own_block)
     if RAGGED:
         nth = tl.arange(0, RAGGED)
         count = tl.sum(
             (tl.load(listed + program * length + nth, nth < length, -1) >= 0).to(tl.int32)
         )
-    top, total, acc = start_softmax(queries, True)
+    row_max, row_sum, acc = start_softmax(queries, SHIFTED=True)
     for index in range(split * count // splits, (split + 1) * count // splits):
-        home = tl.load(homes + index if listed is None else listed + program * length + index)
-        at = home if slots is None else tl.load(slots + program * length + index)
-        keys = _load_page(k, at, column, DIM)
-        values = _load_page(v, at, column, DIM)
-        logits = page_logits(queries, keys, bias, units, home, head, scale)
-        top, total, acc = absorb((top, total, acc), logits, values, True)
-    if split == 0:  # whose share is rounded down
-        own_at = own_home if slots is None else own % RECENT
+        physical_block = tl.load(
+            physical_blocks + index if listed is None else listed + program * length + index
+        )
+        place = physical_block if slots is None else tl.load(slots + program * length + index)
+        keys = _load_page(k, place, column, DIM)
+        values = _load_page(v, place, column, DIM)
+        logits = page_logits(queries, keys, bias, key_scales, physical_block, head, scale)
+        row_max, row_sum, acc = absorb((row_max, row_sum, acc), logits, values, SHIFTED=True)
+    if split == 0:  # its share is rounded down, so it takes the own block too
+        own_place = own_physical if slots is None else own_block % RECENT
         written = tl.arange(0, BLOCK) <= position % BLOCK
-        own_keys = _load_page(k, own_at, column, DIM)
-        own_values = _load_page(v, own_at, column, DIM)
-        own_logits = page_logits(queries, own_keys, bias, units, own_home, head, scale)
+        own_keys = _load_page(k, own_place, column, DIM)
+        own_values = _load_page(v, own_place, column, DIM)
+        own_logits = page_logits(
+            queries, own_keys, bias, key_scales, physical_block=own_physical, head=head, scale=scale
+        )
         own_logits = tl.where(written[None, :], own_logits, -float("inf"))
-        top, total, acc = absorb(
-            (top, total, acc), own_logits, tl.where(written[:, None], own_values, 0.0), True
+        own_values = tl.where(written[:, None], own_values, 0.0)
+        row_max, row_sum, acc = absorb(
+            (row_max, row_sum, acc), own_logits, own_values, SHIFTED=True
         )
 
-    row = (program * GROUP + member) * splits + split
-    real = member < GROUP
-    total = tl.maximum(total, 1.0)  # as it is already, unless the share is empty
+    row = (program * GROUP + head_in_group) * splits + split
+    is_real = head_in_group < GROUP
+    row_sum = tl.maximum(row_sum, 1.0)  # as it is already, unless the share is empty
     tl.store(
         part_out + row[:, None] * DIM + tl.arange(0, DIM)[None, :],
-        acc / total[:, None],
-        real[:, None],
+        acc / row_sum[:, None],
+        is_real[:, None],
     )
-    tl.store(part_lse + row, top + tl.log2(total), real)
+    tl.store(part_lse + row, row_max + tl.log2(row_sum), is_real)
 
 
 @triton.jit(do_not_specialize=["splits"])
@@ -174,42 +179,42 @@ def _launch(
 ) -> None:
     (batch, q_heads, dim) = q.shape
     length = step.blocks if listed is None else listed.shape[2]
-    splits = max(
-        min(config.programs * multiprocessors(q.device) // (batch * kv.heads), length, MOST_SPLITS),
-        1,
-    )
+    splits_to_fill = config.programs * multiprocessors(q.device) // (batch * kv.heads)
+    splits = max(min(splits_to_fill, length, MOST_SPLITS), 1)
     part_out = q.new_empty(batch, q_heads, splits, dim, dtype=torch.float32)
     part_lse = part_out.new_empty(batch, q_heads, splits)
     group = q_heads // kv.heads
+    k, v = pool.parts() if pool else (kv.k, kv.v)
     _attend_split[batch * kv.heads, splits](
-        q,
-        *map(strided, pool.parts() if pool else (kv.k, kv.v)),
-        None if listed is None else strided(kv.bias),
-        strided_if_any(kv.units),
-        listed,
-        slots,
-        part_out,
-        part_lse,
-        step.over(kv),
-        scale,
-        length,
-        kv.heads,
-        group,
-        dim,
-        max(triton.next_power_of_2(group), MIN_ROWS),
-        ragged * triton.next_power_of_2(length),
+        q=q,
+        k=strided(k),
+        v=strided(v),
+        bias=None if listed is None else strided(kv.bias),
+        key_scales=strided_if_any(kv.key_scales),
+        listed=listed,
+        slots=slots,
+        part_out=part_out,
+        part_lse=part_lse,
+        step=step.over(kv),
+        scale=scale,
+        length=length,
+        KV_HEADS=kv.heads,
+        GROUP=group,
+        DIM=dim,
+        HEADS=max(triton.next_power_of_2(group), MIN_ROWS),
+        RAGGED=triton.next_power_of_2(length) if ragged else 0,
         num_warps=config.warps,
         num_stages=config.stages,
         launch_pdl=can_overlap(),
         enable_fp_fusion=True,
     )
     _merge_splits[(batch * q_heads,)](
-        part_out,
-        part_lse,
-        out,
-        splits,
-        dim,
-        triton.next_power_of_2(splits),
+        part_out=part_out,
+        part_lse=part_lse,
+        out=out,
+        splits=splits,
+        DIM=dim,
+        SPLITS=triton.next_power_of_2(splits),
         launch_pdl=can_overlap(),
         enable_fp_fusion=True,
     )
@@ -226,24 +231,32 @@ def _reference(
     slots: Tensor | None = None,
     ragged: bool = False,
 ) -> None:
-    for index, (first, position) in enumerate(step):
-        own = position // BLOCK_TOKENS
-        homes = kv.homes(first, position + 1).tolist()
-        for head, (group, target) in enumerate(
-            zip(q[index].chunk(kv.heads), out[index].chunk(kv.heads), strict=True)
-        ):
-            earlier = homes[:-1] if listed is None else listed[index, head].tolist()
-            chosen = [*(home for home in earlier if home >= 0), homes[-1]]
-            parts = [kv.k[chosen, head], kv.v[chosen, head]]
+    for index, (first_entry, position) in enumerate(step):
+        own_block = position // BLOCK_TOKENS
+        physical_blocks = kv.physical_blocks(first_entry, position + 1).tolist()
+        groups = zip(q[index].chunk(kv.heads), out[index].chunk(kv.heads), strict=True)
+        for head, (group, target) in enumerate(groups):
+            earlier = physical_blocks[:-1] if listed is None else listed[index, head].tolist()
+            chosen = [
+                *(physical_block for physical_block in earlier if physical_block >= 0),
+                physical_blocks[-1],
+            ]
             if pool and slots is not None:
-                places = [*slots[index, head, : len(chosen) - 1].tolist(), own % RECENT_BLOCKS]
-                parts = [*keys_and_values(pool.pages[index, head, places])]
-            parts[0] = kv.widened(parts[0], chosen, head)
+                places = [
+                    *slots[index, head, : len(chosen) - 1].tolist(),
+                    own_block % RECENT_BLOCKS,
+                ]
+                k, v = keys_and_values(pool.pages[index, head, places])
+            else:
+                k = kv.k[chosen, head]
+                v = kv.v[chosen, head]
             seen = (len(chosen) - 1) * BLOCK_TOKENS + position % BLOCK_TOKENS + 1
-            keys, values = (part.flatten(0, 1)[:seen].to(q.device, torch.float32) for part in parts)
-            logits = group.float() @ keys.T * scale + (
-                0.0 if listed is None else kv.bias[chosen, head].flatten()[:seen]
-            )
+            keys = kv.widened(k, chosen, head).flatten(0, 1)[:seen].to(q.device, torch.float32)
+            values = v.flatten(0, 1)[:seen].to(q.device, torch.float32)
+
+            logits = group.float() @ keys.T * scale
+            if listed is not None:
+                logits = logits + kv.bias[chosen, head].flatten()[:seen]
             target.copy_((logits / LOG2_E).softmax(1) @ values)
 
 
@@ -265,35 +278,29 @@ class SplitAttention(StepTemplate):
 
 
 class StepDense(SplitAttention):
-    """From q [batch, q_heads, head_dim] to `out`, over every key and with no bias."""
+    """Attends with q [batch, q_heads, head_dim] to every key, with no bias, and writes `out`."""
 
     name = "step_dense"
     depends_on = (*ATTENTION_SHAPE, "batch", "keys")
 
     def example(self, workload: Workload, device: torch.device) -> Arguments:
         q = random_queries(workload, device, workload.batch)
-        return (
-            q,
-            *typical_step(workload, device),
-            logit_scale(workload.head_dim),
-            torch.empty_like(q),
-        )
+        kv, step = typical_step(workload, device)
+        return q, kv, step, logit_scale(workload.head_dim), torch.empty_like(q)
 
     def cost(self, workload: Workload) -> Cost:
         return _cost(workload, None)
 
 
 class StepAttention(SplitAttention):
-    """The same with the bias, over the own block and the listed ones: in the cache, or in a pool's
-    `slots`.
-    """
+    """Attends with the bias to the own and listed blocks, in the cache or in a pool's `slots`."""
 
     name = "step_attention"
     depends_on = (*ATTENTION_SHAPE, "budget", "batch", "keys")
 
     def example(self, workload: Workload, device: torch.device) -> Arguments:
         q, kv, step, scale, out = StepDense().example(workload, device)
-        return q, kv, step, scale, out, random_list(workload, kv, step).homes, None, None
+        return q, kv, step, scale, out, random_list(workload, kv, step).physical_blocks, None, None
 
     def cost(self, workload: Workload) -> Cost:
         return _cost(workload, workload.budget)

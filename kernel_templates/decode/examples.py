@@ -18,7 +18,7 @@ class StepTemplate(Template):
 
 
 def typical_positions(workload: Workload) -> list[int]:
-    """Near the end of the cache, and at different places in their blocks."""
+    """Places the sequences near the end of the cache, and at different places in their blocks."""
     return [max(workload.keys - 1 - 48 * (index % 8), 0) for index in range(workload.batch)]
 
 
@@ -30,9 +30,7 @@ def typical_step(workload: Workload, device: torch.device) -> tuple[KVView, Step
 
 
 def with_partial_keys(workload: Workload, kv: KVView) -> tuple[KVView, Tensor]:
-    """InfiniGen's summaries in the view, and each sequence's channels [batch, kv_heads, head_dim,
-    32].
-    """
+    """Gives the view InfiniGen's summaries, and makes channels [batch, kv_heads, head_dim, 32]."""
     device = kv.bias.device
     heads = workload.kv_heads
     channels = randn(workload, device, workload.batch, heads, workload.head_dim, PARTIAL_CHANNELS)
@@ -41,5 +39,5 @@ def with_partial_keys(workload: Workload, kv: KVView) -> tuple[KVView, Tensor]:
 
 
 def cached_keys(workload: Workload) -> int:
-    """Over all sequences and KV heads."""
+    """Counts the keys of all sequences and KV heads."""
     return workload.batch * workload.kv_heads * workload.keys

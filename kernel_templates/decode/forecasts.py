@@ -25,7 +25,7 @@ from nosa_tune.kernel_templates.cache.view import (
     STRIDE_TOKENS,
     WINDOWS_PER_BLOCK,
     KVView,
-    pool,
+    block_maxima,
 )
 from nosa_tune.kernel_templates.decode.examples import (
     StepTemplate,
@@ -49,9 +49,9 @@ class ForecastConfig(Config):
 
 @triton.jit
 def _tile_of_blocks(position: tl.tensor, BLOCKS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """Whether this program has any blocks, and which.
+    """Says whether this program has any blocks, and which.
 
-    Padding repeats the last, which spares every mask.
+    Padding repeats the last block, which spares every mask.
     """
     first = tl.program_id(1) * BLOCKS
     end = position // BLOCK + 1 - RECENT
@@ -60,12 +60,9 @@ def _tile_of_blocks(position: tl.tensor, BLOCKS: tl.constexpr) -> tuple[tl.tenso
 
 @triton.jit
 def _products(rows: tl.tensor, vector: tl.tensor) -> tl.tensor:
-    """Of a vector with the rows that a matrix of pointers leads to."""
-    return tl.sum(
-        tl.load(rows[:, :, None] + tl.arange(0, vector.shape[0])[None, None, :])
-        * vector[None, None, :],
-        2,
-    )
+    """Multiplies a vector with the rows that a matrix of pointers leads to."""
+    values = tl.load(rows[:, :, None] + tl.arange(0, vector.shape[0])[None, None, :])
+    return tl.sum(values * vector[None, None, :], 2)
 
 
 @triton.jit(do_not_specialize=["width"])
@@ -81,13 +78,17 @@ def _step_forecast(
 ) -> None:
     """One program: one forecast against the five windows that touch each of BLOCKS blocks."""
     await_previous()
-    _, head, position, homes = locate_head(step, KV_HEADS)
-    occupied, block = _tile_of_blocks(position, BLOCKS)
-    if occupied:
+    _, head, position, physical_blocks = locate_head(step, KV_HEADS)
+    has_tokens, block = _tile_of_blocks(position, BLOCKS)
+    if has_tokens:
         vector = tl.load(forecast + tl.program_id(0) * DIM + tl.arange(0, DIM)).to(tl.float32)
         nth = tl.maximum(tl.arange(0, PER_BLOCK)[None, :], (block == 0)[:, None].to(tl.int32))
-        inner = _products(locate(windows, tl.load(homes + block)[:, None], head, nth), vector)
-        last = _products(locate(windows, tl.load(homes + block + 1)[:, None], head), vector)
+        inner = _products(
+            locate(windows, tl.load(physical_blocks + block)[:, None], head, nth), vector
+        )
+        last = _products(
+            locate(windows, tl.load(physical_blocks + block + 1)[:, None], head), vector
+        )
         tl.store(
             scores + tl.program_id(0).to(tl.int64) * width + block,
             tl.max(tl.maximum(inner, last), 1),
@@ -106,27 +107,30 @@ def _step_speculation(
     DIM: tl.constexpr,
     BLOCKS: tl.constexpr,
 ) -> None:
-    """One program: one forecast against the partial keys of BLOCKS blocks, and of the 16 tokens
-    before each.
-    """
+    """One program: one forecast against BLOCKS blocks' partial keys, and the 16 before each."""
     await_previous()
-    _, head, position, homes = locate_head(step, KV_HEADS)
-    occupied, block = _tile_of_blocks(position, BLOCKS)
-    if occupied:
+    _, head, position, physical_blocks = locate_head(step, KV_HEADS)
+    has_tokens, block = _tile_of_blocks(position, BLOCKS)
+    if has_tokens:
         channel = tl.program_id(0) * DIM + tl.arange(0, DIM)
-        basis = load_rows(channels, channel, CHANNELS, False)
+        basis = load_rows(channels, channel, CHANNELS, IN_REGISTERS=False)
         vector = tl.sum(basis * tl.load(forecast + channel).to(tl.float32)[:, None], 0)
-        own = locate(
-            partial_keys, tl.load(homes + block)[:, None], head, tl.arange(0, BLOCK)[None, :]
+        inside = locate(
+            partial_keys,
+            tl.load(physical_blocks + block)[:, None],
+            head,
+            tl.arange(0, BLOCK)[None, :],
         )
-        earlier = tl.load(homes + tl.maximum(block - 1, 0))[:, None]
+        earlier = tl.load(physical_blocks + tl.maximum(block - 1, 0))[:, None]
         before = locate(partial_keys, earlier, head, tl.arange(BLOCK - STRIDE, BLOCK)[None, :])
-        best = tl.maximum(tl.max(_products(own, vector), 1), tl.max(_products(before, vector), 1))
+        best = tl.maximum(
+            tl.max(_products(inside, vector), 1), tl.max(_products(before, vector), 1)
+        )
         tl.store(scores + tl.program_id(0).to(tl.int64) * width + block, best)
 
 
 class StepForecast(StepTemplate):
-    """SparDA's. Takes the forecast [batch, kv_heads, head_dim], and returns `Step.new_scores`."""
+    """SparDA's scores, as `Step.new_scores`, from a forecast [batch, kv_heads, head_dim]."""
 
     name = "step_forecast"
     config = ForecastConfig
@@ -136,14 +140,14 @@ class StepForecast(StepTemplate):
         scores = step.new_scores(kv.heads)
         blocks = config.windows // WINDOWS_PER_BLOCK
         _step_forecast[len(step) * kv.heads, triton.cdiv(step.blocks, blocks)](
-            forecast,
-            strided(kv.windows),
-            scores,
-            step.over(kv),
-            step.blocks,
-            kv.heads,
-            kv.head_dim,
-            blocks,
+            forecast=forecast,
+            windows=strided(kv.windows),
+            scores=scores,
+            step=step.over(kv),
+            width=step.blocks,
+            KV_HEADS=kv.heads,
+            DIM=kv.head_dim,
+            BLOCKS=blocks,
             num_warps=config.warps,
             launch_pdl=can_overlap(),
             enable_fp_fusion=True,
@@ -152,12 +156,12 @@ class StepForecast(StepTemplate):
 
     def reference(self, forecast: Tensor, kv: KVView, step: Step) -> Tensor:
         scores = step.new_scores(kv.heads).fill_(torch.nan)
-        for index, (first, position) in enumerate(step):
-            if blocks := scored_blocks(position):
-                keys = kv.read(kv.windows, first, position + 1)[1:].float()
-                scores[index, :, :blocks] = pool(
-                    torch.einsum("gd,wgd->gw", forecast[index].float(), keys), blocks
-                )
+        for index, (first_entry, position) in enumerate(step):
+            blocks = scored_blocks(position)
+            if blocks:
+                keys = kv.read(kv.windows, first_entry, position + 1)[1:].float()
+                by_window = torch.einsum("gd,wgd->gw", forecast[index].float(), keys)
+                scores[index, :, :blocks] = block_maxima(by_window, blocks)
         return scores
 
     def example(self, workload: Workload, device: torch.device) -> Arguments:
@@ -170,9 +174,9 @@ class StepForecast(StepTemplate):
 
 
 class StepSpeculation(StepTemplate):
-    """InfiniGen's.
+    """InfiniGen's scores. The forecast is the sum of the group's speculated queries.
 
-    Its forecast is the sum of the group's speculated queries, since their scores are only added.
+    One vector is enough, since the heads' scores are only added.
     """
 
     name = "step_speculation"
@@ -185,15 +189,15 @@ class StepSpeculation(StepTemplate):
         scores = step.new_scores(kv.heads)
         blocks = config.windows // WINDOWS_PER_BLOCK
         _step_speculation[len(step) * kv.heads, triton.cdiv(step.blocks, blocks)](
-            forecast,
-            strided(kv.kept()),
-            channels,
-            scores,
-            step.over(kv),
-            step.blocks,
-            kv.heads,
-            kv.head_dim,
-            blocks,
+            forecast=forecast,
+            partial_keys=strided(kv.required_summaries()),
+            channels=channels,
+            scores=scores,
+            step=step.over(kv),
+            width=step.blocks,
+            KV_HEADS=kv.heads,
+            DIM=kv.head_dim,
+            BLOCKS=blocks,
             num_warps=config.warps,
             launch_pdl=can_overlap(),
             enable_fp_fusion=True,
@@ -203,13 +207,14 @@ class StepSpeculation(StepTemplate):
     def reference(self, forecast: Tensor, kv: KVView, channels: Tensor, step: Step) -> Tensor:
         scores = step.new_scores(kv.heads).fill_(torch.nan)
         vectors = torch.einsum("sgd,sgdc->sgc", forecast.float(), channels.float())
-        for index, (first, position) in enumerate(step):
-            if blocks := scored_blocks(position):
-                keys = kv.read(kv.kept(), first, blocks * BLOCK_TOKENS).float()
+        for index, (first_entry, position) in enumerate(step):
+            blocks = scored_blocks(position)
+            if blocks:
+                keys = kv.read(kv.required_summaries(), first_entry, blocks * BLOCK_TOKENS).float()
                 by_token = torch.einsum("gc,tgc->gt", vectors[index], keys).unflatten(
                     1, (-1, STRIDE_TOKENS)
                 )
-                scores[index, :, :blocks] = pool(by_token.amax(2), blocks)
+                scores[index, :, :blocks] = block_maxima(by_token.amax(2), blocks)
         return scores
 
     def example(self, workload: Workload, device: torch.device) -> Arguments:

@@ -1,5 +1,6 @@
-"""Finding the selected blocks a place in the pool, at the cost of the least recently used ones, and
-fetching them.
+"""Giving the selected blocks slots in the pool, and fetching those that it lacks.
+
+They take the place of the least recently used blocks.
 """
 
 from dataclasses import dataclass, replace
@@ -40,7 +41,7 @@ class AdmitConfig(Config):
 @triton.jit(do_not_specialize=["length", "pool_slots", "blocks"])
 def _admit(
     listed: tl.tensor,
-    homes: tl.tensor,
+    physical_blocks: tl.tensor,
     held: tl.tensor,
     last_used: tl.tensor,
     slot_of: tl.tensor,
@@ -69,16 +70,17 @@ def _admit(
     slot_of = slot_of + program * blocks
     block = tl.load(listed + program * length + nth, nth < length, -1)
     pooled = (block >= 0) & (block <= tl.load(positions + program // KV_HEADS) // BLOCK - RECENT)
-    page = (
-        tl.load(homes + program * length + nth, pooled, 0).to(tl.int64) * KV_HEADS
-        + program % KV_HEADS
-    )
+    page = tl.load(physical_blocks + program * length + nth, pooled, 0).to(tl.int64) * KV_HEADS
+    page += program % KV_HEADS
+
+    # Mark the blocks that the pool holds as used.
     place = tl.load(slot_of + block, pooled, -1)
     now = tl.max(tl.load(last_used + slot, slot < pool_slots, 0)) + 1
     tl.debug_barrier()
     tl.store(last_used + place, now, place >= 0)
     tl.debug_barrier()
 
+    # Give up the oldest slots, one for each missing block.
     missing = pooled & (place < 0)
     misses = tl.sum(missing.to(tl.int32))
     ordinary = (slot >= RECENT) & (slot < pool_slots)
@@ -91,6 +93,7 @@ def _admit(
     tl.store(slot_of + evicted, -1, evicted >= 0)
     tl.debug_barrier()
 
+    # Put the missing blocks into those slots.
     entry = route + 2 * (tl.cumsum(missing.to(tl.int32)) - 1)
     tl.store(entry, page, missing)
     place = tl.where(
@@ -109,15 +112,16 @@ def _admit(
 
 def _new_admission(listed: Tensor) -> Admission:
     return Admission(
-        torch.empty_like(listed),
-        listed.new_empty(listed.numel(), 2, dtype=torch.int64),
-        listed.new_zeros(1),
+        slots=torch.empty_like(listed),
+        route=listed.new_empty(listed.numel(), 2, dtype=torch.int64),
+        misses=listed.new_zeros(1),
     )
 
 
 class Admit(StepTemplate):
-    """Updates the pool's tables for the listed blocks, which must fit it, and says which pages to
-    fetch.
+    """Updates the pool's tables for the listed blocks, and says which pages to fetch.
+
+    The listed blocks must fit the pool.
     """
 
     name = "admit"
@@ -128,16 +132,22 @@ class Admit(StepTemplate):
         (batch, heads, length) = listed.blocks.shape
         admission = _new_admission(listed.blocks)
         _admit[(batch * heads,)](
-            *listed,
-            *pool[1:],
-            *admission,
-            step.positions,
-            length,
-            pool.slots,
-            step.blocks,
-            heads,
-            triton.next_power_of_2(length),
-            triton.next_power_of_2(pool.slots),
+            listed=listed.blocks,
+            physical_blocks=listed.physical_blocks,
+            held=pool.held,
+            last_used=pool.last_used,
+            slot_of=pool.slot_of,
+            fetched=pool.fetched,
+            slots=admission.slots,
+            route=admission.route,
+            count=admission.misses,
+            positions=step.positions,
+            length=length,
+            pool_slots=pool.slots,
+            blocks=step.blocks,
+            KV_HEADS=heads,
+            LENGTH=triton.next_power_of_2(length),
+            SLOTS=triton.next_power_of_2(pool.slots),
             num_warps=config.warps,
             launch_pdl=can_overlap(),
             enable_fp_fusion=True,
@@ -149,26 +159,30 @@ class Admit(StepTemplate):
         (slots, route, count) = _new_admission(listed.blocks)
         for index, (_, position) in enumerate(step):
             for head, blocks in enumerate(listed.blocks[index].long()):
-                held, last_used, slot_of, fetched = (table[index, head] for table in pool[1:])
+                held, last_used, slot_of, fetched = (table[index, head] for table in pool.tables)
                 pooled = (blocks >= 0) & (blocks <= position // BLOCK_TOKENS - RECENT_BLOCKS)
                 wanted = blocks[pooled]
                 now = last_used.max() + 1
                 missing = wanted[slot_of[wanted] < 0]
-                last_used[slot_of[wanted[slot_of[wanted] >= 0]]] = now
-                given_up = (
-                    last_used[RECENT_BLOCKS:].argsort(stable=True)[: len(missing)].sort().values
-                    + RECENT_BLOCKS
-                )
-                slot_of[held[given_up][held[given_up] >= 0]] = -1
+                hit_slots = slot_of[wanted[slot_of[wanted] >= 0]]
+                last_used[hit_slots] = now
+
+                oldest = last_used[RECENT_BLOCKS:].argsort(stable=True)[: len(missing)]
+                given_up = oldest.sort().values + RECENT_BLOCKS
+                evicted = held[given_up]
+                slot_of[evicted[evicted >= 0]] = -1
                 held[given_up] = missing.int()
                 last_used[given_up] = now
                 slot_of[missing] = given_up.int()
                 slots[index, head] = torch.where(
                     pooled, slot_of[blocks], blocks.fmod(RECENT_BLOCKS)
                 )
-                homes = listed.homes[index, head][torch.isin(blocks, missing)].long()
-                pages = homes * heads + head, (index * heads + head) * pool.slots + given_up
-                route[int(count) :][: len(missing)] = torch.stack(pages, 1)
+                physical_blocks = listed.physical_blocks[index, head][
+                    torch.isin(blocks, missing)
+                ].long()
+                host_pages = physical_blocks * heads + head
+                pool_pages = (index * heads + head) * pool.slots + given_up
+                route[int(count) :][: len(missing)] = torch.stack([host_pages, pool_pages], 1)
                 count += len(missing)
                 fetched += len(missing)
         return Admission(slots, route, count)
@@ -191,13 +205,13 @@ class Admit(StepTemplate):
         return arguments
 
     def overwrites(self, arguments: Arguments) -> list[Tensor]:
-        return list(arguments[1][1:])
+        return list(arguments[1].tables)
 
     def restore(self, arguments: Arguments) -> None:
-        """A full pool, holding every third block, of various ages."""
+        """Fills the pool with every third block, of various ages."""
         pool: Pool = arguments[1]
         slot = torch.arange(RECENT_BLOCKS, pool.slots, dtype=torch.int32, device=pool.held.device)
-        for table, blank in zip(pool[1:], (-1, 0, -1, 0), strict=True):
+        for table, blank in zip(pool.tables, (-1, 0, -1, 0), strict=True):
             table.fill_(blank)
         pool.held[..., RECENT_BLOCKS:] = 3 * (slot - 2)
         pool.last_used[..., RECENT_BLOCKS:] = 1 + slot * 7 % 5
@@ -216,9 +230,7 @@ class FetchConfig(Config):
 
 
 class FetchPages(StepTemplate):
-    """`GatherPages`' kernel, on the first `count` rows of a route that `Admit` wrote, which only
-    the GPU knows.
-    """
+    """Runs `GatherPages`' kernel on a route that `Admit` wrote. Only the GPU knows its `count`."""
 
     name = "fetch_pages"
     config = FetchConfig
@@ -228,12 +240,14 @@ class FetchPages(StepTemplate):
     def launch(
         self, config: FetchConfig, source: Tensor, target: Tensor, route: Tensor, count: Tensor
     ) -> None:
+        page_size, chunk = page_and_chunk(source, config.chunk_kib)
         move_pages[(config.programs,)](
-            source,
-            target,
-            route,
-            count,
-            *page_and_chunk(source, config.chunk_kib),
+            source=source,
+            target=target,
+            route=route,
+            count=count,
+            PAGE_SIZE=page_size,
+            CHUNK=chunk,
             num_warps=config.warps,
             enable_fp_fusion=True,
         )
@@ -262,5 +276,5 @@ class FetchPages(StepTemplate):
 
 
 def _misses(workload: Workload) -> int:
-    """In a bad step: every pick by query score."""
+    """Counts the misses of a bad step, in which every pick by query score is one."""
     return workload.batch * workload.kv_heads * max(workload.budget.tail, 1)

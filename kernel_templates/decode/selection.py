@@ -48,7 +48,7 @@ def _merge_ranges(
 
 @triton.jit
 def _count_from(keys: tl.tensor, lower: tl.tensor, upper: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """How many keys are at least `lower`, and at least `upper`.
+    """Counts the keys that are at least `lower`, and those that are at least `upper`.
 
     Each count takes half the bits of one sum.
     """
@@ -60,13 +60,11 @@ def _count_from(keys: tl.tensor, lower: tl.tensor, upper: tl.tensor) -> tuple[tl
 
 @triton.jit
 def largest(keys: tl.tensor, allowed: tl.tensor, count: tl.tensor) -> tl.tensor:
-    """A mask of the `count` largest allowed keys, which are int32 above LOWEST.
+    """Marks the `count` largest allowed keys, which are int32 above LOWEST.
 
-    Ties go to the lower index.
-
-    A round costs what its one reduction does, and leaves a third of the range in which the cut-off
-    can lie. The rounds end once exactly `count` keys pass, which takes about log3(n) of them, and
-    never over 21.
+    Ties go to the lower index. A round costs what its one reduction does, and leaves a third of the
+    range in which the cut-off can lie. The rounds end once exactly `count` keys pass, which takes
+    about log3(n) of them, and never over 21.
     """
     ranges = allowed.to(tl.int32), tl.where(allowed, keys, HIGHEST), tl.where(allowed, keys, LOWEST)
     passed, cut_off, high = tl.reduce(ranges, 0, _merge_ranges)
@@ -97,7 +95,7 @@ def _step_selection(
     scores: tl.tensor,
     importance: Strided,
     listed: tl.tensor,
-    listed_homes: tl.tensor,
+    listed_physical: tl.tensor,
     step: tl.tuple,
     width: int,
     length: int,
@@ -110,64 +108,66 @@ def _step_selection(
     BLOCKS: tl.constexpr,
     LENGTH: tl.constexpr,
 ) -> None:
-    """One program: one sequence and KV head, with all its blocks before the local ones in
-    registers.
-    """
+    """One program: one sequence and KV head. All its blocks' scores fit in registers."""
     await_previous()
-    _, head, position, homes = locate_head(step, KV_HEADS)
+    _, head, position, physical_blocks = locate_head(step, KV_HEADS)
     listed = listed + tl.program_id(0) * length
-    listed_homes = listed_homes + tl.program_id(0) * length
-    own = position // BLOCK
+    listed_physical = listed_physical + tl.program_id(0) * length
+    own_block = position // BLOCK
     block = tl.arange(0, BLOCKS)
     end = 0
-    held = 0
-    selects = own >= total
+    filled = 0
+    selects = own_block >= total
     if dense_len is not None:
         selects &= position >= dense_len
     if selects:
-        end = own - local
-        weighed = total - 1 - init - local - tail_size
+        end = own_block - local
+        by_importance = total - 1 - init - local - tail_size
         candidate = (block >= init) & (block < end)
-        home = tl.load(homes + block, block < end, 0)
+        physical_block = tl.load(physical_blocks + block, block < end, 0)
         by_score = ordered(
             tl.load(scores + tl.program_id(0).to(tl.int64) * width + block, candidate, 0.0)
         )
         # Triton 3.9's interpreter needs the broadcast.
-        wanted = candidate & (tl.broadcast_to(weighed, BLOCKS) > 0)
+        wanted = candidate & (tl.broadcast_to(by_importance, BLOCKS) > 0)
         inner = tl.load(
-            locate(importance, home, head)[:, None] + tl.arange(0, PER_BLOCK)[None, :],
+            locate(importance, physical_block, head)[:, None] + tl.arange(0, PER_BLOCK)[None, :],
             wanted[:, None],
             0.0,
         )
-        last = tl.load(locate(importance, tl.load(homes + block + 1, wanted, 0), head), wanted, 0.0)
+        last = tl.load(
+            locate(importance, tl.load(physical_blocks + block + 1, wanted, 0), head), wanted, 0.0
+        )
         chosen = largest(by_score, candidate, tail_size)
-        if weighed > 0:
+        if by_importance > 0:
             chosen |= largest(
-                ordered(tl.maximum(tl.max(inner, 1), last)), candidate & ~chosen, weighed
+                ordered(tl.maximum(tl.max(inner, 1), last)), candidate & ~chosen, by_importance
             )
         chosen |= block < init
         place = tl.cumsum(chosen.to(tl.int32)) - 1
-        held = total - 1 - local
+        filled = total - 1 - local
         tl.store(listed + place, block, chosen)
-        tl.store(listed_homes + place, home, chosen)
+        tl.store(listed_physical + place, physical_block, chosen)
+    # The local blocks follow, or all blocks if the token does not select.
     slot = tl.arange(0, LENGTH)
-    nearby = end + slot - held
-    free = (slot >= held) & (slot < length)
-    tl.store(listed + slot, tl.where(nearby < own, nearby, -1), free)
-    tl.store(listed_homes + slot, tl.load(homes + nearby, free & (nearby < own), -1), free)
+    nearby = end + slot - filled
+    free = (slot >= filled) & (slot < length)
+    tl.store(listed + slot, tl.where(nearby < own_block, nearby, -1), free)
+    tl.store(
+        listed_physical + slot,
+        tl.load(physical_blocks + nearby, free & (nearby < own_block), -1),
+        free,
+    )
 
 
 def new_list(kv: KVView, step: Step, budget: Budget, dense_len: int = 0) -> Listed:
-    sizes = (
-        len(step),
-        kv.heads,
-        max(min(max(budget.total, blocks_for(dense_len)), step.blocks) - 1, 1),
-    )
-    return Listed(step.positions.new_empty(sizes), step.positions.new_empty(sizes))
+    most_blocks = min(max(budget.total, blocks_for(dense_len)), step.blocks)
+    shape = len(step), kv.heads, max(most_blocks - 1, 1)
+    return Listed(step.positions.new_empty(shape), step.positions.new_empty(shape))
 
 
 class StepSelection(StepTemplate):
-    """Takes `Step.new_scores`, which it reads only for tokens past both the budget and `dense_len`."""
+    """Takes `Step.new_scores`, but reads it only for tokens past the budget and `dense_len`."""
 
     name = "step_selection"
     config = StepSelectionConfig
@@ -185,20 +185,21 @@ class StepSelection(StepTemplate):
         listed = new_list(kv, step, budget, dense_len)
         blocks = triton.next_power_of_2(max(step.blocks - budget.local, 32))
         _step_selection[(len(step) * kv.heads,)](
-            scores,
-            strided(kv.importance),
-            *listed,
-            step.over(kv),
-            scores.shape[2],
-            listed.blocks.shape[2],
-            budget.total,
-            budget.local,
-            budget.init,
-            budget.tail,
-            dense_len or None,
-            kv.heads,
-            blocks,
-            triton.next_power_of_2(listed.blocks.shape[2]),
+            scores=scores,
+            importance=strided(kv.importance),
+            listed=listed.blocks,
+            listed_physical=listed.physical_blocks,
+            step=step.over(kv),
+            width=scores.shape[2],
+            length=listed.blocks.shape[2],
+            total=budget.total,
+            local=budget.local,
+            init=budget.init,
+            tail_size=budget.tail,
+            dense_len=dense_len or None,
+            KV_HEADS=kv.heads,
+            BLOCKS=blocks,
+            LENGTH=triton.next_power_of_2(listed.blocks.shape[2]),
             num_warps=min(max(blocks // (32 * config.per_thread), 1), 32),
             launch_pdl=can_overlap(),
             enable_fp_fusion=True,
@@ -209,21 +210,29 @@ class StepSelection(StepTemplate):
         self, scores: Tensor, kv: KVView, step: Step, budget: Budget, dense_len: int = 0
     ) -> Listed:
         def best(values: Tensor, held: Tensor, count: int) -> Tensor:
+            """Adds the best blocks to the mask `held`, until it has `count`."""
             order = values.masked_fill(held, torch.inf).argsort(dim=1, descending=True, stable=True)
             return held.scatter(1, order[:, :count], True)
 
-        listed = Listed(*(one.fill_(-1) for one in new_list(kv, step, budget, dense_len)))
+        listed = new_list(kv, step, budget, dense_len)
+        listed.blocks.fill_(-1)
+        listed.physical_blocks.fill_(-1)
         importance = kv.block_importance()
-        for index, (first, position) in enumerate(step):
-            own = position // BLOCK_TOKENS
-            block = torch.arange(own, device=scores.device).expand(kv.heads, -1)
-            held = (block < budget.init) | (block >= own - budget.local) | (position < dense_len)
-            held = best(scores[index, :, :own], held, budget.init + budget.local + budget.tail)
-            chosen = block[best(importance[first : first + own].T, held, budget.total - 1)].view(
-                kv.heads, -1
+        for index, (first_entry, position) in enumerate(step):
+            own_block = position // BLOCK_TOKENS
+            block = torch.arange(own_block, device=scores.device).expand(kv.heads, -1)
+            held = (
+                (block < budget.init) | (block >= own_block - budget.local) | (position < dense_len)
             )
+            held = best(
+                scores[index, :, :own_block], held, budget.init + budget.local + budget.tail
+            )
+            held = best(importance[first_entry : first_entry + own_block].T, held, budget.total - 1)
+            chosen = block[held].view(kv.heads, -1)
             listed.blocks[index, :, : chosen.shape[1]] = chosen
-            listed.homes[index, :, : chosen.shape[1]] = kv.block_table[first + chosen]
+            listed.physical_blocks[index, :, : chosen.shape[1]] = kv.block_table[
+                first_entry + chosen
+            ]
         return listed
 
     def example(self, workload: Workload, device: torch.device) -> Arguments:
@@ -236,7 +245,7 @@ class StepSelection(StepTemplate):
 
 
 def random_list(workload: Workload, kv: KVView, step: Step) -> Listed:
-    """A selection by random scores."""
+    """Selects blocks by random scores."""
     if step.positions.is_meta:
         return new_list(kv, step, workload.budget)
     return StepSelection().reference(step.new_scores(kv.heads).normal_(), kv, step, workload.budget)

@@ -1,6 +1,4 @@
-"""What a decode step's kernels share: where each sequence is, and the pool that stands in for an
-offloaded cache.
-"""
+"""What a decode step's kernels share: each sequence's position, and the pool for offload."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -15,7 +13,7 @@ from torch import Tensor
 from nosa_tune.kernel_templates.cache.batch import upload
 from nosa_tune.kernel_templates.cache.view import BLOCK_TOKENS, KVView, keys_and_values, page_shape
 
-# A token's own and the one before: between them they hold every unfinished window.
+# A token's own block and the one before. Between them, they hold every unfinished window.
 RECENT_BLOCKS = 2
 RECENT = tl.constexpr(RECENT_BLOCKS)
 
@@ -42,31 +40,26 @@ class Step:
         return len(self.positions)
 
     def __iter__(self) -> Iterator[tuple[int, int]]:
-        """Each sequence's first entry and position.
+        """Yields each sequence's first entry and position.
 
-        This waits for the GPU, so it is for the references.
+        It waits for the GPU, so is for references.
         """
         return zip(self.first_entries.tolist(), self.positions.tolist(), strict=True)
 
     def over(self, kv: KVView) -> tuple[Tensor, Tensor, Tensor]:
-        """For `locate_head`."""
+        """Makes the argument that `locate_head` takes."""
         return self.positions, self.first_entries, kv.block_table
 
     def new_scores(self, kv_heads: int) -> Tensor:
-        """[batch, kv_heads, blocks] float32.
-
-        Only the blocks before the recent ones are ever read.
-        """
+        """Makes [batch, kv_heads, blocks] in float32. The recent blocks' scores are never read."""
         return self.positions.new_empty(len(self), kv_heads, self.blocks, dtype=torch.float32)
 
 
 class Listed(NamedTuple):
-    """The selected blocks before each token's own, in order, and then -1: [batch, kv_heads, n]
-    int32.
-    """
+    """The selected blocks before each token's own, in order, and then -1."""
 
-    blocks: Tensor
-    homes: Tensor
+    blocks: Tensor  # [batch, kv_heads, n] int32
+    physical_blocks: Tensor  # the same shape
 
 
 class Pool(NamedTuple):
@@ -92,27 +85,30 @@ class Pool(NamedTuple):
         return cls(pages, filled(-1, slots), filled(0, slots), filled(-1, step.blocks), filled(0))
 
     @property
+    def tables(self) -> tuple[Tensor, ...]:
+        return self.held, self.last_used, self.slot_of, self.fetched
+
+    @property
     def slots(self) -> int:
         return self.held.shape[2]
 
     def parts(self) -> tuple[Tensor, ...]:
-        """K and V as a view has them, with a slot for a home, and each sequence's heads one after
-        another.
-        """
+        """Returns K and V as [slots, batch * kv_heads, 64, head_dim], as a view would have them."""
         return keys_and_values(self.pages.flatten(0, 1).transpose(0, 1))
 
 
 def scored_blocks(position: int) -> int:
-    """Those that a token's selection can read."""
+    """Counts the blocks whose scores a token's selection can read."""
     return max(position // BLOCK_TOKENS + 1 - RECENT_BLOCKS, 0)
 
 
 @triton.jit
 def locate_head(step: tl.tuple, KV_HEADS: tl.constexpr) -> tuple[tl.tensor, ...]:
-    """For a grid whose first axis is batch * KV_HEADS: the sequence, the head, its position and its
-    homes.
+    """Finds this program's sequence, head, position, and part of the block table.
+
+    The grid's first axis is batch * KV_HEADS.
     """
     positions, first_entries, block_table = step
     sequence = tl.program_id(0) // KV_HEADS
-    homes = block_table + tl.load(first_entries + sequence)
-    return sequence, tl.program_id(0) % KV_HEADS, tl.load(positions + sequence), homes
+    physical_blocks = block_table + tl.load(first_entries + sequence)
+    return sequence, tl.program_id(0) % KV_HEADS, tl.load(positions + sequence), physical_blocks

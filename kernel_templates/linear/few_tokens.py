@@ -22,13 +22,15 @@ MOST_TOKENS = 64  # in one program
 EXACT_DEPTH = tl.constexpr(128)
 
 
-class Tile(NamedTuple):
+class ProductTile(NamedTuple):
     columns: int  # the outputs of one program
     depth: int  # the inputs in one stage
     stages: int
 
 
-def few_tokens_flaw(tile: Tile, operand_bytes: int, workload: Workload, gpu: Gpu) -> str | None:
+def few_tokens_flaw(
+    tile: ProductTile, operand_bytes: int, workload: Workload, gpu: Gpu
+) -> str | None:
     if workload.phase != "decode" or workload.tokens > MOST_TOKENS:
         return "it is for the few tokens of a step"
     row_bytes = tile.depth * operand_bytes
@@ -39,6 +41,7 @@ def few_tokens_flaw(tile: Tile, operand_bytes: int, workload: Workload, gpu: Gpu
 
 
 def padded(tokens: int) -> int:
+    """The tokens of one program: a power of two that the tensor cores take."""
     return min(max(triton.next_power_of_2(tokens), MIN_ROWS), MOST_TOKENS)
 
 
@@ -105,14 +108,13 @@ def _few_tokens(
         result = swiglu_of(result.reshape(TOKENS, COLUMNS // 2, 2))
         column = tl.program_id(0) * (COLUMNS // 2) + tl.arange(0, COLUMNS // 2)
     out += token[:, None] * out_stride + column[None, :]
-    real = (token[:, None] < tokens) & (
-        column[None, :] < (OUTPUTS // 2 if ENDING == "swiglu" else OUTPUTS)
-    )
-    tl.store(out, result + tl.load(out, real) if ENDING == "add" else result, real)
+    WRITTEN: tl.constexpr = OUTPUTS // 2 if ENDING == "swiglu" else OUTPUTS
+    is_real = (token[:, None] < tokens) & (column[None, :] < WRITTEN)
+    tl.store(out, result + tl.load(out, is_real) if ENDING == "add" else result, is_real)
 
 
 def few_tokens(
-    tile: Tile,
+    tile: ProductTile,
     ending: Ending,
     x: Tensor,
     weight: Tensor,
@@ -124,23 +126,27 @@ def few_tokens(
 ) -> Tensor:
     (tokens, inputs) = x.shape
     outputs = len(weight)
+    x_scales, weight_scales = scales or (None, None)
+    gain, eps = norm or (None, 0.0)
     _few_tokens[triton.cdiv(outputs, tile.columns), triton.cdiv(tokens, padded(tokens))](
-        x,
-        weight,
-        out,
-        *(scales or (None, None)),
-        bias,
-        *(norm or (None, 0.0)),
-        factor,
-        tokens,
-        x.stride(0),
-        out.stride(0),
-        inputs,
-        outputs,
-        ending,
-        padded(tokens),
-        tile.columns,
-        tile.depth,
+        x=x,
+        weight=weight,
+        out=out,
+        x_scales=x_scales,
+        weight_scales=weight_scales,
+        bias=bias,
+        gain=gain,
+        eps=eps,
+        factor=factor,
+        tokens=tokens,
+        x_stride=x.stride(0),
+        out_stride=out.stride(0),
+        INPUTS=inputs,
+        OUTPUTS=outputs,
+        ENDING=ending,
+        TOKENS=padded(tokens),
+        COLUMNS=tile.columns,
+        DEPTH=tile.depth,
         num_stages=tile.stages,
         launch_pdl=can_overlap(),
         enable_fp_fusion=True,

@@ -13,7 +13,12 @@ from torch import Tensor
 from torch.nn import functional as F
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from nosa_tune.kernel_templates.linear.few_tokens import Ending, Tile, few_tokens, few_tokens_flaw
+from nosa_tune.kernel_templates.linear.few_tokens import (
+    Ending,
+    ProductTile,
+    few_tokens,
+    few_tokens_flaw,
+)
 from nosa_tune.kernel_templates.linear.gate_up import banded_tile
 from nosa_tune.kernel_templates.linear.matrices import (
     AddingMatrix,
@@ -32,20 +37,20 @@ from nosa_tune.utils.gpu import HOPPER, Gpu
 
 @dataclass(frozen=True)
 class ProductConfig(Config):
-    # After PyTorch's, the ending is another kernel.
+    # With PyTorch's scaled_mm, the ending is a kernel of its own.
     product: Literal["triton", "few_tokens", "scaled_mm"] = "triton"
     # Whether the sums stay in the tensor cores throughout, which keep fewer bits.
     fast: bool = False
     tokens: Literal[64, 128, 256] = 64
     columns: Literal[64, 128, 256] = 128
-    # Token tiles that sweep the weights together, sharing them in L2.
+    # The token tiles that sweep the weights together, and share them in L2.
     band: Literal[4, 8, 16, 32] = 16
     stages: Literal[3, 4, 5, 6] = 3
     depth: Literal[128, 256, 512] = 128
 
     @property
-    def step_tile(self) -> Tile:
-        return Tile(self.columns, self.depth, self.stages)
+    def step_tile(self) -> ProductTile:
+        return ProductTile(self.columns, self.depth, self.stages)
 
     def flaw(self, workload: Workload, gpu: Gpu) -> str | None:
         if self.fast and (workload.dtype != torch.bfloat16 or gpu.arch != HOPPER):
@@ -53,11 +58,9 @@ class ProductConfig(Config):
         if self.product == "scaled_mm":
             if self != ProductConfig(product="scaled_mm", fast=self.fast):
                 return "PyTorch chooses its own tiles"
-            return (
-                None
-                if workload.dtype == torch.bfloat16 and gpu.arch
-                else "PyTorch's gives bfloat16, on a GPU"
-            )
+            if workload.dtype != torch.bfloat16 or not gpu.arch:
+                return "PyTorch's gives bfloat16, on a GPU"
+            return None
         if self.product == "few_tokens":
             if self.fast or (self.tokens, self.band) != (ProductConfig.tokens, ProductConfig.band):
                 return "it has no tiles of tokens, and nothing to gain from fast sums"
@@ -66,11 +69,11 @@ class ProductConfig(Config):
             return "so deep a tile leaves too few stages"
         if self.tokens * self.columns > 128 * (256 if self.fast else 128):
             return "the accumulators do not fit the registers"
-        fits = (
-            self.stages * (self.tokens + self.columns) * DEPTH + self.tokens * self.columns
-            <= gpu.shared_memory
-        )
-        return None if fits else "the tiles do not fit shared memory"
+        operand_bytes = self.stages * (self.tokens + self.columns) * DEPTH
+        output_bytes = self.tokens * self.columns
+        if operand_bytes + output_bytes > gpu.shared_memory:
+            return "the tiles do not fit shared memory"
+        return None
 
 
 DEPTH = 128
@@ -97,7 +100,7 @@ def _product(
     FAST: tl.constexpr,
     REDUCE: tl.constexpr,
 ) -> None:
-    """One program per multiprocessor, each taking [TOKENS, COLUMNS] tiles of x @ weight.T in turn."""
+    """One program for each multiprocessor, which takes tiles of x @ weight.T in turn."""
     token_tiles = tl.cdiv(tokens, TOKENS)
     column_tiles = tl.cdiv(OUTPUTS, COLUMNS)
     for tile in tl.range(
@@ -144,28 +147,35 @@ def _launch(
     if config.product == "few_tokens":
         scales = x.scales, weight.scales
         return few_tokens(
-            config.step_tile, ending, x.values, weight.values, out, scales, bias, factor
+            tile=config.step_tile,
+            ending=ending,
+            x=x.values,
+            weight=weight.values,
+            out=out,
+            scales=scales,
+            bias=bias,
+            factor=factor,
         )
     (tokens, inputs) = x.values.shape
     outputs = len(weight.values)
     _product[(multiprocessors(out.device),)](
-        TensorDescriptor.from_tensor(x.values, [config.tokens, DEPTH]),
-        TensorDescriptor.from_tensor(weight.values, [config.columns, DEPTH]),
-        TensorDescriptor.from_tensor(out, [config.tokens, config.columns // 2]),
-        x.scales,
-        weight.scales,
-        bias,
-        factor,
-        tokens,
-        inputs,
-        outputs,
-        ending,
-        config.tokens,
-        config.columns,
-        DEPTH,
-        config.band,
-        config.fast,
-        config.fast,
+        x=TensorDescriptor.from_tensor(x.values, [config.tokens, DEPTH]),
+        weight=TensorDescriptor.from_tensor(weight.values, [config.columns, DEPTH]),
+        out=TensorDescriptor.from_tensor(out, [config.tokens, config.columns // 2]),
+        x_scales=x.scales,
+        weight_scales=weight.scales,
+        bias=bias,
+        factor=factor,
+        tokens=tokens,
+        INPUTS=inputs,
+        OUTPUTS=outputs,
+        ENDING=ending,
+        TOKENS=config.tokens,
+        COLUMNS=config.columns,
+        DEPTH=DEPTH,
+        BAND=config.band,
+        FAST=config.fast,
+        REDUCE=config.fast,
         num_warps=8 if config.tokens * config.columns > 64 * 128 else 4,
         num_stages=config.stages,
         enable_fp_fusion=True,
@@ -176,15 +186,14 @@ def _launch(
 def _scaled_mm(
     config: ProductConfig, x: Scaled, weight: Scaled, bias: Tensor | None = None
 ) -> Tensor:
-    return torch._scaled_mm(  # noqa: SLF001 (it has no other name in the oldest PyTorch that is supported)
+    return torch._scaled_mm(  # noqa: SLF001 (PyTorch 2.11 has no other name for it)
         x.values,
         weight.values.T,
-        x.scales,
-        weight.scales.T,
-        bias,
-        None,
-        torch.bfloat16,
-        config.fast,
+        scale_a=x.scales,
+        scale_b=weight.scales.T,
+        bias=bias,
+        out_dtype=torch.bfloat16,
+        use_fast_accum=config.fast,
     )
 
 
@@ -219,14 +228,8 @@ class Fp8Qkv(Product, QkvMatrix):
     ) -> Tensor:
         if config.product == "scaled_mm":
             return _scaled_mm(config, x, weight, bias)
-        return _launch(
-            config,
-            "store",
-            x,
-            weight,
-            x.values.new_empty(len(x.values), len(weight.values), dtype=dtype),
-            bias,
-        )
+        out = x.values.new_empty(len(x.values), len(weight.values), dtype=dtype)
+        return _launch(config, "store", x, weight, out, bias=bias)
 
     def reference(
         self, x: Scaled, weight: Scaled, bias: Tensor | None, dtype: torch.dtype
@@ -247,13 +250,8 @@ class Fp8GateUp(Product, GateUpMatrix):
     ) -> Tensor:
         if config.product == "scaled_mm":
             return swiglu(_scaled_mm(config, x, weight))
-        return _launch(
-            config,
-            "swiglu",
-            x,
-            weight,
-            x.values.new_empty(len(x.values), len(weight.values) // 2, dtype=dtype),
-        )
+        out = x.values.new_empty(len(x.values), len(weight.values) // 2, dtype=dtype)
+        return _launch(config, "swiglu", x, weight, out)
 
     def reference(self, x: Scaled, weight: Scaled, dtype: torch.dtype) -> Tensor:
         return swiglu_reference(F.linear(x.float(), weight.float())).to(dtype)

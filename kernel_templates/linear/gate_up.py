@@ -1,6 +1,4 @@
-"""The MLP's gate and up products with SwiGLU, so that the doubly wide intermediate never reaches
-memory.
-"""
+"""The MLP's gate and up products with SwiGLU, so that only its result reaches memory."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -25,7 +23,7 @@ class GateUpConfig(Config):
     tokens: Literal[64, 128, 256] = 128
     columns: Literal[64, 128, 256] = 256
     depth: Literal[32, 64, 128] = 64
-    # Token tiles that sweep the weights together, sharing them in L2.
+    # The token tiles that sweep the weights together, and share them in L2.
     band: Literal[4, 8, 16, 32] = 16
     stages: Literal[3, 4, 5, 6] = 3
 
@@ -34,10 +32,8 @@ class GateUpConfig(Config):
             return None if self == GateUpConfig() else "cuBLAS chooses its own tiles"
         if self.tokens * self.columns > 128 * 256:
             return "the accumulator does not fit the registers"
-        if (
-            self.stages * (self.tokens + self.columns) * self.depth * workload.dtype.itemsize
-            > gpu.shared_memory
-        ):
+        stage_bytes = (self.tokens + self.columns) * self.depth * workload.dtype.itemsize
+        if self.stages * stage_bytes > gpu.shared_memory:
             return "the tiles do not fit shared memory"
         return None
 
@@ -51,9 +47,7 @@ def banded_tile(
     COLUMNS: tl.constexpr,
     BAND: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The first row and column of the nth tile, in an order in which BAND token tiles sweep the
-    weights together.
-    """
+    """Finds a tile's first row and column. BAND token tiles sweep the weights together."""
     band_start = tile // (BAND * column_tiles) * BAND
     band_size = tl.minimum(token_tiles - band_start, BAND)
     in_band = tile % (BAND * column_tiles)
@@ -73,7 +67,7 @@ def _gate_up(
     DEPTH: tl.constexpr,
     BAND: tl.constexpr,
 ) -> None:
-    """One program per multiprocessor, each taking [TOKENS, COLUMNS] tiles of x @ weight.T in turn."""
+    """One program for each multiprocessor, which takes tiles of x @ weight.T in turn."""
     token_tiles = tl.cdiv(tokens, TOKENS)
     column_tiles = tl.cdiv(2 * MLP, COLUMNS)
     # Flattening lets the next tile's loads start under this tile's epilogue.
@@ -98,16 +92,16 @@ class GateUp(GateUpMatrix):
         mlp = len(weight) // 2
         out = x.new_empty(tokens, mlp)
         _gate_up[(multiprocessors(x.device),)](
-            TensorDescriptor.from_tensor(x, [config.tokens, config.depth]),
-            TensorDescriptor.from_tensor(weight, [config.columns, config.depth]),
-            TensorDescriptor.from_tensor(out, [config.tokens, config.columns // 2]),
-            tokens,
-            hidden,
-            mlp,
-            config.tokens,
-            config.columns,
-            config.depth,
-            config.band,
+            x=TensorDescriptor.from_tensor(x, [config.tokens, config.depth]),
+            weight=TensorDescriptor.from_tensor(weight, [config.columns, config.depth]),
+            out=TensorDescriptor.from_tensor(out, [config.tokens, config.columns // 2]),
+            tokens=tokens,
+            HIDDEN=hidden,
+            MLP=mlp,
+            TOKENS=config.tokens,
+            COLUMNS=config.columns,
+            DEPTH=config.depth,
+            BAND=config.band,
             num_warps=8,
             num_stages=config.stages,
             enable_fp_fusion=True,

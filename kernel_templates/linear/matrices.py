@@ -1,6 +1,4 @@
-"""A layer's four weight matrices: what the templates that multiply by each have in common, in any
-number format.
-"""
+"""What the templates for each of a layer's four matrices share, in any number format."""
 
 from abc import abstractmethod
 
@@ -16,20 +14,20 @@ from nosa_tune.kernel_templates.workload import Workload
 class Matrix(Template):
     @abstractmethod
     def sizes(self, workload: Workload) -> tuple[int, int]:
-        """The weight's outputs and inputs."""
+        """The weight's numbers of outputs and of inputs."""
 
     def operands(self, workload: Workload, device: torch.device) -> tuple[Tensor, Tensor]:
-        """Random x and weight, whose product has a variance of 1."""
+        """Makes a random x and weight, whose product has a variance of 1."""
         outputs, inputs = self.sizes(workload)
         weight = randn(workload, device, outputs, inputs).mul_(inputs**-0.5)
         return randn(workload, device, workload.tokens, inputs), weight
 
     def operand_bytes(self, workload: Workload) -> int:
-        """Of one element."""
+        """The size of one element of x or of the weight."""
         return workload.dtype.itemsize
 
     def results(self, workload: Workload) -> int:
-        """For each token."""
+        """The number of values that the product gives for each token."""
         return self.sizes(workload)[0]
 
     def cost(self, workload: Workload) -> Cost:
@@ -63,9 +61,7 @@ class GateUpMatrix(Matrix):
 
 
 class AddingMatrix(Matrix):
-    """The last two arguments are a factor for the product, and the residual stream that it is added
-    to.
-    """
+    """A product that is added to the residual stream. Its last arguments are `factor, states`."""
 
     def reference(
         self, x: Tensor | Scaled, weight: Tensor | Scaled, factor: float, states: Tensor

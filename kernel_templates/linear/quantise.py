@@ -1,4 +1,4 @@
-"""Quantising a product's input, token by token: within the norm where there is one, or on its own."""
+"""Quantising a product's input token by token, within the norm or on its own."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -14,7 +14,7 @@ from nosa_tune.kernel_templates.overlap import await_previous, can_overlap
 from nosa_tune.kernel_templates.template import Arguments, Config, Cost, Template
 from nosa_tune.kernel_templates.workload import Workload
 
-PER_UNIT = tl.constexpr(1 / E4M3_MAX)
+INVERSE_MAX = tl.constexpr(1 / E4M3_MAX)
 LEAST = tl.constexpr(LEAST_PEAK)
 
 
@@ -26,7 +26,7 @@ class QuantiseConfig(Config):
 
 @triton.jit
 def _rounded(values: tl.tensor) -> tl.tensor:
-    """To e4m3's steps, by adding a number whose last bit is one step."""
+    """Rounds to e4m3's steps, by adding a number whose last bit is one step."""
     exponent = tl.maximum(values.to(tl.int32, bitcast=True) >> 23 & 0xFF, 127 - 6)
     large = ((exponent + 20) << 23 | 1 << 22).to(tl.float32, bitcast=True)
     return (values + large) - large
@@ -47,19 +47,19 @@ def _quantise(
     """One program: one token of x [tokens, COLUMNS], through RMSNorm if there is a `gain`."""
     await_previous()
     column = tl.arange(0, WIDTH)
-    at = tl.program_id(0).to(tl.int64) * COLUMNS + column
+    offsets = tl.program_id(0).to(tl.int64) * COLUMNS + column
     inside = column < COLUMNS
-    values = tl.load(x + at, inside, 0.0, eviction_policy=EVICTION).to(tl.float32)
+    values = tl.load(x + offsets, inside, 0.0, eviction_policy=EVICTION).to(tl.float32)
     inverse_rms = 1.0
     # The norm's factor is the same for the whole token, so it goes into the scale.
     if gain is not None:
         inverse_rms = tl.rsqrt(tl.sum(values * values) / COLUMNS + eps)
         values *= tl.load(gain + column, inside, 0.0).to(tl.float32)
-    scale = tl.maximum(tl.max(tl.abs(values)), LEAST) * PER_UNIT
+    scale = tl.maximum(tl.max(tl.abs(values)), LEAST) * INVERSE_MAX
     values *= tl.div_rn(1.0, scale)
     if INTERPRETED:  # the interpreter's conversion loses the carry when it rounds up
         values = _rounded(values)
-    tl.store(out + at, values.to(tl.float8e4nv), inside)
+    tl.store(out + offsets, values.to(tl.float8e4nv), inside)
     tl.store(scales + tl.program_id(0), scale * inverse_rms)
 
 
@@ -68,14 +68,15 @@ def _launch(config: QuantiseConfig, x: Tensor, gain: Tensor | None, eps: float) 
     width = triton.next_power_of_2(x.shape[1])
     out = Scaled.empty(tokens, columns, x.device)
     _quantise[(tokens,)](
-        x,
-        gain,
-        *out,
-        eps,
-        columns,
-        width,
-        "" if config.keep else "evict_first",
-        x.is_cpu,
+        x=x,
+        gain=gain,
+        out=out.values,
+        scales=out.scales,
+        eps=eps,
+        COLUMNS=columns,
+        WIDTH=width,
+        EVICTION="" if config.keep else "evict_first",
+        INTERPRETED=x.is_cpu,
         num_warps=min(max(width // (32 * config.per_thread), 1), 32),
         launch_pdl=can_overlap(),
         enable_fp_fusion=True,
@@ -88,6 +89,7 @@ class Quantiser(Template):
     first_arch = FIRST_ARCH
 
     def columns(self, workload: Workload) -> int:
+        """The width of one token. It is the first size that the template depends on."""
         return getattr(workload, self.depends_on[0])
 
     def comparable(self, result: Scaled) -> list[Tensor]:
@@ -99,7 +101,7 @@ class Quantiser(Template):
 
 
 class Fp8Quantise(Quantiser):
-    """For attention's output and the MLP's. It is tuned on the latter, which is the wider."""
+    """Quantises attention's output or the MLP's. It is tuned on the MLP's, which is wider."""
 
     name = "fp8_quantise"
     depends_on = ("mlp", "tokens")

@@ -57,14 +57,14 @@ class RmsNorm(Template):
         tokens, hidden = x.shape
         out = torch.empty_like(x)
         _rms_norm[(triton.cdiv(tokens, config.tokens),)](
-            x,
-            weight,
-            out,
-            tokens,
-            eps,
-            hidden,
-            triton.next_power_of_2(hidden),
-            config.tokens,
+            x=x,
+            weight=weight,
+            out=out,
+            tokens=tokens,
+            eps=eps,
+            HIDDEN=hidden,
+            WIDTH=triton.next_power_of_2(hidden),
+            TOKENS=config.tokens,
             num_warps=config.warps,
             launch_pdl=can_overlap(),
             enable_fp_fusion=True,

@@ -1,4 +1,4 @@
-"""The number format."""
+"""The FP8 number format: e4m3 values, with a scale for each row."""
 
 from typing import NamedTuple
 
@@ -19,7 +19,7 @@ class Scaled(NamedTuple):
 
     @classmethod
     def of(cls, matrix: Tensor) -> "Scaled":
-        """Each row's largest magnitude becomes 448. The kernels round every step as this does."""
+        """Quantises so that each row's largest magnitude becomes 448. The kernels round alike."""
         scales = matrix.abs().amax(1, keepdim=True).float().clamp(min=LEAST_PEAK) * (1 / E4M3_MAX)
         return cls((matrix * scales.reciprocal()).to(E4M3), scales)
 

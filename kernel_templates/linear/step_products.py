@@ -8,7 +8,12 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from nosa_tune.kernel_templates.examples import randn
-from nosa_tune.kernel_templates.linear.few_tokens import Tile, few_tokens, few_tokens_flaw, padded
+from nosa_tune.kernel_templates.linear.few_tokens import (
+    ProductTile,
+    few_tokens,
+    few_tokens_flaw,
+    padded,
+)
 from nosa_tune.kernel_templates.linear.matrices import (
     AddingMatrix,
     DownMatrix,
@@ -34,8 +39,8 @@ class StepProductConfig(Config):
     stages: Literal[3, 4, 5, 6] = 5
 
     @property
-    def tile(self) -> Tile:
-        return Tile(self.columns, self.depth, self.stages)
+    def tile(self) -> ProductTile:
+        return ProductTile(self.columns, self.depth, self.stages)
 
     def flaw(self, workload: Workload, gpu: Gpu) -> str | None:
         if self.product == "cublas":
@@ -63,15 +68,10 @@ class NormedProduct(StepProduct):
     config = NormedConfig
 
     def starting_points(self) -> list[Config]:
-        apart = NormedConfig("few_tokens")
-        deep = apart.but(depth=256, stages=4)
-        return [
-            NormedConfig(),
-            apart,
-            deep,
-            deep.but(fused_norm=True),
-            deep.but(stages=5, fused_norm=True),
-        ]
+        separate = NormedConfig("few_tokens")
+        deep = separate.but(depth=256, stages=4)
+        fused = deep.but(fused_norm=True)
+        return [NormedConfig(), separate, deep, fused, fused.but(stages=5)]
 
     def example(self, workload: Workload, device: torch.device) -> Arguments:
         x, weight = self.operands(workload, device)
@@ -93,15 +93,8 @@ def _normed_product(
         out = F.linear(x, weight, bias)
         return swiglu(out) if ending == "swiglu" else out
     out = x.new_empty(len(x), len(weight) // 2 if ending == "swiglu" else len(weight))
-    return few_tokens(
-        config.tile,
-        ending,
-        x,
-        weight,
-        out,
-        bias=bias,
-        norm=(gain, eps) if config.fused_norm else None,
-    )
+    norm = (gain, eps) if config.fused_norm else None
+    return few_tokens(config.tile, ending, x, weight, out, bias=bias, norm=norm)
 
 
 class StepQkv(NormedProduct, QkvMatrix):
@@ -118,7 +111,9 @@ class StepQkv(NormedProduct, QkvMatrix):
         weight: Tensor,
         bias: Tensor | None,
     ) -> Tensor:
-        return _normed_product(config, "store", x, gain, eps, weight, bias)
+        return _normed_product(
+            config, ending="store", x=x, gain=gain, eps=eps, weight=weight, bias=bias
+        )
 
     def reference(
         self, x: Tensor, gain: Tensor, eps: float, weight: Tensor, bias: Tensor | None
@@ -138,12 +133,11 @@ class StepGateUp(NormedProduct, GateUpMatrix):
     def launch(
         self, config: NormedConfig, x: Tensor, gain: Tensor, eps: float, weight: Tensor
     ) -> Tensor:
-        return _normed_product(config, "swiglu", x, gain, eps, weight)
+        return _normed_product(config, ending="swiglu", x=x, gain=gain, eps=eps, weight=weight)
 
     def reference(self, x: Tensor, gain: Tensor, eps: float, weight: Tensor) -> Tensor:
-        return swiglu_reference(
-            F.linear(RmsNorm().reference(x, gain, eps).float(), weight.float())
-        ).to(x.dtype)
+        normed = RmsNorm().reference(x, gain, eps).float()
+        return swiglu_reference(F.linear(normed, weight.float())).to(x.dtype)
 
 
 class StepAdding(StepProduct, AddingMatrix):

@@ -1,6 +1,4 @@
-"""SwiGLU of gate and up values that lie in turn: inside a product's kernel, or as a kernel of its
-own.
-"""
+"""SwiGLU of gate and up values that alternate: within a product's kernel, or on its own."""
 
 import triton
 import triton.language as tl
@@ -15,7 +13,7 @@ MINUS_LOG2_E = tl.constexpr(-LOG2_E)
 @triton.jit
 def swiglu_of(pairs: tl.tensor) -> tl.tensor:
     gate, up = tl.split(pairs)
-    # Of the sigmoid: one instruction, where a division takes five.
+    # The square root of the sigmoid takes one instruction, where a division takes five.
     root = tl.rsqrt(1.0 + tl.exp2(gate * MINUS_LOG2_E))
     return (gate * root) * (up * root)
 
@@ -31,11 +29,11 @@ def _swiglu(pairs: tl.tensor, out: tl.tensor, size: tl.int64, WIDTH: tl.constexp
 
 
 def swiglu(pairs: Tensor) -> Tensor:
-    """Of [tokens, 2 * mlp], with gate and up in turn."""
+    """Applies SwiGLU to [tokens, 2 * mlp], in which gate and up alternate."""
     out = pairs.new_empty(len(pairs), pairs.shape[1] // 2)
     width = 2048
     _swiglu[(triton.cdiv(out.numel(), width),)](
-        pairs, out, out.numel(), width, enable_fp_fusion=True
+        pairs=pairs, out=out, size=out.numel(), WIDTH=width, enable_fp_fusion=True
     )
     return out
 

@@ -19,7 +19,7 @@ from nosa_tune.kernel_templates.cache.view import (
     LOG2_E,
     STRIDE_TOKENS,
     WINDOWS_PER_BLOCK,
-    pool,
+    block_maxima,
     windows_seen,
 )
 from nosa_tune.kernel_templates.examples import attention_inputs, positions_seen, query_bytes
@@ -36,7 +36,7 @@ def _block_scores(
     windows: tl.tensor,
     lse: tl.tensor,
     scores: tl.tensor,
-    table: tl.tensor,
+    query_table: tl.tensor,
     scale: float,
     width: int,
     budget_total: int,
@@ -46,47 +46,47 @@ def _block_scores(
     DIM: tl.constexpr,
     BLOCKS: tl.constexpr,
 ) -> None:
-    """One program: one query block and KV head against BLOCKS - 1 key blocks, into scores [tokens,
-    KV_HEADS, width].
+    """One program: one query block and KV head, against BLOCKS - 1 key blocks.
 
-    A block's score includes the last window of the block before it, so neighbouring programs
-    overlap by a block. With `lse` the score is the group's summed softmax, and without it the plain
-    product.
+    It writes scores [tokens, KV_HEADS, width]. A block's score includes the last window of the
+    block before it, so neighbouring programs overlap by a block. With `lse` the score is the
+    group's summed softmax, and without it the product itself.
     """
-    first_row, position, count, first_entry = load_query_block(table, tl.program_id(1))
+    first_row, position, count, first_entry = load_query_block(query_table, tl.program_id(1))
     head = tl.program_id(2)
-    lead = tl.program_id(0) * (BLOCKS - 1) - 1
+    first_block = tl.program_id(0) * (BLOCKS - 1) - 1
     candidates_end = position // BLOCK - budget_local
-    if position // BLOCK < budget_total or lead + 1 >= candidates_end:
+    if position // BLOCK < budget_total or first_block + 1 >= candidates_end:
         return
 
     # Block 0 has no window before it. Repeating its first one leaves its maximum as it is.
-    window = tl.minimum(
-        tl.maximum(lead * PER_BLOCK + tl.arange(0, BLOCKS * PER_BLOCK), 0),
-        candidates_end * PER_BLOCK,
-    )
-    keys = load_rows(
-        windows, (first_entry * PER_BLOCK + window).to(tl.int64) * KV_HEADS + head, DIM, False
-    )
-    # Here, or Triton 3.9 holds them in registers for the loop, and half as many programs fit.
+    window = tl.maximum(first_block * PER_BLOCK + tl.arange(0, BLOCKS * PER_BLOCK), 0)
+    window = tl.minimum(window, candidates_end * PER_BLOCK)
+    window_rows = (first_entry * PER_BLOCK + window).to(tl.int64) * KV_HEADS + head
+    keys = load_rows(windows, window_rows, DIM, IN_REGISTERS=False)
+    # Transposed in the loop, Triton 3.9 would hold them in registers, and half as many programs
+    # fit.
     keys = keys.T
     token = tl.arange(0, BLOCK)
     row = (first_row + tl.minimum(token, count - 1)).to(tl.int64) * KV_HEADS + head
 
     summed = tl.zeros([BLOCK, BLOCKS * PER_BLOCK], tl.float32)
-    for member in range(GROUP):
-        products = tl.dot(q.load([first_row, (head * GROUP + member) * DIM]), keys)
+    for head_in_group in range(GROUP):
+        products = tl.dot(q.load([first_row, (head * GROUP + head_in_group) * DIM]), keys)
         if lse is not None:
-            products = tl.exp2(products * scale - tl.load(lse + row * GROUP + member)[:, None])
+            products = tl.exp2(
+                products * scale - tl.load(lse + row * GROUP + head_in_group)[:, None]
+            )
         summed += products
 
+    # Each block takes the largest of its own four windows, and the last of the block before.
     even, odd = tl.split(summed.reshape(BLOCK, BLOCKS, 2, 2))
     last = tl.split(odd)[1]
     nth = tl.arange(0, BLOCKS)[None, :]
     before = tl.gather(last, tl.broadcast_to(tl.maximum(nth - 1, 0), BLOCK, BLOCKS), 1)
     pooled = tl.maximum(tl.max(tl.maximum(even, odd), 2), before)
-    wanted = (token < count)[:, None] & (nth > 0) & (lead + nth < candidates_end)
-    tl.store(scores + row[:, None] * width + lead + nth, pooled, wanted)
+    wanted = (token < count)[:, None] & (nth > 0) & (first_block + nth < candidates_end)
+    tl.store(scores + row[:, None] * width + first_block + nth, pooled, wanted)
 
 
 def scores_shape(kv_heads: int, batch: Batch) -> tuple[int, int, int]:
@@ -106,20 +106,22 @@ def launch_block_scores(
 ) -> Tensor:
     scores = q.new_empty(scores_shape(windows.shape[1], batch), dtype=torch.float32)
     q_tiles = TensorDescriptor.from_tensor(q.flatten(1), [BLOCK_TOKENS, q.shape[2]])
-    _block_scores[(triton.cdiv(batch.blocks, blocks - 1), len(batch.table), windows.shape[1])](
-        q_tiles,
-        windows,
-        lse,
-        scores,
-        batch.table,
-        scale,
-        scores.shape[2],
-        budget.total,
-        budget.local,
-        windows.shape[1],
-        q.shape[1] // windows.shape[1],
-        q.shape[2],
-        blocks,
+    _block_scores[
+        (triton.cdiv(batch.blocks, blocks - 1), len(batch.query_table), windows.shape[1])
+    ](
+        q=q_tiles,
+        windows=windows,
+        lse=lse,
+        scores=scores,
+        query_table=batch.query_table,
+        scale=scale,
+        width=scores.shape[2],
+        budget_total=budget.total,
+        budget_local=budget.local,
+        KV_HEADS=windows.shape[1],
+        GROUP=q.shape[1] // windows.shape[1],
+        DIM=q.shape[2],
+        BLOCKS=blocks,
         **options,
         enable_fp_fusion=True,
     )
@@ -134,7 +136,7 @@ def reference_scores(
     scale: float | None,
     coarse: Tensor | None = None,
 ) -> Tensor:
-    """With a `scale`, the summed softmax; without, the plain product.
+    """Scores by the summed softmax or, with no `scale`, by the product itself.
 
     NaN stands where selection reads nothing.
     """
@@ -148,9 +150,11 @@ def reference_scores(
                 : windows_seen(piece.stop)
             ].float()
             grouped = q[part_rows][rows].float().unflatten(1, (windows.shape[1], -1))
-            grouped = grouped if scale is None else grouped * (scale / LOG2_E)
+            if scale is not None:
+                grouped = grouped * (scale / LOG2_E)
             by_window = torch.einsum("tghd,wgd->gthw", grouped, keys)
             positions = part.positions[rows, None, None]
+
             if coarse is not None:
                 means = coarse[piece.first_entry :][: piece.stop // BLOCK_TOKENS - 1].float()
                 unseen = block[: len(means)] >= (positions + 1) // BLOCK_TOKENS - 1
@@ -159,29 +163,25 @@ def reference_scores(
                 )
                 by_window = by_window.sub_(logits.logsumexp(-1, keepdim=True)).exp_()
             elif scale is not None:
-                first = windows_seen(piece.start + 1)  # that a token may not see
-                unseen = (
-                    torch.arange(first, len(keys), device=q.device)
-                    >= (positions + 1) // STRIDE_TOKENS - 1
-                )
-                by_window[..., first:].masked_fill_(unseen, -torch.inf)
+                seen_by_all = windows_seen(piece.start + 1)
+                window = torch.arange(seen_by_all, len(keys), device=q.device)
+                unseen = window >= (positions + 1) // STRIDE_TOKENS - 1
+                by_window[..., seen_by_all:].masked_fill_(unseen, -torch.inf)
                 by_window = by_window.softmax(-1)
-            own = positions // BLOCK_TOKENS
-            unread = (block >= own - budget.local) | (own < budget.total)
-            scores[part_rows][rows] = pool(
-                by_window.sum(2).transpose(0, 1), len(block)
-            ).masked_fill(unread, torch.nan)
+
+            by_block = block_maxima(by_window.sum(2).transpose(0, 1), len(block))
+            own_block = positions // BLOCK_TOKENS
+            unread = (block >= own_block - budget.local) | (own_block < budget.total)
+            scores[part_rows][rows] = by_block.masked_fill(unread, torch.nan)
     return scores
 
 
 def scoring_cost(workload: Workload, heads: int) -> Cost:
-    """One pass over the windows by so many heads."""
+    """The cost of one pass over the windows, by so many heads."""
     keys = positions_seen(workload)
-    moved = (
-        query_bytes(workload) * heads / workload.q_heads
-        + 4 * workload.kv_heads * keys / BLOCK_TOKENS
-    )
-    return Cost(flops=2 * keys / STRIDE_TOKENS * heads * workload.head_dim, bytes=moved)
+    read = query_bytes(workload) * heads / workload.q_heads
+    written = 4 * workload.kv_heads * keys / BLOCK_TOKENS
+    return Cost(flops=2 * keys / STRIDE_TOKENS * heads * workload.head_dim, bytes=read + written)
 
 
 @dataclass(frozen=True)
@@ -194,10 +194,7 @@ class ForecastScoresConfig(Config):
 
 
 class ForecastScores(Template):
-    """SparDA's scores.
-
-    Takes the forecast [tokens, kv_heads, head_dim], and returns scores as `QueryScores` does.
-    """
+    """SparDA's scores, of a forecast [tokens, kv_heads, head_dim], laid out as `QueryScores`' are."""
 
     name = "forecast_scores"
     config = ForecastScoresConfig
@@ -212,7 +209,14 @@ class ForecastScores(Template):
         budget: Budget,
     ) -> Tensor:
         return launch_block_scores(
-            forecast, windows, batch, budget, None, 1.0, config.blocks, num_warps=config.warps
+            forecast,
+            windows,
+            batch,
+            budget,
+            lse=None,
+            scale=1.0,
+            blocks=config.blocks,
+            num_warps=config.warps,
         )
 
     def reference(self, forecast: Tensor, windows: Tensor, batch: Batch, budget: Budget) -> Tensor:

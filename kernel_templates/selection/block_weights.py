@@ -68,26 +68,24 @@ class NormalisersConfig(PassConfig):
 
 @triton.jit
 def _locate_queries(
-    table: tl.tensor, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HEADS: tl.constexpr
+    query_table: tl.tensor, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HEADS: tl.constexpr
 ) -> tuple[tl.tensor, ...]:
-    """This program's queries, in a grid of (query blocks, KV heads, parts of a group).
+    """Finds this program's queries, in a grid of (query blocks, KV heads, parts of a group).
 
-    They are ordered by head.
-
-    Returns the query block, the first run of its sequence and the number of runs that it sees.
-    Then, for each query, its row in q [tokens * q_heads, head_dim] and whether it is real. Padding
-    repeats a real row.
+    Returns the query block, the first run of its sequence, and the number of runs that it sees.
+    Then, for each query, its row in q [tokens * q_heads, head_dim] and whether it is real. The
+    queries are ordered by head, and padding repeats a real row.
     """
     # Late ones have the most work, so they start first.
     query_block = tl.num_programs(0) - 1 - tl.program_id(0)
-    first_row, position, tokens, first_entry = load_query_block(table, query_block)
+    first_row, position, tokens, first_entry = load_query_block(query_table, query_block)
     lane = tl.arange(0, HEADS * BLOCK)
     token = lane % BLOCK
-    member = tl.program_id(2) * HEADS + lane // BLOCK
-    real = (token < tokens) & (member < GROUP)
+    head_in_group = tl.program_id(2) * HEADS + lane // BLOCK
+    is_real = (token < tokens) & (head_in_group < GROUP)
     group = (first_row + tl.minimum(token, tokens - 1)).to(tl.int64) * KV_HEADS + tl.program_id(1)
-    rows = group * GROUP + tl.minimum(member, GROUP - 1)
-    return query_block, first_entry * BLOCK_RUNS, (position + tokens) // RUN, rows, real
+    rows = group * GROUP + tl.minimum(head_in_group, GROUP - 1)
+    return query_block, first_entry * BLOCK_RUNS, (position + tokens) // RUN, rows, is_real
 
 
 @triton.jit
@@ -95,7 +93,7 @@ def _normalisers(
     q: tl.tensor,
     means: tl.tensor_descriptor,
     lse: tl.tensor,
-    table: tl.tensor,
+    query_table: tl.tensor,
     scale: float,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
@@ -105,7 +103,7 @@ def _normalisers(
     Q_IN_REGISTERS: tl.constexpr,
 ) -> None:
     """One program: one query block and HEADS heads of a group."""
-    _, first_run, seen, rows, real = _locate_queries(table, KV_HEADS, GROUP, HEADS)
+    _, first_run, seen, rows, is_real = _locate_queries(query_table, KV_HEADS, GROUP, HEADS)
     if seen == 0:
         return
     queries = load_rows(q, rows, DIM, Q_IN_REGISTERS)
@@ -117,20 +115,22 @@ def _normalisers(
     logits = tl.dot(queries, means.load([first_run + last_tile, column]).T) * scale
     logits = tl.where(last_tile + tl.arange(0, RUNS)[None, :] < seen, logits, -float("inf"))
     shift = tl.max(logits, 1)
-    last_total = tl.sum(tl.exp2(logits - shift[:, None]), 1)
-    total = last_total
+    last_sum = tl.sum(tl.exp2(logits - shift[:, None]), 1)
+    row_sum = last_sum
     for start in range(0, last_tile, RUNS):
         products = tl.dot(queries, means.load([first_run + start, column]).T)
-        total += tl.sum(tl.exp2(products * scale - shift[:, None]), 1)
+        row_sum += tl.sum(tl.exp2(products * scale - shift[:, None]), 1)
 
-    if out_of_range(total):
-        total = last_total
+    if out_of_range(row_sum):
+        row_sum = last_sum
         for start in tl.range(0, last_tile, RUNS, num_stages=1):
             logits = tl.dot(queries, means.load([first_run + start, column]).T) * scale
             higher = tl.maximum(shift, tl.max(logits, 1))
-            total = total * tl.exp2(shift - higher) + tl.sum(tl.exp2(logits - higher[:, None]), 1)
+            row_sum = row_sum * tl.exp2(shift - higher) + tl.sum(
+                tl.exp2(logits - higher[:, None]), 1
+            )
             shift = higher
-    tl.store(lse + rows, shift + tl.log2(total), real)
+    tl.store(lse + rows, shift + tl.log2(row_sum), is_real)
 
 
 @triton.jit
@@ -155,7 +155,7 @@ def _block_weights(
     means: tl.tensor_descriptor,
     lse: tl.tensor,
     weights: tl.tensor,
-    table: tl.tensor,
+    query_table: tl.tensor,
     scale: float,
     width: int,
     KV_HEADS: tl.constexpr,
@@ -168,35 +168,42 @@ def _block_weights(
 
     Tokens are columns, so a warp sums them by itself.
     """
-    query_block, first_run, seen, rows, real = _locate_queries(table, KV_HEADS, GROUP, HEADS)
+    query_block, first_run, seen, rows, is_real = _locate_queries(
+        query_table, KV_HEADS, GROUP, HEADS
+    )
     if seen == 0:
         return
-    queries = load_rows(q, rows, DIM, False)
-    shift = tl.load(lse + rows, real, float("inf"))[None, :]  # so padding has no vote
+    queries = load_rows(q, rows, DIM, IN_REGISTERS=False)
+    shift = tl.load(lse + rows, is_real, float("inf"))[None, :]  # so padding has no vote
     column = tl.program_id(1) * DIM
-    member = tl.program_id(2) * HEADS + tl.arange(0, HEADS)[None, :]
-    weights += ((query_block.to(tl.int64) * KV_HEADS + tl.program_id(1)) * GROUP + member) * width
+    head_in_group = tl.program_id(2) * HEADS + tl.arange(0, HEADS)[None, :]
+    weights += (
+        (query_block.to(tl.int64) * KV_HEADS + tl.program_id(1)) * GROUP + head_in_group
+    ) * width
 
     last_tile = (seen - 1) // RUNS * RUNS
     for start in range(0, last_tile, RUNS):
         products = tl.dot(means.load([first_run + start, column]), queries.T)
         _store_weights(
-            tl.exp2(products * scale - shift), weights, start, member < GROUP, RUNS, HEADS
+            shares=tl.exp2(products * scale - shift),
+            weights=weights,
+            start=start,
+            wanted=head_in_group < GROUP,
+            RUNS=RUNS,
+            HEADS=HEADS,
         )
 
     products = tl.dot(means.load([first_run + last_tile, column]), queries.T)
-    shares = tl.where(
-        last_tile + tl.arange(0, RUNS)[:, None] < seen, tl.exp2(products * scale - shift), 0.0
-    )
-    _store_weights(shares, weights, last_tile, member < GROUP, RUNS, HEADS)
+    is_seen = last_tile + tl.arange(0, RUNS)[:, None] < seen
+    shares = tl.where(is_seen, tl.exp2(products * scale - shift), 0.0)
+    _store_weights(shares, weights, last_tile, wanted=head_in_group < GROUP, RUNS=RUNS, HEADS=HEADS)
 
 
 class Normalisers(Template):
-    """Takes `RunMeans`' result.
+    """Takes `RunMeans`' result, and returns each query's log-sum-exp in base 2.
 
-    Returns each query's log-sum-exp in base 2, [tokens, q_heads] in float32.
-
-    It is unspecified for a query block that sees no complete run.
+    That is [tokens, q_heads] in float32, and unspecified for a query block that sees no complete
+    run.
     """
 
     name = "normalisers"
@@ -209,11 +216,11 @@ class Normalisers(Template):
         lse = q.new_empty(q.shape[:2], dtype=torch.float32)
         kv_heads = means.shape[1]
         group = q.shape[1] // kv_heads
-        _normalisers[len(batch.table), kv_heads, triton.cdiv(group, config.heads)](
+        _normalisers[len(batch.query_table), kv_heads, triton.cdiv(group, config.heads)](
             q=q,
             means=_tiles(means, config.runs),
             lse=lse,
-            table=batch.table,
+            query_table=batch.query_table,
             scale=scale,
             KV_HEADS=kv_heads,
             GROUP=group,
@@ -254,11 +261,10 @@ class Normalisers(Template):
 
 
 class BlockVotes(Template):
-    """Takes `RunMeans`' and `Normalisers`' results.
+    """Takes `RunMeans`' and `Normalisers`' results, and returns each block's weight.
 
-    Returns [query blocks, kv_heads, group, width] in float32.
-
-    Only the weights of the blocks with a run that the query block sees are specified.
+    That is [query blocks, kv_heads, group, width] in float32. Only the weights of the blocks with a
+    run that the query block sees are specified.
     """
 
     name = "block_votes"
@@ -275,7 +281,7 @@ class BlockVotes(Template):
             means=_tiles(means, config.runs),
             lse=lse,
             weights=weights,
-            table=batch.table,
+            query_table=batch.query_table,
             scale=scale,
             width=width,
             KV_HEADS=kv_heads,
@@ -321,17 +327,17 @@ def _tiles(means: Tensor, runs: int) -> TensorDescriptor:
 def _new_weights(q: Tensor, means: Tensor, batch: Batch) -> Tensor:
     kv_heads = means.shape[1]
     return q.new_empty(
-        len(batch.table), kv_heads, q.shape[1] // kv_heads, batch.width, dtype=torch.float32
+        len(batch.query_table), kv_heads, q.shape[1] // kv_heads, batch.width, dtype=torch.float32
     )
 
 
 def _logits(
     q: Tensor, means: Tensor, batch: Batch, scale: float
 ) -> Iterator[tuple[int, slice, Tensor]]:
-    """Each query block that sees a run, with its rows and its logits in base 2, [tokens, q_heads,
-    runs].
-    """
-    for query_block, (first_row, position, tokens, first_entry) in enumerate(batch.table.tolist()):
+    """Yields each query block that sees a run, its rows, and its logits [tokens, q_heads, runs]."""
+    for query_block, (first_row, position, tokens, first_entry) in enumerate(
+        batch.query_table.tolist()
+    ):
         seen = (position + tokens) // RUN_TOKENS
         if seen:
             rows = slice(first_row, first_row + tokens)

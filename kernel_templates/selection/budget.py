@@ -25,19 +25,12 @@ class Budget:
 
     def __post_init__(self) -> None:
         for name, value in list(vars(self).items()):
-            if (
-                isinstance(value, bool)
-                or not isinstance(value, Integral)
-                or abs(int(value)) >= 2**63
-            ):
+            is_whole = isinstance(value, Integral) and not isinstance(value, bool)
+            if not is_whole or abs(int(value)) >= 2**63:
                 raise InputError(f"a budget counts whole blocks, but got {self!r}")
             object.__setattr__(self, name, int(value))
-        if (
-            self.local < 1
-            or self.select < 1
-            or self.init < 0
-            or self.total < self.init + self.local + self.select
-        ):
+        least_total = self.init + self.local + self.select
+        if self.local < 1 or self.select < 1 or self.init < 0 or self.total < least_total:
             raise InputError(
                 f"invalid {self!r}: it needs local >= 1, select >= 1, "
                 "init >= 0 and total >= init + local + select"
@@ -48,10 +41,7 @@ class Budget:
 
     @property
     def tail(self) -> int:
-        """The blocks that differ from token to token in a query block.
-
-        The other `total - tail` are its core.
-        """
+        """The number of blocks that differ from token to token. The others are the core."""
         return self.select - 1
 
     def by_query_only(self) -> "Budget":
@@ -66,7 +56,8 @@ class Budget:
     @classmethod
     def parse(cls, text: str) -> "Budget":
         """Reads `release`, `paper` or `total,select,local,init`."""
-        if named := {"release": cls.RELEASE, "paper": cls.PAPER}.get(text.strip().lower()):
+        named = {"release": cls.RELEASE, "paper": cls.PAPER}.get(text.strip().lower())
+        if named:
             return named
         try:
             total, select, local, init = map(int, text.split(","))

@@ -1,10 +1,9 @@
-"""Query scoring for Hopper, in Gluon: both passes in one program, whose queries and normalisers
-stay in registers.
+"""Query scoring for Hopper, in Gluon. One program makes both passes.
 
-The queries are in two halves, and each half's exponentials are taken under the other's product. In
-a wgmma result a thread holds two rows and every fourth pair of columns. Rows and columns are
-ordered to suit: a thread's rows in both halves are heads of one token, and the four windows of a
-block are in one thread.
+Its queries and normalisers stay in registers. The queries are in two halves, and each half's
+exponentials are taken under the other's product. In a wgmma result a thread holds two rows and
+every fourth pair of columns. Rows and columns are ordered to suit: a thread's rows in both halves
+are heads of one token, and the four windows of a block are in one thread.
 """
 
 from typing import NamedTuple
@@ -28,7 +27,7 @@ from nosa_tune.kernel_templates.hopper import (
 )
 from nosa_tune.utils.fingerprint import settle_cache_keys
 
-# of half a tile, whose column is 16 * (window % 4) + block
+# The shape of half a tile. A window's column is 16 * (window % 4) + its block.
 ROWS = gl.constexpr(64)
 BLOCKS = gl.constexpr(16)
 COLUMNS = gl.constexpr(BLOCKS.value * PER_BLOCK.value)
@@ -56,11 +55,13 @@ class Stream(NamedTuple):
 def _token_and_head(
     HALF: gl.constexpr, HEADS: gl.constexpr, LAYOUT: gl.constexpr
 ) -> tuple[gl.tensor, gl.tensor]:
-    """Of each row. A row's bits are, from the top: warp (2), upper, and lane (3)."""
+    """Gives each row's token and head. A row's bits are: warp (2), upper (1), and lane (3)."""
     row = gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT))
     across_threads = row // 16 * 8 + row % 8
     in_thread = HALF * 2 + row // 8 % 2
-    return across_threads // (HEADS // 4), across_threads % (HEADS // 4) * 4 + in_thread
+    token = across_threads // (HEADS // 4)
+    head_in_group = across_threads % (HEADS // 4) * 4 + in_thread
+    return token, head_in_group
 
 
 @gluon.jit
@@ -92,7 +93,7 @@ def _await(stream: Stream, step: gl.tensor) -> None:
 
 @gluon.jit
 def _start(queries: gl.tensor, stream: Stream, step: gl.tensor) -> gl.base_value:
-    """Half the queries times a step's windows, which have arrived.
+    """Starts half the queries' product with a step's windows, which have arrived.
 
     Past the end, the result means nothing.
     """
@@ -109,9 +110,9 @@ def _products(queries: gl.tensor, stream: Stream, step: gl.tensor) -> gl.tensor:
 def _finish(
     pending: gl.base_value, meanwhile: gl.tensor, stream: Stream, step: gl.tensor
 ) -> gl.tuple:
-    """Waits for the next step's windows, and then for products.
+    """Waits for the next step's windows, and then for the pending products.
 
-    That branch keeps ptxas from delaying `meanwhile`.
+    The first wait is a branch, which keeps ptxas from delaying the work in `meanwhile`.
     """
     _await(stream, step + 1)
     return hopper.warpgroup_mma_wait(0, [pending, meanwhile])
@@ -121,15 +122,14 @@ def _finish(
 def _absorb(
     state: gl.tuple, products: gl.tensor, tile: gl.tensor, seen: gl.tensor, scale: float
 ) -> gl.tuple:
-    """Adds the windows that each row sees to its total, which stands for total * 2 ** top."""
-    top, total = state
+    """Adds the windows that each row sees to its sum, which stands for row_sum * 2 ** row_max."""
+    row_max, row_sum = state
     column = gl.arange(0, COLUMNS, gl.SliceLayout(0, mma_layout(COLUMNS)))
     window = tile * COLUMNS + column % BLOCKS * PER_BLOCK + column // BLOCKS
     products = gl.where(window[None, :] < seen[:, None], products, -float("inf"))
-    new_top = gl.maximum(top, gl.max(products, 1) * scale)
-    return new_top, total * gl.exp2(top - new_top) + gl.sum(
-        gl.exp2(products * scale - new_top[:, None]), 1
-    )
+    new_max = gl.maximum(row_max, gl.max(products, 1) * scale)
+    rescaled = row_sum * gl.exp2(row_max - new_max)
+    return new_max, rescaled + gl.sum(gl.exp2(products * scale - new_max[:, None]), 1)
 
 
 @gluon.jit
@@ -139,7 +139,7 @@ def _sum_columns(products: gl.tensor, scale: float, shift: gl.tensor) -> gl.tens
 
 @gluon.jit
 def _sum_rows(products: gl.tensor, scale: float, shift: gl.tensor) -> gl.tensor:
-    """The weights of each thread's two rows, summed: [4, 8, COLUMNS]."""
+    """Sums the weights of each thread's two rows, into [4, 8, COLUMNS]."""
     return gl.sum(gl.exp2(products * scale - shift[:, None]).reshape(4, 2, 8, COLUMNS), 1)
 
 
@@ -152,7 +152,7 @@ def _normalise(
     seen: gl.tensor,
     scale: float,
 ) -> gl.tuple:
-    """The first pass: each half's log-sum-exps, and whether any may have overflowed.
+    """The first pass. Returns each half's log-sum-exps, and whether any may have overflowed.
 
     Only the steps before `careful` keep a running maximum. The rest are shifted by what those
     found.
@@ -185,11 +185,10 @@ def _normalise(
         _request(stream, step + STAGES)
     first_log = gl.log2(first[1] + gl.convert_layout(gl.sum(first_sums, 1), seen.type.layout))
     second_log = gl.log2(second[1] + gl.convert_layout(gl.sum(second_sums, 1), seen.type.layout))
-    return (
-        first[0] + first_log,
-        second[0] + second_log,
-        gl.max(gl.maximum(first_log, second_log), 0) > LARGEST_LOG,
-    )
+    first_lse = first[0] + first_log
+    second_lse = second[0] + second_log
+    overflowed = gl.max(gl.maximum(first_log, second_log), 0) > LARGEST_LOG
+    return first_lse, second_lse, overflowed
 
 
 @gluon.jit
@@ -204,9 +203,7 @@ def _score(
     blocks: gl.tensor,
     TOKENS: gl.constexpr,
 ) -> None:
-    """The second pass, into the first `tokens` rows and `blocks` columns of `scores`, whose rows
-    are `width` apart.
-    """
+    """The second pass. Writes the first `tokens` rows and `blocks` columns of `scores`."""
     POOLED: gl.constexpr = gl.BlockedLayout(
         [1, max(TOKENS // 8, 1)], [TOKENS // 4, 128 // TOKENS], [4, 1], [1, 0]
     )
@@ -229,9 +226,9 @@ def _score(
         # A block also has the last window of the block before. Rotating brings the tile's last
         # round for the next.
         rotated = gl.gather(last, gl.zeros_like(last).to(gl.int32) + (nth + BLOCKS - 1) % BLOCKS, 1)
-        lead = _tile_at(stream, step) * BLOCKS
+        first_block = _tile_at(stream, step) * BLOCKS
         pooled = gl.maximum(inner, gl.where(nth == 0, carried, rotated))
-        gl.store(scores + lead, pooled, (token < tokens) & (lead + nth < blocks))
+        gl.store(scores + first_block, pooled, (token < tokens) & (first_block + nth < blocks))
         products, carried = _finish(pending, rotated, stream, step)
 
 
@@ -241,7 +238,7 @@ def hopper_scores(
     windows: tma.tensor_descriptor,
     known_lse: gl.tensor,
     scores: gl.tensor,
-    table: gl.tensor,
+    query_table: gl.tensor,
     scale: float,
     width: int,
     budget_total: int,
@@ -252,75 +249,85 @@ def hopper_scores(
     HEADS: gl.constexpr,
     STAGES: gl.constexpr,
 ) -> None:
-    """One program: TOKENS tokens of one KV head.
+    """One program: TOKENS tokens of one KV head. With `known_lse`, it skips the first pass.
 
-    `windows` is [4, blocks, KV_HEADS * head_dim], and scale positive.
-
-    With `known_lse` it skips the first pass.
+    `windows` is [4, blocks, KV_HEADS * head_dim], and the scale must be positive.
     """
     DIM: gl.constexpr = windows.block_shape[2]
     OPERAND: gl.constexpr = operand_layout(COLUMNS, 16)
     tile = gl.num_programs(0) - 1 - gl.program_id(0)
     head = gl.program_id(1)
-    first_row, position, count, first_entry = load_query_block(table, tile // (BLOCK // TOKENS))
-    own = position // BLOCK
+    first_row, position, count, first_entry = load_query_block(
+        query_table, tile // (BLOCK // TOKENS)
+    )
+    own_block = position // BLOCK
     skipped = tile % (BLOCK // TOKENS) * TOKENS
-    if skipped >= count or own < budget_total:
+    if skipped >= count or own_block < budget_total:
         return
     tokens = count - skipped
-    blocks = own - budget_local
-    first = (first_row + skipped).to(gl.int64) * KV_HEADS + head
+    blocks = own_block - budget_local
+    first_group = (first_row + skipped).to(gl.int64) * KV_HEADS + head
 
     queries: gl.tuple = ()
     for half in gl.static_range(2):
-        token, member = _token_and_head(half, HEADS, OPERAND)
-        rows = (first + gl.minimum(token, tokens - 1) * KV_HEADS) * GROUP + gl.minimum(
-            member, GROUP - 1
+        token, head_in_group = _token_and_head(half, HEADS, OPERAND)
+        rows = (first_group + gl.minimum(token, tokens - 1) * KV_HEADS) * GROUP + gl.minimum(
+            head_in_group, GROUP - 1
         )
         queries += (
             gl.load(
                 q + rows[:, None] * DIM + gl.arange(0, DIM, gl.SliceLayout(0, OPERAND))[None, :]
             ),
         )
-    token, member = _token_and_head(0, HEADS, mma_layout(COLUMNS))
+    token, head_in_group = _token_and_head(0, HEADS, mma_layout(COLUMNS))
     seen = (position + skipped + gl.minimum(token, tokens - 1) + 1) // STRIDE - 1
 
     filled = new_barriers(STAGES, 1)
     buffers = gl.allocate_shared_memory(windows.dtype, [STAGES, COLUMNS, DIM], page_layout())
-    tiles = own // BLOCKS + 1
+    tiles = own_block // BLOCKS + 1
     start = 0
-    careful = gl.minimum(own // BLOCKS + 1, MASKED_TILES)
+    careful = gl.minimum(own_block // BLOCKS + 1, MASKED_TILES)
     while careful > 0:  # once, unless an early window's logit is far above all the latest ones
         turn = start + tiles if known_lse is None else start
         stream = Stream(
-            windows, first_entry, head * DIM, turn, turn + gl.cdiv(blocks, BLOCKS), buffers, filled
+            windows,
+            first_entry,
+            column=head * DIM,
+            turn=turn,
+            end=turn + gl.cdiv(blocks, BLOCKS),
+            buffers=buffers,
+            filled=filled,
         )
         for ahead in range(STAGES):
             _request(stream, start + ahead)
         if known_lse is None:
             first_lse, second_lse, overflowed = _normalise(
-                queries, stream, start, start + careful, seen, scale
+                queries, stream, start, careful=start + careful, seen=seen, scale=scale
             )
         else:
-            at = known_lse + (first + gl.minimum(token, tokens - 1) * KV_HEADS) * GROUP + member
-            first_lse = gl.load(at, member < GROUP)
-            second_lse = gl.load(at + 2, member + 2 < GROUP)
+            offsets = (
+                known_lse
+                + (first_group + gl.minimum(token, tokens - 1) * KV_HEADS) * GROUP
+                + head_in_group
+            )
+            first_lse = gl.load(offsets, head_in_group < GROUP)
+            second_lse = gl.load(offsets + 2, head_in_group + 2 < GROUP)
             overflowed = careful < 0
         # Padding then adds nothing to the sum over heads.
         lse = (
-            gl.where(member < GROUP, first_lse, float("inf")),
-            gl.where(member + 2 < GROUP, second_lse, float("inf")),
+            gl.where(head_in_group < GROUP, first_lse, float("inf")),
+            gl.where(head_in_group + 2 < GROUP, second_lse, float("inf")),
         )
         _score(
             queries,
             stream,
             lse,
             scale,
-            scores + first * width,
-            KV_HEADS * width,
-            tokens,
-            blocks,
-            TOKENS,
+            scores=scores + first_group * width,
+            width=KV_HEADS * width,
+            tokens=tokens,
+            blocks=blocks,
+            TOKENS=TOKENS,
         )
         start = stream.end
         careful = gl.where(overflowed & (careful < tiles), tiles, 0)

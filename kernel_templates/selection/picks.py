@@ -56,7 +56,7 @@ class SelectionConfig(Config):
 
 @triton.jit
 def ordered(scores: tl.tensor) -> tl.tensor:
-    """Scores as integers of the same order, above LOWEST.
+    """Turns scores into integers of the same order, above LOWEST.
 
     Even NaN gets a place, so a pick is always a candidate.
     """
@@ -74,6 +74,7 @@ def _load_ordered(
 
 @triton.jit
 def _best_of(score: tl.tensor, block: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Returns each row's best score, and the lowest block that has it."""
     best = tl.max(score, 1, keep_dims=True)
     return best, tl.min(tl.where(score == best, block, NO_BLOCK), 1, keep_dims=True)
 
@@ -82,15 +83,18 @@ def _best_of(score: tl.tensor, block: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 def _column_leaders(
     rows: tl.tensor, start: tl.tensor, end: tl.tensor, STRIDE: tl.constexpr, COLUMNS: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Each column's best score and block among blocks `start` to `end - 1` of `rows`, a [rows, 1]
-    of pointers.
+    """Finds each column's best score and block, among blocks `start` to `end - 1`.
+
+    `rows` is [rows, 1], with a pointer to each row's scores.
     """
     scores = tl.full([rows.shape[0], COLUMNS], LOWEST, tl.int32)
     blocks = tl.zeros_like(scores)
     for first in tl.range(0, end, COLUMNS, loop_unroll_factor=4):
         block = first + tl.arange(0, COLUMNS)[None, :]
         score = _load_ordered(rows, block, start, end, STRIDE)
-        scores, blocks = tl.maximum(scores, score), tl.where(score > scores, block, blocks)
+        best = tl.maximum(scores, score)
+        blocks = tl.where(score > scores, block, blocks)
+        scores = best
     return scores, blocks
 
 
@@ -104,7 +108,7 @@ def _take_best(
     STRIDE: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Each row's best block, and the leaders with that block's successor in its place."""
+    """Returns each row's best block, and the leaders with that block's successor in its place."""
     best, taken = _best_of(scores, blocks)
     column = taken & (COLUMNS - 1)
     next_score = tl.full(best.shape, LOWEST, tl.int32)
@@ -113,11 +117,10 @@ def _take_best(
         block = first + column + tl.arange(0, COLUMN_STEP)[None, :] * COLUMNS
         score = _load_ordered(rows, block, start, end, STRIDE)
         untaken = (score < best) | ((score == best) & (block > taken))
-        found, where = _best_of(tl.where(untaken, score, LOWEST), block)
-        next_score, next_block = (
-            tl.maximum(next_score, found),
-            tl.where(found > next_score, where, next_block),
-        )
+        found_score, found_block = _best_of(tl.where(untaken, score, LOWEST), block)
+        higher = tl.maximum(next_score, found_score)
+        next_block = tl.where(found_score > next_score, found_block, next_block)
+        next_score = higher
     replaced = tl.arange(0, COLUMNS)[None, :] == column
     return taken, tl.where(replaced, next_score, scores), tl.where(replaced, next_block, blocks)
 
@@ -126,7 +129,7 @@ def _take_best(
 def _rank_shared(
     importance: tl.tensor,
     shared: tl.tensor,
-    table: tl.tensor,
+    query_table: tl.tensor,
     total: int,
     local: int,
     init: int,
@@ -138,20 +141,22 @@ def _rank_shared(
 
     Lists the forced blocks, then the candidates by importance.
     """
-    _, position, _, first_entry = load_query_block(table, tl.program_id(0))
+    _, position, _, first_entry = load_query_block(query_table, tl.program_id(0))
     head = tl.program_id(1)
-    own = position // BLOCK
+    own_block = position // BLOCK
     slot = tl.arange(0, WIDTH)
     shared += (tl.program_id(0) * KV_HEADS + head) * (total - 1)
-    if own < total:
+    if own_block < total:
         tl.store(shared + slot, slot, slot < total - 1)
         return
-    end = own - local
+    end = own_block - local
     tl.store(shared + slot, tl.where(slot < init, slot, end + slot - init), slot < init + local)
     row = importance + first_entry * KV_HEADS + head + tl.zeros([1, 1], tl.int32)
     scores, blocks = _column_leaders(row, init, end, KV_HEADS, COLUMNS)
     for rank in range(init + local, total - 1):
-        taken, scores, blocks = _take_best(scores, blocks, row, init, end, KV_HEADS, COLUMNS)
+        taken, scores, blocks = _take_best(
+            scores, blocks, row, start=init, end=end, STRIDE=KV_HEADS, COLUMNS=COLUMNS
+        )
         tl.store(shared + rank + tl.zeros_like(taken), taken)
 
 
@@ -160,7 +165,7 @@ def _pick_tail(
     block_scores: tl.tensor,
     shared: tl.tensor,
     tail: tl.tensor,
-    table: tl.tensor,
+    query_table: tl.tensor,
     width: int,
     total: int,
     local: int,
@@ -174,17 +179,17 @@ def _pick_tail(
     """One program: the tails of TOKENS tokens of one query block, for one KV head."""
     query_block = tl.program_id(0) // (BLOCK // TOKENS)
     skipped = tl.program_id(0) % (BLOCK // TOKENS) * TOKENS
-    first_row, position, count, _ = load_query_block(table, query_block)
+    first_row, position, count, _ = load_query_block(query_table, query_block)
     if skipped >= count:
         return
     head = tl.program_id(1)
-    own = position // BLOCK
+    own_block = position // BLOCK
     slot = tl.arange(0, WIDTH)[None, :]
     # Padding repeats the last token.
     token = tl.minimum(skipped + tl.arange(0, TOKENS), count - 1)[:, None]
     row = (first_row + token).to(tl.int64) * KV_HEADS + head
     tail += row * tail_size
-    if own < total:
+    if own_block < total:
         tl.store(tail + slot, -1, slot < tail_size)
         return
 
@@ -192,27 +197,29 @@ def _pick_tail(
         shared + (query_block * KV_HEADS + head) * (total - 1) + slot, slot < total - 1, -1
     )
     core_size = total - 1 - tail_size
-    end = own - local
-    spare = tl.broadcast_to((slot >= core_size) & (slot < total - 1), TOKENS, WIDTH)
-    held = tl.zeros([TOKENS, 1], tl.int32)
+    end = own_block - local
+    in_reserve = tl.broadcast_to((slot >= core_size) & (slot < total - 1), TOKENS, WIDTH)
+    filled = tl.zeros([TOKENS, 1], tl.int32)
     rows = block_scores + row * width
     scores, blocks = _column_leaders(rows, init, end, 1, COLUMNS)
     for _pick in range(tail_size):
-        taken, scores, blocks = _take_best(scores, blocks, rows, init, end, 1, COLUMNS)
-        outside_core = (
-            tl.min(tl.where(listed == taken, slot, NO_BLOCK), 1, keep_dims=True) >= core_size
+        taken, scores, blocks = _take_best(
+            scores, blocks, rows, start=init, end=end, STRIDE=1, COLUMNS=COLUMNS
         )
-        tl.store(tail + held, taken, outside_core)
-        held += outside_core.to(tl.int32)
-        spare &= listed != taken
-    place = held + tl.cumsum(spare.to(tl.int32), 1) - 1
-    tl.store(tail + place, listed, spare & (place < tail_size))
+        slot_of_taken = tl.min(tl.where(listed == taken, slot, NO_BLOCK), 1, keep_dims=True)
+        outside_core = slot_of_taken >= core_size
+        tl.store(tail + filled, taken, outside_core)
+        filled += outside_core.to(tl.int32)
+        in_reserve &= listed != taken
+    # The reserve makes up for the picks that were in the core.
+    place = filled + tl.cumsum(in_reserve.to(tl.int32), 1) - 1
+    tl.store(tail + place, listed, in_reserve & (place < tail_size))
 
 
 class Selection(Template):
-    """`scores` is [tokens, kv_heads, blocks], or None if no token has a tail.
+    """Picks blocks by `scores` [tokens, kv_heads, blocks] and by the view's block `importance`.
 
-    `importance` is the view's, by block.
+    `scores` is None if no token has a tail.
     """
 
     name = "selection"
@@ -228,34 +235,39 @@ class Selection(Template):
         budget: Budget,
     ) -> Picks:
         heads = importance.shape[1]
-        shared = batch.table.new_empty(len(batch.table), heads, budget.total - 1)
-        tail = batch.table.new_empty(batch.tokens, heads, 0 if scores is None else budget.tail)
-        sizes = (budget.total, budget.local, budget.init)
+        shared = batch.query_table.new_empty(len(batch.query_table), heads, budget.total - 1)
+        tail = batch.query_table.new_empty(
+            batch.tokens, heads, 0 if scores is None else budget.tail
+        )
         width = triton.next_power_of_2(budget.total)
-        _rank_shared[(len(batch.table), heads)](
-            importance,
-            shared,
-            batch.table,
-            *sizes,
-            heads,
-            width,
-            config.columns,
+        _rank_shared[(len(batch.query_table), heads)](
+            importance=importance,
+            shared=shared,
+            query_table=batch.query_table,
+            total=budget.total,
+            local=budget.local,
+            init=budget.init,
+            KV_HEADS=heads,
+            WIDTH=width,
+            COLUMNS=config.columns,
             num_warps=1,
             enable_fp_fusion=True,
         )
         if scores is not None:
-            _pick_tail[(len(batch.table) * BLOCK_TOKENS // config.tokens, heads)](
-                scores,
-                shared,
-                tail,
-                batch.table,
-                scores.shape[2],
-                *sizes,
-                budget.tail,
-                heads,
-                width,
-                config.tokens,
-                config.columns,
+            _pick_tail[(len(batch.query_table) * BLOCK_TOKENS // config.tokens, heads)](
+                block_scores=scores,
+                shared=shared,
+                tail=tail,
+                query_table=batch.query_table,
+                width=scores.shape[2],
+                total=budget.total,
+                local=budget.local,
+                init=budget.init,
+                tail_size=budget.tail,
+                KV_HEADS=heads,
+                WIDTH=width,
+                TOKENS=config.tokens,
+                COLUMNS=config.columns,
                 num_warps=config.warps,
                 enable_fp_fusion=True,
             )
@@ -266,52 +278,50 @@ class Selection(Template):
     ) -> Picks:
         block = torch.arange(max(batch.blocks, budget.total), device=batch.device)
 
-        def best(values: Tensor, own: Tensor, count: int) -> Tensor:
+        def best(values: Tensor, own_block: Tensor, count: int) -> Tensor:
             # As `ordered` has them, and of equals the lower block first.
             bits = (values + 0.0).view(torch.int32)
             ranks = (bits ^ (bits >> 31 & NO_BLOCK.value)).long()
-            is_candidate = (block >= budget.init) & (block < own - budget.local)
+            is_candidate = (block >= budget.init) & (block < own_block - budget.local)
             ranks = ranks.where(is_candidate, 1 - 2**31)  # below even a candidate's minus infinity
             return ((ranks << 32) - block).topk(count).indices
 
-        _, position, _, first_entry = batch.table.long().unbind(1)
-        own = position[:, None, None] // BLOCK_TOKENS
+        _, position, _, first_entry = batch.query_table.long().unbind(1)
+        own_block = position[:, None, None] // BLOCK_TOKENS
         slot = block[: budget.total - 1]
         heads = importance.shape[1]
-        importance = importance[(first_entry[:, None] + block).clamp(max=len(importance) - 1)].mT
-        forced = torch.where(slot < budget.init, slot, own - budget.local + slot - budget.init)
+        entries = (first_entry[:, None] + block).clamp(max=len(importance) - 1)
+        importance = importance[entries].mT  # [query blocks, kv_heads, blocks]
+        forced = torch.where(
+            slot < budget.init, slot, own_block - budget.local + slot - budget.init
+        )
         forced = forced[..., : budget.init + budget.local].expand(-1, heads, -1)
-        shared = torch.cat([forced, best(importance, own, len(slot) - forced.shape[2])], 2)
-        shared = torch.where(own < budget.total, slot, shared)
+        shared = torch.cat([forced, best(importance, own_block, len(slot) - forced.shape[2])], 2)
+        shared = torch.where(own_block < budget.total, slot, shared)
         if scores is None:
-            return Picks(shared.int(), batch.table.new_empty(batch.tokens, heads, 0))
+            return Picks(shared.int(), batch.query_table.new_empty(batch.tokens, heads, 0))
 
-        own = own[batch.query_blocks]
+        own_block = own_block[batch.query_blocks]
         core, reserve = shared[batch.query_blocks].split([len(slot) - budget.tail, budget.tail], 2)
-        by_query = best(scores[..., : len(block)], own, budget.tail)
+        by_query = best(scores[..., : len(block)], own_block, budget.tail)
         in_core = (by_query[..., None] == core[:, :, None]).any(3)
         picked = (reserve[..., None] == by_query[:, :, None]).any(3)
-        order = (
-            torch.cat([in_core, picked], 2).byte().argsort(dim=2, stable=True)[..., : budget.tail]
-        )
-        tail = (
-            torch.cat([by_query, reserve], 2).gather(2, order).masked_fill(own < budget.total, -1)
-        )
+        # The picks outside the core come first, and then the reserve's unpicked blocks.
+        is_unwanted = torch.cat([in_core, picked], 2)
+        order = is_unwanted.byte().argsort(dim=2, stable=True)[..., : budget.tail]
+        tail = torch.cat([by_query, reserve], 2).gather(2, order)
+        tail = tail.masked_fill(own_block < budget.total, -1)
         return Picks(shared.int(), tail.int())
 
     def starting_points(self) -> list[Config]:
-        # The interpreter's time goes with the programs.
+        # The interpreter's time grows with the number of programs.
         return [SelectionConfig(), SelectionConfig(tokens=64)]
 
     def example(self, workload: Workload, device: torch.device) -> Arguments:
         batch = typical_batch(workload, device)
         kv = random_cache(workload, batch)
-        return (
-            random_scores(workload.kv_heads, batch, workload.budget),
-            kv.block_importance(),
-            batch,
-            workload.budget,
-        )
+        scores = random_scores(workload.kv_heads, batch, workload.budget)
+        return scores, kv.block_importance(), batch, workload.budget
 
     def cost(self, workload: Workload) -> Cost:
         scores = positions_seen(workload) / BLOCK_TOKENS * workload.kv_heads
@@ -323,11 +333,7 @@ def has_tails(batch: Batch, budget: Budget) -> bool:
 
 
 def random_scores(kv_heads: int, batch: Batch, budget: Budget) -> Tensor | None:
-    """Scores with which neighbouring tokens agree no more than by chance: the hardest case for the
-    caches.
-    """
-    return (
-        torch.rand(scores_shape(kv_heads, batch), device=batch.device)
-        if has_tails(batch, budget)
-        else None
-    )
+    """Makes scores on which tokens agree only by chance: the hardest case for the caches."""
+    if not has_tails(batch, budget):
+        return None
+    return torch.rand(scores_shape(kv_heads, batch), device=batch.device)

@@ -1,5 +1,4 @@
-"""Query scoring: each head's softmax over the windows, summed over the group and pooled into
-blocks.
+"""Query scoring: each head's softmax over the windows, summed over the group and pooled.
 
 The sum needs every head's normaliser first, so the windows are passed over twice. MiniCPM takes the
 normalisers from *coarse* windows instead, of 128 tokens at a stride of 64, which makes the first
@@ -50,11 +49,9 @@ class QueryScoresConfig(Config):
         if self.kernel == "gluon":
             if self != QueryScoresConfig(kernel=self.kernel, stages=self.stages):
                 return "the Gluon kernel has one shape"
-            return (
-                gluon_flaw(gpu)
-                if 3 <= workload.group <= 32
-                else "the group size does not suit its order of rows"
-            )
+            if not 3 <= workload.group <= 32:
+                return "the group size does not suit its order of rows"
+            return gluon_flaw(gpu)
         rows = self.rows + self.stages * self.windows
         too_large = rows * workload.head_dim * workload.dtype.itemsize > gpu.shared_memory
         return "the tiles do not fit shared memory" if too_large else None
@@ -64,27 +61,26 @@ class QueryScoresConfig(Config):
 def _shifted_sums(
     queries: tl.tensor,
     windows: tl.tensor_descriptor,
-    first: tl.tensor,
+    first_window: tl.tensor,
     column: tl.tensor,
     start: tl.tensor,
     seen: tl.tensor,
     scale: float,
-    top: tl.tensor,
-    total: tl.tensor,
+    row_max: tl.tensor,
+    row_sum: tl.tensor,
     WINDOWS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Adds windows from `start` up to each row's `seen` to `total`, which stands for total * 2 **
-    top.
-    """
+    """Adds the windows from `start` up to each row's `seen`, with a running maximum."""
     for window in tl.range(start, tl.max(seen), WINDOWS, num_stages=1):
-        logits = tl.dot(queries, windows.load([first + window, column]).T) * scale
-        logits = tl.where(
-            window + tl.arange(0, WINDOWS)[None, :] < seen[:, None], logits, -float("inf")
+        logits = tl.dot(queries, windows.load([first_window + window, column]).T) * scale
+        is_seen = window + tl.arange(0, WINDOWS)[None, :] < seen[:, None]
+        logits = tl.where(is_seen, logits, -float("inf"))
+        new_max = tl.maximum(row_max, tl.max(logits, 1))
+        row_sum = row_sum * tl.exp2(row_max - new_max) + tl.sum(
+            tl.exp2(logits - new_max[:, None]), 1
         )
-        new_top = tl.maximum(top, tl.max(logits, 1))
-        total = total * tl.exp2(top - new_top) + tl.sum(tl.exp2(logits - new_top[:, None]), 1)
-        top = new_top
-    return top, total
+        row_max = new_max
+    return row_max, row_sum
 
 
 @triton.jit(do_not_specialize=["budget_total"])
@@ -92,7 +88,7 @@ def normaliser(
     q: tl.tensor,
     windows: tl.tensor_descriptor,
     lse: tl.tensor,
-    table: tl.tensor,
+    query_table: tl.tensor,
     scale: float,
     budget_total: int,
     KV_HEADS: tl.constexpr,
@@ -103,47 +99,46 @@ def normaliser(
     WINDOWS: tl.constexpr,
     STRIDE: tl.constexpr,
 ) -> None:
-    """The first pass.
+    """The first pass. One program finds one tile's log-sum-exps.
 
-    One program: a tile's log-sum-exps. `windows` is [all windows, KV_HEADS * DIM].
+    `windows` is [all windows, KV_HEADS * DIM].
     """
     PER_BLOCK: tl.constexpr = BLOCK // STRIDE
-    _, own, first_entry, occupied, rows, positions, real = locate_tile(
-        table, KV_HEADS, GROUP, TOKENS, HEADS
+    _, own_block, first_entry, has_tokens, rows, positions, is_real = locate_tile(
+        query_table, KV_HEADS, GROUP, TOKENS, HEADS
     )
-    if not occupied or own < budget_total:
+    if not has_tokens or own_block < budget_total:
         return
-    queries = load_rows(q, rows, DIM, False)
-    first = first_entry * PER_BLOCK
+    queries = load_rows(q, rows, DIM, IN_REGISTERS=False)
+    first_window = first_entry * PER_BLOCK
     column = tl.program_id(1) * DIM
     seen = (positions + 1) // STRIDE - 1
 
     # Whole tiles that every row sees need no mask, and ordinary logits need no running maximum.
-    start = (own * PER_BLOCK - 1) // WINDOWS * WINDOWS
-    total = tl.zeros([TOKENS * HEADS], tl.float32)
+    start = (own_block * PER_BLOCK - 1) // WINDOWS * WINDOWS
+    row_sum = tl.zeros([TOKENS * HEADS], tl.float32)
     for window in range(0, start, WINDOWS):
-        total += tl.sum(
-            tl.exp2(tl.dot(queries, windows.load([first + window, column]).T) * scale), 1
-        )
+        products = tl.dot(queries, windows.load([first_window + window, column]).T)
+        row_sum += tl.sum(tl.exp2(products * scale), 1)
 
-    top = tl.zeros_like(total)
-    if out_of_range(total):  # extreme logits, or no whole tile: the careful loop takes every window
+    row_max = tl.zeros_like(row_sum)
+    # Extreme logits, or no whole tile: the careful loop takes every window.
+    if out_of_range(row_sum):
         start = 0
-        top = top - float("inf")
-        total = tl.zeros_like(total)
-    top, total = _shifted_sums(
-        queries, windows, first, column, start, seen, scale, top, total, WINDOWS
+        row_max = row_max - float("inf")
+        row_sum = tl.zeros_like(row_sum)
+    row_max, row_sum = _shifted_sums(
+        queries, windows, first_window, column, start, seen, scale, row_max, row_sum, WINDOWS
     )
-    tl.store(lse + rows, top + tl.log2(total), real)
+    tl.store(lse + rows, row_max + tl.log2(row_sum), is_real)
 
 
 class QueryScores(Template):
     """Takes `KVView.gathered_windows`, and returns [tokens, kv_heads, blocks] in float32.
 
-    The scale must be positive.
-
-    Only the scores that selection reads are specified: those before the local blocks, for tokens
-    that select. With `KVView.coarse_windows`, the normalisers are taken from those.
+    The scale must be positive. Only the scores that selection reads are specified: those before the
+    local blocks, for tokens that select. With `KVView.coarse_windows`, the normalisers come from
+    those.
     """
 
     name = "query_scores"
@@ -164,23 +159,25 @@ class QueryScores(Template):
         group = q.shape[1] // windows.shape[1]
         tile = Tile.of(config.rows, group)
         lse = None
-        grid = (len(batch.table) * tile.per_block, heads)
+        grid = (len(batch.query_table) * tile.per_block, heads)
         if config.kernel == "triton" or coarse is not None:
             lse = q.new_empty(q.shape[:2], dtype=torch.float32)
-            keys, stride = (windows, STRIDE_TOKENS) if coarse is None else (coarse, BLOCK_TOKENS)
+            keys = windows if coarse is None else coarse
+            stride = STRIDE_TOKENS if coarse is None else BLOCK_TOKENS
             normaliser[grid](
-                q,
-                TensorDescriptor.from_tensor(keys.flatten(1), [config.windows, dim]),
-                lse,
-                batch.table,
-                scale,
-                budget.total,
-                heads,
-                group,
-                dim,
-                *tile,
-                config.windows,
-                stride,
+                q=q,
+                windows=TensorDescriptor.from_tensor(keys.flatten(1), [config.windows, dim]),
+                lse=lse,
+                query_table=batch.query_table,
+                scale=scale,
+                budget_total=budget.total,
+                KV_HEADS=heads,
+                GROUP=group,
+                DIM=dim,
+                TOKENS=tile.tokens,
+                HEADS=tile.heads,
+                WINDOWS=config.windows,
+                STRIDE=stride,
                 num_warps=config.rows // 16,
                 num_stages=config.stages,
                 enable_fp_fusion=True,
@@ -193,7 +190,7 @@ class QueryScores(Template):
                 budget,
                 lse,
                 scale,
-                config.second_blocks,
+                blocks=config.second_blocks,
                 num_stages=config.second_stages,
             )
         from nosa_tune.kernel_templates.hopper import tiles
@@ -202,19 +199,20 @@ class QueryScores(Template):
         scores = q.new_empty(scores_shape(heads, batch), dtype=torch.float32)
         by_place_in_block = windows.flatten(1).unflatten(0, (-1, WINDOWS_PER_BLOCK)).transpose(0, 1)
         hopper_scores[grid](
-            q,
-            tiles(by_place_in_block, [WINDOWS_PER_BLOCK, BLOCKS.value, dim]),
-            lse,
-            scores,
-            batch.table,
-            scale,
-            scores.shape[2],
-            budget.total,
-            budget.local,
-            heads,
-            group,
-            *tile,
-            config.stages,
+            q=q,
+            windows=tiles(by_place_in_block, [WINDOWS_PER_BLOCK, BLOCKS.value, dim]),
+            known_lse=lse,
+            scores=scores,
+            query_table=batch.query_table,
+            scale=scale,
+            width=scores.shape[2],
+            budget_total=budget.total,
+            budget_local=budget.local,
+            KV_HEADS=heads,
+            GROUP=group,
+            TOKENS=tile.tokens,
+            HEADS=tile.heads,
+            STAGES=config.stages,
             enable_fp_fusion=True,
             maxnreg=168,  # three programs to a multiprocessor
         )

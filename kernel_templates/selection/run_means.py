@@ -29,7 +29,7 @@ class RunMeansConfig(Config):
 @triton.jit(do_not_specialize=["first_entry"])
 def _run_means(
     k: Strided,
-    units: Strided,
+    key_scales: Strided,
     block_table: tl.tensor,
     means: tl.tensor,
     first_entry: int,
@@ -39,15 +39,15 @@ def _run_means(
     """One program: the four runs of one page."""
     entry = first_entry + tl.program_id(0)
     head = tl.program_id(1)
-    home = tl.load(block_table + entry)
+    physical_block = tl.load(block_table + entry)
     run = tl.arange(0, BLOCK_RUNS)[:, None]
     token = run * RUN + tl.arange(0, RUN)[None, :]
     channel = tl.arange(0, DIM)
 
     # [runs, 16, DIM]
-    keys = tl.load(locate(k, home, head, token)[:, :, None] + channel).to(tl.float32)
-    if units is not None:
-        keys *= tl.load(locate(units, home, head, token))[:, :, None]
+    keys = tl.load(locate(k, physical_block, head, token)[:, :, None] + channel).to(tl.float32)
+    if key_scales is not None:
+        keys *= tl.load(locate(key_scales, physical_block, head, token))[:, :, None]
     row = (entry.to(tl.int64) * (BLOCK // RUN) + run) * KV_HEADS + head
     tl.store(means + row * DIM + channel[None, :], tl.sum(keys, 1) / RUN)
 
@@ -68,7 +68,7 @@ class RunMeans(Template):
         entries = len(means) // RUNS_PER_BLOCK - first_entry
         _run_means[entries, kv.heads](
             k=strided(kv.k),
-            units=strided_if_any(kv.units),
+            key_scales=strided_if_any(kv.key_scales),
             block_table=kv.block_table,
             means=means,
             first_entry=first_entry,
@@ -85,9 +85,8 @@ class RunMeans(Template):
             runs = piece.stop // RUN_TOKENS
             first_run = piece.first_entry * RUNS_PER_BLOCK
             keys = kv.read(kv.k, piece.first_entry, runs * RUN_TOKENS)
-            means[first_run : first_run + runs] = (
-                keys.float().unflatten(0, (runs, RUN_TOKENS)).mean(1)
-            )
+            by_run = keys.float().unflatten(0, (runs, RUN_TOKENS))
+            means[first_run : first_run + runs] = by_run.mean(1)
         return means
 
     def example(self, workload: Workload, device: torch.device) -> Arguments:

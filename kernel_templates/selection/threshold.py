@@ -54,9 +54,9 @@ class KeepConfig(Config):
 
 @triton.jit
 def _nth_largest(sums: tl.tensor, stop: tl.tensor, nth: int, COLUMNS: tl.constexpr) -> tl.tensor:
-    """Of `sums[1:stop]`, or 0 if there are fewer.
+    """Finds the nth largest of `sums[1:stop]`, bit by bit. It is 0 if there are fewer.
 
-    They are floats' bits, which sort as the floats do.
+    The sums are floats' bits, which sort as the floats do.
     """
     found = 0
     for step in range(31):
@@ -77,7 +77,7 @@ def _keep(
     sums: tl.tensor,
     kept: tl.tensor,
     tally: tl.tensor,
-    table: tl.tensor,
+    query_table: tl.tensor,
     followers: tl.tensor,
     threshold: float,
     local: int,
@@ -92,13 +92,13 @@ def _keep(
 
     `sums` is scratch for the group's weight of each block.
     """
-    _, position, tokens, _ = load_query_block(table, tl.program_id(0))
-    own = position // BLOCK
-    # With its own block, if that has a complete run.
+    _, position, tokens, _ = load_query_block(query_table, tl.program_id(0))
+    own_block = position // BLOCK
+    # The blocks that have weights include its own, if that has a complete run.
     weighed = tl.cdiv((position + tokens) // RUN * RUN, BLOCK)
     program = tl.program_id(0).to(tl.int64) * KV_HEADS + tl.program_id(1)
-    member = tl.arange(0, HEADS)[:, None]
-    weights += (program * GROUP + member) * width
+    head_in_group = tl.arange(0, HEADS)[:, None]
+    weights += (program * GROUP + head_in_group) * width
     sums += program * width
     kept += program * width
 
@@ -106,35 +106,38 @@ def _keep(
     for start in range(0, weighed, COLUMNS):
         block = start + tl.arange(0, COLUMNS)
         by_head = tl.load(
-            weights + block[None, :], (block[None, :] < weighed) & (member < GROUP), 0.0
+            weights + block[None, :], (block[None, :] < weighed) & (head_in_group < GROUP), 0.0
         )
         best = tl.maximum(best, tl.max(by_head, 1, keep_dims=True))
-        tl.store(sums + block, tl.sum(by_head, 0).to(tl.int32, bitcast=True), block < own)
+        tl.store(sums + block, tl.sum(by_head, 0).to(tl.int32, bitcast=True), block < own_block)
     tl.debug_barrier()  # other threads read these sums
 
     asks = tl.load(followers + tl.program_id(0)) < QUESTION
-    first_local = tl.where(asks, 0, own - local)
+    first_local = tl.where(asks, 0, own_block - local)
     least_sum = _nth_largest(sums, first_local, weightiest, COLUMNS)
     count = 0
-    for start in range(0, own, COLUMNS):
+    for start in range(0, own_block, COLUMNS):
         block = start + tl.arange(0, COLUMNS)
-        by_head = tl.load(weights + block[None, :], (block[None, :] < own) & (member < GROUP), -1.0)
+        by_head = tl.load(
+            weights + block[None, :], (block[None, :] < own_block) & (head_in_group < GROUP), -1.0
+        )
         is_close = tl.max((by_head >= threshold * best).to(tl.int32), 0) > 0
-        is_weighty = tl.load(sums + block, block < own, 0) >= least_sum
-        chosen = (is_close | is_weighty | (block == 0) | (block >= first_local)) & (block < own)
+        is_weighty = tl.load(sums + block, block < own_block, 0) >= least_sum
+        chosen = (is_close | is_weighty | (block == 0) | (block >= first_local)) & (
+            block < own_block
+        )
         tl.store(kept + count + tl.cumsum(chosen.to(tl.int32)), block, chosen)
         count += tl.sum(chosen.to(tl.int32))
     tl.store(kept, count)
     tl.atomic_add(tally + 2, tokens * count, sem="relaxed")
-    tl.atomic_add(tally + 3, tokens * (own - count), sem="relaxed")
+    tl.atomic_add(tally + 3, tokens * (own_block - count), sem="relaxed")
 
 
 class Keep(Template):
-    """Takes `BlockVotes`' result.
+    """Takes `BlockVotes`' result, and returns lists [query blocks, kv_heads, width] in int32.
 
-    Returns [query blocks, kv_heads, width] in int32: a count, then so many blocks.
-
-    It adds each token's kept and dropped blocks to `tally`.
+    Each is a count, and then so many blocks. Each token's kept and dropped blocks are added to
+    `tally`.
     """
 
     name = "keep"
@@ -151,13 +154,13 @@ class Keep(Template):
         tally: Tensor,
     ) -> Tensor:
         query_blocks, kv_heads, group, width = weights.shape
-        kept = batch.table.new_empty(query_blocks, kv_heads, width)
+        kept = batch.query_table.new_empty(query_blocks, kv_heads, width)
         _keep[query_blocks, kv_heads](
             weights=weights,
             sums=torch.empty_like(kept),
             kept=kept,
             tally=tally,
-            table=batch.table,
+            query_table=batch.query_table,
             followers=batch.followers,
             threshold=threshold,
             local=floor.local,
@@ -175,21 +178,22 @@ class Keep(Template):
     def reference(
         self, weights: Tensor, batch: Batch, threshold: float, floor: Floor, tally: Tensor
     ) -> Tensor:
-        _, position, tokens, _ = batch.table[:, None, None].unbind(3)  # each [query blocks, 1, 1]
-        own = position // BLOCK_TOKENS
+        # Each [query blocks, 1, 1].
+        _, position, tokens, _ = batch.query_table[:, None, None].unbind(3)
+        own_block = position // BLOCK_TOKENS
         block = torch.arange(weights.shape[3], device=weights.device)
         is_weighed = block * BLOCK_TOKENS + RUN_TOKENS <= position + tokens
         weights = weights.where(is_weighed[:, None], 0.0)
         is_close = (weights >= threshold * weights.amax(3, keepdim=True)).any(2)
 
         asks = batch.followers[:, None, None] < QUESTION_TOKENS
-        is_forced = asks | (block == 0) | (block >= own - floor.local)
+        is_forced = asks | (block == 0) | (block >= own_block - floor.local)
         sums = weights.sum(2).masked_fill(is_forced, 0.0)
         least_sum = sums.topk(min(floor.weightiest, len(block))).values[..., -1:]
 
-        chosen = (is_close | is_forced | (sums >= least_sum)) & (block < own)
+        chosen = (is_close | is_forced | (sums >= least_sum)) & (block < own_block)
         count = chosen.sum(2, keepdim=True)
-        tally[2:] += torch.stack([(tokens * count).sum(), (tokens * (own - count)).sum()])
+        tally[2:] += torch.stack([(tokens * count).sum(), (tokens * (own_block - count)).sum()])
         chosen_first = (~chosen).byte().argsort(dim=2, stable=True)
         return torch.cat([count, chosen_first[..., :-1]], 2).int()
 
@@ -197,17 +201,16 @@ class Keep(Template):
         return [result[..., 0], blocks_in(result)]
 
     def example(self, workload: Workload, device: torch.device) -> Arguments:
-        """The heads agree, and the threshold keeps about a sixth of the blocks.
+        """Makes a chunk that others follow, where the threshold keeps a sixth of the blocks.
 
-        It is a chunk that others follow.
-
-        The weights are whole numbers, so that their sums are the same in any order.
+        The heads agree. The weights are whole numbers, so that their sums are the same in any
+        order.
         """
         pieces = typical_batch(workload, device).pieces
         batch = Batch(
             pieces, device, whole=tuple(piece._replace(stop=2 * piece.stop) for piece in pieces)
         )
-        shape = len(batch.table), workload.kv_heads, workload.group, batch.width
+        shape = len(batch.query_table), workload.kv_heads, workload.group, batch.width
         shared = 6 * torch.rand(*shape[:2], 1, batch.width, device=device)
         weights = (10 + shared + 0.1 * torch.rand(shape, device=device)).exp2().round()
         return weights, batch, 0.5, FLOOR, new_tally(device)
@@ -218,7 +221,6 @@ class Keep(Template):
 
 
 def blocks_in(kept: Tensor) -> Tensor:
-    """Each list without its count, and with -1 past its end."""
-    return kept[..., 1:].where(
-        torch.arange(kept.shape[2] - 1, device=kept.device) < kept[..., :1], -1
-    )
+    """Returns each list without its count, and with -1 past its end."""
+    is_listed = torch.arange(kept.shape[2] - 1, device=kept.device) < kept[..., :1]
+    return kept[..., 1:].where(is_listed, -1)

@@ -14,7 +14,7 @@ import nosa_tune
 from nosa_tune import InputError
 from nosa_tune.kernel_templates.cache.rounding import (
     as_integers,
-    integers_and_units,
+    integers_and_scales,
     round_heads,
     rounded,
 )
@@ -30,7 +30,6 @@ CLOSE = 0.02 if ON_GPU else 1e-3
 ALGORITHMS = {
     "block_tail": FAST,
     "mixed": MIXED,
-    "token_tail": {"sparse_schedule": {"attention": "token_tail"}},
     "per_token": {"sparse_schedule": {"attention": "per_token"}},
 }
 
@@ -41,23 +40,23 @@ def narrow(method="sparse", offload=False):
 
 
 @triton.jit
-def _round(heads, out, integers, units):
+def _round(heads, out, integers, scales):
     at = tl.program_id(0) * 64 + tl.arange(0, 64)
     head = round_heads(tl.load(heads + at))
     tl.store(out + at, head)
-    whole, unit = as_integers(head)
+    whole, scale = as_integers(head)
     tl.store(integers + at, whole)
-    tl.store(units + tl.program_id(0) + tl.arange(0, 1), unit)
+    tl.store(scales + tl.program_id(0) + tl.arange(0, 1), scale)
 
 
 def by_the_kernel(heads):
-    out, integers, units = (
+    out, integers, scales = (
         torch.empty_like(heads),
         torch.empty_like(heads, dtype=torch.int8),
         heads[:, 0].clone(),
     )
-    _round[(len(heads),)](heads, out, integers, units)
-    return out, integers, units
+    _round[(len(heads),)](heads, out, integers, scales)
+    return out, integers, scales
 
 
 def test_a_rounded_head_is_exact_in_int8_and_in_16_bits():
@@ -65,31 +64,31 @@ def test_a_rounded_head_is_exact_in_int8_and_in_16_bits():
     heads = torch.randn(60, 64, device=DEVICE) * torch.logspace(-3, 3, 60, device=DEVICE)[:, None]
     heads[:8] = 0.5 + torch.arange(-32, 32, device=DEVICE)  # ties
     heads[:8, 0], heads[8] = torch.tensor([63.6, 63.7, 64, 127, -127.2, 127.3, 127.5, -128]), 0
-    out, integers, units = by_the_kernel(heads)
+    out, integers, scales = by_the_kernel(heads)
     assert torch.equal(out, oracle.to_8_bits(heads))
     assert ((out - heads).abs() <= heads.abs().amax(1, keepdim=True) / 127).all()
     for same in (
         rounded(heads),
         rounded(out),
-        integers * units[:, None],
+        integers * scales[:, None],
         out.half().float(),
         out.bfloat16().float(),
     ):
         assert torch.equal(same, out)
-    assert all(map(torch.equal, integers_and_units(heads), (integers, units)))
+    assert all(map(torch.equal, integers_and_scales(heads), (integers, scales)))
 
 
 @pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf])
 def test_a_key_that_is_not_finite_is_not_hidden_by_its_integers(value):
     heads = torch.ones(1, 64, device=DEVICE).index_fill_(1, torch.tensor(5, device=DEVICE), value)
-    assert by_the_kernel(heads)[2].item() == integers_and_units(heads)[1].item() == torch.inf
+    assert by_the_kernel(heads)[2].item() == integers_and_scales(heads)[1].item() == torch.inf
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
 def test_ragged_and_continued_prefills_are_the_oracles(algorithm):
     # The interpreter takes a token at a time.
-    few = algorithm.endswith(("token", "token_tail")) and not ON_GPU
+    few = algorithm == "per_token" and not ON_GPU
     sequences = [
         random_inputs(length, q_heads=6, seed=length, agreeing=True) for length in (3, 389, 717)
     ]

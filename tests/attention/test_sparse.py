@@ -68,9 +68,8 @@ def test_float16():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("attention", ["token_tail", "per_token"])
-def test_the_per_token_kernels(attention):
-    configs = FAST | {"sparse_schedule": {"attention": attention}, "core": {}}
+def test_the_per_token_kernel():
+    configs = FAST | {"sparse_schedule": {"attention": "per_token"}}
     check_against_oracle(
         [random_inputs(FULL + 3), random_inputs(900)], configs=configs, starts=[FULL - 3, 894]
     )

@@ -1,4 +1,6 @@
-"""One layer over anyone's cache: any strides, shuffled homes, and blocks that sequences share."""
+"""One layer over anyone's cache: any strides, shuffled physical blocks, and blocks that sequences
+share.
+"""
 
 import pytest
 import torch

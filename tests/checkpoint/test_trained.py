@@ -16,7 +16,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import nosa_tune
 from nosa_tune.dispatch.dispatcher import assemble
 from nosa_tune.dispatch.kernels import Kernels
-from nosa_tune.engine.overflow import Watch
+from nosa_tune.engine.overflow import LayerKernels
 from tests.support import peers
 from tests.support.kernels import DEVICE, FAST, GPU, MIXED, chooser
 
@@ -97,9 +97,11 @@ def worst_errors(ids, folder, method, layers, dtype):
     errors = []
     for label, plan in plans_of(model).items():
         storage, everywhere = model.engine.new_storage([LENGTH]), np.arange(LENGTH)[None]
-        watch = Watch(Kernels(plan, launch=True), layers, model.device)
-        got = model.engine.run(watch.kernels, storage, [np.array(ids)], everywhere, watch)[0]
-        united, apart = watch.tallies[:, 2:].sum(0)
+        layer_kernels = LayerKernels(Kernels(plan, launch=True), layers, model.device)
+        got = model.engine.run(
+            layer_kernels.kernels, storage, [np.array(ids)], everywhere, layer_kernels
+        )[0]
+        united, apart = layer_kernels.tallies[:, 2:].sum(0)
         assert label != "mixed" or united > apart
         errors.append(
             median_and_99th(

@@ -137,4 +137,4 @@ def test_the_floor_for_sparse(seqlen, floor):
     )
     assert sum(by_stage.values()) == pytest.approx(1e6 / floor, rel=0.005)
     assert by_stage["gate_up"] + by_stage[REST] == pytest.approx(22.1, abs=0.05)
-    assert by_stage["token_tail"] == pytest.approx(1.127 * (1 - 6144 / seqlen), abs=0.01)
+    assert by_stage["block_tail"] == pytest.approx(1.127 * (1 - 6144 / seqlen), abs=0.01)

@@ -120,7 +120,7 @@ def test_refresh_does_not_restamp_a_schedule_that_never_met_an_algorithm(run, db
     schedule = winner(
         "sparse_schedule", replace(WORK, dtype=torch.bfloat16), replace(H100, name="Absent")
     )
-    without_mixed = schedule.choices | {"attention": ["block_tail", "token_tail", "per_token"]}
+    without_mixed = schedule.choices | {"attention": ["block_tail", "per_token"]}
     for changes, cause in [
         ({"choices": without_mixed}, "has not met attention=mixed"),
         ({"choices": {}}, "not recorded"),

@@ -43,7 +43,7 @@ from tests.support.kernels import SMALL, random_inputs
 from tests.support.records import H100
 
 interpreter.patch_once_a_launch()
-CPU, HOMES = torch.device("cpu"), 40
+CPU, PHYSICAL_BLOCKS = torch.device("cpu"), 40
 
 
 def configured(folder, asked=None, **options):
@@ -83,21 +83,27 @@ class Server:
             NosaTuneBackend.supported_kv_cache_layouts()[layout],
         )
         page = spec.page_size_bytes
-        strides = (HOMES * page, page) if layout.is_layer_compact else (page, layers * page)
-        tensor = KVCacheTensor(layers * HOMES * page, [""] * layers, *strides)
+        strides = (
+            (PHYSICAL_BLOCKS * page, page) if layout.is_layer_compact else (page, layers * page)
+        )
+        tensor = KVCacheTensor(layers * PHYSICAL_BLOCKS * page, [""] * layers, *strides)
         self.caches = create_kv_cache_views(
-            torch.full([tensor.size], -1, dtype=torch.int8), spec, HOMES, layout, tensor
+            torch.full([tensor.size], -1, dtype=torch.int8), spec, PHYSICAL_BLOCKS, layout, tensor
         )
         self.builder = NosaTuneBackend.get_builder_cls()(spec, [], config, CPU)
 
     def describe(self, requests, padding=0):
-        """Each request is its homes, and its first and last new position.
+        """Each request is its physical blocks, and its first and last new position.
 
-        Padding has stale homes, as it may.
+        Padding has stale physical blocks, as it may.
         """
         requests = [*requests, *[(requests[0][0], 0, 0)] * padding]
         table = torch.tensor(
-            [[*homes, *[0] * (16 - len(homes))] for homes, _, _ in requests], dtype=torch.int32
+            [
+                [*physical_blocks, *[0] * (16 - len(physical_blocks))]
+                for physical_blocks, _, _ in requests
+            ],
+            dtype=torch.int32,
         )
         counts, lengths = (
             [stop - start for _, start, stop in requests],
@@ -153,8 +159,14 @@ def errors_against_the_oracle(folder, method, layout):
     texts = {name: random_inputs(530, dtype=torch.float16, seed=ord(name))[:3] for name in "abc"}
     for ours, theirs in zip(texts["b"], texts["a"], strict=True):
         ours[:448] = theirs[:448]
-    shuffled = (1 + torch.randperm(HOMES - 1, generator=torch.Generator().manual_seed(0))).tolist()
-    homes = {"a": shuffled[:9], "b": [*shuffled[:7], *shuffled[9:11]], "c": shuffled[8::-1]}
+    shuffled = (
+        1 + torch.randperm(PHYSICAL_BLOCKS - 1, generator=torch.Generator().manual_seed(0))
+    ).tolist()
+    physical_blocks = {
+        "a": shuffled[:9],
+        "b": [*shuffled[:7], *shuffled[9:11]],
+        "c": shuffled[8::-1],
+    }
     batches = [
         [("a", 0, 400)],
         # A prefix hit, on a block that is filled in this very batch.
@@ -174,7 +186,7 @@ def errors_against_the_oracle(folder, method, layout):
         )
         q, k, v = torch.nn.functional.pad(fused, (0, 0, 0, 0, 0, padding)).split([8, 2, 2], 1)
         described = server.describe(
-            [(homes[name], start, stop) for name, start, stop in real], padding
+            [(physical_blocks[name], start, stop) for name, start, stop in real], padding
         )
         out = layer.forward(
             None, q, k, v, server.caches[1], described, torch.empty(q.shape, dtype=q.dtype)

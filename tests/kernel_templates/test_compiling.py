@@ -210,11 +210,11 @@ def test_a_step_with_a_pool_compiles(compiler, method, changes, scoring):
 
 
 def test_a_kernel_has_one_cache_key_whatever_was_compiled_before(compiler):
-    config = TEMPLATES["token_tail"].config()
+    config = TEMPLATES["per_token"].config()
     compiler.call(300, describe, "core", TEMPLATES["core"].config(), 90)
     with closing(Worker(ForkServer(COMPILING))) as fresh:
-        assert fresh.call(300, describe, "token_tail", config, 90) == compiler.call(
-            300, describe, "token_tail", config, 90
+        assert fresh.call(300, describe, "per_token", config, 90) == compiler.call(
+            300, describe, "per_token", config, 90
         )
 
 

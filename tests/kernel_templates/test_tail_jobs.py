@@ -17,8 +17,10 @@ def test_every_pick_is_in_one_job_and_jobs_run_by_head_and_segment(segment, job_
     )
     order = torch.rand(batch.tokens, 3, 6, generator=torch.Generator().manual_seed(0)).argsort(2)
     tail = order[..., :4].int().to(DEVICE).masked_fill(batch.positions[:, None, None] < 384, -1)
-    homes = torch.arange(33, dtype=torch.int32, device=DEVICE) * 2
-    jobs, filed = make_jobs(tail, SimpleNamespace(block_table=homes), batch, segment, job_size)
+    physical_blocks = torch.arange(33, dtype=torch.int32, device=DEVICE) * 2
+    jobs, filed = make_jobs(
+        tail, SimpleNamespace(block_table=physical_blocks), batch, segment, job_size
+    )
 
     filed, first_entries = (
         filed.flatten().tolist(),

@@ -79,8 +79,8 @@ def test_the_product_for_few_tokens_matches_the_reference_at_sizes_that_fill_no_
         assert check.error(config) <= TOLERANCES[work.dtype].of_template, config
 
 
-@pytest.mark.parametrize("name", ["token_tail", "block_tail"])
-def test_a_tail_is_unspecified_for_the_tokens_that_have_none(name):
+def test_a_tail_is_unspecified_for_the_tokens_that_have_none():
+    name = "block_tail"
     awkward, _ = templates.TemplateProblem(TEMPLATES[name], workload(), device=DEVICE).rechecks()
     check = awkward.testbed()
     assert check.error(TEMPLATES[name].config()) <= check.tolerance

@@ -9,7 +9,7 @@ import torch
 import nosa_tune
 from nosa_tune.dispatch.dispatcher import assemble
 from nosa_tune.dispatch.kernels import Kernels
-from nosa_tune.engine.overflow import Watch
+from nosa_tune.engine.overflow import LayerKernels
 from nosa_tune.search.plans.layers import logits_error
 from tests.support.golden import LOGITS
 from tests.support.kernels import GPU, MIXED, chooser
@@ -75,9 +75,9 @@ def test_mixed_attention_matches_upstream(golden_folder, case):
     kernels = Kernels(
         assemble(work, GPU, model.engine.method, False, chooser(work, MIXED)), launch=True
     )
-    watch = Watch(kernels, model.engine.shape.layers, model.device)
+    layer_kernels = LayerKernels(kernels, model.engine.shape.layers, model.device)
     logits = model.engine.run(
-        kernels, model.engine.new_storage([ids.size]), list(ids), positions, watch
+        kernels, model.engine.new_storage([ids.size]), list(ids), positions, layer_kernels
     )
-    assert watch.tallies[:, 2:].sum(0).all()
+    assert layer_kernels.tallies[:, 2:].sum(0).all()
     assert error(logits[0].cpu(), case, "sparse") < 0.06

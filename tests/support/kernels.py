@@ -104,7 +104,7 @@ def random_inputs(length, q_heads=8, kv_heads=2, head_dim=64, dtype=DTYPE, seed=
 
 
 def scattered_cache(sequences, layout="ours", shared_blocks=0, bits=16):
-    """A view full of NaN with shuffled homes, and each sequence's first entry.
+    """A view full of NaN with shuffled physical blocks, and each sequence's first entry.
 
     They all share their first blocks.
     """
@@ -112,20 +112,22 @@ def scattered_cache(sequences, layout="ours", shared_blocks=0, bits=16):
     firsts = [
         sum(blocks_for(len(s[0])) for s in sequences[:index]) for index in range(len(sequences) + 1)
     ]
-    homes, (heads, dim) = firsts[-1] + 3, k.shape[1:]
+    physical_blocks, (heads, dim) = firsts[-1] + 3, k.shape[1:]
     table = (
-        torch.randperm(homes, generator=torch.Generator().manual_seed(0))[: firsts[-1]]
+        torch.randperm(physical_blocks, generator=torch.Generator().manual_seed(0))[: firsts[-1]]
         .int()
         .to(DEVICE)
     )
     for first in firsts[1:-1]:
         table[first : first + shared_blocks] = table[:shared_blocks]
     if layout == "ours":
-        parts = keys_and_values(k.new_empty(homes, heads, *page_shape(dim, k.dtype, bits)))
+        parts = keys_and_values(
+            k.new_empty(physical_blocks, heads, *page_shape(dim, k.dtype, bits))
+        )
     else:
-        parts = k.new_empty(homes, 64, heads, 2 * dim).transpose(1, 2).chunk(2, 3)
+        parts = k.new_empty(physical_blocks, 64, heads, 2 * dim).transpose(1, 2).chunk(2, 3)
     kv = KVView.around(*parts, table)
-    for tensor in (kv.k if bits == 16 else kv.units, kv.v, kv.bias, kv.windows, kv.importance):
+    for tensor in (kv.k if bits == 16 else kv.key_scales, kv.v, kv.bias, kv.windows, kv.importance):
         tensor.fill_(torch.nan)
     return kv, firsts
 

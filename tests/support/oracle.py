@@ -19,10 +19,10 @@ def compress(x: Tensor) -> Tensor:
 
 def to_8_bits(heads: Tensor) -> Tensor:
     """Whole multiples of the least power of two that keeps each head within 127 of them."""
-    unit = (
+    scale = (
         (heads.double().abs().amax(-1, keepdim=True).clamp(min=1e-30) / 127.25).log2().ceil().exp2()
     )
-    return ((heads / unit).round() * unit).to(heads.dtype)
+    return ((heads / scale).round() * scale).to(heads.dtype)
 
 
 def pool(window_scores: Tensor, blocks: int) -> Tensor:
