@@ -42,19 +42,21 @@ class Dispatcher:
 
     @classmethod
     def over(cls, gpu: Gpu, own: Results, packaged: Results) -> "Dispatcher":
+        """Makes one over the user's own results and the package's."""
         return cls(
             gpu, own.winners, packaged.winners, own_plans=own.plans, packaged_plans=packaged.plans
         )
 
     @classmethod
     def open(cls, gpu: Gpu, db: str | os.PathLike[str] | None = None) -> "Dispatcher":
-        """Over the user's database and the shipped configs.
+        """Makes one over the user's database and the shipped plans.
 
         A database that cannot be read costs one warning.
         """
         own = Results((), ())
         try:
-            if store := Store.if_any(db):
+            store = Store.if_any(db)
+            if store:
                 own = store.results()
         except DatabaseError as error:
             warnings.warn(f"{error}. Using the shipped or default configs.", stacklevel=3)
@@ -63,33 +65,16 @@ class Dispatcher:
     def plan(
         self, workload: Workload, method: Recipe, offload: bool, *, strict: bool = False
     ) -> Plan:
-        if (plan := self._plans.get((workload, method.name, offload))) is None:
-            plan = self._assemble(workload, method, offload)
-            self._plans[workload, method.name, offload] = plan
+        key = workload, method.name, offload
+        if key not in self._plans:
+            self._plans[key] = self._assemble(workload, method, offload)
+        plan = self._plans[key]
         if strict and not plan.exact:
-            untuned = ", ".join(name for name, choice in plan.choices.items() if not choice.exact)
-            decode = workload.phase == "decode"
-            cached = f" --cached {workload.keys - workload.queries}" * (
-                workload.keys > workload.queries
-            )
-            size = f"{workload.keys} --decode" if decode else f"{workload.queries}{cached}"
-            flags = (
-                f"--method {method.name} --{'no-' * (not offload)}offload --batch {workload.batch} "
-                f"--seqlen {size}"
-            )
-            raise NotTunedError(
-                f"no exact plan for {method.name} {workload.phase} at {workload.batch} x "
-                f"{workload.keys} tokens "
-                f"on {self.gpu.name} ({untuned} not tuned); run `nosa-tune search {flags}` "
-                "with the same model, budget, dtype, quantization and attention bits, "
-                "or drop strict"
-            )
+            raise _not_tuned(plan)
         return plan
 
     def choose(self, tunable: Tunable, workload: Workload) -> Choice:
-        """An exact winner, else the nearest on this GPU, else on its architecture, else the
-        default.
-        """
+        """Takes an exact winner, else the nearest on this GPU or architecture, else the default."""
         key = tunable.key(workload)
         near = self._winners.nearest(tunable, partial(_distance, key), FARTHEST)
         for winner, source in itertools.chain(self._winners.exact(tunable, key), near):
@@ -102,16 +87,12 @@ class Dispatcher:
         return Choice(tunable.config())
 
     def _assemble(self, workload: Workload, method: Recipe, offload: bool) -> Plan:
-        """The plan of the winners, unless a search found the plan of all defaults to be faster."""
+        """Plans with the winners, unless a search found the defaults to be faster together."""
         plan = assemble(
             workload, self.gpu, method, offload, partial(self.choose, workload=workload)
         )
-        identity = (
-            self.gpu.name,
-            method.name,
-            offload,
-            frozenset(method.schedule.plan_key(workload).items()),
-        )
+        plan_key = method.schedule.plan_key(workload)
+        identity = (self.gpu.name, method.name, offload, frozenset(plan_key.items()))
         if identity not in self._timed:
             return plan
         timed, origin = self._timed[identity]
@@ -132,18 +113,38 @@ def assemble(
     offload: bool,
     choose: Callable[[Tunable], Choice] = lambda tunable: Choice(tunable.config()),
 ) -> Plan:
-    """The plan of the chosen schedule, with a choice for each template that it launches.
+    """Plans with the chosen schedule, and a choice for each template that it launches.
 
-    By default, the defaults.
+    Without `choose`, every config is the default.
     """
     choices = {method.schedule.name: choose(method.schedule)} if workload.phase == "prefill" else {}
     plan = Plan(workload, gpu, method.name, offload, choices)
-    for template in map(
-        template_of, method.templates(workload, offload, plan.schedule if choices else None)
-    ):
+    schedule = plan.schedule if choices else None
+    for kind in method.templates(workload, offload, schedule):
+        template = template_of(kind)
         choices[template.name] = choose(template)
         plan.templates[template.name] = template
     return plan
+
+
+def _not_tuned(plan: Plan) -> NotTunedError:
+    """Makes the error for a plan that is not exact, with the search that would tune it."""
+    workload = plan.workload
+    offload = "--offload" if plan.offload else "--no-offload"
+    flags = f"--method {plan.method} {offload} --batch {workload.batch}"
+    if workload.phase == "decode":
+        flags += f" --seqlen {workload.keys} --decode"
+    else:
+        flags += f" --seqlen {workload.queries}"
+        if workload.keys > workload.queries:
+            flags += f" --cached {workload.keys - workload.queries}"
+
+    untuned = ", ".join(name for name, choice in plan.choices.items() if not choice.exact)
+    return NotTunedError(
+        f"no exact plan for {plan.method} {workload.phase} at {workload.batch} x {workload.keys} "
+        f"tokens on {plan.gpu.name} ({untuned} not tuned); run `nosa-tune search {flags}` "
+        "with the same model, budget, dtype, quantization and attention bits, or drop strict"
+    )
 
 
 def _distance(wanted: Json, stored: Json) -> float:

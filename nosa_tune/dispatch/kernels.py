@@ -24,7 +24,7 @@ class Launchable(Protocol[Inputs, Output_co]):
 
 
 def launches_kernels(device: torch.device) -> bool:
-    """Otherwise the templates' references do the computing."""
+    """Whether kernels run on this device. If not, the templates' references do the computing."""
     return device.type == "cuda" or triton.knobs.runtime.interpret
 
 
@@ -35,19 +35,20 @@ class Kernels:
         self.plan = plan
         self.budget = plan.workload.budget
         blocks = blocks_for(plan.workload.keys)
-        # It only says "everything", and would size the lists of picks.
+        # Such a budget only says "everything", and would make the lists of picks huge.
         if self.budget.total > max(blocks, 1024):
             self.budget = Budget(total=max(blocks, 2), select=1, local=1, init=0)
         self.dense_len = plan.workload.dense_len
-        self.first_to_select = max(self.budget.total, self.dense_len // BLOCK_TOKENS)  # block
+        # The first block whose tokens select.
+        self.first_to_select = max(self.budget.total, self.dense_len // BLOCK_TOKENS)
         self.launches = launch
         self.steps = plan.workload.phase == "decode"
-        self.functions: dict[str, Callable[..., Any]] = {
-            name: partial(template.launch, plan.choices[name].config)
-            if launch
-            else template.reference
-            for name, template in plan.templates.items()
-        }
+        self.functions: dict[str, Callable[..., Any]] = {}
+        for name, template in plan.templates.items():
+            config = plan.choices[name].config
+            self.functions[name] = (
+                partial(template.launch, config) if launch else template.reference
+            )
 
     @classmethod
     def on(cls, plan: Plan, device: torch.device) -> "Kernels":

@@ -11,6 +11,8 @@ from nosa_tune.utils.gpu import Gpu
 
 @dataclass(frozen=True)
 class Choice:
+    """The config that one template runs, and where it came from."""
+
     config: Config
     source: Origin = Origin.DEFAULT
     stale: str | None = None  # what has changed since it was tuned
@@ -20,7 +22,8 @@ class Choice:
         return self.source in (Origin.DATABASE, Origin.SHIPPED)
 
     def __str__(self) -> str:
-        return f"{self.config}  ({self.source}{f'; stale: {self.stale}' if self.stale else ''})"
+        origin = f"{self.source}; stale: {self.stale}" if self.stale else self.source
+        return f"{self.config}  ({origin})"
 
 
 @dataclass(frozen=True)
@@ -36,7 +39,7 @@ class Plan:
 
     @property
     def schedule(self) -> ScheduleConfig:
-        """A prefill plan's."""
+        """The schedule's config. Only a prefill's plan has one."""
         return next(
             choice.config
             for choice in self.choices.values()

@@ -1,5 +1,6 @@
 """A plan's schedule: which algorithm runs, and on how many tokens at a time."""
 
+import math
 from abc import abstractmethod
 from dataclasses import dataclass
 from typing import Literal, Protocol
@@ -17,12 +18,12 @@ class ScheduleConfig(Config):
 
 
 def sequences_that_matter(workload: Workload) -> int:
-    """Sequences beyond those that fill the largest chunk only repeat the same work."""
-    return min(workload.batch, -(-32768 // workload.queries))
+    """Counts the sequences that fill the largest chunk. Any more only repeat the same work."""
+    return min(workload.batch, math.ceil(32768 / workload.queries))
 
 
 class Schedule(Tunable):
-    """A schedule is searched like a template, by timing a real layer with the templates' winners."""
+    """Is searched like a template, by timing a real layer with the templates' winners."""
 
     config: type[ScheduleConfig]
     depends_on: tuple[str, ...] = (
@@ -40,12 +41,8 @@ class Schedule(Tunable):
         return super().key(workload) | {"batch": sequences_that_matter(workload)}
 
     def plan_key(self, workload: Workload) -> Key:
-        """That of a whole plan, which is timed at its very batch."""
+        """The key of a whole plan, which is timed at its own batch."""
         return self.key(workload) | {"batch": workload.batch}
-
-    @abstractmethod
-    def templates(self, config: ScheduleConfig, workload: Workload) -> Templates:
-        """Those that attention can launch under this config."""
 
     @abstractmethod
     def attention_bytes(self, config: ScheduleConfig, workload: Workload, tokens: int) -> int:
@@ -64,4 +61,4 @@ class Recipe(Protocol):
     def templates(
         self, workload: Workload, offload: bool, schedule: ScheduleConfig | None
     ) -> Templates:
-        """All that a prefill with this schedule launches or, with none, a decode step."""
+        """Lists all that a prefill with this schedule launches or, with none, a decode step."""

@@ -14,7 +14,7 @@ from nosa_tune.utils.gpu import Gpu
 
 
 class Origin(StrEnum):
-    """From the most trustworthy to the least."""
+    """Where a config came from, from the most trustworthy to the least."""
 
     DATABASE = "database"
     SHIPPED = "shipped"
@@ -38,7 +38,7 @@ class Tuned(Protocol):
 
 
 def staleness(winner: Winner, tuned: Tuned | None) -> str | None:
-    """Why the winner no longer stands, if it does not.
+    """Says why the winner no longer stands, or returns None if it does.
 
     Without the code at hand, only the record itself can tell.
     """
@@ -46,7 +46,8 @@ def staleness(winner: Winner, tuned: Tuned | None) -> str | None:
         return "it was tuned before configs were checked as they are now"
     if tuned and winner.fingerprint != tuned.fingerprint:
         return "the kernel has changed"
-    if tuned and (unmet := unmet_choices(winner, tuned)):
+    unmet = unmet_choices(winner, tuned) if tuned else []
+    if unmet:
         name, value = unmet[0]
         return f"it has not met {name}={value}"
     if triton.__version__ not in winner.tritons:
@@ -55,7 +56,7 @@ def staleness(winner: Winner, tuned: Tuned | None) -> str | None:
 
 
 def unmet_choices(winner: Winner, tuned: Tuned) -> list[tuple[str, Scalar]]:
-    """What its space has gained since the winner's search."""
+    """Lists the choices that the space has gained since the winner's search."""
     met = winner.choices
     if winner.evidence and not winner.evidence.trial_limit:  # it beat a list, and no space
         met = {name: [value] for name, value in winner.config.items()}
@@ -69,10 +70,12 @@ def unmet_choices(winner: Winner, tuned: Tuned) -> list[tuple[str, Scalar]]:
 def distance(
     wanted: Json, stored: Json, is_size: Callable[[str], object], must_match: Collection[str]
 ) -> float:
-    """Doublings between two keys' sizes, plus one for each other thing in which they differ."""
+    """Counts the doublings between two keys' sizes, and one for each other difference."""
     total = 0.0
     for name in wanted.keys() | stored.keys():
-        if (ours := wanted.get(name)) == (theirs := stored.get(name)):
+        ours = wanted.get(name)
+        theirs = stored.get(name)
+        if ours == theirs:
             continue
         if name in must_match and None not in (ours, theirs):
             return math.inf
@@ -89,7 +92,7 @@ def distance(
 
 
 class Winners:
-    """Those of one GPU's architecture, in memory."""
+    """The winners for one GPU's architecture, in memory."""
 
     def __init__(
         self, gpu: Gpu, own: Iterable[Winner] = (), packaged: Iterable[Winner] = ()
@@ -104,23 +107,23 @@ class Winners:
                     self._exact[winner.identity].append((winner, origin))
 
     def exact(self, tuned: Tuned, key: Json) -> list[tuple[Winner, Origin]]:
-        """A fresh one comes first."""
+        """Finds the winners for this very key and GPU. A fresh one comes first."""
         found = self._exact.get((self.gpu.name, tuned.name, frozenset(key.items())), [])
-        return sorted(found, key=lambda one: staleness(one[0], tuned) is not None)
+        return sorted(found, key=lambda match: staleness(match[0], tuned) is not None)
 
     def nearest(
         self, tuned: Tuned, gap_to: Callable[[Json], float], farthest: float
     ) -> Iterator[tuple[Winner, Origin]]:
-        """Another GPU adds one to the gap.
+        """Yields the winners within `farthest`, from the nearest. Another GPU adds one to the gap.
 
         Among the equally close, this GPU's come first, and then fresh ones.
         """
         ranked = []
         for winner in self._by_name[tuned.name]:
-            if (gap := gap_to(winner.workload)) <= farthest:
-                foreign = winner.gpu != self.gpu.name
-                ranked.append(
-                    ((gap + foreign, foreign, staleness(winner, tuned) is not None), winner)
-                )
-        for (_, foreign, _), winner in sorted(ranked, key=lambda one: one[0]):
-            yield winner, Origin.ARCHITECTURE if foreign else Origin.NEAR
+            gap = gap_to(winner.workload)
+            if gap <= farthest:
+                is_foreign = winner.gpu != self.gpu.name
+                is_stale = staleness(winner, tuned) is not None
+                ranked.append(((gap + is_foreign, is_foreign, is_stale), winner))
+        for _, winner in sorted(ranked, key=lambda pair: pair[0]):
+            yield winner, Origin.NEAR if winner.gpu == self.gpu.name else Origin.ARCHITECTURE

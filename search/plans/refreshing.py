@@ -12,7 +12,7 @@ from nosa_tune.db.values import Json
 from nosa_tune.dispatch.dispatcher import Dispatcher
 from nosa_tune.dispatch.schedule import Schedule, ScheduleConfig
 from nosa_tune.dispatch.winners import staleness, unmet_choices
-from nosa_tune.engine.methods import tunables
+from nosa_tune.engine.methods import METHODS, tunables
 from nosa_tune.errors import InputError
 from nosa_tune.kernel_templates.template import Config, Template, Tunable, template_of
 from nosa_tune.search.autotune.keys import is_autotuned
@@ -173,7 +173,8 @@ def _doubt_of_schedule(
     assert isinstance(config, ScheduleConfig)
     workload = workload_of(winner.workload)
     dispatcher = Dispatcher(Gpu(winner.gpu, winner.arch), winners)
-    for template in schedule.templates(config, workload):
+    backend = next(method.backend for method in METHODS.values() if method.schedule == schedule)
+    for template in backend.prefill_templates(config, workload):
         if dispatcher.choose(template_of(template), workload).stale:
             return f"its template {template.name} is stale"
     return None
