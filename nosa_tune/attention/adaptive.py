@@ -40,28 +40,13 @@ class AdaptiveSchedule(Schedule):
     def fingerprint(self) -> str:
         return fingerprint(AdaptiveBackend.prefill)
 
-    def templates(self, config: ScheduleConfig, workload: Workload) -> Templates:
-        if not _is_beyond_floor(workload.keys):
-            return (Dense,)
-        return Dense, RunMeans, Normalisers, BlockVotes, Keep, ListedCore
-
     def attention_bytes(self, config: ScheduleConfig, workload: Workload, tokens: int) -> int:
         itemsize = workload.dtype.itemsize
         activations = (workload.hidden + 3 * workload.q_heads * workload.head_dim) * itemsize
-        weights_and_lists = (
-            4
-            * (workload.q_heads + 2 * workload.kv_heads)
-            * blocks_for(workload.keys)
-            // BLOCK_TOKENS
-        )
-        means = (
-            workload.batch
-            * workload.keys
-            // RUN_TOKENS
-            * workload.kv_heads
-            * workload.head_dim
-            * itemsize
-        )
+        blocks = blocks_for(workload.keys)
+        weights_and_lists = 4 * (workload.q_heads + 2 * workload.kv_heads) * blocks // BLOCK_TOKENS
+        runs = workload.batch * workload.keys // RUN_TOKENS
+        means = runs * workload.kv_heads * workload.head_dim * itemsize
         return min(tokens, config.chunk) * (activations + weights_and_lists) + means
 
     def rehearsal(self, config: Config, workload: Workload, device: torch.device) -> Rehearsal:
@@ -79,30 +64,28 @@ class AdaptiveBackend(Backend):
     def with_threshold(self, threshold: float | None) -> Backend:
         if threshold is None:
             return self
-        if (
-            isinstance(threshold, bool)
-            or not isinstance(threshold, Real)
-            or not 0 <= float(threshold) <= 1
-        ):
+        is_number = isinstance(threshold, Real) and not isinstance(threshold, bool)
+        if not is_number or not 0 <= float(threshold) <= 1:
             raise InputError(f"the threshold must be a number from 0 to 1, not {threshold!r}")
         return AdaptiveBackend(float(threshold))
 
-    def templates(
-        self, workload: Workload, offload: bool, schedule: ScheduleConfig | None
-    ) -> Templates:
-        return (StepDense,) if schedule is None else self.schedule.templates(schedule, workload)
+    def prefill_templates(self, config: ScheduleConfig, workload: Workload) -> Templates:
+        if not _is_beyond_floor(workload.keys):
+            return (Dense,)
+        return Dense, RunMeans, Normalisers, BlockVotes, Keep, ListedCore
+
+    def step_templates(self) -> Templates:
+        return (StepDense,)
 
     def looks_ahead(self, batch: Batch) -> bool:
-        """It does not where the floor covers each sequence, or its few new tokens keep everything
-        anyway.
-        """
+        """It does not if the floor covers each sequence, or if its few new tokens keep all."""
         return self.threshold > 0 and any(
             piece.tokens > QUESTION_TOKENS and _is_beyond_floor(piece.stop)
             for piece in batch.whole or batch.pieces
         )
 
     def rehearsed_tokens(self, kernels: Kernels) -> list[tuple[int, int]]:
-        """One prefill that keeps everything and, if the plan is for enough keys, one that selects."""
+        """One prefill keeps everything. If the plan has enough keys, another selects."""
         if not _is_beyond_floor(kernels.plan.workload.keys):
             return [(0, BLOCK_TOKENS)]
         dense_tokens = (FLOOR.blocks + 1) * BLOCK_TOKENS

@@ -1,4 +1,4 @@
-"""Dense: plain causal attention, with no cis."""
+"""Dense: ordinary causal attention, with no cis."""
 
 import math
 from dataclasses import dataclass
@@ -31,7 +31,7 @@ class DenseConfig(ScheduleConfig):
 
 
 def _cudnn_tokens(kernels: Kernels, piece: Piece, device: torch.device) -> int:
-    """A bucket's worth, since cuDNN builds a kernel for each length that it meets."""
+    """Counts the piece's tokens that cuDNN takes: a bucket's worth, as each length compiles."""
     chosen = cast(DenseConfig, kernels.plan.schedule).attention == "cudnn"
     if not chosen or piece.start or piece.stop < CUDNN_FROM.get(device.type, math.inf):
         return 0
@@ -49,10 +49,6 @@ class DenseSchedule(Schedule):
     def starting_points(self) -> list[Config]:
         return [DenseConfig(), DenseConfig(attention="kernel")]
 
-    def templates(self, config: ScheduleConfig, workload: Workload) -> Templates:
-        # cuDNN leaves it short sequences, continued ones and the ends of odd lengths.
-        return (Dense,)
-
     def attention_bytes(self, config: ScheduleConfig, workload: Workload, tokens: int) -> int:
         width = workload.hidden + 3 * workload.q_heads * workload.head_dim
         return min(tokens, CUDNN_MOST) * width * workload.dtype.itemsize
@@ -67,24 +63,21 @@ class DenseBackend(Backend):
     selects = False
     has_windows = False
 
-    def templates(
-        self, workload: Workload, offload: bool, schedule: ScheduleConfig | None
-    ) -> Templates:
-        return (StepDense,) if schedule is None else self.schedule.templates(schedule, workload)
+    def prefill_templates(self, config: ScheduleConfig, workload: Workload) -> Templates:
+        # cuDNN leaves it short sequences, continued ones and the ends of odd lengths.
+        return (Dense,)
+
+    def step_templates(self) -> Templates:
+        return (StepDense,)
 
     def chunks(self, kernels: Kernels, batch: Batch) -> list[tuple[slice, Batch]]:
-        """The start of each long sequence is a chunk of its own for cuDNN, which takes no query
-        offset.
-        """
+        """Each long sequence's start is a chunk of its own, since cuDNN takes no query offset."""
         pieces: list[Piece] = []
         device = batch.device
         for piece in batch.pieces:
             cut = piece.start + _cudnn_tokens(kernels, piece, device)
-            pieces += [
-                part
-                for part in (piece._replace(stop=cut), piece._replace(start=cut))
-                if part.tokens
-            ]
+            halves = piece._replace(stop=cut), piece._replace(start=cut)
+            pieces += [half for half in halves if half.tokens]
         chunks: list[Batch] = []
         for for_cudnn, group in groupby(
             pieces, lambda piece: _cudnn_tokens(kernels, piece, device) > 0
@@ -92,10 +85,8 @@ class DenseBackend(Backend):
             if for_cudnn:
                 chunks += [Batch((piece,), device) for piece in group]
             else:
-                chunks += [
-                    chunk
-                    for _, chunk in Batch(tuple(group), device).split(kernels.plan.schedule.chunk)
-                ]
+                rest = Batch(tuple(group), device)
+                chunks += [chunk for _, chunk in rest.split(kernels.plan.schedule.chunk)]
         ends = accumulate(chunk.tokens for chunk in chunks)
         return [
             (slice(end - chunk.tokens, end), chunk) for end, chunk in zip(ends, chunks, strict=True)

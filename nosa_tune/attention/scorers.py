@@ -15,38 +15,45 @@ from nosa_tune.kernel_templates.decode.query_scores import StepScores
 from nosa_tune.kernel_templates.decode.step import Step
 from nosa_tune.kernel_templates.selection.block_scores import ForecastScores
 from nosa_tune.kernel_templates.selection.query import QueryScores
-from nosa_tune.kernel_templates.workload import Phase
 
 # A span's queries -> [tokens, kv_heads, blocks] in float32.
 Score = Callable[[Tensor, Batch], Tensor]
+# Gives the physical blocks that may just have been filled, and their keys.
+NewBlocks = Callable[[], tuple[Tensor, Tensor]]
 
 
 class Scorer(ABC):
     @abstractmethod
-    def templates(self, phase: Phase) -> Templates: ...
+    def prefill_templates(self) -> Templates: ...
+
+    @abstractmethod
+    def step_templates(self) -> Templates: ...
 
     @abstractmethod
     def for_prefill(self, context: Context) -> Score:
-        """Gathers what it needs from the cache once, for all spans."""
+        """Gathers what it needs from the cache once, and returns what scores each span."""
 
     @abstractmethod
     def step(self, context: Context, q: Tensor, step: Step) -> Tensor:
-        """As `Step.new_scores`."""
+        """Scores for a decode step, in the shape of `Step.new_scores`."""
 
     def summary(self, head_dim: int, dtype: torch.dtype) -> Tensor | None:
-        """Like what it keeps for each page in the view's `summaries`, on the `meta` device."""
+        """Makes a `meta` tensor like the one that it keeps for each page in `summaries`."""
         return None
 
-    def summarise(self, kv: KVView, keys: Callable[[], tuple[Tensor, Tensor]]) -> None:
-        """`keys` gives the homes of the blocks that may just have been filled, and their keys."""
+    def summarise(self, kv: KVView, new_blocks: NewBlocks) -> None:
+        """Updates its summaries, if it keeps any."""
         return
 
 
 class QueryScorer(Scorer):
-    """NOSA's and InfLLM-V2's: each head's softmax over the windows."""
+    """NOSA's and InfLLM-V2's scores: each head's softmax over the windows."""
 
-    def templates(self, phase: Phase) -> Templates:
-        return (StepScores,) if phase == "decode" else (QueryScores,)
+    def prefill_templates(self) -> Templates:
+        return (QueryScores,)
+
+    def step_templates(self) -> Templates:
+        return (StepScores,)
 
     def for_prefill(self, context: Context) -> Score:
         kernels = context.kernels
@@ -64,10 +71,13 @@ class QueryScorer(Scorer):
 
 
 class ForecastScorer(Scorer):
-    """SparDA's: it takes a forecast, with one head for each KV head, in place of q."""
+    """SparDA's scores. In place of q it takes a forecast, with one head for each KV head."""
 
-    def templates(self, phase: Phase) -> Templates:
-        return (StepForecast,) if phase == "decode" else (ForecastScores,)
+    def prefill_templates(self) -> Templates:
+        return (ForecastScores,)
+
+    def step_templates(self) -> Templates:
+        return (StepForecast,)
 
     def for_prefill(self, context: Context) -> Score:
         kernels = context.kernels
