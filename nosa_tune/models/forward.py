@@ -13,9 +13,9 @@ from nosa_tune.models.linear import Norm
 from nosa_tune.models.weights import Weights
 
 Projection = Callable[[Kernels, Tensor, Norm], Tensor]
-# Some rows of the residual stream -> their q, k, v and any forecasts.
+# From some rows of the residual stream to their q, k, v and any forecasts.
 Project = Callable[[Tensor], Heads]
-# To some rows of the residual stream, their attention's output.
+# Adds attention's output, the second argument, to some rows of the residual stream.
 Add = Callable[[Tensor, Tensor], None]
 
 
@@ -31,7 +31,7 @@ class Attention(ABC):
         self.scale = logit_scale(self.shape.head_dim)
 
     def projection(self, layer: int) -> Projection:
-        """To q, k and v. A method that forecasts adds heads of its own after them."""
+        """The projection to q, k and v. A method that forecasts adds heads after them."""
         return self.weights.layers[layer].projections[: self.shape.qkv_width]
 
     @abstractmethod
@@ -43,7 +43,7 @@ class Attention(ABC):
 
 
 def forward(attention: Attention, ids: Tensor) -> Tensor:
-    """From token ids to the residual stream [tokens, hidden] after the last layer.
+    """Takes token ids through every layer, and returns the residual stream [tokens, hidden].
 
     `Weights.logits` takes that.
     """
@@ -52,16 +52,15 @@ def forward(attention: Attention, ids: Tensor) -> Tensor:
     x = weights.embed(ids)
     for index, layer in enumerate(weights.layers):
         project = partial(_project, attention.projection(index), kernels, layer.attention_norm)
-        x = attention(index, x, project, partial(layer.output.add_to, kernels))
+        add = partial(layer.output.add_to, kernels)
+        x = attention(index, x, project, add)
         for rows in x.split(attention.chunk):
-            layer.down.add_to(kernels, rows, layer.gate_up.swiglu(kernels, rows, layer.mlp_norm))
+            activations = layer.gate_up.swiglu(kernels, rows, layer.mlp_norm)
+            layer.down.add_to(kernels, rows, activations)
     return x
 
 
 def _project(projection: Projection, kernels: Kernels, norm: Norm, x: Tensor) -> Heads:
-    sizes = kernels.plan.workload
-    return Heads.of(
-        projection(kernels, x, norm).unflatten(1, (-1, sizes.head_dim)),
-        sizes.q_heads,
-        sizes.kv_heads,
-    )
+    workload = kernels.plan.workload
+    projected = projection(kernels, x, norm).unflatten(1, (-1, workload.head_dim))
+    return Heads.of(projected, workload.q_heads, workload.kv_heads)

@@ -1,6 +1,4 @@
-"""A weight matrix, with its bias, scale and number format, and the three ways in which a model
-multiplies by one.
-"""
+"""A weight matrix with its bias, scale and number format, and the three ways to apply it."""
 
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
@@ -38,7 +36,7 @@ class Norm(NamedTuple):
 
 
 class Adding(NamedTuple):
-    """The templates that are tuned for the shape of a product that is added to the residual stream."""
+    """The templates for one of the products that are added to the residual stream."""
 
     fp8: type[AddingProduct]
     step: type[StepAdding]
@@ -46,6 +44,15 @@ class Adding(NamedTuple):
 
 OUTPUT = Adding(Fp8Output, StepOutput)
 DOWN = Adding(Fp8Down, StepDown)
+
+
+def product_templates(workload: Workload) -> Templates:
+    """Lists all that a model's products launch. Its head stays in 16 bits."""
+    if workload.quantization:
+        return RmsNorm, Fp8Norm, Fp8Quantise, Fp8Qkv, Fp8Output, Fp8GateUp, Fp8Down
+    if workload.phase == "decode":
+        return StepQkv, StepOutput, StepGateUp, StepDown
+    return RmsNorm, GateUp
 
 
 @dataclass(frozen=True)
@@ -60,19 +67,8 @@ class Linear:
     scale: float = 1.0
     adding: Adding = DOWN
 
-    @staticmethod
-    def templates(workload: Workload) -> Templates:
-        """Those that a model's products launch. Its head stays in 16 bits."""
-        if workload.quantization:
-            return RmsNorm, Fp8Norm, Fp8Quantise, Fp8Qkv, Fp8Output, Fp8GateUp, Fp8Down
-        return (
-            (StepQkv, StepOutput, StepGateUp, StepDown)
-            if workload.phase == "decode"
-            else (RmsNorm, GateUp)
-        )
-
     def __call__(self, kernels: Kernels, x: Tensor, norm: Norm) -> Tensor:
-        """The product of the normed x."""
+        """Norms x, and returns its product."""
         if isinstance(self.weight, Scaled):
             out = kernels[Fp8Qkv](kernels[Fp8Norm](x, *norm), self.weight, self.bias, x.dtype)
         elif kernels.steps and not kernels.plan.workload.quantization:
@@ -82,7 +78,7 @@ class Linear:
         return out if self.scale == 1 else out.mul_(self.scale)
 
     def swiglu(self, kernels: Kernels, x: Tensor, norm: Norm) -> Tensor:
-        """SwiGLU of the product of the normed x, whose outputs are gate and up in turn."""
+        """Norms x, and returns SwiGLU of its product, in which gate and up alternate."""
         assert self.bias is None
         assert self.scale == 1
         if isinstance(self.weight, Scaled):
@@ -102,29 +98,24 @@ class Linear:
             states.addmm_(x, self.weight.T, alpha=self.scale)
 
     def __len__(self) -> int:
-        """Its outputs."""
+        """The number of its outputs."""
         return len(values_of(self.weight))
 
     def __getitem__(self, outputs: slice) -> Self:
         """A view of some of the outputs."""
-        weight = self.weight
-        rows = (
-            Scaled(*(part[outputs] for part in weight))
-            if isinstance(weight, Scaled)
-            else weight[outputs]
-        )
-        return replace(self, weight=rows, bias=None if self.bias is None else self.bias[outputs])
+        weight: Tensor | Scaled
+        if isinstance(self.weight, Scaled):
+            weight = Scaled(self.weight.values[outputs], self.weight.scales[outputs])
+        else:
+            weight = self.weight[outputs]
+        return replace(self, weight=weight, bias=None if self.bias is None else self.bias[outputs])
 
     def summed(self, *sizes: int) -> Self:
-        """With the outputs taken as [a, b, c], the product whose outputs are their sums over b."""
+        """Takes the outputs as [a, b, c], and makes the product that gives their sums over b."""
 
         def add(tensor: Tensor) -> Tensor:
-            return (
-                tensor.unflatten(0, sizes)
-                .sum(1, dtype=torch.float32)
-                .flatten(0, 1)
-                .to(tensor.dtype)
-            )
+            sums = tensor.unflatten(0, sizes).sum(1, dtype=torch.float32)
+            return sums.flatten(0, 1).to(tensor.dtype)
 
         weight = (
             Scaled.of(add(self.weight.float()))

@@ -9,39 +9,41 @@ from nosa_tune.checkpoint.architecture import Architecture
 from nosa_tune.checkpoint.quantised import Stored
 from nosa_tune.kernel_templates.linear.scaled import Scaled
 from nosa_tune.models.linear import Linear
-from nosa_tune.models.weights import Weights
+from nosa_tune.models.weights import Layer, Weights
 
 # The share of RoPE's channel pairs that would turn a fixed query within a few tokens.
 FAST_TURNING = 3 / 8
 
 
 def random_weights(shape: Architecture, dtype: torch.dtype, device: torch.device) -> Weights:
-    """They keep activations of ordinary size and tokens distinct, and are made on the device."""
+    """Makes weights on the device that keep activations of ordinary size and tokens distinct."""
     weights = Weights.empty(shape, dtype, device, forecasts=True)
     generator = torch.Generator(device).manual_seed(0)
     for name, target in weights.named().items():
-        # With the same strides, it gets the numbers that a plain model does.
+        # With the same strides, it gets the numbers that an unquantised model does.
         if isinstance(target, Scaled):
-            plain = torch.empty_strided(
+            unquantised = torch.empty_strided(
                 target.values.shape, target.values.stride(), dtype=dtype, device=device
             )
-            Stored(_fill(name, plain, shape, generator)).copy_to(target)
+            Stored(_fill(name, unquantised, shape, generator)).copy_to(target)
         else:
             _fill(name, target, shape, generator)
-    for layer in weights.layers if shape.query_noise else ():
-        q_width = shape.q_heads * shape.head_dim
-        group_width = shape.q_heads // shape.kv_heads * shape.head_dim
-        groups = (
-            layer.projections[start : start + group_width]
-            for start in range(0, q_width, group_width)
-        )
-        starts = range(shape.qkv_width, len(layer.projections), shape.head_dim)
-        forecasts = (layer.projections[start : start + shape.head_dim] for start in starts)
-        for heads, noise in zip(
-            itertools.chain(groups, forecasts), itertools.cycle(shape.query_noise)
-        ):
-            _steady(heads, noise, shape.head_dim, generator)
+    if shape.query_noise:
+        for layer in weights.layers:
+            _steady_layer(layer, shape, generator)
     return weights
+
+
+def _steady_layer(layer: Layer, shape: Architecture, generator: torch.Generator) -> None:
+    """Steadies each group's queries and then each forecast, with its KV head's noise."""
+    q_width = shape.q_heads * shape.head_dim
+    group_width = q_width // shape.kv_heads
+    group_starts = range(0, q_width, group_width)
+    forecast_starts = range(shape.qkv_width, len(layer.projections), shape.head_dim)
+    parts = [layer.projections[start : start + group_width] for start in group_starts]
+    parts += [layer.projections[start : start + shape.head_dim] for start in forecast_starts]
+    for heads, noise in zip(parts, itertools.cycle(shape.query_noise)):
+        _steady(heads, noise, shape.head_dim, generator)
 
 
 def _fill(name: str, tensor: Tensor, shape: Architecture, generator: torch.Generator) -> Tensor:
@@ -58,15 +60,13 @@ def _fill(name: str, tensor: Tensor, shape: Architecture, generator: torch.Gener
 
 
 def _steady(heads: Linear, noise: float, head_dim: int, generator: torch.Generator) -> None:
-    """Makes each head's query a fixed vector plus `noise` of what it was, so that neighbouring
-    tokens pick alike.
-    """
+    """Makes each query a fixed vector plus `noise` of itself, so that neighbours pick alike."""
     assert heads.bias is not None
-    (heads.weight.scales if isinstance(heads.weight, Scaled) else heads.weight).mul_(noise)
+    factor = heads.weight.scales if isinstance(heads.weight, Scaled) else heads.weight
+    factor.mul_(noise)
     fixed = torch.randn(
         len(heads) // head_dim, 2, head_dim // 2, generator=generator, device=generator.device
     )
     fixed[..., : round(FAST_TURNING * head_dim / 2)] = 0
-    heads.bias.copy_(
-        (fixed * ((1 - noise**2) / fixed.square().mean((1, 2), keepdim=True)).sqrt()).flatten()
-    )
+    rescaling = ((1 - noise**2) / fixed.square().mean((1, 2), keepdim=True)).sqrt()
+    heads.bias.copy_((fixed * rescaling).flatten())

@@ -10,10 +10,7 @@ from nosa_tune.checkpoint.architecture import Architecture
 
 
 class Rotations:
-    """For one call's tokens.
-
-    A rotation is [tokens, head_dim]: each token's cosines, then its sines.
-    """
+    """The rotations of one call's tokens, each [tokens, head_dim]: cosines, and then sines."""
 
     def __init__(self, shape: Architecture, rope: Tensor) -> None:
         self._without_rope = shape.layers_without_rope
@@ -26,8 +23,9 @@ class Rotations:
         return self._identity if layer in self._without_rope else self._rope
 
     def for_next_layer(self, layer: int, forecast: Tensor, rows: slice = slice(None)) -> Tensor:
-        """A layer rotates its forecast [tokens, heads, head_dim] as its own keys, but it meets the
-        next layer's.
+        """Gives a forecast [tokens, heads, head_dim] the rotation of the next layer's keys.
+
+        Its own layer has rotated it like its own keys.
         """
         is_rotated = layer not in self._without_rope
         if is_rotated == (layer + 1 not in self._without_rope):
@@ -37,7 +35,7 @@ class Rotations:
 
 
 def rotated(heads: Tensor, rotation: Tensor) -> Tensor:
-    """[tokens, heads, head_dim] after RoPE, in float32."""
+    """Applies RoPE to [tokens, heads, head_dim], in float32."""
     return _as_halves(_as_complex(heads) * _as_complex(rotation[:, None]))
 
 

@@ -53,18 +53,25 @@ class Weights:
             return Norm(new(shape.hidden), shape.eps)
 
         def layer(index: int) -> Layer:
-            heads = shape.q_heads + shape.kv_heads * (2 + forecasts * (2 if index == 0 else 1))
+            forecast_count = 0
+            if forecasts:
+                forecast_count = 2 if index == 0 else 1  # layer 0 also forecasts for itself
+            heads = shape.q_heads + shape.kv_heads * (2 + forecast_count)
             # The forecasts have no bias, so theirs stays 0.
             bias = new(heads * shape.head_dim).zero_() if shape.qkv_bias else None
-            cis_sizes = (shape.kv_heads, shape.kv_heads * shape.head_dim), (shape.kv_heads,)
-            delta, gain = (
-                new(*sizes, dtype=torch.float32) if shape.has_cis else None for sizes in cis_sizes
-            )
-            q_norm, k_norm = (new(shape.head_dim) if shape.qk_norm else None for _ in "qk")
+            head_weights = HeadWeights(eps=shape.eps)
+            if shape.has_cis:
+                delta = new(shape.kv_heads, shape.kv_heads * shape.head_dim, dtype=torch.float32)
+                gain = new(shape.kv_heads, dtype=torch.float32)
+                head_weights = head_weights._replace(delta=delta, gain=gain)
+            if shape.qk_norm:
+                head_weights = head_weights._replace(
+                    q_norm=new(shape.head_dim), k_norm=new(shape.head_dim)
+                )
             return Layer(
                 attention_norm=norm(),
                 projections=Linear(matrix(heads * shape.head_dim, shape.hidden), bias),
-                heads=HeadWeights(delta, gain, q_norm, k_norm, shape.eps),
+                heads=head_weights,
                 output=Linear(
                     matrix(shape.hidden, shape.q_heads * shape.head_dim),
                     None,
@@ -91,7 +98,7 @@ class Weights:
         return self.lm_head(kernels, states, self.norm)
 
     def named(self) -> dict[str, Tensor | Scaled]:
-        """Views of the weights under their names in a checkpoint."""
+        """Gives views of the weights, under their names in a checkpoint."""
         shape = self.architecture
         kv_width = shape.kv_heads * shape.head_dim
         named: dict[str, Tensor | Scaled] = {
@@ -101,18 +108,12 @@ class Weights:
         if not shape.tied:
             named["lm_head.weight"] = self.lm_head.weight
         for index, layer in enumerate(self.layers):
-            starts = [
-                0,
-                *range(shape.q_heads * shape.head_dim, len(layer.projections) + 1, kv_width),
-            ]
-            parts = (layer.projections[start:stop] for start, stop in pairwise(starts))
-            attention = dict(
-                zip(
-                    ("q_proj.weight", "k_proj.weight", "v_proj.weight", *FORECAST_NAMES),
-                    parts,
-                    strict=False,
-                )
-            )
+            # q is followed by k, v and any forecasts, which are all as wide as one another.
+            q_width = shape.q_heads * shape.head_dim
+            edges = [0, *range(q_width, len(layer.projections) + 1, kv_width)]
+            parts = (layer.projections[start:stop] for start, stop in pairwise(edges))
+            part_names = ("q_proj.weight", "k_proj.weight", "v_proj.weight", *FORECAST_NAMES)
+            attention = dict(zip(part_names, parts, strict=False))
             tensors = {
                 "input_layernorm.weight": layer.attention_norm.weight,
                 **{f"self_attn.{name}": part.weight for name, part in attention.items()},
@@ -138,11 +139,11 @@ class Weights:
         return named
 
     def not_finite(self) -> NotFiniteError:
-        """The error for logits that are not finite, with its cause."""
+        """Makes the error for logits that are not finite, with its cause."""
         dtype = dtype_name(self.embedding.dtype)
-        remedy = "; try dtype=bfloat16, which has more range" * (
-            self.embedding.dtype == torch.float16
-        )
+        remedy = ""
+        if self.embedding.dtype == torch.float16:
+            remedy = "; try dtype=bfloat16, which has more range"
         faulty = (
             f"the weight {name}"
             for name, tensor in self.named().items()
@@ -154,27 +155,22 @@ class Weights:
         )
 
     def digest(self, *, forecasts: bool) -> str:
-        """From the sums of each matrix's bits by row and by column, which the device finds at its
-        memory's speed.
-        """
+        """Digests the sums of each matrix's bits by row and by column, which are quick to find."""
         hasher = hashlib.sha256()
         named = self.named()
-        for name in sorted(
-            name for name in named if forecasts or not name.endswith(FORECAST_NAMES)
-        ):
-            for tensor in weight if isinstance(weight := named[name], Scaled) else [weight]:
+        for name, weight in sorted(named.items()):
+            if name.endswith(FORECAST_NAMES) and not forecasts:
+                continue
+            for tensor in weight if isinstance(weight, Scaled) else [weight]:
                 bits = torch.atleast_2d(tensor).view(torch.int32)
-                hasher.update(
-                    torch.cat([bits.sum(axis, dtype=torch.int32) for axis in (0, 1)])
-                    .cpu()
-                    .numpy()
-                    .tobytes()
-                )
+                sums = torch.cat([bits.sum(axis, dtype=torch.int32) for axis in (0, 1)])
+                hasher.update(sums.cpu().numpy().tobytes())
         return hasher.hexdigest()[:32]
 
     def sketch(self) -> Tensor:
-        """[layers, values] on the host: a few weights of each head of q, k and v, which tell one
-        model from another.
+        """Takes a few weights of each head of q, k and v, which tell one model from another.
+
+        The result is [layers, values], on the host.
         """
         shape = self.architecture
         first_rows = slice(0, shape.qkv_width, shape.head_dim)
