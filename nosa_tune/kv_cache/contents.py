@@ -22,7 +22,7 @@ class Contents:
     ids: list[np.ndarray]
     storage: Storage
     logits: Tensor | None = None  # [batch, vocab] after the last tokens, if they are known
-    # By a generation that is under way, and not yet in `ids`.
+    # The tokens of a generation that is under way, which are not yet in `ids`.
     drawn: list[list[int]] = field(default_factory=list)
     # By sequence: the positions of each prefill in which later tokens had a say in the keys of
     # earlier ones.
@@ -35,12 +35,10 @@ class Contents:
         ]
 
     def hold(self, ids: list[np.ndarray]) -> None:
-        """Takes these tokens in place of its own.
-
-        The storage keeps as much as the two have in common.
-        """
+        """Takes these tokens in place of its own. The storage keeps what the two have in common."""
         common = list(map(_common_prefix, self.ids, ids))
-        if not common == self.lengths == list(map(len, ids)):
+        is_unchanged = common == self.lengths == [len(sequence) for sequence in ids]
+        if not is_unchanged:
             self.logits = None
         self.ids = ids
         # The keys of a sequence that is cut back must be those of its new length.
@@ -51,9 +49,9 @@ class Contents:
         self.storage.rewind(limits, list(map(min, self.storage.lengths, common)))
 
     def note_read(self, sequence: int, positions: range, *, is_joint: bool) -> None:
-        """A prefill replaces whatever was read from its start on.
+        """Records a prefill, which replaces whatever was read from its start on.
 
-        If it starts inside another, it completes that.
+        If it starts inside another, it completes that one.
         """
         reads = [
             read for read in self.joint_reads.get(sequence, []) if read.start < positions.start
@@ -65,16 +63,14 @@ class Contents:
         self.joint_reads[sequence] = reads
 
     def _untouched_by_later_tokens(self, sequence: int, length: int) -> int:
-        """How many of the first `length` tokens have the keys that they would have had if no others
-        had followed.
-        """
+        """Counts the first tokens, up to `length`, whose keys no later token had a say in."""
         for read in self.joint_reads.get(sequence, []):
             if read.start < length < read.stop:
                 return max(read.start, (length - QUESTION_TOKENS) // BLOCK_TOKENS * BLOCK_TOKENS)
         return length
 
     def select(self, sequences: list[int], capacities: list[int]) -> "Contents":
-        """A copy of each of these, in so many blocks."""
+        """Copies each of these sequences, into so many blocks."""
         logits = None if self.logits is None else self.logits[sequences]
         ids = [self.ids[index] for index in sequences]
         joint_reads = {
@@ -86,5 +82,6 @@ class Contents:
 
 
 def _common_prefix(ours: np.ndarray, theirs: np.ndarray) -> int:
-    both = min(len(ours), len(theirs))
-    return int(np.append(ours[:both] != theirs[:both], True).argmax())
+    shorter = min(len(ours), len(theirs))
+    differences = np.flatnonzero(ours[:shorter] != theirs[:shorter])
+    return int(differences[0]) if len(differences) else shorter

@@ -1,6 +1,4 @@
-"""Saved caches: safetensors, with a format version and with the weights and settings that they
-belong to.
-"""
+"""Saved caches: safetensors, with a format version and the settings that they belong to."""
 
 import json
 from collections.abc import Callable, Iterator, Mapping
@@ -27,10 +25,11 @@ from nosa_tune.utils.tensor_file import Damaged, Lazy, read_metadata, read_tenso
 
 FORMAT = 2  # the first has no checksums
 _SUMMARIES = "windows", "importance"
+_NAMES_IN_FILE = {"key_scales": "units"}
 HEADER = "nosa_tune_cache"  # in the metadata
 # The setting that can differ by a device's rounding alone, so it refuses nothing.
 RULE_BEHAVIOUR = "rule's behaviour"
-# Of `load`, among the settings.
+# The settings that are arguments of `load`.
 _OPTIONS = ("method", "budget", "threshold", "dtype", "quantization", "attention_bits")
 
 
@@ -46,22 +45,18 @@ class Owner(NamedTuple):
 
 
 def _parts(storage: Storage) -> Iterator[tuple[str, Part, int, Tensor]]:
-    """Each sequence's tensors in each layer: the name in a file, the kind, the sequence's length,
-    and a view.
-    """
+    """Yields each sequence's tensors in each layer: name in a file, kind, length, and view."""
     for sequence, length in enumerate(storage.lengths):
-        for name, layers in storage.held_by(sequence).items() if length else ():
+        if not length:
+            continue
+        for name, layers in storage.held_by(sequence).items():
             part = storage.layout.parts[name]
-            yield from (
-                (f"{sequence}.{nth}.{name}", part, length, tensor)
-                for nth, tensor in enumerate(layers)
-            )
+            for layer, tensor in enumerate(layers):
+                yield f"{sequence}.{layer}.{_NAMES_IN_FILE.get(name, name)}", part, length, tensor
 
 
 def _cleaned(part: Part, length: int, tensor: Tensor) -> Tensor:
-    """A copy with zeros past the sequence's end, where memory may hold anything, forgotten text
-    included.
-    """
+    """Copies to the host, with zeros past the sequence's end, where forgotten text may lie."""
     tensor = tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
     used = length % BLOCK_TOKENS
     if part.per == "block" and used:
@@ -71,22 +66,25 @@ def _cleaned(part: Part, length: int, tensor: Tensor) -> Tensor:
 
 
 def _from_format_1(stored: dict[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
-    """It kept a window with its first token, importance by block, and InfiniGen's tensors for all
+    """Yields format 1's tensors in today's form.
+
+    It kept a window with its first token, importance by block, and InfiniGen's tensors for all
     layers at once.
     """
     for name, tensor in stored.items():
         match name.split("."):
             case [sequence, "block" | "sequence" as per, _]:
                 kind = "summaries" if per == "block" else "channels"
-                yield from ((f"{sequence}.{layer}.{kind}", one) for layer, one in enumerate(tensor))
+                yield from (
+                    (f"{sequence}.{layer}.{kind}", of_layer)
+                    for layer, of_layer in enumerate(tensor)
+                )
             case [_, _, "windows"]:
                 yield name, tensor.roll(1, 0).unflatten(0, (-1, WINDOWS_PER_BLOCK)).transpose(1, 2)
             case [sequence, layer, "importance"]:
-                bias = F.pad(
-                    stored[f"{sequence}.{layer}.bias"].transpose(0, 1).flatten(1),
-                    (STRIDE_TOKENS, 0),
-                    value=-torch.inf,
-                )
+                # [kv_heads, tokens]
+                bias = stored[f"{sequence}.{layer}.bias"].transpose(0, 1).flatten(1)
+                bias = F.pad(bias, (STRIDE_TOKENS, 0), value=-torch.inf)
                 means = bias.unfold(1, WINDOW_TOKENS, STRIDE_TOKENS).mean(2)
                 yield name, means.unflatten(1, (-1, WINDOWS_PER_BLOCK)).transpose(0, 1)
             case _:
@@ -100,11 +98,14 @@ def write_cache(path: Path, contents: Contents, owner: Owner, notes: Mapping[str
     if HEADER in notes:
         raise InputError(f"a note cannot be named {HEADER}")
     small = {f"{sequence}.ids": torch.tensor(ids) for sequence, ids in enumerate(contents.ids)}
-    small |= {"rope": owner.rope} | ({} if contents.logits is None else {"logits": contents.logits})
-    for sequence in range(len(contents.ids)) if owner.looks_ahead else ():
-        edges = [(read.start, read.stop) for read in contents.joint_reads.get(sequence, [])]
-        # The first keeps it from being empty.
-        small[f"{sequence}.joint_reads"] = torch.tensor([(0, 0), *edges])
+    small["rope"] = owner.rope
+    if contents.logits is not None:
+        small["logits"] = contents.logits
+    if owner.looks_ahead:
+        for sequence in range(len(contents.ids)):
+            edges = [(read.start, read.stop) for read in contents.joint_reads.get(sequence, [])]
+            # The first pair keeps the tensor from being empty.
+            small[f"{sequence}.joint_reads"] = torch.tensor([(0, 0), *edges])
     tensors = {name: Lazy(tensor, tensor.cpu) for name, tensor in small.items()}
     for name, part, length, tensor in _parts(storage):
         if owner.has_windows or not name.endswith(_SUMMARIES):
@@ -131,7 +132,7 @@ class DamagedCache(InputError):
 
 
 def read_header(path: Path) -> Header:
-    """It comes first in the file, so a truncated one has it too."""
+    """Reads the header alone. It comes first, so even a truncated file has it."""
     try:
         notes = read_metadata(path)
     except OSError as error:
@@ -155,29 +156,28 @@ def read_cache(path: Path, owner: Owner, new_storage: Callable[[list[int]], Stor
     header = read_header(path)
     try:
         stored = read_tensors(path, needs_checksums=header.format > 1)
-        # Format 1 has neither of these.
-        saved = {"attention_bits": 16, "dense_len": owner.settings["dense_len"]} | header.settings
-        for name, ours in owner.settings.items():
-            if name != RULE_BEHAVIOUR and (theirs := saved.get(name)) != ours:
-                remedy = (
-                    f"; load the model with {name}={json.dumps(theirs)}, "
-                    f"or --{name.replace('_', '-')} {theirs}"
-                )
-                cause = (
-                    f"the cache {path} differs from this model in its {name}: {theirs}, not {ours}"
-                )
-                raise InputError(cause + remedy * (name in _OPTIONS and bool(theirs)))
-        return _contents(
-            dict(_from_format_1(stored)) if header.format == 1 else stored,
-            header,
-            owner,
-            new_storage,
-            path,
-        )
+        _check_settings(header, owner, path)
+        if header.format == 1:
+            stored = dict(_from_format_1(stored))
+        return _contents(stored, header, owner, new_storage, path)
     except (InputError, torch.OutOfMemoryError):
         raise
     except (Damaged, LookupError, ValueError, RuntimeError) as error:
         raise DamagedCache(path, error) from error
+
+
+def _check_settings(header: Header, owner: Owner, path: Path) -> None:
+    not_in_format_1 = {"attention_bits": 16, "dense_len": owner.settings["dense_len"]}
+    saved = not_in_format_1 | header.settings
+    for name, ours in owner.settings.items():
+        theirs = saved.get(name)
+        if theirs == ours or name == RULE_BEHAVIOUR:
+            continue
+        message = f"the cache {path} differs from this model in its {name}: {theirs}, not {ours}"
+        if name in _OPTIONS and theirs:
+            flag = name.replace("_", "-")
+            message += f"; load the model with {name}={json.dumps(theirs)}, or --{flag} {theirs}"
+        raise InputError(message)
 
 
 def _contents(
@@ -188,14 +188,11 @@ def _contents(
     path: Path,
 ) -> Contents:
     ids = [stored[f"{sequence}.ids"].long().numpy().copy() for sequence in range(len(header.read))]
-    for one, read in zip(ids, header.read, strict=True):
-        if (
-            one.ndim != 1
-            or read not in range(len(one) + 1)
-            or ((one < 0) | (one >= owner.vocab)).any()
-        ):
+    for tokens, read in zip(ids, header.read, strict=True):
+        are_known = ((tokens >= 0) & (tokens < owner.vocab)).all()
+        if tokens.ndim != 1 or read not in range(len(tokens) + 1) or not are_known:
             raise ValueError("its tokens do not fit its lengths or the vocabulary")
-    storage = new_storage([with_room(len(one)) for one in ids])
+    storage = new_storage([with_room(len(tokens)) for tokens in ids])
     # Keys from an earlier release may have the wrong ones of longrope's factors, or come from
     # before MiniCPM's rule. Or a user's rule has changed. Then the tokens are read again.
     other_rule = any(
@@ -227,7 +224,7 @@ def _contents(
 
 
 def _joint_reads(stored: dict[str, Tensor], lengths: list[int]) -> dict[int, list[range]]:
-    """Where a file does not say, all of a sequence may have been read together."""
+    """Reads `Contents.joint_reads`. If a file lacks them, all may have been read together."""
     reads = {}
     for sequence, length in enumerate(lengths):
         edges = stored.get(f"{sequence}.joint_reads", torch.tensor([(0, length)]))

@@ -23,7 +23,7 @@ MOST_ROOM = 1024  # tokens
 
 
 def with_room(length: int) -> int:
-    """For some more tokens, which then come without a copy."""
+    """Adds room for some more tokens, which then come without a copy."""
     return length + min(length // 8, MOST_ROOM)
 
 
@@ -58,29 +58,28 @@ class Layout:
         dim = self.head_dim
         page = page_shape(dim, self.dtype, self.attention_bits)
         per_key = Part("block", (heads, BLOCK_TOKENS), torch.float32, token_axis=1)
-        return {
+        parts = {
             "pages": Part("block", (heads, *page), self.dtype, token_axis=2),
             "bias": per_key,
             "windows": Part("block", (heads, WINDOWS_PER_BLOCK, dim), self.dtype, token_axis=1),
             "importance": Part("block", (heads, WINDOWS_PER_BLOCK), torch.float32, token_axis=1),
-            **({"units": per_key} if self.attention_bits == 8 else {}),
-            **self.extras,
         }
+        if self.attention_bits == 8:
+            parts["key_scales"] = per_key
+        return {**parts, **self.extras}
 
     @property
     def block_bytes(self) -> int:
-        """K and V of one block in one layer."""
+        """The size of K and V, for one block in one layer."""
         return math.prod(self.parts["pages"].sizes) * self.dtype.itemsize
 
     def bytes_for(self, capacities: Sequence[int]) -> tuple[int, int]:
-        """The size of a storage with so many blocks for each sequence: on the device, and in pinned
-        host memory.
-        """
+        """The bytes on the device and pinned on the host, for so many blocks in each sequence."""
         total = sum(
             math.prod(self._sizes(part, capacities)) * part.dtype.itemsize
             for part in self.parts.values()
         )
-        pinned = self.offload * self.layers * sum(capacities) * self.block_bytes
+        pinned = self.layers * sum(capacities) * self.block_bytes if self.offload else 0
         return total - pinned, pinned
 
     def allocate(self, name: str, capacities: Sequence[int]) -> Tensor:
@@ -94,18 +93,19 @@ class Layout:
 
 
 class Storage:
+    """The tensors of a batch of sequences, and how many tokens of each they hold."""
+
     def __init__(self, layout: Layout, batch: int) -> None:
         self.layout = layout
         self.device = layout.device
         self.tensors: dict[str, Tensor] = {}
         self._lengths = self._lowest = [0] * batch
-        # in blocks
-        self.capacities = [0] * batch
+        self.capacities = [0] * batch  # in blocks
         self.block_table = torch.empty(0)
 
     @property
     def lengths(self) -> list[int]:
-        """Whatever lies past a sequence's length is meaningless, so a rollback only sets these."""
+        """The tokens held. What lies past them means nothing, so a rollback only sets these."""
         return self._lengths
 
     @lengths.setter
@@ -114,23 +114,19 @@ class Storage:
         self._lowest = list(map(min, self._lowest, lengths))
 
     def rewind(self, limits: Sequence[int], lengths: Sequence[int]) -> None:
-        """Keeps at most so many of each sequence's tokens, as the start of sequences of these
-        lengths.
-        """
+        """Keeps at most `limits` tokens of each sequence, to go on to these `lengths`."""
         short = self.layout.short_length
 
         def valid(read: int, length: int) -> int:
+            """Under longrope, keys read for a short sequence are no use to a long one, and so back."""
             return min(read, length) if (read > short) == (length > short) else 0
 
         kept = map(min, map(valid, self.lengths, lengths), limits)
-        # Once more, since the limit may lie across longrope's.
+        # Once more, since the limit may lie on the other side of longrope's short length.
         self.lengths = list(map(valid, kept, lengths))
 
     def take_lowest(self) -> list[int]:
-        """Each sequence's least length since this was last called.
-
-        What lies before that is unchanged.
-        """
+        """Returns each sequence's least length since the last call. All before it is unchanged."""
         lowest = self._lowest
         self._lowest = self._lengths
         return lowest
@@ -143,21 +139,21 @@ class Storage:
     def view(
         self, layer: int, start: int = 0, stop: int | None = None, pages: Tensor | None = None
     ) -> KVView:
-        """Of some of a layer's blocks, which are then numbered from 0.
+        """Makes a view of some of a layer's blocks, which are then numbered from 0.
 
         Their `pages` may be a copy on the device.
         """
-        held = {
+        tensors = {
             name: self.tensors[name][layer, start:stop]
             for name in self.tensors
             if name != "channels"
         }
-        own = held.pop("pages")
-        k, v = keys_and_values(own if pages is None else pages)
-        return KVView(k, v, block_table=self.block_table[: len(k)], **held)
+        stored_pages = tensors.pop("pages")
+        k, v = keys_and_values(stored_pages if pages is None else pages)
+        return KVView(k, v, block_table=self.block_table[: len(k)], **tensors)
 
     def held_by(self, sequence: int) -> dict[str, Tensor]:
-        """Views of all that a sequence has read."""
+        """Gives views of all that a sequence has read."""
         first = self.first_entries[sequence]
         spans: dict[str, Any] = {
             "block": slice(first, first + blocks_for(self.lengths[sequence])),
@@ -168,27 +164,26 @@ class Storage:
         }
 
     def capacities_for(self, lengths: Sequence[int]) -> list[int]:
-        """Growing copies the cache, so a sequence that outgrows its blocks gets at least an eighth
-        more.
-        """
+        """The blocks for these lengths. Growing copies, so it adds at least an eighth."""
         pairs = zip(map(blocks_for, lengths), self.capacities, strict=True)
         return [held if needed <= held else max(needed, held + held // 8) for needed, held in pairs]
 
     def bytes_to_reserve(self, lengths: Sequence[int]) -> tuple[int, int]:
-        """What `reserve` would allocate, as `bytes_for` gives it."""
+        """The bytes that `reserve` would allocate, on the device and pinned."""
         capacities = self.capacities_for(lengths)
         return (0, 0) if capacities == self.capacities else self.layout.bytes_for(capacities)
 
     def reserve(self, lengths: Sequence[int]) -> None:
         """Makes room for sequences of these lengths. If that fails, nothing has changed."""
-        if (capacities := self.capacities_for(lengths)) != self.capacities:
+        capacities = self.capacities_for(lengths)
+        if capacities != self.capacities:
             grown = self.select(range(len(capacities)), capacities)
             self.tensors = grown.tensors
             self.block_table = grown.block_table
             self.capacities = capacities
 
     def select(self, sequences: Sequence[int], capacities: list[int]) -> "Storage":
-        """A new storage, with a copy of each of these sequences in so many blocks."""
+        """Makes a new storage, with a copy of each of these sequences in so many blocks."""
         new = Storage(self.layout, len(sequences))
         new.lengths = [self.lengths[index] for index in sequences]
         new.capacities = capacities
