@@ -14,7 +14,7 @@ from nosa_tune.bench.prefill import budget_label, random_ids, timed
 from nosa_tune.bench.published import H100_FLOPS, flops_per_token
 from nosa_tune.dispatch.kernels import Kernels
 from nosa_tune.dispatch.plan import Plan
-from nosa_tune.engine.overflow import Watch
+from nosa_tune.engine.overflow import LayerKernels
 
 REST = "cuBLAS, cuDNN and the rest"
 
@@ -85,11 +85,11 @@ def profile(model: Model, seqlen: int, batch: int) -> Stages:
         for name, f in kernels.functions.items()
         if plan.templates[name].stream == "main"
     }
-    watch = Watch(kernels, model.engine.shape.layers, model.device)
+    layer_kernels = LayerKernels(kernels, model.engine.shape.layers, model.device)
     seconds = timed(
-        lambda: model.engine.run(kernels, storage, list(ids), last, watch), model.device
+        lambda: model.engine.run(kernels, storage, list(ids), last, layer_kernels), model.device
     )
-    density = None if model.threshold is None else round(watch.share_kept(), 4)
+    density = None if model.threshold is None else round(layer_kernels.share_kept(), 4)
     spent = {
         name: 1e3 * sum(a.elapsed_time(b) for a, b in pairs) / seqlen
         for name, pairs in events.items()

@@ -33,7 +33,7 @@ from nosa_tune.search.core.study import Study
 from nosa_tune.search.core.tuner import Tuner
 from nosa_tune.search.core.workers.gpus import local_gpus
 from nosa_tune.search.plans.templates import TemplateProblem
-from nosa_tune.utils.space import SMALL, Space
+from nosa_tune.utils.space import MOST_LISTED_POINTS, Space
 
 FACTS = "registers", "spills", "shared", "occupancy", "programs", "matrix"
 # the fastest are timed again in turns, or the best would only be the luckiest
@@ -134,7 +134,7 @@ def of_call(name: str) -> Json:
         )
         raise Untunable("it was only recorded")
 
-    patch.patch_triton(plain=True, spaces=__file__, trials=SMALL)
+    patch.patch_triton(plain=True, spaces=__file__, trials=MOST_LISTED_POINTS)
     with mock.patch.object(tuning, "tune", record):
         CALLS[name]()
     if not found:

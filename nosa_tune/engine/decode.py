@@ -1,17 +1,18 @@
 """The layers' attention in decode. One instance serves every step of a call."""
 
+from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from nosa_tune.attention.backend import Backend, Context
-from nosa_tune.attention.sparse import SparseBackend
+from nosa_tune.attention.sparse import Selected, SparseBackend
 from nosa_tune.dispatch.kernels import Kernels
 from nosa_tune.kernel_templates.attention.softmax import new_tally
 from nosa_tune.kernel_templates.decode.append import Append
 from nosa_tune.kernel_templates.decode.pool import Admit, FetchPages
-from nosa_tune.kernel_templates.decode.step import Listed, Pool, Step
+from nosa_tune.kernel_templates.decode.step import Pool, Step
 from nosa_tune.kv_cache.storage import Storage
 from nosa_tune.models.forward import Add, Attention, Project
 from nosa_tune.models.rotations import Rotations
@@ -31,7 +32,9 @@ class Decode(Attention):
     def __init__(self, backend: Backend, weights: Weights, stepping: Stepping) -> None:
         super().__init__(weights, stepping.kernels)
         self.backend = backend
-        (_, self.storage, self.step, self.pools) = stepping
+        self.storage = stepping.storage
+        self.step = stepping.step
+        self.pools = stepping.pools
         self.chunk = len(self.step)
         self._rotation_at = self.shape.rope.on(self.storage.device)
         tally = new_tally(self.storage.device)
@@ -46,15 +49,16 @@ class Decode(Attention):
         pool = self.pool(layer)
         channels = self.storage.tensors.get("channels")
         q, forecasts = self.kernels[Append](
-            project(x),
-            self.rotations.of(layer),
-            self.weights.layers[layer].heads,
-            context.kv,
-            self.step,
-            pool,
-            None if channels is None else channels[layer],
+            heads=project(x),
+            rotation=self.rotations.of(layer),
+            weights=self.weights.layers[layer].heads,
+            kv=context.kv,
+            step=self.step,
+            pool=pool,
+            channels=None if channels is None else channels[layer],
         )
-        self.attend(layer, q, forecasts, out := torch.empty_like(q))
+        out = torch.empty_like(q)
+        self.attend(layer, q, forecasts, out)
         add(x, out.flatten(1))
         return x
 
@@ -65,36 +69,34 @@ class Decode(Attention):
         self.backend.step(self.contexts[layer], q, self.step, out)
 
 
-# With offload, also where in its pool each block now is.
-Selected = tuple[Listed, Pool | None, Tensor | None]
-
-
 class SelectingDecode(Decode):
     """With offload, the selected blocks are fetched before they are attended."""
 
     backend: SparseBackend
 
     def attend(self, layer: int, q: Tensor, forecasts: Tensor, out: Tensor) -> None:
-        self.backend.summarise_step(self.contexts[layer], self.step, self.pool(layer))
-        self.backend.attend(
-            self.contexts[layer], q, self.step, out, *self.selected(layer, q, forecasts)
+        select = partial(self.selected, layer, q, forecasts)
+        self.backend.step(
+            self.contexts[layer], q, self.step, out, pool=self.pool(layer), select=select
         )
 
     def scores(self, layer: int, q: Tensor) -> Tensor:
         return self.backend.scorer.step(self.contexts[layer], q, self.step)
 
     def selected(self, layer: int, q: Tensor, forecasts: Tensor) -> Selected:
+        """Gives the blocks that this layer attends to."""
         return self.select(layer, self.scores(layer, q))
 
     def select(self, layer: int, scores: Tensor) -> Selected:
+        """Picks blocks by their scores and, with offload, fetches those that the pool lacks."""
         listed = self.backend.select(self.contexts[layer], scores, self.step)
         pool = self.pool(layer)
         if pool is None:
-            return listed, None, None
+            return Selected(listed)
         slots, route, misses = self.kernels[Admit](listed, pool, self.step)
         on_host = self.storage.tensors["pages"][layer].flatten(0, 1)
         self.kernels[FetchPages](on_host, pool.pages.flatten(0, 2), route, misses)
-        return listed, pool, slots
+        return Selected(listed, slots)
 
 
 class LookaheadDecode(SelectingDecode):
@@ -107,13 +109,15 @@ class LookaheadDecode(SelectingDecode):
         self._side = self._streams.Stream(priority=-1)
 
     def foresee(self, layer: int, forecast: Tensor) -> Tensor:
-        """A layer's scores, from the forecast of the one before."""
+        """Scores a layer's blocks, from the forecast of the layer before."""
         return self.scores(layer, forecast)
 
     def selected(self, layer: int, q: Tensor, forecasts: Tensor) -> Selected:
         main = self._streams.current_stream()
-        if layer == 0:  # which forecasts for itself too, or else goes by its queries
-            selected = super().selected(0, forecasts[1] if len(forecasts) > 1 else q, forecasts)
+        if layer == 0:
+            # The first layer forecasts for itself too, or else goes by its queries.
+            own_forecast = forecasts[1] if len(forecasts) > 1 else q
+            selected = super().selected(0, own_forecast, forecasts)
         else:
             main.wait_stream(self._side)
             selected = self._ahead

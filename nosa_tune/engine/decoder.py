@@ -21,15 +21,15 @@ from nosa_tune.utils.buckets import bucket
 
 
 def step_blocks(longest: int, steps: int) -> int:
-    """What sizes a step's grids and lists.
+    """The blocks that size a step's grids and lists.
 
-    It is the same throughout a bucket, so that kernels compile once.
+    The number is the same throughout a bucket, so that kernels compile once.
     """
     return blocks_for(bucket(max(longest, longest + steps - MOST_ROOM, 1)) + MOST_ROOM)
 
 
 def pool_slots(engine: Engine, blocks: int, pool_blocks: int | None) -> int:
-    """For each layer, sequence and KV head, when the sequences will have at most so many blocks."""
+    """The slots for each layer, sequence and KV head, if sequences have at most `blocks`."""
     wanted = max(pool_blocks or engine.budget.total, blocks_for(engine.shape.dense_len))
     return min(wanted, blocks) if engine.offload and engine.method.selects else 0
 
@@ -37,7 +37,7 @@ def pool_slots(engine: Engine, blocks: int, pool_blocks: int | None) -> int:
 class Decoder:
     """Appends tokens to each sequence in a storage.
 
-    Its room and its `lengths` are the caller's to see to.
+    The caller sees to the storage's room and its `lengths`.
     """
 
     def __init__(
@@ -53,13 +53,14 @@ class Decoder:
         self._pool_blocks = pool_blocks
         step = Step.at(storage.lengths, storage.first_entries[:-1], blocks, device)
         slots = pool_slots(engine, blocks, pool_blocks)
-        self.pools = [
-            Pool.empty(storage.view(0), step, slots)
-            for _ in range(engine.shape.layers * bool(slots))
-        ]
+        self.pools: list[Pool] = []
+        if slots:
+            self.pools = [
+                Pool.empty(storage.view(0), step, slots) for _ in range(engine.shape.layers)
+            ]
         stepping = Stepping(kernels, storage, step, self.pools)
         self.attention = engine.method.decode(engine.weights, stepping)
-        # Of the latest step.
+        # The latest step's logits, [batch, vocab].
         self.logits = torch.empty(len(step), engine.shape.vocab, device=device)
         self._tokens = torch.zeros(len(step), dtype=torch.int64, device=device)
         self._replay: Callable[[], object] | None = None
@@ -68,7 +69,10 @@ class Decoder:
         self.resume()
 
     def serves(self, lengths: Sequence[int], pool_blocks: int | None) -> bool:
-        """Whether it can take its storage to these lengths, which it cannot once that has moved."""
+        """Whether it can take its storage to these lengths.
+
+        It cannot once the storage has moved.
+        """
         storage = self.attention.storage
         step = self.attention.step
         in_place = (
@@ -88,8 +92,9 @@ class Decoder:
         """
         storage = self.attention.storage
         step = self.attention.step
-        pooled = (np.array(self._starts) + self._steps) // BLOCK_TOKENS - RECENT_BLOCKS
-        rewritten = (np.array(storage.take_lowest()) // BLOCK_TOKENS <= pooled).any()
+        newest_pooled = (np.array(self._starts) + self._steps) // BLOCK_TOKENS - RECENT_BLOCKS
+        oldest_changed = np.array(storage.take_lowest()) // BLOCK_TOKENS
+        rewritten = (oldest_changed <= newest_pooled).any()
         self._starts = storage.lengths
         self._steps = 0
         step.positions.copy_(upload(np.array(storage.lengths, np.int32), storage.device))
@@ -97,11 +102,13 @@ class Decoder:
             if rewritten:
                 pool.held.fill_(-1)
                 pool.slot_of.fill_(-1)
-            for slots, first, position in zip(
+            for slots, first_entry, position in zip(
                 pool.pages, storage.first_entries, storage.lengths, strict=False
             ):
                 for block in range(scored_blocks(position), position // BLOCK_TOKENS + 1):
-                    slots[:, block % RECENT_BLOCKS].copy_(pages[first + block], non_blocking=True)
+                    slots[:, block % RECENT_BLOCKS].copy_(
+                        pages[first_entry + block], non_blocking=True
+                    )
 
     def __call__(self, tokens: Tensor, advance: Tensor | bool = True) -> Tensor:
         """Queues a step, and returns its logits [batch, vocab], which the next step overwrites.
@@ -126,8 +133,9 @@ class Decoder:
 def stepping_in_place(
     engine: Engine, kernels: Kernels, storage: Storage, ids: np.ndarray
 ) -> Callable[[], Tensor]:
-    """For timing: a step at the storage's lengths, each time with the next column of `ids`, so that
-    the pool misses.
+    """Makes a step for timing, which stays at the storage's lengths.
+
+    Each call takes the next column of `ids`, so that the pool misses.
     """
     decoder = Decoder(engine, kernels, storage, step_blocks(max(storage.lengths), 1))
     tokens = itertools.cycle(upload(ids.T.copy(), engine.device))
@@ -135,8 +143,8 @@ def stepping_in_place(
 
 
 def _step(attention: Decode, tokens: Tensor, logits: Tensor) -> None:
-    """It needs no word from the host.
+    """One step, which needs no word from the host.
 
-    Nor does it refer to the decoder, which can thus be freed at once.
+    It does not refer to the decoder, which can thus be freed at once.
     """
     logits.copy_(attention.weights.logits(attention.kernels, forward(attention, tokens)))

@@ -1,6 +1,6 @@
 """Refusing 8-bit attention for weights that it would ruin.
 
-A head's channels share one unit. Where a few of them are huge, as under a large key bias, the
+A head's channels share one scale. Where a few of them are huge, as under a large key bias, the
 others round to zero.
 """
 
@@ -27,9 +27,7 @@ MOST_MOVED = 0.1  # of a head's attention, on average over its queries
 
 
 class _Probe(Prefill):
-    """A prefill in 16 bits, which notes how much of each layer's attention rounding would move to
-    other tokens.
-    """
+    """A prefill in 16 bits, which notes how much of each layer's attention rounding would move."""
 
     def __init__(self, weights: Weights, wave: Wave) -> None:
         super().__init__(DENSE, weights, wave, np.arange(PROBE_TOKENS))
@@ -44,7 +42,7 @@ class _Probe(Prefill):
 
 
 def _attention(q: Tensor, k: Tensor) -> Tensor:
-    """[kv_heads, group, queries, keys]"""
+    """Computes causal attention's weights, [kv_heads, group, queries, keys]."""
     grouped = q.float().unflatten(1, (k.shape[1], -1))
     logits = torch.einsum("tghd,sgd->ghts", grouped, k.float()) * q.shape[2] ** -0.5
     is_future = torch.ones_like(logits, dtype=torch.bool).triu(1)

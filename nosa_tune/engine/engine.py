@@ -1,6 +1,4 @@
-"""The engine: a model as the search, the benchmarks and `Model` run it, on calls that have been
-checked.
-"""
+"""The engine: a model as the search, the benchmarks and `Model` run it, on checked calls."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -14,7 +12,7 @@ from nosa_tune.checkpoint.architecture import Architecture
 from nosa_tune.dispatch.kernels import Kernels
 from nosa_tune.engine.memory import Need
 from nosa_tune.engine.methods.method import Method, layout_of
-from nosa_tune.engine.overflow import Watch
+from nosa_tune.engine.overflow import LayerKernels
 from nosa_tune.engine.wave import OffloadedWave, Wave, split_into_waves
 from nosa_tune.kernel_templates.cache.batch import upload
 from nosa_tune.kernel_templates.selection.budget import Budget
@@ -26,7 +24,7 @@ from nosa_tune.models.weights import Weights
 from nosa_tune.utils.gpu import computing_on
 
 LOGIT_ROWS = 512  # at a time, so that the result is the only large tensor
-# Some indices into the flattened kept positions, and their logits.
+# Receives logits [n, vocab], after their n indices into the flattened kept positions.
 Take = Callable[[Tensor, Tensor], None]
 
 
@@ -57,7 +55,7 @@ class Engine:
 
     @cached_property
     def as_owner(self) -> Owner:
-        """Of saved caches. Offload has no say."""
+        """Describes all that a saved cache depends on. Offload is no part of that."""
         shape = self.shape
         method = self.method
         rope = self.shape.rope
@@ -84,19 +82,20 @@ class Engine:
         return Owner(settings, frequencies, shape.vocab, method.backend.has_windows, looks_ahead)
 
     def prepared(self, calibration: np.ndarray | None = None) -> "Engine":
-        """Ready to run: with whatever its method works out from the weights."""
+        """Returns an engine whose method has worked out what it needs from the weights."""
         with computing_on(self.device):
             return replace(
                 self, method=self.method.prepared(self.weights, self.budget, calibration)
             )
 
     def shortened(self) -> "Engine":
-        """For warming up: three layers launch and allocate everything that all of them do."""
+        """Keeps three layers, for warming up. They launch and allocate all that the rest do."""
         return replace(self, weights=self.weights.first_layers(3))
 
     def new_storage(self, lengths: Sequence[int]) -> Storage:
-        """An empty one, with room for sequences of these lengths."""
-        self.reserve(storage := Storage(self.layout, len(lengths)), lengths)
+        """Makes an empty storage, with room for sequences of these lengths."""
+        storage = Storage(self.layout, len(lengths))
+        self.reserve(storage, lengths)
         return storage
 
     def reserve(self, storage: Storage, lengths: Sequence[int], more_bytes: int = 0) -> None:
@@ -112,15 +111,13 @@ class Engine:
         storage: Storage,
         sequences: Sequence[np.ndarray],
         kept: np.ndarray,
-        watch: Watch | None = None,
+        layer_kernels: LayerKernels | None = None,
     ) -> Tensor:
-        """As `read`, but returns the logits [batch, kept, vocab], which are 0 where a position is
-        -1.
-        """
+        """Does what `read` does, and returns logits [batch, kept, vocab], with 0 at position -1."""
         with computing_on(self.device):
             logits = torch.zeros(*kept.shape, self.shape.vocab, device=self.device)
             take = logits.flatten(0, 1).__setitem__
-        self.read(kernels, storage, sequences, kept, take, watch)
+        self.read(kernels, storage, sequences, kept, take, layer_kernels)
         return logits
 
     def read(
@@ -130,20 +127,17 @@ class Engine:
         sequences: Sequence[np.ndarray],
         kept: np.ndarray,
         take: Take,
-        watch: Watch | None = None,
+        layer_kernels: LayerKernels | None = None,
     ) -> None:
-        """Appends the sequences to the storage, and gives `take` the `kept` positions' logits, a
-        few at a time.
-        """
+        """Appends the sequences to the storage, and gives `take` the `kept` positions' logits."""
         counts = list(map(len, sequences))
         lengths = [held + count for held, count in zip(storage.lengths, counts, strict=True)]
         with computing_on(self.device):
             storage.reserve(lengths)
-            watch = watch or Watch(kernels, self.shape.layers, self.device)
+            layer_kernels = layer_kernels or LayerKernels(kernels, self.shape.layers, self.device)
+            wave_class = OffloadedWave if self.offload else Wave
             for members in split_into_waves(counts):
-                with (OffloadedWave if self.offload else Wave)(
-                    storage, members, counts, watch
-                ) as wave:
+                with wave_class(storage, members, counts, layer_kernels) as wave:
                     self._read_wave(wave, sequences, kept, take)
             if self.offload and self.device.type == "cuda":
                 # The host now holds every layer's K and V.
@@ -154,15 +148,18 @@ class Engine:
         self, wave: Wave, sequences: Sequence[np.ndarray], kept: np.ndarray, take: Take
     ) -> None:
         part = slice(wave.sequences.start, wave.sequences.stop)
-        first_rows = np.array([r.start for r, _ in wave.batch])
-        targets = np.flatnonzero(kept[part] >= 0)
-        rows = (first_rows[:, None] + kept[part]).flat[targets]
-        sources = (wanted := self.method.last_rows(wave.batch, np.unique(rows))).searchsorted(rows)
+        first_rows = np.array([rows.start for rows, _ in wave.batch])  # [sequences]
+        is_kept = np.flatnonzero(kept[part] >= 0)  # [logits], into this wave's kept positions
+        kept_rows = (first_rows[:, None] + kept[part]).flat[is_kept]  # [logits], into its tokens
+        last_layer_rows = self.method.last_rows(wave.batch, np.unique(kept_rows))
+        state_indices = last_layer_rows.searchsorted(kept_rows)  # [logits], into `states`
+        result_indices = is_kept + part.start * kept.shape[1]  # [logits], into all of `kept`
+
         ids = upload(np.concatenate(sequences[part]), self.device)
-        targets = targets + part.start * kept.shape[1]
-        states = forward(self.method.prefill(self.weights, wave, wanted), ids)
-        for start in range(0, len(targets), LOGIT_ROWS):
-            source, target = (
-                upload(some[start : start + LOGIT_ROWS], self.device) for some in (sources, targets)
-            )
-            take(target, self.weights.logits(wave.kernels, states[source]).float())
+        attention = self.method.prefill(self.weights, wave, last_layer_rows)
+        states = forward(attention, ids)  # [last_layer_rows, hidden]
+
+        for start in range(0, len(result_indices), LOGIT_ROWS):
+            sources = upload(state_indices[start : start + LOGIT_ROWS], self.device)
+            targets = upload(result_indices[start : start + LOGIT_ROWS], self.device)
+            take(targets, self.weights.logits(wave.kernels, states[sources]).float())

@@ -1,6 +1,4 @@
-"""What a job needs of the GPU's and the host's memory, so that one that cannot fit is refused
-before it starts.
-"""
+"""The memory that a job needs, so that one that cannot fit is refused before it starts."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -23,11 +21,9 @@ def gib(size: float) -> str:
 def free_bytes(device: torch.device) -> int:
     if device.type != "cuda":
         return host.free_memory()
-    return (
-        torch.cuda.mem_get_info(device)[0]
-        + torch.cuda.memory_reserved(device)
-        - torch.cuda.memory_allocated(device)
-    )
+    free_in_driver, _ = torch.cuda.mem_get_info(device)
+    free_in_torch = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return free_in_driver + free_in_torch
 
 
 @dataclass(frozen=True)
@@ -51,30 +47,31 @@ class Need:
         logit_rows: int,
     ) -> "Need":
         layout = storage.layout
-        size = storage.layout.dtype.itemsize
+        itemsize = storage.layout.dtype.itemsize
         lengths = [held + count for held, count in zip(storage.lengths, counts, strict=True)]
         cache, pinned = storage.bytes_to_reserve(lengths)
         waves = split_into_waves(counts)
         capacities = storage.capacities_for(lengths)
         tokens = max(sum(counts[wave.start : wave.stop]) for wave in waves)
-        staging = (
-            layout.offload
-            * 2
-            * layout.block_bytes
-            * max(sum(capacities[w.start : w.stop]) for w in waves)
-        )
+        staging = 0
+        if layout.offload:  # two layers of the largest wave lie on the device
+            staging = (
+                2
+                * layout.block_bytes
+                * max(sum(capacities[wave.start : wave.stop]) for wave in waves)
+            )
 
         q_width = shape.q_heads * shape.head_dim
         chunk = min(tokens, plan.schedule.chunk)
-        stream = tokens * (
-            (shape.hidden + 2 * shape.kv_heads * shape.head_dim) * size + 4 * shape.head_dim
+        residual_stream = tokens * (
+            (shape.hidden + 2 * shape.kv_heads * shape.head_dim) * itemsize + 4 * shape.head_dim
         )
         attention = schedule.attention_bytes(plan.schedule, plan.workload, tokens)
-        mlp = chunk * (shape.hidden + 3 * shape.mlp) * size
-        logits = logit_rows * (4 * shape.vocab + 3 * q_width * size)
+        mlp = chunk * (shape.hidden + 3 * shape.mlp) * itemsize
+        logits = logit_rows * (4 * shape.vocab + 3 * q_width * itemsize)
         return cls(
             cache=cache,
-            activations=staging + stream + max(attention, mlp),
+            activations=staging + residual_stream + max(attention, mlp),
             logits=logits,
             pinned=pinned,
         )
@@ -82,8 +79,12 @@ class Need:
     def check(self, device: torch.device, limit: int | None = None) -> None:
         """Raises unless it all fits what is free now, and `limit` bytes of the device."""
         on_host = device.type != "cuda"
-        parts = {"weights": self.weights, "cache": self.cache + on_host * self.pinned}
-        parts |= {"activations": self.activations, "logits": self.logits}
+        parts = {
+            "weights": self.weights,
+            "cache": self.cache + self.pinned if on_host else self.cache,
+            "activations": self.activations,
+            "logits": self.logits,
+        }
         free = free_bytes(device) if limit is None else min(free_bytes(device), limit)
         if sum(parts.values()) > free:
             largest = max(parts, key=parts.__getitem__)
@@ -98,7 +99,10 @@ class Need:
                 f"this needs {gib(sum(parts.values()))} of {'host' if on_host else 'GPU'} memory "
                 f"({gib(parts[largest])} for the {largest}), but {gib(free)} is free; {remedy}"
             )
-        if self.pinned and self.pinned > (free := free_bytes(torch.device("cpu"))):
+        if not self.pinned:
+            return
+        free = host.free_memory()
+        if self.pinned > free:
             raise CapacityError(
                 f"the offloaded cache needs {gib(self.pinned)} of host memory, "
                 f"but {gib(free)} is free; "
@@ -107,6 +111,6 @@ class Need:
 
 
 def check_cache_fits(layout: Layout, capacities: Sequence[int]) -> None:
-    """For sequences of so many blocks. It allocates nothing, however large the job."""
+    """Checks a cache with so many blocks for each sequence, and allocates nothing."""
     on_device, pinned = layout.bytes_for(capacities)
     Need(cache=on_device, pinned=pinned).check(layout.device)

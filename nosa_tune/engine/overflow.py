@@ -14,11 +14,11 @@ from nosa_tune.dispatch.kernels import Kernels
 from nosa_tune.dispatch.plan import Choice
 from nosa_tune.kernel_templates.attention.softmax import new_tally
 
-# Of a layer's rows. Near there, computing them twice costs what the shifted kernel does.
+# The share of a layer's rows at which computing them twice costs what the shifted kernel does.
 MOST_REDONE = 1 / 3
 
 
-class Watch:
+class LayerKernels:
     """One call's kernels for each layer, and the tiles that they redo."""
 
     def __init__(
@@ -33,25 +33,22 @@ class Watch:
         self.tallies = new_tally(device, layers)
 
     def layer(self, index: int) -> tuple[Kernels, Tensor]:
-        """Its kernels, and the tally that they add to."""
-        return self._shifted_kernels if index in self.shifted else self.kernels, self.tallies[index]
+        """Returns a layer's kernels, and the tally that they add to."""
+        kernels = self._shifted_kernels if index in self.shifted else self.kernels
+        return kernels, self.tallies[index]
 
     def share_kept(self) -> float:
-        """Of the earlier blocks, under a threshold. It waits for the GPU."""
+        """The share of earlier blocks that a threshold kept. It waits for the GPU."""
         kept, dropped = self.tallies[:, 2:].sum(0).tolist()
         return kept / (kept + dropped) if dropped else 1.0
 
     @cached_property
     def _shifted_kernels(self) -> Kernels:
         plan = self.kernels.plan
-        unshifted = {
-            name: one
-            for name, one in plan.choices.items()
-            if not getattr(one.config, "shifted", True)
-        }
-        choices = plan.choices | {
-            name: Choice(type(one.config)()) for name, one in unshifted.items()
-        }
+        choices = dict(plan.choices)
+        for name, choice in plan.choices.items():
+            if not getattr(choice.config, "shifted", True):
+                choices[name] = Choice(type(choice.config)())  # every default is shifted
         return Kernels(replace(plan, choices=choices), launch=self.kernels.launches)
 
 
@@ -60,18 +57,17 @@ class Overflows:
 
     def __init__(self) -> None:
         self.redone_tiles = 0
-        self.shifted = frozenset[int]()
-        self.united_tiles = self.tail_tiles = 0  # as mixed attention chose
+        self.shifted: frozenset[int] = frozenset()
+        # The tiles that `mixed` took each way.
+        self.united_tiles = 0
+        self.tail_tiles = 0
 
-    def learn(self, watch: Watch, rows: int) -> None:
-        """From a finished call, in which each layer had so many rows of queries.
-
-        It waits for the GPU.
-        """
-        tiles, redone_rows, united, apart = watch.tallies.T.tolist()
-        self.redone_tiles += sum(tiles)
-        self.united_tiles = self.united_tiles + sum(united)
-        self.tail_tiles = self.tail_tiles + sum(apart)
+    def learn(self, layer_kernels: LayerKernels, rows: int) -> None:
+        """Learns from a finished call, whose layers each had so many rows. It waits for the GPU."""
+        redone_tiles, redone_rows, united_tiles, tail_tiles = layer_kernels.tallies.T.tolist()
+        self.redone_tiles += sum(redone_tiles)
+        self.united_tiles += sum(united_tiles)
+        self.tail_tiles += sum(tail_tiles)
         self.shifted |= {
             layer for layer, count in enumerate(redone_rows) if count > MOST_REDONE * rows
         }

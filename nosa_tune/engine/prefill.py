@@ -17,9 +17,7 @@ Rows = slice | Tensor  # of the wave's tokens
 
 
 class Prefill(Attention):
-    """The cache needs every row's K and V, but in the last layer only the `wanted` rows go any
-    further.
-    """
+    """The cache needs every row's K and V, but only the `wanted` rows finish the last layer."""
 
     def __init__(self, backend: Backend, weights: Weights, wave: Wave, wanted: np.ndarray) -> None:
         super().__init__(weights, wave.kernels)
@@ -28,19 +26,19 @@ class Prefill(Attention):
         self.chunk = wave.kernels.plan.schedule.chunk
         device = wave.batch.device
         self._chunks = backend.chunks(self.kernels, wave.batch)
-        self.rotations = Rotations(
-            self.shape, self.shape.rope.on(device)(wave.batch.positions, wave.lengths)
-        )
+        rope = self.shape.rope.on(device)(wave.batch.positions, wave.lengths)
+        self.rotations = Rotations(self.shape, rope)
         self._wanted = wanted
         self._wanted_rows = upload(wanted, device)
 
     def __call__(self, layer: int, x: Tensor, project: Project, add: Add) -> Tensor:
         with self.wave.layer(layer) as kv:
-            kernels, tally = self.wave.watch.layer(layer)
+            kernels, tally = self.wave.layer_kernels.layer(layer)
             context = Context(kernels, kv, self.scale, tally)
             weights = self.weights.layers[layer].heads
 
             def queries(rows: slice, chunk: Batch) -> Tensor:
+                """Adds the chunk to the cache, and returns its queries."""
                 rotation = self.rotations.of(layer)[rows]
                 q, forecasts = kernels[RopeCis](project(x[rows]), rotation, weights, kv, chunk)
                 self.backend.summarise(context, chunk)
@@ -49,10 +47,8 @@ class Prefill(Attention):
 
             if layer < len(self.weights.layers) - 1:
                 for rows, chunk in self._chunks:
-                    add(
-                        x[rows],
-                        self.attend(layer, context, rows, queries(rows, chunk), chunk).flatten(1),
-                    )
+                    out = self.attend(layer, context, rows, queries(rows, chunk), chunk)
+                    add(x[rows], out.flatten(1))
             else:
                 q = torch.cat(
                     [queries(rows, chunk)[self._wanted_in(rows)] for rows, chunk in self._chunks]
@@ -73,7 +69,5 @@ class Prefill(Attention):
         """Runs after a layer's last chunk."""
 
     def _wanted_in(self, rows: slice) -> Tensor:
-        return (
-            self._wanted_rows[slice(*self._wanted.searchsorted([rows.start, rows.stop]))]
-            - rows.start
-        )
+        first, stop = self._wanted.searchsorted([rows.start, rows.stop])
+        return self._wanted_rows[first:stop] - rows.start

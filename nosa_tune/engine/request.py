@@ -12,8 +12,7 @@ class Token(NamedTuple):
 
     sequence: int
     id: int
-    # What it adds. That is empty while a later token could still change it, or make it part of a
-    # stop.
+    # The text that it adds. It is empty while a later token could change it, or complete a stop.
     text: str
     logprob: float  # under the model itself, whatever the temperature
 
@@ -31,10 +30,8 @@ class Request:
 class Ending:
     """Follows one sequence to its limit, a stop token or a stop string.
 
-    Its text leaves out any stop string.
-
-    Special tokens have no text, unless the request shows them. One that a stop string spells out
-    stands as a mark while stops are looked for.
+    Its text leaves out any stop string. Special tokens have no text, unless the request shows them.
+    One that a stop string spells out stands as a mark while stops are looked for.
     """
 
     def __init__(self, request: Request, sequence: int, stream: TextStream | None) -> None:
@@ -46,15 +43,18 @@ class Ending:
         self._stops = list(request.stops)
         self._marks: dict[int, str] = {}
         self._shown: dict[int, str] = {}
-        for token, spelling in stream.special.items() if stream else ():
+        special_tokens = stream.special if stream else {}
+        for token, spelling in special_tokens.items():
+            spelt_in = [stop for stop in self._stops if spelling in stop]
             if request.shows_markers and token not in request.stop_ids:
                 self._shown[token] = spelling
-            elif spelt_in := [stop for stop in self._stops if spelling in stop]:
+            elif spelt_in:
                 # A surrogate, which no text has.
                 self._marks[token] = chr(0xD800 + len(self._marks))
                 self._stops += [stop.replace(spelling, self._marks[token]) for stop in spelt_in]
 
     def text_of(self, token: int) -> str:
+        """Takes the sequence's next token, and returns the text that is now certain."""
         self.left -= 1
         self.reached = not self.left or token in self._stop_ids
         if self._stream is None:
@@ -64,25 +64,25 @@ class Ending:
             text += self._stream.flush() + self._marks[token]
         elif token in self._shown:
             text += self._stream.flush() + self._shown[token]
-        return self._release(text, self._stream).translate(
-            dict.fromkeys(map(ord, self._marks.values()))
-        )
+        without_marks = dict.fromkeys(map(ord, self._marks.values()))
+        return self._release(text, self._stream).translate(without_marks)
 
     def _release(self, text: str, stream: TextStream) -> str:
-        """As much as no stop can be part of."""
+        """Returns as much of the text as no stop can be part of, and holds the rest back."""
         stops = self._stops
         whole = text + stream.pending() if stops or self.reached else text
-        if found := [at for stop in stops if (at := whole.find(stop)) >= 0]:
+        found = [whole.find(stop) for stop in stops if stop in whole]
+        if found:
             self.reached = True
             return whole[: min(found)]
         if self.reached:
             return whole
-        starts = (
+        possible_starts = (
             len(text) - size
             for stop in stops
             for size in range(1, len(stop))
             if text.endswith(stop[:size])
         )
-        cut = min(starts, default=len(text))
+        cut = min(possible_starts, default=len(text))
         self._held = text[cut:]
         return text[:cut]

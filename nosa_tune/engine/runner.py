@@ -1,6 +1,4 @@
-"""Carries out a model's calls, once their arguments are checked: plans them, makes room, and runs
-the engine.
-"""
+"""Carries out a model's checked calls: plans them, makes room, and runs the engine."""
 
 import math
 import weakref
@@ -23,7 +21,7 @@ from nosa_tune.engine.decoder import Decoder, pool_slots, step_blocks
 from nosa_tune.engine.engine import Engine
 from nosa_tune.engine.memory import Need
 from nosa_tune.engine.methods.method import Method
-from nosa_tune.engine.overflow import Overflows, Watch
+from nosa_tune.engine.overflow import LayerKernels, Overflows
 from nosa_tune.engine.request import Ending, Request, Token
 from nosa_tune.engine.sampling import draw_tokens
 from nosa_tune.kernel_templates.cache.batch import Batch, Piece, upload
@@ -55,7 +53,7 @@ class Runner:
         self, batch: int, queries: int, cached: int, method: Method | None = None
     ) -> Plan:
         engine = self.engine
-        _ = self._checked(queries + cached)
+        self._checked(queries + cached)
         workload = engine.shape.workload(engine.dtype, engine.budget, batch, queries, cached)
         return self.dispatcher.plan(
             workload, method or engine.method, engine.offload, strict=self.strict
@@ -74,17 +72,17 @@ class Runner:
         The storage stays empty.
         """
         short = Runner(self.engine.shortened(), self.dispatcher, strict=self.strict)
-        short.read(
-            Contents(list(sequences), storage), np.array([[len(ids) - 1] for ids in sequences])
-        )
+        last_positions = np.array([[len(ids) - 1] for ids in sequences])
+        short.read(Contents(list(sequences), storage), last_positions)
         self._compiled |= short._compiled
         storage.lengths = [0] * len(sequences)
 
     def read(
         self, contents: Contents, positions: np.ndarray, later: Rehearsals | None = None
     ) -> Reading:
-        """Brings the storage up to the tokens, and returns the logits at `positions` [batch, kept],
-        or 0 at -1.
+        """Reads what the storage lacks.
+
+        Returns the logits at `positions` [batch, kept], 0 at -1.
         """
         engine = self.engine
         storage = contents.storage
@@ -96,29 +94,37 @@ class Runner:
         unread = [ids[start:] for ids, start in zip(contents.ids, starts, strict=True)]
         counts = list(map(len, unread))
         kept = np.maximum(positions - np.array(starts)[:, None], -1)
-        plan = self.prefill_plan(len(counts), max(counts), max(lengths) - max(counts))
-        Need.of_prefill(
-            engine.shape, storage, engine.method.schedule, plan, counts, kept.size
-        ).check(engine.device)
+        plan = self.prefill_plan(
+            batch=len(counts), queries=max(counts), cached=max(lengths) - max(counts)
+        )
+        need = Need.of_prefill(
+            shape=engine.shape,
+            storage=storage,
+            schedule=engine.method.schedule,
+            plan=plan,
+            counts=counts,
+            logit_rows=kept.size,
+        )
+        need.check(engine.device)
         self._make_room(contents, lengths)
         for sequence, (start, stop) in enumerate(zip(starts, lengths, strict=True)):
-            is_joint = engine.method.backend.looks_ahead(
-                Batch((Piece(0, start, stop),), engine.device)
-            )
+            piece = Batch((Piece(0, start, stop),), engine.device)
+            is_joint = engine.method.backend.looks_ahead(piece)
             contents.note_read(sequence, range(start, stop), is_joint=is_joint)
-        with self.watching(plan, counts, later) as watch:
-            logits = engine.run(watch.kernels, storage, unread, kept, watch)
+        with self.prefill_kernels(plan, counts, later) as layer_kernels:
+            logits = engine.run(layer_kernels.kernels, storage, unread, kept, layer_kernels)
         if not logits.sum().isfinite():
             raise engine.weights.not_finite()
-        if (is_last := positions == np.array(lengths)[:, None] - 1).any(1).all():
+        is_last = positions == np.array(lengths)[:, None] - 1  # [batch, kept]
+        if is_last.any(1).all():
             with computing_on(engine.device):
                 contents.logits = logits[list(range(len(lengths))), is_last.argmax(1).tolist()]
-        return Reading(logits, plan, self._density(watch, starts, lengths))
+        return Reading(logits, plan, self._density(layer_kernels, starts, lengths))
 
     def generate(
         self, contents: Contents, request: Request, streams: Sequence[TextStream | None]
     ) -> Iterator[Token]:
-        """However it ends, the contents then hold the tokens that it has given."""
+        """Yields new tokens. However it ends, the contents then hold those that it has given."""
         endings = [Ending(request, index, stream) for index, stream in enumerate(streams)]
         request.sampling.start(contents.ids, self.engine.shape.vocab)
         while not all(ending.reached for ending in endings):
@@ -126,15 +132,15 @@ class Runner:
             # there.
             short = self.engine.shape.rope.short_length
             lengths = contents.lengths
-            going = (
+            unfinished = (
                 length
                 for length, ending in zip(lengths, endings, strict=True)
                 if not ending.reached
             )
-            most = min(
-                (short + 1 - length for length in going if length <= short), default=MAX_LENGTH
+            most_steps = min(
+                (short + 1 - length for length in unfinished if length <= short), default=MAX_LENGTH
             )
-            limits = [1 if ending.reached else min(ending.left, most) for ending in endings]
+            limits = [1 if ending.reached else min(ending.left, most_steps) for ending in endings]
             yield from self._steps(contents, replace(request, limits=limits), endings)
 
     def _steps(
@@ -175,17 +181,19 @@ class Runner:
         engine = self.engine
         storage = contents.storage
         lengths = contents.lengths
-        final = [
+        final_lengths = [
             self._checked(length + limit)
             for length, limit in zip(lengths, request.limits, strict=True)
         ]
-        if contents in self.decoders and self.decoders[contents].serves(final, request.pool_blocks):
+        if contents in self.decoders and self.decoders[contents].serves(
+            final_lengths, request.pool_blocks
+        ):
             return partial(_resumed, self.decoders[contents]), {}
         self.decoders.pop(contents, None)
-        blocks = step_blocks(max(lengths), max(final) - max(lengths))
+        blocks = step_blocks(max(lengths), max(final_lengths) - max(lengths))
         kernels = Kernels.on(self.decode_plan(len(lengths), max(lengths)), engine.device)
         slots = engine.shape.layers * len(lengths) * pool_slots(engine, blocks, request.pool_blocks)
-        self._make_room(contents, final, slots * storage.layout.block_bytes)
+        self._make_room(contents, final_lengths, slots * storage.layout.block_bytes)
         sizes = len(lengths), blocks, request.pool_blocks
         rehearsal: Rehearsals = {
             (str(kernels.plan), sizes): partial(warming.rehearse_step, engine, kernels, *sizes)
@@ -204,24 +212,24 @@ class Runner:
     def _next_logits(
         self, contents: Contents, start_decoder: Callable[[], Decoder], rehearsal: Rehearsals
     ) -> Tensor:
-        """Those that the cache has kept or, where it lacks only a last token, a step's.
+        """Finds the logits after the last tokens.
 
-        Otherwise a prefill's.
+        They are those that the cache has kept, or a step's if it lacks only a last token, or a
+        prefill's.
         """
         storage = contents.storage
         lengths = contents.lengths
         device = self.engine.device
         if contents.logits is not None:
             return contents.logits
-        storage.rewind(before_last := [length - 1 for length in lengths], lengths)
-        if not (
-            all(before_last)
-            and storage.lengths == before_last
-            and self.engine.method.steps_equal_prefill
-        ):
+        before_last = [length - 1 for length in lengths]
+        storage.rewind(before_last, lengths)
+        lacks_only_last = all(before_last) and storage.lengths == before_last
+        if not (lacks_only_last and self.engine.method.steps_equal_prefill):
             return self.read(contents, np.array(lengths)[:, None] - 1, rehearsal).logits[:, 0]
         with computing_on(device):
-            logits = start_decoder()(upload(np.array([ids[-1] for ids in contents.ids]), device))
+            decoder = start_decoder()
+            logits = decoder(upload(np.array([ids[-1] for ids in contents.ids]), device))
         storage.lengths = lengths
         return logits
 
@@ -230,9 +238,7 @@ class Runner:
         return check_length(length)
 
     def _make_room(self, contents: Contents, lengths: Sequence[int], more_bytes: int = 0) -> None:
-        """A storage that has to grow gets room for some more tokens, so that the next call need not
-        copy it.
-        """
+        """Grows the storage if it must, with room to spare, so the next call need not copy it."""
         storage = contents.storage
         if storage.capacities_for(lengths) != storage.capacities:
             self.decoders.pop(contents, None)
@@ -241,46 +247,48 @@ class Runner:
             Need(cache=more_bytes).check(storage.device)
 
     @contextmanager
-    def watching(
+    def prefill_kernels(
         self,
         plan: Plan,
         counts: Sequence[int],
         later: Rehearsals | None = None,
         method: Method | None = None,
-    ) -> Iterator[Watch]:
-        """A prefill's kernels, compiled on first use, side by side with any that will be needed
-        `later`.
-        """
+    ) -> Iterator[LayerKernels]:
+        """Gives a prefill's kernels. On first use they compile, beside any needed `later`."""
         engine = replace(self.engine, method=method or self.engine.method)
         kernels = Kernels.on(plan, engine.device)
         self._compile(
             {str(plan): partial(warming.rehearse_prefill, engine, kernels)} | (later or {})
         )
         with computing_on(engine.device):
-            watch = Watch(kernels, engine.shape.layers, engine.device, self.overflows.shifted)
-        yield watch
-        self.overflows.learn(watch, sum(counts) * engine.shape.q_heads)
+            layer_kernels = LayerKernels(
+                kernels, engine.shape.layers, engine.device, self.overflows.shifted
+            )
+        yield layer_kernels
+        self.overflows.learn(layer_kernels, sum(counts) * engine.shape.q_heads)
 
-    def _density(self, watch: Watch, starts: Sequence[int], stops: Sequence[int]) -> float:
+    def _density(
+        self, layer_kernels: LayerKernels, starts: Sequence[int], stops: Sequence[int]
+    ) -> float:
         if not self.engine.method.selects:
-            return watch.share_kept()
-        kernels = watch.kernels
-        own = np.arange(blocks_for(max(stops)))
-        # For each sequence and block: where its new tokens begin and end, and where they stop being
-        # dense.
-        edge = own * BLOCK_TOKENS
-        first, last = (
-            np.clip(np.array(ends)[:, None], edge, edge + BLOCK_TOKENS) for ends in (starts, stops)
-        )
-        dense = np.clip(kernels.dense_len, first, last)
-        attended = (dense - first) * own + (last - dense) * own.clip(max=kernels.budget.total - 1)
-        earlier = ((last - first) * own).sum()
+            return layer_kernels.share_kept()
+        kernels = layer_kernels.kernels
+        blocks = np.arange(blocks_for(max(stops)))  # also how many blocks lie before each
+        block_starts = blocks * BLOCK_TOKENS
+
+        # Each is [sequences, blocks]: where the new tokens begin, stop being dense, and end.
+        first = np.clip(np.array(starts)[:, None], block_starts, block_starts + BLOCK_TOKENS)
+        last = np.clip(np.array(stops)[:, None], block_starts, block_starts + BLOCK_TOKENS)
+        dense_end = np.clip(kernels.dense_len, first, last)
+
+        selected = blocks.clip(max=kernels.budget.total - 1)
+        attended = (dense_end - first) * blocks + (last - dense_end) * selected
+        earlier = ((last - first) * blocks).sum()
         return float(attended.sum() / earlier) if earlier else 1.0
 
     def _compile(self, rehearsals: Rehearsals) -> None:
-        if self.engine.device.type == "cuda" and (
-            new := [key for key in rehearsals if key not in self._compiled]
-        ):
+        new = [key for key in rehearsals if key not in self._compiled]
+        if new and self.engine.device.type == "cuda":
             with warming.compiling(self.engine.device):
                 for key in new:
                     rehearsals[key]()
@@ -293,6 +301,7 @@ def _resumed(decoder: Decoder) -> Decoder:
 
 
 def joined(held: Sequence[np.ndarray], new: Sequence[np.ndarray | list[int]]) -> list[np.ndarray]:
+    """Appends the new tokens to each sequence."""
     return [
         np.concatenate([ids, np.asarray(more, np.int64)])
         for ids, more in zip(held, new, strict=True)

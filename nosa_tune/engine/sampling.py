@@ -16,7 +16,7 @@ from nosa_tune.utils.arguments import checked_options
 from nosa_tune.utils.gpu import computing_on
 
 
-class Drawing(msgspec.Struct, forbid_unknown_fields=True):
+class SamplingOptions(msgspec.Struct, forbid_unknown_fields=True):
     temperature: Annotated[float, Meta(ge=0, le=1e300)] = 0.0
     top_p: Annotated[float, Meta(gt=0, le=1)] = 1.0
     top_k: Annotated[int, Meta(ge=1)] | None = None
@@ -28,19 +28,23 @@ class Sampling:
     """One generation's way from logits to tokens."""
 
     def __init__(self, device: torch.device, **options: Any) -> None:
-        self.temperature, self.top_p, self.top_k, self.penalty, seed = msgspec.structs.astuple(
-            checked_options(Drawing, options)
-        )
+        checked = checked_options(SamplingOptions, options)
+        self.temperature = checked.temperature
+        self.top_p = checked.top_p
+        self.top_k = checked.top_k
+        self.penalty = checked.repetition_penalty
         if (self.top_p < 1 or self.top_k) and not self.temperature:
             raise InputError(
                 f"top_{'k' if self.top_k else 'p'} is for sampling, "
                 "which needs a temperature above 0"
             )
-        self.generator = None if seed is None else torch.Generator(device).manual_seed(seed % 2**64)
+        self.generator = None
+        if checked.seed is not None:
+            self.generator = torch.Generator(device).manual_seed(checked.seed % 2**64)
         self._device = device
 
     def start(self, prompts: Sequence[np.ndarray], vocab: int) -> None:
-        """The penalty falls on the prompt's tokens too, as in transformers."""
+        """Notes the prompts' tokens, since the penalty falls on them too, as in transformers."""
         if self.penalty != 1:
             with computing_on(self._device):
                 self._seen = upload(
@@ -67,36 +71,38 @@ class Sampling:
             falling, order = logits.softmax(1).sort(1, descending=True)
             surplus = falling.cumsum(1) - falling >= self.top_p
             logits.masked_fill_(surplus.scatter(1, order, surplus), -torch.inf)
-        # The draw that `multinomial` would make of their softmax, in a third of its time.
-        return (
-            logits - torch.empty_like(logits).exponential_(generator=self.generator).log_()
-        ).argmax(1)
+        # This is the draw that `multinomial` would make of their softmax, in a third of its time.
+        noise = torch.empty_like(logits).exponential_(generator=self.generator).log_()
+        return (logits - noise).argmax(1)
 
 
 def draw_tokens(
     logits: Tensor, start_decoder: Callable[[], Decoder], sampling: Sampling, limits: Sequence[int]
 ) -> Iterator[list[tuple[int, float]]]:
-    """Round by round, each sequence's token and its log-probability, from the logits for its first.
+    """Yields, round by round, each sequence's token and its log-probability.
 
-    A sequence's tokens mean nothing past its limit. The last round's are not fed back, and the
-    decoder is started only after the first, which thus comes at once.
+    `logits` are for the first round. A sequence's tokens mean nothing past its limit. The last
+    round's are not fed back. The decoder is started only after the first round, which thus comes at
+    once.
     """
     device = logits.device
     decoder = None
     rounds = max(limits)
     steps = upload(np.array(limits) - 1, device)
-    for nth in range(rounds):
+    for round_index in range(rounds):
         with computing_on(device):
             tokens = sampling(logits)
             copied = torch.get_device_module(device).Event()
             logprobs = logits.log_softmax(1).gather(1, tokens[:, None])[:, 0]
-            on_host = [part.to("cpu", non_blocking=True) for part in (tokens, logprobs)]
+            host_tokens = tokens.to("cpu", non_blocking=True)
+            host_logprobs = logprobs.to("cpu", non_blocking=True)
             copied.record()
             # The host then reads the tokens while the GPU is at work on their step.
-            if decoder and nth + 1 < rounds:
-                logits = decoder(tokens, steps > nth)
+            if decoder and round_index + 1 < rounds:
+                logits = decoder(tokens, steps > round_index)
             copied.synchronize()
-        yield list(zip(on_host[0].tolist(), on_host[1].tolist(), strict=True))
-        if not decoder and nth + 1 < rounds:
+        yield list(zip(host_tokens.tolist(), host_logprobs.tolist(), strict=True))
+        if not decoder and round_index + 1 < rounds:
             with computing_on(device):
-                logits = (decoder := start_decoder())(tokens, steps > nth)
+                decoder = start_decoder()
+                logits = decoder(tokens, steps > round_index)

@@ -21,11 +21,15 @@ from nosa_tune.utils.gpu import computing_on
 def score(
     runner: Runner, sequences: Sequence[np.ndarray], scored: Sequence[int]
 ) -> list[tuple[Tensor, Tensor]]:
-    """For each sequence's last `scored` tokens: their log-probabilities, and whether each was the
-    likeliest.
+    """Scores each sequence's last `scored` tokens.
+
+    It returns their log-probabilities, and whether each was the likeliest.
     """
-    waves = (slice(wave.start, wave.stop) for wave in split_into_waves(list(map(len, sequences))))
-    return [one for wave in waves for one in _score(runner, sequences[wave], scored[wave])]
+    results = []
+    for wave in split_into_waves([len(ids) for ids in sequences]):
+        part = slice(wave.start, wave.stop)
+        results += _score(runner, sequences[part], scored[part])
+    return results
 
 
 def _score(
@@ -37,9 +41,8 @@ def _score(
         row[:count] = ids[len(ids) - count :]
     with computing_on(engine.device):
         wanted = upload(targets.ravel(), engine.device)
-        logprobs, likeliest = (
-            torch.zeros_like(wanted, dtype=kind) for kind in (torch.float32, torch.bool)
-        )
+        logprobs = torch.zeros_like(wanted, dtype=torch.float32)
+        likeliest = torch.zeros_like(wanted, dtype=torch.bool)
 
     def note(rows: Tensor, logits: Tensor) -> None:
         logprobs[rows] = logits.gather(1, wanted[rows, None])[:, 0] - logits.logsumexp(1)
@@ -49,26 +52,32 @@ def _score(
     if not logprobs.isfinite().all():
         raise engine.weights.not_finite()
     rows = zip(logprobs.view(targets.shape), likeliest.view(targets.shape), scored, strict=True)
-    return [(ours[:count], top[:count]) for ours, top, count in rows]
+    return [
+        (row_logprobs[:count], row_likeliest[:count]) for row_logprobs, row_likeliest, count in rows
+    ]
 
 
 def predict(
     runner: Runner, sequences: Sequence[np.ndarray], counts: Sequence[int], take: Take
 ) -> None:
-    """Gives `take` the logits for each sequence's last so many tokens, none of which has a say in
-    its own.
+    """Gives `take` the logits that predict each sequence's last `counts` tokens.
 
-    Its indices are into [batch, most + 1]. The last column is spare: every sequence needs a row in
-    the last layer.
+    No token has a say in its own. The indices are into [batch, most + 1]. The last column is spare,
+    since every sequence needs a row in the last layer.
     """
     engine = runner.engine
     lengths = np.array(list(map(len, sequences)))
     contexts = lengths - counts
-    nth = np.arange(max(counts) + 1)
-    positions = np.where(nth < np.array(counts)[:, None], contexts[:, None] - 1 + nth, -1)
-    passes = [(engine, np.maximum(lengths - 1, 1))]
-    if then := engine.method.for_continuations:
-        passes = [(engine, contexts), (replace(engine, method=then), passes[0][1])]
+    column = np.arange(max(counts) + 1)
+    is_wanted = column < np.array(counts)[:, None]
+    positions = np.where(is_wanted, contexts[:, None] - 1 + column, -1)  # [batch, most + 1]
+
+    # Each pass is an engine, and the lengths that it reads up to.
+    ends = np.maximum(lengths - 1, 1)
+    passes = [(engine, ends)]
+    if engine.method.for_continuations:
+        continuing = replace(engine, method=engine.method.for_continuations)
+        passes = [(engine, contexts), (continuing, ends)]
     storage = engine.new_storage([0] * len(sequences))
     for reader, stops in passes:
         storage.rewind((stops - 1).tolist(), stops.tolist())
@@ -78,12 +87,23 @@ def predict(
         ]
         kept = np.where(positions < stops[:, None], positions - starts[:, None], -1)
         sizes = list(map(len, unread))
-        kept[:, -1], positions = 0, np.where(kept < 0, positions, -1)
+        positions = np.where(kept < 0, positions, -1)  # those that are left for the next pass
+        kept[:, -1] = 0
+
         plan = runner.prefill_plan(
-            len(sizes), max(sizes), int(stops.max()) - max(sizes), reader.method
+            batch=len(sizes),
+            queries=max(sizes),
+            cached=int(stops.max()) - max(sizes),
+            method=reader.method,
         )
-        Need.of_prefill(
-            engine.shape, storage, reader.method.schedule, plan, sizes, 3 * LOGIT_ROWS
-        ).check(engine.device)
-        with runner.watching(plan, sizes, method=reader.method) as watch:
-            reader.read(watch.kernels, storage, unread, kept, take, watch)
+        need = Need.of_prefill(
+            shape=engine.shape,
+            storage=storage,
+            schedule=reader.method.schedule,
+            plan=plan,
+            counts=sizes,
+            logit_rows=3 * LOGIT_ROWS,
+        )
+        need.check(engine.device)
+        with runner.prefill_kernels(plan, sizes, method=reader.method) as layer_kernels:
+            reader.read(layer_kernels.kernels, storage, unread, kept, take, layer_kernels)

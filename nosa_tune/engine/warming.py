@@ -1,6 +1,4 @@
-"""Compiling a plan's kernels side by side, before its first call would compile them one after
-another.
-"""
+"""Compiling a plan's kernels side by side. Its first call would compile them one by one."""
 
 import threading
 from collections.abc import Iterator
@@ -30,10 +28,7 @@ _one_at_a_time = threading.Lock()
 
 @cache
 def start_triton() -> list[Future[Any]]:
-    """Before its first kernel, Triton hashes its own files and builds its driver.
-
-    Those seconds can pass meanwhile.
-    """
+    """Starts Triton's own set-up, which hashes its files and builds its driver for seconds."""
     threads = ThreadPoolExecutor()
     return [
         threads.submit(lambda: triton.runtime.cache.triton_key()),
@@ -43,10 +38,7 @@ def start_triton() -> list[Future[Any]]:
 
 @contextmanager
 def compiling(device: torch.device) -> Iterator[None]:
-    """This thread's launches inside run nothing.
-
-    They compile on all cores, and the block ends when all have.
-    """
+    """Makes this thread's launches compile on all cores, and run nothing. It waits for them."""
     seen: set[object] = set()
 
     def compile_instead(
@@ -73,25 +65,26 @@ def compiling(device: torch.device) -> Iterator[None]:
 
 
 def _as_compiled(parameter: KernelParam, value: Any) -> object:
-    """What, of an argument, decides which kernel is compiled."""
+    """Takes the part of an argument that decides which kernel is compiled."""
     if parameter.is_constexpr:
         return value
     return value[1:] if type(value) is Strided else type(value)
 
 
 def _compile(compile_kernel: partial[Any], device: torch.device) -> None:
-    """It builds the launcher too, but leaves binding it to the first launch.
+    """Compiles a kernel and builds its launcher, but leaves binding that to the first launch.
 
     Triton 3.6 loads every launcher as a module of one name, so threads that load them at once can
     get each other's.
     """
     with computing_on(device), suppress(Exception):  # the real launch will report it
-        if (kernel := compile_kernel()).module is None:  # else it has been launched before
+        kernel = compile_kernel()
+        if kernel.module is None:  # else it has been launched before
             driver.active.launcher_cls(kernel.src, kernel.metadata)
 
 
 def rehearse_prefill(engine: Engine, kernels: Kernels) -> None:
-    """Two layers launch all that any model does."""
+    """Launches all that a prefill does. Two layers are enough for any model."""
     engine = _two_layers(engine)
     for held, count in engine.method.backend.rehearsed_tokens(kernels):
         storage = engine.new_storage([held + count])
@@ -103,17 +96,12 @@ def rehearse_step(
     engine: Engine, kernels: Kernels, batch: int, blocks: int, pool_blocks: int | None
 ) -> None:
     engine = _two_layers(engine)
-    attention = Decoder(
-        engine, kernels, engine.new_storage([1] * batch), blocks, pool_blocks
-    ).attention
-    engine.weights.logits(
-        kernels, forward(attention, torch.zeros(batch, dtype=torch.int64, device=engine.device))
-    )
+    decoder = Decoder(engine, kernels, engine.new_storage([1] * batch), blocks, pool_blocks)
+    tokens = torch.zeros(batch, dtype=torch.int64, device=engine.device)
+    engine.weights.logits(kernels, forward(decoder.attention, tokens))
 
 
 def _two_layers(engine: Engine) -> Engine:
     weights = engine.weights.first_layers(2)
-    return replace(
-        engine,
-        weights=replace(weights, architecture=replace(engine.shape, layers=len(weights.layers))),
-    )
+    shape = replace(engine.shape, layers=len(weights.layers))
+    return replace(engine, weights=replace(weights, architecture=shape))

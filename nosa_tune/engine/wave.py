@@ -2,14 +2,13 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import ClassVar, Self
+from typing import Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from nosa_tune.dispatch.schedule import Templates
-from nosa_tune.engine.overflow import Watch
+from nosa_tune.engine.overflow import LayerKernels
 from nosa_tune.kernel_templates.cache.batch import Batch, Piece, upload
 from nosa_tune.kernel_templates.cache.transfer import GatherPages, Route, StorePages
 from nosa_tune.kernel_templates.cache.view import BLOCK_TOKENS, KVView, blocks_for
@@ -33,23 +32,25 @@ class Wave:
     """Adds `counts[i]` tokens to each of `sequences`, in a cache that is on the device."""
 
     def __init__(
-        self, storage: Storage, sequences: range, counts: Sequence[int], watch: Watch
+        self, storage: Storage, sequences: range, counts: Sequence[int], layer_kernels: LayerKernels
     ) -> None:
         self.storage = storage
         self.sequences = sequences
-        self.watch = watch
-        self.kernels = watch.kernels
-        first = storage.first_entries
-        held = storage.lengths
-        self.blocks = first[sequences.start], first[sequences.stop]
-        pieces = (Piece(first[i] - self.blocks[0], held[i], held[i] + counts[i]) for i in sequences)
+        self.layer_kernels = layer_kernels
+        self.kernels = layer_kernels.kernels
+        first_entries = storage.first_entries
+        self.blocks = first_entries[sequences.start], first_entries[sequences.stop]
+        pieces = []
+        for sequence in sequences:
+            start = storage.lengths[sequence]
+            first_entry = first_entries[sequence] - self.blocks[0]
+            pieces.append(Piece(first_entry, start, start + counts[sequence]))
         self.batch = Batch(tuple(pieces), storage.device)
 
     def lengths(self) -> Tensor:
         """[tokens]: the length that each token's sequence will have."""
-        stops, counts = zip(
-            *((piece.stop, piece.tokens) for piece in self.batch.pieces), strict=True
-        )
+        stops = [piece.stop for piece in self.batch.pieces]
+        counts = [piece.tokens for piece in self.batch.pieces]
         return upload(np.repeat(stops, counts), self.batch.device)
 
     def __enter__(self) -> Self:
@@ -69,8 +70,6 @@ class OffloadedWave(Wave):
     A second stream fetches the pages that the next layer already has while this one attends, and
     stores this layer's new pages to the host under its MLP.
     """
-
-    templates: ClassVar[Templates] = (StorePages, GatherPages)
 
     def __enter__(self) -> Self:
         device = self.storage.device
@@ -102,7 +101,7 @@ class OffloadedWave(Wave):
         return self.storage.tensors["pages"][index, slice(*self.blocks)]
 
     def _route(self, blocks: Callable[[Piece], tuple[int, int]]) -> Route:
-        """The pages of a range of blocks in each sequence."""
+        """Makes the route for the pages of a range of blocks in each sequence."""
         numbers = np.concatenate(
             [piece.first_entry + np.arange(*blocks(piece)) for piece in self.batch.pieces]
         )
@@ -111,7 +110,7 @@ class OffloadedWave(Wave):
         return Route(pages, pages, self.storage.device)
 
     def _pages(self, index: int) -> tuple[Tensor, Tensor]:
-        """A layer's pages in its buffer, and on the host."""
+        """Gives a layer's pages in its buffer, and on the host."""
         return self._buffers[index % 2].flatten(0, 1), self._on_host(index).flatten(0, 1)
 
     def _fetch(self, index: int) -> None:

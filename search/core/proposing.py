@@ -19,7 +19,7 @@ from optuna.trial import Trial, TrialState, create_trial
 
 from nosa_tune.db.values import Json
 from nosa_tune.search.core.problem import Outcome
-from nosa_tune.utils.space import SMALL, Space
+from nosa_tune.utils.space import MOST_LISTED_POINTS, Space
 
 FACTS = "facts"  # the attribute of a trial that holds what the compiler said
 # Suggestions in a row that are invalid or known, after which a config is drawn at random.
@@ -85,7 +85,7 @@ class Proposer:
 
         Otherwise none.
         """
-        if self._space.size > SMALL:
+        if self._space.size > MOST_LISTED_POINTS:
             return []
         untried = list(filter(self._is_new, self._space.points(random.Random(0))))
         return untried if len(untried) <= most else []

@@ -1,3 +1,1 @@
-"""Fitting SparDA's projections to a model, so that their forecasts pick the blocks that `sparse`
-picks.
-"""
+"""Fitting SparDA's projections, so that their forecasts pick the blocks that `sparse` picks."""

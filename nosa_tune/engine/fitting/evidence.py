@@ -1,6 +1,4 @@
-"""What a fit learns from: each layer's queries under `sparse`, beside the input that is to forecast
-them.
-"""
+"""What a fit learns from: each layer's queries, beside the input that is to forecast them."""
 
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -36,14 +34,14 @@ class Sample(NamedTuple):
         return Sample(*(tensor.to(device) for tensor in self))
 
     def forecasts(self, projection: Tensor) -> Tensor:
-        """[tokens, kv_heads, head_dim], after RoPE."""
+        """Makes the forecasts [tokens, kv_heads, head_dim], after RoPE."""
         heads = (self.inputs.float() @ projection.T).unflatten(1, self.windows.shape[1:])
         return rotated(heads, self.rotation)
 
 
 @dataclass
 class Evidence:
-    """For one layer.
+    """What one layer's fit learns from.
 
     The sums are over every token of the fitted passages, and the samples wait on the host.
     """
@@ -131,8 +129,8 @@ def collect(
     counts = [len(passage)]
     storage = engine.new_storage(counts)
     plan = runner.prefill_plan(batch=1, queries=len(passage), cached=0)
-    with runner.watching(plan, counts) as watch, computing_on(engine.device):
-        wave = Wave(storage, range(1), counts, watch)
+    with runner.prefill_kernels(plan, counts) as layer_kernels, computing_on(engine.device):
+        wave = Wave(storage, range(1), counts, layer_kernels)
         collector = _Collector(engine.weights, wave, evidence, sampled, is_held_out=is_held_out)
         states = forward(collector, upload(passage, engine.device))
     if not states.isfinite().all():

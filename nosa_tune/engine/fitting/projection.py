@@ -1,6 +1,4 @@
-"""One layer's projection: a ridge regression on its mean queries, then a few steps on SparDA's own
-loss.
-"""
+"""One layer's projection: a ridge regression, and then a few steps on SparDA's own loss."""
 
 from typing import NamedTuple
 
@@ -13,7 +11,7 @@ from nosa_tune.kernel_templates.cache.view import (
     STRIDE_TOKENS,
     WINDOW_TOKENS,
     WINDOWS_PER_BLOCK,
-    pool,
+    block_maxima,
 )
 from nosa_tune.kernel_templates.selection.budget import Budget
 
@@ -32,7 +30,7 @@ class Accuracy(NamedTuple):
 
 
 def fit_projection(evidence: Evidence, budget: Budget) -> Tensor:
-    """[kv_heads * head_dim, hidden] in float32."""
+    """Fits the projection, [kv_heads * head_dim, hidden] in float32."""
     projection = _regression(evidence).requires_grad_()
     samples = [sample.to(projection.device) for sample in evidence.fitted]
     targets = [_target(sample, budget) for sample in samples]
@@ -74,9 +72,7 @@ def _regression(evidence: Evidence) -> Tensor:
 
 
 def _query_scores(sample: Sample) -> Tensor:
-    """[tokens, kv_heads, windows]: each head's softmax over the windows that a token sees, summed
-    over its group.
-    """
+    """Computes `sparse`'s scores, [tokens, kv_heads, windows]."""
     windows = sample.windows.float()
     window_count, kv_heads, head_dim = windows.shape
     window_stops = torch.arange(window_count, device=windows.device) * STRIDE_TOKENS + WINDOW_TOKENS
@@ -91,7 +87,7 @@ def _query_scores(sample: Sample) -> Tensor:
 
 
 def _forecast_scores(sample: Sample, projection: Tensor) -> Tensor:
-    """[tokens, kv_heads, windows]"""
+    """Computes `sparda`'s scores, [tokens, kv_heads, windows]."""
     return torch.einsum("tgd,wgd->tgw", sample.forecasts(projection), sample.windows.float())
 
 
@@ -119,6 +115,6 @@ def _is_free(sample: Sample, budget: Budget) -> Tensor:
 def _block_scores(window_scores: Tensor, sample: Sample, budget: Budget) -> Tensor:
     """[tokens, kv_heads, blocks], with minus infinity for a block that the token cannot pick."""
     blocks = torch.arange(len(sample.windows) // WINDOWS_PER_BLOCK, device=window_scores.device)
-    return pool(window_scores, len(blocks)).masked_fill(
+    return block_maxima(window_scores, len(blocks)).masked_fill(
         ~_is_candidate(blocks, sample, budget), -torch.inf
     )

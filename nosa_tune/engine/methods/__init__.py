@@ -14,36 +14,32 @@ from nosa_tune.kernel_templates.template import Tunable
 from nosa_tune.utils.fingerprint import fingerprint
 
 METHODS: dict[str, Method] = {
-    method.name: method
-    for method in (
-        Method(DENSE),
-        Method(SPARSE, (False, True)),
-        # Sparse's schedule gives the very same logits.
-        InfiniGen(SparseBackend("infinigen", SPARSE.scorer), (True,)),
-        Sparda(SPARDA, (True,)),
-        Adaptive(ADAPTIVE),
-    )
+    "dense": Method(DENSE),
+    "sparse": Method(SPARSE, usual_offloads=(False, True)),
+    # It shares sparse's schedule, since its prefill gives the very same logits.
+    "infinigen": InfiniGen(SparseBackend("infinigen", SPARSE.scorer), usual_offloads=(True,)),
+    "sparda": Sparda(SPARDA, usual_offloads=(True,)),
+    "adaptive": Adaptive(ADAPTIVE),
 }
 PUBLISHED = "dense", "sparse", "infinigen", "sparda"
 
 
 def parse_method(name: str) -> Method:
-    """A built-in one, or a rule as `module:Class`."""
-    if ":" in (text := str(name).strip()):
+    """Finds a built-in method, or imports a rule that is named as `module:Class`."""
+    text = str(name).strip()
+    if ":" in text:
         scorer = RuleScorer.named(text)
-        return Method(
-            SparseBackend(text, scorer),
-            rule_digest=fingerprint(type(scorer.rule).summarise, scorer.rule),
-        )
-    if method := METHODS.get(text.lower()):
-        return method
+        rule_digest = fingerprint(type(scorer.rule).summarise, scorer.rule)
+        return Method(SparseBackend(text, scorer), rule_digest=rule_digest)
+    if text.lower() in METHODS:
+        return METHODS[text.lower()]
     raise InputError(
         f"the method must be one of {', '.join(METHODS)}, or a rule as module:Class, not {name!r}"
     )
 
 
 def parse_attention(name: str | None, threshold: float | None) -> Backend:
-    """A method's attention, for a model that another library runs.
+    """Finds a method's attention, for a model that another library runs.
 
     With no name, a threshold means `adaptive`.
     """
@@ -59,10 +55,7 @@ def parse_attention(name: str | None, threshold: float | None) -> Backend:
 
 
 def stored_method(name: str) -> Method:
-    """One that a file names.
-
-    A rule is not imported, since reading results must run nobody's code.
-    """
+    """Finds a method that a file names. No rule is imported, so that reading runs nobody's code."""
     return Method(SparseBackend(name, RuleScorer(Rule()))) if ":" in name else parse_method(name)
 
 

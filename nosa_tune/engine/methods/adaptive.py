@@ -1,6 +1,4 @@
-"""Adaptive: a query block's tokens choose together, so the engine must mind which of them are read
-together.
-"""
+"""Adaptive. A query block's tokens choose together, so it matters which are read together."""
 
 import numpy as np
 
@@ -16,8 +14,11 @@ class Adaptive(Method):
         return Method(DENSE)
 
     def last_rows(self, batch: Batch, wanted: np.ndarray) -> np.ndarray:
-        """Whole query blocks, or a token's logits would depend on which others are kept."""
+        """Takes whole query blocks, or a token's logits would depend on which others are kept."""
         blocks = np.concatenate(
-            [np.arange(start, stop) // BLOCK_TOKENS + first for first, start, stop in batch.pieces]
+            [
+                np.arange(start, stop) // BLOCK_TOKENS + first_entry
+                for first_entry, start, stop in batch.pieces
+            ]
         )
         return np.flatnonzero(np.isin(blocks, blocks[wanted]))

@@ -1,8 +1,7 @@
-"""InfiniGen: Sparse's prefill, and a decode that speculates each layer's queries from the input of
-the one before.
+"""InfiniGen: sparse prefill, and a decode that guesses each layer's queries a layer early.
 
-It scores them against *partial keys*: the keys along 32 *channels*, which each sequence chooses
-from the model's *basis* by their weight in its first queries.
+It scores them against *partial keys*: the keys along 32 *channels*. Each sequence chooses those
+from the model's *basis*, by their weight in its first queries.
 """
 
 from dataclasses import dataclass, replace
@@ -17,7 +16,6 @@ from torch.nn import functional as F
 from nosa_tune.attention import SPARSE
 from nosa_tune.checkpoint.architecture import Architecture
 from nosa_tune.dispatch.kernels import Kernels
-from nosa_tune.dispatch.schedule import ScheduleConfig, Templates
 from nosa_tune.engine.decode import Decode, LookaheadDecode, Stepping
 from nosa_tune.engine.methods.method import Method
 from nosa_tune.engine.prefill import Prefill
@@ -27,7 +25,6 @@ from nosa_tune.kernel_templates.cache.batch import Batch, upload
 from nosa_tune.kernel_templates.cache.view import BLOCK_TOKENS, PARTIAL_CHANNELS, KVView, blocks_for
 from nosa_tune.kernel_templates.decode.forecasts import StepSpeculation
 from nosa_tune.kernel_templates.selection.budget import Budget
-from nosa_tune.kernel_templates.workload import Workload
 from nosa_tune.kv_cache.storage import Part
 from nosa_tune.models.forward import Projection, forward
 from nosa_tune.models.linear import Norm
@@ -52,7 +49,7 @@ class Calibration(Prefill):
         self._gram[layer] += torch.einsum("tgi,tgj->gij", means, means)
 
     def basis(self) -> Tensor:
-        """[layers, kv_heads, head_dim, head_dim], with the vectors as columns, the strongest first."""
+        """Returns [layers, kv_heads, head_dim, head_dim], with the strongest columns first."""
         # The first prefill names what is not finite.
         gram = self._gram.cpu().double().nan_to_num(0, 0, 0)
         return torch.linalg.eigh(gram).eigenvectors.flip(-1).to(self.weights.embedding)
@@ -84,7 +81,8 @@ class InfiniGenPrefill(Prefill):
     def finish(self, layer: int, kv: KVView) -> None:
         channels = self.wave.storage.tensors["channels"][layer]
         for sequence, piece in zip(self.wave.sequences, self.wave.batch.pieces, strict=True):
-            if (weight := self._weight.get(piece.first_entry)) is not None:
+            weight = self._weight.get(piece.first_entry)
+            if weight is not None:
                 strongest = weight.topk(PARTIAL_CHANNELS).indices
                 channels[sequence] = self.basis[layer].take_along_dim(strongest[:, None], 2)
                 weight.zero_()
@@ -92,7 +90,7 @@ class InfiniGenPrefill(Prefill):
                 piece.first_entry + piece.start // BLOCK_TOKENS,
                 piece.first_entry + blocks_for(piece.stop),
             )
-            torch.matmul(kv.keys(new), channels[sequence], out=kv.kept()[new])
+            torch.matmul(kv.keys(new), channels[sequence], out=kv.required_summaries()[new])
 
 
 class InfiniGenDecode(LookaheadDecode):
@@ -104,11 +102,9 @@ class InfiniGenDecode(LookaheadDecode):
 
     def projection(self, layer: int) -> Projection:
         qkv = super().projection(layer)
-        return (
-            partial(_side_by_side, qkv, self.guesses[layer])
-            if layer + 1 < len(self.weights.layers)
-            else qkv
-        )
+        if layer + 1 == len(self.weights.layers):
+            return qkv
+        return partial(_side_by_side, qkv, self.guesses[layer])
 
     def foresee(self, layer: int, forecast: Tensor) -> Tensor:
         channels = self.storage.tensors["channels"][layer]
@@ -122,9 +118,9 @@ def _side_by_side(
 
 
 def _summed_queries(shape: Architecture, layer: Layer) -> Projection:
-    """To the sum of each group's queries, before RoPE.
+    """Makes the projection to the sum of each group's queries, before RoPE.
 
-    Their scores are only added, and RoPE is linear.
+    That is enough, since their scores are only added, and RoPE is linear.
     """
     by_group = (shape.kv_heads, shape.q_heads // shape.kv_heads, shape.head_dim)
     queries = layer.projections[: shape.q_heads * shape.head_dim]
@@ -143,18 +139,12 @@ def _summed_queries(shape: Architecture, layer: Layer) -> Projection:
 @dataclass(frozen=True, eq=False, repr=False)
 class InfiniGen(Method):
     basis: Tensor | None = None
-    # From each layer's input, to the next one's summed queries.
+    # The projections from each layer's input to the next one's summed queries.
     guesses: tuple[Projection, ...] = ()
 
     needs_engine = True
     steps_equal_prefill = False
-
-    def templates(
-        self, workload: Workload, offload: bool, schedule: ScheduleConfig | None
-    ) -> Templates:
-        return *super().templates(workload, offload, schedule), *[StepSpeculation] * (
-            schedule is None
-        )
+    extra_step_templates = (StepSpeculation,)
 
     def extras(self, shape: Architecture, dtype: torch.dtype) -> dict[str, Part]:
         return {
@@ -165,13 +155,11 @@ class InfiniGen(Method):
         }
 
     def resume_at(self, length: int) -> int:
-        """The first tokens choose the channels together, so however they arrive, they are read
-        together.
-        """
+        """The first tokens choose the channels together, so they are always read together."""
         return length if length >= CALIBRATION_TOKENS else 0
 
     def prepared(self, weights: Weights, budget: Budget, calibration: np.ndarray | None) -> Self:
-        """The references compute the basis, so that no plan has a say in it."""
+        """Finds the basis with the templates' references, so that no plan has a say in it."""
         shape = weights.architecture
         if calibration is None:  # this stream is fixed across numpy's versions
             calibration = np.random.RandomState(0).randint(shape.vocab, size=CALIBRATION_TOKENS)
