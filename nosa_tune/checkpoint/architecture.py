@@ -44,7 +44,7 @@ class Architecture:
     rope: Rope
     trained_length: int
     tied: bool
-    has_cis: bool  # NOSA's `A` and `delta`; a plain Llama has neither
+    has_cis: bool  # NOSA's `A` and `delta`, which a Llama lacks
     # A sliding window that covers the trained length. No sequence may be longer.
     window: int | None = None
     coarse: bool = False  # as in `Workload`
@@ -60,8 +60,8 @@ class Architecture:
     # For random weights whose picks agree: how much of a query differs from token to token, for KV
     # heads in turn.
     query_noise: tuple[float, ...] = ()
-    quantization: str = ""  # the user's choice: "fp8", for the layers' products
-    attention_bits: int = 16  # likewise
+    quantization: str = ""  # the user's choice: "fp8" for the layers' products, or nothing
+    attention_bits: int = 16  # also the user's choice
 
     @classmethod
     def from_config(cls, config: dict[str, Any], rope_theta: float | None = None) -> "Architecture":
@@ -82,9 +82,9 @@ class Architecture:
         if hidden % 8 or mlp % 8:
             raise CheckpointError("hidden_size and intermediate_size must be multiples of 8")
         try:
-            settings: dict[str, Any] = rope_settings(config, family.rope_theta) | (
-                {} if rope_theta is None else {"rope_theta": rope_theta}
-            )
+            settings = rope_settings(config, family.rope_theta)
+            if rope_theta is not None:
+                settings["rope_theta"] = rope_theta
             rope = make_rope(settings, head_dim)
             eps = float(config.get("rms_norm_eps", 1e-6))
             longest = longest_sequence(settings)
@@ -96,10 +96,8 @@ class Architecture:
             raise CheckpointError(
                 f"the config's RoPE or norm settings are malformed: {error}"
             ) from None
-        if not all(
-            0 < value < math.inf
-            for value in (eps, rope.attention_factor, *rope.frequencies, *rope.short_frequencies)
-        ):
+        numbers = (eps, rope.attention_factor, *rope.frequencies, *rope.short_frequencies)
+        if not all(0 < number < math.inf for number in numbers):
             raise CheckpointError(
                 "rope_theta, the RoPE factors and rms_norm_eps must be positive and finite"
             )
@@ -188,39 +186,37 @@ def _mup_scales(config: dict[str, Any], hidden: int, layers: int) -> dict[str, A
 def stated_budget(
     config: dict[str, Any], sparse_configs: Sequence[Any], *, has_cis: bool
 ) -> Budget:
-    """A model's own. Of the `sparse_configs` that are not None, later ones win, key by key."""
-    own = family_of(config).budget
-    given = [one for one in sparse_configs if one is not None]
-    if not all(isinstance(one, dict) for one in given):
+    """Finds a model's own budget. Of the `sparse_configs`, later ones win, key by key."""
+    family_budget = family_of(config).budget
+    given = [settings for settings in sparse_configs if settings is not None]
+    if not given:
+        return family_budget or Budget.RELEASE
+    if not all(isinstance(settings, dict) for settings in given):
         raise CheckpointError("sparse_config must be an object or null")
-    merged = {name: value for one in given for name, value in one.items()}
-    return (
-        budget_from(merged, own or Budget.PAPER, has_cis=has_cis)
-        if given
-        else own or Budget.RELEASE
-    )
+    merged = {name: value for settings in given for name, value in settings.items()}
+    return budget_from(merged, family_budget or Budget.PAPER, has_cis=has_cis)
 
 
 def stated_rule(
     config: dict[str, Any], sparse_configs: Sequence[Any], *, has_cis: bool
 ) -> dict[str, Any]:
-    """`coarse` and `dense_len`, for a family that has them.
+    """Finds `coarse` and `dense_len`, for a family that has them.
 
     A negative length is OpenBMB's way to say none.
     """
-    if has_cis or (usual := family_of(config).dense_len) is None:
+    length = family_of(config).dense_len
+    if has_cis or length is None:
         return {}
-    *_, length = (
-        usual,
-        *(one["dense_len"] for one in sparse_configs if one and one.get("dense_len") is not None),
-    )
+    for settings in sparse_configs:
+        if settings and settings.get("dense_len") is not None:
+            length = settings["dense_len"]
     if type(length) is not int or length >= 2**31:
         raise CheckpointError(f"sparse_config's dense_len must be an integer, not {length!r}")
     return {"coarse": True, "dense_len": max(length, 0)}
 
 
 def budget_from(sparse_config: dict[str, Any], usual: Budget, *, has_cis: bool) -> Budget:
-    """The budget in a `sparse_config`. Missing keys take the `usual` values."""
+    """Reads the budget in a `sparse_config`. Missing keys take the `usual` values."""
     fixed = {
         "block_size": BLOCK_TOKENS,
         "kernel_size": WINDOW_TOKENS,
@@ -231,14 +227,13 @@ def budget_from(sparse_config: dict[str, Any], usual: Budget, *, has_cis: bool) 
             raise CheckpointError(
                 f"sparse_config's {name}={sparse_config[name]!r} is not supported, only {only}"
             )
-    local, rest = divmod(
-        _size(sparse_config, "window_size", usual.local * BLOCK_TOKENS), BLOCK_TOKENS
-    )
+    window_size = _size(sparse_config, "window_size", usual.local * BLOCK_TOKENS)
+    local, rest = divmod(window_size, BLOCK_TOKENS)
     if rest:
         raise CheckpointError(f"sparse_config's window_size must be a multiple of {BLOCK_TOKENS}")
     return Budget(
         total=_size(sparse_config, "topk", usual.total - usual.local) + local,
-        # The caller then fills it up.
+        # Without cis, the caller makes every free pick one by query.
         select=_size(sparse_config, "select_blocks", usual.select) if has_cis else 1,
         local=local,
         init=sparse_config.get("init_blocks", usual.init),

@@ -14,19 +14,24 @@ class Family:
     name: str  # as in "<name>ForCausalLM"; in lower case it is the `model_type`
     # What the family's own code takes for a missing key.
     defaults: Settings = field(default_factory=dict)
-    rope_theta: float = 10000.0  # likewise
+    rope_theta: float = 10000.0  # for a config that has none
     qkv_bias: bool = False
     qk_norm: bool = False
     mup: bool = False
     skips_rope: bool = False  # whether `no_rope_layers` has a say
     window_switch: bool = True  # whether `use_sliding_window` has a say
-    budget: Budget | None = None  # that it was trained with, if NOSA's are not its own
-    # If it has OpenBMB's rule: dense up to here, and then with coarse normalisers.
+    budget: Budget | None = None  # the one that it was trained with, unless that is NOSA's
+    # If it has OpenBMB's rule, it is dense up to here, and then has coarse normalisers.
     dense_len: int | None = None
 
 
-_QWEN = {"max_position_embeddings": 32768, "num_key_value_heads": 32}
-_QWEN |= {"use_sliding_window": False, "sliding_window": 4096, "max_window_layers": 28}
+_QWEN = {
+    "max_position_embeddings": 32768,
+    "num_key_value_heads": 32,
+    "use_sliding_window": False,
+    "sliding_window": 4096,
+    "max_window_layers": 28,
+}
 _MISTRAL = {"max_position_embeddings": 131072, "num_key_value_heads": 8, "sliding_window": 4096}
 _SMOLLM3 = {
     "max_position_embeddings": 32768,
@@ -63,7 +68,7 @@ def has_cis(config: Settings) -> bool:
 
 
 def was_trained_sparse(config: Settings) -> bool:
-    """It takes the config of any model, even one whose family we do not have."""
+    """Takes the config of any model, even one whose family we do not have."""
     if has_cis(config) or config.get("sparse_config") is not None:
         return True
     try:
@@ -73,7 +78,7 @@ def was_trained_sparse(config: Settings) -> bool:
 
 
 def family_of(config: Settings) -> Family:
-    """By `model_type`, as in transformers. MiniCPM may have none, and goes by its class."""
+    """Finds the family by `model_type`, as transformers does. MiniCPM goes by its class."""
     by_type = {family.name.lower(): family for family in FAMILIES}
     names = class_names(config)
     key = "model_type"
@@ -81,7 +86,8 @@ def family_of(config: Settings) -> Family:
     if kind is None or "MiniCPMForCausalLM" in names:
         key = "architectures"
         kind = names[0].removesuffix("ForCausalLM").lower() if names else "llama"
-        kind = "llama" if has_cis(config) else kind
+        if has_cis(config):
+            kind = "llama"
     if not isinstance(kind, str) or kind not in by_type:
         supported = ", ".join(family.name for family in FAMILIES)
         raise CheckpointError(
@@ -92,7 +98,8 @@ def family_of(config: Settings) -> Family:
 
 
 def refuse_unsupported(family: Family, config: Settings) -> None:
-    """`config` has the family's defaults."""
+    """Raises for any feature that we would compute wrongly. `config` has the family's defaults."""
+    # For each key: the feature that it turns on, and the values that leave it off.
     harmless: dict[str, tuple[str, tuple[Any, ...]]] = {
         "attention_bias": ("a bias on all of attention's products", (False, family.qkv_bias)),
         "mlp_bias": ("a bias in the MLP", (False,)),
@@ -104,7 +111,8 @@ def refuse_unsupported(family: Family, config: Settings) -> None:
     }
     if not family.mup:
         scaling = f"muP scaling in a {family.name}"
-        harmless |= {"scale_emb": (scaling, (1,)), "scale_depth": (scaling, ())}
+        harmless["scale_emb"] = (scaling, (1,))
+        harmless["scale_depth"] = (scaling, ())
         harmless["dim_model_base"] = (scaling, (config.get("hidden_size"),))
     for name, (feature, values) in harmless.items():
         if config.get(name) not in (None, *values):
@@ -137,25 +145,25 @@ def layers_without_rope(family: Family, config: Settings, layers: int) -> frozen
 
 
 def sliding_window(family: Family, config: Settings, longest: int) -> int | None:
-    """Any layer's.
+    """Finds any layer's sliding window.
 
-    Only one that covers the `longest` sequence is accepted, since that never slides.
+    It must cover the `longest` sequence, and so never slide.
     """
     kinds = config.get("layer_types")
     window = config.get("sliding_window")
-    if isinstance(kinds, list) and (others := [kind for kind in kinds if kind != "full_attention"]):
-        if (
-            set(map(str, others)) == {"sliding_attention"}
-            and type(window) is int
-            and window >= longest
-        ):
+    if not isinstance(kinds, list):
+        kinds = []
+    others = [kind for kind in kinds if kind != "full_attention"]
+    never_slides = type(window) is int and window >= longest
+    if others:
+        if set(map(str, others)) == {"sliding_attention"} and never_slides:
             return window
         raise CheckpointError(
             f"a sliding window is not supported (the config's layer_types has {others[0]!r})"
         )
     if window is None or not _may_slide(family, config):
         return None
-    if type(window) is int and window >= longest:
+    if never_slides:
         return window
     raise CheckpointError(
         f"a sliding window shorter than the model's {longest} tokens is not supported "

@@ -40,9 +40,8 @@ def _reading(path: Path) -> Iterator[None]:
     except OSError as error:
         raise CheckpointError(f"{path} is truncated or cannot be read: {error}") from error
     except Exception as error:  # an unpickler can raise anything
-        raise CheckpointError(
-            f"{path} is truncated or damaged: {str(error).partition(chr(10))[0]}"
-        ) from error
+        first_line = str(error).partition("\n")[0]
+        raise CheckpointError(f"{path} is truncated or damaged: {first_line}") from error
 
 
 def read_text(path: Path) -> str:
@@ -59,7 +58,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def _numpy_array_types() -> list[Any]:
-    """What a pickled numpy array refers to, under numpy 1 and 2.
+    """Lists what a pickled numpy array refers to, under numpy 1 and 2.
 
     SparDA's trainer stores its RNG state as one.
     """
@@ -86,24 +85,28 @@ def read_file(path: Path) -> dict[str, Any]:
 
 
 def read_weights(model: str, find: Callable[[str], Path | None]) -> dict[str, Tensor]:
-    """The first form that `find` has a file for."""
+    """Reads the first form of weights that `find` has a file for."""
 
     def shard(name: str) -> dict[str, Any]:
-        if (path := find(name)) is None:
+        path = find(name)
+        if path is None:
             raise CheckpointError(f"{model}: {name} is missing")
         return read_file(path)
 
     for name in WEIGHT_FILES:
-        if whole := find(name):
+        whole = find(name)
+        if whole:
             return read_file(whole)
-        if index := find(f"{name}.index.json"):
+        index = find(f"{name}.index.json")
+        if index:
             files = read_json(index).get("weight_map")
             if not isinstance(files, dict) or not all(
                 isinstance(file, str) for file in files.values()
             ):
                 raise CheckpointError(f"{index} needs a weight_map from tensors to files")
-            with ThreadPoolExecutor(4) as threads:  # for the downloads
-                list(threads.map(find, shards := sorted(set(files.values()))))
+            shards = sorted(set(files.values()))
+            with ThreadPoolExecutor(4) as threads:  # this downloads them side by side
+                list(threads.map(find, shards))
             return {key: tensor for file in shards for key, tensor in shard(file).items()}
     raise CheckpointError(
         f"{model} has no weights here: neither {' nor '.join(WEIGHT_FILES)}, whole or sharded"
@@ -111,6 +114,6 @@ def read_weights(model: str, find: Callable[[str], Path | None]) -> dict[str, Te
 
 
 def read_metadata(path: Path, key: str) -> Any:
-    """A JSON value from a safetensors file's header, or None."""
+    """Reads a JSON value from a safetensors file's header, or returns None."""
     with _reading(path), safetensors.safe_open(path, "pt") as file:
         return json.loads((file.metadata() or {}).get(key, "null"))

@@ -15,18 +15,15 @@ class HubRepo:
         self.revision = revision
 
     def file(self, name: str) -> Path | None:
-        """None if the repo has no such file or, when the hub cannot be reached, if the cache has
-        not.
-        """
-        return (
-            self._config
-            if name == "config.json"
-            else self._download(name, self._config.parent.name, optional=True)
-        )
+        """Fetches a file. Returns None if the repo lacks it or, offline, if the cache does."""
+        if name == "config.json":
+            return self._config
+        commit = self._config.parent.name
+        return self._download(name, commit, optional=True)
 
     @cached_property
     def _config(self) -> Path:
-        """Its folder is named for its commit, from which all other files are then taken."""
+        """The config's path. Its folder is named for the commit that all other files come from."""
         path = self._download("config.json", self.revision, optional=False)
         assert path is not None
         return path

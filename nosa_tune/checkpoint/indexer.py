@@ -21,7 +21,7 @@ MOST_DRIFT = 0.06  # between two sketches of a layer. Rounding to FP8 moves one 
 class Indexer(NamedTuple):
     projections: dict[str, Tensor]  # under their names in a checkpoint
     sparse_config: dict[str, Any] | None = None
-    # Of the weights that it was fitted to. The trainer's files have none.
+    # The sketch of the weights that it was fitted to. The trainer's files have none.
     sketch: Tensor | None = None
 
     @classmethod
@@ -43,7 +43,7 @@ class Indexer(NamedTuple):
 
     @classmethod
     def of(cls, by_layer: list[Tensor], budget: Budget, sketch: Tensor) -> "Indexer":
-        """From the projection that forecasts each layer.
+        """Makes one from the projection that forecasts each layer.
 
         The last layer's own forecast is never used.
         """
@@ -60,7 +60,7 @@ class Indexer(NamedTuple):
         return cls(projections, sparse_config, sketch)
 
     def as_bytes(self, suffix: str) -> bytes:
-        """For a file whose name ends so."""
+        """Serialises it for a file whose name has this suffix."""
         assert self.sketch is not None
         if suffix == ".safetensors":
             metadata = {"sparse_config": json.dumps(self.sparse_config)}
@@ -75,7 +75,7 @@ class Indexer(NamedTuple):
         return file.getvalue()
 
     def suits(self, sketch: Tensor) -> bool:
-        """Whether these may be the weights that it was fitted to, in this or another number format."""
+        """Whether these may be the weights that it was fitted to, in any number format."""
         if self.sketch is None:
             return True
         if not isinstance(self.sketch, Tensor) or self.sketch.shape != sketch.shape:

@@ -24,8 +24,10 @@ def _any_of(texts: Iterable[str]) -> str:
 
 
 def _escaper(spellings: list[str]) -> re.Pattern[str]:
-    """It finds the first character of a marker, of an escape, and of a start that the next string
-    could complete.
+    """Makes a pattern for the characters to escape.
+
+    They are the first of a marker, of an escape, and of a start that the next string could
+    complete.
     """
     starts = {spelling[:size] for spelling in spellings for size in range(1, len(spelling))}
     firsts = re.escape("".join({"~", *(spelling[0] for spelling in spellings)}))
@@ -59,7 +61,7 @@ class Markers:
         )
 
     def escaped(self, value: Any, *, is_answer: bool = False) -> Any:
-        """A copy of messages, or of any other value for a template."""
+        """Copies messages, or any other value for a template, with their markers escaped."""
         if isinstance(value, str):
             escaper = self._in_answers if is_answer else self._in_any_text
             return escaper.sub(lambda found: f"~^{ord(found[0])}^~", value)
@@ -76,55 +78,55 @@ class Markers:
         return value
 
     def spelt_in(self, text: str) -> list[int]:
+        """Lists the tokens of the markers that the text spells out."""
         return [self._ids[spelling] for spelling in self._spelt.findall(text)]
 
     def tidied(self, text: str) -> str:
-        """Without its escapes, if none is needed."""
-        plain = unescaped(text)
-        return (
-            plain
-            if self.spelt_in(plain) == self.spelt_in(text) and not _ESCAPED.search(plain)
-            else text
-        )
+        """Removes the text's escapes, if none is needed."""
+        bare = unescaped(text)
+        if self.spelt_in(bare) == self.spelt_in(text) and not _ESCAPED.search(bare):
+            return bare
+        return text
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
-        """Only the markers that are spelt out, and not escaped, become their tokens."""
-        own = self.spelt_in(text)
+        """Encodes the text. Only markers that are spelt out, not escaped, become their tokens."""
+        spelt = self.spelt_in(text)
         ids = self._tokenizer.encode_batch_fast([unescaped(text)], add_special_tokens=False)[0].ids
         # A normaliser can make a marker too.
-        if self._strays(ids, own) or self.tidied(text) != unescaped(text):
+        if self._strays(ids, spelt) or self.tidied(text) != unescaped(text):
             blind, aliases = self._blind
             aliased = unescaped(self._spelt.sub(lambda found: aliases[found[0]], text))
-            real = {
+            real_ids = {
                 blind.token_to_id(alias): self._ids[spelling] for spelling, alias in aliases.items()
             }
-            ids = [
-                real.get(one, one)
-                for one in blind.encode_batch_fast([aliased], add_special_tokens=False)[0].ids
-            ]
-            if strays := self._strays(ids, own):
+            encoding = blind.encode_batch_fast([aliased], add_special_tokens=False)[0]
+            ids = [real_ids.get(token, token) for token in encoding.ids]
+            strays = self._strays(ids, spelt)
+            if strays:
                 raise InputError(
                     f"this tokenizer cannot read {self._tokens[strays[0]].content!r} as plain text"
                 )
         return self._framed(ids) if add_special_tokens else ids
 
-    def _strays(self, ids: list[int], own: list[int]) -> list[int]:
+    def _strays(self, ids: list[int], spelt: list[int]) -> list[int]:
+        """Lists the markers among the ids that the text does not spell out."""
         unknown = self._ids.get(getattr(self._tokenizer.model, "unk_token", None) or "<unk>")
-        return list(
-            Counter(one for one in ids if one in self._tokens and one != unknown) - Counter(own)
-        )
+        markers = Counter(token for token in ids if token in self._tokens and token != unknown)
+        return list(markers - Counter(spelt))
 
     def _framed(self, ids: list[int]) -> list[int]:
-        """Between the tokens that the tokenizer puts around any text."""
+        """Puts the ids between the tokens that the tokenizer adds around any text."""
         sample = self._tokenizer.encode("a")
         inside = [
-            at for at, sequence in enumerate(sample.sequence_ids) if sequence is not None
-        ] or [len(sample) - 1]
+            index for index, sequence in enumerate(sample.sequence_ids) if sequence is not None
+        ]
+        if not inside:
+            inside = [len(sample) - 1]
         return [*sample.ids[: inside[0]], *ids, *sample.ids[inside[-1] + 1 :]]
 
     @cached_property
     def _blind(self) -> tuple[Tokenizer, dict[str, str]]:
-        """A copy of the tokenizer that knows each marker only by an alias, which no text can guess."""
+        """A copy of the tokenizer that knows each marker only by an alias that no text can guess."""
         blind = Tokenizer.from_str(self._tokenizer.to_str())
         secret = secrets.token_hex()
         aliases = {spelling: f"<{secret}{index}>" for spelling, index in self._ids.items()}

@@ -1,5 +1,6 @@
 """Checkpoints whose weights are in FP8, with a scale for each matrix, each row or each tile."""
 
+import math
 from typing import Any, NamedTuple
 
 import torch
@@ -16,7 +17,7 @@ TILE = 128
 
 
 def check_quantization_config(settings: Any) -> None:
-    """Raises unless it describes such a checkpoint."""
+    """Raises unless a `quantization_config` describes such a checkpoint."""
     if settings is None:
         return
     try:
@@ -35,59 +36,62 @@ def check_quantization_config(settings: Any) -> None:
 
 
 def _rules(settings: dict[str, Any]) -> list[tuple[str, Any, tuple[Any, ...]]]:
-    """Each setting's name, its value and the values that are supported."""
+    """Lists each setting's name, its value and the values that are supported."""
 
-    def of(
+    def rules_for(
         part: dict[str, Any], prefix: str = "", **allowed: tuple[Any, ...]
     ) -> list[tuple[str, Any, tuple[Any, ...]]]:
         return [(prefix + name, part.get(name), values) for name, values in allowed.items()]
 
     tiles = None, [TILE, TILE]
     if settings.get("quant_method") == "fp8":
-        return of(
+        return rules_for(
             settings,
             weight_block_size=tiles,
             activation_scheme=(None, "dynamic", "static"),
             fmt=(None, "e4m3"),
         )
-    rules = of(
+    rules = rules_for(
         settings,
         quant_method=("compressed-tensors",),
         kv_cache_scheme=(None, {}),
         transform_config=(None, {}),
     )
-    if sparsity := settings.get("sparsity_config"):
+    sparsity = settings.get("sparsity_config")
+    if sparsity:
         # The zeros are then stored as any other value.
-        rules += of(sparsity, "sparsity_config's ", format=("dense",))
+        rules += rules_for(sparsity, "sparsity_config's ", format=("dense",))
     for group in (settings.get("config_groups") or {}).values():
         e4m3 = {"type": ("float",), "num_bits": (8,), "symmetric": (None, True)}
-        rules += of(group, output_activations=(None,))
-        rules += of(
+        rules += rules_for(group, output_activations=(None,))
+        rules += rules_for(
             group["weights"],
             "weights' ",
             **e4m3,
             strategy=("tensor", "channel", "block"),
             block_structure=tiles,
         )
-        if inputs := group.get("input_activations"):
-            rules += of(inputs, "inputs' ", **e4m3)
+        inputs = group.get("input_activations")
+        if inputs:
+            rules += rules_for(inputs, "inputs' ", **e4m3)
     return rules
 
 
-class Stored(NamedTuple):
+class StoredTensor(NamedTuple):
     """A tensor in a file, with its scales if it is in FP8."""
 
     values: Tensor
     scales: Tensor | None = None
 
     def fault(self) -> str | None:
+        """Says why it cannot be loaded, or returns None if it can."""
         if self.values.dtype != E4M3:
             if self.values.is_floating_point() and self.values.itemsize > 1:
                 return None if self.scales is None else f"has a scale, but is {self.values.dtype}"
             return f"is {self.values.dtype}, and quantised weights of that kind are not supported"
         if self.values.ndim != 2 or self.scales is None or not self.scales.is_floating_point():
             return "is quantised, and must be a matrix with a weight_scale or a weight_scale_inv"
-        tiles = [-(-size // TILE) for size in self.values.shape]
+        tiles = [math.ceil(size / TILE) for size in self.values.shape]
         if self._by_row or list(self.scales.shape) == tiles:
             return None
         return (
@@ -101,8 +105,8 @@ class Stored(NamedTuple):
             self.scales.numel() == 1 or self.scales.shape == (len(self.values), 1)
         )
 
-    def plain(self, device: torch.device) -> Tensor:
-        """What it stands for."""
+    def dequantised(self, device: torch.device) -> Tensor:
+        """Computes the tensor that it stands for."""
         if self.scales is None:
             return self.values
         (rows, columns) = self.values.shape
@@ -112,26 +116,29 @@ class Stored(NamedTuple):
         return self.values.to(device).float() * scales
 
     def copy_to(self, target: Tensor | Scaled) -> None:
-        """Scales for each row are our own format, so those weights keep their bits."""
+        """Copies it in. Scales for each row are our own format, so such weights keep their bits."""
         if isinstance(target, Tensor):
-            target.copy_(self.plain(target.device))
+            target.copy_(self.dequantised(target.device))
             return
         device = target.values.device
-        source = self if self._by_row else Scaled.of(self.plain(device).to(device))
+        source = self if self._by_row else Scaled.of(self.dequantised(device).to(device))
         for part, value in zip(target, source, strict=True):
             assert value is not None
             part.copy_(value)
 
 
-def with_scales(tensors: dict[str, Tensor]) -> dict[str, Stored]:
+def with_scales(tensors: dict[str, Tensor]) -> dict[str, StoredTensor]:
+    """Pairs each weight with its scales, and leaves out the tensors that only quantising needs."""
     stored = {}
     taken: set[str] = set()
     for name, tensor in tensors.items():
+        stored[name] = StoredTensor(tensor)
+        if not name.endswith(".weight"):
+            continue
         layer = name.removesuffix("weight")
-        is_weight = name.endswith(".weight")
-        scales = [layer + ending for ending in SCALES if is_weight and layer + ending in tensors][
-            :1
-        ]
-        stored[name] = Stored(tensor, *map(tensors.get, scales))
-        taken.update(scales, (layer + ending for ending in UNUSED if scales))
-    return {name: one for name, one in stored.items() if name not in taken}
+        scale_names = [layer + ending for ending in SCALES if layer + ending in tensors]
+        if scale_names:
+            stored[name] = StoredTensor(tensor, tensors[scale_names[0]])
+            taken.add(scale_names[0])
+            taken.update(layer + ending for ending in UNUSED)
+    return {name: tensor for name, tensor in stored.items() if name not in taken}

@@ -15,9 +15,7 @@ from nosa_tune.kernel_templates.cache.batch import upload
 
 @dataclass(frozen=True)
 class Rope:
-    """Under longrope, a sequence of up to `short_length` tokens has frequencies of its own, for all
-    its tokens.
-    """
+    """A model's RoPE. Under longrope, a sequence of up to `short_length` has other frequencies."""
 
     frequencies: tuple[float, ...]
     attention_factor: float = 1.0
@@ -25,21 +23,18 @@ class Rope:
     short_length: int = 0
 
     def on(self, device: torch.device) -> Callable[[Tensor, Callable[[], Tensor]], Tensor]:
-        """The function to [tokens, head_dim] in float32: each token's cosines, then its sines.
+        """Makes the function that gives tokens' rotations on the device.
 
-        It takes their positions, and what gives the length of each one's sequence.
+        It takes their positions, and a function for the length of each one's sequence. It returns
+        [tokens, head_dim] in float32: each token's cosines, and then its sines.
         """
-        long, short = (
-            upload(np.array(one, np.float32), device)
-            for one in (self.frequencies, self.short_frequencies)
-        )
+        long = upload(np.array(self.frequencies, np.float32), device)
+        short = upload(np.array(self.short_frequencies, np.float32), device)
 
         def rotation(positions: Tensor, lengths: Callable[[], Tensor]) -> Tensor:
-            frequencies = (
-                long.where(lengths()[:, None] > self.short_length, short)
-                if self.short_length
-                else long
-            )
+            frequencies = long
+            if self.short_length:
+                frequencies = long.where(lengths()[:, None] > self.short_length, short)
             angles = positions[:, None] * frequencies
             return torch.cat([angles.cos(), angles.sin()], 1) * self.attention_factor
 
@@ -47,7 +42,7 @@ class Rope:
 
 
 def rope_settings(config: dict[str, Any], usual_theta: float) -> dict[str, Any]:
-    """The RoPE keys in one place. As in transformers, `rope_scaling` replaces `rope_parameters`."""
+    """Gathers the RoPE keys. As in transformers, `rope_scaling` replaces `rope_parameters`."""
 
     def given(source: dict[str, Any], *names: str) -> dict[str, Any]:
         return {name: source[name] for name in names or source if source.get(name) is not None}
@@ -74,7 +69,7 @@ def _type(settings: dict[str, Any]) -> Any:
 
 
 def longest_sequence(settings: dict[str, Any]) -> int:
-    """That the model was trained on, or that its RoPE is stretched to."""
+    """The length that the model was trained on, or that its RoPE is stretched to."""
     factor = settings.get("factor", 1) if _type(settings) in ("linear", "yarn", "longrope") else 1
     return int(
         max(
@@ -89,34 +84,35 @@ def make_rope(settings: dict[str, Any], head_dim: int) -> Rope:
         raise CheckpointError(
             "partial_rotary_factor is not supported: RoPE must cover the whole head"
         )
-    plain = 1 / settings["rope_theta"] ** (torch.arange(0, head_dim, 2) / head_dim)
+    unscaled = 1 / settings["rope_theta"] ** (torch.arange(0, head_dim, 2) / head_dim)
     original = settings["original_max_position_embeddings"]
     stretch = settings.get("factor", settings["max_position_embeddings"] / original)
-    turns = original * plain / (2 * math.pi)  # of each channel, over the original length
+    turns = original * unscaled / (2 * math.pi)  # of each channel, over the original length
 
     match _type(settings):
         case "default":
-            return Rope(tuple(plain.tolist()))
+            return Rope(tuple(unscaled.tolist()))
         case "linear":
-            return Rope(tuple((plain / settings["factor"]).tolist()))
+            return Rope(tuple((unscaled / settings["factor"]).tolist()))
         case "llama3":
             low = settings["low_freq_factor"]
             high = settings["high_freq_factor"]
             kept = ((turns - low) / (high - low)).clamp(0, 1)
-            return Rope(tuple(torch.lerp(plain / settings["factor"], plain, kept).tolist()))
+            return Rope(tuple(torch.lerp(unscaled / settings["factor"], unscaled, kept).tolist()))
         case "yarn":
-            frequencies = torch.lerp(plain, plain / stretch, _yarn_ramp(settings, head_dim))
+            frequencies = torch.lerp(unscaled, unscaled / stretch, _yarn_ramp(settings, head_dim))
             return Rope(
                 tuple(frequencies.tolist()),
                 settings.get("attention_factor", _yarn_gain(settings, stretch)),
             )
         case "longrope":
-            for factors in (both := (settings["long_factor"], settings["short_factor"])):
-                if len(factors) != len(plain):
+            both = settings["long_factor"], settings["short_factor"]
+            for factors in both:
+                if len(factors) != len(unscaled):
                     raise CheckpointError(
-                        f"longrope needs {len(plain)} factors, but the config has {len(factors)}"
+                        f"longrope needs {len(unscaled)} factors, but the config has {len(factors)}"
                     )
-            long, short = (tuple((plain / torch.tensor(factors)).tolist()) for factors in both)
+            long, short = (tuple((unscaled / torch.tensor(factors)).tolist()) for factors in both)
             gain = settings.get(
                 "attention_factor", math.sqrt(1 + math.log(max(stretch, 1)) / math.log(original))
             )
@@ -126,8 +122,9 @@ def make_rope(settings: dict[str, Any], head_dim: int) -> Rope:
 
 
 def _yarn_ramp(settings: dict[str, Any], head_dim: int) -> Tensor:
-    """How far each channel is interpolated: 0 for those with `beta_fast` turns or more, 1 from
-    `beta_slow` down.
+    """Says how far each channel is interpolated.
+
+    That is 0 for those with `beta_fast` turns or more, and 1 from `beta_slow` down.
     """
 
     def channel(turns: float) -> float:

@@ -17,7 +17,7 @@ from nosa_tune.checkpoint.architecture import Architecture, stated_budget, state
 from nosa_tune.checkpoint.files import FORECAST_NAMES, read_json, read_weights
 from nosa_tune.checkpoint.hub import HubRepo
 from nosa_tune.checkpoint.indexer import Indexer
-from nosa_tune.checkpoint.quantised import Stored, with_scales
+from nosa_tune.checkpoint.quantised import StoredTensor, with_scales
 from nosa_tune.errors import CheckpointError, InputError
 from nosa_tune.kernel_templates.cache.view import WIDE_HEAD
 from nosa_tune.kernel_templates.linear.scaled import Scaled, values_of
@@ -51,9 +51,7 @@ class Source:
 
     @cached_property
     def is_preset(self) -> bool:
-        """A checkpoint's folder of that name wins, or a clone of NOSA-8B would run with random
-        weights.
-        """
+        """A checkpoint's folder of that name wins, or a clone of NOSA-8B would get random weights."""
         return self.name.lower() in PRESETS and not Path(self.name, "config.json").exists()
 
     @cached_property
@@ -62,11 +60,9 @@ class Source:
         if path is None:
             raise CheckpointError(f"{Path(self.name, 'config.json')} is missing")
         config = read_json(path)
-        return (
-            read_json(PRESETS[config["like"]]) | config
-            if self.is_preset and "like" in config
-            else config
-        )
+        if self.is_preset and "like" in config:
+            return read_json(PRESETS[config["like"]]) | config
+        return config
 
     @cached_property
     def generation_config(self) -> dict[str, Any]:
@@ -74,13 +70,16 @@ class Source:
         return read_json(path) if path else {}
 
     def stop_ids(self) -> list[int]:
-        """The tokens that end a generated sequence."""
+        """Lists the tokens that end a generated sequence."""
         ids = self.generation_config.get("eos_token_id")
-        ids = self.config.get("eos_token_id") if ids is None else ids
-        return [] if ids is None else ids if isinstance(ids, list) else [ids]
+        if ids is None:
+            ids = self.config.get("eos_token_id")
+        if ids is None:
+            return []
+        return ids if isinstance(ids, list) else [ids]
 
     def own_method(self, shape: Architecture, *, has_budget: bool) -> str:
-        """What the checkpoint's own code computes, unless the user has given a budget."""
+        """Names what the checkpoint's own code computes, unless the user has given a budget."""
         configured = any(
             found is not None
             for found in (self.config.get("sparse_config"), self._indexer.sparse_config)
@@ -88,7 +87,7 @@ class Source:
         return "sparse" if has_budget or shape.has_cis or configured else "dense"
 
     def file(self, name: str) -> Path | None:
-        """One of the checkpoint's files, if it has it."""
+        """Finds one of the checkpoint's files, or returns None."""
         if self.is_preset:
             return None
         if isinstance(self._place, HubRepo):
@@ -96,15 +95,14 @@ class Source:
         return self._place / name if os.path.lexists(self._place / name) else None
 
     def describe(self, budget: Budget | None, *, open_weights: bool) -> tuple[Architecture, Budget]:
-        """The shape and the budget in force.
+        """Works out the shape and the budget in force.
 
         With `open_weights`, the checkpoint's tensors have a say too.
         """
         shape = Architecture.from_config(self.config, self.rope_theta and float(self.rope_theta))
-        names = [
-            *self._indexer.projections,
-            *(self._tensors if open_weights and not self.is_preset else ()),
-        ]
+        names = list(self._indexer.projections)
+        if open_weights and not self.is_preset:
+            names += self._tensors
         if self.quantization and (shape.hidden % 16 or shape.mlp % 16):
             raise CheckpointError(
                 "in FP8, hidden_size and intermediate_size must be multiples of 16"
@@ -121,8 +119,9 @@ class Source:
             shape = replace(shape, qkv_bias=True, query_noise=(self.config["query_noise"],))
         if shape.tied and open_weights and not self.is_preset and self._has_own_head:
             shape = replace(shape, tied=False)
-        # SparDA's budget.
-        implied: Any = {} if any(name.endswith(FORECAST_NAMES) for name in names) else None
+        # SparDA's projections imply an empty sparse_config, which stands for the paper's budget.
+        has_projections = any(name.endswith(FORECAST_NAMES) for name in names)
+        implied: Any = {} if has_projections else None
         sparse_configs = [implied, self.config.get("sparse_config"), self._indexer.sparse_config]
         stated = stated_budget(self.config, sparse_configs, has_cis=shape.has_cis)
         shape = replace(shape, **stated_rule(self.config, sparse_configs, has_cis=shape.has_cis))
@@ -130,22 +129,20 @@ class Source:
         return shape, budget if shape.has_cis else budget.by_query_only()
 
     def check(self, wanted: dict[str, Tensor | Scaled]) -> None:
-        """Raises unless the tensors on disk are exactly those `wanted`, which may be on the `meta`
-        device.
-        """
+        """Raises unless the stored tensors are exactly those `wanted`, which may be `meta`."""
         stored = self._stored
         for name, tensor in stored.items():
             if not all(isinstance(part, Tensor) for part in tensor if part is not None):
                 raise CheckpointError(f"{name} in {self.name} is not a tensor")
-            if fault := tensor.fault():
+            fault = tensor.fault()
+            if fault:
                 raise CheckpointError(f"{name} {fault}")
-            if name in wanted and (sizes := list(tensor.values.shape)) != (
-                right := list(values_of(wanted[name]).shape)
-            ):
-                raise CheckpointError(f"{name} has shape {sizes}, not {right}")
-            if name not in wanted and not name.endswith(
-                (*FORECAST_NAMES, "rotary_emb.inv_freq", HEAD)
-            ):
+            if name in wanted:
+                found_shape = list(tensor.values.shape)
+                wanted_shape = list(values_of(wanted[name]).shape)
+                if found_shape != wanted_shape:
+                    raise CheckpointError(f"{name} has shape {found_shape}, not {wanted_shape}")
+            elif not name.endswith((*FORECAST_NAMES, "rotary_emb.inv_freq", HEAD)):
                 raise CheckpointError(
                     f"{self.name} has the tensor {name}, which nosa-tune does not compute with"
                 )
@@ -167,9 +164,7 @@ class Source:
             )
 
     def fill(self, targets: dict[str, Tensor | Scaled]) -> None:
-        """Copies the checked tensors in, one at a time, and quantises those whose targets are in
-        FP8.
-        """
+        """Copies the checked tensors in, and quantises those whose targets are in FP8."""
         pairs = [
             (target, self._stored[name]) for name, target in targets.items() if name in self._stored
         ]
@@ -182,7 +177,7 @@ class Source:
             stored.copy_to(target)
 
     @cached_property
-    def _stored(self) -> dict[str, Stored]:
+    def _stored(self) -> dict[str, StoredTensor]:
         return with_scales(({} if self.is_preset else self._tensors) | self._indexer.projections)
 
     @cached_property
@@ -195,7 +190,7 @@ class Source:
 
     @cached_property
     def _has_own_head(self) -> bool:
-        """Then it is used, whatever the config says, as in transformers."""
+        """Whether the files have a head of its own. It is then used, as in transformers."""
         head = self._tensors.get(HEAD)
         embedding = self._tensors.get(EMBEDDING)
         return (
@@ -206,7 +201,9 @@ class Source:
 
     @cached_property
     def _place(self) -> Path | HubRepo:
-        if os.path.isdir(local := os.path.expanduser(self.name)):  # noqa: PTH111, PTH112 (these raise nothing)
+        # Unlike pathlib's, these functions raise nothing for a name that is no valid path.
+        local = os.path.expanduser(self.name)  # noqa: PTH111
+        if os.path.isdir(local):  # noqa: PTH112
             if self.revision is not None:
                 raise InputError(f"revision is for a hub id, but {self.name} is a folder")
             return Path(local)

@@ -11,8 +11,7 @@ BROKEN = "\ufffd"  # what bytes that are not UTF-8 are decoded to
 
 
 class TextStream:
-    """Piece by piece, what decoding a prompt and its new tokens together adds to the prompt's own
-    text.
+    """Gives, piece by piece, the text that new tokens add to their prompt's.
 
     Text is held back while a later token could still change it. The library's `DecodeStream` does
     not do that for byte tokens, a run of which is all broken if any part is. With no tokenizer, the
@@ -26,7 +25,11 @@ class TextStream:
         self.special = {index: token.content for index, token in added.items() if token.special}
         if tokenizer:
             start = next(
-                (at for at in reversed(range(len(prompt))) if self._stands_alone(int(prompt[at]))),
+                (
+                    index
+                    for index in reversed(range(len(prompt)))
+                    if self._stands_alone(int(prompt[index]))
+                ),
                 0,
             )
             self._ids = list(map(int, prompt[start:]))
@@ -45,11 +48,12 @@ class TextStream:
         return piece
 
     def pending(self) -> str:
-        """What has been held back, as it would be if no more tokens came."""
+        """Returns what has been held back, as it would be if no more tokens came."""
         if self._tokenizer is None:
             return ""
         whole = self._tokenizer.decode(self._ids)
-        return whole[len(os.path.commonprefix([self._shown, whole])) :]  # noqa: RUF071 (these are no paths)
+        shown = os.path.commonprefix([self._shown, whole])  # noqa: RUF071 (these are no paths)
+        return whole[len(shown) :]
 
     def flush(self) -> str:
         """Gives what has been held back, once and for all."""
@@ -59,7 +63,10 @@ class TextStream:
         return piece
 
     def _may_be_in_a_run(self, token: int) -> bool:
-        """Of byte tokens. One that decoding skips does not end it."""
+        """Whether it may lie in a run of byte tokens.
+
+        One that decoding skips does not end a run.
+        """
         assert self._tokenizer
         spelling = self._tokenizer.id_to_token(token)
         return (

@@ -1,6 +1,4 @@
-"""From text and messages to token ids, through transformers, which is imported only when text is
-first needed.
-"""
+"""From text and messages to token ids. transformers is imported when text is first needed."""
 
 import re
 import tempfile
@@ -17,11 +15,15 @@ from nosa_tune.checkpoint.markers import Markers
 from nosa_tune.checkpoint.source import Source
 from nosa_tune.errors import CheckpointError, InputError
 
-# About four million tokens. The tokenizer needs over a hundred times a text's size.
+# This is about four million tokens. The tokenizer needs over a hundred times a text's size.
 MOST_TEXT_BYTES = 16 << 20
 FILES = (
-    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
-    *("chat_template.jinja", "additional_chat_templates/tool_use.jinja"),
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+    "additional_chat_templates/tool_use.jinja",
 )
 TOOL_ROLES = ("tool", "ipython", "function")
 _PROBE = "probe-of-parts"
@@ -42,10 +44,11 @@ class Vocabulary:
             return None
         from transformers import PreTrainedTokenizerFast
 
-        # The files of one commit, with no byte-order marks.
+        # The copies are of one commit, and have no byte-order marks.
         with tempfile.TemporaryDirectory() as folder:
             for name in FILES:
-                if path := self.source.file(name):
+                path = self.source.file(name)
+                if path:
                     Path(folder, name).parent.mkdir(exist_ok=True)
                     Path(folder, name).write_text(read_text(path), encoding="utf-8")
             try:
@@ -79,7 +82,7 @@ class Vocabulary:
         return Markers(self.tokenizer, self.template)
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
-        """What `render` gives, or a prompt that the user has laid out: its markers count."""
+        """Encodes what `render` gives. Its markers count, and its escapes stay text."""
         markers = self.markers
         if re.search("[\ud800-\udfff]", text):
             raise InputError("the prompt is not UTF-8 text")
@@ -88,19 +91,19 @@ class Vocabulary:
         return markers.encode(text, add_special_tokens=add_special_tokens)
 
     def encode_prompt(self, text: str) -> list[int]:
-        """As it stands: its markers count, and nothing in it is an escape."""
+        """Encodes a prompt as it stands: its markers count, and nothing in it is an escape."""
         return self.encode(text.replace("~^", f"~^{ord('~')}^~^"))
 
     def encode_document(self, text: str) -> list[int]:
-        """All of it stays text."""
+        """Encodes a document, all of which stays text."""
         return self.encode(self.markers.escaped(text))
 
     def encode_chat(self, messages: Messages, **variables: Any) -> list[int]:
-        # The template has them.
+        # The template adds the special tokens itself.
         return self.encode(self.render(messages, **variables), add_special_tokens=False)
 
     def render(self, messages: Messages, **variables: Any) -> str:
-        """Up to where the assistant's answer starts, with any markers in the messages escaped."""
+        """Lays the messages out, up to the assistant's answer, with their markers escaped."""
         if not self.template:
             raise InputError(
                 f"{self.source.name} has no chat template, so it can only continue text, "
@@ -133,33 +136,29 @@ class Vocabulary:
                 {"role": "user", "content": "?"},
                 {"role": "assistant", "content": "(the answer)"},
             ]
-            after = (
-                self.render(turns, add_generation_prompt=False)
-                .partition("(the answer)")[2]
-                .lstrip()
-            )
+            rendered = self.render(turns, add_generation_prompt=False)
+            after = rendered.partition("(the answer)")[2].lstrip()
         except InputError:  # it takes no such conversation
             after = ""
-        ends = [
-            one
-            for one in self.markers.spelt_in(after)[:1]
-            if after.startswith(self.decode(one) or "")
-        ]
-        return ends + self.markers.spelt_in("".join(map(str, filter(None, named))))
+        first_marker = self.markers.spelt_in(after)[:1]
+        ends = [token for token in first_marker if after.startswith(self.decode(token) or "")]
+        end_tokens = "".join(str(token) for token in named if token)
+        return ends + self.markers.spelt_in(end_tokens)
 
     def decode(self, token: int) -> str | None:
         return self.tokenizer and self.tokenizer.decode([token], skip_special_tokens=False)
 
     def _as_the_template_takes(self, messages: Messages, variables: Mapping[str, Any]) -> Messages:
-        """Content in parts is joined, unless the template walks the parts of that role.
+        """Joins content that is in parts, unless the template walks the parts of that role.
 
-        It would print the list.
+        Otherwise the template would print the list.
         """
         roles = {message["role"] for message in messages if _is_in_parts(message)}
         walked = {role for role in roles if self._walks_parts(role, messages, variables)}
         return [message if message["role"] in walked else _joined(message) for message in messages]
 
     def _walks_parts(self, role: str, messages: Messages, variables: Mapping[str, Any]) -> bool:
+        """Whether the template reads a role's parts one by one. It is tried on a probe."""
         parts = [{"type": "text", "text": _PROBE}]
         probes = [
             {**message, "content": parts}

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from nosa_tune.checkpoint.architecture import Architecture
-from nosa_tune.checkpoint.quantised import Stored
+from nosa_tune.checkpoint.quantised import StoredTensor
 from nosa_tune.kernel_templates.linear.scaled import Scaled
 from nosa_tune.models.linear import Linear
 from nosa_tune.models.weights import Layer, Weights
@@ -25,7 +25,7 @@ def random_weights(shape: Architecture, dtype: torch.dtype, device: torch.device
             unquantised = torch.empty_strided(
                 target.values.shape, target.values.stride(), dtype=dtype, device=device
             )
-            Stored(_fill(name, unquantised, shape, generator)).copy_to(target)
+            StoredTensor(_fill(name, unquantised, shape, generator)).copy_to(target)
         else:
             _fill(name, target, shape, generator)
     if shape.query_noise:
