@@ -62,9 +62,7 @@ class Cache:
         self.truncate(0)
 
     def fork(self, count: int) -> "Cache":
-        """A new cache that has each sequence `count` times in a row, and shares no state with this
-        one.
-        """
+        """Makes a new cache that has each sequence `count` times in a row, and shares nothing."""
         count = check_count("count", count)
         owner = self._owner
         with self.opened_by(owner) as contents, computing_on(owner.device):
@@ -80,16 +78,14 @@ class Cache:
 
     @contextmanager
     def opened_by(self, engine: Engine) -> Iterator[Contents]:
-        """For the runtime: one call at a time, after which an error leaves the same tokens as
-        before.
-        """
+        """Gives the runtime one call at a time. After an error, the tokens are as before."""
         with self._turns.call(), self._transaction(engine) as contents:
             yield contents
 
     def streamed_by(
         self, engine: Engine, tokens: Callable[[Contents], Iterator[Token]]
     ) -> Generator[Token, None, None]:
-        """The same for a stream, which may be left at any token."""
+        """Does what `opened_by` does for a stream, which may be left at any token."""
 
         def transaction() -> Generator[Token, None, None]:
             with self._transaction(engine) as contents:

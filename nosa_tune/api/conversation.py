@@ -10,7 +10,7 @@ from nosa_tune.api.model import Model
 
 
 class Conversation:
-    """The document opens the first question, since not every chat template takes a system message."""
+    """The document opens the first question, since some chat templates take no system message."""
 
     def __init__(
         self, model: Model, document: str | None = None, system: str | None = None, **variables: Any
@@ -22,7 +22,7 @@ class Conversation:
         self._opening = f"{document.strip()}\n\n" if document else ""
 
     def read_document(self) -> int:
-        """Before any question is known. Returns the tokens that the cache lacked."""
+        """Reads the document before any question is known. Returns the tokens that were new."""
         ids = self.model.vocabulary.encode_chat(self._with("?"), **self._variables)
         with self.cache.opened_by(self.model.engine) as contents:
             contents.hold([np.array(ids)])
@@ -33,9 +33,9 @@ class Conversation:
         return len(ids) - held
 
     def ask(self, question: str, **options: Any) -> Generator[str, None, None]:
-        """The answer, piece by piece.
+        """Yields the answer piece by piece.
 
-        If it is cut short, the conversation keeps as much as was given.
+        If it is cut short, the conversation keeps that much.
         """
         messages = self._with(question)
         pieces = []

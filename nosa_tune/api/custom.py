@@ -23,19 +23,22 @@ def find_template(wanted: TemplateLike) -> Template:
         return TEMPLATES[wanted]
     template = import_named(wanted, Template) if isinstance(wanted, str) else wanted
     if isinstance(template, type) and issubclass(template, Template):
-        if missing := sorted(template.__abstractmethods__):
+        missing = sorted(template.__abstractmethods__)
+        if missing:
             raise InputError(f"the template {template.__name__} lacks {', '.join(missing)}")
         template = template()
     if not isinstance(template, Template):
         raise InputError(f"{wanted} is not a nosa_tune.Template")
-    if fault := _fault(template):
+    fault = _fault(template)
+    if fault:
         raise InputError(f"the template {type(template).__name__} {fault}")
     return template
 
 
 def sized(template: Template, workload: Workload, sizes: Mapping[str, int | str]) -> Workload:
-    """The workload with the template's own sizes: those given, and its defaults for the rest."""
-    if unknown := [name for name in sizes if name not in template.own_sizes]:
+    """Gives the workload the template's own sizes: those given, and defaults for the rest."""
+    unknown = [name for name in sizes if name not in template.own_sizes]
+    if unknown:
         raise InputError(
             f"{template.name} has no size {unknown[0]!r}; "
             f"it has {', '.join(template.own_sizes) or 'none'}"
@@ -48,19 +51,22 @@ def sized(template: Template, workload: Workload, sizes: Mapping[str, int | str]
 
 
 def _fault(template: Template) -> str | None:
+    """Says what is wrong with a template, as the end of a sentence, or returns None."""
     required = ("name", "config", "depends_on", "launch", "reference")
-    if missing := [name for name in required if not hasattr(template, name)]:
+    missing = [name for name in required if not hasattr(template, name)]
+    if missing:
         return f"lacks {', '.join(missing)}"
     if type(tunables().get(template.name, template)) is not type(template):
         return f"has the name {template.name!r}, which a built-in one has"
     if type(template).__module__ == "__main__":
         return "must be in a module that the search's workers can import, not in the main script"
     known = {*Workload.__annotations__, "group", "tokens"} - {"sizes"}
-    if unknown := [name for name in template.depends_on if name not in known]:
+    unknown = [name for name in template.depends_on if name not in known]
+    if unknown:
         return f"depends on {unknown[0]!r}, which is not one of {', '.join(sorted(known))}"
-    own = template.own_sizes
-    if not isinstance(own, Mapping) or not all(
-        isinstance(n, str) and type(size) is int and size > 0 for n, size in own.items()
+    own_sizes = template.own_sizes
+    if not isinstance(own_sizes, Mapping) or not all(
+        isinstance(name, str) and type(size) is int and size > 0 for name, size in own_sizes.items()
     ):
         return "needs own_sizes to map each name to a positive integer"
     try:

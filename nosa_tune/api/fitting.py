@@ -20,7 +20,7 @@ from nosa_tune.checkpoint.architecture import Architecture
 from nosa_tune.checkpoint.indexer import Indexer
 from nosa_tune.checkpoint.source import PathLike, Source
 from nosa_tune.checkpoint.vocabulary import Vocabulary
-from nosa_tune.engine.fitting.evidence import Evidence, collect
+from nosa_tune.engine.fitting.evidence import LayerEvidence, collect
 from nosa_tune.engine.fitting.projection import Accuracy, accuracy_on, fit_projection
 from nosa_tune.errors import CheckpointError, InputError
 from nosa_tune.kernel_templates.cache.view import BLOCK_TOKENS
@@ -57,7 +57,7 @@ def fit_indexer(
     Args:
         texts: like those that the model is to read, each a string or a list of token ids.
         out: the file to write: safetensors if its name ends so, and otherwise a PyTorch file.
-        seqlen: the most tokens in a passage. By default 32K, or the model's trained length if that is less.
+        seqlen: the most tokens in a passage. The default is 32K, or a shorter trained length.
         budget: replaces the checkpoint's own. The file makes it the default for `load`.
     """
     source = Source(os.fspath(model), rope_theta=rope_theta, revision=revision)
@@ -112,7 +112,7 @@ def _passages(
     first_to_choose: int,
     longest: int,
 ) -> list[np.ndarray]:
-    """At least two, all about as long.
+    """Cuts the texts into at least two passages, all about as long.
 
     In each, at least a third of the tokens choose among blocks.
     """
@@ -133,7 +133,7 @@ def _passages(
 
     count = min(max(math.ceil(len(ids) / longest), 2), len(ids) // shortest)
     first, *later = np.array_split(ids, count)
-    # As any prompt would start.
+    # Each passage starts as any prompt would.
     opening = vocabulary.encode_document("")[:1] if vocabulary.tokenizer else []
     passages = [first, *(np.insert(passage, 0, opening) for passage in later)]
     return [passage[:longest] for passage in passages]
@@ -152,10 +152,10 @@ def _joined_ids(vocabulary: Vocabulary, texts: str | Iterable[Text], vocab: int)
     return np.concatenate(parts)
 
 
-def _read(model: Model, passages: list[np.ndarray]) -> list[Evidence]:
+def _read(model: Model, passages: list[np.ndarray]) -> list[LayerEvidence]:
     shape = model.engine.shape
-    evidence = [Evidence.empty(shape, model.device) for _ in range(shape.layers)]
-    chance = np.random.default_rng(0)
+    evidence = [LayerEvidence.empty(shape, model.device) for _ in range(shape.layers)]
+    rng = np.random.default_rng(0)
     for index, passage in _shown(list(enumerate(passages)), "Reading passages"):
         is_held_out = index == len(passages) - 1
         wanted = (
@@ -164,12 +164,12 @@ def _read(model: Model, passages: list[np.ndarray]) -> list[Evidence]:
             else min(MOST_SAMPLED, math.ceil(MOST_SAMPLED_IN_ALL / len(passages)))
         )
         choosing = np.arange(_first_to_choose(shape, model.budget), len(passage))
-        sampled = np.sort(chance.permutation(choosing)[:wanted])
+        sampled = np.sort(rng.permutation(choosing)[:wanted])
         collect(model.runner, passage, sampled, evidence, is_held_out=is_held_out)
     return evidence
 
 
-def _fit(model: Model, evidence: list[Evidence]) -> tuple[Indexer, list[Accuracy]]:
+def _fit(model: Model, evidence: list[LayerEvidence]) -> tuple[Indexer, list[Accuracy]]:
     projections = []
     accuracies = []
     for layer in _shown(evidence, "Fitting layers"):

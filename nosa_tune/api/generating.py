@@ -12,8 +12,8 @@ from nosa_tune.errors import InputError
 from nosa_tune.utils.arguments import as_list, check_count, to_python
 
 
-class Options(TypedDict, total=False):
-    """Of a generation. The manual has each one's meaning."""
+class GenerationOptions(TypedDict, total=False):
+    """The options of one generation. The manual has each one's meaning."""
 
     max_new_tokens: int | Sequence[int]
     temperature: float
@@ -29,13 +29,17 @@ class Options(TypedDict, total=False):
 def with_checkpoints_sampling(
     generation_config: Mapping[str, Any], options: Mapping[str, Any]
 ) -> Any:
-    """The options, and for any that they leave out, what `generation_config.json` says."""
-    theirs = {name: value for name, value in generation_config.items() if value is not None}
-    chosen = {"temperature": theirs.get("temperature", 1.0) if theirs.get("do_sample") else 0.0}
-    chosen |= {"repetition_penalty": theirs.get("repetition_penalty", 1.0)}
+    """Fills in the options that are left out, from `generation_config.json`."""
+    configured = {name: value for name, value in generation_config.items() if value is not None}
+    chosen = {
+        "temperature": configured.get("temperature", 1.0) if configured.get("do_sample") else 0.0
+    }
+    chosen["repetition_penalty"] = configured.get("repetition_penalty", 1.0)
     if options.get("temperature", chosen["temperature"]):
         chosen |= {
-            name: theirs[name] for name in ("top_p", "top_k") if theirs.get(name, 0) not in (0, -1)
+            name: configured[name]
+            for name in ("top_p", "top_k")
+            if configured.get(name, 0) not in (0, -1)
         }
     return chosen | dict(options)
 
@@ -49,13 +53,10 @@ def request_for(
     stop: str | Sequence[str] | None = None,
     stop_ids: Sequence[int] | None = None,
     pool_blocks: int | None = None,
-    **drawing: Any,
+    **sampling_options: Any,
 ) -> Request:
-    limits = (
-        list(given)
-        if isinstance(given := to_python(max_new_tokens), list | tuple)
-        else [given] * batch
-    )
+    given = to_python(max_new_tokens)
+    limits = list(given) if isinstance(given, list | tuple) else [given] * batch
     if len(limits) != batch:
         raise InputError(
             f"max_new_tokens has {len(limits)} lengths, but there are {batch} sequences"
@@ -72,4 +73,4 @@ def request_for(
         pool_blocks = check_count("pool_blocks", pool_blocks, least=engine.budget.total)
     ends = parse_stop_ids(source.stop_ids() if stop_ids is None else stop_ids, engine.shape.vocab)
     limits = [check_count("max_new_tokens", limit) for limit in limits]
-    return Request(limits, Sampling(engine.device, **drawing), ends, stops, pool_blocks)
+    return Request(limits, Sampling(engine.device, **sampling_options), ends, stops, pool_blocks)

@@ -41,13 +41,13 @@ def load(
     quantization: str | None = None,
     attention_bits: int = 16,
 ) -> Model:
-    """Loads a hub id, a local folder, or a preset with seeded random weights, such as "nosa-8b" or
-    "tiny".
+    """Loads a hub id, a local folder, or a preset with seeded random weights, such as "nosa-8b".
 
     Args:
-        method: "dense", "sparse", "infinigen", "sparda", "adaptive", or a `Rule` as "module:Class". By default it is
-            what the checkpoint's own code computes: "sparse" for NOSA and for a config with a `sparse_config`, else
-            "dense". With a `budget` it is "sparse", and with a `threshold` "adaptive".
+        method: "dense", "sparse", "infinigen", "sparda", "adaptive", or a `Rule` as "module:Class".
+            By default it is what the checkpoint's own code computes: "sparse" for NOSA and for a
+            config with a `sparse_config`, else "dense". With a `budget` it is "sparse", and with a
+            `threshold` "adaptive".
         offload: keep K and V in pinned host memory.
         budget: replaces the checkpoint's own.
         threshold: the share of the best block's weight from which "adaptive" keeps a block.
@@ -57,13 +57,21 @@ def load(
         db: the database of tuned configs; by default $NOSA_TUNE_DB, or one in the user's data folder.
         strict: refuse to run any plan that was not tuned for its workload on this GPU.
         revision: a hub id's branch, tag or commit.
-        quantization: "fp8" makes the layers' products faster and their weights smaller, at some loss of accuracy.
-        attention_bits: 8 rounds queries and keys to 8 bits, and caches K in them, at some loss of accuracy.
+        quantization: "fp8" makes the layers' products faster and smaller, at some loss of accuracy.
+        attention_bits: 8 makes the cache smaller, by rounding q and K, at some loss of accuracy.
     """
-    method = "adaptive" if method is None and threshold is not None else method
+    if method is None and threshold is not None:
+        method = "adaptive"
     chosen = None if method is None else parse_method(method).with_threshold(threshold)
     source, dtype, device = resolve(
-        model, indexer, rope_theta, revision, quantization, attention_bits, dtype, device
+        model,
+        indexer=indexer,
+        rope_theta=rope_theta,
+        revision=revision,
+        quantization=quantization,
+        attention_bits=attention_bits,
+        dtype=dtype,
+        device=device,
     )
     given = parse_budget(budget)
     # A bad config is refused before any download.
@@ -72,9 +80,8 @@ def load(
     shape, budget = source.describe(given, open_weights=True)
     chosen = chosen or parse_method(source.own_method(shape, has_budget=given is not None))
     weights = read_weights(source, shape, dtype, device, forecasts=chosen.forecasts)
-    engine = Engine(weights=weights, method=chosen, offload=bool(offload), budget=budget).prepared(
-        ids
-    )
+    engine = Engine(weights=weights, method=chosen, offload=bool(offload), budget=budget)
+    engine = engine.prepared(ids)
     return Model(
         source.name,
         engine,
@@ -89,23 +96,21 @@ def load(
 
 def resolve(
     model: PathLike | None,
-    indexer: PathLike | None,
-    rope_theta: float | None,
-    revision: str | None,
-    quantization: str | None,
-    attention_bits: int,
+    *,
+    indexer: PathLike | None = None,
+    rope_theta: float | None = None,
+    revision: str | None = None,
+    quantization: str | None = None,
+    attention_bits: int = 16,
     dtype: torch.dtype | str | None,
     device: torch.device | str | None,
 ) -> tuple[Source, torch.dtype, torch.device]:
-    """`load`'s options, checked and with their defaults. Nothing is read yet."""
+    """Checks `load`'s options, and fills in their defaults. Nothing is read yet."""
     device = parse_device(device)
     name = os.fspath(default_model(device) if model is None else model)
     quantization = parse_quantization(quantization, Gpu.of(device))
-    return (
-        Source(name, indexer, rope_theta, revision, quantization, attention_bits),
-        parse_dtype(dtype, device),
-        device,
-    )
+    source = Source(name, indexer, rope_theta, revision, quantization, attention_bits)
+    return source, parse_dtype(dtype, device), device
 
 
 def read_weights(
@@ -116,6 +121,7 @@ def read_weights(
     *,
     forecasts: bool,
 ) -> Weights:
+    """Checks the files and the memory against an outline of the weights, and then reads them."""
     outline = Weights.empty(
         shape, dtype, torch.device("meta"), forecasts=forecasts or source.is_preset
     )

@@ -14,7 +14,7 @@ from tokenizers import Tokenizer
 from torch import Tensor
 
 from nosa_tune.api.cache import Cache
-from nosa_tune.api.generating import Options, request_for, with_checkpoints_sampling
+from nosa_tune.api.generating import GenerationOptions, request_for, with_checkpoints_sampling
 from nosa_tune.api.prompts import Prompts, parse_pairs
 from nosa_tune.checkpoint.source import RANDOM_NOTE, PathLike, Source
 from nosa_tune.checkpoint.text_stream import TextStream
@@ -35,8 +35,8 @@ from nosa_tune.utils.gpu import computing_on
 
 CHAT_TOKENS = 512  # the most in an answer, by default
 OnToken = Callable[[int, int], object]  # hears a sequence's index and its new token
-# From the tokens that a cache holds, each whole prompt.
-Whole = Callable[[list[np.ndarray]], list[np.ndarray]]
+# Makes each whole prompt, from the tokens that a cache holds.
+MakePrompts = Callable[[list[np.ndarray]], list[np.ndarray]]
 Value = TypeVar("Value")
 TokenIds = Tensor | np.ndarray | Sequence[Sequence[int] | Tensor | np.ndarray]
 
@@ -114,8 +114,7 @@ class Model:
         cache: Cache | None = None,
         logits_to_keep: int | Tensor = 1,
     ) -> PrefillOutput:
-        """Reads the prompts, or with `cache` their new tokens only, and returns the logits and the
-        cache.
+        """Reads the prompts, or with `cache` their new tokens, and returns logits and the cache.
 
         `input_ids` is a [batch, length] tensor, padded on either side if it has an
         `attention_mask`, or a list of sequences of any lengths. `logits_to_keep` is a count of last
@@ -130,7 +129,14 @@ class Model:
             contents.hold(joined(contents.ids, prompts.sequences))
             self._warn_if_long(max(contents.lengths))
             logits, plan, density = self.runner.read(contents, np.where(kept < 0, -1, held + kept))
-        return PrefillOutput(logits, cache, plan, self.random_weights, self.quantization, density)
+        return PrefillOutput(
+            logits,
+            cache,
+            plan,
+            random_weights=self.random_weights,
+            quantization=self.quantization,
+            density=density,
+        )
 
     def generate(
         self,
@@ -139,23 +145,24 @@ class Model:
         attention_mask: Tensor | None = None,
         cache: Cache | None = None,
         on_token: OnToken | None = None,
-        **options: Unpack[Options],
+        **options: Unpack[GenerationOptions],
     ) -> list[list[int]]:
-        """Reads the prompts as `prefill` does, and returns each sequence's new tokens, with any
-        stop last.
+        """Reads the prompts as `prefill` does, and returns each sequence's new tokens.
 
-        With `cache` the prompts may be left out. It then holds the new tokens too, or on an error
-        is left as it was. `on_token` is called with a sequence's index and each token, as soon as
-        that is known.
+        Any stop token comes last. With `cache` the prompts may be left out. It then holds the new
+        tokens too, or on an error is left as it was. `on_token` is called with a sequence's index
+        and each token, as soon as that is known.
         """
         cache, sequences = self._prompts(input_ids, attention_mask, cache)
         request = request_for(self.engine, self.vocabulary, len(sequences), **options)
-        new_ids = [list[int]() for _ in sequences]
-        for_each = on_token or (lambda sequence, token: None)
-        with self._whole(cache, request, partial(joined, new=sequences), with_text=False) as tokens:
+        new_ids: list[list[int]] = [[] for _ in sequences]
+        with self._generation(
+            cache, request, partial(joined, new=sequences), with_text=False
+        ) as tokens:
             for token in tokens:
                 new_ids[token.sequence].append(token.id)
-                for_each(token.sequence, token.id)
+                if on_token:
+                    on_token(token.sequence, token.id)
         return new_ids
 
     def stream(
@@ -164,17 +171,16 @@ class Model:
         *,
         attention_mask: Tensor | None = None,
         cache: Cache | None = None,
-        **options: Unpack[Options],
+        **options: Unpack[GenerationOptions],
     ) -> Generator[Token, None, None]:
-        """As `generate`, token by token.
+        """Does what `generate` does, token by token.
 
         If it is left early, the cache holds the tokens that it has given.
         """
         cache, sequences = self._prompts(input_ids, attention_mask, cache)
         request = request_for(self.engine, self.vocabulary, len(sequences), **options)
-        return cache.streamed_by(
-            self.engine, partial(self._tokens, request, partial(joined, new=sequences), True)
-        )
+        tokens = partial(self._tokens, request, partial(joined, new=sequences), with_text=True)
+        return cache.streamed_by(self.engine, tokens)
 
     @overload
     def chat(self, messages: Messages, cache: Cache | None = None, **options: Any) -> str: ...
@@ -183,7 +189,7 @@ class Model:
         self, messages: Sequence[Messages], cache: Cache | None = None, **options: Any
     ) -> list[str]: ...
     def chat(self, messages: Any, cache: Cache | None = None, **options: Any) -> str | list[str]:
-        """The assistant's answer, or for a list of conversations a list of answers.
+        """Returns the assistant's answer or, for a list of conversations, a list of answers.
 
         The options are `generate`'s, with the checkpoint's own sampling by default, and the chat
         template's variables, such as `tools` and `enable_thinking`. With `cache`, only what that
@@ -191,7 +197,7 @@ class Model:
         """
         cache, request, sequences = self._chat(messages, cache, options)
         answers = [""] * len(sequences)
-        with self._whole(cache, request, lambda held: sequences, with_text=True) as tokens:
+        with self._generation(cache, request, lambda held: sequences, with_text=True) as tokens:
             for token in tokens:
                 answers[token.sequence] += token.text
         return answers if _is_batch(messages) else answers[0]
@@ -199,25 +205,21 @@ class Model:
     def stream_chat(
         self, messages: Messages | Sequence[Messages], cache: Cache | None = None, **options: Any
     ) -> Generator[Token, None, None]:
-        """As `chat`, token by token."""
+        """Does what `chat` does, token by token."""
         cache, request, sequences = self._chat(messages, cache, options)
-        return cache.streamed_by(
-            self.engine, partial(self._tokens, request, lambda held: sequences, True)
-        )
+        tokens = partial(self._tokens, request, lambda held: sequences, with_text=True)
+        return cache.streamed_by(self.engine, tokens)
 
     def score(self, contexts: TokenIds, continuations: TokenIds) -> list[Tensor]:
-        """For each pair, the log-probability of each token of the continuation, given all before
-        it.
-        """
+        """For each pair, returns the log-probability of each token of the continuation."""
         sequences, scored = parse_pairs(contexts, continuations, self.engine.shape.vocab)
         self._warn_if_long(max(map(len, sequences)))
         return [logprobs for logprobs, _ in scoring.score(self.runner, sequences, scored)]
 
     def plan(self, seqlen: int, *, batch: int = 1, cached: int = 0, phase: str = "prefill") -> Plan:
-        """The configs that would run `seqlen` new tokens after `cached` earlier ones, and where
-        each came from.
+        """Shows the configs that would run `seqlen` new tokens after `cached` earlier ones.
 
-        With `phase="decode"`, those of the steps that would follow.
+        With `phase="decode"`, it shows those of the steps that would follow.
         """
         seqlen = check_count("seqlen", seqlen)
         cached = check_count("cached", cached, least=0)
@@ -228,23 +230,21 @@ class Model:
         raise InputError(f"the phase must be 'prefill' or 'decode', not {phase!r}")
 
     def new_cache(self, *, batch: int = 1, max_len: int) -> Cache:
-        """An empty cache with room for `batch` sequences of `max_len` tokens, allocated and pinned
-        once.
-        """
+        """Makes an empty cache, with room for `batch` sequences of `max_len` tokens."""
         length = check_length(check_count("max_len", max_len))
         batch = check_count("batch", batch)
         check_cache_fits(self.engine.layout, [batch * blocks_for(length)])
         return Cache(self.engine.new_storage([length] * batch), self.engine)
 
     def load_cache(self, path: PathLike) -> Cache:
-        """One that `Cache.save` wrote for the same weights and settings, with or without offload."""
+        """Reads a cache that was saved with the same weights and settings. Offload may differ."""
         with computing_on(self.device):
             return Cache(
                 read_cache(Path(path), self.engine.as_owner, self.engine.new_storage), self.engine
             )
 
     def _or_new(self, cache: Cache | None, batch: int) -> Cache:
-        """The caller's cache, once it is seen to fit the call, or a new one."""
+        """Checks that the caller's cache fits the call, or makes a new one."""
         if cache is None:
             return Cache(self.engine.new_storage([0] * batch), self.engine)
         if not isinstance(cache, Cache):
@@ -271,10 +271,14 @@ class Model:
         self, messages: Any, cache: Cache | None, given: Mapping[str, Any]
     ) -> tuple[Cache, Request, list[np.ndarray]]:
         variables = {
-            name: value for name, value in given.items() if name not in Options.__annotations__
+            name: value
+            for name, value in given.items()
+            if name not in GenerationOptions.__annotations__
         }
         conversations = messages if _is_batch(messages) else [messages]
-        ids = [self.vocabulary.encode_chat(one, **variables) for one in conversations]
+        ids = [
+            self.vocabulary.encode_chat(conversation, **variables) for conversation in conversations
+        ]
         cache, sequences = self._prompts(ids, None, cache)
         options = {"max_new_tokens": CHAT_TOKENS} | {
             name: given[name] for name in given.keys() - variables.keys()
@@ -285,33 +289,30 @@ class Model:
         has_tools = any(value for name, value in variables.items() if name.endswith("tools"))
         return cache, replace(request, shows_markers=has_tools), sequences
 
-    def as_the_checkpoint_answers(self, options: Mapping[str, Any]) -> Options:
-        """For any that the options leave out: its own sampling, and every token that ends its turn.
-
-        Not public.
-        """
+    def as_the_checkpoint_answers(self, options: Mapping[str, Any]) -> GenerationOptions:
+        """Fills in the checkpoint's own sampling, and the tokens that end its turn. Not public."""
         options = with_checkpoints_sampling(self.source.generation_config, options)
         ends = [token for token in self.vocabulary.ends_of_turn if token < self.engine.shape.vocab]
         if options.get("stop_ids") is None:
             options = {**options, "stop_ids": [*self.source.stop_ids(), *ends]}
-        return cast(Options, options)
+        return cast(GenerationOptions, options)
 
     @contextmanager
-    def _whole(
-        self, cache: Cache, request: Request, prompts: Whole, *, with_text: bool
+    def _generation(
+        self, cache: Cache, request: Request, prompts: MakePrompts, *, with_text: bool
     ) -> Iterator[Iterator[Token]]:
-        """A generation in one turn with the cache, which any error undoes."""
-        with (
-            cache.opened_by(self.engine) as held,
-            closing(self._tokens(request, prompts, with_text, held)) as tokens,
-        ):
-            yield tokens
+        """Runs a generation in one turn with the cache, which any error undoes."""
+        with cache.opened_by(self.engine) as contents:
+            tokens = self._tokens(request, prompts, contents, with_text=with_text)
+            with closing(tokens):
+                yield tokens
 
     def _tokens(
-        self, request: Request, prompts: Whole, with_text: bool, contents: Contents
+        self, request: Request, prompts: MakePrompts, contents: Contents, *, with_text: bool
     ) -> Generator[Token, None, None]:
         contents.hold(prompts(contents.ids))
-        self._warn_if_long(longest := max(contents.lengths))
+        longest = max(contents.lengths)
+        self._warn_if_long(longest)
         streams = [
             TextStream(self.tokenizer, ids) if with_text or request.stops else None
             for ids in contents.ids
@@ -331,7 +332,9 @@ class Model:
 
     def __repr__(self) -> str:
         lossy = self.engine.shape.lossy
-        note = f", in {lossy}" * bool(lossy) + f"; {RANDOM_NOTE}" * self.random_weights
+        note = f", in {lossy}" if lossy else ""
+        if self.random_weights:
+            note += f"; {RANDOM_NOTE}"
         rule = (
             f"budget {self.budget}" if self.threshold is None else f"threshold {self.threshold:g}"
         )

@@ -38,18 +38,18 @@ def sparse_attention(
             "sparse_attention has no backward pass; detach its inputs or use torch.no_grad()"
         )
     budget = budget if isinstance(budget, Budget) else Budget.parse(str(budget))
-    if (scale := to_python(scale)) is not None and not (
-        isinstance(scale, int | float) and 0 < scale < math.inf
-    ):
+    scale = to_python(scale)
+    if scale is not None and not (isinstance(scale, int | float) and 0 < scale < math.inf):
         raise InputError(f"scale must be positive, not {scale}")
     sizes = [budget.total, budget.select, budget.local, budget.init]
     try:
-        edges = [
-            None if one is None else torch.as_tensor(one) for one in (cu_seqlens_q, cu_seqlens_k)
-        ]
+        query_edges = None if cu_seqlens_q is None else torch.as_tensor(cu_seqlens_q)
+        key_edges = None if cu_seqlens_k is None else torch.as_tensor(cu_seqlens_k)
     except (TypeError, ValueError, RuntimeError) as error:
         raise InputError(f"cu_seqlens must be integers: {error}") from None
-    return _sparse_attention(q, k, v, cis, sizes, scale, *edges)
+    return _sparse_attention(
+        q, k, v, cis, sizes, scale, cu_seqlens_q=query_edges, cu_seqlens_k=key_edges
+    )
 
 
 @torch.library.custom_op("nosa_tune::sparse_attention", mutates_args=())
@@ -67,7 +67,8 @@ def _sparse_attention(
     if not q.numel():
         return q.new_empty(q.shape)
     budget = Budget(total=sizes[0], select=sizes[1], local=sizes[2], init=sizes[3])
-    budget = budget.by_query_only() if cis is None else budget
+    if cis is None:
+        budget = budget.by_query_only()
     with computing_on(q.device):
         paged = PagedKeys(len(keys), k)
         paged.append(
@@ -89,14 +90,16 @@ def _lengths(
     cu_seqlens_q: Tensor | None,
     cu_seqlens_k: Tensor | None,
 ) -> tuple[list[int], list[int]]:
-    """Each sequence's queries and keys, once the arguments are seen to agree."""
+    """Checks that the arguments agree, and counts each sequence's queries and keys."""
     if (cu_seqlens_q is None) != (cu_seqlens_k is None):
         raise InputError("cu_seqlens_q and cu_seqlens_k go together")
     rank = 4 if cu_seqlens_q is None else 3
+    ranks_agree = q.ndim == k.ndim == rank
     if (
-        {q.ndim, k.ndim} != {rank}
+        not ranks_agree
         or k.shape != v.shape
-        or (q.shape[:-3], q.shape[-1]) != (k.shape[:-3], k.shape[-1])
+        or q.shape[:-3] != k.shape[:-3]
+        or q.shape[-1] != k.shape[-1]
     ):
         layout = "[batch, length, heads, head_dim]" if rank == 4 else "[tokens, heads, head_dim]"
         raise InputError(
@@ -109,10 +112,9 @@ def _lengths(
         raise InputError(
             "head_dim must be 64 or 128, and the query heads a multiple of the KV heads"
         )
-    if (
-        len({x.dtype for x in (q, k, v)}) > 1
-        or len({x.device for x in (q, k, v, cis) if x is not None}) > 1
-    ):
+    dtypes = {q.dtype, k.dtype, v.dtype}
+    devices = {tensor.device for tensor in (q, k, v, cis) if tensor is not None}
+    if len(dtypes) > 1 or len(devices) > 1:
         raise InputError("q, k and v must share a dtype, and with cis a device")
 
     def split(tensor: Tensor, edges: Tensor | None) -> list[int]:

@@ -1,5 +1,6 @@
-"""The options that `load`, `tune` and the commands share, and their defaults: on a GPU, the
-published table's.
+"""The options that `load`, `tune` and the commands share, and their defaults.
+
+On a GPU, the defaults are those of the published table.
 """
 
 from collections.abc import Sequence
@@ -25,7 +26,7 @@ def parse_budget(budget: Budget | str | None) -> Budget | None:
 
 
 def parse_dtype(name: torch.dtype | str | None, device: torch.device) -> torch.dtype:
-    """bfloat16 by default on a GPU, and float32 on the CPU."""
+    """Checks a dtype. The default is bfloat16 on a GPU, and float32 on the CPU."""
     if name is None:
         return torch.bfloat16 if device.type == "cuda" else torch.float32
     text = str(name).strip().lower().removeprefix("torch.")
@@ -54,8 +55,9 @@ def check_interpreter(dtype: torch.dtype) -> None:
 
 
 def parse_quantization(name: str | None, gpu: Gpu) -> str:
-    """Its name, which for none is empty."""
-    if (text := str(name).strip().lower()) in ("none", ""):
+    """Checks a quantization, and returns its name, which for none is empty."""
+    text = str(name).strip().lower()
+    if text in ("none", ""):
         return ""
     if text != "fp8":
         raise InputError(f"the quantization must be fp8 or none, not {name!r}")
@@ -79,19 +81,19 @@ def default_lengths(device: torch.device) -> list[int]:
 
 
 def table_rows(methods: Sequence[str] | None, offload: bool | None) -> list[Row]:
-    """The published table's by default, each with or without offload as is usual for it unless
-    `offload` says.
+    """Lists the methods, by default the published table's, each with or without offload.
+
+    Unless `offload` says, that is as is usual for the method.
     """
-    chosen = map(parse_method, PUBLISHED if methods is None else as_list(methods))
-    rows = (
-        (one.name, usual if offload is None else offload)
-        for one in chosen
-        for usual in one.usual_offloads
-    )
+    rows = []
+    for method in map(parse_method, PUBLISHED if methods is None else as_list(methods)):
+        offloads = method.usual_offloads if offload is None else [offload]
+        rows += [(method.name, is_offloaded) for is_offloaded in offloads]
     return list(dict.fromkeys(rows))
 
 
 def check_threshold(threshold: float | None, rows: Sequence[Row]) -> None:
-    """That it is valid, and that one of the rows takes it."""
+    """Raises unless the threshold is valid, and one of the rows takes it."""
     backends = [parse_method(name).backend for name, _ in rows]
-    max(backends, key=lambda backend: backend.threshold is not None).with_threshold(threshold)
+    taking = [backend for backend in backends if backend.threshold is not None]
+    (taking or backends)[0].with_threshold(threshold)

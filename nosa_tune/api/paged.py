@@ -1,4 +1,4 @@
-"""One layer's sparse attention on its own, for keys and values that come from outside the runtime."""
+"""One layer's sparse attention on its own, for keys and values from outside the runtime."""
 
 from collections.abc import Sequence
 from functools import cache
@@ -36,7 +36,7 @@ class PagedKeys:
         self._summarised = [0] * batch
 
     def append(self, k: Tensor, v: Tensor, cis: Tensor | None, counts: Sequence[int]) -> None:
-        """Takes packed tokens: so many for each sequence."""
+        """Adds packed tokens, `counts` for each sequence."""
         storage = self._storage
         held = self._storage.lengths
         lengths = [check_length(length + count) for length, count in zip(held, counts, strict=True)]
@@ -48,7 +48,7 @@ class PagedKeys:
     def attend(
         self, q: Tensor, counts: Sequence[int], budget: Budget, scale: float | None
     ) -> Tensor:
-        """For the packed queries of each sequence's last so many tokens."""
+        """Attends with the packed queries of each sequence's last `counts` tokens."""
         if not len(q):
             return torch.empty_like(q)
         backend = self._backend
@@ -65,15 +65,15 @@ class PagedKeys:
             queries=bucket(max(counts)),
             keys=bucket(max(lengths)),
         )
-        kernels = Kernels.on(_dispatcher(Gpu.of(device)).plan(workload, backend, False), device)
+        plan = _dispatcher(Gpu.of(device)).plan(workload, backend, offload=False)
+        kernels = Kernels.on(plan, device)
         context = Context(
             kernels, self._storage.view(0), logit_scale(layout.head_dim, scale), new_tally(device)
         )
         backend.summarise(context, self._batch_from(self._summarised))
         self._summarised = lengths
-        return backend.prefill(
-            context, aligned(q), self.last_tokens(counts), q.new_empty(q.shape)
-        ).contiguous()
+        out = backend.prefill(context, aligned(q), self.last_tokens(counts), q.new_empty(q.shape))
+        return out.contiguous()
 
     def last_tokens(self, counts: Sequence[int]) -> Batch:
         return self._batch_from(

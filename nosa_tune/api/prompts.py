@@ -32,34 +32,12 @@ class Prompts:
         padding = np.zeros(len(sequences), np.int64)
         width = None
         if attention_mask is not None:
-            masks = _rows(attention_mask, "attention_mask")
             width = len(sequences[0])
-            if len(masks) != len(sequences) or any(
-                len(row) != width for row in (*masks, *sequences)
-            ):
-                raise InputError(
-                    "attention_mask and input_ids must have the same [batch, length] shape"
-                )
-            for index, mask in enumerate(masks):
-                real = np.flatnonzero(mask)
-                if not np.isin(mask, (0, 1)).all() or (np.diff(real) > 1).any():
-                    raise InputError(
-                        f"attention_mask row {index} must be one run of ones, "
-                        "with zeros only around it"
-                    )
-                sequences[index] = sequences[index][real]
-                padding[index] = mask.argmax() if width else 0
+            sequences, padding = _without_padding(
+                sequences, _rows(attention_mask, "attention_mask")
+            )
         for index, ids in enumerate(sequences):
-            if not len(ids):
-                raise InputError(f"prompt {index} is empty")
-            if ids.dtype.kind not in "iu":
-                raise InputError(
-                    f"token ids must be integers, but prompt {index} holds {ids.dtype}"
-                )
-            if len(outside := ids[(ids < 0) | (ids >= vocab)]):
-                raise InputError(
-                    f"token id {outside[0]} in prompt {index} is outside the vocabulary of {vocab}"
-                )
+            _check_ids(ids, index, vocab)
         return cls([ids.astype(np.int64) for ids in sequences], padding, width)
 
     @property
@@ -67,9 +45,7 @@ class Prompts:
         return list(map(len, self.sequences))
 
     def kept_positions(self, logits_to_keep: int | Tensor) -> np.ndarray:
-        """[batch, kept]: the token of each sequence that each row of logits is for, or -1 for
-        padding.
-        """
+        """Finds the token that each row of logits is for, as [batch, kept]. Padding is -1."""
         counts = np.array(self.counts)[:, None]
         padding = self.left_padding[:, None]
         if getattr(logits_to_keep, "ndim", None) == 0:
@@ -81,7 +57,8 @@ class Prompts:
                     "logits_to_keep must be a count or a 1-D tensor of integer positions"
                 )
             positions = np.where(columns < 0, columns + (self.width or counts), columns) - padding
-            if len(bad := np.argwhere((positions < 0) | (positions >= counts))):
+            bad = np.argwhere((positions < 0) | (positions >= counts))
+            if len(bad):
                 raise InputError(
                     f"logits_to_keep asks for position {columns[bad[0, 1]]}, "
                     f"where prompt {bad[0, 0]} has no token"
@@ -98,10 +75,42 @@ class Prompts:
         return np.where((positions >= 0) & (positions < counts), positions, -1)
 
 
+def _without_padding(
+    rows: list[np.ndarray], masks: list[np.ndarray]
+) -> tuple[list[np.ndarray], np.ndarray]:
+    """Returns each row's real tokens, and the padding on its left."""
+    width = len(rows[0])
+    if len(masks) != len(rows) or any(len(row) != width for row in (*masks, *rows)):
+        raise InputError("attention_mask and input_ids must have the same [batch, length] shape")
+    sequences = []
+    left_padding = np.zeros(len(rows), np.int64)
+    for index, mask in enumerate(masks):
+        columns = np.flatnonzero(mask)
+        if not np.isin(mask, (0, 1)).all() or (np.diff(columns) > 1).any():
+            raise InputError(
+                f"attention_mask row {index} must be one run of ones, with zeros only around it"
+            )
+        sequences.append(rows[index][columns])
+        left_padding[index] = mask.argmax() if width else 0
+    return sequences, left_padding
+
+
+def _check_ids(ids: np.ndarray, prompt: int, vocab: int) -> None:
+    if not len(ids):
+        raise InputError(f"prompt {prompt} is empty")
+    if ids.dtype.kind not in "iu":
+        raise InputError(f"token ids must be integers, but prompt {prompt} holds {ids.dtype}")
+    outside = ids[(ids < 0) | (ids >= vocab)]
+    if len(outside):
+        raise InputError(
+            f"token id {outside[0]} in prompt {prompt} is outside the vocabulary of {vocab}"
+        )
+
+
 def parse_pairs(
     contexts: Any, continuations: Any, vocab: int
 ) -> tuple[list[np.ndarray], list[int]]:
-    """Each context with its continuation, and the length of that, which may be 0."""
+    """Joins each context with its continuation, and gives the continuations' lengths."""
     firsts = Prompts.parse(contexts, None, vocab).sequences
     seconds = _rows(continuations, "continuations")
     if len(firsts) != len(seconds):
@@ -113,7 +122,8 @@ def parse_pairs(
 
 def parse_stop_ids(ids: Any, vocab: int) -> frozenset[int]:
     stops = frozenset(check_count("a stop token", token, least=0) for token in as_list(ids))
-    if outside := [token for token in stops if token >= vocab]:
+    outside = [token for token in stops if token >= vocab]
+    if outside:
         raise InputError(f"the stop token {outside[0]} is outside the vocabulary of {vocab}")
     return stops
 
@@ -124,8 +134,6 @@ def _rows(batch: Any, name: str) -> list[np.ndarray]:
     except (TypeError, ValueError, RuntimeError) as error:
         raise InputError(f"{name} must hold integers: {error}") from None
     if any(row.ndim != 1 for row in rows):
-        raise InputError(
-            f"{name} has the wrong number of dimensions"
-            + "; wrap a single prompt in a list" * (name == "input_ids")
-        )
+        hint = "; wrap a single prompt in a list" if name == "input_ids" else ""
+        raise InputError(f"{name} has the wrong number of dimensions{hint}")
     return rows

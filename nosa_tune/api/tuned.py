@@ -21,7 +21,7 @@ from nosa_tune.utils.text import pairs
 
 
 class TunedKernel:
-    """The options are `load`'s.
+    """One template, launched with its tuned config. The options are `load`'s.
 
     Only the model's config is read, for its shape, and the database is read once.
     """
@@ -41,7 +41,7 @@ class TunedKernel:
         self.template = find_template(template)
         self._strict = strict
         source, self.dtype, self.device = resolve(
-            model, None, None, revision, None, 16, dtype, device
+            model, revision=revision, dtype=dtype, device=device
         )
         self._shape, self._budget = source.describe(parse_budget(budget), open_weights=False)
         self._dispatcher = Dispatcher.open(Gpu.of(self.device), db)
@@ -52,29 +52,28 @@ class TunedKernel:
     ) -> Workload:
         if seqlen is None and not {"tokens", "queries", "keys"} & set(self.template.depends_on):
             seqlen = 1
-        counts = check_count("batch", batch), check_count("seqlen", seqlen)
-        phase = (
-            self._shape.step_workload if self.template.phase == "decode" else self._shape.workload
-        )
-        workload = phase(self.dtype, self._budget, *counts)
-        return (
-            sized(self.template, workload, sizes or {})
-            if sizes or self.template.own_sizes
-            else workload
-        )
+        batch = check_count("batch", batch)
+        seqlen = check_count("seqlen", seqlen)
+        if self.template.phase == "decode":
+            workload = self._shape.step_workload(self.dtype, self._budget, batch, seqlen)
+        else:
+            workload = self._shape.workload(self.dtype, self._budget, batch, seqlen)
+        if sizes or self.template.own_sizes:
+            return sized(self.template, workload, sizes or {})
+        return workload
 
     def choice(
         self, seqlen: int | None = None, *, batch: int = 1, sizes: Mapping[str, int] | None = None
     ) -> Choice:
-        """The config for `batch` sequences of `seqlen` tokens, with its `source` and whether it is
-        `stale`.
+        """Shows the config for `batch` sequences of `seqlen` tokens, with its `source`.
 
         A template with sizes of its own takes them in `sizes`, and needs no `seqlen` unless it
         depends on that too.
         """
         workload = self.workload(seqlen, batch=batch, sizes=sizes)
-        if (choice := self._choices.get(workload)) is None:
-            choice = self._choices[workload] = self._dispatcher.choose(self.template, workload)
+        if workload not in self._choices:
+            self._choices[workload] = self._dispatcher.choose(self.template, workload)
+        choice = self._choices[workload]
         if self._strict and not choice.exact:
             size = pairs(workload.sizes) or f"{batch} x {seqlen} tokens"
             raise NotTunedError(f"{self.template.name} is not tuned for {size} on this device")
@@ -87,9 +86,7 @@ class TunedKernel:
         batch: int = 1,
         sizes: Mapping[str, int] | None = None,
     ) -> Any:
-        """Launches the template or, on the CPU outside Triton's interpreter, computes its
-        reference.
-        """
+        """Launches the template. On the CPU, outside the interpreter, it computes the reference."""
         config = self.choice(seqlen, batch=batch, sizes=sizes).config
         if launches_kernels(self.device):
             return self.template.launch(config, *arguments)

@@ -19,6 +19,7 @@ class _Paused(NamedTuple):
     since: float
 
     def is_left(self) -> bool:
+        """Whether its reader has gone on to something else, or has stayed away for too long."""
         return (
             self.thread == threading.get_ident() or time.monotonic() > self.since + PATIENCE_SECONDS
         )
@@ -37,6 +38,7 @@ class Turns:
 
     @contextmanager
     def call(self, stream: object = None) -> Iterator[None]:
+        """Waits for the cache, and ends any other stream that has been left."""
         while True:
             with self._lock:
                 if self._busy:
@@ -55,12 +57,14 @@ class Turns:
             time.sleep(0.01)
 
     def stream(self, items: Generator[Item, None, None]) -> Generator[Item, None, None]:
+        """Passes the items on, and takes a turn for each."""
         try:
             while True:
                 with self.call(items):
                     if inspect.getgeneratorstate(items) == inspect.GEN_CLOSED:
                         raise InputError("this stream was ended when another call used its cache")
-                    if (item := next(items, None)) is None:
+                    item = next(items, None)
+                    if item is None:
                         return
                     self._paused = _Paused(items, threading.get_ident(), time.monotonic())
                 yield item
@@ -68,6 +72,5 @@ class Turns:
             if inspect.getgeneratorstate(items) == inspect.GEN_SUSPENDED:
                 with self._lock:
                     items.close()
-                    self._paused = (
-                        None if self._paused and self._paused.stream is items else self._paused
-                    )
+                    if self._paused and self._paused.stream is items:
+                        self._paused = None

@@ -40,7 +40,7 @@ class Sample(NamedTuple):
 
 
 @dataclass
-class Evidence:
+class LayerEvidence:
     """What one layer's fit learns from.
 
     The sums are over every token of the fitted passages, and the samples wait on the host.
@@ -53,7 +53,7 @@ class Evidence:
     held_out: list[Sample] = field(default_factory=list)
 
     @classmethod
-    def empty(cls, shape: Architecture, device: torch.device) -> "Evidence":
+    def empty(cls, shape: Architecture, device: torch.device) -> "LayerEvidence":
         return cls(
             input_products=torch.zeros(
                 shape.hidden, shape.hidden, dtype=torch.float32, device=device
@@ -71,7 +71,7 @@ class _Collector(Prefill):
         self,
         weights: Weights,
         wave: Wave,
-        evidence: list[Evidence],
+        evidence: list[LayerEvidence],
         sampled: np.ndarray,
         *,
         is_held_out: bool,
@@ -120,7 +120,7 @@ def collect(
     runner: Runner,
     passage: np.ndarray,
     sampled: np.ndarray,
-    evidence: list[Evidence],
+    evidence: list[LayerEvidence],
     *,
     is_held_out: bool,
 ) -> None:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from nosa_tune.engine.fitting.evidence import Evidence, Sample
+from nosa_tune.engine.fitting.evidence import LayerEvidence, Sample
 from nosa_tune.kernel_templates.cache.view import (
     BLOCK_TOKENS,
     STRIDE_TOKENS,
@@ -29,7 +29,7 @@ class Accuracy(NamedTuple):
     weight: float  # the query scores of the forecast's picks, over those of `sparse`'s
 
 
-def fit_projection(evidence: Evidence, budget: Budget) -> Tensor:
+def fit_projection(evidence: LayerEvidence, budget: Budget) -> Tensor:
     """Fits the projection, [kv_heads * head_dim, hidden] in float32."""
     projection = _regression(evidence).requires_grad_()
     samples = [sample.to(projection.device) for sample in evidence.fitted]
@@ -62,7 +62,7 @@ def accuracy_on(sample: Sample, projection: Tensor, budget: Budget) -> Accuracy:
     )
 
 
-def _regression(evidence: Evidence) -> Tensor:
+def _regression(evidence: LayerEvidence) -> Tensor:
     """A forecast's product with a key has no scale of its own, so the weights hold attention's."""
     products = evidence.input_products.double()
     products.diagonal().add_(RIDGE * products.diagonal().mean())
