@@ -14,7 +14,7 @@ class Tolerance(NamedTuple):
     """The largest relative error that rounding to a type explains."""
 
     of_template: float  # against its reference in float32
-    # Of anyone's kernel, whose configs and reference may each round partial results.
+    # For anyone's kernel, whose configs and reference may each round partial results.
     of_kernel: float
 
 
@@ -28,8 +28,9 @@ EIGHT_BITS = Tolerance(6e-2, 6e-2)
 
 
 def relative_error(got: Tensor, want: Tensor) -> float:
-    """‖got - want‖ / ‖want‖. NaN in `want` marks an element as unspecified; integers and infinities
-    must be equal.
+    """Computes ‖got - want‖ / ‖want‖.
+
+    NaN in `want` marks an element as unspecified. Integers and infinities must be equal.
     """
     if got.shape != want.shape:
         return math.inf
@@ -42,24 +43,23 @@ def relative_error(got: Tensor, want: Tensor) -> float:
     size = want.where(want.isfinite(), 0.0)
     if not difference.any():
         return 0.0
-    unit = size.abs().max().clamp(min=1e-30)  # or the squares of large values would overflow
-    return ((difference / unit).norm() / (size / unit).norm()).nan_to_num(math.inf, math.inf).item()
-
-
-def poison(tensor: Tensor) -> Tensor:
-    if tensor.dtype == torch.bool or tensor.is_complex():
-        return tensor.fill_(torch.nan)
-    return tensor.fill_(
-        torch.nan
-        if tensor.is_floating_point()
-        else max(torch.iinfo(tensor.dtype).min + 1, -(2**30))
+    largest = size.abs().max().clamp(min=1e-30)  # or the squares of large values would overflow
+    return (
+        ((difference / largest).norm() / (size / largest).norm())
+        .nan_to_num(math.inf, math.inf)
+        .item()
     )
 
 
+def poison(tensor: Tensor) -> Tensor:
+    """Fills the tensor with a value that no kernel is likely to write."""
+    if tensor.is_floating_point() or tensor.is_complex() or tensor.dtype == torch.bool:
+        return tensor.fill_(torch.nan)
+    return tensor.fill_(max(torch.iinfo(tensor.dtype).min + 1, -(2**30)))
+
+
 class PoisonedAllocations(TorchFunctionMode):
-    """Fresh memory often still holds the previous candidate's right answer, which would hide an
-    unwritten output.
-    """
+    """Poisons new tensors, which may else hold an earlier config's answer for an unwritten output."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
@@ -69,6 +69,7 @@ class PoisonedAllocations(TorchFunctionMode):
 
 
 def tensors_in(arguments: Mapping[str, Any]) -> Iterator[tuple[str, Tensor]]:
+    """Yields each tensor among the arguments, however deep, with a name that says where."""
     for name, value in arguments.items():
         if isinstance(value, Tensor):
             yield name, value
@@ -77,8 +78,8 @@ def tensors_in(arguments: Mapping[str, Any]) -> Iterator[tuple[str, Tensor]]:
         elif dataclasses.is_dataclass(value) and not hasattr(value, "base"):
             yield from tensors_in(
                 {
-                    f"{name}.{one.name}": getattr(value, one.name)
-                    for one in dataclasses.fields(value)
+                    f"{name}.{field.name}": getattr(value, field.name)
+                    for field in dataclasses.fields(value)
                 }
             )
         elif hasattr(value, "base"):  # a tensor descriptor, or a tensor under another type

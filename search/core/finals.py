@@ -29,7 +29,7 @@ class Finals:
     def crown(
         self, incumbent: Candidate, stored: Winner | None, memory_time: Callable[[], float | None]
     ) -> Winner:
-        """The incumbent stays unless it is beaten, and no winner is slower than the default."""
+        """Chooses the winner. The incumbent stays unless beaten, and none is behind the default."""
         problem = self._problem
         with self._trialler.workers.measurer.borrow() as worker:
             winner, times = self._race(worker, incumbent)
@@ -38,7 +38,8 @@ class Finals:
 
         facts = self._trialler.examine(problem.as_stored(), winner).facts
         launches = facts.pop("launches", "")
-        if memory_us := memory_time():
+        memory_us = memory_time()
+        if memory_us:
             facts["memory_us"] = round(memory_us, 2)
         crowned = Winner(
             **self._trials.identity,
@@ -56,7 +57,7 @@ class Finals:
     def _race(
         self, worker: Worker, incumbent: Candidate
     ) -> tuple[Candidate, dict[Candidate, float]]:
-        """The winner, and each entrant's time."""
+        """Returns the winner, and each entrant's time."""
         entrants = self._entrants(worker, holders=[incumbent, self._default])
         # The worker has its inputs at hand.
         latest = self._rechecks[-1] if self._rechecks else self._problem
@@ -68,7 +69,7 @@ class Finals:
         return winner, times
 
     def _entrants(self, worker: Worker, holders: list[Candidate]) -> list[Candidate]:
-        """The holders and the fastest few, among the configs that pass the rechecks."""
+        """Lists the holders and the fastest few, among the configs that pass the rechecks."""
         trials = self._trials
         while True:
             fastest = trials.ranking()[: self._problem.finalists]
@@ -90,7 +91,8 @@ class Finals:
         If not, it is stored as a failure.
         """
         entry = self._trials.entries[winner]
-        if objection := self._objection_to(winner):
+        objection = self._objection_to(winner)
+        if objection:
             self._trials.record(winner, Status.MAY_RACE, detail=objection, compiled=entry.compiled)
             return False
         if not self._problem.must_repeat(winner):

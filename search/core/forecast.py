@@ -1,5 +1,4 @@
-"""What the compiler is likely to say of configs that it has not seen, going by what it said of
-others.
+"""What the compiler is likely to say of new configs, going by what it said of others.
 
 The constants are round figures that suit the spaces in `reports/spaces`. They only say where to
 start.
@@ -15,25 +14,30 @@ from nosa_tune.db.values import Json
 from nosa_tune.search.core.surrogate import Array, Process
 from nosa_tune.utils.gpu import MOST_REGISTERS, THREAD_REGISTERS, Gpu
 
-SPILLING = 0.5  # a pressure
+SPILLING = 0.5  # the pressure above the best config's, from which a config is hopeless
 UNTILED_BYTES = 4096  # added to shared memory, of which a kernel may have none
 
 
 def are_whole(facts: Json) -> bool:
-    """Not those of a config that compiled nothing, or that an earlier release stored."""
+    """Whether the facts can be learnt from. They lack some if nothing compiled, or are old."""
     return facts.keys() >= {"registers", "occupancy"}
 
 
 def _tile_sizes(points: Sequence[Json]) -> Iterator[Array]:
-    """The logarithms of whatever is always a power of two from 16 up."""
+    """Yields the logarithms of each parameter that is always a power of two from 16 up."""
     for name in points[-1]:
-        sizes = [one.get(name, 0) for one in points]
+        sizes = [point.get(name, 0) for point in points]
         if all(type(size) is int and size >= 16 and size.bit_count() == 1 for size in sizes):
             yield np.log2(sizes)
 
 
+def _launch_option(points: Sequence[Json], name: str) -> Array:
+    """Reads each point's warps or stages, under Triton's name or a template's."""
+    return np.array([point.get(f"num_{name}") or point.get(name) or 4 for point in points])
+
+
 class Forecast(NamedTuple):
-    """For each config. All but `fits` are base-2 logarithms."""
+    """The forecasts, with one value for each config. All but `fits` are base-2 logarithms."""
 
     pressure: Array  # the registers that a thread wants, over those that it may have
     # The size of a program's tiles, times the programs that a multiprocessor holds.
@@ -44,18 +48,15 @@ class Forecast(NamedTuple):
     def of(
         cls, points: Sequence[Json], features: Array, facts: Sequence[Json], gpu: Gpu
     ) -> "Forecast":
-        """The `facts` are of the first points. It learns how they differ from what is usual.
+        """Learns from the `facts` of the first points how this kernel differs from what is usual.
 
         Warps share out the registers, stages add shared memory, and larger tiles need more of both.
         """
-        rows = [row for row, one in enumerate(facts) if are_whole(one)]
-        warps, stages = (
-            np.array([one.get(f"num_{name}") or one.get(name) or 4 for one in points])
-            for name in ("warps", "stages")
-        )
-        allowed = np.minimum(
-            [one.get("maxnreg") or THREAD_REGISTERS for one in points], MOST_REGISTERS / 32 / warps
-        )
+        rows = [row for row, known in enumerate(facts) if are_whole(known)]
+        warps = _launch_option(points, "warps")
+        stages = _launch_option(points, "stages")
+        register_caps = [point.get("maxnreg") or THREAD_REGISTERS for point in points]
+        allowed = np.minimum(register_caps, MOST_REGISTERS / 32 / warps)
         tiles = sum(_tile_sizes(points), np.zeros(len(points)))
 
         def forecast(fact: Callable[[Json], float], usual: Array) -> Array:
@@ -65,19 +66,19 @@ class Forecast(NamedTuple):
             return 2 ** (usual + guessed)
 
         # The compiler makes do with what it is allowed.
-        usual = 0.6 * tiles - 0.7 * np.log2(warps) + np.log2(allowed)
-        wanted = forecast(lambda one: one["registers"] + one["spills"] / 4, usual)
+        usual_registers = 0.6 * tiles - 0.7 * np.log2(warps) + np.log2(allowed)
+        wanted = forecast(lambda known: known["registers"] + known["spills"] / 4, usual_registers)
+        usual_shared = 0.5 * (tiles + np.log2(stages))
         shared = (
-            forecast(lambda one: one["shared"] + UNTILED_BYTES, 0.5 * (tiles + np.log2(stages)))
-            - UNTILED_BYTES
+            forecast(lambda known: known["shared"] + UNTILED_BYTES, usual_shared) - UNTILED_BYTES
         )
         programs = list(
             map(gpu.resident_programs, warps, np.minimum(wanted, allowed), shared.clip(0))
         )
         return cls(
-            np.log2(wanted / allowed),
-            tiles + np.log2(np.maximum(programs, 1)),
-            shared < 1.1 * gpu.shared_memory,
+            pressure=np.log2(wanted / allowed),
+            in_flight=tiles + np.log2(np.maximum(programs, 1)),
+            fits=shared < 1.1 * gpu.shared_memory,
         )
 
     @property
@@ -86,14 +87,12 @@ class Forecast(NamedTuple):
 
     @property
     def slowness(self) -> Array:
-        """The logarithm of the time, but for a constant: work in flight hides latency, and spills
-        cost.
-        """
+        """The time's logarithm, but for a constant. Work in flight hides latency; spills cost."""
         return 0.6 * self.spills - 0.4 * self.in_flight
 
     def is_hopeless(self, best: int) -> NDArray[np.bool_]:
-        """Beside the fastest row so far.
+        """Marks the configs that do not fit, or that spill far more than the `best` row.
 
-        Those that spill badly also take the longest to compile.
+        Those also take the longest to compile.
         """
         return ~self.fits | (self.pressure > self.spills[best] + SPILLING)

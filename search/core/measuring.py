@@ -60,7 +60,7 @@ def verify(problem: Problem, config: Candidate) -> None:
 def measure(
     problem: Problem, config: Candidate, hopeless_us: float, peers: Mapping[Candidate, Observation]
 ) -> tuple[list[float], Observation]:
-    """The config's times, few if it is that slow, and what its check saw.
+    """Checks and times a config. Returns its times, few if it is hopeless, and what was seen.
 
     The check also warms it up.
     """

@@ -25,9 +25,9 @@ class Outcome(NamedTuple):
 
     @property
     def value(self) -> float:
-        """A logarithm, so that slow configs are no outliers.
+        """What Optuna is told. It is a logarithm, so that slow configs are no outliers.
 
-        Optuna learns nothing from a failed trial.
+        A failure is infinite, since Optuna learns nothing from a failed trial.
         """
         return math.inf if self.time_us is None else math.log2(self.time_us)
 
@@ -41,7 +41,7 @@ class Testbed(ABC):
 
     @abstractmethod
     def run(self, config: Candidate) -> Run:
-        """The launch to time."""
+        """Makes the launch to time."""
 
     @abstractmethod
     def check(self, config: Candidate, peers: Mapping[Candidate, Observation]) -> Observation:
@@ -55,7 +55,7 @@ class Testbed(ABC):
         raise NotImplementedError
 
     def memory_time(self, config: Candidate) -> float | None:
-        """The microseconds that it takes just to move the launch's tensors."""
+        """Measures the microseconds that it takes just to move the launch's tensors."""
         return None
 
     def insist_on(self, error: float) -> None:
@@ -84,7 +84,7 @@ class Problem(ABC):
     finalists = 3
     race_seconds = 0.25
     most_races = 1
-    least_gain = LEAST_GAIN  # for which the incumbent gives way
+    least_gain = LEAST_GAIN  # the gain for which the incumbent gives way
     has_reference = True  # if not, the configs are checked against each other
     rehearses_exactly = True  # if not, a rehearsal that raises says nothing against its config
     # If so, no other config can be judged once the required ones have failed.
@@ -139,26 +139,26 @@ class Problem(ABC):
 
     @abstractmethod
     def values(self, config: Candidate) -> Json:
-        """The config as it is stored, and as a point of the space."""
+        """Spells the config as it is stored, and as a point of the space."""
 
     @abstractmethod
     def parse(self, values: Json) -> Candidate | None:
-        """The config with these stored values, if there still is one."""
+        """Finds the config with these stored values, or returns None if there no longer is one."""
 
     @abstractmethod
     def starting_points(self) -> list[Candidate]:
-        """The configs to try first, the default leading."""
+        """Lists the configs to try first, starting with the default."""
 
     def required(self) -> list[Candidate]:
-        """The configs that are measured however few the trials."""
+        """Lists the configs that are measured however few the trials."""
         return []
 
     def voters(self, configs: Sequence[Candidate]) -> Sequence[Candidate]:
-        """Which of these have a say in what is right."""
+        """Picks those of the configs that have a say in what is right."""
         return configs
 
     def family(self, config: Candidate) -> Hashable:
-        """The same for configs that differ only in how they are compiled, and so share a vote."""
+        """Is equal for configs that differ only in how they are compiled, and so share a vote."""
         return None
 
     def must_repeat(self, config: Candidate) -> bool:
@@ -167,17 +167,17 @@ class Problem(ABC):
 
     @abstractmethod
     def rehearsal(self, config: Candidate) -> tuple[Callable[..., Any], tuple[Any, ...]]:
-        """A function that launches what the config does, and its arguments on the `meta` device."""
+        """Makes a function that launches what the config does, and its `meta` arguments."""
 
     @abstractmethod
     def testbed(self) -> Testbed: ...
 
     def rechecks(self) -> Sequence["Problem"]:
-        """Other inputs on which a finalist must be right too."""
+        """Lists other inputs on which a finalist must be right too."""
         return []
 
     def as_stored(self) -> "Problem":
-        """The problem as it would be rebuilt from its winner alone."""
+        """Gives the problem as it would be rebuilt from its winner alone."""
         return self
 
     def on(self, device: torch.device) -> Self:

@@ -37,7 +37,7 @@ def distributions_of(space: Space) -> dict[str, BaseDistribution]:
 
 
 def new_study(sampler: BaseSampler | None = None) -> optuna.Study:
-    """Without Optuna's line in the log.
+    """Makes a study without Optuna's line in the log.
 
     The program that is being tuned may use Optuna too, so its setting stays.
     """
@@ -51,7 +51,7 @@ def new_study(sampler: BaseSampler | None = None) -> optuna.Study:
 
 
 class Proposer:
-    """It takes any of Optuna's samplers, and proposes each valid config at most once."""
+    """Takes any of Optuna's samplers, and proposes each valid config at most once."""
 
     def __init__(self, space: Space, sampler: BaseSampler) -> None:
         self.study = new_study(sampler)
@@ -74,27 +74,27 @@ class Proposer:
         return proposed
 
     def ask(self, count: int) -> list[Json]:
-        """The sampler's next configs. There are fewer, or none, once it has no new ones."""
+        """Asks for the sampler's next configs.
+
+        There are fewer, or none, once it has no new ones.
+        """
         proposed: list[Json] = []
-        while len(proposed) < count and (point := self._ask_for_a_new_one()):
+        while len(proposed) < count:
+            point = self._ask_for_a_new_one()
+            if not point:
+                break
             proposed.append(point)
         return proposed
 
     def rest(self, most: int) -> list[Json]:
-        """All the configs that have not been tried, if there are no more than so many.
-
-        Otherwise none.
-        """
+        """Lists all the untried configs if there are at most `most`, and otherwise none."""
         if self._space.size > MOST_LISTED_POINTS:
             return []
         untried = list(filter(self._is_new, self._space.points(random.Random(0))))
         return untried if len(untried) <= most else []
 
     def tell(self, outcomes: Iterable[tuple[Json, Outcome]]) -> None:
-        """A later vote can overturn an earlier outcome.
-
-        A trial cannot change, so the study is then built again.
-        """
+        """Reports outcomes. A later vote can overturn one, and the study is then built again."""
         latest = {self._coordinates(point): outcome for point, outcome in outcomes}
         if any(
             self._told.get(coordinates, outcome) != outcome
@@ -118,7 +118,7 @@ class Proposer:
                 )
                 return None
             if not self._is_new(trial.params):
-                # Which steers TPE away from repeating it.
+                # This steers TPE away from repeating it.
                 self.study.tell(trial, state=TrialState.PRUNED)
             elif trial.params not in self._space:
                 self.study.tell(trial, math.inf)
@@ -133,7 +133,8 @@ class Proposer:
 
     def _finish(self, coordinates: Coordinates, outcome: Outcome) -> None:
         self._told[coordinates] = outcome
-        if trial := self._running.pop(coordinates, None):
+        trial = self._running.pop(coordinates, None)
+        if trial:
             trial.set_user_attr(FACTS, outcome.facts)
             self.study.tell(trial, outcome.value)
             return

@@ -54,7 +54,7 @@ class CompilerAwareSampler(BaseSampler):
     def __init__(self, space: Space, gpu: Gpu, seed: int) -> None:
         self._space = space
         self._gpu = gpu
-        self._chance = random.Random(seed)
+        self._rng = random.Random(seed)
         self._sample: list[Json] = []
         self._ranking: Iterator[Json] = iter(())
         self._ranked_after: list[Seen] | None = None
@@ -87,7 +87,10 @@ class CompilerAwareSampler(BaseSampler):
         raise ValueError(f"{param_name} is not in this sampler's space")
 
     def _rank(self, seen: list[Seen]) -> Iterator[Json]:
-        """The untried candidates, from the most promising. `seen` starts with the fastest."""
+        """Yields the untried candidates, from the most promising.
+
+        `seen` starts with the fastest.
+        """
         leaders = [known for known in seen[:LEADERS] if known.log_time < math.inf]
         candidates = self._candidates(seen, leaders)
         if not candidates:
@@ -114,7 +117,7 @@ class CompilerAwareSampler(BaseSampler):
 
         if len(leaders) < LEADERS:
             if knows_facts:
-                guess = guess + [self._chance.gauss(0, SCATTER) for _ in points]
+                guess = guess + [self._rng.gauss(0, SCATTER) for _ in points]
             yield from (points[row] for row in guess.argsort(kind="stable") if is_open[row])
             return
         slowness = np.array([min(known.log_time - seen[0].log_time, SLOWEST) for known in seen])
@@ -124,18 +127,19 @@ class CompilerAwareSampler(BaseSampler):
         yield from (points[row] for row in _most_promising(guess, departures, is_open))
 
     def _candidates(self, seen: list[Seen], leaders: list[Seen]) -> list[Json]:
-        self._sample = self._sample or list(self._space.points(self._chance))
+        self._sample = self._sample or list(self._space.points(self._rng))
         near = self._untried(
             (point for leader in leaders for point in self._neighbours(leader.point)), seen
         )
-        self._chance.shuffle(near)
+        self._rng.shuffle(near)
         return self._untried([*near[:FIRST_NEIGHBOURS], *self._sample, *near], seen)
 
     def _neighbours(self, point: Json) -> Iterator[Json]:
-        """The valid configs that differ from it on one axis."""
+        """Yields the valid configs that differ from the point on one axis."""
         for name, choices in self._space.axes.items():
             for choice in choices:
-                if neighbour := self._space.completed(point | {name: choice}):
+                neighbour = self._space.completed(point | {name: choice})
+                if neighbour:
                     yield neighbour
 
     def _untried(self, points: Iterable[Json], seen: list[Seen]) -> list[Json]:
@@ -148,7 +152,7 @@ class CompilerAwareSampler(BaseSampler):
 
 
 def batch_for(space: Space, tried: int) -> int:
-    """The configs to propose at a time.
+    """The number of configs to propose at a time.
 
     More compile side by side, but a large space needs more rounds of learning.
     """
@@ -157,16 +161,13 @@ def batch_for(space: Space, tried: int) -> int:
 
 
 def _trust_in(guess: Array, slowness: Array) -> float:
-    """From 0 to 1: how far the times so far bear the first guess out.
-
-    It is a ridge regression's slope.
-    """
+    """Says, from 0 to 1, how far the times bear the first guess out: a ridge regression's slope."""
     centred = guess - guess.mean()
     return float(np.clip(centred @ (slowness - slowness.mean()) / (centred @ centred + 1), 0, 1))
 
 
 def _most_promising(guess: Array, departures: Process, is_open: NDArray[np.bool_]) -> Iterator[int]:
-    """Rows by the time that each might have.
+    """Yields rows by the time that each might have.
 
     Each choice makes its like less interesting, so a batch spreads out.
     """

@@ -1,6 +1,4 @@
-"""The search for one problem's winner: Optuna proposes, the workers measure, and the finalists
-race.
-"""
+"""The search for one problem's winner: Optuna proposes, workers measure, and finalists race."""
 
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
@@ -23,7 +21,7 @@ from nosa_tune.search.core.workers.worker import Failure
 if TYPE_CHECKING:
     from nosa_tune.search.core.proposing import Proposer
 
-MOST_NEWCOMERS = 16  # of the choices that a space has gained, which are tried whatever the budget
+MOST_NEWCOMERS = 16  # choices that a space has gained, which are tried whatever the limit
 
 
 class Study:
@@ -36,26 +34,26 @@ class Study:
 
     def run(
         self,
-        budget: int,
+        trial_limit: int,
         stored: Winner | None,
         packaged: Candidate = None,
         hints: Iterable[Candidate] = (),
     ) -> Winner:
         """Finds the winner, and stores it."""
-        winner = self.best(budget, stored, packaged, hints)
+        winner = self.best(trial_limit, stored, packaged, hints)
         if winner is not stored:
             self.tuner.store.save(winner)
         return winner
 
     def best(
         self,
-        budget: int,
+        trial_limit: int,
         stored: Winner | None,
         packaged: Candidate = None,
         hints: Iterable[Candidate] = (),
         objection_to: Callable[[Candidate], str | None] = lambda config: None,
     ) -> Winner:
-        """Measures until `budget` distinct configs are known, or there is nothing to gain.
+        """Measures until `trial_limit` configs are known or nothing can be gained, and picks one.
 
         The incumbent is the stored winner, or else the config that a user gets from the package
         without searching. `objection_to` has the last word on whichever config wins the race.
@@ -64,7 +62,7 @@ class Study:
         known_before = len(entries)
         held = self.problem.parse(stored.config) if stored else None
         incumbent = held if self.trials.admits(held) else packaged
-        self.explore(budget, self._newcomers(stored), incumbent, hints)
+        self.explore(trial_limit, self._newcomers(stored), incumbent, hints)
 
         nothing_is_new = stored and stored.trials == known_before == len(entries)
         if (
@@ -80,29 +78,28 @@ class Study:
 
     def explore(
         self,
-        budget: int,
+        trial_limit: int,
         newcomers: Iterable[Candidate] = (),
         incumbent: Candidate = None,
         hints: Iterable[Candidate] = (),
     ) -> None:
-        """Measures, and chooses nothing. The `newcomers` are tried whatever the budget."""
+        """Measures, and chooses nothing. The `newcomers` are tried whatever the limit."""
         entries = self.trials.entries
         self.trials.judge()
         self._try(self._untried([*self.problem.required(), *newcomers]))
         default, *algorithms = self.problem.starting_points()
         if self.may_gain():
-            self.measure([default, incumbent, *algorithms, *hints], most=budget - len(entries))
-        while (
-            len(entries) < budget and self.may_gain() and self._try_proposed(budget - len(entries))
-        ):
-            pass
+            self.measure([default, incumbent, *algorithms, *hints], most=trial_limit - len(entries))
+        while len(entries) < trial_limit and self.may_gain():
+            if not self._try_proposed(trial_limit - len(entries)):
+                break
 
     def measure(self, configs: Iterable[Candidate], most: int) -> None:
-        """The first so many of these that are new."""
+        """Measures the first `most` of these configs that are new."""
         self._try(self._untried(configs)[: max(most, 0)])
 
     def first_right(self, configs: Iterable[Candidate]) -> Candidate:
-        """The first of these that passes its checks. It measures no more than it takes to know."""
+        """Finds the first of these that passes its checks, and measures no more than that takes."""
         for config in configs:
             needed = [config] if self.problem.has_reference else [*self.problem.required(), config]
             self.trialler.measure(self._untried(needed))
@@ -126,7 +123,7 @@ class Study:
     def _try_proposed(self, trials_left: int) -> bool:
         """Measures the sampler's next batch, or all that is left if the trials cover it.
 
-        False if there was none.
+        It returns False if there was nothing to measure.
         """
         from nosa_tune.search.core.sampler import batch_for
 
@@ -145,7 +142,7 @@ class Study:
             self._tell()
 
     def _tell(self) -> None:
-        """All that is known, stored measurements included."""
+        """Tells Optuna all that is known, stored measurements included."""
         entries = self.trials.entries.items()
         self._proposer.tell(
             (entry.config, self.trials.outcome(config)) for config, entry in entries
@@ -160,7 +157,7 @@ class Study:
         ]
 
     def _newcomers(self, stored: Winner | None) -> list[Candidate]:
-        """For each choice that the stored winner has not met, a config that has it."""
+        """Finds a config for each choice that the stored winner has not met."""
         if stored is None:
             return []
         starting_points = self.problem.starting_points()
@@ -177,6 +174,7 @@ class Study:
         return newcomers
 
     def may_gain(self) -> bool:
+        """Whether more trials could find a faster config."""
         ranking = self.trials.ranking()
         if not ranking:
             return not (self.problem.needs_its_default or self.trials.all_hang())

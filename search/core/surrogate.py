@@ -7,26 +7,29 @@ import numpy as np
 from numpy.typing import NDArray
 
 Array = NDArray[np.float64]
-NOISE = 0.01
-TREND = 0.01
-REACHES = (1.5, 2.5, 4, 7)
+NOISE = 0.01  # the variance of a measurement
+TREND = 0.01  # the weight of the linear trend
+REACHES = (1.5, 2.5, 4, 7)  # the length scales that are tried, in doublings
 LEAST_SCALE = 0.1  # the doubt that is left if the first rows all agree
 
 
 def columns(choices: Sequence[Any], values: Sequence[Any]) -> Array:
-    """Sizes by their logarithm, so that one unit is a doubling.
+    """Turns one parameter's values into features.
 
-    Any other choice has a column of its own.
+    Sizes go by their logarithm, so that a step of 1 is a doubling. Any other choice has its own
+    column.
     """
-    sizes = [one for one in choices if type(one) in (int, float) and one > 0]
-    others = [one for one in choices if one not in sizes]
-    logs = [np.log2(one if one in sizes else max(sizes, default=1)) for one in values]
-    return np.column_stack([logs, *([float(one == other) for one in values] for other in others)])
+    sizes = [choice for choice in choices if type(choice) in (int, float) and choice > 0]
+    others = [choice for choice in choices if choice not in sizes]
+    logs = [np.log2(value if value in sizes else max(sizes, default=1)) for value in values]
+    indicators = [[float(value == other) for value in values] for other in others]
+    return np.column_stack([logs, *indicators])
 
 
 class Process:
-    """A Gaussian process over all rows, fitted to the first ones: a linear trend, and local
-    departures from it.
+    """A Gaussian process over all rows, fitted to the first ones, whose values are `known`.
+
+    Its kernel is a linear trend, and a Matérn 3/2 for local departures from that.
     """
 
     def __init__(self, features: Array, known: Array) -> None:
@@ -37,22 +40,22 @@ class Process:
         targets = (known - centre) / scale
 
         def misfit(reach: float) -> float:
+            """The negative log-likelihood of the known values, but for a constant."""
             among = self._covariance(slice(count), slice(count), reach) + NOISE * np.eye(count)
-            return (
-                count * np.log(targets @ np.linalg.solve(among, targets) + 1e-9)
-                + np.linalg.slogdet(among)[1]
-            )
+            squares = targets @ np.linalg.solve(among, targets)
+            return count * np.log(squares + 1e-9) + np.linalg.slogdet(among)[1]
 
         self._reach = min(REACHES, key=misfit)
-        across = self._covariance(slice(None), slice(count), self._reach)
+        across = self._covariance(slice(None), slice(count), self._reach)  # [rows, known]
         root = np.linalg.cholesky(across[:count] + NOISE * np.eye(count))
-        self._explained = np.linalg.solve(root, across.T)
+        self._explained = np.linalg.solve(root, across.T)  # [known, rows]
         whitened = np.linalg.solve(root, targets)
         self._scale = np.hypot(scale * np.sqrt(whitened @ whitened / count + 0.1), LEAST_SCALE)
         self.mean: Array = centre + scale * whitened @ self._explained
 
     @property
     def spread(self) -> Array:
+        """Each row's standard deviation."""
         prior = 2 + TREND * (self._features**2).sum(1)
         return self._scale * np.sqrt((prior - (self._explained**2).sum(0)).clip(1e-9))
 

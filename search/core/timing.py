@@ -1,6 +1,4 @@
-"""Timing a launch as it is deployed: between large matrix products, at the clocks and with the
-caches they leave.
-"""
+"""Timing a launch as it is deployed: between large matrix products, which set clocks and caches."""
 
 import math
 import random
@@ -17,14 +15,13 @@ Run = Callable[[], object]
 Entrant = TypeVar("Entrant")
 BALLAST_SECONDS = 0.002  # roughly
 LEAST_GAIN = 0.003
+SLOWER = 1.1  # times the earlier time, from which a winner has become slower
+NOISE_US = 2.0  # on top of that
 
 
 @cache
 def _ballast(device: torch.device) -> Run:
-    """A millisecond or two of matrix product on a large GPU.
-
-    It also hides the host's time to launch what follows.
-    """
+    """Makes a matrix product of a millisecond or two. It also hides the host's time to launch."""
     matrix = torch.randn(8192, 8192, dtype=torch.bfloat16, device=device)
     return lambda: matrix @ matrix
 
@@ -36,7 +33,7 @@ def keep_busy(device: torch.device, products: int) -> None:
 
 
 def beside_compute(run: Run, device: torch.device) -> Run:
-    """`run` on a second stream, with products on the first, until both are done."""
+    """Makes a run that has `run` on a second stream and products on the first, until both end."""
     if device.type != "cuda":
         return run
     main = torch.cuda.current_stream()
@@ -55,11 +52,9 @@ def beside_compute(run: Run, device: torch.device) -> Run:
 def time_interleaved(
     runs: Sequence[Run], rounds: int, device: torch.device, reset: Run = lambda: None
 ) -> list[list[float]]:
-    """Microseconds for each run in each round.
+    """Times each run in each round, in microseconds. `reset` comes before each, untimed.
 
     Taking turns in a shuffled order lets the clocks affect all alike.
-
-    `reset` comes before each run, and is not timed.
     """
     shuffle = random.Random(0).sample
     order = [index for _ in range(rounds) for index in shuffle(range(len(runs)), len(runs))]
@@ -69,38 +64,39 @@ def time_interleaved(
         events = [_queue(runs[index], reset, device) for index in order]
         torch.cuda.synchronize()
         times = [1e3 * start.elapsed_time(end) for start, end in events]
-    return [
-        [t for t, whose in zip(times, order, strict=True) if whose == index]
-        for index in range(len(runs))
-    ]
+    by_run: list[list[float]] = [[] for _ in runs]
+    for index, time_us in zip(order, times, strict=True):
+        by_run[index].append(time_us)
+    return by_run
 
 
 def quantiles_of(
     run: Run, quantiles: Sequence[float] = (0.5, 0.2, 0.8), *, device: torch.device, **_: Any
 ) -> list[float]:
-    """In milliseconds, as Triton's `do_bench` gives them."""
-    return (
-        np.quantile(
-            time_interleaved([run], 9 if device.type == "cuda" else 1, device)[0], quantiles
-        )
-        / 1e3
-    ).tolist()
+    """Times a run as Triton's `do_bench` does, in milliseconds."""
+    rounds = 9 if device.type == "cuda" else 1
+    [times_us] = time_interleaved([run], rounds, device)
+    return (np.quantile(times_us, quantiles) / 1e3).tolist()
 
 
 def beats(
     challenger: Sequence[float], incumbent: Sequence[float], least: float = LEAST_GAIN
 ) -> bool:
-    """Whether times from the same rounds show a gain that is above both their noise and the
-    `least`.
-    """
+    """Whether times from the same rounds show a gain above both their noise and the `least`."""
     gains = [math.log(theirs / ours) for ours, theirs in zip(challenger, incumbent, strict=True)]
     standard_error = stdev(gains) / math.sqrt(len(gains)) if len(gains) > 1 else 0.0
     return fmean(gains) > max(2 * standard_error, least)
 
 
+def is_slower(time_us: float, earlier_us: float) -> bool:
+    """Whether a winner has lost more than the difference between two runs or two cards."""
+    return time_us > SLOWER * earlier_us + NOISE_US
+
+
 def is_at_memory_speed(time_us: float, memory_us: float | None) -> bool:
-    """A kernel that is much faster than a copy of its tensors touches only part of them, so the
-    copy says nothing.
+    """Whether a kernel takes as long as a copy of its tensors.
+
+    One that is much faster touches only part of them, so the copy says nothing.
     """
     return memory_us is not None and 0.8 * memory_us <= time_us <= 1.1 * memory_us
 
@@ -111,28 +107,25 @@ def knock_out(
     most_races: int,
     least_gain: float = LEAST_GAIN,
 ) -> tuple[Entrant, dict[Entrant, float]]:
-    """The winner, and each entrant's time. The first entrant wins unless it is beaten.
+    """Returns the winner, and each entrant's time. The first entrant wins unless it is beaten.
 
     Those that the leader has not beaten race again, and all their rounds count.
     """
     holder = entrants[0]
-    rounds = {one: list[float]() for one in entrants}
+    rounds: dict[Entrant, list[float]] = {entrant: [] for entrant in entrants}
     for _ in range(most_races):
-        for one, times in zip(entrants, race(entrants), strict=True):
-            rounds[one] += times
-        leader = min(entrants, key=lambda one: geometric_mean(rounds[one]))
-        if (
-            len(
-                entrants := [
-                    one for one in entrants if not beats(rounds[leader], rounds[one], least_gain)
-                ]
-            )
-            == 1
-        ):
+        for entrant, times in zip(entrants, race(entrants), strict=True):
+            rounds[entrant] += times
+        leader = min(entrants, key=lambda entrant: geometric_mean(rounds[entrant]))
+        entrants = [
+            entrant
+            for entrant in entrants
+            if not beats(rounds[leader], rounds[entrant], least_gain)
+        ]
+        if len(entrants) == 1:
             break
-    return holder if holder in entrants else leader, {
-        one: geometric_mean(times) for one, times in rounds.items()
-    }
+    winner = holder if holder in entrants else leader
+    return winner, {entrant: geometric_mean(times) for entrant, times in rounds.items()}
 
 
 def _queue(run: Run, reset: Run, device: torch.device) -> tuple[torch.cuda.Event, torch.cuda.Event]:

@@ -35,10 +35,7 @@ class Trialler:
         self.tuner = trials.tuner
 
     def measure(self, configs: Sequence[Candidate]) -> None:
-        """The GPU measures the first configs while the cores compile the rest.
-
-        Then all are judged together.
-        """
+        """Measures the first configs while the cores compile the rest, and then judges them all."""
         with ThreadPoolExecutor(len(self.workers.compilers or ()) + 2) as threads:
             if configs and not self.tuner.outcomes:
                 threads.submit(self._start_measurer)
@@ -75,10 +72,7 @@ class Trialler:
         call: Callable[..., Result],
         *more: Any,
     ) -> Result:
-        """The call's result.
-
-        A failure is first stored against the config, which can then never win.
-        """
+        """Makes a call in the worker. A failure is stored against the config, which cannot win."""
         insist(worker, f"setting up {problem.title}", measuring.prepare, problem)
         try:
             return worker.call(
@@ -91,7 +85,7 @@ class Trialler:
     def race(
         self, worker: Worker, problem: Problem, configs: Sequence[Candidate]
     ) -> list[list[float]]:
-        """Each config's time in each round."""
+        """Returns each config's time in each round."""
         try:
             return worker.call(
                 PATIENCE_SECONDS, measuring.race, problem, configs, problem.race_seconds
@@ -105,10 +99,7 @@ class Trialler:
             return list(map(geometric_mean, self.race(worker, self.problem, configs)))
 
     def _start_measurer(self) -> None:
-        """Its imports take seconds, which the first compiles can hide.
-
-        A failure shows again in the next call.
-        """
+        """Starts the measurer under the first compiles. A failure shows again in the next call."""
         with self.workers.measurer.borrow() as worker:
             worker.call(PATIENCE_SECONDS, measuring.prepare, self.problem)
 
@@ -140,7 +131,7 @@ class Trialler:
 def _as_they_finish(
     pending: dict[Candidate, Future[Result]],
 ) -> Iterator[list[tuple[Candidate, Result]]]:
-    """A batch at a time, in their own order but for those that are slow to finish."""
+    """Yields a batch at a time, in their own order but for those that are slow to finish."""
     while pending:
         running = [future for future in pending.values() if not future.done()]
         done = [config for config, future in pending.items() if future.done()]

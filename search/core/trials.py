@@ -21,7 +21,7 @@ MOST_HANGS = 2  # before any config has worked
 
 
 class Trials:
-    """It starts from the stored measurements, and stores each new one at once.
+    """Starts from the stored measurements, and stores each new one at once.
 
     Twins are configs of one family that compile to the same code and launch it alike.
     """
@@ -72,7 +72,7 @@ class Trials:
         return False
 
     def time(self, config: Candidate) -> float | None:
-        """None unless it has been measured and may win."""
+        """Returns a config's time, or None unless it has been measured and may win."""
         entry = self.entries.get(config)
         return median(entry.times_us) if entry and entry.status == Status.OK else None
 
@@ -80,7 +80,7 @@ class Trials:
         return Outcome(self.time(config), self.entries[config].compiled)
 
     def ranking(self) -> list[Candidate]:
-        """The configs that may win, from the fastest."""
+        """Lists the configs that may win, from the fastest."""
         working = filter(self.time, self.entries)
         return self.without_twins(sorted(working, key=lambda config: self.time(config) or 0))
 
@@ -91,9 +91,7 @@ class Trials:
         return list(firsts.values())
 
     def all_hang(self) -> bool:
-        """Whether the kernel seems to wait for something that no worker has, such as another rank's
-        signal.
-        """
+        """Whether the kernel seems to wait for what no worker has, such as another rank's signal."""
         if not self.problem.may_wait_for_others or any(
             entry.times_us for entry in self.entries.values()
         ):
@@ -105,7 +103,7 @@ class Trials:
         return SearchError(f"no config of {self.problem.name} works here; the last: {last}")
 
     def peers(self) -> dict[Candidate, Observation]:
-        """Configs that between them show every result so far."""
+        """Picks configs that between them show every result so far."""
         timed = {config: entry.observed for config, entry in self.entries.items() if entry.times_us}
         places = {result.place for observed in timed.values() for result in observed.results}
         shown: set[tuple[Place, Result | None]] = set()
@@ -118,7 +116,7 @@ class Trials:
         return peers
 
     def judge(self) -> None:
-        """New evidence can change any earlier config's status, either way."""
+        """Holds the vote again, since new evidence can change any config's status, either way."""
         timed = {config: entry for config, entry in self.entries.items() if entry.times_us}
         witnesses = {
             config: Witness(self.problem.family(config), entry.observed)
@@ -151,12 +149,10 @@ class Trials:
         return measurement.status != Status.OUT_OF_MEMORY
 
     def _code(self, config: Candidate, compiled: Json) -> object:
-        """Equal for twins.
+        """Is equal for twins.
 
-        A config that compiled no kernel has no twin, since a trace says too little of it.
+        A config that compiled no kernel has none: its trace says too little.
         """
-        return (
-            (self.problem.family(config), compiled["launches"])
-            if "shared" in compiled
-            else (config,)
-        )
+        if "shared" not in compiled:
+            return (config,)
+        return self.problem.family(config), compiled["launches"]

@@ -70,7 +70,7 @@ class Tuner:
     def in_threads(
         self, task: Callable[[Any], Result], items: Iterable[Any], count: int
     ) -> list[Result]:
-        """The task's result for each item.
+        """Returns the task's result for each item.
 
         An error in one, or Ctrl-C, closes the workers and so ends the others.
         """

@@ -72,7 +72,10 @@ def judge(witnesses: Witnesses, voters: Collection[Hashable]) -> Verdict:
     for witness in trusted:
         unsettled |= {result.place for result in witness.observed.results if result.is_rearranged}
     for config, witness in witnesses.items():
-        if config not in standing and (fault := _fault_of_unlisted(witness, trusted, places)):
+        if config in standing:
+            continue
+        fault = _fault_of_unlisted(witness, trusted, places)
+        if fault:
             outvoted[config] = fault
     return Verdict(outvoted | barred, sorted({place.tensor for place in unsettled}))
 
@@ -134,7 +137,7 @@ def _fault_of_unlisted(witness: Witness, trusted: list[Witness], places: list[Pl
 
 
 def _majority(witnesses: Iterable[Witness], place: Place) -> list[Ballot]:
-    """The ballot with more than half the votes, if there is one.
+    """Finds the ballot with more than half the votes. The list is empty if there is none.
 
     A family that is of two minds splits its vote.
     """

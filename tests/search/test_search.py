@@ -16,7 +16,7 @@ from nosa_tune.db.store import Store
 from nosa_tune.dispatch.winners import Origin
 from nosa_tune.engine.methods import tunables
 from nosa_tune.kernel_templates import TEMPLATES
-from nosa_tune.search.plans.catalogue import entries
+from nosa_tune.search.plans.catalogue import stored_plans
 from tests.support.models import assert_same_logits, prompt
 
 SEARCH = [
@@ -125,7 +125,7 @@ def test_decode_has_plans_of_its_own(db):
     model = nosa_tune.load("tiny", method="sparda", **options)
     assert model.plan(256, phase="decode").source == "database"
     assert not model.plan(256).exact
-    [entry] = entries(Store(db, writable=False).results(), Origin.DATABASE)
+    [entry] = stored_plans(Store(db, writable=False).results(), Origin.DATABASE)
     assert (entry.plan, entry.stale) == (model.plan(256, phase="decode"), None)
 
 

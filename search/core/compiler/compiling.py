@@ -32,7 +32,7 @@ class _AbsentGpu:
         return None
 
 
-class Launch(NamedTuple):
+class CompiledLaunch(NamedTuple):
     kernel: CompiledKernel
     grid: tuple[int, ...]
     arguments: list[Any]  # those that are not compiled in, in the kernel's order
@@ -40,26 +40,29 @@ class Launch(NamedTuple):
 
 @contextmanager
 def compile_only(
-    arch: int, on_launch: Callable[[Launch], None] = lambda launch: None
+    arch: int, on_launch: Callable[[CompiledLaunch], None] = lambda launch: None
 ) -> Iterator[list[CompiledKernel]]:
-    """Launches inside compile as they would on `arch`, run nothing, and are collected in the list."""
+    """Makes launches compile as they would on `arch`, and run nothing. It yields their kernels."""
     kernels: list[CompiledKernel] = []
 
     def compile_instead(
         compile_kernel: Any, kernel: JITFunction, *arguments: Any, grid: Any, **options: Any
     ) -> None:
         kernels.append(compile_kernel())
-        named = {one.name: one.default for one in kernel.params} | dict(
-            zip(kernel.arg_names, arguments, strict=False)
-        )
+        named = {parameter.name: parameter.default for parameter in kernel.params}
+        named |= zip(kernel.arg_names, arguments, strict=False)
         named |= options
-        passed = [named[one.name] for one in kernel.params if not one.is_constexpr]
-        on_launch(Launch(kernels[-1], tuple(grid(named) if callable(grid) else grid), passed))
+        passed = [
+            named[parameter.name] for parameter in kernel.params if not parameter.is_constexpr
+        ]
+        on_launch(
+            CompiledLaunch(kernels[-1], tuple(grid(named) if callable(grid) else grid), passed)
+        )
 
-    def compile_every_config(tuner: Autotuner, *arguments: Any, **options: Any) -> None:
+    def compile_every_config(autotuner: Autotuner, *arguments: Any, **options: Any) -> None:
         """Triton's own autotuner could time nothing here."""
-        for config in tuner.configs:
-            tuner.fn.run(*arguments, **options, **config.all_kwargs())
+        for config in autotuner.configs:
+            autotuner.fn.run(*arguments, **options, **config.all_kwargs())
 
     with (
         intercepting(compile_instead),
@@ -70,7 +73,7 @@ def compile_only(
 
 
 def triton_ir_of(launch: Callable[[], object], arch: int) -> str:
-    """The IR of the kernel that this launches, before any layout is chosen.
+    """Returns the IR of the kernel that this launches, before any layout is chosen.
 
     The slow stages are left out.
     """

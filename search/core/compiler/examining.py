@@ -13,13 +13,13 @@ from triton.compiler import CompiledKernel
 
 from nosa_tune.db.records import Status
 from nosa_tune.db.values import Json
-from nosa_tune.search.core.compiler.compiling import Launch
+from nosa_tune.search.core.compiler.compiling import CompiledLaunch
 from nosa_tune.search.core.compiler.tracing import trace
 from nosa_tune.search.core.problem import Candidate, Problem
 from nosa_tune.search.core.workers.worker import Failure
 from nosa_tune.utils.gpu import MOST_REGISTERS, Gpu, allotted_registers
 
-# for one program
+# The limits of one program.
 MOST_THREADS = 1024
 MOST_TENSOR_COLUMNS = 512
 MATRIX_INSTRUCTIONS = {"tcgen05": "tcgen05.mma", "wgmma": "wgmma.mma_async", "mma": "mma.sync"}
@@ -27,8 +27,7 @@ LARGEST_GRID = (2**31 - 1, 65535, 65535)
 
 
 def examine(problem: Problem, config: Candidate, gpu: Gpu) -> tuple[Json, Failure | None]:
-    """Compiles the config, and gives its facts and the reason, if there is one, that it could not
-    be launched.
+    """Compiles the config. Returns its facts, and any reason why it could not be launched.
 
     The facts are the most that any of its kernels takes: `registers` and bytes of `spills` for a
     thread, and bytes of `shared` memory for a program. Of the kernel with the most shared memory,
@@ -59,14 +58,14 @@ def _usage(kernel: CompiledKernel) -> dict[str, int]:
         cubin.write(kernel.asm["cubin"])
         cubin.flush()
         command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", cubin.name]
-        if found := re.search(
-            r"REG:(\d+) STACK:(\d+)", subprocess.run(command, capture_output=True, text=True).stdout
-        ):
+        output = subprocess.run(command, capture_output=True, text=True).stdout
+        found = re.search(r"REG:(\d+) STACK:(\d+)", output)
+        if found:
             usage |= {"registers": int(found[1]), "spills": int(found[2])}
     return usage
 
 
-def _shape(launch: Launch, registers: int, gpu: Gpu) -> Json:
+def _shape(launch: CompiledLaunch, registers: int, gpu: Gpu) -> Json:
     warps = launch.kernel.metadata.num_warps
     ptx = launch.kernel.asm["ptx"]
     resident = gpu.resident_programs(warps, registers, launch.kernel.metadata.shared)
@@ -76,12 +75,12 @@ def _shape(launch: Launch, registers: int, gpu: Gpu) -> Json:
     return {"matrix": matrix, "programs": math.prod(launch.grid), "occupancy": resident * warps}
 
 
-def _flaw(launch: Launch, registers: int, gpu: Gpu) -> Failure | None:
+def _flaw(launch: CompiledLaunch, registers: int, gpu: Gpu) -> Failure | None:
     name = launch.kernel.name
     metadata = launch.kernel.metadata
     if metadata.shared > gpu.shared_memory:
         return Failure(Status.SHARED_MEMORY, f"{name} needs {metadata.shared} bytes")
-    needs = (
+    needs = [
         ("threads", 32 * metadata.num_warps, MOST_THREADS),
         ("registers", allotted_registers(metadata.num_warps, registers), MOST_REGISTERS),
         (
@@ -89,10 +88,10 @@ def _flaw(launch: Launch, registers: int, gpu: Gpu) -> Failure | None:
             getattr(metadata, "tmem_size", None) or 0,
             MOST_TENSOR_COLUMNS,
         ),
-        *(
-            ("programs along one axis", size, most)
-            for size, most in zip(launch.grid, LARGEST_GRID, strict=False)
-        ),
-    )
-    excess = (f"{name} needs {need} {what}, of {most}" for what, need, most in needs if need > most)
-    return next((Failure(Status.CANNOT_LAUNCH, detail) for detail in excess), None)
+    ]
+    for size, most in zip(launch.grid, LARGEST_GRID, strict=False):
+        needs.append(("programs along one axis", size, most))
+    for what, need, most in needs:
+        if need > most:
+            return Failure(Status.CANNOT_LAUNCH, f"{name} needs {need} {what}, of {most}")
+    return None

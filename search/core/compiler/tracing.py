@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from triton.compiler import CompiledKernel
 
 from nosa_tune.search.core.checking import tensors_in
-from nosa_tune.search.core.compiler.compiling import Launch, compile_only
+from nosa_tune.search.core.compiler.compiling import CompiledLaunch, compile_only
 from nosa_tune.search.core.problem import Candidate, Problem
 from nosa_tune.utils.fingerprint import digest
 
@@ -22,8 +22,8 @@ _DEBUG_INFO = re.compile(
 _OPTIONS = ("num_warps", "num_ctas", "shared", "maxnreg", "launch_pdl", "launch_cooperative_grid")
 
 
-def trace(problem: Problem, config: Candidate, arch: int) -> tuple[list[Launch], str]:
-    """The config's launches, and the digest.
+def trace(problem: Problem, config: Candidate, arch: int) -> tuple[list[CompiledLaunch], str]:
+    """Returns the config's launches, and their digest.
 
     It covers each kernel's PTX, grid and arguments, PyTorch's operations, and every table sent from
     the host.
@@ -37,25 +37,26 @@ def trace(problem: Problem, config: Candidate, arch: int) -> tuple[list[Launch],
 
 
 def _machine_code(kernel: CompiledKernel) -> str:
-    return " ".join(
-        re.sub(rf"\b{kernel.name}(?=\(|_param)", "", _DEBUG_INFO.sub("", kernel.asm["ptx"])).split()
-    )
+    """Returns the PTX without its debug information, the kernel's name and its layout."""
+    ptx = _DEBUG_INFO.sub("", kernel.asm["ptx"])
+    ptx = re.sub(rf"\b{kernel.name}(?=\(|_param)", "", ptx)
+    return " ".join(ptx.split())
 
 
 class _Trace(TorchDispatchMode):
-    """Memory is named by where it comes from, so that the trace also shows which tensor goes where."""
+    """Names memory by where it comes from, so that the trace shows which tensor goes where."""
 
     def __init__(self) -> None:
         super().__init__()
         self.events: list[str] = []
-        self.launches: list[Launch] = []
+        self.launches: list[CompiledLaunch] = []
         self._names: dict[Any, str] = {}
         self._started = False
         self._made = 0
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        """Or each compiler would spend seconds importing it."""
+        """Skipping it would make each compiler spend seconds importing it."""
         return False
 
     def begin(self, arguments: Any) -> None:
@@ -63,7 +64,7 @@ class _Trace(TorchDispatchMode):
             self._names.setdefault(tensor.untyped_storage(), f"argument {index}")
         self._started = True
 
-    def launched(self, launch: Launch) -> None:
+    def launched(self, launch: CompiledLaunch) -> None:
         self.launches.append(launch)
         options = [getattr(launch.kernel.metadata, name, None) for name in _OPTIONS]
         self.events += [
@@ -82,16 +83,16 @@ class _Trace(TorchDispatchMode):
         ):
             self._names[result.untyped_storage()] = f"table {digest([str(source.tolist())])}"
         elif self._started and not func.is_view and "empty" not in func.name():
-            self.events.append(
-                f"{func.name()} {self.describe([args, sorted((kwargs or {}).items()), result])}"
-            )
+            call = self.describe([args, sorted((kwargs or {}).items()), result])
+            self.events.append(f"{func.name()} {call}")
         return result
 
     def describe(self, value: Any) -> str:
         if isinstance(value, Tensor):
-            if (storage := value.untyped_storage()) not in self._names:
+            storage = value.untyped_storage()
+            if storage not in self._names:
                 self._names[storage] = f"new {self._made}"
-                self._made = self._made + 1
+                self._made += 1
             return (
                 f"{self._names[storage]} {value.dtype} {value.storage_offset()} {[*value.shape]} "
                 f"{value.stride()}"

@@ -18,7 +18,7 @@ IN_A_WORKER = "NOSA_TUNE_WORKER"  # set in its environment, so that it starts no
 
 
 class ForkServer:
-    """It starts with its first worker. It never touches CUDA, which would not survive a fork."""
+    """Starts with its first worker, and never touches CUDA, which would not survive a fork."""
 
     def __init__(self, environment: Mapping[str, str]) -> None:
         self.users: set[object] = set()
@@ -28,7 +28,7 @@ class ForkServer:
         self._requests: socket.socket
 
     def fork(self, log: IO[bytes]) -> Connection:
-        """The connection to a new worker, whose first message is its process id."""
+        """Returns the connection to a new worker, whose first message is its process id."""
         ours, theirs = Pipe()
         with self._lock, theirs:
             if self.users:  # otherwise the connection just ends
@@ -68,12 +68,15 @@ class ForkServer:
 
 
 def fork_on_request(descriptor: int, parent: int, serve: Callable[[Connection], None]) -> None:
-    """A server's life, and then each of its workers'."""
+    """Runs the server: forks a worker for each request, which then calls `serve`."""
     _end_with(parent)
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # which leaves no zombies
     requests = socket.socket(fileno=descriptor)
     server = os.getpid()
-    while descriptors := socket.recv_fds(requests, 1, 2)[1]:
+    while True:
+        _, descriptors, _, _ = socket.recv_fds(requests, 1, 2)
+        if not descriptors:
+            return
         connection, log = descriptors
         if os.fork() == 0:
             requests.close()

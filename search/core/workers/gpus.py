@@ -9,13 +9,12 @@ import triton
 
 from nosa_tune.errors import SearchError
 from nosa_tune.search.core.workers.fork_server import ForkServer
-from nosa_tune.search.core.workers.worker import Failure, Pool, Result, Worker
+from nosa_tune.search.core.workers.worker import Failure, Result, Worker, WorkerPool
 from nosa_tune.utils import host
 from nosa_tune.utils.gpu import Gpu, parse_device
 
-# the compiler's own memory, for a large kernel
 MOST_COMPILERS = 16
-COMPILER_BYTES = 1 << 30
+COMPILER_BYTES = 1 << 30  # one compiler's memory, for a large kernel
 PATIENCE_SECONDS = 900  # for the steps that try no new candidate
 
 
@@ -23,8 +22,8 @@ PATIENCE_SECONDS = 900  # for the steps that try no new candidate
 class GpuWorkers:
     device: torch.device  # as its workers name it
     stamp: dict[str, Any]  # where its records come from
-    measurer: Pool
-    compilers: Pool | None  # the interpreter compiles nothing
+    measurer: WorkerPool
+    compilers: WorkerPool | None  # the interpreter compiles nothing
     tasks: int = 0  # that are under way here
 
     @property
@@ -54,17 +53,16 @@ def stamp_of(device: torch.device) -> dict[str, Any]:
     }
 
 
-def compiler_pool(cores: int) -> Pool:
+def compiler_pool(cores: int) -> WorkerPool:
     server = ForkServer({"TRITON_INTERPRET": "0", "OMP_NUM_THREADS": "1"})
     count = min(cores, host.free_memory() // COMPILER_BYTES - 2, MOST_COMPILERS)
-    return Pool([Worker(server) for _ in range(max(count, 1))])
+    return WorkerPool([Worker(server) for _ in range(max(count, 1))])
 
 
 def local_gpus(name: torch.device | str | None) -> list[GpuWorkers]:
-    """The device if it is named by its index, or else every GPU of the same model as the current
-    one.
-    """
-    devices = [first := parse_device(name)]
+    """Takes the device that an index names, or else every GPU of the current one's model."""
+    first = parse_device(name)
+    devices = [first]
     if first.type == "cuda" and (name is None or torch.device(name).index is None):
         visible = (torch.device("cuda", index) for index in range(torch.cuda.device_count()))
         devices = [device for device in visible if Gpu.of(device) == Gpu.of(first)]
@@ -72,7 +70,7 @@ def local_gpus(name: torch.device | str | None) -> list[GpuWorkers]:
 
 
 def workers_for(devices: list[torch.device], cores: int | None = None) -> list[GpuWorkers]:
-    """No process starts until it is first called.
+    """Makes the devices' workers. No process starts until it is first called.
 
     One core stays free to steer, and one for each GPU to launch.
     """
@@ -80,13 +78,13 @@ def workers_for(devices: list[torch.device], cores: int | None = None) -> list[G
     server = ForkServer({"TRITON_INTERPRET": str(int(not on_gpu))})
     compilers = compiler_pool((cores or host.cores()) - 1 - len(devices)) if on_gpu else None
     return [
-        GpuWorkers(device, stamp_of(device), Pool([Worker(server)]), compilers)
+        GpuWorkers(device, stamp_of(device), WorkerPool([Worker(server)]), compilers)
         for device in devices
     ]
 
 
 def insist(worker: Worker, step: str, function: Callable[..., Result], *arguments: Any) -> Result:
-    """A call whose failure is no candidate's fault."""
+    """Makes a call whose failure is no candidate's fault."""
     try:
         return worker.call(PATIENCE_SECONDS, function, *arguments)
     except Failure as failure:

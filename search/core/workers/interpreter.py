@@ -4,9 +4,7 @@ from dataclasses import replace
 
 
 def skip_overflow_checks() -> None:
-    """It works out whether each integer operation overflows, at a third of its time, and then never
-    says.
-    """
+    """Stops its search for integer overflows, which takes a third of its time and reports none."""
     from triton.runtime.interpreter import interpreter_builder
 
     interpreter_builder.options = replace(interpreter_builder.options, sanitize_overflow=False)

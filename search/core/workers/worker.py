@@ -98,7 +98,8 @@ class Worker:
         self._log.seek(0)
         self._log.truncate()
         self._connection = self._server.fork(self._log)
-        if isinstance(pid := self._receive(START_SECONDS), Failure):
+        pid = self._receive(START_SECONDS)
+        if isinstance(pid, Failure):
             raise pid
         self._process = psutil.Process(pid)
         if self._closed:
@@ -119,7 +120,7 @@ class Worker:
                     process.wait(END_SECONDS)
 
 
-class Pool:
+class WorkerPool:
     """Workers that threads borrow, one thread at a time each."""
 
     def __init__(self, workers: Sequence[Worker]) -> None:
@@ -182,13 +183,12 @@ def _serve(connection: Connection) -> None:
         except Exception as error:
             status = _status_of(error) if _cuda_works() else Status.CRASH
             detail = f"{type(error).__name__}: {str(error).strip()[-300:]}"
-            connection.send(
-                Failure(status, detail, harmless=status not in (Status.OUT_OF_MEMORY, Status.CRASH))
-            )
+            is_harmless = status not in (Status.OUT_OF_MEMORY, Status.CRASH)
+            connection.send(Failure(status, detail, harmless=is_harmless))
 
 
 def _cuda_works() -> bool:
-    """An illegal access breaks it for the rest of the process."""
+    """Whether CUDA still works. An illegal access breaks it for the rest of the process."""
     try:
         if torch.cuda.is_initialized():
             torch.cuda.synchronize()
@@ -202,8 +202,6 @@ def _status_of(error: Exception) -> Status:
         return Status.SHARED_MEMORY
     if isinstance(error, CompilationError | PTXASError):
         return Status.COMPILE_ERROR
-    return (
-        Status.OUT_OF_MEMORY
-        if isinstance(error, torch.OutOfMemoryError | CapacityError)
-        else Status.RUN_ERROR
-    )
+    if isinstance(error, torch.OutOfMemoryError | CapacityError):
+        return Status.OUT_OF_MEMORY
+    return Status.RUN_ERROR

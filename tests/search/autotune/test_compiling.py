@@ -24,7 +24,7 @@ from nosa_tune.search.core.study import Study
 from nosa_tune.search.core.tuner import Tuner
 from nosa_tune.search.core.workers.fork_server import ForkServer
 from nosa_tune.search.core.workers.gpus import GpuWorkers, stamp_of
-from nosa_tune.search.core.workers.worker import Pool, Worker
+from nosa_tune.search.core.workers.worker import Worker, WorkerPool
 from nosa_tune.search.plans.templates import TemplateProblem
 from tests.support.kernels import workload
 
@@ -52,7 +52,9 @@ CONFIGS = {
 
 
 def tuner_for(db, arch=90):
-    measurer, compiler = (Pool([Worker(ForkServer({"TRITON_INTERPRET": mode}))]) for mode in "10")
+    measurer, compiler = (
+        WorkerPool([Worker(ForkServer({"TRITON_INTERPRET": mode}))]) for mode in "10"
+    )
     stamp = stamp_of(CPU) | {"gpu": "an H100", "arch": arch}
     return closing(
         Tuner([GpuWorkers(CPU, stamp, measurer, compiler)], Store(db, writable=True), seed=0)
