@@ -15,7 +15,7 @@ from nosa_tune.kernel_templates.template import Template, Tunable
 from nosa_tune.report.bounds import bound_of
 from nosa_tune.search.autotune.keys import is_autotuned
 from nosa_tune.search.autotune.sources import why_stale
-from nosa_tune.search.plans.catalogue import Entry, entries
+from nosa_tune.search.plans.catalogue import StoredPlan, stored_plans
 from nosa_tune.utils.arguments import format_length
 from nosa_tune.utils.gpu import Gpu, parse_device
 from nosa_tune.utils.text import aligned, pairs
@@ -69,7 +69,7 @@ def _describe_measurement(one: Measurement) -> str:
 @dataclass(frozen=True)
 class Listing:
     title: str
-    plans: list[Entry]
+    plans: list[StoredPlan]
     winners: list[tuple[Winner, str | None]]  # each with why it is stale
     measurements: list[Measurement]
     every_winner: dict[tuple[object, ...], Winner]  # by its identity
@@ -100,7 +100,7 @@ class Listing:
         plans = (
             []
             if named or kernels
-            else entries(results, Origin.DATABASE if store else Origin.SHIPPED)
+            else stored_plans(results, Origin.DATABASE if store else Origin.SHIPPED)
         )
         if named or kernels:
             winners = [one for one in results.winners if is_named(one.template)]
@@ -129,7 +129,7 @@ class Listing:
         return any(entry.stale for entry in self.plans) or any(stale for _, stale in self.winners)
 
     def as_json(self) -> dict[str, Any]:
-        def plan(entry: Entry) -> dict[str, Any]:
+        def plan(entry: StoredPlan) -> dict[str, Any]:
             configs = {name: vars(choice.config) for name, choice in entry.plan.choices.items()}
             about = {"source": entry.source, "stale": entry.stale, "configs": configs}
             facts = {name: one.compiled for name, one in self._own(entry).items()}
@@ -146,11 +146,11 @@ class Listing:
             "measurements": list(map(asdict, self.measurements)),
         }
 
-    def _own(self, entry: Entry) -> dict[str, Winner]:
+    def _own(self, entry: StoredPlan) -> dict[str, Winner]:
         winners = filter(None, map(self.every_winner.get, entry.winners()))
         return {one.template: one for one in winners if one.template in entry.plan.choices}
 
-    def _configs(self, entry: Entry) -> Iterator[str]:
+    def _configs(self, entry: StoredPlan) -> Iterator[str]:
         own = self._own(entry)
         for name, line in zip(entry.plan.choices, str(entry.plan).splitlines(), strict=True):
             yield _joined(
@@ -189,7 +189,7 @@ class Listing:
             yield from ("", "Candidates", *map(_describe_measurement, self.measurements))
 
 
-def _row(entry: Entry) -> tuple[str, ...]:
+def _row(entry: StoredPlan) -> tuple[str, ...]:
     record = entry.record
     workload = entry.plan.workload
     continued = workload.phase == "prefill" and workload.queries != workload.keys

@@ -25,7 +25,9 @@ Size = Annotated[int, msgspec.Meta(ge=1, le=2**31)]
 
 
 @dataclass(frozen=True)
-class Entry:
+class StoredPlan:
+    """A plan's record, with the plan that the dispatcher makes for it today."""
+
     record: TunedPlan
     source: Origin
     plan: Plan
@@ -39,29 +41,29 @@ class Entry:
         return None
 
     def winners(self) -> Iterator[tuple[object, ...]]:
-        """The identities of those that its search found, with those of the algorithms that lost."""
+        """Yields the identities of all that its search found, even for algorithms that lost."""
         plan = self.plan
         method = stored_method(self.plan.method)
-        for one in (method.schedule, *method.templates_to_search(plan.workload, plan.offload)):
-            yield plan.gpu.name, one.name, frozenset(one.key(plan.workload).items())
+        for tunable in (method.schedule, *method.templates_to_search(plan.workload, plan.offload)):
+            yield plan.gpu.name, tunable.name, frozenset(tunable.key(plan.workload).items())
 
 
-def entries(results: Results, source: Origin) -> list[Entry]:
+def stored_plans(results: Results, source: Origin) -> list[StoredPlan]:
     nothing = Results((), ())
     own, packaged = (nothing, results) if source == Origin.SHIPPED else (results, nothing)
     gpus = {Gpu(plan.gpu, plan.arch) for plan in results.plans}
     dispatchers = {gpu: Dispatcher.over(gpu, own, packaged) for gpu in gpus}
 
-    def entry(record: TunedPlan) -> Entry:
+    def stored_plan(record: TunedPlan) -> StoredPlan:
         dispatcher = dispatchers[Gpu(record.gpu, record.arch)]
         method = stored_method(record.method)
-        return Entry(
+        return StoredPlan(
             record, source, dispatcher.plan(workload_of(record.workload), method, record.offload)
         )
 
-    def order(entry: Entry) -> tuple[object, ...]:
-        record = entry.record
-        workload = entry.plan.workload
+    def order(stored_plan: StoredPlan) -> tuple[object, ...]:
+        record = stored_plan.record
+        workload = stored_plan.plan.workload
         setting = (
             record.gpu,
             record.model,
@@ -70,7 +72,7 @@ def entries(results: Results, source: Origin) -> list[Entry]:
         )
         return *setting, record.method, record.offload, workload.batch, workload.keys
 
-    return sorted(map(entry, results.plans), key=order)
+    return sorted(map(stored_plan, results.plans), key=order)
 
 
 class _Key(msgspec.Struct):
@@ -90,7 +92,7 @@ class _Key(msgspec.Struct):
 
 
 def workload_of(key: Json) -> Workload:
-    """A workload with this key."""
+    """Makes a workload that has this key."""
     try:
         fields = msgspec.structs.asdict(msgspec.convert(key, _Key))
         fields |= {
@@ -108,24 +110,23 @@ def workload_of(key: Json) -> Workload:
             or not 0 <= min(fields["hidden"], fields["mlp"]) <= 2**31
         ):
             raise ValueError("it has fewer query heads than KV heads, or an impossible width")
-        fields["dtype"], fields["budget"] = (
-            getattr(torch, key["dtype"]),
-            Budget.parse(fields["budget"]),
-        )
+        fields["dtype"] = getattr(torch, key["dtype"])
+        fields["budget"] = Budget.parse(fields["budget"])
         return Workload(**fields)
     except (ValueError, msgspec.ValidationError) as error:
         raise InputError(f"invalid workload {key}: {error}") from error
 
 
-RETIRED = {"block_weights"}  # templates of earlier releases, whose winners are kept but never run
+# Templates of earlier releases. Their winners are kept but never run, as are schedules with them.
+RETIRED = {"block_weights", "token_tail"}
 
 
 def check_records(incoming: Results, custom: Iterable[Template] = ()) -> None:
     """Raises unless every winner and plan is one that could be dispatched."""
     known = tunables() | {template.name: template for template in custom}
-    # A kernel checks its own as it launches.
+    # A user's kernel checks its own winners as it launches.
     for winner in itertools.filterfalse(is_autotuned, incoming.winners):
-        if winner.template in RETIRED:
+        if winner.template in RETIRED or winner.config.get("attention") in RETIRED:
             continue
         if winner.template not in known:
             raise InputError(
@@ -142,9 +143,7 @@ def check_records(incoming: Results, custom: Iterable[Template] = ()) -> None:
 
 
 def worth_importing(incoming: Results, held: Results, custom: Iterable[Template] = ()) -> Results:
-    """Of the incoming records, which are valid, those that are new or better than any other with
-    their key.
-    """
+    """Picks the incoming records that are new, or better than any other with their key."""
     known = tunables() | {template.name: template for template in custom}
 
     def is_better(record: Winner | TunedPlan, rival: Winner | TunedPlan) -> bool:
@@ -155,16 +154,16 @@ def worth_importing(incoming: Results, held: Results, custom: Iterable[Template]
         return merit(record) > merit(rival)
 
     def merit(record: Winner | TunedPlan) -> tuple[bool, float]:
-        return isinstance(record, Winner) and staleness(
-            record, known.get(record.template)
-        ) is None, -record.time_us
+        is_fresh = isinstance(record, Winner) and not staleness(record, known.get(record.template))
+        return is_fresh, -record.time_us
 
     records: list[Winner | TunedPlan] = [*held.winners, *held.plans]
     best = {record.identity: record for record in records}
     taken = {}
     records = [*incoming.winners, *incoming.plans]
     for record in records:
-        rival = kept = best.get(record.identity)
+        rival = best.get(record.identity)
+        kept = rival
         if rival is None or is_better(record, rival):
             kept = record
         if isinstance(record, Winner) and isinstance(rival, Winner) and isinstance(kept, Winner):

@@ -28,10 +28,10 @@ from nosa_tune.search.core.workers.worker import (
     START_SECONDS,
     Failure,
     Lost,
-    Pool,
     Result,
     Stopped,
     Worker,
+    WorkerPool,
 )
 from nosa_tune.utils.fingerprint import digest
 from nosa_tune.utils.host import cores as usable_cores
@@ -111,11 +111,12 @@ class _RemoteWorkers(GpuWorkers):
 
 @contextmanager
 def cluster_gpus(address: str) -> Iterator[list[GpuWorkers]]:
-    """One for each of the cluster's free GPUs or, if it has no GPU at all, for each free CPU."""
-    ours = not ray.is_initialized()
+    """Gives workers for each of the cluster's free GPUs or, if it has none, each free CPU."""
+    connects = not ray.is_initialized()
     try:
-        if ours:
-            if (url := urlsplit(address if "//" in address else f"//{address}")).port:
+        if connects:
+            url = urlsplit(address if "//" in address else f"//{address}")
+            if url.port:
                 # Ray would retry for minutes.
                 socket.create_connection((url.hostname, url.port), timeout=10).close()
             ray.init(address, logging_level="ERROR", log_to_driver=False)
@@ -124,13 +125,14 @@ def cluster_gpus(address: str) -> Iterator[list[GpuWorkers]]:
     try:
         yield _open_gpus()
     finally:
-        if ours:
+        if connects:
             ray.shutdown()
 
 
 def _open_gpus() -> list[GpuWorkers]:
     on_gpu = "GPU" in ray.cluster_resources()
-    device, resource = (torch.device("cuda", 0), "GPU") if on_gpu else (torch.device("cpu"), "CPU")
+    device = torch.device("cuda", 0) if on_gpu else torch.device("cpu")
+    resource = "GPU" if on_gpu else "CPU"
     options = {
         "num_gpus": int(on_gpu),
         "num_cpus": int(not on_gpu),
@@ -159,6 +161,6 @@ def _open_gpus() -> list[GpuWorkers]:
                 f"a search is for one GPU model, not {stamp['gpu']} and {described[0][0]['gpu']}"
             )
         measurer, *compilers = (_RemoteWorker(host, index) for index in range(count))
-        pool = Pool(compilers) if compilers else None
-        gpus.append(_RemoteWorkers(device, stamp, Pool([measurer]), pool, host=host))
+        pool = WorkerPool(compilers) if compilers else None
+        gpus.append(_RemoteWorkers(device, stamp, WorkerPool([measurer]), pool, host=host))
     return gpus

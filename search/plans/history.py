@@ -30,15 +30,12 @@ class History:
         return list(itertools.accumulate((time or math.inf for time in self.times.values()), min))
 
     def importance(self) -> dict[str, float]:
-        """Each parameter's share in setting the fastest configs apart.
-
-        Too few configs give none.
-        """
+        """Finds each parameter's share in setting the fastest configs apart, if there are enough."""
         points = [(asdict(config), time) for config, time in self.times.items() if time]
         if len(points) < 5:
             return {}
         study = new_study()
-        tried = {name: [getattr(one, name) for one in self.times] for name in points[0][0]}
+        tried = {name: [getattr(config, name) for config in self.times] for name in points[0][0]}
         choices: Any = {
             name: CategoricalDistribution(list(dict.fromkeys(values)))
             for name, values in tried.items()
@@ -52,18 +49,18 @@ class History:
             evaluator = optuna.importance.PedAnovaImportanceEvaluator(target_quantile=0.3)
         shares = optuna.importance.get_param_importances(study, evaluator=evaluator)
         # Optuna's ties differ from run to run.
-        return dict(sorted(shares.items(), key=lambda one: (-one[1], one[0])))
+        return dict(sorted(shares.items(), key=lambda share: (-share[1], share[0])))
 
 
 def histories(tunable: Tunable, measurements: Iterable[Measurement]) -> list[History]:
-    """The tunable's studies in which some config worked, among one GPU's measurements."""
+    """Finds the tunable's studies in which some config worked, among one GPU's measurements."""
     studies: dict[tuple[str, ...], History] = {}
-    for one in measurements:
-        if one.template == tunable.name:
-            key = str(one.workload), one.fingerprint, one.triton
-            times = studies.setdefault(key, History(tunable, one.workload, {})).times
+    for measurement in measurements:
+        if measurement.template == tunable.name:
+            key = str(measurement.workload), measurement.fingerprint, measurement.triton
+            times = studies.setdefault(key, History(tunable, measurement.workload, {})).times
             with suppress(InputError):  # a config from another space
-                times[tunable.config.parse(one.config)] = (
-                    median(one.times_us) if one.times_us else None
+                times[tunable.config.parse(measurement.config)] = (
+                    median(measurement.times_us) if measurement.times_us else None
                 )
     return [history for history in studies.values() if any(history.times.values())]

@@ -37,7 +37,7 @@ FLIPPED_PICK = 8
 
 
 def logits_error(got: Tensor, want: Tensor) -> float:
-    """The relative error of the worst sequence in [sequences, positions, vocab].
+    """Finds the relative error of the worst sequence in [sequences, positions, vocab].
 
     That is its median position's or, if it is larger, an eighth of its 95th percentile.
     """
@@ -50,14 +50,15 @@ def logits_error(got: Tensor, want: Tensor) -> float:
 
 @dataclass(frozen=True)
 class LayerProblem(TunableProblem):
-    """Its configs are schedules (any will do in decode, which has none), or None for the plan of
-    all defaults.
+    """Its configs are schedules, or None for the plan of all defaults.
+
+    Decode has no schedule, so there any config will do.
     """
 
     shape: Architecture
     method: str
     offload: bool
-    # Of its templates, which have each had their rechecks.
+    # The winners of its templates, which have each had their rechecks.
     winners: tuple[tuple[Template, Config], ...]
     # A card at its power limit varies by 3% from one layer to the next, and the best schedules
     # differ by less.
@@ -84,15 +85,17 @@ class LayerProblem(TunableProblem):
         return 10  # a whole layer may have a kernel to compile
 
     def testbed(self) -> Testbed:
-        return (_StepTestbed if self.workload.phase == "decode" else _PrefillTestbed)(self)
+        if self.workload.phase == "decode":
+            return _StepTestbed(self)
+        return _PrefillTestbed(self)
 
     @property
     def size(self) -> tuple[int, int]:
         """The sequences and the new tokens in each that are timed."""
         workload = self.workload.timed_on(self.device)
-        return workload.batch if workload.phase == "decode" else sequences_that_matter(
-            workload
-        ), workload.queries
+        if workload.phase == "decode":
+            return workload.batch, workload.queries
+        return sequences_that_matter(workload), workload.queries
 
 
 class _LayerTestbed(ReferenceTestbed):
@@ -129,13 +132,13 @@ class _LayerTestbed(ReferenceTestbed):
 
     @abstractmethod
     def logits(self, kernels: Kernels) -> Tensor:
-        """[sequences, positions, vocab]"""
+        """Computes the logits to compare, [sequences, positions, vocab]."""
 
     def error(self, config: Config | None) -> float:
         return logits_error(self.logits(self.kernels(config)), self.expected)
 
     def filling_kernels(self) -> Kernels:
-        """Quick ones for a whole prefill. On the CPU those are the references."""
+        """Finds quick kernels for a whole prefill. On the CPU those are the references."""
         problem = self.problem
         dispatcher = Dispatcher(Gpu.of(self.device), packaged=shipped().winners)
         plan = dispatcher.plan(problem.workload.as_prefill(), self.engine.method, problem.offload)
@@ -143,11 +146,9 @@ class _LayerTestbed(ReferenceTestbed):
 
     def kernels(self, schedule: Config | None, *, launch: bool = True) -> Kernels:
         problem = self.problem
-        chosen: dict[Any, Config] = (
-            {}
-            if schedule is None
-            else {**dict(problem.winners), self.engine.method.schedule: schedule}
-        )
+        chosen: dict[Any, Config] = {}
+        if schedule is not None:
+            chosen = {**dict(problem.winners), self.engine.method.schedule: schedule}
 
         def choose(tunable: Tunable) -> Choice:
             return Choice(chosen.get(tunable, tunable.config()))

@@ -19,6 +19,7 @@ from nosa_tune.search.autotune.keys import is_autotuned
 from nosa_tune.search.autotune.sources import why_stale
 from nosa_tune.search.core import measuring
 from nosa_tune.search.core.compiler.examining import examine
+from nosa_tune.search.core.timing import is_slower
 from nosa_tune.search.core.workers.gpus import PATIENCE_SECONDS, GpuWorkers, compiler_pool
 from nosa_tune.search.core.workers.worker import Failure
 from nosa_tune.search.plans.catalogue import workload_of
@@ -27,9 +28,6 @@ from nosa_tune.utils import host
 from nosa_tune.utils.gpu import Gpu
 from nosa_tune.utils.text import pairs
 
-# the most that a winner may lose to its recorded time, and to the default
-SLOWER = 1.15
-NOISE_US = 3.0
 RACE_SECONDS = 0.08
 # Hears of each stale winner: as it now is, and why if it stays stale.
 Report = Callable[[Winner, str | None], None]
@@ -48,9 +46,10 @@ class Refresher:
         self.known = tunables() | {template.name: template for template in custom}
 
     def run(self, winners: Sequence[Winner], report: Report) -> None:
-        """The schedules come last, since their templates' winners decide for them."""
+        """Refreshes them. Schedules come last, since their templates' winners decide for them."""
         for winner in filter(is_autotuned, winners):
-            if reason := why_stale(winner):
+            reason = why_stale(winner)
+            if reason:
                 report(
                     winner,
                     f"{reason}. Only its program has its arguments, "
@@ -58,9 +57,9 @@ class Refresher:
                 )
         current = {winner.identity: winner for winner in winners}
         stale = [
-            one
-            for one in winners
-            if one.template in self.known and staleness(one, self.known[one.template])
+            winner
+            for winner in winners
+            if winner.template in self.known and staleness(winner, self.known[winner.template])
         ]
         stale.sort(key=lambda winner: isinstance(self.known[winner.template], Schedule))
         with ThreadPoolExecutor(len(self.compilers)) as threads:
@@ -70,7 +69,8 @@ class Refresher:
                         report(winner, str(facts))
                         continue
                     launches = facts.pop("launches", "")
-                    if (doubt := self._doubt(winner, launches, current)) is None:
+                    doubt = self._doubt(winner, launches, current)
+                    if doubt is None:
                         compiled = (
                             facts if isinstance(self.known[winner.template], Template) else {}
                         )
@@ -82,7 +82,7 @@ class Refresher:
                 self.compilers.close()
 
     def _problem(self, winner: Winner) -> TemplateProblem:
-        """A schedule's can be traced, though not measured."""
+        """Rebuilds a winner's problem. A schedule's can be traced, though not measured."""
         return TemplateProblem(
             self.known[winner.template], workload_of(winner.workload), device=self.workers.device
         )
@@ -97,7 +97,7 @@ class Refresher:
                 return {}
             with self.compilers.borrow() as worker:
                 if isinstance(tunable, Template) and gpu.name == self.workers.gpu.name:
-                    # It may be raced.
+                    # The default is compiled too, since the winner may have to race it.
                     worker.call(PATIENCE_SECONDS, examine, problem, tunable.config(), gpu)
                 facts, flaw = worker.call(PATIENCE_SECONDS, examine, problem, config, gpu)
             return flaw or facts
@@ -107,8 +107,10 @@ class Refresher:
     def _doubt(
         self, winner: Winner, launches: str, current: dict[tuple[object, ...], Winner]
     ) -> str | None:
+        """Says why the winner stays stale, or returns None if it holds."""
         tunable = self.known[winner.template]
-        if unmet := unmet_choices(winner, tunable):
+        unmet = unmet_choices(winner, tunable)
+        if unmet:
             return f"it has not met {pairs(dict(unmet))}, so it needs a new search"
         if (
             isinstance(tunable, Schedule)
@@ -146,7 +148,7 @@ class Refresher:
             return str(failure)
         now = geometric_mean(raced[0])
         default = geometric_mean(raced[-1])
-        if now > SLOWER * min(winner.time_us, default) + NOISE_US:
+        if is_slower(now, min(winner.time_us, default)):
             return (
                 f"it takes {now:.1f} µs, where it took {winner.time_us:.1f} and the default takes "
                 f"{default:.1f}"
@@ -154,7 +156,7 @@ class Refresher:
         return None
 
     def _restamped(self, winner: Winner, launches: str) -> Winner:
-        """Its other Triton versions still count, unless the code has really changed."""
+        """Marks it fresh. Its other Triton versions still count, unless the code really changed."""
         fingerprint = self.known[winner.template].fingerprint
         same = winner.fingerprint == fingerprint or (
             launches and launches in winner.confirmed.values()

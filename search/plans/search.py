@@ -1,6 +1,4 @@
-"""One search from start to end: every template's winners, then each plan's schedule, then the plan
-itself.
-"""
+"""One search from start to end: each template's winners, then schedules, and then whole plans."""
 
 import math
 from collections import defaultdict
@@ -55,7 +53,9 @@ class PlanSearch:
         self._winners: dict[tuple[str, str], Config] = {}
         self._workloads: dict[Template, dict[str, Workload]] = defaultdict(dict)  # by their key
         needed = (
-            (template, target.workload) for target in targets for template in target.templates()
+            (template, target.workload)
+            for target in targets
+            for template in target.templates_to_search()
         )
         for template, workload in (*needed, *alone):
             self._workloads[template].setdefault(str(template.key(workload)), workload)
@@ -88,7 +88,8 @@ class PlanSearch:
         workload = target.workload
         schedule = target.schedule_owner.schedule
         winners = tuple(
-            (one, self._winners[one.name, str(one.key(workload))]) for one in target.templates()
+            (template, self._winners[template.name, str(template.key(workload))])
+            for template in target.templates_to_search()
         )
         problem = LayerProblem(
             schedule,
@@ -102,8 +103,8 @@ class PlanSearch:
         config = Config()
         if workload.phase == "prefill":
             # Offload changes no logits.
-            plain = replace(problem, method=target.schedule_owner.name, offload=False)
-            config = self._winner(plain, min(self.trials, SCHEDULE_TRIALS))
+            without_offload = replace(problem, method=target.schedule_owner.name, offload=False)
+            config = self._winner(without_offload, min(self.trials, SCHEDULE_TRIALS))
 
         key = schedule.plan_key(workload)
         identity: dict[str, Any] = {
@@ -111,14 +112,15 @@ class PlanSearch:
             "offload": target.offload,
             "workload": key,
         }
-        fingerprint = digest(
-            [*(f"{one.fingerprint} {winner}" for one, winner in winners), str(config)]
-        )
-        wanted = (
-            identity
-            | {"fingerprint": fingerprint}
-            | {name: self.tuner.stamp[name] for name in ("gpu", "triton")}
-        )
+        timed = [f"{template.fingerprint} {winner}" for template, winner in winners]
+        fingerprint = digest([*timed, str(config)])
+        stamp = self.tuner.stamp
+        wanted = {
+            **identity,
+            "fingerprint": fingerprint,
+            "gpu": stamp["gpu"],
+            "triton": stamp["triton"],
+        }
         for plan in self.stored.plans:
             if all(getattr(plan, name) == value for name, value in wanted.items()):
                 return plan
@@ -142,16 +144,15 @@ class PlanSearch:
         tunable = problem.tunable
         key = problem.key
         leaders = self._leaders[problem.name]
-        wanted = (self.tuner.gpu.name, tunable.name, key)
+        identity = (self.tuner.gpu.name, tunable.name, frozenset(key.items()))
         stored = next(
-            (w for w in self.stored.winners if (w.gpu, w.template, w.workload) == wanted), None
+            (winner for winner in self.stored.winners if winner.identity == identity), None
         )
 
         def search(workers: GpuWorkers) -> Config:
             study = Study(self.tuner, workers, problem)
-            winner = study.run(
-                trials, stored, self._packaged.choose(tunable, problem.workload).config, leaders
-            )
+            packaged = self._packaged.choose(tunable, problem.workload).config
+            winner = study.run(trials, stored, packaged, hints=leaders)
             self._leaders[tunable.name] = study.trials.ranking()[: max(trials // 3, 2)]
             return tunable.config.parse(winner.config)
 

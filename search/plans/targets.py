@@ -21,6 +21,8 @@ from nosa_tune.utils.gpu import Gpu
 
 @dataclass(frozen=True)
 class Target:
+    """One plan to tune."""
+
     method: str
     offload: bool
     seqlen: int
@@ -29,38 +31,36 @@ class Target:
     cached: int = 0
 
     def __str__(self) -> str:
-        budget = f", budget {self.workload.budget}" * parse_method(self.method).selects
-        method = (
-            self.method
-            + " decode" * (self.workload.phase == "decode")
-            + " with offload" * self.offload
-        )
-        after = f" after {format_length(self.cached)}" * bool(self.cached)
-        method += f" in {self.workload.lossy}" * bool(self.workload.lossy)
-        return f"{method}, {self.batch} x {format_length(self.seqlen)}{after}{budget}"
+        method = self.method
+        if self.workload.phase == "decode":
+            method += " decode"
+        if self.offload:
+            method += " with offload"
+        if self.workload.lossy:
+            method += f" in {self.workload.lossy}"
+
+        size = f"{self.batch} x {format_length(self.seqlen)}"
+        if self.cached:
+            size += f" after {format_length(self.cached)}"
+        if parse_method(self.method).selects:
+            size += f", budget {self.workload.budget}"
+        return f"{method}, {size}"
 
     @property
     def schedule_owner(self) -> Method:
-        """Methods that share a schedule share its winner, which is timed under the first of them."""
+        """The first of the methods that share its schedule, under which that is timed."""
         schedule = parse_method(self.method).schedule
         return next(method for method in METHODS.values() if method.schedule == schedule)
 
-    def templates(self) -> list[Template]:
-        """Every template that one of its schedules would launch."""
-        methods = [
-            parse_method(self.method),
-            *[self.schedule_owner] * (self.workload.phase == "prefill"),
-        ]
-        return list(
-            {
-                one: None
-                for method in methods
-                for one in method.templates_to_search(self.workload, self.offload)
-            }
-        )
+    def templates_to_search(self) -> list[Template]:
+        """Lists every template that one of its schedules would launch."""
+        templates = parse_method(self.method).templates_to_search(self.workload, self.offload)
+        if self.workload.phase == "prefill":
+            templates += self.schedule_owner.templates_to_search(self.workload, self.offload)
+        return list(dict.fromkeys(templates))
 
     def misfit(self, shape: Architecture, device: torch.device, limit: int | None) -> str | None:
-        """Why the whole model could not read this many tokens here."""
+        """Says why the whole model could not read this many tokens here, or returns None."""
         dtype = self.workload.dtype
         method = parse_method(self.method)
         plan = Dispatcher(Gpu.of(device)).plan(self.workload.as_prefill(), method, self.offload)
@@ -70,7 +70,12 @@ class Target:
             check_cache_fits(layout, [self.batch * blocks_for(length)])
             lengths = [length] * self.batch
             need = Need.of_prefill(
-                shape, Storage(layout, self.batch), method.schedule, plan, lengths, self.batch
+                shape,
+                storage=Storage(layout, self.batch),
+                schedule=method.schedule,
+                plan=plan,
+                counts=lengths,
+                logit_rows=self.batch,
             )
             weights = Weights.empty(shape, dtype, torch.device("meta"), forecasts=True)
             replace(need, weights=weights.nbytes).check(device, limit)
@@ -82,4 +87,5 @@ class Target:
 def misfits(
     targets: list[Target], shape: Architecture, device: torch.device, limit: int | None
 ) -> dict[Target, str]:
-    return {target: reason for target in targets if (reason := target.misfit(shape, device, limit))}
+    reasons = {target: target.misfit(shape, device, limit) for target in targets}
+    return {target: reason for target, reason in reasons.items() if reason}

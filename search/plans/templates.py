@@ -73,7 +73,7 @@ class TemplateProblem(TunableProblem):
 
     @property
     def title(self) -> str:
-        return f"{self.name}{' at an awkward size' * (self.inputs == 'awkward')}"
+        return f"{self.name} at an awkward size" if self.inputs == "awkward" else self.name
 
     @property
     def patience(self) -> int:
@@ -85,12 +85,15 @@ class TemplateProblem(TunableProblem):
         return TemplateTestbed(self.tunable, self.workload.timed_on(self.device), self.device)
 
     def rechecks(self) -> list["TemplateProblem"]:
-        """An awkward size, and new inputs at the real one."""
+        """Gives an awkward size, and new inputs at the real one."""
         # A ragged end, a query offset, and tokens on both sides of the point where the budget is
         # full.
         queries = 96 if self.device.type == "cuda" else INTERPRETED_TOKENS
         keys = self.workload.budget.total * BLOCK_TOKENS + queries // 2 - 1
-        batch, queries = (3, 1) if self.workload.phase == "decode" else (1, queries)
+        batch = 1
+        if self.workload.phase == "decode":
+            batch = 3
+            queries = 1
         awkward = replace(self.workload, batch=batch, queries=queries, keys=keys)
         return [replace(self, workload=awkward, inputs="awkward"), replace(self, inputs="fresh")]
 
@@ -111,7 +114,7 @@ class TemplateTestbed(ReferenceTestbed):
         )
 
     def error(self, config: Config) -> float:
-        """The largest relative error among the outputs."""
+        """Finds the largest relative error among the outputs."""
         with PoisonedAllocations():
             outputs = self._outputs(partial(self.template.launch, config))
         return max(

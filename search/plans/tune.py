@@ -9,6 +9,7 @@ from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from rich.console import Console
@@ -16,6 +17,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 
 from nosa_tune.api.custom import TemplateLike, find_template, sized
 from nosa_tune.api.options import (
+    Row,
     BATCH,
     check_interpreter,
     default_lengths,
@@ -30,6 +32,7 @@ from nosa_tune.db.records import TunedPlan, Winner
 from nosa_tune.db.store import Store, database_path
 from nosa_tune.errors import CapacityError, InputError
 from nosa_tune.kernel_templates.selection.budget import Budget
+from nosa_tune.kernel_templates.template import Template
 from nosa_tune.kernel_templates.workload import Workload
 from nosa_tune.search.core.tuner import Tuner
 from nosa_tune.search.core.workers.gpus import GpuWorkers, local_gpus
@@ -82,9 +85,9 @@ def tune(
 
     Args:
         cached: the tokens that the cache holds before those of each of `seqlens`.
-        chunk: for vLLM, its `max_num_batched_tokens`: tunes the last so many tokens of each length, of one sequence.
+        chunk: vLLM's `max_num_batched_tokens`. It tunes the last chunk of one sequence.
         batch: one size, or several.
-        templates: tunes just these, and no plan. Each is a `Template`, `module:name` or a built-in one's name.
+        templates: tunes just these, and no plan. Each is a `Template`, `module:name` or a name.
         sizes: for templates with sizes of their own, such as `{"m": 16384}`; or several of those.
         decode: tunes the steps that follow a prefill of each length, and not the prefill.
         offload: by default, each method as the published table has it.
@@ -102,20 +105,9 @@ def tune(
     if chunk is not None and (decode or held):
         raise InputError("a chunk is the end of a prefill, so decode and cached do not go with it")
     alone = list(map(find_template, as_list(templates)))
-    if alone and (methods is not None or offload is not None):
-        raise InputError(
-            "templates are tuned on their own, so methods and offload do not go with them"
-        )
-    own = [sizes] if isinstance(sizes, Mapping) else list(sizes) or [{}]
-    if any(own) and not alone:
-        raise InputError("sizes are a template's own, so they need templates")
-    if wrong := [
-        one for one in alone if one.phase not in (None, "decode" if decode else "prefill")
-    ]:
-        raise InputError(
-            f"{wrong[0].name} is for {wrong[0].phase}, "
-            f"so decode must be {'off' if decode else 'on'}"
-        )
+    own_sizes = [sizes] if isinstance(sizes, Mapping) else list(sizes) or [{}]
+    names_plans = methods is not None or offload is not None
+    _check_templates(alone, own_sizes, decode=decode, names_plans=names_plans)
 
     with _gpus(device, ray) as gpus, ExitStack() as cleanup:
         for workers in gpus:
@@ -135,13 +127,15 @@ def tune(
             attention_bits=attention_bits,
         )
         trials = check_count("trials", (24 if on_gpu else 2) if trials is None else trials)
-        usual = BATCH if on_gpu and chunk is None else 1
-        batches = [check_count("batch", usual if one is None else one) for one in as_list(batch)]
+        usual_batch = BATCH if on_gpu and chunk is None else 1
+        batches = [
+            check_count("batch", usual_batch if size is None else size) for size in as_list(batch)
+        ]
         lengths = (
             default_lengths(where) if seqlens is None else list(map(parse_length, as_list(seqlens)))
         )
         described = [
-            source.describe(parse_budget(one), open_weights=False) for one in as_list(budget)
+            source.describe(parse_budget(given), open_weights=False) for given in as_list(budget)
         ]
         if methods is None and described and not on_gpu:
             methods = [source.own_method(described[0][0], has_budget=budget is not None)]
@@ -154,39 +148,38 @@ def tune(
         shape = described[0][0]
         check_length(held + max(lengths))
 
-        def case(budget: Budget, batch: int, length: int) -> tuple[int, int, Workload, int]:
+        def case_for(budget: Budget, batch: int, length: int) -> _Case:
             if decode:
-                return length, batch, shape.step_workload(dtype, budget, batch, held + length), held
+                workload = shape.step_workload(dtype, budget, batch, held + length)
+                return _Case(length, batch, workload, held)
             new = length if chunk is None else min(parse_length(chunk), length)
-            return (
-                new,
-                batch,
-                shape.workload(dtype, budget, batch, new, held + length - new),
-                held + length - new,
-            )
+            earlier = held + length - new
+            return _Case(new, batch, shape.workload(dtype, budget, batch, new, earlier), earlier)
 
-        cases = list(
-            itertools.starmap(
-                case, itertools.product([one for _, one in described], batches, lengths)
-            )
-        )
+        budgets = [in_force for _, in_force in described]
+        cases = list(itertools.starmap(case_for, itertools.product(budgets, batches, lengths)))
         named = [
-            (one, sized(one, workload, size))
-            for one in alone
-            for _, _, workload, _ in cases
-            for size in own
+            (template, sized(template, case.workload, size))
+            for template, case, size in itertools.product(alone, cases, own_sizes)
         ]
-        # Dense has no budget, so the name of each of its targets comes up once for each.
-        every = (Target(method, offloads, *one) for one in cases for method, offloads in rows)
-        targets = [] if alone else list({str(target): target for target in every}.values())
+        targets = [] if alone else _targets(cases, rows)
         limit = None if max_memory is None else int(min(max_memory, 2**30) * 2**30)
         skipped = gpus[0].evaluate(misfits, targets, shape, where, limit)
         if targets and len(skipped) == len(targets):
             raise CapacityError(f"nothing fits. For {targets[0]}, {skipped[targets[0]]}")
 
-        tuner = Tuner(gpus, store := Store(database_path(db), writable=True), seed)
+        store = Store(database_path(db), writable=True)
+        tuner = Tuner(gpus, store, seed)
         fitting = [target for target in targets if target not in skipped]
-        search = PlanSearch(tuner, store.results(), source.name, shape, trials, fitting, named)
+        search = PlanSearch(
+            tuner,
+            stored=store.results(),
+            model=source.name,
+            shape=shape,
+            trials=trials,
+            targets=fitting,
+            alone=named,
+        )
         complete = _run(search, time_limit)
 
     keys = [(tuner.gpu.name, template.name, template.key(workload)) for template, workload in named]
@@ -194,12 +187,48 @@ def tune(
         db=tuner.store.path,
         plans={target: search.finished[target] for target in targets if target in search.finished},
         winners=[
-            one for one in tuner.store.winners() if (one.gpu, one.template, one.workload) in keys
+            winner
+            for winner in tuner.store.winners()
+            if (winner.gpu, winner.template, winner.workload) in keys
         ],
         skipped=skipped,
         outcomes=dict(Counter(map(str, tuner.outcomes))),
         complete=complete,
     )
+
+
+class _Case(NamedTuple):
+    """One size to tune at."""
+
+    seqlen: int
+    batch: int
+    workload: Workload
+    cached: int
+
+
+def _check_templates(
+    templates: list[Template],
+    sizes: Sequence[Mapping[str, int | str]],
+    *,
+    decode: bool,
+    names_plans: bool,
+) -> None:
+    if templates and names_plans:
+        raise InputError(
+            "templates are tuned on their own, so methods and offload do not go with them"
+        )
+    if any(sizes) and not templates:
+        raise InputError("sizes are a template's own, so they need templates")
+    for template in templates:
+        if template.phase not in (None, "decode" if decode else "prefill"):
+            needed = "off" if decode else "on"
+            raise InputError(f"{template.name} is for {template.phase}, so decode must be {needed}")
+
+
+def _targets(cases: list[_Case], rows: list[Row]) -> list[Target]:
+    """Makes one for each name. Dense has no budget, so its names come up for every budget."""
+    targets = [Target(method, offload, *case) for case in cases for method, offload in rows]
+    return list({str(target): target for target in targets}.values())
 
 
 def _gpus(
@@ -217,6 +246,7 @@ def _gpus(
 
 
 def _run(search: PlanSearch, time_limit: float | None) -> bool:
+    """Runs the search under a progress bar. Returns False if the time limit came first."""
     console = Console(stderr=True)
     tuner = search.tuner
     deadline = threading.Timer(
