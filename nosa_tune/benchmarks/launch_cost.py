@@ -43,7 +43,7 @@ def main() -> None:
     launches["a plain launch"] = lambda: add[(1,)](*arguments, BLOCK=128)
     launches["the same, tuned"] = lambda: patch.with_grid(add, (1,))(*arguments, BLOCK=128)
     launches["the same, tuned"]()
-    [entry] = patch.launchers[id(add)][1].entries.values()
+    [entry] = patch.launchers[id(add)][1].treatments.values()
     entry.changes = {"num_warps": 2}
     rounds = [
         {name: timeit.timeit(launch, number=LAUNCHES) for name, launch in launches.items()}

@@ -32,7 +32,7 @@ LAUNCHES = 200
 
 
 class Launch(NamedTuple):
-    row: summary.Row
+    row: summary.TableRow
     seconds: float  # that tuning took
     as_written: Callable[[], object]
     tuned: Callable[[], object]

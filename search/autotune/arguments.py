@@ -1,6 +1,4 @@
-"""The tensors among a call's arguments: where they lie, and what their contents say before any
-config runs.
-"""
+"""The tensors among a call's arguments: where they lie, and what their contents say."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -15,7 +13,7 @@ LOWEST_ADDRESS = 1 << 40  # sizes and offsets lie below it
 
 
 def span_of(tensor: Tensor) -> tuple[int, int]:
-    """Where it starts and stops, in bytes of its storage."""
+    """Finds where a tensor starts and stops, in bytes of its storage."""
     first = int(tensor.storage_offset())
     last = first + sum(
         max(size - 1, 0) * stride
@@ -25,7 +23,7 @@ def span_of(tensor: Tensor) -> tuple[int, int]:
 
 
 def writable(tensor: Tensor) -> Tensor:
-    """The same memory, with each element once, and unseen by autograd."""
+    """Makes a view of the same memory that has each element once, and that autograd cannot see."""
     unexpanded = tensor.data[
         tuple(slice(None) if stride else slice(1) for stride in tensor.stride())
     ]

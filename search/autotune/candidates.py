@@ -18,7 +18,7 @@ FIXED = Space({})
 
 @dataclass(frozen=True)
 class Candidate:
-    """Two are the same if they are stored alike."""
+    """One config of a launch. Two are the same if they are stored alike."""
 
     items: tuple[tuple[str, Any], ...]
     config: Config = field(compare=False)
@@ -81,7 +81,7 @@ class Candidates:
 
     @cached_property
     def space(self) -> Space:
-        """It has each value as it is stored, with None for one that a config leaves out."""
+        """The space to search. Values are as stored, with None for one that a config leaves out."""
         axes = {}
         for name in self._axes:
             listed = [candidate.values.get(name) for candidate in self.listed]
@@ -89,6 +89,7 @@ class Candidates:
         return Space(axes, lambda **point: self.at(point) is not None)
 
     def only_moving(self, *names: str) -> "Candidates":
+        """Keeps the variations that move only these names."""
         return replace(
             self,
             movable=Space(
@@ -97,7 +98,7 @@ class Candidates:
         )
 
     def without(self, *names: str) -> "Candidates":
-        """Those in which these are as listed."""
+        """Keeps the variations in which these names are as listed."""
 
         def is_pruned(listed: Config, variation: Config) -> bool:
             moves_one = any(listed.kwargs.get(name) != variation.kwargs.get(name) for name in names)
@@ -114,10 +115,11 @@ class Candidates:
         return replace(self, is_pruned=is_pruned)
 
     def at(self, point: Json) -> Candidate | None:
-        """The candidate at this point of the space. Derived values are worked out anew."""
+        """Finds the candidate at this point of the space. Derived values are worked out anew."""
         if point.keys() - {*self._axes, *self.movable.derived}:
             return None
-        if listed := self._by_every_axis.get(tuple(map(point.get, self._axes))):
+        listed = self._by_every_axis.get(tuple(map(point.get, self._axes)))
+        if listed:
             return listed
         listed = self._by_fixed_axes.get(tuple(map(point.get, self._fixed_axes)))
         if listed is None:
@@ -136,13 +138,13 @@ class Candidates:
     def adopt(
         self, values: Json, movable: Iterable[str], arguments: Mapping[str, Any]
     ) -> Candidate | None:
-        """The candidate with a winner's values, though the space that it was found in is not at
-        hand.
+        """Finds the candidate with a winner's values, though its space is not at hand.
 
         Only the `movable` names may differ from a listed config's. A value that was stored as its
         description, such as a function or a dtype, cannot be brought back.
         """
-        if exact := next((listed for listed in self.listed if listed.values == values), None):
+        exact = next((listed for listed in self.listed if listed.values == values), None)
+        if exact:
             return exact
         for listed in self.listed:
             written = {**arguments, **listed.config.all_kwargs()}

@@ -19,7 +19,7 @@ from nosa_tune.errors import DatabaseError
 from nosa_tune.search.autotune.summary import say
 
 QUIET_SECONDS = 2  # of waiting for another process
-Row = TypeVar("Row")
+Found = TypeVar("Found")
 
 
 class Database:
@@ -62,7 +62,7 @@ class Database:
             self._stores[writable] = Store(self.path, writable=writable)
         return self._stores[writable]
 
-    def _read(self, query: Callable[[Store], list[Row]]) -> list[Row]:
+    def _read(self, query: Callable[[Store], list[Found]]) -> list[Found]:
         with self._at_worst_a_warning():
             if self.path.exists():
                 return query(self._store(writable=False))

@@ -1,5 +1,4 @@
-"""Which config a launch gets: its stored winner, a newly tuned one, a borrowed one, or the one as
-written.
+"""Which config a launch gets: a stored, newly tuned or borrowed winner, or the one as written.
 
 Whatever goes wrong on the way, the launch still runs. Only a reference that cannot be met stops it.
 """
@@ -16,21 +15,21 @@ from nosa_tune.errors import InputError, NotTunedError, SearchError
 from nosa_tune.search.autotune import gate, in_process, session, summary, tuning
 from nosa_tune.search.autotune.arguments import holds_addresses
 from nosa_tune.search.autotune.candidates import Candidate
-from nosa_tune.search.autotune.decision import Decision, Scope, Source, Uncopyable, Untunable
-from nosa_tune.search.autotune.findings import Verdict
+from nosa_tune.search.autotune.decision import Basis, Decision, Scope, Uncopyable, Untunable
+from nosa_tune.search.autotune.findings import CheckStatus
 from nosa_tune.search.autotune.launch import Launch
 from nosa_tune.search.autotune.stored import Held, Stored
 from nosa_tune.search.core.tuner import Tuner
 
 MOST_KEYS = 16  # of one plain kernel that a process tunes, in case its sizes never repeat
 MOST_CHECKS = 32  # of one plain kernel's winners at other sizes, for the same reason
-# That wait for a key's first real work. Each has to read the GPU's memory.
+# The launches that wait for a key's first real work. Each has to read the GPU's memory.
 MOST_IDLE_LAUNCHES = 1024
 
 
 def decide(launch: Launch) -> Decision:
     if not (launch.has_a_choice or launch.options.winners):
-        return Decision(launch.candidates.default, Source.AS_WRITTEN)
+        return Decision(launch.candidates.default, Basis.AS_WRITTEN)
     stored = Stored(launch)
     try:
         decision = _decide(launch, stored)
@@ -64,7 +63,7 @@ def _decide(launch: Launch, stored: Stored) -> Decision:
             stored.keep_exported()
         return _from_winner(launch, stored, held)
     if not launch.has_a_choice:
-        return Decision(launch.candidates.default, Source.AS_WRITTEN)
+        return Decision(launch.candidates.default, Basis.AS_WRITTEN)
     if may_tune:
         return _tuned(launch, stored)
 
@@ -79,12 +78,12 @@ def _decide(launch: Launch, stored: Stored) -> Decision:
 
 
 def _could_improve(launch: Launch, winner: Winner) -> bool:
-    """Whether a search would now be allowed more than the winner's was, or would judge otherwise."""
+    """Whether a search would now be allowed more than the winner's was, or judge otherwise."""
     evidence = winner.evidence
     if evidence is None:
         return True
     return (
-        evidence.trial_limit < launch.budget
+        evidence.trial_limit < launch.trial_limit
         or (evidence.time_limit or math.inf) < launch.options.timeout
         or (bool(evidence.sizes) and evidence.tolerance != launch.stored_tolerance)
     )
@@ -112,10 +111,10 @@ def _tuned(launch: Launch, stored: Stored) -> Decision:
 
 
 def _from_winner(launch: Launch, stored: Stored, held: Held) -> Decision:
-    """The key's own winner. It may have been checked at other sizes than this call's."""
+    """Uses the key's own winner, which may have been checked at other sizes than this call's."""
     winner, candidate, _ = held
     assert candidate
-    decision = Decision(candidate, Source.STORED, winner, scope=launch.scope_of(candidate))
+    decision = Decision(candidate, Basis.STORED, winner, scope=launch.scope_of(candidate))
     shares_a_bucket = bool(winner.evidence and winner.evidence.buckets) or bool(
         launch.options.buckets
     )
@@ -128,13 +127,13 @@ def _from_winner(launch: Launch, stored: Stored, held: Held) -> Decision:
     times = stored.times_in_search_of(winner)
     others = sorted(launch.candidates.listed, key=lambda other: times.get(other, math.inf))
     fallbacks = [
-        Decision(other, Source.AS_WRITTEN, reason="its winner is wrong at these sizes")
+        Decision(other, Basis.AS_WRITTEN, reason="its winner is wrong at these sizes")
         for other in others
     ]
     try:
         return _first_right(launch, stored, [decision, *fallbacks])
     except SearchError:
-        if not (launch.may_tune and launch.budget):
+        if not (launch.may_tune and launch.trial_limit):
             raise
         # A config that is right here may lie elsewhere in its space.
         with _workers(launch, stored) as tuner:
@@ -144,15 +143,15 @@ def _from_winner(launch: Launch, stored: Stored, held: Held) -> Decision:
 def _borrowed(
     launch: Launch, stored: Stored, reason: str, *, shunned: Candidate | None = None
 ) -> Decision:
-    """The nearest key's winner, or else a listed config. Any that has done harm comes last."""
+    """Takes the nearest key's winner, or else a listed config. Any that did harm comes last."""
     options = [
-        Decision(held.candidate, Source.BORROWED, held.winner)
+        Decision(held.candidate, Basis.BORROWED, held.winner)
         for held in stored.nearest()
         if held.candidate
     ]
     options = options[:1] if launch.is_plain else options
     options += [
-        Decision(candidate, Source.AS_WRITTEN, reason=reason)
+        Decision(candidate, Basis.AS_WRITTEN, reason=reason)
         for candidate in launch.candidates.listed
     ]
     options = [
@@ -169,7 +168,7 @@ def _borrowed(
 
 
 def _first_right(launch: Launch, stored: Stored, options: Sequence[Decision]) -> Decision:
-    """The first that passes its checks at this call's sizes."""
+    """Takes the first option that passes its checks at this call's sizes."""
     if not launch.may_use_workers:
         return options[0]
     by_candidate = {option.candidate: option for option in reversed(options)}
@@ -190,7 +189,8 @@ def _first_right(launch: Launch, stored: Stored, options: Sequence[Decision]) ->
         launch.history.checks += 1
         with _workers(launch, stored) as tuner:
             chosen = tuning.first_right(launch, tuner, candidates)
-            if winner := by_candidate[chosen].winner:
+            winner = by_candidate[chosen].winner
+            if winner:
                 stored.note_these_sizes(winner)
     is_for_these_sizes = Scope.SIZES in (options[0].scope, launch.scope_of(chosen))
     return replace(by_candidate[chosen], scope=Scope.SIZES if is_for_these_sizes else Scope.KEY)
@@ -199,7 +199,7 @@ def _first_right(launch: Launch, stored: Stored, options: Sequence[Decision]) ->
 def _known_right(
     launch: Launch, stored: Stored, candidates: Sequence[Candidate]
 ) -> Candidate | None:
-    """The first, if the database shows that it is right here and that those before it are not."""
+    """Finds the first that the database shows to be right here, with all before it wrong."""
     known = stored.measurements(launch.key, launch.measured_as)
     vote_is_complete = launch.standard == Standard.REFERENCE or known.keys() >= {
         *launch.candidates.listed
@@ -213,12 +213,12 @@ def _known_right(
 
 
 def _gated(launch: Launch, stored: Stored, held: Held | None, *, is_within_limit: bool) -> Decision:
-    """For `run --check`. A winner that fails is not launched."""
+    """Decides for `run --check`. A winner that fails is not launched."""
     gate.report_unreadable(launch, stored.exports)
     if held and held.candidate and held.is_usable:
         if gate.may_launch(launch, held.winner, held.candidate):
             return Decision(
-                held.candidate, Source.STORED, held.winner, scope=launch.scope_of(held.candidate)
+                held.candidate, Basis.STORED, held.winner, scope=launch.scope_of(held.candidate)
             )
         if launch.is_plain:
             raise Untunable("its winner did not pass the check", launch.scope_of(held.candidate))
@@ -227,18 +227,22 @@ def _gated(launch: Launch, stored: Stored, held: Held | None, *, is_within_limit
         )
 
     if held:
-        gate.report(launch, Verdict.FAULT, f"stale: {_why_unusable(held)}")
+        gate.report(launch, CheckStatus.FAULT, f"stale: {_why_unusable(held)}")
     elif not is_within_limit:
-        gate.report(launch, Verdict.NO_WINNER, f"only its first {MOST_KEYS} keys are tuned")
-    elif launch.is_plain and (obstacle := _lasting_obstacle(launch, stored)):
-        gate.report(launch, Verdict.NO_WINNER, obstacle)
+        gate.report(launch, CheckStatus.NO_WINNER, f"only its first {MOST_KEYS} keys are tuned")
+    elif launch.is_plain:
+        obstacle = _lasting_obstacle(launch, stored)
+        if obstacle:
+            gate.report(launch, CheckStatus.NO_WINNER, obstacle)
+        elif launch.has_a_choice:
+            gate.report(launch, CheckStatus.FAULT, "missing")
     elif launch.has_a_choice:
-        gate.report(launch, Verdict.FAULT, "missing")
+        gate.report(launch, CheckStatus.FAULT, "missing")
     return _borrowed(launch, stored, "it has no fresh winner")
 
 
 def _lasting_obstacle(launch: Launch, stored: Stored) -> str | None:
-    """Why tuning would have left this plain launch without a winner, if it would."""
+    """Says why tuning would have left this plain launch without a winner, if it would."""
     if launch.is_captured:
         return "it was in a CUDA graph's capture"
     if holds_addresses(launch.arguments) or not tuning.has_room(launch):
@@ -256,21 +260,18 @@ def _untuned(launch: Launch, stored: Stored, reason: str, scope: Scope) -> Decis
         candidate for candidate in launch.candidates.listed if candidate not in launch.refused
     ]
     return Decision(
-        _harmless_first(stored, candidates)[0], Source.AS_WRITTEN, reason=reason, scope=scope
+        _harmless_first(stored, candidates)[0], Basis.AS_WRITTEN, reason=reason, scope=scope
     )
 
 
 def _harmless_first(stored: Stored, candidates: Sequence[Candidate]) -> list[Candidate]:
-    """Without those that have crashed, hung or been wrong, unless all have."""
+    """Leaves out those that have crashed, hung or been wrong, unless all have."""
     harmless = [candidate for candidate in candidates if candidate.values not in stored.harmful]
     return harmless or list(candidates)
 
 
 def _wait_while_idle(launch: Launch) -> None:
-    """A warm-up whose lengths are all zero shows nothing.
-
-    Until they change, there is no point in trying again.
-    """
+    """Puts tuning off while a warm-up's lengths are all zero, since that shows nothing."""
     idle = launch.history.idle.get(launch.identity)
     if idle is None or launch.is_captured:
         return

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from nosa_tune.search.autotune.candidates import Candidate
 
 
-class Source(StrEnum):
+class Basis(StrEnum):
     STORED = "stored"  # this key's winner
     TUNED = "tuned"  # just now
     BORROWED = "borrowed"  # another key's winner
@@ -29,12 +29,12 @@ class Scope(Enum):
 @dataclass(frozen=True)
 class Decision:
     candidate: "Candidate"
-    source: Source
+    source: Basis
     winner: "Winner | None" = None  # the record that it rests on, with its evidence
     reason: str = ""  # why it is not a winner's config
     scope: Scope = Scope.KEY
     seconds: float = 0  # that tuning took
-    # That tuning measured; infinite for a failure.
+    # The times that tuning measured. A failure's is infinite.
     times_us: "dict[Candidate, float]" = field(default_factory=dict)
 
 
@@ -47,7 +47,7 @@ class Idle:
 
 
 @dataclass
-class History:
+class KernelHistory:
     keys: dict[Hashable, int] = field(default_factory=dict)  # numbered as they were met
     checks: int = 0  # of a winner at other sizes
     idle: dict[Hashable, Idle] = field(default_factory=dict)

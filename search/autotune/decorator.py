@@ -47,25 +47,24 @@ def autotune(
     timeout: float | None = None,
     db: str | os.PathLike[str] | None = None,
 ) -> Callable[[Any], Autotuner]:
-    """`triton.autotune`, with configs compiled in parallel, checked, measured in another process,
-    and stored.
+    """`triton.autotune`, with configs compiled in parallel, checked, measured apart, and stored.
 
     Args:
-        space: in place of `configs`, each meta-parameter's or launch option's choices. `trials` (40) of them are tried.
-        winners: files or folders of exports that are read under the user's database, from the kernel's own folder.
-        reference: takes some of the kernel's arguments by name, and writes the right results into the outputs.
-        tolerance: the largest relative error that is still right. By default it follows the narrowest float type.
+        space: in place of `configs`, each name's choices. `trials` (40) of them are tried.
+        winners: exports, or folders of them, from the kernel's own folder. They are only read.
+        reference: takes some of the kernel's arguments by name, and writes the right outputs.
+        tolerance: the largest relative error that is right. By default it follows the float type.
         buckets: rounds the integers in `key`, or those named, up to 1, 2, 3, 4, 6, 8, 12, ...
         widen: also tries `trials` (24) configs with warps and stages that are not listed.
         tune: if False, a new key takes the nearest stored winner, or else the first config.
         timeout: the seconds (30) after which a config counts as hung.
     """
-    if space is not None and (configs or not (space := Space.of(space)).axes):
-        raise InputError("a space needs some choices, and takes the place of configs")
-    if isinstance(space, Space):
-        configs = [
-            changed(triton.Config({}), {name: choices[0] for name, choices in space.axes.items()})
-        ]
+    if space is not None:
+        space = Space.of(space)
+        if configs or not space.axes:
+            raise InputError("a space needs some choices, and takes the place of configs")
+        first_choices = {name: choices[0] for name, choices in space.axes.items()}
+        configs = [changed(triton.Config({}), first_choices)]
     own = options.given(
         reference=reference,
         tolerance=tolerance,
@@ -83,11 +82,11 @@ def autotune(
             raise InputError("nosa_tune.autotune must stand above triton.jit")
         if reference is not None:
             reference_inputs(reference, kernel.arg_names)
-        if not isinstance(buckets, bool | None) and (
-            unknown := [name for name in buckets if name not in key]
-        ):
+        bucketed = () if isinstance(buckets, bool | None) else buckets
+        unknown = [name for name in bucketed if name not in key]
+        if unknown:
             raise InputError(f"buckets names {unknown[0]!r}, which is not in key")
-        tuner = Autotuner(
+        autotuner = Autotuner(
             kernel,
             kernel.arg_names,
             configs,
@@ -104,9 +103,9 @@ def autotune(
             cache_results=cache_results,
         )
         if isinstance(space, Space):
-            check_names(space, tuner.base_fn.__name__, kernel.arg_names, key)
-        folder = Path(tuner.base_fn.__code__.co_filename).parent
-        state_of(tuner).options = own | options.given(winners=options.paths(winners, folder))
-        return tuner
+            check_names(space, autotuner.base_fn.__name__, kernel.arg_names, key)
+        folder = Path(autotuner.base_fn.__code__.co_filename).parent
+        state_of(autotuner).options = own | options.given(winners=options.paths(winners, folder))
+        return autotuner
 
     return decorate

@@ -24,14 +24,15 @@ _is_wrapper_code: dict[CodeType, bool] = {}
 def watch_direct_launches(
     with_grid: Callable[[Any, Any], Run], *, is_plain: bool, is_profiled: bool
 ) -> None:
-    """A profile times every launch here, since all end in `run`.
+    """Wraps `run`, in which all launches end.
 
-    Otherwise a direct one is taken for a plain one.
+    A profile times every launch there. Otherwise a direct launch is taken for a plain one.
     """
 
     def watch(class_name: str, module: ModuleType) -> None:
         kind = getattr(module, class_name)
-        own = run = unwatched.get(kind.run, kind.run)
+        own = unwatched.get(kind.run, kind.run)
+        run = own
         if is_profiled and IN_A_WORKER not in os.environ:
             run = _profiling(own)
         elif is_plain:
@@ -47,11 +48,9 @@ def _profiling(own: Run) -> Run:
     def run(jit: Any, *args: Any, **kwargs: Any) -> Any:
         from nosa_tune.search.autotune.profiling import profiled
 
-        return (
-            own(jit, *args, **kwargs)
-            if kwargs.get("warmup")
-            else untraced(profiled)(own, jit, args, kwargs)
-        )
+        if kwargs.get("warmup"):
+            return own(jit, *args, **kwargs)
+        return untraced(profiled)(own, jit, args, kwargs)
 
     return run
 
@@ -68,10 +67,7 @@ def _diverting(own: Run, with_grid: Callable[[Any, Any], Run]) -> Run:
 
 
 def _is_in_a_wrapper(caller: FrameType) -> bool:
-    """Triton's, ours, or another library's autotuner.
-
-    Each has chosen this launch's config already.
-    """
+    """Whether the caller is Triton, we or another autotuner, and so has chosen the config."""
     if caller.f_code not in _is_wrapper_code:
         from triton.runtime import KernelInterface
 

@@ -6,7 +6,7 @@ from typing import Any
 
 
 def untraced(function: Callable[..., Any]) -> Callable[..., Any]:
-    """A program that has not imported the compiler is spared the seconds that it would take."""
+    """Hides a function from the compiler, without importing that if the program has not."""
     return (
         sys.modules["torch"].compiler.disable(function)
         if "torch._dynamo" in sys.modules

@@ -17,7 +17,7 @@ class Exports(NamedTuple):
 
 @cache
 def read_exports(paths: tuple[str, ...]) -> Exports:
-    """Files, or folders of them. One that is missing or damaged costs a warning."""
+    """Reads files, or folders of them. One that is missing or damaged costs a warning."""
     files: list[Path] = []
     for path in map(Path, paths):
         if not path.exists():

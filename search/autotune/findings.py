@@ -12,7 +12,7 @@ import msgspec
 FILE = "findings.jsonl"
 
 
-class Verdict(StrEnum):
+class CheckStatus(StrEnum):
     PASS = "pass"
     FAULT = "fault"  # a winner is missing, stale, wrong or slower, or an export cannot be read
     UNCHECKED = "unchecked"  # a winner runs, and nothing shows that it is right
@@ -20,12 +20,12 @@ class Verdict(StrEnum):
 
     @property
     def fails(self) -> bool:
-        return self in (Verdict.FAULT, Verdict.UNCHECKED)
+        return self in (CheckStatus.FAULT, CheckStatus.UNCHECKED)
 
 
 class Finding(msgspec.Struct, frozen=True, order=True):
     subject: str
-    verdict: Verdict
+    verdict: CheckStatus
     detail: str = ""
     key: str = ""  # tells apart launches whose subjects read alike
 
@@ -37,11 +37,11 @@ def add(folder: Path, finding: Finding) -> None:
 
 def add_unreadable(folder: Path, faults: Mapping[Path, str]) -> None:
     for file, fault in faults.items():
-        add(folder, Finding(file.name, Verdict.FAULT, fault))
+        add(folder, Finding(file.name, CheckStatus.FAULT, fault))
 
 
 def read(folder: Path) -> list[Finding]:
-    """Each once, however many processes made it."""
+    """Reads each finding once, however many processes made it."""
     file = folder / FILE
     lines = file.read_bytes() if file.exists() else b""
     return sorted(set(msgspec.json.Decoder(Finding).decode_lines(lines)))

@@ -1,6 +1,4 @@
-"""Timing an autotuned kernel in the caller's process, as Triton does, where its call cannot be
-copied to a worker.
-"""
+"""Timing in the caller's process, as Triton does, for a call that cannot go to a worker."""
 
 import math
 import time
@@ -15,7 +13,7 @@ from triton.compiler.errors import CompileTimeAssertionFailure
 from triton.runtime.errors import OutOfResources, PTXASError
 
 from nosa_tune.search.autotune.candidates import Candidate
-from nosa_tune.search.autotune.decision import Decision, Source, Untunable
+from nosa_tune.search.autotune.decision import Basis, Decision, Untunable
 from nosa_tune.search.autotune.launch import Launch
 from nosa_tune.search.autotune.replay.launching import around_a_trial
 from nosa_tune.search.autotune.replay.testbed import QUANTILES
@@ -23,7 +21,7 @@ from nosa_tune.search.core.checking import tensors_in
 from nosa_tune.search.core.timing import quantiles_of
 from nosa_tune.utils import host
 
-# Raised before anything runs.
+# These are raised before anything runs.
 UNLAUNCHABLE = OutOfResources, CompileTimeAssertionFailure, PTXASError
 
 
@@ -32,7 +30,7 @@ def fastest(launch: Launch, candidates: Sequence[Candidate]) -> Decision:
     with _put_back_afterwards(launch):
         times_us = {candidate: _time_us(launch, candidate) for candidate in candidates}
     winner = min(times_us, key=times_us.__getitem__)
-    return Decision(winner, Source.TUNED, seconds=time.monotonic() - started, times_us=times_us)
+    return Decision(winner, Basis.TUNED, seconds=time.monotonic() - started, times_us=times_us)
 
 
 def _time_us(launch: Launch, candidate: Candidate) -> float:
@@ -59,7 +57,7 @@ def _time_us(launch: Launch, candidate: Candidate) -> float:
 
 @contextmanager
 def _put_back_afterwards(launch: Launch) -> Iterator[None]:
-    """Whole storages, since a kernel gets bare pointers and may write beyond a view."""
+    """Restores whole storages, since a kernel gets bare pointers and may write beyond a view."""
     storages = {
         tensor.untyped_storage(): tensor.device for _, tensor in tensors_in(launch.arguments)
     }

@@ -16,7 +16,7 @@ from nosa_tune.search.autotune.naming import numbered_name, stored_form
 from nosa_tune.utils.fingerprint import fingerprint
 
 Keywords = dict[str, Any]
-# Of `triton.heuristics`: an argument's name, and what computes it.
+# One of `triton.heuristics`: an argument's name, and what computes it.
 Rule = tuple[str, Callable[[Keywords], Any]]
 
 
@@ -34,8 +34,9 @@ class Kernel:
 
     @property
     def device(self) -> torch.device | None:
-        """None for what is left to Triton: another maker's GPU, or a kernel inside a wrapper that
-        we do not know.
+        """Where it runs.
+
+        It is None on another maker's GPU, or inside a wrapper that we do not know.
         """
         if isinstance(self.jit, InterpretedFunction):
             return torch.device("cpu")
@@ -85,11 +86,9 @@ class Kernel:
         return roles_of(self.jit)
 
     def tiles(self, named: Keywords) -> Tiles:
-        """Of a launch with these arguments.
-
-        It takes a twentieth of a second for each new set of constants.
-        """
-        if missing := [name for name in self.jit.arg_names if name not in named]:
+        """Finds the tiles of a launch. Each new set of constants takes a twentieth of a second."""
+        missing = [name for name in self.jit.arg_names if name not in named]
+        if missing:
             return Tiles(unfollowed=f"a launch without {missing[0]}")
         kinds = [
             stored_form(named[name]) if name in self.constants else _kind(named[name])
@@ -104,9 +103,7 @@ class Kernel:
         return dict(zip(self.jit.arg_names, args, strict=False)) | kwargs
 
     def following(self, args: Sequence[Any], kwargs: Keywords, changes: Keywords) -> Keywords:
-        """The changes to a plain launch, with its heuristics worked out again for the constants
-        that have moved.
-        """
+        """Adds to a plain launch's changes what its heuristics make of the moved constants."""
         named = self.named(args, kwargs) | changes
         followed = dict(changes)
         for name, rule in self.rules:
@@ -116,7 +113,7 @@ class Kernel:
 
 
 def _kind(argument: Any) -> Any:
-    """All of a run-time argument that the analysis of tiles looks at."""
+    """Takes all of a run-time argument that the analysis of tiles looks at."""
     if isinstance(argument, tuple):
         return list(map(_kind, argument))
     return (
@@ -129,8 +126,7 @@ def _kind(argument: Any) -> Any:
 def placed(
     names: Sequence[str], args: Sequence[Any], kwargs: Keywords
 ) -> tuple[list[Any], Keywords]:
-    """A keyword for a parameter that is given by position takes that argument's place."""
+    """Puts each keyword in the place of the positional argument that it replaces."""
     keywords = dict(kwargs)
-    return [keywords.pop(name, value) for name, value in zip(names, args, strict=False)] + [
-        *args[len(names) :]
-    ], keywords
+    positional = [keywords.pop(name, value) for name, value in zip(names, args, strict=False)]
+    return [*positional, *args[len(names) :]], keywords

@@ -21,7 +21,7 @@ from nosa_tune.search.autotune.analysis.tiles.finding import Tiles
 from nosa_tune.search.autotune.analysis.tiles.following import Following, following
 from nosa_tune.search.autotune.arguments import is_all_zeros
 from nosa_tune.search.autotune.candidates import Candidate, Candidates
-from nosa_tune.search.autotune.decision import History, Scope
+from nosa_tune.search.autotune.decision import KernelHistory, Scope
 from nosa_tune.search.autotune.kernel import Kernel, Keywords
 from nosa_tune.search.autotune.keys import GRID
 from nosa_tune.search.autotune.moving import constants_in, doubted, free_among
@@ -34,9 +34,10 @@ from nosa_tune.utils.fingerprint import VALUES, digest, fingerprint
 from nosa_tune.utils.text import pairs
 
 Hook = Callable[..., Any]
-OPTION_TRIALS = 24  # that a search of warps and stages adds, by default
-SPACE_TRIALS = 40  # and one of an author's own space
-TILE_TRIALS = 80  # and one of warps, stages and constants, of which the first two come first
+# The configs that a search adds by default.
+OPTION_TRIALS = 24  # with warps and stages alone
+SPACE_TRIALS = 40  # in an author's own space
+TILE_TRIALS = 80  # with constants too, which come after warps and stages
 LARGEST_TOLERANCE = 1e15  # that can be stored
 
 
@@ -60,7 +61,7 @@ class Launch:
 
     key: Json  # launches with equal keys share a winner
     scalable: frozenset[str]  # the names in the key in which a borrowed winner's may differ
-    # Those that are rounded up at the user's wish.
+    # The names in the key that are rounded up at the user's wish.
     bucketed_names: list[str] = field(default_factory=list)
     fingerprint: str  # a winner is stale once this has changed
     judged_code: str  # the fingerprint of all that decides one config's result or time
@@ -68,13 +69,14 @@ class Launch:
     candidates: Candidates
     find_tiles: Callable[[], Tiles]  # called only if a constant is to move
     declares_space: bool  # whether its author or a file says what may move
-    budget: int  # the configs that a search may measure, or 0 if it measures just the listed ones
+    # The configs that a search may measure, or 0 if it measures just the listed ones.
+    trial_limit: int
     standard: Standard
     hooks: TrialHooks = field(default_factory=TrialHooks)
 
     options: Options
-    history: History
-    # Those that Triton could not launch for this very call.
+    history: KernelHistory
+    # The candidates that Triton could not launch for this very call.
     refused: frozenset[Candidate] = frozenset()
 
     @property
@@ -101,10 +103,10 @@ class Launch:
 
     @property
     def has_a_choice(self) -> bool:
-        """Otherwise it has one config, and nothing to check it against."""
+        """Whether it has more than one config, or a reference to check its one against."""
         return (
             len(self.candidates.listed) > 1
-            or self.budget > 0
+            or self.trial_limit > 0
             or self.standard == Standard.REFERENCE
         )
 
@@ -114,7 +116,7 @@ class Launch:
 
     @property
     def may_use_workers(self) -> bool:
-        """Not if it only compiles, or if a worker itself makes it."""
+        """It may not if it only compiles, or if a worker itself makes it."""
         return not self.kwargs.get("warmup") and IN_A_WORKER not in os.environ
 
     @property
@@ -127,7 +129,7 @@ class Launch:
 
         Where nothing is searched, no winner is stale for a lack of it.
         """
-        return self.candidates.choices if self.budget and self.may_tune else {}
+        return self.candidates.choices if self.trial_limit and self.may_tune else {}
 
     @property
     def stored_tolerance(self) -> float | None:
@@ -136,7 +138,7 @@ class Launch:
 
     @cached_property
     def arguments(self) -> Keywords:
-        """Those that the caller gave, in the kernel's order."""
+        """The arguments that the caller gave, in the kernel's order."""
         given = self.kernel.named(self.args, self.kwargs)
         return {name: given[name] for name in self.kernel.jit.arg_names if name in given}
 
@@ -161,9 +163,7 @@ class Launch:
 
     @cached_property
     def measured_as(self) -> str:
-        """Measurements count only for calls with the same sizes and compile-time arguments, which a
-        key may omit.
-        """
+        """Measurements count only for the same sizes and constants, which a key may leave out."""
         fixed = {
             name: stored_form(value)
             for name, value in self.arguments.items()
@@ -196,7 +196,7 @@ class Launch:
         return self.find_tiles()
 
     def free_moves(self, candidate: Candidate) -> dict[str, int]:
-        """The tiles that it moves, and that are right at every length."""
+        """Picks the tiles that the candidate moves, and that are right at every length."""
         if not candidate.moves_constants:
             return {}
         moves = free_among(candidate.changes, self.tiles)
@@ -211,7 +211,7 @@ class Launch:
         return moves
 
     def checked_moves(self, candidate: Candidate) -> Keywords:
-        """Its other constants, which only a check at each size can vouch for."""
+        """Picks its other moved constants, which only a check at each size can vouch for."""
         free = self.free_moves(candidate)
         return {
             name: value
@@ -220,9 +220,7 @@ class Launch:
         }
 
     def permits(self, candidate: Candidate) -> bool:
-        """Whether each constant that it moves is either right at every length, or can be checked at
-        each.
-        """
+        """Whether each moved constant is right at every length, or can be checked at each."""
         if self.options.space:
             return True
         return not any(
@@ -230,14 +228,15 @@ class Launch:
         )
 
     def following(self, candidate: Candidate) -> Following | None:
-        """None where the launch's own grid serves, at every size."""
+        """Gives the formulas for its grid, or None if the launch's own serves at every size."""
         moves = self.free_moves(candidate) if self.is_plain else {}
         return following(self.tiles, moves) if moves else None
 
     def scope_of(self, candidate: Candidate) -> Scope:
-        """An author vouches for a config at any size.
+        """Says for which later launches the candidate holds.
 
-        A reference's word, or a moved constant's check, is for one.
+        An author vouches for a config at any size. A reference's word, or a moved constant's check,
+        is for one size.
         """
         moves_unvouched_constants = not self.options.space and self.checked_moves(candidate)
         return (
@@ -285,7 +284,7 @@ class Launch:
 
 
 def bucketed(key: Json, names: Collection[str]) -> Json:
-    """The key with these integers rounded up."""
+    """Rounds these integers of the key up to their buckets."""
     return {
         name: bucket(size) if name in names and type(size) is int and size > 0 else size
         for name, size in key.items()
@@ -293,9 +292,7 @@ def bucketed(key: Json, names: Collection[str]) -> Json:
 
 
 def exact_sizes(kernel: Kernel, arguments: Keywords) -> Keywords:
-    """The integers, also in tuples and descriptors, that have a say in which elements the kernel
-    touches.
-    """
+    """Picks the integers, also in tuples and descriptors, that steer what the kernel touches."""
     steering = kernel.roles.steering
     sizes = {name: sizes_in(value) for name, value in arguments.items() if name in steering}
     return {
@@ -320,7 +317,7 @@ def evaluated(grid: Any, named: Keywords) -> tuple[int, ...]:
 
 
 def fingerprint_of_grid(grid: Any) -> str:
-    """The sizes that a function holds are the call's, and no part of its code."""
+    """Digests a grid's function. The sizes that it holds are the call's, and no part of it."""
     return fingerprint(grid, ignoring=VALUES) if callable(grid) else ""
 
 
@@ -335,7 +332,7 @@ def wants_equal_bits() -> bool:
 
 
 def reference_inputs(reference: Callable[..., Any], arguments: Sequence[str]) -> list[str]:
-    """The kernel's arguments that the reference takes."""
+    """Lists the kernel's arguments that the reference takes."""
     if not callable(reference):
         raise InputError(f"the reference must be a function, not {reference!r}")
     taken = inspect.signature(reference).parameters

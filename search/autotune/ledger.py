@@ -1,5 +1,4 @@
-"""Where a job's processes keep their rows of the table, so that the rows outlast them, however they
-end.
+"""Where a job's processes keep their rows of the table, so that the rows outlast them.
 
 Each process has two files in the job's folder. One has a row's description each time that changes.
 The other has the rows' counts of calls, and is mapped into memory, so that counting a launch costs
@@ -31,7 +30,7 @@ class Ledger:
         self._rows = 0
 
     def new_row(self) -> tuple[int, memoryview] | None:
-        """Its number, and the cell for its count."""
+        """Returns a new row's number and the cell for its count, or None if there is no room."""
         if self._rows == MOST_ROWS:
             return None
         self._rows += 1
@@ -45,7 +44,7 @@ class Ledger:
 
 @cache
 def ledger_in(folder: str) -> Ledger | None:
-    """This process's."""
+    """Opens this process's ledger."""
     try:
         return Ledger(Path(folder))
     except OSError:  # the job has ended, or runs on another machine
@@ -56,7 +55,7 @@ os.register_at_fork(after_in_child=ledger_in.cache_clear)
 
 
 def lines_in(folder: Path) -> list[Line]:
-    """Of all processes."""
+    """Reads the rows of all processes."""
     lines = []
     for descriptions in sorted(folder.glob("*.rows")):
         counts = memoryview(descriptions.with_suffix(".counts").read_bytes()).cast("q")

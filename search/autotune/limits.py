@@ -15,11 +15,9 @@ STAND_IN_ARCH = 90  # whose IR is read for a kernel that runs in the interpreter
 
 
 def restricted(problem: KernelProblem, tuner: Tuner) -> tuple[KernelProblem, str]:
-    """The problem with only the candidates that may be safe, and the reason if that leaves some
-    out.
-    """
+    """Keeps only the candidates that may be safe, and gives the reason if it leaves some out."""
     launch = problem.launch
-    if not launch.budget or launch.options.space:  # every config is the author's
+    if not launch.trial_limit or launch.options.space:  # every config is the author's
         return problem, ""
     hazards = _hazards(problem, tuner, problem.sent(problem.candidates.default))
     if hazards.race:
@@ -44,9 +42,7 @@ def restricted(problem: KernelProblem, tuner: Tuner) -> tuple[KernelProblem, str
 
 
 def objection_to(problem: KernelProblem, tuner: Tuner, config: SentConfig) -> str | None:
-    """A winner's own IR is read too, since a constant that has moved can change what its threads
-    share.
-    """
+    """Reads a winner's own IR too, since a moved constant can change what its threads share."""
     if config.is_listed or problem.launch.options.space:
         return None
     listed = problem.candidates.listed[config.listed_index]

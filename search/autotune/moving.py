@@ -1,6 +1,4 @@
-"""Which values of a launch's constants are worth trying, and which may run, going by the analysis
-of its tiles.
-"""
+"""Which values of a launch's constants are worth trying, and which may run."""
 
 import inspect
 from collections.abc import Callable, Mapping
@@ -18,10 +16,7 @@ LENGTHS_IN_TENSORS = "a length in a tensor could make it wrong"
 
 
 def space_of(tiles: Tiles) -> Space:
-    """Each free tile's sizes.
-
-    Where a constant is a multiple of a tile, it is the block's side, and leads.
-    """
+    """Lists each free tile's sizes. A constant that is a tile's multiple leads that tile."""
     sizes = PRODUCT_SIDES if tiles.multiplies else OTHER_SIZES
     followers = {multiple.of: (name, multiple) for name, multiple in tiles.multiples.items()}
     choices: dict[str, Any] = {}
@@ -51,7 +46,7 @@ def constants_in(changes: Mapping[str, Any]) -> Keywords:
 
 
 def free_among(changes: Mapping[str, Any], tiles: Tiles) -> dict[str, int]:
-    """The moves that the analysis has shown to be right at every length."""
+    """Picks the moves that the analysis has shown to be right at every length."""
     moves = {name: value for name, value in changes.items() if name in tiles.movable}
     return moves if tiles.are_free_to_be(moves) else {}
 

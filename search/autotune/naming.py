@@ -28,9 +28,7 @@ def full_name(function: FunctionType) -> str:
 
 
 def numbered_name(function: FunctionType, code: str) -> str:
-    """Kernels that share a name but not their code, as those from one factory do, are numbered as
-    they come.
-    """
+    """Numbers kernels that share a name but not their code, as those from one factory do."""
     name = full_name(function)
     codes = _codes.setdefault(name, [])
     if code not in codes:
@@ -39,7 +37,7 @@ def numbered_name(function: FunctionType, code: str) -> str:
 
 
 def values_of(config: triton.Config) -> Json:
-    """The config as it is stored."""
+    """Spells a config as it is stored."""
     hook = {"pre_hook": config.pre_hook} if config.pre_hook else {}
     return {
         name: stored_form(value) for name, value in sorted((config.all_kwargs() | hook).items())
@@ -52,7 +50,7 @@ def dtypes_of(arguments: Iterable[Any]) -> str:
 
 
 def stored_form(value: Any) -> Scalar:
-    """A JSON value that is the same in every process, and holds nothing of any tensor's contents."""
+    """Makes a JSON value that is the same in every process, without any tensor's contents."""
     if isinstance(value, tl.constexpr):
         return stored_form(value.value)
     if (
@@ -68,7 +66,8 @@ def stored_form(value: Any) -> Scalar:
     if hasattr(value, "base") and isinstance(value.base, torch.Tensor):
         return f"{type(value).__name__} of {stored_form(value.base)}"
     if callable(value) and not isinstance(value, type | tl.dtype):
-        return f"{getattr(value, '__name__', type(value).__name__)}@{fingerprint(value, ignoring=STATE)[:8]}"
+        name = getattr(value, "__name__", type(value).__name__)
+        return f"{name}@{fingerprint(value, ignoring=STATE)[:8]}"
     text = re.sub(" at 0x[0-9a-f]+", "", str(value)).encode(errors="backslashreplace").decode()
     is_a_name = isinstance(value, str | Number | Enum | type | torch.dtype | tl.dtype)
     return text if is_a_name else f"{type(value).__name__}@{digest([text])[:8]}"

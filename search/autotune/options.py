@@ -48,7 +48,7 @@ class Options(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         return self.profile or (self.tune and not self.check)
 
     def for_kernel(self, name: str) -> "Options":
-        """A kernel that is left out, or that is only being timed, runs as it would in production."""
+        """A kernel that is left out, or is only being timed, runs as it would in production."""
         is_named = not self.only or any(text in name for text in self.only)
         if is_named and not self.profile and not any(text in name for text in self.skip):
             return self
@@ -56,7 +56,7 @@ class Options(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
 
 def given(**options: Any) -> dict[str, Any]:
-    """Those that are not None, checked."""
+    """Checks the options, and returns those that are not None."""
     chosen = {name: value for name, value in options.items() if value is not None}
     chosen |= {
         name: os.fspath(value) for name, value in chosen.items() if isinstance(value, os.PathLike)
@@ -66,12 +66,12 @@ def given(**options: Any) -> dict[str, Any]:
 
 
 def paths(named: Paths | None, folder: Path) -> list[str] | None:
-    """One path or several, each of which starts from the folder unless it is absolute."""
+    """Resolves one path or several, each from the folder unless it is absolute."""
     if named is None:
         return None
     try:
         several = [named] if isinstance(named, str | os.PathLike) else named
-        return [str((folder / Path(one).expanduser()).absolute()) for one in several]
+        return [str((folder / Path(path).expanduser()).absolute()) for path in several]
     except TypeError:
         raise InputError(f"expected a path or a list of paths, not {named!r}") from None
 

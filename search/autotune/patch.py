@@ -19,7 +19,7 @@ from nosa_tune.search.autotune.direct import watch_direct_launches
 from nosa_tune.search.autotune.dynamo import untraced
 from nosa_tune.search.autotune.spaces import read_spaces
 
-# By a kernel's id: it, and its `Launcher` if it is plain.
+# By a kernel's id: the kernel, and its `Launcher` if it is plain.
 launchers: dict[int, tuple[Any, Any]] = {}
 
 
@@ -39,12 +39,11 @@ def patch_triton(
     timeout: float | None = None,
     db: str | os.PathLike[str] | None = None,
 ) -> None:
-    """Tunes every `triton.autotune` kernel as `nosa_tune.autotune` does, whether it is defined yet
-    or not.
+    """Tunes every `triton.autotune` kernel as `nosa_tune.autotune` does, now or once defined.
 
     The options replace those of an earlier call. They are `autotune`'s, and:
         plain: also tunes the warps and stages of kernels that have no autotuner.
-        find: as `plain`, and also moves the tiles that it finds to be free, around an autotuner's configs too.
+        find: as `plain`, and also moves the tiles that it finds to be free, in any kernel.
         only, skip: tunes only, or never, the kernels whose names hold such a text.
         spaces: a Python file whose `SPACES` maps kernels' names to the constants that may move too.
     """
@@ -88,14 +87,13 @@ def _patch(module: ModuleType) -> None:
 
 
 def with_grid(kernel: Any, grid: Any) -> Callable[..., Any]:
-    """`kernel[grid]`.
-
-    An autotuner launches its kernel without this, so only plain launches are seen here.
-    """
+    """Stands in for `kernel[grid]`. An autotuner does not use that, so only plain launches do."""
     known = launchers.get(id(kernel))
     if known is None:
-        known = launchers[id(kernel)] = kernel, untraced(_launcher_of)(kernel)
-    return known[1].on(grid) if known[1] else tritons_own["__getitem__"](kernel, grid)
+        known = kernel, untraced(_launcher_of)(kernel)
+        launchers[id(kernel)] = known
+    _, launcher = known
+    return launcher.on(grid) if launcher else tritons_own["__getitem__"](kernel, grid)
 
 
 def _launcher_of(kernel: Any) -> Any:

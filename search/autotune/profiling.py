@@ -13,19 +13,19 @@ from nosa_tune.search.autotune.kernel import Kernel, Keywords
 from nosa_tune.search.autotune.launch import evaluated
 from nosa_tune.search.autotune.naming import stored_form
 from nosa_tune.search.autotune.plain.describing import sizes_of
-from nosa_tune.search.autotune.summary import Row, call_site
+from nosa_tune.search.autotune.summary import TableRow, call_site
 from nosa_tune.utils.text import pairs
 
 TIMED_LAUNCHES = 5
-# That the GPU is kept waiting, so that the host's share of a launch is not timed.
+# The GPU is kept waiting for so long, so that the host's share of a launch is not timed.
 BUSY_CYCLES = 2_000_000
 
 _kernels: dict[int, Kernel] = {}
-_kinds: dict[Hashable, tuple[Row, list[float]]] = {}
+_kinds: dict[Hashable, tuple[TableRow, list[float]]] = {}
 
 
 def profiled(run: Callable[..., Any], jit: Any, args: tuple[Any, ...], kwargs: Keywords) -> Any:
-    """`kwargs` has the grid."""
+    """Makes a launch, and counts it. `kwargs` has the grid."""
     kernel = _kernels.get(id(jit)) or _kernels.setdefault(id(jit), Kernel(jit))
     launch = partial(run, jit, *args, **kwargs)
     named = kernel.defaults | kernel.named(args, kwargs)
@@ -34,7 +34,7 @@ def profiled(run: Callable[..., Any], jit: Any, args: tuple[Any, ...], kwargs: K
     sizes = pairs(sizes_of(kernel, named, evaluated(kwargs["grid"], named)))
     kind = id(jit), call_site(), sizes, *(stored_form(named[name]) for name in kernel.constants)
     if kind not in _kinds:
-        _kinds[kind] = Row(Line(kernel=kernel.name, sizes=sizes), is_profiled=True), []
+        _kinds[kind] = TableRow(Line(kernel=kernel.name, sizes=sizes), is_profiled=True), []
     row, times_us = _kinds[kind]
     row.count[0] += 1
 
@@ -51,7 +51,8 @@ def _timed_on_gpu(launch: Callable[..., Any]) -> tuple[Any, float]:
     compiled = launch(warmup=True)
     if compiled is not None:
         compiled.run  # noqa: B018 (this loads it)
-    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    start = torch.cuda.Event(enable_timing=True)
+    end = torch.cuda.Event(enable_timing=True)
     torch.cuda._sleep(BUSY_CYCLES)  # noqa: SLF001
     start.record()
     result = launch()

@@ -1,6 +1,4 @@
-"""What a process keeps from one new key to the next: its databases, and workers that end when they
-have been idle.
-"""
+"""What a process keeps between new keys: its databases, and workers that end when idle."""
 
 import atexit
 import os
@@ -17,7 +15,7 @@ from nosa_tune.search.autotune.database import Database
 from nosa_tune.search.core import measuring
 from nosa_tune.search.core.tuner import Tuner
 from nosa_tune.search.core.workers.gpus import GpuWorkers, compiler_pool, workers_for
-from nosa_tune.search.core.workers.worker import Failure, Pool, Stopped
+from nosa_tune.search.core.workers.worker import Failure, Stopped, WorkerPool
 
 IDLE_SECONDS = 20  # a measuring worker holds a CUDA context, and each compiler holds PyTorch
 
@@ -29,20 +27,20 @@ class Session:
         self._lock = threading.Lock()
         self._idle = threading.Timer(0, self.close)
         self._workers: tuple[object, GpuWorkers] | None = None
-        self._lone_compiler: Pool | None = None
+        self._lone_compiler: WorkerPool | None = None
 
     def kept(self, database: Database) -> set[str]:
         """The kernels whose exported winners have been copied into it."""
         return self._kept[database]
 
-    def lone_compiler(self) -> Pool:
-        """For reading a kernel's IR where the interpreter's workers compile nothing."""
+    def lone_compiler(self) -> WorkerPool:
+        """Gives a compiler for reading a kernel's IR, where the interpreter's workers have none."""
         self._lone_compiler = self._lone_compiler or compiler_pool(cores=1)
         return self._lone_compiler
 
     @contextmanager
     def tuner(self, database: Database, device: torch.device) -> Iterator[Tuner]:
-        """One thread at a time gets one."""
+        """Gives a tuner to one thread at a time."""
         if device.type == "cuda":
             # Before the locks, as this may wait for another process.
             torch.cuda.current_stream().synchronize()

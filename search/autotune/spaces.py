@@ -33,9 +33,9 @@ def declared_for(
     arguments: Collection[str],
     readable: Collection[str],
 ) -> Space | None:
-    """The file names a kernel with or without its module.
+    """Finds the kernel's space in the file, which names it with or without its module.
 
-    Without, it may have meant another kernel of that name.
+    A name without a module may have meant another kernel.
     """
     spaces = read_spaces(path) if path else {}
     bare_name = function.__name__
@@ -59,13 +59,13 @@ def declared_for(
 def check_names(
     space: Space, kernel: str, arguments: Collection[str], readable: Collection[str]
 ) -> None:
-    if unknown := [
-        name for name in space.names if name not in arguments and name not in LAUNCH_OPTIONS
-    ]:
+    unknown = [name for name in space.names if name not in arguments and name not in LAUNCH_OPTIONS]
+    if unknown:
         raise InputError(
             f"the space names {unknown[0]!r}, which is no argument of {kernel} and no launch option"
         )
-    if unknown := [name for name in space.needs if name not in readable]:
+    unknown = [name for name in space.needs if name not in readable]
+    if unknown:
         allowed = ", ".join([*space.names, *readable])
         raise InputError(
             f"a function in the space of {kernel} takes {unknown[0]!r}, but can take only {allowed}"

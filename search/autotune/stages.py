@@ -1,5 +1,4 @@
-"""The order of a search in which constants move too, so that a larger space never gives a worse
-winner.
+"""The order of a search in which constants move, so that a larger space is never worse.
 
 1. Warps and stages are searched alone, as they would be without the constants.
 2. From the best of those, each constant is tried by itself. One that changes the result is dropped.
@@ -19,13 +18,10 @@ WRONG = Status.WRONG, Status.DISAGREES
 
 
 def after_first_stages(problem: KernelProblem, tuner: Tuner) -> tuple[KernelProblem, list[str]]:
-    """Measures the first two.
-
-    Returns the problem for the third, and the constants that it has dropped.
-    """
+    """Measures the first two stages. Returns the third's problem, and the dropped constants."""
     candidates = problem.candidates
     constants = [name for name in candidates.movable.axes if name not in LAUNCH_OPTIONS]
-    budget = problem.launch.budget
+    trial_limit = problem.launch.trial_limit
     # An author's own space has no launch as written to start from.
     if not constants or problem.launch.options.space:
         return problem, []
@@ -33,7 +29,7 @@ def after_first_stages(problem: KernelProblem, tuner: Tuner) -> tuple[KernelProb
     options_alone = replace(problem, candidates=candidates.only_moving(*LAUNCH_OPTIONS))
     listed = len(candidates.listed)
     Study(tuner, tuner.gpus[0], options_alone).explore(
-        listed + min(OPTION_TRIALS, (budget - listed) // 2)
+        listed + min(OPTION_TRIALS, (trial_limit - listed) // 2)
     )
 
     study = Study(tuner, tuner.gpus[0], problem)
@@ -50,14 +46,14 @@ def after_first_stages(problem: KernelProblem, tuner: Tuner) -> tuple[KernelProb
         for name in constants
     }
     alone = [config for configs in tried.values() for config in configs if config]
-    study.measure(alone, most=budget - len(study.trials.entries))
+    study.measure(alone, most=trial_limit - len(study.trials.entries))
 
     dropped = []
     for name, configs in tried.items():
         statuses = [
-            study.trials.entries[each].status
-            for each in configs
-            if each in study.trials.entries and each != best
+            study.trials.entries[config].status
+            for config in configs
+            if config in study.trials.entries and config != best
         ]
         if Status.OK not in statuses and any(status in WRONG for status in statuses):
             dropped.append(name)

@@ -25,6 +25,8 @@ MOST_SIZES = 64  # that a winner's evidence lists. Any more are known from their
 
 
 class Held(NamedTuple):
+    """A stored winner, as one launch sees it."""
+
     winner: Winner
     candidate: Candidate | None  # None if this launch may not run its config
     stale: str | None
@@ -45,10 +47,7 @@ class Stored:
         ]
 
     def own(self) -> Held | None:
-        """This key's winner.
-
-        One that can be used comes first, and then the one that gains most, or the latest.
-        """
+        """Finds this key's winner: a usable one first, then by its gain, and then the latest."""
         launch = self.launch
         in_database = self.database.winners(
             gpu=self.gpu.name, template=launch.name, workload=launch.key
@@ -71,7 +70,7 @@ class Stored:
         return max(held, key=merit, default=None)
 
     def nearest(self) -> Iterator[Held]:
-        """Other keys' winners that this launch could run, from the closest.
+        """Yields other keys' winners that this launch could run, from the closest.
 
         Another GPU counts as one doubling.
         """
@@ -116,7 +115,7 @@ class Stored:
                 self.database.save(replace(latest, evidence=replace(evidence, sizes=sizes)))
 
     def keep_exported(self) -> None:
-        """Copies the exports' winners that the database lacks, so that a new export has those too."""
+        """Copies the exports' winners that the database lacks, so that a new export has them."""
         exported = {winner.identity: winner for winner in self.exports.winners}
         kernels = {winner.template for winner in exported.values()} - session.current().kept(
             self.database
@@ -153,7 +152,7 @@ class Stored:
         }
 
     def times_in_search_of(self, winner: Winner) -> dict[Candidate, float]:
-        """In microseconds, and infinite for a config that cannot win.
+        """Reads each config's microseconds, which are infinite if it cannot win.
 
         An imported winner comes without them.
         """
@@ -171,7 +170,7 @@ class Stored:
         return self._configs_with(*HARMFUL)
 
     def has_only_hung(self) -> bool:
-        """Whether it has run out of this much time under some key, and has never worked under any."""
+        """Whether it has run out of this much time under some key, and has worked under none."""
         launch = self.launch
         hangs = self.database.measurements(
             gpu=self.gpu.name, template=launch.name, status=Status.TIMEOUT
@@ -211,7 +210,7 @@ class Stored:
     def _held(self, winner: Winner) -> Held:
         launch = self.launch
         stale = staleness(winner, launch)
-        # An earlier release's has neither.
+        # An earlier release's winner has no sizes, and was not checked for races.
         has_hazard_check = bool(winner.evidence and winner.evidence.sizes)
         may_adopt: tuple[str, ...] = ()
         if (

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 
 from nosa_tune.db.jobs import Line
 from nosa_tune.search.autotune import options, table
-from nosa_tune.search.autotune.decision import Decision, Source
+from nosa_tune.search.autotune.decision import Basis, Decision
 from nosa_tune.search.autotune.ledger import ledger_in
 from nosa_tune.search.autotune.spaces import read_spaces, sought
 from nosa_tune.utils.text import aligned, pairs
@@ -26,7 +26,7 @@ FIRST_PROCESS = "NOSA_TUNE_RUN_PID"  # of the program, or of the `run` that wait
 NO_CALL_SITES = ("nosa_tune.search.", "triton.", "torch.")
 
 
-class Row:
+class TableRow:
     """One decision on a kernel. `count` has one cell, which each of its launches adds to."""
 
     def __init__(self, line: Line, *, is_profiled: bool = False) -> None:
@@ -62,7 +62,7 @@ class Row:
 
 
 totals = Counter[str]()
-rows: list[Row] = []
+rows: list[TableRow] = []
 
 
 def say(text: str) -> None:
@@ -77,12 +77,12 @@ def call_site() -> str:
 
 
 def count(decision: Decision) -> None:
-    has_its_own_winner = decision.source in (Source.TUNED, Source.STORED)
+    has_its_own_winner = decision.source in (Basis.TUNED, Basis.STORED)
     totals.update([decision.source if has_its_own_winner else "untuned"])
     totals.update(milliseconds=round(1000 * decision.seconds))
 
 
-def row_of(launch: "Launch", decision: Decision) -> Row:
+def row_of(launch: "Launch", decision: Decision) -> TableRow:
     winner = decision.winner
     if winner is None and launch.is_plain:
         return row_as_written(launch.name, decision.reason)
@@ -90,12 +90,12 @@ def row_of(launch: "Launch", decision: Decision) -> Row:
         kernel=launch.name, sizes=pairs(launch.shown_key), outcome=_outcome(launch, decision)
     )
     if winner is None:
-        return Row(line)
-    if decision.source != Source.BORROWED:  # another key's times are not this launch's
+        return TableRow(line)
+    if decision.source != Basis.BORROWED:  # another key's times are not this launch's
         listed_times = [
-            decision.times_us[each]
-            for each in launch.candidates.listed
-            if each in decision.times_us
+            decision.times_us[listed]
+            for listed in launch.candidates.listed
+            if listed in decision.times_us
         ]
         before_us = winner.default_us if launch.is_plain else min(listed_times, default=0.0)
         is_new = launch.is_plain or decision.candidate.changes
@@ -104,7 +104,7 @@ def row_of(launch: "Launch", decision: Decision) -> Row:
     if winner.evidence and (decision.candidate.changes or not launch.is_plain):
         evidence = winner.evidence
         line = replace(line, note=evidence.restriction, grid=evidence.grid, guards=evidence.guards)
-    return Row(line)
+    return TableRow(line)
 
 
 def _outcome(launch: "Launch", decision: Decision) -> str:
@@ -113,7 +113,7 @@ def _outcome(launch: "Launch", decision: Decision) -> str:
 
     winner = decision.winner
     candidate = decision.candidate
-    lender = "borrowed: " if decision.source == Source.BORROWED else ""
+    lender = "borrowed: " if decision.source == Basis.BORROWED else ""
     if candidate.listed_as and candidate.changes:
         written = candidate.listed_as.values
         return lender + ", ".join(
@@ -133,11 +133,11 @@ def _outcome(launch: "Launch", decision: Decision) -> str:
     return f"as written: {restriction or 'nothing was both right and clearly faster'}"
 
 
-def row_as_written(kernel: str, reason: str) -> Row:
-    """Launches that are left alone for one reason share a row, however many there are."""
+def row_as_written(kernel: str, reason: str) -> TableRow:
+    """Finds or makes a row. Launches that are left alone for one reason share one."""
     line = Line(kernel=kernel, outcome=f"as written: {reason}")
     alike = (row for row in rows if replace(row.line, site="") == line)
-    return next(alike, None) or Row(line)
+    return next(alike, None) or TableRow(line)
 
 
 def own_lines() -> list[Line]:
@@ -171,10 +171,10 @@ def _print_totals() -> None:
     if (totals or os.environ.get(FIRST_PROCESS) == str(first)) and not chosen.profile:
         untuned = f", {totals['untuned']} not tuned" if totals["untuned"] else ""
         say(
-            f"kernels and keys: {totals[Source.TUNED]} tuned ({totals['measurements']} new "
+            f"kernels and keys: {totals[Basis.TUNED]} tuned ({totals['measurements']} new "
             "measurements in "
             f"{totals['milliseconds'] / 1000:.1f} s), "
-            f"{totals[Source.STORED]} from the database{untuned}"
+            f"{totals[Basis.STORED]} from the database{untuned}"
         )
     if totals and chosen.spaces and (names := sorted(read_spaces(chosen.spaces).keys() - sought)):
         say(f"{chosen.spaces} names kernels that this process did not tune: {', '.join(names)}")

@@ -1,6 +1,4 @@
-"""The table that ends a job: each kernel's share of the GPU's time, what changed, and why nothing
-did.
-"""
+"""The table that ends a job: each kernel's share of the GPU's time, and what changed."""
 
 import warnings
 from collections import defaultdict
@@ -27,10 +25,7 @@ HEADER = (
 
 
 def merged(lines: Iterable[Line]) -> list[Line]:
-    """Those that differ only in their counts and times become one, as the ranks' do.
-
-    The longest comes first.
-    """
+    """Merges lines that differ only in counts and times, as ranks' do, from the longest."""
     alike = defaultdict[tuple[str, ...], list[Line]](list)
     for line in lines:
         if line.calls:
@@ -59,7 +54,7 @@ def _as_one(lines: Sequence[Line]) -> Line:
 
 
 def cells(lines: Sequence[Line]) -> list[list[str]]:
-    """With the header first, and without any column that would be empty."""
+    """Lays the table out, with the header first, and without any empty column."""
     total_us = sum(line.total_us for line in lines)
     rows = [
         [

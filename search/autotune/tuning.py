@@ -14,7 +14,7 @@ from nosa_tune.errors import SearchError
 from nosa_tune.search.autotune import limits
 from nosa_tune.search.autotune.arguments import holds_addresses
 from nosa_tune.search.autotune.candidates import Candidate
-from nosa_tune.search.autotune.decision import Decision, Idle, Scope, Source, Uncopyable, Untunable
+from nosa_tune.search.autotune.decision import Basis, Decision, Idle, Scope, Uncopyable, Untunable
 from nosa_tune.search.autotune.launch import Launch
 from nosa_tune.search.autotune.moving import (
     LENGTHS_IN_TENSORS,
@@ -46,7 +46,9 @@ WRITES_NOTHING = "it has had nothing to do yet, as in a warm-up whose lengths ar
 def tune(launch: Launch, tuner: Tuner, stored: Winner | None) -> Decision:
     """Finds the key's winner, and stores it."""
     started = time.monotonic()
-    count = f"up to {launch.budget}" if launch.budget else str(len(launch.candidates.listed))
+    count = (
+        f"up to {launch.trial_limit}" if launch.trial_limit else str(len(launch.candidates.listed))
+    )
     say(f"tuning {launch.title}: {count} configs")
     decision, trials = with_problem(launch, tuner, partial(_search, tuner, stored))
 
@@ -63,7 +65,7 @@ def tune(launch: Launch, tuner: Tuner, stored: Winner | None) -> Decision:
 
 
 def first_right(launch: Launch, tuner: Tuner, candidates: Sequence[Candidate]) -> Candidate:
-    """The first of these that passes the checks at this call's sizes."""
+    """Finds the first of these that passes the checks at this call's sizes."""
     say(f"checking {launch.name} for {pairs(launch.sizes or launch.key)}")
 
     def check(problem: KernelProblem) -> tuple[SentConfig, Trials]:
@@ -104,7 +106,7 @@ def with_problem(
 
 
 def has_room(launch: Launch) -> bool:
-    """For the copies of its arguments that a worker makes."""
+    """Whether there is memory for the copies of its arguments that a worker makes."""
     needed = COPIES * copied_bytes(tensor for _, tensor in tensors_in(launch.arguments))
     if launch.device.type == "cpu":
         return needed < host.free_memory()
@@ -114,7 +116,7 @@ def has_room(launch: Launch) -> bool:
 
 
 def unchecked_in(trials: Trials, config: SentConfig) -> list[str]:
-    """The tensors of which the config's check says nothing sure."""
+    """Lists the tensors of which the config's check says nothing sure."""
     observed = trials.entries[config].observed
     doubted = observed.shown if observed.doubt else ()
     return sorted({*trials.unchecked, *observed.blank, *doubted})
@@ -128,7 +130,7 @@ def _search(tuner: Tuner, stored: Winner | None, problem: KernelProblem) -> tupl
     trials = study.trials
     objection_to = partial(limits.objection_to, problem, tuner)
     winner = _explaining(
-        trials, lambda: study.best(launch.budget, stored, objection_to=objection_to)
+        trials, lambda: study.best(launch.trial_limit, stored, objection_to=objection_to)
     )
     _insist_on_work(launch, trials)
 
@@ -142,7 +144,7 @@ def _search(tuner: Tuner, stored: Winner | None, problem: KernelProblem) -> tupl
         unchecked=unchecked_in(trials, problem.sent(candidate)),
         tolerance=launch.stored_tolerance,
         measured_as=launch.measured_as,
-        trial_limit=launch.budget,
+        trial_limit=launch.trial_limit,
         time_limit=launch.options.timeout if ran_out_of_time else None,
         buckets=launch.bucketed_names,
         restriction=restriction or _why_constants_stay(launch, dropped),
@@ -163,7 +165,7 @@ def _search(tuner: Tuner, stored: Winner | None, problem: KernelProblem) -> tupl
     }
     times = {other: time_us or float("inf") for other, time_us in measured.items() if other}
     return Decision(
-        candidate, Source.TUNED, winner, scope=launch.scope_of(candidate), times_us=times
+        candidate, Basis.TUNED, winner, scope=launch.scope_of(candidate), times_us=times
     ), trials
 
 
@@ -183,7 +185,7 @@ def _why_constants_stay(launch: Launch, dropped: list[str]) -> str:
 
 
 def _explaining(trials: Trials, search: Callable[[], Result]) -> Result:
-    """Where nothing works, only a wrong result is the kernel's own fault.
+    """Runs a search. If nothing works, only a wrong result is the kernel's own fault.
 
     All else may be due to the worker.
     """
@@ -201,10 +203,7 @@ def _explaining(trials: Trials, search: Callable[[], Result]) -> Result:
 
 
 def _insist_on_work(launch: Launch, trials: Trials) -> None:
-    """Indices cannot be redrawn.
-
-    If those that are zero may be why nothing was written, a later call is judged.
-    """
+    """Leaves the judging to a later call, if indices of zero may be why nothing was written."""
     if launch.zero_indices and not any(entry.observed.shown for entry in trials.entries.values()):
         launch.history.idle[launch.identity] = Idle(launch.zero_indices)
         raise Untunable(WRITES_NOTHING, Scope.CALL)

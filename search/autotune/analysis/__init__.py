@@ -1,3 +1,1 @@
-"""What a kernel's code says before it runs: the roles of its arguments, and whether its threads
-could race.
-"""
+"""What a kernel's code says before it runs: its arguments' roles, its races and its tiles."""

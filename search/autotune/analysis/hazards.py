@@ -30,7 +30,7 @@ POINTER_STEPS = "tt.addptr", "tt.splat", "tt.broadcast", "tt.expand_dims"
 @dataclass(frozen=True)
 class Hazards:
     race: str = ""  # why nothing may change, if that is so
-    # With more, several threads would load an element that one of them overwrites.
+    # With more warps, several threads would load an element that one of them overwrites.
     most_warps: int | None = None
     stores_twice: bool = False  # to one tensor, in an order that only a single warp is sure to keep
     multiplies: bool = False  # it has a matrix product
@@ -38,7 +38,7 @@ class Hazards:
     has_atomics: bool = False
 
     def objection(self, listed_warps: int, warps: int) -> str | None:
-        """Why a config that its author did not list may not run, if it may not."""
+        """Says why a config that its author did not list may not run, or returns None."""
         if self.race:
             return self.race
         if self.stores_twice and listed_warps == 1 < warps:
@@ -62,10 +62,7 @@ class Access(NamedTuple):
 
 
 def hazards_of(text: str, tensors: Sequence[tuple[str, Tensor]]) -> Hazards:
-    """`tensors` are the launch's, in order and with their names.
-
-    They say which arguments share memory.
-    """
+    """Analyses the IR. The launch's named `tensors`, in order, say which share memory."""
     return _Analysis(Program(text), tensors).hazards()
 
 
@@ -133,7 +130,7 @@ class _Analysis:
         return ""
 
     def _signalling(self) -> str:
-        """One thread takes a lock or sets a flag, and does not wait for the others' stores."""
+        """Looks for a lock or a flag, which one thread sets without waiting for the others' stores."""
         used = {value for operation in self._program.operations for value in operation.operands}
         for access in self._accesses:
             if access.operation.is_volatile or (
@@ -143,10 +140,7 @@ class _Analysis:
         return ""
 
     def _unordered_pairs(self) -> Iterator[tuple[Access, Access]]:
-        """Those that may touch the same memory, with no barrier between them.
-
-        The earlier one comes first.
-        """
+        """Yields, in order, the pairs that may touch the same memory with no barrier between."""
         for first, second in itertools.combinations(self._accesses, 2):
             overlap = any(
                 self._overlap(*names) for names in itertools.product(first.tensors, second.tensors)
@@ -188,9 +182,10 @@ class _Analysis:
         )
 
     def _has_other_uses(self, load: Access, store: Access) -> bool:
-        """Only one of the threads that hold an element stores it.
+        """Whether a loaded tile goes anywhere but to this store.
 
-        The others' copies matter if they go elsewhere.
+        Only one of the threads that hold an element stores it. The others' copies matter if it
+        does.
         """
         dependent = self._program.computed_from(load.operation.results[0])
         others = [access.operation for access in self._accesses if access is not store]
@@ -198,9 +193,7 @@ class _Analysis:
         return any(dependent.intersection(operation.operands) for operation in (*others, *branches))
 
     def _address(self, pointer: Value) -> Hashable:
-        """Equal for pointers that are computed alike from the same place, even through two
-        arguments.
-        """
+        """Is equal for pointers that are computed alike from one place, even by two arguments."""
         if pointer in self._names:
             tensor = self._tensors[self._names[pointer]]
             return id(tensor.untyped_storage()), span_of(tensor)[0], tensor.itemsize

@@ -36,7 +36,7 @@ class Operation:
     is_volatile: bool
 
     def enclosing_blocks(self) -> Iterator[Block]:
-        """From the innermost."""
+        """Yields the blocks around it, from the innermost."""
         yield self.block
         if self.block.owner:
             yield from self.block.owner.enclosing_blocks()
@@ -84,7 +84,7 @@ class Program:
         return math.prod(map(int, shape[1].split("x")[:-1])) if shape else 1
 
     def computed_from(self, value: Value, *, only_pointers: bool = False) -> set[Value]:
-        """The value, and all that depend on it."""
+        """Finds the value, and all that depend on it."""
         reached = {value}
         pending = [value]
         while pending:
@@ -127,7 +127,7 @@ class Program:
 
 
 def _flows(operation: Operation) -> Iterator[tuple[Value, Value]]:
-    """Pairs of a value and one that is computed from it. What a loop carries keeps its place."""
+    """Yields each value with one that is computed from it. What a loop carries keeps its place."""
     blocks = operation.inner_blocks
     yielded = [block.operations[-1].operands for block in blocks]
     if operation.name == "scf.for":

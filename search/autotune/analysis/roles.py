@@ -22,15 +22,15 @@ MASK_POSITIONS = {"load": 1, "store": 2}  # an atomic operation has it third, as
 COMPILE_TIME_ATTRIBUTES = {"dtype", "type", "shape", "block_shape"}
 
 
-class Origin(NamedTuple):
+class Ancestor(NamedTuple):
     """An argument that a value is computed from."""
 
     name: str
     is_loaded: bool = False  # its contents, and not the argument itself
 
 
-Origins = frozenset[Origin]
-NONE = Origins()
+Ancestors = frozenset[Ancestor]
+NONE = Ancestors()
 
 
 @dataclass
@@ -56,7 +56,7 @@ def roles_of(kernel: Any) -> Roles:
     roles = Roles()
     try:
         _Flow(
-            kernel, {name: Origins({Origin(name)}) for name in kernel.arg_names}, roles, {}
+            kernel, {name: Ancestors({Ancestor(name)}) for name in kernel.arg_names}, roles, {}
         ).follow()
     # Its source cannot be read, so any argument may be anything.
     except (OSError, SyntaxError, RecursionError):
@@ -71,7 +71,11 @@ class _Flow:
     """
 
     def __init__(
-        self, kernel: Any, arguments: dict[str, Origins], roles: Roles, calls: dict[Any, Origins]
+        self,
+        kernel: Any,
+        arguments: dict[str, Ancestors],
+        roles: Roles,
+        calls: dict[Any, Ancestors],
     ) -> None:
         self._variables = dict(arguments)
         self._roles = roles
@@ -82,8 +86,8 @@ class _Flow:
             getattr(kernel, "src", None) or textwrap.dedent(inspect.getsource(kernel.fn))
         )
 
-    def follow(self) -> Origins:
-        """Notes the roles that it finds, and gives the origins of what the function returns."""
+    def follow(self) -> Ancestors:
+        """Notes the roles that it finds, and gives the ancestors of what the function returns."""
         statements = [node for node in ast.walk(self._tree) if isinstance(node, ast.stmt)]
         known = None
         while known != self._variables:
@@ -105,13 +109,13 @@ class _Flow:
             case ast.For(target=target, iter=value):
                 self._assign(target, value)
             case ast.While(test=test):
-                self._note(self._roles.sizes, self._origins(test))
+                self._note(self._roles.sizes, self._ancestors(test))
             case ast.If(test=test):
-                self._note(self._roles.switches, self._origins(test))
+                self._note(self._roles.switches, self._ancestors(test))
             case ast.Return(ast.expr() as value):
-                self._returned |= self._origins(value)
+                self._returned |= self._ancestors(value)
             case ast.Expr(value):
-                self._origins(value)
+                self._ancestors(value)
 
     def _assign(self, target: ast.expr, value: ast.expr) -> None:
         if (
@@ -122,34 +126,34 @@ class _Flow:
             for part, its_value in zip(target.elts, value.elts, strict=True):
                 self._assign(part, its_value)
             return
-        origins = self._origins(value)
+        ancestors = self._ancestors(value)
         for node in ast.walk(target):
             if isinstance(node, ast.Name):
-                self._variables[node.id] = self._variables.get(node.id, NONE) | origins
+                self._variables[node.id] = self._variables.get(node.id, NONE) | ancestors
 
-    def _origins(self, node: ast.AST) -> Origins:
+    def _ancestors(self, node: ast.AST) -> Ancestors:
         if isinstance(node, ast.Name):
             return self._variables.get(node.id, NONE)
         if isinstance(node, ast.Attribute) and node.attr in COMPILE_TIME_ATTRIBUTES:
             return NONE
         if isinstance(node, ast.Call):
             return self._call(node)
-        origins = self._union(ast.iter_child_nodes(node))
+        ancestors = self._union(ast.iter_child_nodes(node))
         if isinstance(node, ast.Compare):
-            loaded = Origins(origin for origin in origins if origin.is_loaded)
+            loaded = Ancestors(ancestor for ancestor in ancestors if ancestor.is_loaded)
             # A step that scales a compared gradient is still data.
-            self._note(self._roles.switches, loaded or origins)
-        return origins
+            self._note(self._roles.switches, loaded or ancestors)
+        return ancestors
 
-    def _call(self, call: ast.Call) -> Origins:
+    def _call(self, call: ast.Call) -> Ancestors:
         callee = self._resolve(call.func)
         if isinstance(callee, KernelInterface) and package_of(callee.fn.__module__) != "triton":
             return self._helper(callee, call)
 
         name = getattr(call.func, "attr", getattr(call.func, "id", ""))
         # A descriptor, a tensor, or a function that is an argument.
-        receiver = self._origins(call.func)
-        origins = receiver | self._union([*call.args, *call.keywords])
+        receiver = self._ancestors(call.func)
+        ancestors = receiver | self._union([*call.args, *call.keywords])
         if name in MASK_POSITIONS or name.startswith("atomic_"):
             return self._access(name, call, receiver)
         if name.startswith("rand"):  # what is drawn says nothing of its seed
@@ -159,11 +163,11 @@ class _Flow:
             or name in POINTER_MAKERS
             or (receiver and isinstance(call.func, ast.Name))
         ):
-            self._note(self._roles.sizes, origins)
-        return origins
+            self._note(self._roles.sizes, ancestors)
+        return ancestors
 
-    def _access(self, name: str, call: ast.Call, receiver: Origins) -> Origins:
-        """A load, a store or an atomic operation. Gives the origins of what it reads."""
+    def _access(self, name: str, call: ast.Call, receiver: Ancestors) -> Ancestors:
+        """Follows a load, a store or an atomic operation, and gives the ancestors of what it reads."""
         keywords = {keyword.arg: keyword.value for keyword in call.keywords}
         addresses = [
             *call.args[:1],
@@ -175,17 +179,19 @@ class _Flow:
         position = MASK_POSITIONS.get(name, 2)
         masks = [keywords["mask"]] if "mask" in keywords else call.args[position : position + 1]
         self._note(self._roles.sizes, self._union(masks))
-        return Origins(
-            Origin(origin.name, is_loaded=True) for origin in address if not origin.is_loaded
+        return Ancestors(
+            Ancestor(ancestor.name, is_loaded=True)
+            for ancestor in address
+            if not ancestor.is_loaded
         )
 
-    def _helper(self, helper: Any, call: ast.Call) -> Origins:
+    def _helper(self, helper: Any, call: ast.Call) -> Ancestors:
         if any(isinstance(argument, ast.Starred) for argument in call.args):
             arguments = dict.fromkeys(helper.arg_names, self._union([*call.args, *call.keywords]))
         else:
-            arguments = dict(zip(helper.arg_names, map(self._origins, call.args), strict=False))
+            arguments = dict(zip(helper.arg_names, map(self._ancestors, call.args), strict=False))
             arguments |= {
-                str(keyword.arg): self._origins(keyword.value) for keyword in call.keywords
+                str(keyword.arg): self._ancestors(keyword.value) for keyword in call.keywords
             }
         key = helper.fn, frozenset(arguments.items())
         if key not in self._calls:
@@ -194,16 +200,16 @@ class _Flow:
         return self._calls[key]
 
     def _resolve(self, node: ast.expr) -> Any:
-        """What a name from outside the function stands for."""
+        """Looks up what a name from outside the function stands for."""
         if isinstance(node, ast.Name) and node.id not in self._variables:
             return self._scope.get(node.id)
         if isinstance(node, ast.Attribute):
             return getattr(self._resolve(node.value), node.attr, None)
         return None
 
-    def _union(self, nodes: Iterable[ast.AST]) -> Origins:
-        return NONE.union(*map(self._origins, nodes))
+    def _union(self, nodes: Iterable[ast.AST]) -> Ancestors:
+        return NONE.union(*map(self._ancestors, nodes))
 
-    def _note(self, role: set[str], origins: Origins) -> None:
-        for origin in origins:
-            (self._roles.indices if origin.is_loaded else role).add(origin.name)
+    def _note(self, role: set[str], ancestors: Ancestors) -> None:
+        for ancestor in ancestors:
+            (self._roles.indices if ancestor.is_loaded else role).add(ancestor.name)

@@ -39,11 +39,11 @@ WIDENED = Space({"num_warps": (1, 2, 4, 8, 16), "num_stages": (1, 2, 3, 4, 5)})
 DRAWN = 8  # configs of an author's space that are chosen blindly, and stand for a list
 
 
-def describe(tuner: Any, args: tuple[Any, ...], kwargs: Keywords) -> Launch | None:
-    """None for a kernel that is left to Triton."""
-    state = state_of(tuner)
-    if state.kernel is None or state.kernel.wrapped is not tuner.fn:
-        state.kernel = Kernel(tuner.fn)
+def describe(autotuner: Any, args: tuple[Any, ...], kwargs: Keywords) -> Launch | None:
+    """Describes the call, or returns None for a kernel that is left to Triton."""
+    state = state_of(autotuner)
+    if state.kernel is None or state.kernel.wrapped is not autotuner.fn:
+        state.kernel = Kernel(autotuner.fn)
     kernel = state.kernel
     device = kernel.device
     if device is None:
@@ -52,23 +52,28 @@ def describe(tuner: Any, args: tuple[Any, ...], kwargs: Keywords) -> Launch | No
     chosen = options.in_force(state.options).for_kernel(full_name(kernel.jit.fn))
     positional = kernel.named(args, {})
     named = positional | kwargs
-    arguments = {name: named[name] for name in tuner.arg_names if name in named}
+    arguments = {name: named[name] for name in autotuner.arg_names if name in named}
     # What a space's functions may read. It is all in the key, so their answers hold for every
     # launch of it.
     readable = {
-        name: value for name, value in (kernel.defaults | arguments).items() if name in tuner.keys
+        name: value
+        for name, value in (kernel.defaults | arguments).items()
+        if name in autotuner.keys
     }
     declared = chosen.space or declared_for(
-        kernel.jit.fn, chosen.spaces, tuner.arg_names, tuner.keys
+        kernel.jit.fn, chosen.spaces, autotuner.arg_names, autotuner.keys
     )
     trials = chosen.trials or (SPACE_TRIALS if declared else OPTION_TRIALS)
 
-    configs = _drawn(chosen.space, readable, trials, kernel.name) if chosen.space else tuner.configs
-    listed = _pruned(tuner, configs, positional, kwargs)
+    configs = (
+        _drawn(chosen.space, readable, trials, kernel.name) if chosen.space else autotuner.configs
+    )
+    listed = _pruned(autotuner, configs, positional, kwargs)
     tuned_names = {name for config in listed for name in config.all_kwargs()} | {
         *(declared or FIXED).names
     }
-    if conflicts := named.keys() & tuned_names:
+    conflicts = named.keys() & tuned_names
+    if conflicts:
         raise InputError(
             f"Conflicting meta-parameters: {', '.join(sorted(conflicts))} are both given and tuned"
         )
@@ -81,17 +86,17 @@ def describe(tuner: Any, args: tuple[Any, ...], kwargs: Keywords) -> Launch | No
     if wants_equal_bits() and not chosen.space:  # its author vouches for the listed configs alone
         movable = FIXED
     candidates = Candidates.of(
-        listed, movable=movable, given=readable, is_pruned=_pruning(tuner, positional, kwargs)
+        listed, movable=movable, given=readable, is_pruned=_pruning(autotuner, positional, kwargs)
     )
     added_to = 0 if chosen.space else len(candidates.listed)
 
-    exact_key = {name: stored_form(arguments[name]) for name in tuner.keys if name in arguments}
+    exact_key = {name: stored_form(arguments[name]) for name in autotuner.keys if name in arguments}
     bucketed_names = sorted(
         exact_key if chosen.buckets is True else set(chosen.buckets or ()) & exact_key.keys()
     )
-    hooks = _hooks(tuner, device)
+    hooks = _hooks(autotuner, device)
     judged_code = _judged_code(
-        tuner, kernel, hooks, kernel.defaults | arguments, kwargs.get("grid")
+        autotuner, kernel, hooks, kernel.defaults | arguments, kwargs.get("grid")
     )
     return Launch(
         kernel=kernel,
@@ -101,12 +106,12 @@ def describe(tuner: Any, args: tuple[Any, ...], kwargs: Keywords) -> Launch | No
         key=bucketed(exact_key, bucketed_names) | {DTYPES: dtypes_of(arguments.values())},
         scalable=frozenset(exact_key),
         bucketed_names=bucketed_names,
-        fingerprint=_fingerprint(tuner, judged_code, chosen.space),
+        fingerprint=_fingerprint(autotuner, judged_code, chosen.space),
         judged_code=digest([judged_code, str(exact_key)]),
         candidates=candidates,
         find_tiles=find_tiles,
         declares_space=declared is not None,
-        budget=0 if movable is FIXED else added_to + trials,
+        trial_limit=0 if movable is FIXED else added_to + trials,
         standard=Standard.REFERENCE if chosen.reference else Standard.VOTE,
         hooks=hooks,
         options=chosen,
@@ -115,7 +120,7 @@ def describe(tuner: Any, args: tuple[Any, ...], kwargs: Keywords) -> Launch | No
 
 
 def _drawn(space: Space, readable: Keywords, trials: int, kernel: str) -> list[Config]:
-    """Each name's first choice, and then all of a space that the trials cover, or else a few."""
+    """Lists each name's first choice, then all of a space that the trials cover, or a few."""
     first = space.completed({name: choices[0] for name, choices in space.axes.items()}, readable)
     others = (point for point in space.points(random.Random(0), readable) if point != first)
     points = [*filter(None, [first]), *itertools.islice(others, trials + 1)]
@@ -128,46 +133,48 @@ def _drawn(space: Space, readable: Keywords, trials: int, kernel: str) -> list[C
 
 
 def _pruned(
-    tuner: Any, configs: list[Config], positional: Keywords, kwargs: Keywords
+    autotuner: Any, configs: list[Config], positional: Keywords, kwargs: Keywords
 ) -> list[Config]:
     if len(configs) == 1:
         return configs
-    pruner = copy.copy(tuner)  # another thread may be launching the real one
+    pruner = copy.copy(autotuner)  # another thread may be launching the real one
     pruner.nargs = positional
     pruner.configs = configs
     return list(pruner.prune_configs(kwargs) or configs)
 
 
 def _pruning(
-    tuner: Any, positional: Keywords, kwargs: Keywords
+    autotuner: Any, positional: Keywords, kwargs: Keywords
 ) -> Callable[[Config, Config], bool]:
     def is_pruned(listed: Config, variation: Config) -> bool:
-        """Beside a listed config, since many a rule keeps the last one that is left."""
-        prune = tuner.early_config_prune
+        """Asks about it beside a listed config, since many a rule keeps the last one left."""
+        prune = autotuner.early_config_prune
         return bool(prune) and variation not in prune([listed, variation], positional, **kwargs)
 
     return is_pruned
 
 
-def _hooks(tuner: Any, device: torch.device) -> TrialHooks:
+def _hooks(autotuner: Any, device: torch.device) -> TrialHooks:
     # These three are settings of a timer that needs a GPU.
     timer_needs_a_gpu = (
-        tuner.num_warmups is not None or tuner.num_reps is not None or tuner.use_cuda_graph
+        autotuner.num_warmups is not None
+        or autotuner.num_reps is not None
+        or autotuner.use_cuda_graph
     )
     return TrialHooks(
-        reset_to_zero=tuner.reset_to_zero,
-        restore_value=tuner.restore_value,
-        pre_hook=tuner.pre_hook if tuner.user_defined_pre_hook else None,
-        post_hook=tuner.post_hook if tuner.user_defined_post_hook else None,
-        do_bench=None if timer_needs_a_gpu and device.type == "cpu" else tuner._do_bench,  # noqa: SLF001
+        reset_to_zero=autotuner.reset_to_zero,
+        restore_value=autotuner.restore_value,
+        pre_hook=autotuner.pre_hook if autotuner.user_defined_pre_hook else None,
+        post_hook=autotuner.post_hook if autotuner.user_defined_post_hook else None,
+        do_bench=None if timer_needs_a_gpu and device.type == "cpu" else autotuner._do_bench,  # noqa: SLF001
     )
 
 
 def _judged_code(
-    tuner: Any, kernel: Kernel, hooks: TrialHooks, arguments: Keywords, grid: Any
+    autotuner: Any, kernel: Kernel, hooks: TrialHooks, arguments: Keywords, grid: Any
 ) -> str:
-    """All that the author wrote which decides a config's result or its time."""
-    own_options = state_of(tuner).options
+    """Digests all that the author wrote which decides a config's result or its time."""
+    own_options = state_of(autotuner).options
     reference = own_options.get("reference")
     tolerance = own_options.get("tolerance")
     helpers = [value for value in arguments.values() if callable(value)]
@@ -190,15 +197,15 @@ def _judged_code(
     )
 
 
-def _fingerprint(tuner: Any, judged_code: str, space: Space | None) -> str:
+def _fingerprint(autotuner: Any, judged_code: str, space: Space | None) -> str:
     """A winner holds for one list of configs, pruned in one way. A measurement outlives it."""
-    parts = sorted(json.dumps(values_of(config)) for config in tuner.configs)
+    parts = sorted(json.dumps(values_of(config)) for config in autotuner.configs)
     parts += [
         fingerprint(rule, ignoring=STATE)
-        for rule in (tuner.early_config_prune, tuner.perf_model)
+        for rule in (autotuner.early_config_prune, autotuner.perf_model)
         if rule
     ]
-    parts.append(str(tuner.configs_top_k))
+    parts.append(str(autotuner.configs_top_k))
     if space:
         parts += [f"{name} {stored_form(choices)}" for name, choices in space.axes.items()]
         parts += [*space.derived, *map(fingerprint, space.functions)]

@@ -21,24 +21,22 @@ from nosa_tune.search.autotune.launch import Launch, exact_sizes
 from nosa_tune.search.core.checking import tensors_in
 
 
-def first_launch(tuner: Any, args: tuple[Any, ...], kwargs: Keywords) -> Any:
-    """A stored winner may not fit this call, whose compile-time arguments need not all be in the
-    key.
-    """
-    launch = describe(tuner, args, kwargs)
+def first_launch(autotuner: Any, args: tuple[Any, ...], kwargs: Keywords) -> Any:
+    """Decides and launches. A stored winner may not fit, since a key may leave constants out."""
+    launch = describe(autotuner, args, kwargs)
     if launch is None:
-        return as_triton.method("run")(tuner, *args, **kwargs)
-    key = key_of(tuner, args, kwargs)
+        return as_triton.method("run")(autotuner, *args, **kwargs)
+    key = key_of(autotuner, args, kwargs)
     is_real = not kwargs.get("warmup")
-    is_new_key = key not in tuner.cache
+    is_new_key = key not in autotuner.cache
     while True:
         decision = decide(launch)
         if is_real:
-            as_triton.publish_timings(tuner, launch, decision)
+            as_triton.publish_timings(autotuner, launch, decision)
         if is_real and is_new_key:
-            as_triton.finish_tuning(tuner, launch, key, decision)
+            as_triton.finish_tuning(autotuner, launch, key, decision)
         try:
-            result = launch_with(tuner, decision.candidate.config, args, kwargs)
+            result = launch_with(autotuner, decision.candidate.config, args, kwargs)
         except UNLAUNCHABLE:
             refused = launch.refused | {decision.candidate}
             if decision.candidate in launch.refused or refused.issuperset(launch.candidates.listed):
@@ -46,29 +44,29 @@ def first_launch(tuner: Any, args: tuple[Any, ...], kwargs: Keywords) -> Any:
             launch = replace(launch, refused=refused)
             continue
         if is_real:
-            _remember(tuner, launch, key, decision)
+            _remember(autotuner, launch, key, decision)
         return result
 
 
-def timings(tuner: Any, config: Config, args: tuple[Any, ...], kwargs: Keywords) -> Any:
+def timings(autotuner: Any, config: Config, args: tuple[Any, ...], kwargs: Keywords) -> Any:
     """The whole list is tuned when the first config is asked for.
 
     The times say only which one won.
     """
-    launch = describe(tuner, args, kwargs)
+    launch = describe(autotuner, args, kwargs)
     if launch is None or Candidate.of(config) not in launch.candidates.listed:
-        return as_triton.method("_bench")(tuner, *args, config=config, **kwargs)
-    chosen = state_of(tuner).chosen
-    key = key_of(tuner, args, kwargs)
+        return as_triton.method("_bench")(autotuner, *args, config=config, **kwargs)
+    chosen = state_of(autotuner).chosen
+    key = key_of(autotuner, args, kwargs)
     if key not in chosen:
-        listed_only = replace(launch, candidates=launch.candidates.only_moving(), budget=0)
+        listed_only = replace(launch, candidates=launch.candidates.only_moving(), trial_limit=0)
         candidate = decide(listed_only).candidate
         chosen[key] = (candidate.listed_as or candidate).config
     return [0.0 if Candidate.of(config) == Candidate.of(chosen[key]) else math.inf] * 3
 
 
-def _remember(tuner: Any, launch: Launch, key: Key, decision: Decision) -> None:
-    state = state_of(tuner)
+def _remember(autotuner: Any, launch: Launch, key: Key, decision: Decision) -> None:
+    state = state_of(autotuner)
     config = decision.candidate.config
     if decision.scope == Scope.KEY:
         state.by_sizes.pop(key, None)
@@ -77,7 +75,7 @@ def _remember(tuner: Any, launch: Launch, key: Key, decision: Decision) -> None:
         by_sizes = state.by_sizes.setdefault(key, {})
         if decision.scope == Scope.SIZES:
             by_sizes[state.sizes_of(launch.args, launch.kwargs)] = config
-    tuner.cache[key] = config
+    autotuner.cache[key] = config
     if launch.options.job or launch.options.takes_plain_launches:
         if key not in state.rows or decision.scope != Scope.CALL:
             state.rows[key] = summary.row_of(launch, decision)
@@ -85,7 +83,7 @@ def _remember(tuner: Any, launch: Launch, key: Key, decision: Decision) -> None:
 
 
 def _sizes_of(kernel: Kernel, args: tuple[Any, ...], kwargs: Keywords) -> Hashable:
-    """It differs whenever `Launch.sizes` does, and is cheaper."""
+    """Makes a value that differs whenever `Launch.sizes` does, and is cheaper."""
     named = kernel.named(args, kwargs)
     constants = [named.get(name) for name in kernel.constants]
     shapes = [tensor.shape for _, tensor in tensors_in(named)]

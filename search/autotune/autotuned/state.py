@@ -9,11 +9,11 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from nosa_tune.search.autotune import options
-from nosa_tune.search.autotune.decision import History
+from nosa_tune.search.autotune.decision import KernelHistory
 
 if TYPE_CHECKING:
     from nosa_tune.search.autotune.kernel import Kernel
-    from nosa_tune.search.autotune.summary import Row
+    from nosa_tune.search.autotune.summary import TableRow
 
 Key = tuple[Any, ...]
 Config = Any  # Triton's
@@ -28,12 +28,12 @@ unwatched: dict[Callable[..., Any], Callable[..., Any]] = {}
 class State:
     options: dict[str, Any] = field(default_factory=dict)  # the decorator's
     kernel: "Kernel | None" = None
-    history: History = field(default_factory=History)
+    history: KernelHistory = field(default_factory=KernelHistory)
     # For the keys whose config in the autotuner's `cache` does not hold for every call: the config
     # for each size.
     by_sizes: dict[Key, dict[Hashable, Config]] = field(default_factory=dict)
     sizes_of: Callable[[tuple[Any, ...], dict[str, Any]], Hashable] = lambda args, kwargs: None
-    rows: "dict[Key, Row]" = field(default_factory=dict)  # of the job's table, if there is one
+    rows: "dict[Key, TableRow]" = field(default_factory=dict)  # of the job's table, if there is one
     # For a subclass that asks about one config at a time.
     chosen: dict[Key, Config] = field(default_factory=dict)
 
@@ -52,20 +52,22 @@ class State:
         )
 
 
-def state_of(tuner: Any) -> State:
-    return vars(tuner).get("nosa_tune") or vars(tuner).setdefault("nosa_tune", State())
+def state_of(autotuner: Any) -> State:
+    return vars(autotuner).get("nosa_tune") or vars(autotuner).setdefault("nosa_tune", State())
 
 
-def key_of(tuner: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Key:
-    """The same as Triton's, since libraries read and fill `cache`."""
-    named = dict(zip(tuner.arg_names, args, strict=False), **kwargs)
+def key_of(autotuner: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Key:
+    """Makes the same key as Triton does, since libraries read and fill `cache`."""
+    named = dict(zip(autotuner.arg_names, args, strict=False), **kwargs)
     dtypes = [str(value.dtype) for value in named.values() if hasattr(value, "dtype")]
-    return *[named[name] for name in tuner.keys if name in named], *dtypes
+    return *[named[name] for name in autotuner.keys if name in named], *dtypes
 
 
-def launch_with(tuner: Any, config: Config, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    tuner.best_config = config
+def launch_with(
+    autotuner: Any, config: Config, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    autotuner.best_config = config
     chosen = config.all_kwargs()
     if config.pre_hook is not None:
-        config.pre_hook(dict(zip(tuner.arg_names, args, strict=False)) | kwargs | chosen)
-    return tuner.fn.run(*args, **kwargs, **chosen)
+        config.pre_hook(dict(zip(autotuner.arg_names, args, strict=False)) | kwargs | chosen)
+    return autotuner.fn.run(*args, **kwargs, **chosen)

@@ -14,7 +14,7 @@ from nosa_tune.search.autotune.analysis.tiles.finding import Tiles
 from nosa_tune.search.autotune.kernel import Kernel, Keywords
 
 
-class _Watched(dict[str, Any]):
+class _NotingReads(dict[str, Any]):
     """Arguments that note which of them are read."""
 
     def __init__(self, arguments: Keywords) -> None:
@@ -31,7 +31,7 @@ class _Watched(dict[str, Any]):
 
 
 def tiles_around(kernel: Kernel, named: Keywords, configs: Sequence[Config]) -> Tiles:
-    """`named` has the caller's arguments and the grid. A tile must be free under every config."""
+    """Finds the tiles that are free under every config. `named` has the arguments and grid."""
     first, *others = (_tiles_of(kernel, named, config) for config in configs)
     staying = {name: reason for tiles in (*others, first) for name, reason in tiles.staying.items()}
     free = {
@@ -43,12 +43,12 @@ def tiles_around(kernel: Kernel, named: Keywords, configs: Sequence[Config]) -> 
 
 
 def _tiles_of(kernel: Kernel, named: Keywords, config: Config) -> Tiles:
-    for_heuristics = _Watched(kernel.defaults | named | config.all_kwargs())
+    for_heuristics = _NotingReads(kernel.defaults | named | config.all_kwargs())
     grid = named.get("grid")
     try:
         for name, rule in kernel.rules:
             for_heuristics[name] = rule(for_heuristics)
-        for_grid = _Watched(for_heuristics)
+        for_grid = _NotingReads(for_heuristics)
         if callable(grid):
             grid(for_grid)
     except Exception:  # they may need what a config's hook sets

@@ -17,35 +17,41 @@ USUAL_OPTIONS = "num_warps", "num_stages"
 def binder(
     name: str, parameters: Mapping[str, inspect.Parameter], exact: Collection[str]
 ) -> Callable[..., Any]:
-    """`bind(then, grid, *args, **kwargs)`, which calls `then(grid, signature, every argument in
-    order, the options)`.
+    """Makes `bind(then, grid, *args, **kwargs)`.
 
-    It is generated, as Triton's own is, since a loop over the arguments would take several times as
-    long. An integer that is not `exact` counts by its power of two.
+    That calls `then(grid, signature, every argument in order, the options)`. It is generated, as
+    Triton's own is, since a loop over the arguments would take several times as long. An integer
+    that is not `exact` counts by its power of two.
     """
-    own = "_own_"  # starts each of the function's own names, and none of the kernel's
-    while any(parameter.startswith(own) for parameter in parameters):
-        own += "_"
+    prefix = "_own_"  # starts each of the function's own names, and none of the kernel's
+    while any(parameter.startswith(prefix) for parameter in parameters):
+        prefix += "_"
 
-    def entry_for(x: str) -> str:
-        if x in exact:
-            return x
-        other = f"{x}.dtype if {x}.__class__ is {own}Tensor else {own}kind_of({x})"
+    def entry_for(argument: str) -> str:
+        if argument in exact:
+            return argument
+        other = (
+            f"{argument}.dtype if {argument}.__class__ is {prefix}Tensor else "
+            f"{prefix}kind_of({argument})"
+        )
         return (
-            f"None if {x} is None else ({x} - 1).bit_length() if {x}.__class__ is {own}int else "
+            f"None if {argument} is None else ({argument} - 1).bit_length() if "
+            f"{argument}.__class__ is {prefix}int else "
             f"{other}"
         )
 
     defaults = {
-        x: parameter.default
-        for x, parameter in parameters.items()
+        argument: parameter.default
+        for argument, parameter in parameters.items()
         if parameter.default is not parameter.empty
     }
     taken = []
-    for x, parameter in parameters.items():
+    for argument, parameter in parameters.items():
         if parameter.kind == parameter.KEYWORD_ONLY and "*" not in taken:
             taken.append("*")
-        taken.append(f"{x}={own}defaults[{x!r}]" if x in defaults else x)
+        taken.append(
+            f"{argument}={prefix}defaults[{argument!r}]" if argument in defaults else argument
+        )
     # Python compares a keyword that only `**` takes with every parameter's name, so the usual two
     # are named.
     options = [option for option in USUAL_OPTIONS if option not in parameters]
@@ -55,18 +61,25 @@ def binder(
 
     # The grid counts by the power of two of its programs, and an empty one differs from all others.
     programs = (
-        f"None if {own}callable({own}grid) else (4 * {own}int({own}prod({own}grid)) - "
+        f"None if {prefix}callable({prefix}grid) else (4 * "
+        f"{prefix}int({prefix}prod({prefix}grid)) - "
         "3).bit_length()"
     )
-    signature = [*map(entry_for, parameters), programs, f"{own}mode()", f"*{own}options.items()"]
-    arguments = "".join(f"{x}, " for x in parameters)
+    signature = [
+        *map(entry_for, parameters),
+        programs,
+        f"{prefix}mode()",
+        f"*{prefix}options.items()",
+    ]
+    arguments = "".join(f"{argument}, " for argument in parameters)
     lines = [
-        f"def {own}bind({own}then, {own}grid, /, {', '.join(taken)}, **{own}options):",
+        f"def {prefix}bind({prefix}then, {prefix}grid, /, {', '.join(taken)}, **{prefix}options):",
         *(
-            f"    if {option} is not None: {own}options[{option!r}] = {option}"
+            f"    if {option} is not None: {prefix}options[{option!r}] = {option}"
             for option in options
         ),
-        f"    return {own}then({own}grid, ({', '.join(signature)}), ({arguments}), {own}options)",
+        f"    return {prefix}then({prefix}grid, ({', '.join(signature)}), ({arguments}), "
+        f"{prefix}options)",
     ]
     helpers = {
         "Tensor": torch.Tensor,
@@ -77,16 +90,16 @@ def binder(
         "mode": torch._C._get_deterministic_algorithms,  # noqa: SLF001 (the public function wraps it, at twice the cost)
         "defaults": defaults,
     }
-    scope: dict[str, Any] = {own + helper: value for helper, value in helpers.items()}
+    scope: dict[str, Any] = {prefix + helper: value for helper, value in helpers.items()}
     scope["__name__"] = __name__  # so that its frame is not taken for the launch's call site
     exec("\n".join(lines), scope)
-    bind = scope[f"{own}bind"]
+    bind = scope[f"{prefix}bind"]
     bind.__qualname__ = name  # for the error of a missing argument
     return bind
 
 
 def kind_of(value: Any) -> Any:
-    """What a signature holds of an argument that is not compiled in."""
+    """Takes what a signature holds of an argument that is not compiled in."""
     if value is None or type(value) in (float, bool):
         return type(value)
     if isinstance(value, int):

@@ -11,7 +11,7 @@ from nosa_tune.db.evidence import Standard
 from nosa_tune.db.values import Json
 from nosa_tune.errors import InputError
 from nosa_tune.search.autotune.candidates import FIXED, Candidates, changed
-from nosa_tune.search.autotune.decision import History, Scope, Untunable
+from nosa_tune.search.autotune.decision import KernelHistory, Scope, Untunable
 from nosa_tune.search.autotune.kernel import Kernel, Keywords
 from nosa_tune.search.autotune.keys import BITS, DTYPES, PROGRAMS, SPACE, UNIT_STRIDES
 from nosa_tune.search.autotune.launch import (
@@ -38,9 +38,9 @@ def describe(
     kwargs: Keywords,
     declared: Space | None,
     options: Options,
-    history: History,
+    history: KernelHistory,
 ) -> Launch:
-    """`kwargs` has the grid, and what the heuristics gave."""
+    """Describes the launch. `kwargs` has the grid, and what the heuristics gave."""
     device = kernel.device
     if device is None:
         raise Untunable("it is not on an NVIDIA GPU")
@@ -58,7 +58,8 @@ def describe(
     added = declared or (space_of(find_tiles()) if options.find else FIXED)
     movable = Space(free | added.axes | added.derived, added.constraint)
     readable = {name: named[name] for name in added.needs if name in named}
-    if tensors := [name for name, value in readable.items() if isinstance(value, torch.Tensor)]:
+    tensors = [name for name, value in readable.items() if isinstance(value, torch.Tensor)]
+    if tensors:
         raise InputError(
             f"a function in the space of {kernel.name} takes {tensors[0]!r}, which is a tensor"
         )
@@ -68,7 +69,8 @@ def describe(
 
     sizes = sizes_of(kernel, named, grid)
     key = sizes | _fixed_part_of_key(kernel, named, readable)
-    if constants := [name for name in added.names if name in kernel.parameters]:
+    constants = [name for name in added.names if name in kernel.parameters]
+    if constants:
         key[SPACE] = ",".join(constants)
     judged_code = digest([kernel.code, fingerprint_of_grid(kwargs["grid"])])
     return Launch(
@@ -83,7 +85,7 @@ def describe(
         candidates=Candidates.of([written], movable=movable, given=readable),
         find_tiles=find_tiles,
         declares_space=declared is not None,
-        budget=1 + (options.trials or (TILE_TRIALS if added.axes else OPTION_TRIALS)),
+        trial_limit=1 + (options.trials or (TILE_TRIALS if added.axes else OPTION_TRIALS)),
         standard=Standard.AS_WRITTEN,
         options=options,
         history=history,
@@ -91,7 +93,7 @@ def describe(
 
 
 def sizes_of(kernel: Kernel, named: Keywords, grid: tuple[int, ...]) -> Json:
-    """The integers that set the amount of work. A step, a seed or an offset is none of them."""
+    """Picks the integers that set the amount of work. A step, a seed or an offset is none."""
     sizes: Json = {}
     for name in sorted(kernel.roles.sizes - {*kernel.constants}):
         value = named.get(name)
@@ -107,9 +109,7 @@ def sizes_of(kernel: Kernel, named: Keywords, grid: tuple[int, ...]) -> Json:
 
 
 def _fixed_part_of_key(kernel: Kernel, named: Keywords, readable: Keywords) -> Json:
-    """All else that decides which code is compiled: the constants, the options, the dtypes and the
-    layouts.
-    """
+    """Picks all else that decides the compiled code: constants, options, dtypes and layouts."""
     key: Json = {}
     for name, value in named.items():
         is_an_option = name not in kernel.parameters and name not in ("grid", "warmup")
@@ -122,8 +122,9 @@ def _fixed_part_of_key(kernel: Kernel, named: Keywords, readable: Keywords) -> J
             key[name] = f"{len(value)} items ({dtypes_of(value)})"
 
     offsets = sorted(kernel.roles.offsets - kernel.roles.sizes - {*kernel.constants})
-    if units := [name for name in offsets if type(named.get(name)) is int and named[name] == 1]:
-        key[UNIT_STRIDES] = ",".join(units)
+    unit_strides = [name for name in offsets if type(named.get(name)) is int and named[name] == 1]
+    if unit_strides:
+        key[UNIT_STRIDES] = ",".join(unit_strides)
     if wants_equal_bits():
         key[BITS] = "equal"
     return key | {DTYPES: dtypes_of(named.get(name) for name in kernel.parameters)}

@@ -21,7 +21,7 @@ from nosa_tune.search.autotune.analysis.tiles.following import Follower
 from nosa_tune.search.autotune.arguments import share_memory
 from nosa_tune.search.autotune.autotuned.state import unwatched
 from nosa_tune.search.autotune.deciding import decide
-from nosa_tune.search.autotune.decision import Decision, History, Scope, Untunable
+from nosa_tune.search.autotune.decision import Decision, KernelHistory, Scope, Untunable
 from nosa_tune.search.autotune.dynamo import untraced
 from nosa_tune.search.autotune.exports import read_exports
 from nosa_tune.search.autotune.kernel import Kernel, Keywords
@@ -30,19 +30,19 @@ from nosa_tune.search.autotune.naming import full_name
 from nosa_tune.search.autotune.plain.binding import binder
 from nosa_tune.search.autotune.plain.describing import describe
 from nosa_tune.search.autotune.spaces import declared_for
-from nosa_tune.search.autotune.summary import Row
+from nosa_tune.search.autotune.summary import TableRow
 from nosa_tune.search.core.workers.fork_server import IN_A_WORKER
 
 Arguments = tuple[Any, ...]  # every one, in the kernel's order
-# For one signature, after which new ones run as written without a look in the database.
+# The sizes of one signature, after which new ones run as written, with no look in the database.
 MOST_SIZES = 256
 
 
 @dataclass(slots=True)
-class Entry:
+class Treatment:
     """What is done with the launches of one signature, or of one size."""
 
-    row: Row
+    row: TableRow
     changes: Keywords = field(default_factory=dict)
     moves_constants: bool = False
     # The constants that the heuristics and the grid get to see.
@@ -51,14 +51,16 @@ class Entry:
     # A launch that was written for one warp may rely on its order, even between two arguments that
     # share memory.
     needs_distinct_tensors: bool = False
-    # Where the decision does not hold for the whole signature: the entry for each of its sizes that
-    # has one.
-    by_sizes: "dict[Hashable, Entry] | None" = None
+    # Where the decision does not hold for the whole signature: the treatment for each of its sizes
+    # that has one.
+    by_sizes: "dict[Hashable, Treatment] | None" = None
     sizes_of: Callable[[Arguments], Hashable] = len
 
 
 def launcher_of(wrapped: Any) -> "Launcher | None":
-    """None for an autotuner, for a wrapper or a subclass that we do not know, and for our own
+    """Makes a kernel's launcher.
+
+    It returns None for an autotuner, for a wrapper or subclass that we do not know, and for
     templates.
     """
     jit = wrapped
@@ -69,8 +71,8 @@ def launcher_of(wrapped: Any) -> "Launcher | None":
     kernel = Kernel(wrapped)
     name = full_name(jit.fn)
     usual_kinds = all(
-        each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY)
-        for each in kernel.parameters.values()
+        parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY)
+        for parameter in kernel.parameters.values()
     )
     if name.startswith("nosa_tune.kernel_templates.") or not usual_kinds:
         return None
@@ -88,11 +90,11 @@ def launcher_of(wrapped: Any) -> "Launcher | None":
 
 class Launcher:
     def __init__(self, kernel: Kernel, chosen: options.Options) -> None:
-        self.entries: dict[Hashable, Entry] = {}
+        self.treatments: dict[Hashable, Treatment] = {}
         self._kernel = kernel
         self._jit = kernel.jit
         self._options = chosen
-        self._history = History()
+        self._history = KernelHistory()
         self._places = {name: place for place, name in enumerate(kernel.parameters)}
         self._declared = declared_for(
             kernel.jit.fn, chosen.spaces, kernel.parameters, kernel.parameters
@@ -108,7 +110,7 @@ class Launcher:
             option.name in kernel.parameters for option in fields(CUDAOptions)
         )
         has_keyword_only = any(
-            each.kind == each.KEYWORD_ONLY for each in kernel.parameters.values()
+            parameter.kind == parameter.KEYWORD_ONLY for parameter in kernel.parameters.values()
         )
         self._needs_names = is_named_like_an_option or has_keyword_only or not knows_the_options
         self._is_indirect = self._needs_names or bool(kernel.rules)
@@ -151,49 +153,53 @@ class Launcher:
         if getattr(run, "__func__", None) in unwatched:
             run = unwatched[run.__func__].__get__(self._jit)
         try:
-            entry = self.entries.get(signature)
+            treatment = self.treatments.get(signature)
         except TypeError:  # a constant that cannot be hashed
             return run(*args, grid=grid, warmup=False, **kwargs)
-        if entry is not None and entry.by_sizes is not None:
-            entry = entry.by_sizes.get(
-                (entry.sizes_of(arguments or args), None if callable(grid) else tuple(grid))
+        if treatment is not None and treatment.by_sizes is not None:
+            treatment = treatment.by_sizes.get(
+                (treatment.sizes_of(arguments or args), None if callable(grid) else tuple(grid))
             )
-        if entry is None:
-            entry = untraced(self._new_entry)(grid, signature, args, kwargs, arguments or args)
-        entry.row.count[0] += 1
+        if treatment is None:
+            treatment = untraced(self._new_treatment)(
+                grid, signature, args, kwargs, arguments or args
+            )
+        treatment.row.count[0] += 1
 
-        changes = entry.changes
-        if changes and not (entry.needs_distinct_tensors and share_memory(arguments or args)):
+        changes = treatment.changes
+        if changes and not (treatment.needs_distinct_tensors and share_memory(arguments or args)):
             try:
-                if not entry.moves_constants:
+                if not treatment.moves_constants:
                     return run(*args, grid=grid, warmup=False, **kwargs | changes)
-                if entry.checked_moves and self._kernel.rules:
-                    changes = changes | self._kernel.following(args, kwargs, entry.checked_moves)
+                if treatment.checked_moves and self._kernel.rules:
+                    changes = changes | self._kernel.following(
+                        args, kwargs, treatment.checked_moves
+                    )
                 moved_grid = (
-                    self._grid_for(entry, grid, arguments or args) if entry.follow else grid
+                    self._grid_for(treatment, grid, arguments or args) if treatment.follow else grid
                 )
                 if moved_grid is not None:
                     positional, keywords = self._with_constants(args, kwargs, changes)
                     return run(*positional, grid=moved_grid, warmup=False, **keywords)
             except (CompilationError, OutOfResources, PTXASError):  # before anything ran
-                entry.changes = {}
-                entry.row.as_written("its winner does not compile for every size in its bucket")
+                treatment.changes = {}
+                treatment.row.as_written("its winner does not compile for every size in its bucket")
         return run(*args, grid=grid, warmup=False, **kwargs)
 
-    def _grid_for(self, entry: Entry, grid: Any, arguments: Arguments) -> Any:
-        """None if a guard fails.
+    def _grid_for(self, treatment: Treatment, grid: Any, arguments: Arguments) -> Any:
+        """Works out the grid for the moved tiles, or returns None if a guard fails.
 
         The launch's own function sees the tiles as written, and the formula does the rest.
         """
-        assert entry.follow
+        assert treatment.follow
         if callable(grid):
-            grid = grid(dict(zip(self._places, arguments, strict=True)) | entry.checked_moves)
-        return entry.follow(grid, arguments)
+            grid = grid(dict(zip(self._places, arguments, strict=True)) | treatment.checked_moves)
+        return treatment.follow(grid, arguments)
 
     def _with_constants(
         self, args: Arguments, kwargs: Keywords, changes: Keywords
     ) -> tuple[Sequence[Any], Keywords]:
-        """Each value takes the place of the one that it replaces."""
+        """Puts each changed value in the place of the one that it replaces."""
         positional = list(args)
         keywords = kwargs.copy()
         count = len(args)
@@ -205,50 +211,55 @@ class Launcher:
                 keywords[name] = value
         return positional, keywords
 
-    def _new_entry(
+    def _new_treatment(
         self,
         grid: Any,
         signature: Hashable,
         args: Arguments,
         kwargs: Keywords,
         arguments: Arguments,
-    ) -> Entry:
-        outer = self.entries.get(signature)
+    ) -> Treatment:
+        outer = self.treatments.get(signature)
         if outer and outer.by_sizes and len(outer.by_sizes) >= MOST_SIZES:
             return self._as_written(f"{MOST_SIZES} of its sizes have been met in this process")
         try:
             keywords = kwargs | {"grid": grid, "warmup": False}
             launch = describe(
-                self._kernel, args, keywords, self._declared, self._options, self._history
+                kernel=self._kernel,
+                args=args,
+                kwargs=keywords,
+                declared=self._declared,
+                options=self._options,
+                history=self._history,
             )
             decision = decide(launch)
-            entry = self._entry_of(launch, decision)
+            treatment = self._treatment_of(launch, decision)
             scope = decision.scope
         except InputError:
             raise
         except Exception as error:  # tuning is a favour, and must not end the program
             summary.totals.update(untuned=1)
-            entry = self._as_written(str(error).partition("\n")[0])
+            treatment = self._as_written(str(error).partition("\n")[0])
             scope = error.scope if isinstance(error, Untunable) else Scope.KEY
 
         if scope == Scope.KEY:
-            self.entries[signature] = entry
+            self.treatments[signature] = treatment
         elif scope == Scope.SIZES:
-            outer = outer or Entry(
-                entry.row, by_sizes={}, sizes_of=self._reader_of_sizes(arguments)
+            outer = outer or Treatment(
+                treatment.row, by_sizes={}, sizes_of=self._reader_of_sizes(arguments)
             )
             assert outer.by_sizes is not None
             outer.by_sizes[outer.sizes_of(arguments), None if callable(grid) else tuple(grid)] = (
-                entry
+                treatment
             )
-            self.entries[signature] = outer
-        return entry
+            self.treatments[signature] = outer
+        return treatment
 
-    def _entry_of(self, launch: Launch, decision: Decision) -> Entry:
+    def _treatment_of(self, launch: Launch, decision: Decision) -> Treatment:
         candidate = decision.candidate
         written_warps = (candidate.listed_as or candidate).values.get("num_warps")
         formulas = launch.following(candidate)
-        return Entry(
+        return Treatment(
             row=summary.row_of(launch, decision),
             changes=candidate.changes,
             moves_constants=candidate.moves_constants,
@@ -257,11 +268,11 @@ class Launcher:
             needs_distinct_tensors=written_warps == 1 and bool(candidate.changes.get("num_warps")),
         )
 
-    def _as_written(self, reason: str) -> Entry:
-        return Entry(summary.row_as_written(self._kernel.name, reason))
+    def _as_written(self, reason: str) -> Treatment:
+        return Treatment(summary.row_as_written(self._kernel.name, reason))
 
     def _reader_of_sizes(self, arguments: Arguments) -> Callable[[Arguments], Hashable]:
-        """It picks out what `Launch.sizes` holds.
+        """Makes what picks out the values that `Launch.sizes` holds.
 
         The kinds of the arguments are the same for a whole signature.
         """

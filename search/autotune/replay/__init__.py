@@ -1,3 +1,1 @@
-"""Launching a call again in a worker: a `snapshot` of its arguments becomes the `memory` of a
-`testbed`.
-"""
+"""Launching a call again in a worker. A `snapshot` of it becomes a `testbed`'s `memory`."""

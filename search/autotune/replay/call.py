@@ -22,7 +22,7 @@ class SentConfig:
     """
 
     items: tuple[tuple[str, Any], ...]  # its stored values
-    # Of itself, or of the config that it is a variation of.
+    # Its own place in the list, or that of the config that it is a variation of.
     listed_index: int = field(compare=False)
     changes: bytes | None = field(compare=False, default=None)  # to that one's keywords, pickled
 
@@ -32,7 +32,7 @@ class SentConfig:
 
     @property
     def family(self) -> tuple[tuple[str, Any], ...]:
-        """The same for configs that differ only in how they are compiled."""
+        """Is equal for configs that differ only in how they are compiled."""
         return tuple((name, value) for name, value in self.items if name not in LAUNCH_OPTIONS)
 
 
@@ -55,11 +55,12 @@ class Call(NamedTuple):
         return dict(zip(self.jit.arg_names, self.args, strict=False)) | self.keywords(config)
 
     def prepare(self, config: SentConfig) -> None:
-        if hook := self.pre_hooks[config.listed_index]:
+        hook = self.pre_hooks[config.listed_index]
+        if hook:
             hook(self.named(config))
 
     def resolved(self, config: SentConfig) -> Keywords:
-        """The keywords that the kernel itself gets, once the heuristics and the grid have run."""
+        """Runs the heuristics and the grid, and returns the keywords that the kernel itself gets."""
         named = self.named(config)
         keywords = dict(self.keywords(config))
         for name, rule in self.rules:

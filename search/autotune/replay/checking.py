@@ -1,6 +1,4 @@
-"""Checking a config against the reference or the other configs: on the call's own data, and on
-redrawn data.
-"""
+"""Checking a config against the reference or other configs, on real and on redrawn data."""
 
 import math
 import time
@@ -21,7 +19,7 @@ from nosa_tune.search.autotune.replay.comparing import (
     wide,
 )
 from nosa_tune.search.autotune.replay.launching import Replayer, Subject
-from nosa_tune.search.autotune.replay.memory import Area, Contents, Outcome
+from nosa_tune.search.autotune.replay.memory import Area, Effect, MemoryState
 from nosa_tune.search.autotune.replay.redrawing import is_blank, redrawn
 from nosa_tune.search.core.checking import tensors_in
 from nosa_tune.search.core.workers.worker import Failure
@@ -34,7 +32,7 @@ FEWEST_REPEATS = 20
 MOST_REPEATS = 200
 REPEAT_SECONDS = 0.3  # after which a config that its author did not list has been repeated enough
 LONGEST_REPEATS_SECONDS = 5
-# Of other data, on which bits that must be equal are compared. A few sums can be equal by chance.
+# The draws of other data on which bits must be equal. A few sums can be equal by chance.
 BIT_DRAWS = 16
 
 
@@ -53,13 +51,13 @@ class Checker:
         self._largest = max(
             (tensor.numel() for tensor in self._memory.real.tensors.values()), default=0
         )
-        self._redrawn: Contents | None = None
+        self._redrawn: MemoryState | None = None
 
         taken = {id(tensor) for _, tensor in tensors_in(self._judging.reference_inputs)}
         names = [name for name, tensor in replayer.arguments.items() if id(tensor) in taken]
         self._taken_by_reference = {*map(Area, names), *map(self._memory.outside_of, names)}
         if self._judging.reference:
-            # So that a fault of its own is no config's.
+            # The reference runs first, so that a fault of its own is no config's.
             replayer.remembered(None, self._memory.real, ())
 
     def check(self, config: SentConfig, peers: Mapping[SentConfig, Observation]) -> Observation:
@@ -107,9 +105,9 @@ class Checker:
             if is_enough or seconds > LONGEST_REPEATS_SECONDS:
                 break
             peer = config if config.is_listed else self._standard_for(config)
-            if differences := self._differences(
-                config, self._replayer.outcome(config, start), peer, start, areas - varying
-            ):
+            outcome = self._replayer.outcome(config, start)
+            differences = self._differences(config, outcome, peer, start, areas - varying)
+            if differences:
                 raise Failure(
                     Status.WRONG,
                     f"its {min(differences).tensor} changes from launch to launch",
@@ -117,15 +115,16 @@ class Checker:
                 )
         self._insist_on_bits(config, start)
 
-    def _outcomes(self, config: SentConfig) -> Iterator[tuple[Contents, Outcome]]:
-        """The call's own data come first, so that a config that fails on them has no part in
-        drawing the others.
+    def _outcomes(self, config: SentConfig) -> Iterator[tuple[MemoryState, Effect]]:
+        """Yields the outcomes on the call's own data, and then on redrawn data.
+
+        In that order, a config that fails on the first has no part in drawing the second.
         """
         yield self._memory.real, self._replayer.outcome(config, self._memory.real)
         start = self._redrawn_for(config)
         yield start, self._replayer.outcome(config, start)
 
-    def _redrawn_for(self, config: SentConfig) -> Contents:
+    def _redrawn_for(self, config: SentConfig) -> MemoryState:
         if self._redrawn is None:
             self._redrawn = redrawn(
                 self._memory,
@@ -138,16 +137,16 @@ class Checker:
                 self._redrawn = self._memory.real
         return self._redrawn
 
-    def _probe(self, config: SentConfig, start: Contents) -> Outcome:
+    def _probe(self, config: SentConfig, start: MemoryState) -> Effect:
         if self._judging.reference:
             return (
                 self._replayer.outcome(None, start)
                 if self._reference_runs_on(start)
-                else Outcome({}, set())
+                else Effect({}, set())
             )
         return self._replayer.outcome(self._standard_for(config), start)
 
-    def _reference_runs_on(self, start: Contents) -> bool:
+    def _reference_runs_on(self, start: MemoryState) -> bool:
         try:
             self._replayer.outcome(None, start)
         # It may insist on something of its inputs, such as a matrix that can be inverted.
@@ -158,7 +157,7 @@ class Checker:
     def _standard_for(self, config: SentConfig) -> SentConfig:
         return self._judging.default if self._judging.standard == Standard.AS_WRITTEN else config
 
-    def _shows_data(self, start: Contents, outcome: Outcome, area: Area) -> bool:
+    def _shows_data(self, start: MemoryState, outcome: Effect, area: Area) -> bool:
         contents = outcome.contents.get(area)
         if contents is None:
             return False
@@ -173,21 +172,22 @@ class Checker:
         )
 
     def _against_reference(
-        self, config: SentConfig, start: Contents, outcome: Outcome, *, own_data_showed: bool
+        self, config: SentConfig, start: MemoryState, outcome: Effect, *, own_data_showed: bool
     ) -> list[str]:
-        """Raises if the config is wrong.
+        """Raises if the config is wrong, and returns any doubts.
 
-        Gives any doubts, which count only if some other config is free of them.
-
-        A reference's formula may differ where the results are tiny, and redrawn data may lack what
-        the kernel assumes, such as zeros above a diagonal.
+        Doubts count only if some other config is free of them. A reference's formula may differ
+        where the results are tiny, and redrawn data may lack what the kernel assumes, such as zeros
+        above a diagonal.
         """
         doubts = []
         for area, comparison in self._differences(
             config, outcome, None, start, self._taken_by_reference
         ).items():
             tolerance = self._tolerance(config, area, quantile=LENIENT)
-            error = self._error(comparison, None, start, area, tolerance, LENIENT)
+            error = self._error(
+                comparison, peer=None, start=start, area=area, tolerance=tolerance, quantile=LENIENT
+            )
             data = " on redrawn data" if start.is_redrawn else ""
             if error <= tolerance:
                 doubts.append(f"some elements of its {area.tensor} are off{data}")
@@ -201,8 +201,8 @@ class Checker:
     def _against_peers(
         self,
         config: SentConfig,
-        start: Contents,
-        outcome: Outcome,
+        start: MemoryState,
+        outcome: Effect,
         peers: Mapping[SentConfig, Observation],
     ) -> list[Result]:
         """A result that a peer shares gets that peer's tag."""
@@ -250,12 +250,12 @@ class Checker:
     def _differences(
         self,
         config: SentConfig,
-        got: Outcome,
+        got: Effect,
         peer: Subject,
-        start: Contents,
+        start: MemoryState,
         areas: Collection[Area],
     ) -> dict[Area, Comparison]:
-        """Where the config's outcome is not the peer's, among the areas that either kernel wrote."""
+        """Finds where the config's outcome is not the peer's, among the areas that either wrote."""
         want = self._replayer.remembered(peer, start, areas)
         differences = {}
         for area in (got.written | want.written).intersection(areas):
@@ -263,7 +263,10 @@ class Checker:
                 start.areas[area], got.contents.get(area), want.contents.get(area)
             )
             tolerance = self._tolerance(config, area)
-            if not self._error(comparison, peer, start, area, tolerance, STRICT) <= tolerance:
+            if (
+                not self._error(comparison, peer, start, area, tolerance, quantile=STRICT)
+                <= tolerance
+            ):
                 differences[area] = comparison
         return differences
 
@@ -271,12 +274,12 @@ class Checker:
         self,
         comparison: Comparison,
         peer: Subject,
-        start: Contents,
+        start: MemoryState,
         area: Area,
         tolerance: float,
         quantile: float,
     ) -> float:
-        """It stops as soon as it knows on which side of the tolerance the error lies."""
+        """Measures the error, only until it is clear on which side of the tolerance that lies."""
         if comparison.is_exact or tolerance == math.inf:
             return 0.0
         if not comparison.before.is_floating_point() or tolerance == 0:
@@ -324,15 +327,13 @@ class Checker:
         ]
         return tolerance_of([output, *dtypes])
 
-    def _insist_on_bits(self, config: SentConfig, start: Contents) -> None:
+    def _insist_on_bits(self, config: SentConfig, start: MemoryState) -> None:
         if self._judging.standard != Standard.AS_WRITTEN:
             return
         exact = [area for area in map(Area, start.floats) if self._tolerance(config, area) == 0]
         for seed in range(BIT_DRAWS if exact else 0):
-            got, want = (
-                self._replayer.outcome(subject, start, seed)
-                for subject in (config, self._judging.default)
-            )
+            got = self._replayer.outcome(config, start, seed)
+            want = self._replayer.outcome(self._judging.default, start, seed)
             for area in exact:
                 if not Comparison(
                     start.areas[area], got.contents.get(area), want.contents.get(area)
@@ -344,5 +345,5 @@ class Checker:
                     )
 
 
-def _place(area: Area, start: Contents) -> Place:
+def _place(area: Area, start: MemoryState) -> Place:
     return Place(area.tensor, area.is_outside, start.is_redrawn)

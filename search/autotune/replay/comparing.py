@@ -29,7 +29,7 @@ _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def tolerance_of(dtypes: Iterable[torch.dtype]) -> float:
-    """That of the narrowest float type, for configs that may each round partial results to it."""
+    """The narrowest float type's tolerance, since configs may round partial results to it."""
     floats = (dtype for dtype in dtypes if dtype.is_floating_point)
     return max((TOLERANCES.get(dtype, EIGHT_BITS).of_kernel for dtype in floats), default=0.0)
 
@@ -64,17 +64,14 @@ class Comparison:
 
     @cached_property
     def overall_error(self) -> float:
-        """‖got - want‖ / ‖want‖. It is infinite unless NaN and the infinities are in the same
-        places.
-        """
+        """‖got - want‖ / ‖want‖. It is infinite unless NaN and infinities are in the same places."""
         got, want = self._values
         if not torch.equal(got.isnan(), want.isnan()):
             return math.inf
         return relative_error(got, want)
 
     def elementwise_error(self, spread: Tensor | None = None, quantile: float = STRICT) -> float:
-        """The root mean square of the elements' errors or, if that is larger, an eighth of the
-        worst.
+        """Takes the root mean square of the elements' errors, or an eighth of the worst if larger.
 
         Without the spread, it is an upper bound.
         """
@@ -99,18 +96,15 @@ class Comparison:
         A small step hides in what it updates.
         """
         before = wide(self.before)
-        should_change = (wide(self.want) - before).abs() > LOST_UPDATE * torch.finfo(
-            self.before.dtype
-        ).eps * before.abs()
+        rounding = LOST_UPDATE * torch.finfo(self.before.dtype).eps * before.abs()
+        should_change = (wide(self.want) - before).abs() > rounding
         lost = should_change & (bits(self.got) == bits(self.before)) & (before != 0)
         return bool(lost.sum() > LOST_SHARE * self._is_written.sum())
 
     def has_the_same_total(self) -> bool:
-        """As partial sums have, when each config splits the work its own way.
-
-        Shuffled values do not count.
-        """
-        got, want = (self._changes(tensor) for tensor in (self.got, self.want))
+        """Whether both sum alike, as partial sums do. Shuffled values do not count."""
+        got = self._changes(self.got)
+        want = self._changes(self.want)
         if not (got.any() or want.any()):
             return True
         rounding = (
@@ -136,7 +130,7 @@ class Comparison:
 
 
 def _quantile(sizes: Tensor, among: Tensor, quantile: float) -> float:
-    """Of the sizes that are not zero."""
+    """Takes a quantile of the sizes that are not zero."""
     chosen = sizes[among & (sizes > 0)]
     if not len(chosen):
         return 0.0

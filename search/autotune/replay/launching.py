@@ -13,7 +13,7 @@ from nosa_tune.errors import InputError
 from nosa_tune.search.autotune.launch import Hook, TrialHooks
 from nosa_tune.search.autotune.replay.call import Call, SentConfig
 from nosa_tune.search.autotune.replay.comparing import finite, wide
-from nosa_tune.search.autotune.replay.memory import Area, Contents, Memory, Outcome
+from nosa_tune.search.autotune.replay.memory import Area, Effect, Memory, MemoryState
 from nosa_tune.search.autotune.replay.redrawing import JITTER, jitter
 from nosa_tune.search.autotune.replay.snapshot import Snapshot
 from nosa_tune.search.core.checking import tensors_in
@@ -46,15 +46,17 @@ class Replayer:
         self.memory.name(self.arguments)
         hooks = self.judging.hooks
         self._has_hooks = bool(hooks.pre_hook or hooks.reset_to_zero or any(self.call.pre_hooks))
-        self._outcomes: dict[Contents, dict[Subject, Outcome]] = {}
-        self._dropped: dict[tuple[Subject, Contents], set[Area]] = {}
-        self._spreads: dict[tuple[Subject, Contents, Area], tuple[Tensor, int]] = {}
+        self._outcomes: dict[MemoryState, dict[Subject, Effect]] = {}
+        self._dropped: dict[tuple[Subject, MemoryState], set[Area]] = {}
+        self._spreads: dict[tuple[Subject, MemoryState, Area], tuple[Tensor, int]] = {}
 
     def run(self, config: SentConfig) -> None:
         with self._between_hooks(config):
             self.call.launch(self.call.resolved(config))
 
-    def outcome(self, subject: Subject, start: Contents, jitter_seed: int | None = None) -> Outcome:
+    def outcome(
+        self, subject: Subject, start: MemoryState, jitter_seed: int | None = None
+    ) -> Effect:
         self.memory.restore(start)
         if jitter_seed is not None:
             jitter(self.memory.working, jitter_seed)
@@ -65,10 +67,10 @@ class Replayer:
             launch = partial(self.call.launch, self.call.resolved(subject) | start.scalars)
             return self.memory.outcome_of(launch, start, after_hooks=self._has_hooks)
 
-    def remembered(self, subject: Subject, start: Contents, areas: Collection[Area]) -> Outcome:
-        """Its outcome in these areas at least.
+    def remembered(self, subject: Subject, start: MemoryState, areas: Collection[Area]) -> Effect:
+        """Gives its outcome in these areas at least.
 
-        Small results are always kept, and the first few large ones.
+        Small results are always kept, and so are the first few large ones.
         """
         kept = self._outcomes.setdefault(start, {})
         if subject in kept and not self._dropped.get((subject, start), set()).intersection(areas):
@@ -82,15 +84,16 @@ class Replayer:
                 for area, contents in outcome.contents.items()
                 if contents.nbytes <= SMALL_BYTES
             }
-            kept[subject] = Outcome(small, outcome.written)
+            kept[subject] = Effect(small, outcome.written)
             self._dropped[subject, start] = outcome.contents.keys() - small.keys()
         return outcome
 
     def spread(
-        self, subject: Subject, start: Contents, area: Area, steady: Tensor, draws: int
+        self, subject: Subject, start: MemoryState, area: Area, steady: Tensor, draws: int
     ) -> Tensor:
-        """How far each element moves from `steady` over at least so many jitters, scaled up to a
-        jitter of 100%.
+        """Measures how far each element moves from `steady` over at least `draws` jitters.
+
+        The result is scaled up to a jitter of 100%.
         """
         key = subject, start, area
         spread, done = self._spreads.get(key) or (torch.zeros_like(wide(steady)), 0)
@@ -100,7 +103,7 @@ class Replayer:
         self._spreads[key] = spread, max(done, draws)
         return spread
 
-    def _by_reference(self, start: Contents) -> Outcome:
+    def _by_reference(self, start: MemoryState) -> Effect:
         reference = self.judging.reference
         assert reference
         inputs = {

@@ -19,13 +19,15 @@ class Area(NamedTuple):
     is_outside: bool = False
 
 
-class Outcome(NamedTuple):
+class Effect(NamedTuple):
+    """What one launch did to the memory."""
+
     contents: dict[Area, Tensor]  # of whatever is no longer as it was at the start
     written: set[Area]  # by the kernel itself, not by a hook
 
 
 @dataclass(eq=False)
-class Contents:
+class MemoryState:
     """One copy of the call's memory."""
 
     buffers: list[Tensor]
@@ -47,21 +49,18 @@ class Contents:
 
 
 class Memory:
-    """Launches run on the `working` contents, which are first restored from a start such as the
-    `real` ones.
-    """
+    """Launches run on the `working` contents, which are first restored from some start."""
 
     def __init__(self, snapshot: Snapshot, device: torch.device) -> None:
         self._snapshot = snapshot
         self._view_indices: dict[str, int] = {}
         buffers = snapshot.buffers(device)
         self.call_tensors = snapshot.tensors(buffers)
-        self.working = self.real = Contents(buffers, {})
+        self.working = MemoryState(buffers, {})
+        self.real = self.working
 
     def name(self, arguments: Mapping[str, Tensor]) -> None:
-        """Tensors that only a hook or the grid holds get no name, and so count as outside the
-        arguments.
-        """
+        """Names the areas. Tensors that only a hook or the grid holds count as outside them."""
         identities = list(map(id, self.call_tensors))
         self._view_indices = {
             name: identities.index(id(tensor)) for name, tensor in arguments.items()
@@ -69,7 +68,7 @@ class Memory:
         self.working = self._contents_of(self.working.buffers)
         self.real = self.copy_of(self.working)
 
-    def copy_of(self, contents: Contents) -> Contents:
+    def copy_of(self, contents: MemoryState) -> MemoryState:
         return self._contents_of([buffer.clone() for buffer in contents.buffers])
 
     def outside_of(self, name: str) -> Area:
@@ -81,13 +80,13 @@ class Memory:
         )
         return Area(first, is_outside=True)
 
-    def restore(self, start: Contents) -> None:
+    def restore(self, start: MemoryState) -> None:
         for working, buffer in zip(self.working.buffers, start.buffers, strict=True):
             working.copy_(buffer)
 
     def outcome_of(
-        self, launch: Callable[[], object], start: Contents, *, after_hooks: bool
-    ) -> Outcome:
+        self, launch: Callable[[], object], start: MemoryState, *, after_hooks: bool
+    ) -> Effect:
         prepared = self._changes_from(start) if after_hooks else {}
         launch()
         contents = self._changes_from(start)
@@ -96,9 +95,9 @@ class Memory:
             for area in prepared.keys() & contents
             if torch.equal(bits(prepared[area]), bits(contents[area]))
         }
-        return Outcome(contents, (prepared.keys() | contents) - by_hooks)
+        return Effect(contents, (prepared.keys() | contents) - by_hooks)
 
-    def _contents_of(self, buffers: list[Tensor]) -> Contents:
+    def _contents_of(self, buffers: list[Tensor]) -> MemoryState:
         tensors = self._snapshot.tensors(buffers)
         areas = {}
         for name, index in self._view_indices.items():
@@ -107,9 +106,9 @@ class Memory:
             buffer = buffers[self._snapshot.views[index].region]
             whole_elements = len(buffer) // tensor.itemsize * tensor.itemsize
             areas.setdefault(self.outside_of(name), buffer[:whole_elements].view(tensor.dtype))
-        return Contents(buffers, areas)
+        return MemoryState(buffers, areas)
 
-    def _changes_from(self, start: Contents) -> dict[Area, Tensor]:
+    def _changes_from(self, start: MemoryState) -> dict[Area, Tensor]:
         if torch.cuda.is_initialized():
             torch.cuda.synchronize()  # a tensor may be in host memory
         now = self.working.areas

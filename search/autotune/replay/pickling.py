@@ -1,6 +1,4 @@
-"""Sending a kernel to another process by value, so that one from a main script or a notebook can go
-too.
-"""
+"""Sending a kernel to another process by value, so that a script's or a notebook's can go."""
 
 import ast
 import inspect
@@ -50,17 +48,17 @@ class KernelPickler(cloudpickle.Pickler):
 
 
 def _scope(function: FunctionType, source: str) -> dict[str, Any]:
-    """The globals that its source names.
+    """Picks the globals that its source names.
 
     Triton reads annotations too, which Python's bytecode leaves out.
     """
     [node] = ast.parse(source).body
     assert isinstance(node, ast.FunctionDef)
     names = {
-        one.id
+        node_part.id
         for part in (node.args, *node.body)
-        for one in ast.walk(part)
-        if isinstance(one, ast.Name)
+        for node_part in ast.walk(part)
+        if isinstance(node_part, ast.Name)
     }
     names -= {*function.__code__.co_varnames, *function.__code__.co_cellvars}
     # The interpreter wants to see the language, even in a helper that does not use it.
@@ -72,7 +70,7 @@ def _scope(function: FunctionType, source: str) -> dict[str, Any]:
 
 
 def _options(kernel: Any) -> dict[str, Any]:
-    """What `triton.jit` was given."""
+    """Recovers what `triton.jit` was given."""
     if isinstance(kernel, InterpretedFunction):
         return kernel.kwargs
     held = {name.lstrip("_"): value for name, value in vars(kernel).items()}

@@ -40,7 +40,7 @@ class KernelProblem(Problem):
     # These three stay in the caller's process.
     launch: Launch = field(compare=False)
     candidates: Candidates = field(compare=False)
-    # Besides those, as another key's winner may be.
+    # Candidates besides those, as another key's winner may be.
     admitted: tuple[Candidate, ...] = field(compare=False)
 
     kernel_name: str
@@ -95,15 +95,18 @@ class KernelProblem(Problem):
         return self.sent(candidate) if candidate else None
 
     def candidate_at(self, values: Json) -> Candidate | None:
-        if admitted := next(
+        admitted = next(
             (candidate for candidate in self.admitted if candidate.values == values), None
-        ):
+        )
+        if admitted:
             return admitted
         return self.candidates.at(values)
 
     def sent(self, candidate: Candidate) -> SentConfig:
-        """A variation's changes include its grid and its heuristics, unless a hook has to run
-        before those.
+        """Packs a candidate for a worker.
+
+        A variation's changes include its grid and its heuristics, unless a hook has to run before
+        those.
         """
         index = self.candidates.listed.index(candidate.listed_as or candidate)
         if candidate.listed_as is None:
@@ -127,8 +130,8 @@ class KernelProblem(Problem):
         return self.starting_points()
 
     def voters(self, configs: Sequence[SentConfig]) -> Sequence[SentConfig]:
-        """A search is drawn to configs that are fast because they are wrong, so those that it finds
-        have no vote.
+        """Only listed configs vote: a search is drawn to those that are fast because they are
+        wrong.
         """
         listed = [config for config in configs if config.is_listed]
         return configs if self.has_reference or not (listed or self.needs_its_default) else listed
@@ -153,10 +156,7 @@ class KernelProblem(Problem):
 
 
 def read_hazards(snapshot: Snapshot, config: SentConfig, switches: set[str], arch: int) -> Hazards:
-    """What a compiling worker answers.
-
-    Triton compiles a 1 in, so such a switch is changed to show its branches.
-    """
+    """Runs in a compiling worker. Triton compiles a 1 in, so such a switch is changed."""
     call, _ = _on_meta(snapshot)
     call.prepare(config)
     named = call.named(config)
@@ -207,8 +207,9 @@ def _is_worth_trying(launch: Launch, candidate: Candidate) -> bool:
 
 @contextmanager
 def _snapshot_of(launch: Launch) -> Iterator[Snapshot]:
-    """Compilers get the heuristics and the grid worked out, and so need not import the package that
-    they come from.
+    """Copies the call, with its heuristics and grid worked out.
+
+    Compilers then need not import the package that those come from.
     """
     live = _call_of(launch, launch.candidates.listed)
     resolved = [_resolved(live, index) for index in range(len(live.listed))]

@@ -12,12 +12,12 @@ import torch
 from torch import Tensor
 
 from nosa_tune.search.autotune.replay.comparing import bits, finite, wide
-from nosa_tune.search.autotune.replay.memory import Area, Contents, Memory, Outcome
+from nosa_tune.search.autotune.replay.memory import Area, Effect, Memory, MemoryState
 
 # The share of itself by which each float moves, at most, when a result's spread is measured.
 JITTER = 1 / 8
 SCALAR = 0.5  # in place of a float argument that is zero, as a learning rate is at first
-Probe = Callable[[Contents], Outcome]  # launches something that is likely to be right
+Probe = Callable[[MemoryState], Effect]  # launches something that is likely to be right
 
 
 def redrawn(
@@ -27,8 +27,11 @@ def redrawn(
     indices: Collection[str],
     zero_scalars: Collection[str],
     keeps_zero_outputs: bool,
-) -> Contents:
-    """With `keeps_zero_outputs`, zeros that the kernel writes over stay, since it may add to them."""
+) -> MemoryState:
+    """Draws other data.
+
+    With `keeps_zero_outputs`, zeros that the kernel writes over stay, since it may add to them.
+    """
     start = memory.copy_of(memory.real)
     start.is_redrawn = True
     start.scalars = dict.fromkeys(zero_scalars, SCALAR)
@@ -39,7 +42,8 @@ def redrawn(
 
     _draw_floats(start, real, _near)
     outcome = probe(start)
-    if faults := _count_not_finite(outcome):  # a logarithm of a negative number, say
+    faults = _count_not_finite(outcome)
+    if faults:  # a logarithm of a negative number, say
         _draw_floats(start, real, _positive)
         positive_outcome = probe(start)
         if _count_not_finite(positive_outcome) < faults:
@@ -54,7 +58,7 @@ def redrawn(
     return start
 
 
-def jitter(contents: Contents, seed: int) -> None:
+def jitter(contents: MemoryState, seed: int) -> None:
     for index, tensor in enumerate(contents.floats.values()):
         factors = _uniform(tensor, 1 - JITTER, 1 + JITTER, seed=1000 * (1 + seed) + index)
         largest = torch.finfo(tensor.dtype).max
@@ -71,17 +75,14 @@ def is_blank(contents: Tensor, before: Tensor) -> bool:
 
 
 def _draw_floats(
-    start: Contents, real: Mapping[str, Tensor], draw: Callable[[Tensor, int], Tensor]
+    start: MemoryState, real: Mapping[str, Tensor], draw: Callable[[Tensor, int], Tensor]
 ) -> None:
     for seed, (name, tensor) in enumerate(start.floats.items()):
         tensor.copy_(draw(wide(real[name]), seed))
 
 
 def _near(values: Tensor, seed: int) -> Tensor:
-    """Each value shrinks by up to a half.
-
-    Zeros get values of the others' size, and a constant gives way to noise.
-    """
+    """Shrinks each value by up to a half. Zeros and constant tensors give way to noise."""
     noise = _uniform(values, -1, 1, seed)
     lowest, highest = (bound.item() for bound in values.aminmax())
     if not lowest < highest:  # or it holds NaN, as new memory may
@@ -102,7 +103,7 @@ def _positive(values: Tensor, seed: int) -> Tensor:
 
 
 def _vary_if_constant(tensor: Tensor) -> None:
-    """For integers that are only data, such as quantised weights."""
+    """Redraws a constant tensor of integers that are only data, such as quantised weights."""
     raw = bits(tensor)
     if raw.numel() > 1 and raw.min() == raw.max():
         generator = torch.Generator(tensor.device).manual_seed(0)
@@ -113,9 +114,9 @@ def _vary_if_constant(tensor: Tensor) -> None:
 
 
 def _put_zeros_back(
-    start: Contents, real: Mapping[str, Tensor], outputs: list[str], probe: Probe
+    start: MemoryState, real: Mapping[str, Tensor], outputs: list[str], probe: Probe
 ) -> None:
-    """Unless the kernel then has nothing to write there, as when it scales a tensor in place."""
+    """Restores the outputs' zeros, unless the kernel then has nothing to write there."""
     zeros = {name: bits(real[name]) == 0 for name in outputs}
     drawn = {name: start.tensors[name].clone() for name in outputs if zeros[name].any()}
     if not drawn:
@@ -129,7 +130,7 @@ def _put_zeros_back(
             start.tensors[name].copy_(values)
 
 
-def _count_not_finite(outcome: Outcome) -> int:
+def _count_not_finite(outcome: Effect) -> int:
     results = (contents for area, contents in outcome.contents.items() if not area.is_outside)
     return sum(
         int((~wide(contents).isfinite()).sum())

@@ -57,7 +57,7 @@ class Snapshot:
     parts: tuple[tuple[int, int], ...]  # where each pickle starts in the file, and its size
 
     def buffers(self, device: torch.device) -> list[Tensor]:
-        """Each region between its guards. On the `meta` device nothing is read."""
+        """Loads each region between its guards. On the `meta` device nothing is read."""
         if device.type != "meta":
             with Path(self.path).open("rb") as file:
                 fcntl.flock(file, fcntl.LOCK_SH)  # waits until the regions are written
@@ -80,22 +80,19 @@ class Snapshot:
         return buffers
 
     def tensors(self, buffers: Sequence[Tensor]) -> list[Tensor]:
-        """Tensors that shared memory in the call do so here."""
-        return [
-            buffers[view.region]
-            .new_empty(0, dtype=view.dtype)
-            .set_(
-                buffers[view.region].untyped_storage(),
-                view.offset // view.dtype.itemsize,
-                view.shape,
-                view.strides,
-            )
-            for view in self.views
-        ]
+        """Makes the call's tensors. Those that shared memory in the call do so here."""
+        tensors = []
+        for view in self.views:
+            buffer = buffers[view.region]
+            offset = view.offset // view.dtype.itemsize
+            tensor = buffer.new_empty(0, dtype=view.dtype)
+            tensors.append(tensor.set_(buffer.untyped_storage(), offset, view.shape, view.strides))
+        return tensors
 
     def part(self, index: int, tensors: Sequence[Tensor]) -> Any:
         with Path(self.path).open("rb") as file:
-            pickled = os.pread(file.fileno(), self.parts[index][1], self.parts[index][0])
+            start, size = self.parts[index]
+            pickled = os.pread(file.fileno(), size, start)
 
         class Unpickler(pickle.Unpickler):
             def persistent_load(self, index: int) -> Tensor:
@@ -106,12 +103,11 @@ class Snapshot:
 
 @contextmanager
 def snapshot_of(*parts: Any, most_added: float = math.inf) -> Iterator[Snapshot]:
-    """Each part can be loaded without the others.
+    """Pickles the parts, each of which can be loaded without the others.
 
-    The file has no name, so that not even `kill -9` leaves it behind.
-
-    Compilers need no tensor's contents, so those are written while they work. The later parts may
-    add `most_added` bytes of storage to the first's.
+    The file has no name, so that not even `kill -9` leaves it behind. Compilers need no tensor's
+    contents, so those are written while they work. The later parts may add `most_added` bytes of
+    storage to the first's.
     """
     found: dict[int, Tensor] = {}
 
@@ -130,8 +126,10 @@ def snapshot_of(*parts: Any, most_added: float = math.inf) -> Iterator[Snapshot]
                 start = file.tell()
                 Pickler(file).dump(part)
                 places.append((start, file.tell() - start))
-                storages = (one.untyped_storage() for one in found.values())
-                sizes.append(sum({one.data_ptr(): len(one) for one in storages}.values()))
+                storages = [tensor.untyped_storage() for tensor in found.values()]
+                sizes.append(
+                    sum({storage.data_ptr(): len(storage) for storage in storages}.values())
+                )
             if sizes[-1] - sizes[0] > most_added:
                 raise ValueError("its functions hold large tensors")
             regions, views, contents = _lay_out(list(found.values()), file.tell())
@@ -173,7 +171,7 @@ def _write(contents: list[Tensor], file: IO[bytes]) -> None:
 def _lay_out(
     tensors: list[Tensor], in_file: int
 ) -> tuple[tuple[Region, ...], tuple[View, ...], list[Tensor]]:
-    """The regions, each tensor's view of one, and each region's bytes."""
+    """Returns the regions, each tensor's view of one, and each region's bytes."""
     sharing: dict[tuple[torch.device, int], list[int]] = {}
     for index, tensor in enumerate(tensors):
         sharing.setdefault((tensor.device, tensor.untyped_storage().data_ptr()), []).append(index)
@@ -186,19 +184,19 @@ def _lay_out(
         storage = max((tensors[index].untyped_storage() for index in indices), key=len)
         start = min(max(min(low for low, _ in spans.values()) - MARGIN, 0), len(storage))
         stop = min(max(high for _, high in spans.values()) + MARGIN, len(storage))
-        place = (
-            "cuda"
-            if first.is_cuda
-            else "pinned"
-            if torch.cuda.is_initialized() and first.is_pinned()
-            else "cpu"
-        )
+        place = "cuda" if first.is_cuda else "cpu"
+        if place == "cpu" and torch.cuda.is_initialized() and first.is_pinned():
+            place = "pinned"
         region = Region(in_file, stop - start, GUARD + (address + start) % ALIGNMENT, place)
         contents.append(torch.empty(0, dtype=torch.uint8, device=device).set_(storage)[start:stop])
         for index, (low, _) in spans.items():
-            one = tensors[index]
+            viewed = tensors[index]
             views[index] = View(
-                len(regions), region.lead + low - start, one.dtype, tuple(one.shape), one.stride()
+                len(regions),
+                region.lead + low - start,
+                viewed.dtype,
+                tuple(viewed.shape),
+                viewed.stride(),
             )
         regions.append(region)
         in_file += region.size

@@ -59,7 +59,7 @@ class KernelTestbed(Testbed):
         return [[self._time_with(self._do_bench, run) for _ in range(rounds)] for run in runs]
 
     def memory_time(self, config: SentConfig) -> float | None:
-        """Of a copy with as much traffic.
+        """Times a copy with as much traffic.
 
         A tensor that a second launch changes again is both read and written.
         """

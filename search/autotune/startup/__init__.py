@@ -1,3 +1,1 @@
-"""`nosa-tune run` puts this folder on `PYTHONPATH`, so that each Python process of a program is
-patched.
-"""
+"""`nosa-tune run` puts this folder on `PYTHONPATH`, to patch each of a program's processes."""

@@ -13,6 +13,7 @@ if __name__ == "sitecustomize":
         patch.patch_triton()
         summary.print_at_exit()
     # The system's own, which this one hides.
-    if (hidden := PathFinder.find_spec(__name__)) and hidden.loader:
+    hidden = PathFinder.find_spec(__name__)
+    if hidden and hidden.loader:
         sys.modules[__name__] = module_from_spec(hidden)
         hidden.loader.exec_module(sys.modules[__name__])

@@ -8,7 +8,7 @@ from typer.testing import CliRunner
 
 from nosa_tune.cli.main import app
 from nosa_tune.search.autotune import findings, options, session, summary
-from nosa_tune.search.autotune.findings import Verdict
+from nosa_tune.search.autotune.findings import CheckStatus
 from tests.search.autotune.kernels import block_of, blocks, doubling, faulty, grid
 from tests.search.autotune.plain_kernels import (
     by_warps,
@@ -97,7 +97,7 @@ def test_an_autotuned_kernels_winner_passes_the_check_without_the_flag_that_foun
     db.unlink()
     options.for_all_kernels = {"winners": [str(tmp_path / "winners.json")], "check": str(tmp_path)}
     assert block_of(doubling(blocks(16, 32))) == block == (32 if flag == "buckets" else 64)
-    assert [finding.verdict for finding in findings.read(tmp_path)] == [Verdict.PASS]
+    assert [finding.verdict for finding in findings.read(tmp_path)] == [CheckStatus.PASS]
 
 
 def test_a_colleagues_export_keeps_the_shipped_keys_that_their_program_never_met(tmp_path, db):
@@ -134,7 +134,10 @@ def test_an_unreadable_export_costs_a_warning_and_fails_the_check(
         assert block_of(doubling(blocks(16, 32), winners=tmp_path / "tuned", tune=False)) == 32
     monkeypatch.setattr(options, "for_all_kernels", {"check": str(tmp_path)})
     block_of(doubling(blocks(16, 32), winners=tmp_path / "tuned"))
-    assert [finding.verdict for finding in findings.read(tmp_path)] == [Verdict.FAULT, Verdict.PASS]
+    assert [finding.verdict for finding in findings.read(tmp_path)] == [
+        CheckStatus.FAULT,
+        CheckStatus.PASS,
+    ]
 
 
 def test_a_winner_that_no_majority_vouches_for_is_said_in_every_process_and_is_no_pass(
@@ -166,4 +169,7 @@ def test_the_check_passes_after_a_fresh_tuning_and_names_the_keys_beyond_the_lim
         finding.subject.partition(" for ")[2]: finding.verdict
         for finding in findings.read(tmp_path)
     }
-    assert verdicts == {"n=16 (programs)=1": Verdict.PASS, "n=32 (programs)=2": Verdict.NO_WINNER}
+    assert verdicts == {
+        "n=16 (programs)=1": CheckStatus.PASS,
+        "n=32 (programs)=2": CheckStatus.NO_WINNER,
+    }

@@ -22,7 +22,7 @@ KEEPING_ZERO = {"abs", "sqrt", "tanh", "multiply"}
 
 
 def lanes(length: Term) -> Term:
-    """`arange(0, length)`. A multiple of a tile is so many lanes for each of the tile's."""
+    """Stands for `arange(0, length)`. A tile's multiple is so many lanes for each of the tile's."""
     if len(length.products) == 1:
         [(product, multiple)] = length.products.items()
         if multiple != 1 and [atom.op for atom in product] == [Op.TILE]:
@@ -85,7 +85,8 @@ def greatest(first: Term, second: Term) -> Term:
 
 
 def floor_divided(dividend: Term, divisor: Term) -> Term:
-    if exact := _divided_exactly(dividend, divisor):
+    exact = _divided_exactly(dividend, divisor)
+    if exact:
         return exact[0]
     rounded_down = dividend - divisor + 1
     if divisor.factors and not divisor.factors & rounded_down.factors:  # (n + tile - 1) // tile
@@ -105,9 +106,7 @@ def remainder(dividend: Term, divisor: Term) -> Term:
 
 
 def _divided_exactly(dividend: Term, divisor: Term) -> tuple[Term, Term] | None:
-    """The quotient and the remainder, if the divisor is a number that leaves only a number or its
-    own lanes.
-    """
+    """Returns quotient and remainder, if a number divides all but a number or its own lanes."""
     size = divisor.number
     if not size or size < 0:
         return None
@@ -129,7 +128,7 @@ def is_very_negative(term: Term) -> bool:
 
 
 def call(name: str, *operands: Term) -> Term:
-    """Of a function that works on each element alone."""
+    """Applies a function that works on each element alone."""
     if name in EXPONENTIALS and is_very_negative(operands[0]):
         return ZERO
     if name in KEEPING_ZERO and ZERO in operands:
@@ -167,7 +166,7 @@ _MAKERS: Mapping[Op, Callable[..., Term]] = {
 
 
 def substituted(term: Term, values: Mapping[Atom, Term]) -> Term:
-    """The term with these values for some atoms, worked out again."""
+    """Puts these values in for some atoms, and works the term out again."""
     known = dict(values)
 
     def of_atom(atom: Atom) -> Term:

@@ -25,9 +25,7 @@ class Decoding(NamedTuple):
     number: Atom | None = None  # of tiles, if it is counted
 
     def is_other_index(self, atom: Atom, tile: Atom) -> bool:
-        """Whether this is something else that the program's index is taken apart into, such as a
-        head or a column.
-        """
+        """Whether this is another part of the program's index, such as a head or a column."""
         if (
             self.axis not in atom.axes
             or self.counter in atom.parts
@@ -45,7 +43,7 @@ class Decoding(NamedTuple):
 
 
 def counts_in(term: Term, tile: Atom) -> list[Atom]:
-    """The numbers of tiles that it has: lengths that are divided by the tile."""
+    """Finds the numbers of tiles in a term: lengths that are divided by the tile."""
     quotients = (
         atom for atom in term.atoms if atom.op in DIVISIONS and atom.operands[1] is tile.term
     )

@@ -21,20 +21,16 @@ from nosa_tune.utils.syntax import package_of
 
 
 def _both(first: Term, second: Term) -> Term:
-    """`&` is of conditions, unless it is of integers' bits."""
+    """Applies `&`, which joins conditions unless it is of integers' bits."""
     is_logical = any(algebra.is_condition(term) or term is FALSE for term in (first, second))
     return algebra.all_of(first, second) if is_logical else algebra.call("and", first, second)
 
 
 def _equal(first: Term, second: Term) -> Term:
     difference = first - second
-    return (
-        algebra.call("is zero", difference)
-        if difference.factors
-        else TRUE
-        if not difference.number
-        else FALSE
-    )
+    if difference.factors:
+        return algebra.call("is zero", difference)
+    return FALSE if difference.number else TRUE
 
 
 # For each operator: what it does at compile time, and to terms.
@@ -79,13 +75,13 @@ class Range(NamedTuple):
     step: Term
 
 
-class Method(NamedTuple):
+class BoundMethod(NamedTuple):
     name: str
     receiver: Any
 
 
 class Expressions:
-    """Those of one call of one function. `call_helper` runs another `@triton.jit` function."""
+    """Evaluates for one call of one function. `call_helper` runs another `@triton.jit` function."""
 
     def __init__(
         self, trace: Trace, scope: Mapping[str, Any], call_helper: Callable[..., Any]
@@ -141,7 +137,7 @@ class Expressions:
         return at_compile_time(*operands)
 
     def merged(self, condition: Value, chosen: Any, otherwise: Any) -> Any:
-        """One of two things, by a condition that is known only at run time."""
+        """Chooses one of two things, by a condition that is known only at run time."""
         if chosen is otherwise:
             return chosen
         if type(chosen) is type(otherwise) is tuple:
@@ -171,14 +167,14 @@ class Expressions:
         if name in TYPE_ATTRIBUTES or _is_a_type(owner):
             return Value(Atom.of(Op.UNKNOWN, "type", name, id(owner)).term)
         if isinstance(owner, Descriptor):
-            return owner.block_shape if name == "block_shape" else Method(name, owner)
+            return owner.block_shape if name == "block_shape" else BoundMethod(name, owner)
         if name == "shape":
             return tuple(
                 Value(length) if length.factors else length.number for length in owner.shape
             )
         if name == "value":  # of a constant
             return owner
-        return self._language.trans(owner) if name == "T" else Method(name, owner)
+        return self._language.trans(owner) if name == "T" else BoundMethod(name, owner)
 
     def _subscript(self, owner: Any, index: Any) -> Any:
         if not isinstance(owner, Value):
@@ -215,7 +211,7 @@ class Expressions:
     def _call(self, function: Any, arguments: list[Any], keywords: dict[str, Any]) -> Any:
         if isinstance(function, Value):  # a question about a type
             return function
-        if isinstance(function, Method):
+        if isinstance(function, BoundMethod):
             return self._language.call(
                 function.name, [function.receiver, *arguments], keywords, is_from_libdevice=False
             )
@@ -239,7 +235,7 @@ class Expressions:
         if (
             module == "builtins"
             and name in BUILTINS_ON_VALUES
-            and any(isinstance(each, Value) for each in arguments)
+            and any(isinstance(argument, Value) for argument in arguments)
         ):
             return self._language.call(
                 BUILTINS_ON_VALUES[name], arguments, keywords, is_from_libdevice=False
@@ -252,7 +248,7 @@ class Expressions:
         if function is print:
             return None
         known = list(map(self._trace.at_compile_time, arguments))
-        if any(isinstance(each, Value) for each in (*known, *keywords.values())):
+        if any(isinstance(argument, Value) for argument in (*known, *keywords.values())):
             raise Unfollowed(f"`{name}`")
         return _unwrapped(function(*known, **keywords))
 

@@ -21,9 +21,8 @@ class Multiple(NamedTuple):
 
 @dataclass(frozen=True)
 class Tiles:
-    written: dict[str, int] = field(
-        default_factory=dict
-    )  # the launch's value of each constant that is a length or a step
+    # The launch's value of each constant that is a length or a step.
+    written: dict[str, int] = field(default_factory=dict)
     free: dict[str, Freedom] = field(default_factory=dict)
     multiples: dict[str, Multiple] = field(default_factory=dict)
     # Those that are both and yet not free, with the reason.
@@ -47,10 +46,7 @@ class Tiles:
 
 
 def find_tiles(jit: Any, arguments: Mapping[str, Any], constants: Collection[str]) -> Tiles:
-    """`arguments` has every one of the kernel's.
-
-    Of those that are not constants, only the types have a say.
-    """
+    """Analyses a launch, from all its arguments. Of any but constants, only the type counts."""
     integers = {
         name: arguments[name]
         for name in constants
@@ -110,8 +106,9 @@ def _reason_to_stay(name: str, trace: Trace) -> str | None:
 
 
 def _is_a_step(name: str, lengths: list[str], trace: Trace) -> bool:
-    """Whether it is in a loop's bounds or a block's size, or multiplies a program's index as no
-    stride does.
+    """Whether it is in a loop's bounds or a block's size, or steps a program's index.
+
+    A stride that multiplies that index is no step.
     """
     tile = tile_atom(name)
     extents = [

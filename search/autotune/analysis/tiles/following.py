@@ -23,7 +23,7 @@ MOST_PROGRAMS = (2**31 - 1, 65535, 65535)
 
 @dataclass
 class Following:
-    """`grid` is the launch's own."""
+    """The formulas for each axis, and their guards. In those, `grid` is the launch's own."""
 
     axes: list[str] = field(default_factory=lambda: [f"grid[{axis}]" for axis in range(AXES)])
     guards: list[str] = field(default_factory=list)  # where one fails, the launch runs as written
@@ -37,9 +37,7 @@ class Following:
         ]
 
     def compiled(self, parameters: Sequence[str]) -> Follower:
-        """`follow(grid, arguments)`, which takes the arguments in order, and gives the new grid or
-        None.
-        """
+        """Makes `follow(grid, arguments)`, which gives the new grid, or None if a guard fails."""
         limits = [
             f"{size} <= {MOST_PROGRAMS[axis]}"
             for axis, size in enumerate(self.axes)
@@ -54,22 +52,18 @@ class Following:
             for place, name in enumerate(parameters)
             if name in named
         ]
-        exec(
-            "\n".join(
-                [
-                    "def follow(grid, _arguments):",
-                    "    grid = *grid, 1, 1",
-                    *lines,
-                    f"    return {result}",
-                ]
-            ),
-            scope,
-        )
+        source = [
+            "def follow(grid, _arguments):",
+            "    grid = *grid, 1, 1",
+            *lines,
+            f"    return {result}",
+        ]
+        exec("\n".join(source), scope)
         return scope["follow"]
 
 
 def following(tiles: Tiles, moved: Mapping[str, int]) -> Following:
-    """A counted tile goes first, since a scaled one's divisor may hold its count."""
+    """Writes the formulas. A counted tile goes first, since a divisor may hold its count."""
     sizes = tiles.written | dict(moved)
     names = [name for name in tiles.free if sizes[name] != tiles.written[name]]
     result = Following()
@@ -122,12 +116,12 @@ class _Step:
         """
         assert self._freedom.decoding
         divisor = self._freedom.decoding.divisor
-        each = source_of(upper_bound(divisor), self._sizes)
-        if programs.endswith(f" * {each}"):
-            programs = programs.removesuffix(f" * {each}")
+        per_tile = source_of(upper_bound(divisor), self._sizes)
+        if programs.endswith(f" * {per_tile}"):
+            programs = programs.removesuffix(f" * {per_tile}")
         elif divisor is not ONE:
-            self._guard(f"{each} > 0 and {programs} % {each} == 0")
-            programs = f"{programs} // {each}"
+            self._guard(f"{per_tile} > 0 and {programs} % {per_tile} == 0")
+            programs = f"{programs} // {per_tile}"
         covered = f"{programs} * {self._written}"
         if self._moved > self._written and not self._freedom.is_masked:
             self._guard(f"{covered} % {self._moved} == 0")
@@ -135,16 +129,14 @@ class _Step:
             for bound in self._freedom.bounds:
                 self._guard(f"{source_of(bound, self._sizes)} <= {covered}")
         pieces = f"cdiv({covered}, {self._moved})"
-        return pieces if divisor is ONE else f"{pieces} * {each}"
+        return pieces if divisor is ONE else f"{pieces} * {per_tile}"
 
     def _counted(self, programs: str) -> str:
         assert self._freedom.decoding
         count = self._freedom.decoding.number
         assert count
-        before, after = (
-            source_of(upper_bound(count.term), sizes)
-            for sizes in (self._written_sizes, self._sizes)
-        )
+        before = source_of(upper_bound(count.term), self._written_sizes)
+        after = source_of(upper_bound(count.term), self._sizes)
         self._guard(f"{before} > 0 and {programs} % {before} == 0")
         for bound in self._freedom.bounds:
             if bound is not count.operands[0]:

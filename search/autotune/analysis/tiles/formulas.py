@@ -1,6 +1,4 @@
-"""Terms as Python's source, in the names of a kernel's arguments, for the host to work out at each
-launch.
-"""
+"""Terms as Python's source, in the kernel's arguments, for the host to work out at each launch."""
 
 from collections.abc import Mapping
 
@@ -15,7 +13,7 @@ FORMS = {
     Op.FLOOR_DIVIDED: "({} // {})",
     Op.REMAINDER: "({} % {})",
 }
-# Of a formula, which an argument of the same name would hide.
+# The names in a formula, which an argument of the same name would hide.
 OWN_NAMES = {"grid", "cdiv", "min", "max"}
 
 
@@ -27,9 +25,7 @@ def is_known_to_host(term: Term) -> bool:
 
 
 def upper_bound(term: Term) -> Term:
-    """With each length that the kernel cuts down to a loaded one left whole, as the host had to
-    take it.
-    """
+    """Leaves whole each length that the kernel cuts down to a loaded one, as the host had to."""
     lengths = {}
     for least in term.having(Op.MIN):
         known = [operand for operand in least.operands if is_known_to_host(operand)]
@@ -39,7 +35,7 @@ def upper_bound(term: Term) -> Term:
 
 
 def source_of(term: Term, tiles: Mapping[str, int]) -> str:
-    """An expression that can stand beside any operator."""
+    """Writes an expression that can stand beside any operator."""
     values = {tile: as_term(tiles[tile.arguments[0]]) for tile in term.having(Op.TILE)}
     return _term(algebra.substituted(term, values))
 
@@ -57,5 +53,8 @@ def _term(term: Term) -> str:
 
 def _atom(atom: Atom) -> str:
     return FORMS[atom.op].format(
-        *(_term(each) if isinstance(each, Term) else each for each in atom.arguments)
+        *(
+            _term(argument) if isinstance(argument, Term) else argument
+            for argument in atom.arguments
+        )
     )

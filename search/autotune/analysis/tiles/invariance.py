@@ -16,9 +16,10 @@ EXTREMES = {Op.MAX: "max", Op.MIN: "min"}
 
 
 class Invariance:
-    """`decoding` is for a tile that steps from one program to the next.
+    """Checks terms for one tile.
 
-    Any other steps in the loops that it counts.
+    `decoding` is for a tile that steps from one program to the next. Any other steps in its own
+    loops.
     """
 
     def __init__(self, positions: Positions, trace: Trace, decoding: Decoding | None) -> None:
@@ -32,7 +33,10 @@ class Invariance:
         }
 
     def check(self, term: Term, inside: Loop | None = None) -> None:
-        """`inside` is the tile's own loop, if the term is part of what that carries."""
+        """Checks a term.
+
+        `inside` is the tile's own loop, if the term is part of what that carries.
+        """
         located = self._positions.locate(term)
         for atom in sorted(
             located.stride.factors | located.rest.factors, key=lambda atom: atom.serial
@@ -43,7 +47,7 @@ class Invariance:
                 self._check_atom(atom, inside)
 
     def check_bounds(self, loop: Loop) -> None:
-        """Of a loop that is not the tile's own."""
+        """Checks the bounds of a loop that is not the tile's own."""
         self.check(loop.start)
         self.check(loop.step)
         if loop.stop not in self._causal_ends:
@@ -76,7 +80,7 @@ class Invariance:
                 self.check(operand, inside)
 
     def _operands_that_matter(self, atom: Atom) -> list[Term]:
-        """A causal loop's end only saves work."""
+        """Leaves out a causal loop's end, which only saves work."""
         if atom.op == Op.NEGATIVE:
             without_end = (atom.operands[0] + end for end in self._causal_ends)
             return [
@@ -124,9 +128,7 @@ class Invariance:
             self._check_accumulator(variable, loop)
 
     def _check_accumulator(self, variable: Carried, loop: Loop) -> None:
-        """It is a running maximum, or else a running sum that a running maximum may rescale, as in
-        a softmax.
-        """
+        """Checks for a running maximum, or for a running sum that one rescales, as in a softmax."""
         if self._is_an_extreme(variable, loop):
             self.check(variable.update, loop)
             return
@@ -156,9 +158,7 @@ class Invariance:
         return atom.op in EXTREMES and not carried.isdisjoint(atom.operands)
 
     def _is_an_extreme(self, variable: Carried, loop: Loop) -> bool:
-        """Whether it is updated to the greater of itself and something else, perhaps with a guard
-        against infinity.
-        """
+        """Whether it is updated to the greater of itself and something else, guarded or not."""
         choices = variable.update.operands_if(Op.WHERE)[1:] or [variable.update]
         atoms = [choice.atom for choice in choices if choice.number is None]
         return all(
@@ -168,9 +168,9 @@ class Invariance:
     def _check_running_extreme(self, atom: Atom, loop: Loop) -> None:
         for operand in atom.operands:
             partials = [
-                each
-                for each in operand.having(Op.REDUCED)
-                if self._is_partial(each, EXTREMES[atom.op])
+                reduction
+                for reduction in operand.having(Op.REDUCED)
+                if self._is_partial(reduction, EXTREMES[atom.op])
             ]
             for partial in partials:
                 self.check(partial.operands[0], loop)
@@ -178,9 +178,9 @@ class Invariance:
             self.check(algebra.substituted(operand, dict.fromkeys(partials, whole)), loop)
 
     def _check_final_reduction(self, atom: Atom, inside: Loop | None) -> None:
-        """Of a variable that the tile's loop has added to lane by lane.
+        """Checks that it reduces what the tile's loop has added to lane by lane.
 
-        Any other is a partial result.
+        Any other reduction over the tile is a partial result.
         """
         kind, operand, length = atom.arguments
         result = operand.operands_if(Op.RESULT)
@@ -193,7 +193,7 @@ class Invariance:
             starts_right = first is ZERO
         else:
             operands = variable.update.operands_if(Op.MAX if kind == "max" else Op.MIN)
-            added = [each for each in operands if each is not variable.atom.term]
+            added = [part for part in operands if part is not variable.atom.term]
             starts_right = (
                 kind in EXTREMES.values() and first.number is not None and len(added) == 1
             )
@@ -204,8 +204,9 @@ class Invariance:
     # Causal attention
 
     def _causal_ends_of(self, loop: Loop) -> list[Term]:
-        """A loop over keys may stop after the tile's last query, if a mask hides all later keys
-        from each query.
+        """Finds the ends at which a loop over keys may stop, after the tile's last query.
+
+        It may if a mask hides all later keys from each query.
         """
         if self._decoding is None or any(
             access.writes and loop in access.loops for access in self._trace.accesses
@@ -214,9 +215,8 @@ class Invariance:
         positions = self._positions
         origin = positions.origin(self._decoding.counter)
         counted = loop.stop.operands_if(Op.CEIL_DIVIDED)
-        stop, first_key = (
-            (counted[0], loop.index * counted[1]) if counted else (loop.stop, loop.index)
-        )
+        stop = counted[0] if counted else loop.stop
+        first_key = loop.index * counted[1] if counted else loop.index
         ends = []
         for end in stop.operands_if(Op.MIN) or [stop]:
             shift = end - origin - self._tile.term

@@ -9,7 +9,7 @@ from nosa_tune.search.autotune.analysis.tiles.invariance import PER_TILE, Invari
 from nosa_tune.search.autotune.analysis.tiles.padding import adds_nothing
 from nosa_tune.search.autotune.analysis.tiles.positions import Doubt, Positions
 from nosa_tune.search.autotune.analysis.tiles.terms import ONE, ZERO, Atom, Op, Term
-from nosa_tune.search.autotune.analysis.tiles.trace import Access, Loop, Trace
+from nosa_tune.search.autotune.analysis.tiles.trace import Loop, MemoryAccess, Trace
 
 ONLY_COVERS = "it covers a dimension, and is no step"
 UNMASKED = "its last piece is not masked, and its length is not known to the host"
@@ -28,7 +28,7 @@ class Freedom:
 
 
 def freedom_of(tile: Atom, trace: Trace) -> Freedom:
-    """Raises `Doubt`."""
+    """Shows that the tile is free, or raises `Doubt`."""
     if tile in trace.doubts:
         raise Doubt(trace.doubts[tile])
     positions = Positions(tile, trace)
@@ -43,7 +43,7 @@ def freedom_of(tile: Atom, trace: Trace) -> Freedom:
     return _on_the_grid(positions, trace)
 
 
-def _check_values(access: Access, invariance: Invariance, own_loops: list[Loop]) -> None:
+def _check_values(access: MemoryAccess, invariance: Invariance, own_loops: list[Loop]) -> None:
     for term in access.address, access.mask, access.other:
         invariance.check(term)
     for loop in access.loops:
@@ -96,9 +96,7 @@ def _tensors_of(address: Term) -> set[Atom]:
 
 
 def _length_of(loop: Loop, tile: Atom) -> tuple[Term, bool]:
-    """The positions that the loop is meant to cover, and whether it runs for a last piece that is
-    shorter.
-    """
+    """Returns the positions that the loop covers, and whether it runs for a shorter last piece."""
     if loop.step is tile.term:
         return loop.stop - loop.start, True
     count = loop.stop.atom
@@ -161,8 +159,8 @@ def _on_the_grid(positions: Positions, trace: Trace) -> Freedom:
     )
 
 
-def _early_exits(access: Access, positions: Positions, invariance: Invariance) -> list[Term]:
-    """The bounds at which a program returns, if its tile starts there.
+def _early_exits(access: MemoryAccess, positions: Positions, invariance: Invariance) -> list[Term]:
+    """Finds the bounds at which a program returns, if its tile starts there.
 
     Any other condition must not mind the tile.
     """

@@ -26,8 +26,9 @@ IGNORED = {
     "device_print",
     "debug_barrier",
     "assume",
+    "gdc_wait",
+    "gdc_launch_dependents",
 }
-IGNORED |= {"gdc_wait", "gdc_launch_dependents"}
 ELEMENTWISE = {
     "abs",
     "ceil",
@@ -42,8 +43,16 @@ ELEMENTWISE = {
     "fma",
     "log",
     "log2",
+    "rsqrt",
+    "sigmoid",
+    "sin",
+    "sqrt",
+    "sqrt_rn",
+    "umulhi",
+    "rand",
+    "randn",
+    "randint",
 }
-ELEMENTWISE |= {"rsqrt", "sigmoid", "sin", "sqrt", "sqrt_rn", "umulhi", "rand", "randn", "randint"}
 ALONG_AN_AXIS = {"cumsum", "cumprod", "associative_scan"}
 OTHER_REDUCTIONS = {"argmax", "argmin", "xor_sum", "reduce", "reduce_or"}
 
@@ -137,9 +146,8 @@ class Language:
     def reshape(self, block: Value, *shape: Any, can_reorder: bool = False) -> Value:
         """An axis that is split or merged mixes its lanes with others."""
         new = _shape(_unpacked(shape))
-        before, after = (
-            [length for length in each if length is not ONE] for each in (block.shape, new)
-        )
+        before = [length for length in block.shape if length is not ONE]
+        after = [length for length in new if length is not ONE]
         for end in 0, -1:
             while before and after and before[end] is after[end]:
                 del before[end], after[end]
@@ -214,9 +222,9 @@ class Language:
     ) -> Value:
         if options.get("padding_option") == "nan":
             other = float("nan")
-        pointer, inside, padding = map(
-            as_value, (pointer, True if mask is None else mask, other or 0)
-        )
+        pointer = as_value(pointer)
+        inside = as_value(True if mask is None else mask)
+        padding = as_value(other or 0)
         condition = algebra.all_of(inside.term, _within_bounds(pointer, boundary_check))
         self._trace.access(pointer.term, condition, padding.term, writes=False)
         return self._trace.shaped(
@@ -255,9 +263,7 @@ class Language:
         block_shape: Any,
         order: Any = None,
     ) -> Value:
-        """An address in which each dimension's positions multiply an atom that stands for its
-        stride.
-        """
+        """Makes an address in which each dimension's positions multiply an atom for its stride."""
         address = base.term
         for nth, (size, stride, offset, length) in enumerate(
             zip(shape, strides, offsets, block_shape, strict=True)
@@ -303,7 +309,7 @@ def _unpacked(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
 
 
 def _dimensions(pointer: Value) -> dict[int, Atom]:
-    """A block pointer's, by their numbers. One that a loop carries has them in its first value."""
+    """Finds a block pointer's dimensions. One that a loop carries has them in its first value."""
     terms = [pointer.term]
     for term in terms:
         terms += [

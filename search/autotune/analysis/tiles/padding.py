@@ -6,9 +6,7 @@ from nosa_tune.search.autotune.analysis.tiles.trace import Carried, Loop
 
 
 def adds_nothing(loop: Loop, lane: Atom, condition: Term) -> bool:
-    """Whether the lanes at which the condition is false have no say in anything that the loop
-    carries.
-    """
+    """Whether the lanes at which the condition is false have no say in what the loop carries."""
     switch = condition.atom
     assert switch
     for carried in loop.carried.values():
@@ -33,8 +31,11 @@ def _is_neutral(kind: str, term: Term) -> bool:
 
 
 def _stays(carried: Carried, update: Term) -> bool:
-    """For a variable that has an element for each lane."""
+    """Whether an update leaves a variable alone, if that has an element for each lane."""
     for kind, op in ("max", Op.MAX), ("min", Op.MIN):
-        if operands := update.operands_if(op):
-            return all(each is carried.atom.term or _is_neutral(kind, each) for each in operands)
+        operands = update.operands_if(op)
+        if operands:
+            return all(
+                operand is carried.atom.term or _is_neutral(kind, operand) for operand in operands
+            )
     return update is carried.atom.term

@@ -41,7 +41,7 @@ class Positions:
         return self.origin(counter) + self.lane.term
 
     def locate(self, term: Term) -> Located:
-        """With no position in it, all of it is the rest."""
+        """Takes a term apart. With no position in it, all of it is the rest."""
         stride = term.coefficient_of(self.lane)
         if stride is not ZERO:
             for counter in self.counters:
@@ -51,7 +51,7 @@ class Positions:
         return Located(None, ZERO, term)
 
     def bounds_in(self, condition: Term, counter: Atom) -> list[Term]:
-        """The scalars that the condition keeps this counter's positions below."""
+        """Finds the scalars that the condition keeps this counter's positions below."""
         bounds = []
         for conjunct in algebra.conjuncts(condition):
             for integer in conjunct.operands_if(Op.NEGATIVE):
@@ -71,7 +71,7 @@ class Positions:
     def _exposes(self, atom: Atom) -> bool:
         if atom not in self._is_exposed:
             is_limited = atom.op in (Op.REMAINDER, Op.MIN) and any(
-                self.lane not in each.atoms for each in atom.operands
+                self.lane not in operand.atoms for operand in atom.operands
             )
             has_lane = (
                 self.lane in atom.parts

@@ -1,5 +1,4 @@
-"""Symbolic values: polynomials whose variables, the *atoms*, are all the operations that are not
-sums or products.
+"""Symbolic values: polynomials in *atoms*, which are all operations but sums and products.
 
 Equal values are the same object, so that `k * TILE + lane < K` and `lane < K - k * TILE` are one
 condition.
@@ -26,7 +25,7 @@ class Op(StrEnum):
     TILE = auto()  # its name
     LANE = auto()  # a length: the elements of `arange(0, length)`
     PROGRAM = auto()  # an axis of the grid
-    PROGRAMS = auto()  # likewise
+    PROGRAMS = auto()  # an axis of the grid
     # A sum that is made of a program's index, and is kept whole so that it can count tiles.
     NAMED = auto()
     SEARCHED = auto()  # all that a `while` loop's result depends on
@@ -87,7 +86,7 @@ class Term:
     def __init__(self, products: dict[Product, Number]) -> None:
         self.products = products
         self.factors = frozenset(itertools.chain(*products))  # the atoms that it is a polynomial in
-        # At any depth.
+        # Its atoms at any depth.
         self.atoms: frozenset[Atom] = self.factors.union(*(factor.parts for factor in self.factors))
         self.axes: frozenset[int] = frozenset().union(*(factor.axes for factor in self.factors))
 
@@ -112,12 +111,12 @@ class Term:
         return product[0] if len(product) == 1 and coefficient == 1 else None
 
     def operands_if(self, op: Op) -> list["Term"]:
-        """Those of the atom that it is, if that has this operation. Otherwise none."""
+        """Gives the operands of the atom that it is, if that has this operation, and else none."""
         atom = self.atom
         return atom.operands if atom and atom.op == op else []
 
     def having(self, op: Op) -> Iterator[Atom]:
-        """Its atoms of one operation, at any depth, from the oldest."""
+        """Yields its atoms of one operation, at any depth, from the oldest."""
         return iter(
             sorted((atom for atom in self.atoms if atom.op == op), key=lambda atom: atom.serial)
         )

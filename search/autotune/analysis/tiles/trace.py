@@ -45,7 +45,7 @@ class Loop:
         return self.start + self.step * self.iteration.term
 
 
-class Access(NamedTuple):
+class MemoryAccess(NamedTuple):
     address: Term
     mask: Term
     other: Term  # what a store writes, or what a load gives where its mask is false
@@ -57,7 +57,7 @@ class Access(NamedTuple):
 @dataclass
 class Trace:
     written: Mapping[Atom, Term]  # the launch's own value of each tile
-    accesses: list[Access] = field(default_factory=list)
+    accesses: list[MemoryAccess] = field(default_factory=list)
     loops: dict[int, Loop] = field(default_factory=dict)  # by their numbers
     lengths: set[Term] = field(default_factory=set)  # of each `arange`
     doubts: dict[Atom, str] = field(default_factory=dict)  # of tiles, that arose on the way
@@ -69,12 +69,16 @@ class Trace:
     open_loops: tuple[Loop, ...] = ()
 
     def access(self, address: Term, mask: Term, other: Term, *, writes: bool) -> None:
-        self.accesses.append(Access(address, mask, other, writes, self.conditions, self.open_loops))
+        self.accesses.append(
+            MemoryAccess(
+                address, mask, other, writes, conditions=self.conditions, loops=self.open_loops
+            )
+        )
 
     def at_compile_time(self, value: Any) -> Any:
-        """The Python value, where the launch's tiles settle it.
+        """Gives the Python value if the launch's tiles settle it, and otherwise the `Value`.
 
-        Those tiles then stay. Otherwise the `Value`.
+        Tiles that settle a value must then stay.
         """
         if not isinstance(value, Value) or any(atom.op in RUN_TIME for atom in value.term.atoms):
             return value
@@ -86,8 +90,9 @@ class Trace:
         return number
 
     def shaped(self, term: Term, shape: Shape) -> Value:
-        """A tile that spans two axes of one block makes blocks along a diagonal, which differ with
-        the tile.
+        """Makes a value, and doubts any tile that spans two of its axes.
+
+        Such a tile makes blocks along a diagonal, which differ with the tile.
         """
         tiles = [tile for length in shape for tile in length.having(Op.TILE)]
         for tile in tiles:

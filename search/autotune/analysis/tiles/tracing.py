@@ -37,10 +37,7 @@ def tile_atom(name: str) -> Atom:
 def trace_of(
     jit: Any, arguments: Mapping[str, Any], constants: Collection[str], symbols: Mapping[str, Term]
 ) -> Trace:
-    """`symbols` has a term for each constant that is not to be taken at its value.
-
-    Raises `Unfollowed`.
-    """
+    """Runs the kernel, or raises `Unfollowed`. `symbols` has a term for each movable constant."""
     tiles = {tile for term in symbols.values() for tile in term.having(Op.TILE)}
     trace = Trace(written={tile: as_term(arguments[tile.arguments[0]]) for tile in tiles})
     values = {}
@@ -188,9 +185,7 @@ class _Function:
     def _survival(
         self, condition: Term, before: tuple[Term, ...], branches: list[Any]
     ) -> list[Term]:
-        """What holds after an `if` both of whose branches go on, though one may have returned on
-        some inner path.
-        """
+        """Finds what holds after an `if` whose branches both go on, but for inner returns."""
         own = (len(algebra.conjuncts(holds)) for holds in (condition, algebra.negation(condition)))
         inner = [
             algebra.all_of(*after[len(before) + count :])
@@ -199,65 +194,60 @@ class _Function:
         return algebra.conjuncts(algebra.where(condition, *inner))
 
     def _for(self, name: str, bounds: Any, body: list[ast.stmt]) -> None:
-        """A first run of the body finds the variables that advance by a fixed step.
-
-        A second has their formulas.
-        """
+        """Runs the body twice: first to find what advances by a fixed step, then with its formulas."""
         if not isinstance(bounds, Range):
             raise Unfollowed("a loop over something other than a range")
         number = next(_loop_numbers)
         loop = self._trace.loops[number] = Loop(Atom.of(Op.ITERATION, number), *bounds)
         before = self.expressions.variables
-        firsts = {each: first for each, first in self._changed_by(body).items() if each != name}
+        firsts = {variable: first for variable, first in self._changed_by(body).items() if variable != name}
         atoms = {
-            each: Atom.of(Op.CARRIED, number, each, first.term) for each, first in firsts.items()
+            variable: Atom.of(Op.CARRIED, number, variable, first.term) for variable, first in firsts.items()
         }
 
         def run_body(starts: dict[str, Term]) -> dict[str, Value]:
-            carried = {each: Value(term, firsts[each].shape) for each, term in starts.items()}
+            carried = {variable: Value(term, firsts[variable].shape) for variable, term in starts.items()}
             self.expressions.variables = before | carried | {name: Value(loop.index)}
             self._trace.open_loops += (loop,)
             self._block(body)
             self._trace.open_loops = self._trace.open_loops[:-1]
-            return {each: as_value(self.expressions.variables[each]) for each in starts}
+            return {variable: as_value(self.expressions.variables[variable]) for variable in starts}
 
         accesses_before = len(self._trace.accesses)
-        ends = run_body({each: atom.term for each, atom in atoms.items()})
+        ends = run_body({variable: atom.term for variable, atom in atoms.items()})
         del self._trace.accesses[accesses_before:]
         changing = {loop.iteration, *atoms.values()}
-        steps = {each: ends[each].term - atom.term for each, atom in atoms.items()}
-        steps = {each: step for each, step in steps.items() if changing.isdisjoint(step.atoms)}
+        steps = {variable: ends[variable].term - atom.term for variable, atom in atoms.items()}
+        steps = {variable: step for variable, step in steps.items() if changing.isdisjoint(step.atoms)}
 
-        def after(each: str, iterations: Term) -> Term:
-            return firsts[each].term + steps[each] * iterations
+        def after(variable: str, iterations: Term) -> Term:
+            return firsts[variable].term + steps[variable] * iterations
 
         ends = run_body(
             {
-                each: after(each, loop.iteration.term) if each in steps else atoms[each].term
-                for each in atoms
+                variable: after(variable, loop.iteration.term) if variable in steps else atoms[variable].term
+                for variable in atoms
             }
         )
         iterations = algebra.ceil_divided(loop.stop - loop.start, loop.step)
         self.expressions.variables = dict(before)  # what the body made is its own
-        for each, end in ends.items():
-            if each in steps:
-                result = after(each, iterations)
+        for variable, end in ends.items():
+            if variable in steps:
+                result = after(variable, iterations)
             else:
-                loop.carried[each] = Carried(atoms[each], end.term, end.shape)
-                result = Atom.of(Op.RESULT, atoms[each].term, end.term).term
-            self.expressions.variables[each] = Value(result, end.shape)
+                loop.carried[variable] = Carried(atoms[variable], end.term, end.shape)
+                result = Atom.of(Op.RESULT, atoms[variable].term, end.term).term
+            self.expressions.variables[variable] = Value(result, end.shape)
 
     def _while(self, test: ast.expr, body: list[ast.stmt]) -> None:
-        """Only a search is followed: a loop of scalars that stores nothing, such as one for a
-        program's sequence.
-        """
+        """Follows only a search: a loop of scalars that stores nothing."""
         firsts = self._changed_by(body)
-        unknown = {each: Value(Atom.of(Op.UNKNOWN, "searching", each).term) for each in firsts}
+        unknown = {variable: Value(Atom.of(Op.UNKNOWN, "searching", variable).term) for variable in firsts}
         self.expressions.variables |= unknown
         accesses_before = len(self._trace.accesses)
         condition = as_value(self.expressions.evaluate(test))
         self._block(body)
-        ends = [as_value(self.expressions.variables[each]) for each in firsts]
+        ends = [as_value(self.expressions.variables[variable]) for variable in firsts]
         if any(access.writes for access in self._trace.accesses[accesses_before:]) or any(
             end.shape for end in ends
         ):
@@ -265,7 +255,7 @@ class _Function:
         del self._trace.accesses[accesses_before:]
         inputs = [value.term for value in (condition, *firsts.values(), *ends)]
         self.expressions.variables |= {
-            each: Value(Atom.of(Op.SEARCHED, each, *inputs).term) for each in firsts
+            variable: Value(Atom.of(Op.SEARCHED, variable, *inputs).term) for variable in firsts
         }
 
     def _changed_by(self, body: list[ast.stmt]) -> dict[str, Value]:
@@ -286,7 +276,7 @@ class _Function:
 
 
 def _kept_whole(value: Any) -> Any:
-    """A sum of a program's indices becomes one atom, so that a tile multiplies it as a whole."""
+    """Makes a sum of a program's indices one atom, so that a tile multiplies it as a whole."""
     if (
         not isinstance(value, Value)
         or value.shape
