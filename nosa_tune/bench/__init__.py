@@ -1,1 +1,1 @@
-"""Everything that measures."""
+"""Measuring a model's speed and answers, for the commands `bench`, `quality` and `regress`."""

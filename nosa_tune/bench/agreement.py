@@ -1,6 +1,4 @@
-"""How much neighbouring tokens agree on their picks by query score, which decides how fast
-attention can be.
-"""
+"""How much neighbouring tokens agree on their picks, which decides how fast attention can be."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -30,9 +28,9 @@ class Agreement:
 
     @classmethod
     def of(cls, model: Model, ids: Sequence[int] | np.ndarray) -> "Agreement | None":
-        """Over all layers but the last, in the last whole block of one sequence.
+        """Measures it in one sequence's last whole block, over all layers but the last.
 
-        None if no token there picks.
+        It returns None if no token there picks.
         """
         ids = np.asarray(ids)[: len(ids) // BLOCK_TOKENS * BLOCK_TOKENS]
         masks = []
@@ -45,7 +43,7 @@ class Agreement:
         )
         select = kernels[Selection]
 
-        def watched(
+        def noting_picks(
             scores: Tensor | None, importance: Tensor, batch: Batch, budget: Budget
         ) -> Picks:
             if (
@@ -60,16 +58,20 @@ class Agreement:
                 masks.append(torch.zeros_like(candidates).scatter_(2, picks, 1.0))
             return select(scores, importance, batch, budget)
 
-        kernels.functions[Selection.name] = watched
+        kernels.functions[Selection.name] = noting_picks
         engine.run(kernels, engine.new_storage([len(ids)]), [ids], np.array([[len(ids) - 1]]))
         if not masks:
             return None
         picked = torch.cat(masks, 1)
         kept = picked[1:] * picked[:-1]
         union = picked.unflatten(0, (-1, NEIGHBOURS)).amax(1)
-        return cls(*(round((part.mean() / picked.mean()).item(), 3) for part in (kept, union)))
+        picked_share = picked.mean()
+        return cls(
+            kept=round((kept.mean() / picked_share).item(), 3),
+            union=round((union.mean() / picked_share).item(), 3),
+        )
 
 
 def agreement_if_arranged(model: Model, ids: Sequence[int] | np.ndarray) -> Agreement | None:
-    """Results from a preset that was made to agree mean nothing without it."""
+    """Measures it for a preset that was made to agree, whose results mean nothing without it."""
     return Agreement.of(model, ids) if model.engine.shape.query_noise else None

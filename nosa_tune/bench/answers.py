@@ -26,9 +26,9 @@ class Answer(NamedTuple):
 
 @dataclass(frozen=True)
 class Score:
-    """Of some questions.
+    """How well some questions were answered.
 
-    The noise is that of the difference from the baseline, which had the same ones.
+    The noise is that of the difference from the baseline, which had the same questions.
     """
 
     asked: int
@@ -56,7 +56,7 @@ def _noise_of_mean(values: Sequence[float]) -> float:
 
 
 def ask(model: Model, document: Document) -> list[Answer]:
-    """The document is read once, and each question is forgotten before the next."""
+    """Reads the document once, and asks each question, which is forgotten before the next."""
     longest = max(len(question.ids) + len(question.answer) for question in document.questions)
     cache = model.new_cache(max_len=len(document.ids) + longest)
     model.prefill([document.ids], cache=cache)
@@ -76,7 +76,7 @@ def ask(model: Model, document: Document) -> list[Answer]:
 
 
 def verdict(score: Score | None, baseline: Score | None, divergence: float) -> str:
-    """A sentence that starts with "Passes", "Fails" or "Unclear"."""
+    """Judges a method, in a sentence that starts with "Passes", "Fails" or "Unclear"."""
     failures = []
     doubts = []
     if divergence > MOST_DIVERGENCE:

@@ -15,8 +15,7 @@ from nosa_tune.kernel_templates.cache.view import blocks_for
 from nosa_tune.kernel_templates.selection.budget import Budget
 from nosa_tune.utils.gpu import computing_on
 
-# the first fill the pool
-WARM_STEPS = 8
+WARM_STEPS = 8  # these fill the pool
 TIMED_STEPS = 64
 
 

@@ -1,6 +1,4 @@
-"""Timing whole prefills: synchronised wall clock, from token ids to last-token logits with all host
-copies done.
-"""
+"""Timing whole prefills: wall clock from token ids to logits, with all host copies done."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -61,14 +59,14 @@ class Throughput:
 
 @dataclass(frozen=True, kw_only=True)
 class Cell(Throughput):
-    # Of each run; the median gives the throughput.
+    # The time of each run. Their median gives the throughput.
     seconds: Annotated[list[Amount], Meta(min_length=1)]
     cold_seconds: Amount  # allocating and pinning the cache, plus one run
     peak_gpu_gib: Amount | None  # allocated, weights included
     peak_reserved_gib: Amount | None  # the same with the allocator's slack
     pinned_gib: Amount
     floor: Amount | None
-    # Computed twice, since their logits overflowed the unshifted softmax.
+    # The tiles that were computed twice, since their logits overflowed the unshifted softmax.
     redone_tiles: Count | None = None
     united_share: Amount | None = None  # of the tiles for which mixed attention chose
     density: Amount | None = None  # under a threshold
@@ -82,7 +80,7 @@ class Cell(Throughput):
         return *self.table, self.budget, self.method, self.offload, self.seqlen
 
     def after(self, earlier: "Cell | None") -> "Cell":
-        """With the runs of an earlier round too."""
+        """Adds the runs of an earlier round."""
         seconds = [*(earlier.seconds if earlier else ()), *self.seconds]
         return replace(
             self,
@@ -111,7 +109,7 @@ def budget_label(model: Model) -> str:
 
 
 class Bench:
-    """Cells on one set of weights.
+    """Measures cells on one set of weights.
 
     Consecutive cells of one size with offload share their pinned cache.
     """
@@ -154,10 +152,10 @@ class Bench:
     def model(self, row: Row, budget: Budget) -> Model:
         name, offload = row
         if name not in self._prepared:
-            self._prepared[name] = (
-                replace(self.engine, method=parse_method(name), budget=budget).prepared().method
-            )
-        if (method := self._prepared[name]).backend.threshold is not None:
+            engine = replace(self.engine, method=parse_method(name), budget=budget)
+            self._prepared[name] = engine.prepared().method
+        method = self._prepared[name]
+        if method.backend.threshold is not None:
             method = method.with_threshold(self.threshold)
         engine = replace(self.engine, method=method, offload=offload, budget=budget)
         preset = self.source.is_preset
@@ -194,7 +192,7 @@ class Bench:
             flops_per_token(shape, model.engine.method, budget, seqlen, density or 1).values()
         )
         tiles = model.runner.overflows
-        mixed = (tiles.united_tiles + tiles.tail_tiles) * model.engine.method.selects
+        mixed = tiles.united_tiles + tiles.tail_tiles if model.engine.method.selects else 0
         as_published = self.is_as_published(row, budget) and batch == BATCH
         return Cell(
             tokens_per_second=round(ids.size / seconds, 1),
@@ -216,7 +214,7 @@ class Bench:
         )
 
     def describe(self, model: Model, plan: Plan, batch: int, seqlen: int) -> dict[str, Any]:
-        """The fields of a `Throughput` that say what was measured."""
+        """Fills in the fields of a `Throughput` that say what was measured."""
         return {
             "model": model.name,
             "random_weights": model.random_weights,
@@ -227,7 +225,7 @@ class Bench:
             "method": model.method,
             "offload": model.offload,
             "seqlen": seqlen,
-            "plan_source": f"{plan.source}{', stale' * plan.stale}",
+            "plan_source": f"{plan.source}, stale" if plan.stale else str(plan.source),
             "torch": str(torch.__version__),
             "triton": triton.__version__,
             "commit": self.commit,
@@ -252,7 +250,7 @@ class Bench:
         return self.has_floor and (not parse_method(row[0]).selects or budget == Budget.PAPER)
 
     def storage(self, model: Model, batch: int, seqlen: int) -> tuple[Storage, float]:
-        """An empty one for the model, and the seconds that it took to make."""
+        """Makes an empty storage for the model, and gives the seconds that it took."""
         if model.offload and self._pinned and self._pinned[0] == (batch, seqlen):
             _, storage, seconds = self._pinned
             storage.recycle(model.engine.layout)

@@ -1,6 +1,4 @@
-"""The published table: SparDA (arXiv 2606.04511), NOSA-8B on an H100 at batch 4 with the paper's
-budget.
-"""
+"""The published table: SparDA (arXiv 2606.04511), NOSA-8B on an H100 at batch 4."""
 
 from nosa_tune.api.options import LENGTHS, Row
 from nosa_tune.checkpoint.architecture import Architecture
@@ -8,6 +6,7 @@ from nosa_tune.engine.methods.method import Method
 from nosa_tune.kernel_templates.cache.view import BLOCK_TOKENS, STRIDE_TOKENS
 from nosa_tune.kernel_templates.selection.budget import Budget
 
+# Prefill at each of `LENGTHS`, with the paper's budget.
 TOKENS_PER_SECOND: dict[Row, tuple[float, ...]] = {
     ("dense", False): (20438.9, 13701.0, 10244.1, 8118.0),
     ("sparse", False): (12896.5, 11418.0, 10514.7, 9832.5),
@@ -15,7 +14,7 @@ TOKENS_PER_SECOND: dict[Row, tuple[float, ...]] = {
     ("infinigen", True): (12838.5, 11372.4, 10501.6, 9749.3),
     ("sparda", True): (13456.0, 12386.1, 11807.3, 11332.7),
 }
-# 128K.
+# Decode after 128K tokens.
 DECODE_TOKENS_PER_SECOND: dict[Row, float] = dict(
     zip(TOKENS_PER_SECOND, (108, 179, 173, 78, 219), strict=True)
 )
@@ -30,10 +29,7 @@ def published(row: Row, seqlen: int) -> float | None:
 def flops_per_token(
     shape: Architecture, method: Method, budget: Budget, seqlen: int, density: float = 1
 ) -> dict[str, float]:
-    """The products of all layers, by stage, with one scoring pass.
-
-    At `H100_FLOPS` they give the floor.
-    """
+    """Counts all layers' FLOPs by stage, with one scoring pass. They give the floor."""
     q_width = shape.q_heads * shape.head_dim
     kv_width = shape.kv_heads * shape.head_dim
     covered = min(seqlen, budget.total * BLOCK_TOKENS) if method.selects else seqlen

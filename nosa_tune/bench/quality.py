@@ -1,6 +1,4 @@
-"""What a method, a budget or a number format costs against dense attention, on one model and one
-text.
-"""
+"""What a method, a budget or a number format costs against dense attention, on one text."""
 
 import itertools
 import random
@@ -49,13 +47,16 @@ class Quality:
 
 
 def label_of(model: Model) -> str:
-    """No two budgets or thresholds share one."""
+    """Names a model's settings. No two budgets or thresholds share a name."""
     budget = model.budget
     parts = [model.method]
     if model.engine.method.selects:
-        first = f", {budget.init} first" * (budget.init != 1)
-        by_query = f", {budget.tail} by query" * model.engine.shape.has_cis
-        parts.append(f"{budget.total} blocks ({budget.local} local{first}{by_query})")
+        details = [f"{budget.local} local"]
+        if budget.init != 1:
+            details.append(f"{budget.init} first")
+        if model.engine.shape.has_cis:
+            details.append(f"{budget.tail} by query")
+        parts.append(f"{budget.total} blocks ({', '.join(details)})")
     if model.threshold is not None:
         parts.append(f"threshold {model.threshold:g}")
     return ", ".join(filter(None, [*parts, model.engine.shape.lossy]))
@@ -106,7 +107,8 @@ class Examiner:
             answer for document in self._written_for(model) for answer in ask(model, document)
         ]
         is_baseline = self._baseline is None
-        baseline = self._baseline = self._baseline or _Baseline(logprobs, answers)
+        baseline = self._baseline or _Baseline(logprobs, answers)
+        self._baseline = baseline
 
         loss = F.nll_loss(logprobs, torch.tensor(self.ids[-self.scored :], device=logprobs.device))
         divergence = _divergence(logprobs, baseline.logprobs)
@@ -138,7 +140,7 @@ class Examiner:
         )
 
     def _read(self, model: Model) -> tuple[float, float]:
-        """The seconds that the whole text takes once its kernels are compiled, and its density."""
+        """Times the whole text once its kernels are compiled, and gives its density."""
         storage = model.engine.new_storage([len(self.ids)])
         if model.device.type == "cuda":
             model.runner.warm_up(storage, [np.array(self.ids)])
@@ -150,10 +152,7 @@ class Examiner:
         return seconds, densities[0]
 
     def _logprobs(self, model: Model) -> Tensor:
-        """[scored, vocab], as if those tokens were generated after the rest.
-
-        So none depends on a later one.
-        """
+        """Computes [scored, vocab], as if those tokens were generated, so none sees a later one."""
         logits = torch.empty(self.scored + 1, model.engine.shape.vocab, device=model.device)
         predict(model.runner, [np.array(self.ids)], [self.scored], logits.__setitem__)
         if not logits[: self.scored].sum().isfinite():
@@ -168,22 +167,19 @@ class Examiner:
         return self._documents
 
     def _needle(self, model: Model, length: int, depth: float) -> Needle:
-        """The answer is generated, so that decode has a say too."""
+        """Hides one needle, and asks for it. The answer is generated, so decode has a say too."""
         number = str(random.Random(f"{length} {depth}").randrange(10_000, 100_000))
         vocabulary = model.vocabulary
         assert vocabulary.tokenizer is not None
         # The rest is for the needle, the question and the answer.
         hay = self.ids[: max(length - 96, length // 2)]
-        before, after = map(
-            vocabulary.tokenizer.decode, (hay[: (cut := int(depth * len(hay)))], hay[cut:])
-        )
+        cut = int(depth * len(hay))
+        before = vocabulary.tokenizer.decode(hay[:cut])
+        after = vocabulary.tokenizer.decode(hay[cut:])
         text = before + NEEDLE.format(number) + after + QUESTION
         if vocabulary.template:
-            ids = vocabulary.encode(
-                vocabulary.render([{"role": "user", "content": text}], enable_thinking=False)
-                + ANSWER,
-                add_special_tokens=False,
-            )
+            turn = vocabulary.render([{"role": "user", "content": text}], enable_thinking=False)
+            ids = vocabulary.encode(turn + ANSWER, add_special_tokens=False)
         else:
             ids = vocabulary.encode_document(f"{text} {ANSWER}")
         answer = model.stream([ids], max_new_tokens=8, stop_ids=[])

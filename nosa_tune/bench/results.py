@@ -1,6 +1,7 @@
 """What `bench` has measured, kept in a folder as `bench.json`."""
 
 from dataclasses import asdict, dataclass, field
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +23,7 @@ class Measured:
 
     @classmethod
     def read(cls, folder: Path) -> "Measured":
-        """What the folder holds so far, so that cells can be run apart."""
+        """Reads what the folder holds so far, so that cells can be run apart."""
         if not (folder / FILE).exists():
             return cls()
         measured = read_document(folder / FILE, cls, "the results", FORMAT)
@@ -31,9 +32,9 @@ class Measured:
 
     @classmethod
     def add_to(cls, folder: Path, *results: Cell | Stages | DecodeCell) -> "Measured":
-        """What the folder then holds, with whatever other runs have added.
+        """Adds results to the folder, and returns all that it then holds.
 
-        With no results, it tests the folder.
+        With no results, it only tests that the folder can be written.
         """
         with updating(folder / FILE):
             measured = cls.read(folder)
@@ -44,31 +45,33 @@ class Measured:
 
     @property
     def gpus(self) -> set[str]:
-        return {one.gpu for kind in vars(self).values() for one in kind}
+        return {result.gpu for results in vars(self).values() for result in results}
 
     def add(self, result: Cell | Stages | DecodeCell) -> None:
-        """In place of any earlier result for the same thing."""
+        """Adds a result, in place of any earlier one for the same thing."""
         kinds: dict[type, list[Any]] = {
             Cell: self.cells,
             Stages: self.stages,
             DecodeCell: self.decode,
         }
         held = kinds[type(result)]
-        order: Any = _table_order if isinstance(result, Cell) else lambda one: one.key
-        held[:] = sorted([result, *(one for one in held if one.key != result.key)], key=order)
+        order: Any = _table_order if isinstance(result, Cell) else attrgetter("key")
+        others = [other for other in held if other.key != result.key]
+        held[:] = sorted([result, *others], key=order)
 
     def as_json(self) -> dict[str, object]:
         return {"format": FORMAT} | asdict(self)
 
 
 def _table_order(cell: Cell) -> tuple[object, ...]:
-    budgets = bool(cell.budget), not cell.budget.startswith("96,"), cell.budget
-    rank = [*METHODS, name := stored_method(cell.method).name].index(name)
+    paper_first = bool(cell.budget), not cell.budget.startswith("96,"), cell.budget
+    name = stored_method(cell.method).name
+    rank = [*METHODS, name].index(name)
     return (
         cell.gpu,
         cell.model != "nosa-8b",
         cell.table,
-        budgets,
+        paper_first,
         rank,
         name,
         cell.offload,

@@ -37,40 +37,35 @@ class Stages:
 
 
 def floors(plan: Plan, flops: dict[str, float]) -> dict[str, float]:
-    """Microseconds per token at `H100_FLOPS`, under the names of whatever does that work in the
-    plan.
-    """
+    """Gives microseconds per token at `H100_FLOPS`, by the template that does each stage."""
     by_cudnn = getattr(plan.schedule, "attention", None) == "cudnn"
     doers = {
         "gate_up": ["gate_up"],
         "core": [] if by_cudnn else ["core", "per_token", "mixed", "dense", "listed_core"],
-        "tail": ["block_tail", "token_tail", "per_token", "mixed"],
+        "tail": ["block_tail", "per_token", "mixed"],
         "scoring": ["query_scores", "forecast_scores", "block_votes"],
     }
     least: dict[str, float] = defaultdict(float)
     for stage, count in flops.items():
-        least[next((name for name in doers.get(stage, ()) if name in plan.choices), REST)] += (
-            1e6 * count / H100_FLOPS
-        )
+        doer = next((name for name in doers.get(stage, ()) if name in plan.choices), REST)
+        least[doer] += 1e6 * count / H100_FLOPS
     return {name: round(time, 3) for name, time in least.items()}
 
 
 def profile(model: Model, seqlen: int, batch: int) -> Stages:
-    """One sequence through all layers under the plan for `batch`, with events around every
-    template's launch.
-    """
+    """Reads one sequence under the plan for `batch`, with events around every launch."""
     plan = model.plan(seqlen, batch=batch)
     ids = random_ids(model.engine.shape.vocab, 1, seqlen)
     kernels = Kernels(plan, launch=True)
     storage = model.engine.new_storage([seqlen])
     events: dict[str, list[tuple[torch.cuda.Event, torch.cuda.Event]]] = defaultdict(list)
 
-    def watched(name: str, launch: Callable[..., Any]) -> Callable[..., Any]:
-        def run(*arguments: Any) -> Any:
+    def with_events(name: str, launch: Callable[..., Any]) -> Callable[..., Any]:
+        def run(*arguments: Any, **keywords: Any) -> Any:
             start = torch.cuda.Event(enable_timing=True)
             end = torch.cuda.Event(enable_timing=True)
             start.record()
-            result = launch(*arguments)
+            result = launch(*arguments, **keywords)
             end.record()
             events[name].append((start, end))
             return result
@@ -81,8 +76,8 @@ def profile(model: Model, seqlen: int, batch: int) -> Stages:
     model.engine.shortened().run(kernels, storage, list(ids), last)
     storage.lengths = [0]
     kernels.functions |= {
-        name: watched(name, f)
-        for name, f in kernels.functions.items()
+        name: with_events(name, launch)
+        for name, launch in kernels.functions.items()
         if plan.templates[name].stream == "main"
     }
     layer_kernels = LayerKernels(kernels, model.engine.shape.layers, model.device)
@@ -91,7 +86,7 @@ def profile(model: Model, seqlen: int, batch: int) -> Stages:
     )
     density = None if model.threshold is None else round(layer_kernels.share_kept(), 4)
     spent = {
-        name: 1e3 * sum(a.elapsed_time(b) for a, b in pairs) / seqlen
+        name: 1e3 * sum(start.elapsed_time(end) for start, end in pairs) / seqlen
         for name, pairs in events.items()
     }
     spent[REST] = 1e6 * seconds / seqlen - sum(spent.values())
@@ -101,7 +96,7 @@ def profile(model: Model, seqlen: int, batch: int) -> Stages:
     )
     return Stages(
         gpu=plan.gpu.name,
-        model=model.name + f" in {plan.workload.lossy}" * bool(plan.workload.lossy),
+        model=f"{model.name} in {plan.workload.lossy}" if plan.workload.lossy else model.name,
         budget=budget_label(model),
         method=model.method,
         seqlen=seqlen,

@@ -70,9 +70,9 @@ def run_prefill(model: Model, ids: Any, vocabulary: Vocabulary | None = None) ->
 
 
 def trial_run(source: Source, target: Target, db: Path, device: torch.device) -> dict[str, Any]:
-    """On the model's shape with random weights.
+    """Runs a prefill on the model's shape with random weights.
 
-    It takes a new process to switch Triton's interpreter on.
+    It takes a new process, since only there can Triton's interpreter be switched on.
     """
     with closing(workers_for([device])[0]) as workers, workers.measurer.borrow() as worker:
         try:

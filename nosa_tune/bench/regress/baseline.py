@@ -31,7 +31,7 @@ class Baseline:
         return cls(path, _times_in(folder / f"{name}.json") | _times_in(path))
 
     def save(self, name: str, microseconds: float) -> None:
-        """Beside whatever the file holds by now."""
+        """Saves one time, beside whatever the file holds by now."""
         with updating(self.path):
             self.microseconds = _times_in(self.path) | {name: round(microseconds, 3)}
             write_document(

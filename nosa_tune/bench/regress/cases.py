@@ -1,4 +1,4 @@
-"""What the suite times: every launch and call that a model makes, each as the dispatcher plans it."""
+"""What the suite times: every launch and call that a model makes, as the dispatcher plans it."""
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -25,7 +25,7 @@ LAUNCHES = 20  # of a template in one graph, so that the host's time does not co
 
 @dataclass(frozen=True)
 class Case:
-    # In the baseline. It holds no config, so that a new winner is compared with the old one.
+    # Its name in the baseline. It holds no config, so that a new winner is compared with the old.
     name: str
     prepare: Callable[[], Run]
     rounds: int
@@ -35,7 +35,7 @@ class Case:
 def cases_for(model: Model, batch: int, seqlen: int) -> Iterator[Case]:
     precision = model.plan(seqlen, batch=batch).workload.precision
     where = f"{model.name}, {precision}, budget {model.budget}, {batch} x {format_length(seqlen)}"
-    method = model.method + " with offload" * model.offload
+    method = f"{model.method} with offload" if model.offload else model.method
     repeats = LAUNCHES if model.device.type == "cuda" else 1
     for phase in ("prefill", "decode"):
         plan = model.plan(seqlen, batch=batch, phase=phase)
@@ -57,10 +57,7 @@ def cases_for(model: Model, batch: int, seqlen: int) -> Iterator[Case]:
 
 
 def case_for(kernel: TunedKernel, batch: int, seqlen: int, sizes: Mapping[str, Any]) -> Case:
-    """Of one template, which may be a user's.
-
-    Its name has what the template depends on, and no more.
-    """
+    """Makes the case of one template, whose name has what it depends on, and no more."""
     template = kernel.template
     workload = kernel.workload(seqlen, batch=batch, sizes=sizes)
     config = kernel.choice(seqlen, batch=batch, sizes=sizes).config
@@ -106,7 +103,7 @@ def _prefill(model: Model, batch: int, seqlen: int) -> Run:
 
 
 def _steps(model: Model, batch: int, seqlen: int, repeats: int) -> Run:
-    """Steps at one position, on the same random tokens in every run, so that the pool misses alike."""
+    """Steps at one position, on the same tokens in every run, so that the pool misses alike."""
     storage = model.engine.new_storage([seqlen + 1] * batch)
     model.prefill(
         random_ids(model.engine.shape.vocab, batch, seqlen), cache=Cache(storage, model.engine)

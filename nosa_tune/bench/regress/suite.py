@@ -23,7 +23,10 @@ class Suite:
     model: Model | None = None  # whose dispatcher's lookup is timed too
 
     def run(self, pytest_arguments: Sequence[str]) -> int:
-        """pytest's exit code. The user's own pytest settings have no say."""
+        """Runs the suite, and returns pytest's exit code.
+
+        The user's pytest settings have no say.
+        """
         folder = Path(__file__).parent
         isolated = [
             "-c",

@@ -11,14 +11,14 @@ from nosa_tune.bench.regress.cases import Case
 from nosa_tune.bench.regress.suite import Suite
 from nosa_tune.utils.gpu import computing_on
 
-# Or a short kernel would run at the clocks that the case before it left.
+# A case runs for so long, or a short kernel would have the clocks that the one before it left.
 LEAST_SECONDS = {"cuda": 0.3, "cpu": 0.0}
-# At least, since the host adds up to 10 µs to a round, and never the same.
+# A round runs for so long, since the host adds up to 10 µs to each, and never the same.
 ROUND_SECONDS = {"cuda": 0.002, "cpu": 0.0}
 
 
 def microseconds(case: Case, device: torch.device, benchmark: BenchmarkFixture) -> float:
-    """Of one launch, step or prefill, in the median round."""
+    """Times one launch, step or prefill, in the median round."""
     run = case.prepare()
     run()  # it may compile
     seconds = timed(run, device)
@@ -40,7 +40,8 @@ def test_speed(suite: Suite, case: Case, benchmark: BenchmarkFixture) -> None:
     if before is None and not suite.save:
         pytest.fail(f"no baseline in {suite.baseline.path}; make one with --save", pytrace=False)
     with computing_on(suite.device):
-        now = benchmark.extra_info["microseconds"] = microseconds(case, suite.device, benchmark)
+        now = microseconds(case, suite.device, benchmark)
+        benchmark.extra_info["microseconds"] = now
     if suite.save:
         suite.baseline.save(case.name, now)
     elif before is not None and now >= before * (1 + suite.slowdown):
@@ -50,8 +51,9 @@ def test_speed(suite: Suite, case: Case, benchmark: BenchmarkFixture) -> None:
 
 
 def test_dispatch_lookup(suite: Suite, benchmark: BenchmarkFixture) -> None:
-    """Only reported: the host's noise is far above any useful limit."""
-    if (model := suite.model) is None:
+    """Is only reported, since the host's noise is far above any useful limit."""
+    model = suite.model
+    if model is None:
         pytest.skip("only templates were asked for")
     plan = model.plan(65536)
     assert (
