@@ -1,1 +1,1 @@
-"""Everything that renders."""
+"""Everything that renders: reports, listings and tables."""

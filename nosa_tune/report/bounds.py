@@ -11,7 +11,7 @@ from nosa_tune.search.plans.catalogue import workload_of
 
 
 class Peaks(NamedTuple):
-    """From the data sheet."""
+    """A GPU's rates, from its data sheet."""
 
     flops: float  # dense, in 16 bits
     bytes: float
@@ -32,22 +32,25 @@ def peaks_of(gpu: str) -> Peaks | None:
     return next((peaks for name, peaks in PEAKS.items() if name in gpu), None)
 
 
+def rates_of(winner: Winner, template: Template) -> tuple[float, float]:
+    """Computes its FLOPs and bytes per second, counting only the work that the result needs."""
+    cost = template.cost(workload_of(winner.workload))
+    seconds = winner.time_us / 1e6
+    return cost.flops / seconds, cost.bytes / seconds
+
+
 def shares_of_peak(winner: Winner, template: Tunable | None) -> tuple[float, float] | None:
-    """Of the arithmetic and of the memory, counting only the work that the result needs."""
-    if (
-        not (peaks := peaks_of(winner.gpu))
-        or not isinstance(template, Template)
-        or template.crosses_pcie
-    ):
+    """Computes its shares of the peak arithmetic and of the peak memory bandwidth."""
+    peaks = peaks_of(winner.gpu)
+    if not peaks or not isinstance(template, Template) or template.crosses_pcie:
         return None
-    flops, moved = (
-        amount / winner.time_us * 1e6 for amount in template.cost(workload_of(winner.workload))
-    )
-    return flops / peaks.flops / (2 if isinstance(template, Product) else 1), moved / peaks.bytes
+    flops, moved = rates_of(winner, template)
+    peak_flops = 2 * peaks.flops if isinstance(template, Product) else peaks.flops  # FP8 has twice
+    return flops / peak_flops, moved / peaks.bytes
 
 
 def bound_of(winner: Winner, template: Tunable | None) -> str:
-    """Empty if too little is known.
+    """Says what limits it, or nothing if too little is known.
 
     A rate is measured, but any other cause is only the likeliest.
     """
@@ -55,17 +58,16 @@ def bound_of(winner: Winner, template: Tunable | None) -> str:
     peaks = peaks_of(winner.gpu)
     if getattr(template, "crosses_pcie", False):
         return "bound by PCIe"
-    share, unit = max(
-        zip(shares_of_peak(winner, template) or (0, 0), ("arithmetic", "memory"), strict=True)
-    )
+    arithmetic, memory = shares_of_peak(winner, template) or (0, 0)
+    share, resource = max((arithmetic, "arithmetic"), (memory, "memory"))
     if share > NEAR:
-        return f"bound by {unit}, at {share:.0%} of its peak"
+        return f"bound by {resource}, at {share:.0%} of its peak"
     if winner.arch and winner.time_us < LAUNCH_US:
         return "bound by the latency of a launch"
     if is_at_memory_speed(winner.time_us, facts.get("memory_us")):
         return f"bound by memory, at {facts['memory_us'] / winner.time_us:.0%} of a copy's speed"
     if "occupancy" not in facts:
-        return f"far from both peaks, at {share:.0%} of its {unit}'s" if share else ""
+        return f"far from both peaks, at {share:.0%} of its {resource}'s" if share else ""
     # A template is compiled away from its GPU, so the grid of a persistent one is not the real one.
     if peaks and is_autotuned(winner) and facts["programs"] < peaks.multiprocessors:
         return (

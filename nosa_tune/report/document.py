@@ -67,7 +67,7 @@ def to_markdown(parts: Sequence[Part]) -> str:
 
 
 def to_html(parts: Sequence[Part], title: str) -> str:
-    """A long cell is a list, which may wrap between its items."""
+    """Renders one page. A long cell is a list, which may wrap between its items."""
     pages = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__, ""), autoescape=True, trim_blocks=True
     )

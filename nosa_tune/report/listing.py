@@ -24,9 +24,9 @@ HEADER = ("GPU", "model", "method", "budget", "dtype", "size", "schedule", "gain
 
 
 def describe_compiled(facts: Json) -> str:
-    """The most that any of a config's kernels takes, if that is known."""
-    units = {"registers": "registers", "spills": "B spilled", "shared": "B shared"}
-    return ", ".join(f"{facts[name]} {unit}" for name, unit in units.items() if name in facts)
+    """Says the most that any of a config's kernels takes, if that is known."""
+    labels = {"registers": "registers", "spills": "B spilled", "shared": "B shared"}
+    return ", ".join(f"{facts[name]} {label}" for name, label in labels.items() if name in facts)
 
 
 def _joined(*parts: str | None) -> str:
@@ -58,11 +58,16 @@ def _why_stale(winner: Winner, known: Mapping[str, Tunable]) -> str | None:
     return staleness(winner, known[winner.template]) if winner.template in known else None
 
 
-def _describe_measurement(one: Measurement) -> str:
-    outcome = f"{one.status}: {one.detail}" if one.detail else one.status
-    time = f"{median(one.times_us):.5g} µs" if one.times_us else None
+def _describe_measurement(measurement: Measurement) -> str:
+    outcome = (
+        f"{measurement.status}: {measurement.detail}" if measurement.detail else measurement.status
+    )
+    time = f"{median(measurement.times_us):.5g} µs" if measurement.times_us else None
     return _joined(
-        f"{name_winner(one)}: {pairs(one.config)}", outcome, time, describe_compiled(one.compiled)
+        f"{name_winner(measurement)}: {pairs(measurement.config)}",
+        outcome,
+        time,
+        describe_compiled(measurement.compiled),
     )
 
 
@@ -87,41 +92,44 @@ class Listing:
         every: bool,
         failures: bool,
     ) -> "Listing":
-        """The plans and, unless those are narrowed, the winners in none of them.
+        """Lists the plans and, unless those are narrowed, the winners in none of them.
 
         `named` templates, or `kernels` as parts of their names, list just their winners.
         """
 
         def is_named(name: str) -> bool:
-            return any(name == one.name for one in named) or any(part in name for part in kernels)
+            is_template = any(name == template.name for template in named)
+            return is_template or any(part in name for part in kernels)
 
         results = store.results() if store else shipped()
-        known = tunables() | {one.name: one for one in named}
-        plans = (
-            []
-            if named or kernels
-            else stored_plans(results, Origin.DATABASE if store else Origin.SHIPPED)
-        )
+        known = tunables() | {template.name: template for template in named}
+        plans = []
+        winners = []
         if named or kernels:
-            winners = [one for one in results.winners if is_named(one.template)]
+            winners = [winner for winner in results.winners if is_named(winner.template)]
         else:
-            used = {identity for entry in plans for identity in entry.winners()}
-            winners = (
-                []
-                if methods or lengths
-                else [one for one in results.winners if one.identity not in used]
-            )
-        plans = [entry for entry in plans if not methods or entry.plan.method in methods]
-        plans = [entry for entry in plans if not lengths or entry.plan.workload.keys in lengths]
-        measured = store.measurements() if store and (every or failures) else []
-        measured = [one for one in measured if is_named(one.template) or not (named or kernels)]
+            plans = stored_plans(results, Origin.DATABASE if store else Origin.SHIPPED)
+            if not (methods or lengths):
+                used = {identity for stored in plans for identity in stored.winners()}
+                winners = [winner for winner in results.winners if winner.identity not in used]
+        if methods:
+            plans = [stored for stored in plans if stored.plan.method in methods]
+        if lengths:
+            plans = [stored for stored in plans if stored.plan.workload.keys in lengths]
+
+        measurements = store.measurements() if store and (every or failures) else []
+        if named or kernels:
+            measurements = [row for row in measurements if is_named(row.template)]
+        if not every:
+            measurements = [row for row in measurements if row.status != Status.OK]
+
         return cls(
-            f"Plans in {store.path}" if store else "Plans that ship with nosa-tune",
-            plans,
-            [(one, _why_stale(one, known)) for one in winners],
-            [one for one in measured if every or one.status != Status.OK],
-            {one.identity: one for one in results.winners},
-            known,
+            title=f"Plans in {store.path}" if store else "Plans that ship with nosa-tune",
+            plans=plans,
+            winners=[(winner, _why_stale(winner, known)) for winner in winners],
+            measurements=measurements,
+            every_winner={winner.identity: winner for winner in results.winners},
+            known=known,
         )
 
     @property
@@ -132,23 +140,27 @@ class Listing:
         def plan(entry: StoredPlan) -> dict[str, Any]:
             configs = {name: vars(choice.config) for name, choice in entry.plan.choices.items()}
             about = {"source": entry.source, "stale": entry.stale, "configs": configs}
-            facts = {name: one.compiled for name, one in self._own(entry).items()}
+            facts = {name: winner.compiled for name, winner in self._own(entry).items()}
             return vars(entry.record) | about | {"compiled": facts}
 
+        winners = [
+            asdict(winner)
+            | {"stale": stale, "bound": bound_of(winner, self.known.get(winner.template))}
+            for winner, stale in self.winners
+        ]
         return {
             "gpu": Gpu.of(parse_device(None)).name,
             "plans": list(map(plan, self.plans)),
-            "winners": [
-                asdict(one) | {"stale": stale, "bound": bound_of(one, self.known.get(one.template))}
-                for one, stale in self.winners
-            ],
-            "failures": [asdict(one) for one in self.measurements if one.status != Status.OK],
+            "winners": winners,
+            "failures": [asdict(row) for row in self.measurements if row.status != Status.OK],
             "measurements": list(map(asdict, self.measurements)),
         }
 
     def _own(self, entry: StoredPlan) -> dict[str, Winner]:
         winners = filter(None, map(self.every_winner.get, entry.winners()))
-        return {one.template: one for one in winners if one.template in entry.plan.choices}
+        return {
+            winner.template: winner for winner in winners if winner.template in entry.plan.choices
+        }
 
     def _configs(self, entry: StoredPlan) -> Iterator[str]:
         own = self._own(entry)
@@ -166,9 +178,8 @@ class Listing:
         elif rows:
             yield from aligned([HEADER, *rows])
         for winner, stale in self.winners:
-            yield describe_winner(
-                winner, self.known.get(winner.template)
-            ) + f"; stale: {stale}" * bool(stale)
+            description = describe_winner(winner, self.known.get(winner.template))
+            yield f"{description}; stale: {stale}" if stale else description
         records = [*(entry.record for entry in self.plans), *(winner for winner, _ in self.winners)]
         if not records:
             yield "None. `nosa-tune search` finds some."
@@ -180,7 +191,8 @@ class Listing:
                 "and say nothing about a GPU."
             )
         here = Gpu.of(parse_device(None)).name
-        if others := {record.gpu for record in records} - {here}:
+        others = {record.gpu for record in records} - {here}
+        if others:
             yield (
                 f"This machine's device is {here}, so those for {', '.join(sorted(others))} are no "
                 "exact match."
@@ -192,14 +204,16 @@ class Listing:
 def _row(entry: StoredPlan) -> tuple[str, ...]:
     record = entry.record
     workload = entry.plan.workload
-    continued = workload.phase == "prefill" and workload.queries != workload.keys
+    size = format_length(workload.keys)
+    if workload.phase == "prefill" and workload.queries != workload.keys:
+        size = f"{format_length(workload.queries)} of {size}"
     return (
         record.gpu,
         record.model,
-        record.method + "+offload" * record.offload,
+        f"{record.method}+offload" if record.offload else record.method,
         record.workload.get("budget", ""),
         workload.precision,
-        f"{workload.batch}x{f'{format_length(workload.queries)} of ' * continued}{format_length(workload.keys)}",
+        f"{workload.batch}x{size}",
         "decode" if workload.phase == "decode" else str(entry.plan.schedule),
         f"{record.default_us / record.time_us:.2f}x",
         entry.stale or "",

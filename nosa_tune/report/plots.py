@@ -1,6 +1,7 @@
 """A report's plots, as SVG."""
 
 import io
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import groupby
@@ -26,7 +27,7 @@ COLOURS = [
 
 @contextmanager
 def _drawing(height: float) -> Iterator[Figure]:
-    """Names stay text, and equal data give equal files."""
+    """Gives a figure in which names stay text, and for which equal data give equal files."""
     files: Any = {"text.parse_math": False, "svg.hashsalt": "", "svg.fonttype": "none"}
     with matplotlib.rc_context(
         files | {"legend.frameon": False, "axes.spines.top": False, "axes.spines.right": False}
@@ -35,19 +36,20 @@ def _drawing(height: float) -> Iterator[Figure]:
 
 
 def _svg(figure: Figure) -> bytes:
-    figure.savefig(buffer := io.BytesIO(), format="svg", metadata={"Date": None})
+    buffer = io.BytesIO()
+    figure.savefig(buffer, format="svg", metadata={"Date": None})
     return buffer.getvalue()
 
 
 def throughput(cells: Sequence[Cell]) -> bytes:
-    """A panel for each budget, with dense in every one.
+    """Draws a panel for each budget, with dense in every one.
 
     A method has one colour, and is hollow with offload.
     """
     budgets = list(dict.fromkeys(cell.budget for cell in cells if cell.budget)) or [""]
     methods = list(dict.fromkeys([*METHODS, *(cell.method for cell in cells)]))
     lengths = sorted({cell.seqlen for cell in cells})
-    rows = -(-len(budgets) // 2)
+    rows = math.ceil(len(budgets) / 2)
     with _drawing(1.2 + 3.4 * rows) as figure:
         grid = figure.subplots(rows, min(len(budgets), 2), sharey=True, squeeze=False)
         lines: dict[str, Line2D] = {}
@@ -94,12 +96,14 @@ def _points(
 
 
 def stages(profiles: Sequence[Stages]) -> bytes:
-    names = dict.fromkeys(name for one in profiles for name in one.microseconds_per_token)
+    names = dict.fromkeys(name for profile in profiles for name in profile.microseconds_per_token)
     with _drawing(1.8 + 0.4 * len(profiles)) as figure:
         axes = figure.subplots()
         left = np.zeros(len(profiles))
         for index, name in enumerate(names):
-            spent = np.array([one.microseconds_per_token.get(name, 0.0) for one in profiles])
+            spent = np.array(
+                [profile.microseconds_per_token.get(name, 0.0) for profile in profiles]
+            )
             axes.barh(
                 list(map(stages_in_words, profiles)),
                 spent,
@@ -133,7 +137,7 @@ def convergence(curves: Mapping[str, Sequence[float]]) -> bytes:
 
 
 def bars(panels: Mapping[str, Mapping[str, float]]) -> bytes:
-    """A panel for each measure that has values, with the same names in each."""
+    """Draws a panel for each measure that has values, with the same names in each."""
     shown = {measure: values for measure, values in panels.items() if values}
     with _drawing(1.2 + 0.4 * max(map(len, shown.values()))) as figure:
         grid = figure.subplots(1, len(shown), sharey=True, squeeze=False)[0]

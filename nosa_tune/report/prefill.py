@@ -8,14 +8,16 @@ from nosa_tune.kernel_templates.workload import lossy_name
 
 
 def print_prefill(result: dict[str, Any]) -> None:
-    print(
-        f"{result['model']}: {result['method']}{' with offload' * result['offload']} on "
-        f"{result['gpu']}",
-        end="",
-    )
+    title = f"{result['model']}: {result['method']}"
+    if result["offload"]:
+        title += " with offload"
+    title += f" on {result['gpu']}"
     lossy = lossy_name(result["quantization"], result["attention_bits"])
-    print(f", in {lossy}" * bool(lossy), end="")
-    print(f" ({RANDOM_NOTE})" * result["random_weights"])
+    if lossy:
+        title += f", in {lossy}"
+    if result["random_weights"]:
+        title += f" ({RANDOM_NOTE})"
+    print(title)
     for index, (count, tokens) in enumerate(
         zip(result["tokens"], result["next_tokens"], strict=True)
     ):
@@ -29,7 +31,7 @@ def print_prefill(result: dict[str, Any]) -> None:
         print(f"picks: {Agreement(**result['agreement'])}")
     if result["threshold"] is not None:
         print(f"density: {result['density']:.1%} at a threshold of {result['threshold']:g}")
-    stale = ", stale" * any(choice["stale"] for choice in result["plan"].values())
+    stale = ", stale" if any(choice["stale"] for choice in result["plan"].values()) else ""
     print(
         f"{result['tokens_per_second']:,.0f} tok/s in {result['seconds']:.2f} s; plan: "
         f"{result['plan_source']}{stale}"

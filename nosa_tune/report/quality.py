@@ -8,22 +8,29 @@ from nosa_tune.report.document import Heading, Part, Plot, Table
 from nosa_tune.utils.arguments import format_length
 
 
-def _row(one: Quality) -> list[str]:
+def _row(result: Quality) -> list[str]:
     divergences = (
-        "" if kl is None else f"{kl:.4f}" for kl in (one.kl_divergence, one.decoded_kl_divergence)
+        "" if kl is None else f"{kl:.4f}"
+        for kl in (result.kl_divergence, result.decoded_kl_divergence)
     )
-    reading = f"{one.seconds:.3f}", f"{one.density:.0%}"
-    return [one.label, *reading, f"{one.perplexity:.3f}", *divergences, f"{one.top_agreement:.1%}"]
+    reading = f"{result.seconds:.3f}", f"{result.density:.0%}"
+    return [
+        result.label,
+        *reading,
+        f"{result.perplexity:.3f}",
+        *divergences,
+        f"{result.top_agreement:.1%}",
+    ]
 
 
-def _answers_row(one: Quality) -> list[str]:
-    total = one.answers["all"]
+def _answers_row(result: Quality) -> list[str]:
+    total = result.answers["all"]
     right = str(total.right)
     probability = f"{total.probability:.3f}"
-    if one.verdict is not None:
+    if result.verdict is not None:
         right += f" ± {total.right_noise:.0f}"
         probability += f" ± {total.probability_noise:.3f}"
-    return [one.label, *(str(one.answers[kind].right) for kind in KINDS), right, probability]
+    return [result.label, *(str(result.answers[kind].right) for kind in KINDS), right, probability]
 
 
 def _answers(results: Sequence[Quality]) -> Iterator[Part]:
@@ -60,7 +67,10 @@ def quality_parts(title: str, results: Sequence[Quality], *, with_plots: bool) -
         ]
         yield Table(
             header,
-            [[one.label, *("yes" if n.found else "NO" for n in one.needles)] for one in results],
+            [
+                [result.label, *("yes" if needle.found else "NO" for needle in result.needles)]
+                for result in results
+            ],
         )
     if results[0].answers:
         yield from _answers(results)
@@ -68,11 +78,15 @@ def quality_parts(title: str, results: Sequence[Quality], *, with_plots: bool) -
         from nosa_tune.report import plots  # matplotlib is slow to import
 
         shares = {
-            one.label: sum(n.found for n in one.needles) / len(one.needles)
-            for one in results
-            if one.needles
+            result.label: sum(needle.found for needle in result.needles) / len(result.needles)
+            for result in results
+            if result.needles
         }
-        panels = {"KL divergence from the first": {one.label: one.kl_divergence for one in results}}
+        panels = {
+            "KL divergence from the first": {
+                result.label: result.kl_divergence for result in results
+            }
+        }
         yield Plot(
             "quality.svg",
             "Divergence and needles found",
@@ -80,4 +94,4 @@ def quality_parts(title: str, results: Sequence[Quality], *, with_plots: bool) -
         )
     if len(results) > 1:
         yield Heading("Verdict")
-        yield from (f"{one.label}. {one.verdict}" for one in results[1:])
+        yield from (f"{result.label}. {result.verdict}" for result in results[1:])

@@ -1,6 +1,4 @@
-"""The searches that a report is about, kept in its folder as `search.json` so that no later report
-loses one.
-"""
+"""The searches that a report is about, kept in its folder so that no later report loses one."""
 
 import json
 from dataclasses import asdict, dataclass
@@ -26,8 +24,9 @@ class Searches:
 
     @classmethod
     def gather(cls, folder: Path, store: Store | None, benchmarked: set[str]) -> "Searches":
-        """The database's over the folder's, over the package's: those of the `benchmarked` GPUs, or
-        failing any.
+        """Merges the database's over the folder's, over the package's.
+
+        The package adds only the `benchmarked` GPUs that the others lack, or all if they have none.
         """
         layers = []
         if (folder / FILE).exists():
@@ -38,14 +37,15 @@ class Searches:
             layers.append(cls(**vars(store.results()), measurements=tuple(store.measurements())))
         known = {winner.gpu for layer in layers for winner in layer.winners}
         wanted = benchmarked - known if known else {winner.gpu for winner in shipped().winners}
-        winners, plans = (
-            tuple(one for one in kind if one.gpu in wanted) for kind in vars(shipped()).values()
-        )
+        winners = tuple(winner for winner in shipped().winners if winner.gpu in wanted)
+        plans = tuple(plan for plan in shipped().plans if plan.gpu in wanted)
         layers.insert(0, cls(winners, plans, ()))
 
         def merged(kind: str) -> tuple[Any, ...]:
             return tuple(
-                {one.identity: one for layer in layers for one in getattr(layer, kind)}.values()
+                {
+                    record.identity: record for layer in layers for record in getattr(layer, kind)
+                }.values()
             )
 
         return cls(merged("winners"), merged("plans"), merged("measurements"))
@@ -55,11 +55,11 @@ class Searches:
         return Results(self.winners, self.plans)
 
     def write(self, folder: Path) -> None:
-        """One record a line."""
-        lists = (
-            f'"{name}": [\n'
-            + ",\n".join(json.dumps(asdict(one), separators=(",", ":")) for one in records)
-            + "\n]"
-            for name, records in vars(self).items()
-        )
+        """Writes the folder's file, with one record a line."""
+        lists = []
+        for name, records in vars(self).items():
+            lines = ",\n".join(
+                json.dumps(asdict(record), separators=(",", ":")) for record in records
+            )
+            lists.append(f'"{name}": [\n{lines}\n]')
         write_file(folder / FILE, (f'{{"format": {FORMAT},\n' + ",\n".join(lists) + "}\n").encode())

@@ -18,34 +18,35 @@ TERMS = (
 
 
 def summary_parts(measured: Measured) -> Iterator[Part]:
-    """Of the first model, which is the published table's if that was measured.
+    """Sums up the first model, which is the published table's if that was measured.
 
     A method has offload only if it must.
     """
-    if not (cells := measured.cells or measured.decode):
+    cells = measured.cells or measured.decode
+    if not cells:
         return
     first = cells[0]
     rows: dict[tuple[str, str, str], dict[int, Throughput]] = {}
     for phase, kind in (("prefill", measured.cells), ("decode", measured.decode)):
-        for one in kind:
-            if (one.gpu, one.model, one.dtype, one.batch) == (
+        for cell in kind:
+            if (cell.gpu, cell.model, cell.dtype, cell.batch) == (
                 first.gpu,
                 first.model,
                 first.dtype,
                 first.batch,
             ):
-                rows.setdefault((phase, one.method, budget_in_words(one.budget)), {}).setdefault(
-                    one.seqlen, one
-                )
+                row = rows.setdefault((phase, cell.method, budget_in_words(cell.budget)), {})
+                row.setdefault(cell.seqlen, cell)
     lengths = sorted({length for row in rows.values() for length in row})
-    lengths = lengths[(len(lengths) - 1) % 3 :: 3] if len(lengths) > 4 else lengths
+    if len(lengths) > 4:  # every third is enough, ending with the longest
+        lengths = lengths[(len(lengths) - 1) % 3 :: 3]
 
     def line(phase: str, method: str, budget: str, row: dict[int, Throughput]) -> list[str]:
         speeds = (
             f"{row[length].tokens_per_second:,.0f}" if length in row else "" for length in lengths
         )
         ahead = _overtakes(row, rows.get((phase, "dense", ""), {})) if budget else ""
-        name = method_in_words(method, all(one.offload for one in row.values()))
+        name = method_in_words(method, all(cell.offload for cell in row.values()))
         return [phase, name, budget, *speeds, ahead, str(row[max(row)].agreement or "")]
 
     header = [
@@ -57,7 +58,7 @@ def summary_parts(measured: Measured) -> Iterator[Part]:
         "picks",
     ]
     yield Heading("Summary", 1)
-    weights = ", with random weights" * first.random_weights
+    weights = ", with random weights" if first.random_weights else ""
     yield f"{first.model} in {first.dtype} on {first.gpu}, at batch {first.batch}{weights}. {TERMS}"
     yield Table(
         header, [line(*key, row) for key, row in rows.items()][:MOST_ROWS]
@@ -65,7 +66,7 @@ def summary_parts(measured: Measured) -> Iterator[Part]:
 
 
 def _overtakes(row: dict[int, Throughput], dense: dict[int, Throughput]) -> str:
-    """The shortest measured length from which it is the faster at every one."""
+    """Names the shortest measured length from which it is the faster at every one."""
     lengths = sorted(row.keys() & dense.keys())
     behind = [
         length
@@ -73,4 +74,6 @@ def _overtakes(row: dict[int, Throughput], dense: dict[int, Throughput]) -> str:
         if row[length].tokens_per_second <= dense[length].tokens_per_second
     ]
     ahead = [length for length in lengths if length > max(behind, default=0)]
-    return f"from {format_length(ahead[0])}" if ahead else "no" * bool(lengths)
+    if ahead:
+        return f"from {format_length(ahead[0])}"
+    return "no" if lengths else ""

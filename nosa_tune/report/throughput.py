@@ -18,90 +18,103 @@ from nosa_tune.report.words import (
 )
 from nosa_tune.utils.arguments import format_length
 
-METHOD = (
-    "Times are synchronised wall clock, from token ids to last-token logits with all host copies "
-    "finished, after a "
-    "three-layer warm-up. They leave out loading, pinning, compiling and InfiniGen's calibration. "
-    "The cold time adds "
-    "allocating and pinning the cache. Published figures are from SparDA (arXiv 2606.04511). "
-    "The floor is every "
-    "layer's matrix products, attention and one scoring pass at 685 TFLOP/s; "
-    "a prefill skips the last layer's "
-    "unwanted rows, so it can just pass that."
+PREFILL_METHOD = (
+    "A prefill's time is synchronised wall clock, from token ids to last-token logits with all "
+    "host copies finished, after a three-layer warm-up. It leaves out loading, pinning, compiling "
+    "and InfiniGen's calibration. The cold time adds allocating and pinning the cache. The floor "
+    "is the speed of every layer's matrix products, attention and one scoring pass at 685 TFLOP/s. "
+    "A prefill skips the last layer's unwanted rows, so it can just pass that."
 )
 DECODE_METHOD = (
-    f"Times are synchronised wall clock over {TIMED_STEPS} steps with their sampling, "
-    "at temperature 1, after a "
-    f"prefill and {WARM_STEPS} steps that fill the pool. Blocks are counted per step, layer, "
-    "sequence and KV head. "
-    "Published figures are from SparDA (arXiv 2606.04511)."
+    f"Decode's time is synchronised wall clock over {TIMED_STEPS} steps with their sampling at "
+    f"temperature 1, after a prefill and {WARM_STEPS} steps that fill the pool. Blocks are counted "
+    "for each step, layer, sequence and KV head."
 )
 RANDOM_MISSES = (
-    " Random weights miss the pool far more often than trained ones, "
-    "so the figures with offload are not comparable "
-    "with the published ones."
+    "Random weights miss the pool far more often than trained ones, so their decode with offload "
+    "is not comparable with the published figures."
 )
+PUBLISHED = "Published figures are from SparDA (arXiv 2606.04511)."
 
 
 def throughput_parts(measured: Measured, *, with_plots: bool) -> Iterator[Part]:
-    if with_plots:
+    if measured.cells or measured.decode:
+        yield from _method(measured)
+
+    by_table = groupby(measured.cells, lambda cell: cell.table)
+    for index, (_, cells) in enumerate(by_table):
+        yield from _prefill(list(cells), f"throughput{index or ''}.svg" if with_plots else None)
+
+    by_model = groupby(measured.stages, lambda profile: (profile.gpu, profile.model))
+    for index, (_, profiles) in enumerate(by_model):
+        yield from _stages(list(profiles), f"stages{index or ''}.svg" if with_plots else None)
+
+    by_setting = groupby(measured.decode, lambda cell: (cell.gpu, cell.model, cell.dtype))
+    for _, decoded in by_setting:
+        yield from _decode(list(decoded))
+
+
+def _method(measured: Measured) -> Iterator[Part]:
+    yield Heading("How speed is measured", 1)
+    if measured.cells:
+        yield PREFILL_METHOD
+    if measured.decode:
+        yield DECODE_METHOD
+    if any(cell.random_weights for cell in measured.decode):
+        yield RANDOM_MISSES
+    yield PUBLISHED
+
+
+def _prefill(cells: list[Cell], plot_file: str | None) -> Iterator[Part]:
+    gpu, model, dtype, batch = cells[0].table
+    setting = f"{model} in {dtype}, batch {batch}"
+    yield Heading(f"Prefill of {setting}, on {gpu}", 1)
+    yield _about(cells)
+    yield Heading(f"Tokens per second: {setting}")
+    if plot_file:
         from nosa_tune.report import plots  # matplotlib is slow to import
 
-    for index, ((gpu, model, dtype, batch), group) in enumerate(
-        groupby(measured.cells, lambda cell: cell.table)
-    ):
-        cells = list(group)
-        yield Heading(f"Prefill of {model} on {gpu}", 1)
-        yield f"Batch {batch}, {dtype}; {_about(cells)}"
-        yield METHOD
-        yield Heading("Tokens per second")
-        if with_plots:
-            yield Plot(
-                f"throughput{index or ''}.svg",
-                "Tokens per second, by length",
-                plots.throughput(cells),
-            )
-        yield _grid(
-            cells, lambda cell: f"{cell.tokens_per_second:,.0f}{density_in_words(cell.density)}"
-        )
-        for title, describe in _DETAILS.items():
-            if shown := [cell for cell in cells if describe(cell)]:
-                yield from (Heading(title), _grid(shown, describe))
-    for index, ((gpu, model), stages) in enumerate(
-        groupby(measured.stages, lambda one: (one.gpu, one.model))
-    ):
-        profiles = list(stages)
-        yield Heading(f"Where the time goes: {model} on {gpu}", 1)
-        yield (
-            "Microseconds per token over all layers, within one sequence's prefill. "
-            "Floors are in brackets."
-        )
-        if with_plots:
-            yield Plot(
-                f"stages{index or ''}.svg",
-                "Microseconds per token, by stage",
-                plots.stages(profiles),
-            )
-        yield _stage_table(profiles)
-    for (gpu, model, dtype), decoded in groupby(
-        measured.decode, lambda one: (one.gpu, one.model, one.dtype)
-    ):
-        steps = list(decoded)
-        yield Heading(f"Decode of {model} on {gpu}", 1)
-        yield from (
-            f"In {dtype}; {_about(steps)}",
-            DECODE_METHOD + RANDOM_MISSES * steps[0].random_weights,
-        )
-        yield _decode_table(steps)
+        yield Plot(plot_file, "Tokens per second, by length", plots.throughput(cells))
+    yield _grid(
+        cells, lambda cell: f"{cell.tokens_per_second:,.0f}{density_in_words(cell.density)}"
+    )
+
+    for title, explanation, describe in _DETAILS:
+        shown = [cell for cell in cells if describe(cell)]
+        if shown:
+            yield Heading(f"{title}: {setting}")
+            yield explanation
+            yield _grid(shown, describe)
+
+
+def _stages(profiles: list[Stages], plot_file: str | None) -> Iterator[Part]:
+    yield Heading(f"Where the time goes: {profiles[0].model} on {profiles[0].gpu}", 1)
+    yield (
+        "Microseconds per token over all layers, within one sequence's prefill. "
+        "Floors are in brackets."
+    )
+    if plot_file:
+        from nosa_tune.report import plots
+
+        yield Plot(plot_file, "Microseconds per token, by stage", plots.stages(profiles))
+    yield _stage_table(profiles)
+
+
+def _decode(cells: list[DecodeCell]) -> Iterator[Part]:
+    first = cells[0]
+    yield Heading(f"Decode of {first.model} in {first.dtype}, on {first.gpu}", 1)
+    yield _about(cells)
+    yield _decode_table(cells)
 
 
 def _about(cells: Sequence[Throughput]) -> str:
     facts = {"torch": "torch", "Triton": "triton", "commit": "commit", "plans from": "plan_source"}
-    about = (
-        f"{label} {', '.join(sorted({getattr(c, name) for c in cells}))}"
-        for label, name in facts.items()
-    )
-    return f"{'; '.join(about)}." + f" The model has {RANDOM_NOTE}." * cells[0].random_weights
+    parts = []
+    for label, field in facts.items():
+        values = sorted({getattr(cell, field) for cell in cells})
+        parts.append(f"{label} {', '.join(values)}")
+    about = f"Measured with {'; '.join(parts)}."
+    return f"{about} The model has {RANDOM_NOTE}." if cells[0].random_weights else about
 
 
 def _decode_table(cells: Sequence[DecodeCell]) -> Table:
@@ -140,21 +153,44 @@ def _memory(cell: Cell) -> str | None:
     return " / ".join(f"{size:.1f}" for size in sizes) if cell.peak_gpu_gib else None
 
 
-_DETAILS: dict[str, Callable[[Cell], str | None]] = {
-    "Published, and our speed-up": lambda cell: _beside(cell, cell.published, "{:,.0f} ({:.2f}×)"),
-    "Floor, and our share of its speed": lambda cell: _beside(cell, cell.floor, "{:,.0f} ({:.0%})"),
-    "Seconds, warm / cold": lambda cell: f"{median(cell.seconds):.2f} / {cell.cold_seconds:.2f}",
-    "GiB: peak GPU allocated / reserved / pinned": _memory,
-    "Agreement: picks that the next token keeps, and the union of eight tokens' over one's": lambda cell: (
-        str(cell.agreement or "")
+# Each further table of a prefill: its title, what it shows, and its text for one cell.
+_DETAILS: list[tuple[str, str, Callable[[Cell], str | None]]] = [
+    (
+        "Against the published table",
+        "The published tokens per second, with our speed-up in brackets.",
+        lambda cell: _beside(cell, cell.published, "{:,.0f} ({:.2f}×)"),
     ),
-    "Tiles that attend to the union of their picks": lambda cell: (
-        None if cell.united_share is None else f"{cell.united_share:.0%}"
+    (
+        "Against the floor",
+        "The floor's tokens per second, with our share of that in brackets.",
+        lambda cell: _beside(cell, cell.floor, "{:,.0f} ({:.0%})"),
     ),
-    "Tiles computed twice, for their large logits": lambda cell: (
-        None if cell.redone_tiles is None else f"{cell.redone_tiles:,}"
+    (
+        "Seconds",
+        "Warm / cold.",
+        lambda cell: f"{median(cell.seconds):.2f} / {cell.cold_seconds:.2f}",
     ),
-}
+    (
+        "Memory",
+        "In GiB: the GPU's peak allocated / its peak reserved / pinned on the host.",
+        _memory,
+    ),
+    (
+        "Agreement",
+        "The picks that the next token keeps, and the union of eight tokens' picks over one's.",
+        lambda cell: str(cell.agreement or ""),
+    ),
+    (
+        "Unions",
+        "The share of tiles that attend to the union of their tokens' picks.",
+        lambda cell: None if cell.united_share is None else f"{cell.united_share:.0%}",
+    ),
+    (
+        "Redone tiles",
+        "The tiles that were computed twice, for their large logits.",
+        lambda cell: f"{cell.redone_tiles:,}" if cell.redone_tiles else None,
+    ),
+]
 
 
 def _grid(cells: Sequence[Cell], describe: Callable[[Cell], str | None]) -> Table:
@@ -170,21 +206,29 @@ def _grid(cells: Sequence[Cell], describe: Callable[[Cell], str | None]) -> Tabl
 
 
 def _stage_table(profiles: Sequence[Stages]) -> Table:
-    times = [one.microseconds_per_token for one in profiles]
+    times = [profile.microseconds_per_token for profile in profiles]
     names = dict.fromkeys(name for spent in sorted(times, key=len, reverse=True) for name in spent)
 
     def beside_floor(time: float | None, floor: float | None) -> str:
-        return "" if time is None else f"{time:.2f}" + (f" ({floor:.2f})" if floor else "")
+        if time is None:
+            return ""
+        return f"{time:.2f} ({floor:.2f})" if floor else f"{time:.2f}"
 
     rows = [
-        [n, *(beside_floor(p.microseconds_per_token.get(n), p.floors.get(n)) for p in profiles)]
-        for n in names
+        [
+            name,
+            *(
+                beside_floor(profile.microseconds_per_token.get(name), profile.floors.get(name))
+                for profile in profiles
+            ),
+        ]
+        for name in names
     ]
     totals = (
-        beside_floor(sum(p.microseconds_per_token.values()), sum(p.floors.values()))
-        for p in profiles
+        beside_floor(sum(profile.microseconds_per_token.values()), sum(profile.floors.values()))
+        for profile in profiles
     )
     rows.append(["total", *totals])
-    kept = (f"{one.tail_overlap:.0%}" if one.tail_overlap else "" for one in profiles)
+    kept = (f"{profile.tail_overlap:.0%}" if profile.tail_overlap else "" for profile in profiles)
     rows.append(["picks that the next token keeps", *kept])
-    return Table(["", *(stages_in_words(one) for one in profiles)], rows)
+    return Table(["", *(stages_in_words(profile) for profile in profiles)], rows)

@@ -9,12 +9,12 @@ from nosa_tune.engine.methods import tunables
 from nosa_tune.kernel_templates import TEMPLATES
 from nosa_tune.kernel_templates.workload import OWN
 from nosa_tune.report import plots
-from nosa_tune.report.bounds import peaks_of, shares_of_peak
+from nosa_tune.report.bounds import peaks_of, rates_of, shares_of_peak
 from nosa_tune.report.document import Heading, Part, Plot, Table
 from nosa_tune.report.listing import describe_compiled
 from nosa_tune.report.words import budget_in_words, method_in_words
 from nosa_tune.search.autotune.keys import is_autotuned
-from nosa_tune.search.plans.catalogue import workload_of
+from nosa_tune.search.plans.catalogue import RETIRED, workload_of
 from nosa_tune.search.plans.history import History, histories
 from nosa_tune.utils.arguments import format_length
 from nosa_tune.utils.gpu import Gpu
@@ -26,13 +26,14 @@ Items = frozenset[tuple[str, object]]
 def tuning_parts(
     gpu: Gpu, results: Results, measurements: Sequence[Measurement], prefix: str
 ) -> Iterator[Part]:
-    """`prefix` starts the names of the plots' files."""
+    """Yields the sections. `prefix` starts the names of the plots' files."""
     yield Heading(f"The search on {gpu.name}", 1)
     if not gpu.arch:
         yield "These times are from Triton's interpreter, and say nothing about a GPU."
     winners = [winner for winner in results.winners if winner.gpu == gpu.name]
     yield from _kernels(list(filter(is_autotuned, winners)), measurements)
-    if not (winners := [winner for winner in winners if not is_autotuned(winner)]):
+    winners = [winner for winner in winners if not is_autotuned(winner)]
+    if not winners:
         return
     yield from _gains([plan for plan in results.plans if plan.gpu == gpu.name])
     yield from _rooflines(gpu, winners)
@@ -46,8 +47,10 @@ def tuning_parts(
         )
         return
     fullest = {
-        one.tunable.name: one
-        for one in sorted(studies, key=lambda one: (len(one.times), _size(one.workload)))
+        history.tunable.name: history
+        for history in sorted(
+            studies, key=lambda history: (len(history.times), _size(history.workload))
+        )
     }
     yield from _convergence(dict(sorted(fullest.items())), prefix)
 
@@ -55,22 +58,21 @@ def tuning_parts(
 def _kernels(winners: Sequence[Winner], measurements: Sequence[Measurement]) -> Iterator[Part]:
     latest = defaultdict[tuple[str, Items], dict[Items, str]](dict)
     for measured in measurements:
-        latest[measured.template, frozenset(measured.workload.items())][
-            frozenset(measured.config.items())
-        ] = measured.status
+        key = measured.template, frozenset(measured.workload.items())
+        latest[key][frozenset(measured.config.items())] = measured.status
     rows = []
-    for one in sorted(winners, key=lambda one: one.template):
-        counts = counted(latest[one.template, frozenset(one.workload.items())].values()) or str(
-            one.trials
-        )
-        speed = f"{one.time_us:,.1f}", f"{one.default_us / one.time_us:.2f}×"
+    for winner in sorted(winners, key=lambda winner: winner.template):
+        counts = counted(
+            latest[winner.template, frozenset(winner.workload.items())].values()
+        ) or str(winner.trials)
+        speed = f"{winner.time_us:,.1f}", f"{winner.default_us / winner.time_us:.2f}×"
         rows.append(
             [
-                one.template,
-                pairs(one.workload),
-                pairs(one.config),
+                winner.template,
+                pairs(winner.workload),
+                pairs(winner.config),
                 *speed,
-                describe_compiled(one.compiled),
+                describe_compiled(winner.compiled),
                 counts,
             ]
         )
@@ -84,8 +86,17 @@ def _kernels(winners: Sequence[Winner], measurements: Sequence[Measurement]) -> 
 
 
 def _size(workload: Json) -> tuple[int, ...]:
+    """Orders workloads by their work, so that a few tokens on a long cache come early."""
     sizes = workload_of(workload)
-    return sizes.keys, sizes.tokens, sizes.batch, sizes.budget.total
+    return (
+        sizes.tokens * sizes.keys,
+        sizes.keys,
+        sizes.mlp,
+        sizes.hidden,
+        sizes.q_heads,
+        sizes.batch,
+        sizes.budget.total,
+    )
 
 
 def _describe(workload: Json) -> str:
@@ -99,7 +110,8 @@ def _describe(workload: Json) -> str:
         for name, size in workload.items()
         if name.startswith(OWN)
     ]
-    sizes += [f"batch {workload['batch']}"] if "batch" in workload else []
+    if "batch" in workload:
+        sizes.append(f"batch {workload['batch']}")
     return ", ".join(
         filter(
             None,
@@ -114,10 +126,10 @@ def _gains(plans: Sequence[TunedPlan]) -> Iterator[Part]:
     for plan in plans:
         key = plan.workload
         sizes = workload_of(plan.workload)
-        model = plan.model + f" in {sizes.lossy}" * bool(sizes.lossy)
-        phase = sizes.phase + f" of {format_length(sizes.queries)}" * (
-            1 < sizes.queries < sizes.keys
-        )
+        model = f"{plan.model} in {sizes.lossy}" if sizes.lossy else plan.model
+        phase: str = sizes.phase
+        if 1 < sizes.queries < sizes.keys:
+            phase += f" of {format_length(sizes.queries)}"
         budget = budget_in_words(str(key.get("budget", "")))
         method = method_in_words(plan.method, plan.offload)
         row = model, phase, str(sizes.batch), budget, method
@@ -136,20 +148,18 @@ def _gains(plans: Sequence[TunedPlan]) -> Iterator[Part]:
 def _rooflines(gpu: Gpu, winners: Sequence[Winner]) -> Iterator[Part]:
     peaks = peaks_of(gpu.name)
     rows = []
+    by_size = sorted(winners, key=lambda winner: _size(winner.workload))
     largest = {
-        (one.workload["phase"], one.template): one
-        for one in sorted(winners, key=lambda one: _size(one.workload))
+        (winner.workload["phase"], winner.template): winner
+        for winner in by_size
+        if winner.template not in RETIRED
     }
     for (phase, name), winner in sorted(largest.items()):
         rates = ["", "", ""]
         if name in TEMPLATES and TEMPLATES[name].stream == "main":
-            flops, moved = (
-                amount / winner.time_us * 1e6
-                for amount in TEMPLATES[name].cost(workload_of(winner.workload))
-            )
-            share = (
-                f"{max(shares):.0%}" if (shares := shares_of_peak(winner, TEMPLATES[name])) else ""
-            )
+            flops, moved = rates_of(winner, TEMPLATES[name])
+            shares = shares_of_peak(winner, TEMPLATES[name])
+            share = f"{max(shares):.0%}" if shares else ""
             rates = [f"{flops / 1e12:,.0f}", f"{moved / 1e9:,.0f}", share]
         gain = f"{winner.default_us / winner.time_us:.2f}×"
         rows.append(
@@ -157,27 +167,27 @@ def _rooflines(gpu: Gpu, winners: Sequence[Winner]) -> Iterator[Part]:
         )
     yield Heading("Templates and their rooflines")
     yield (
-        "Each winner on its largest workload, with its gain over the default config. "
-        "The rates count only the work "
-        "that the result needs. Transfers are bound by PCIe, "
-        "and those of prefill are timed with the products that "
-        "they run beside. "
-    ) + (
-        f"The roofline is the data sheet's {peaks.flops / 1e12:,.0f} TFLOP/s or "
-        f"{peaks.bytes / 1e9:,.0f} GB/s. "
-        "FP8 has twice the FLOP/s."
-        if peaks
-        else "This device's peak rates are not known, so no share of them is given."
+        "Each template's winner on the workload with the most work, and its gain over the default "
+        "config. The rates count only the work that the result needs. Transfers are bound by PCIe, "
+        "and those of prefill are timed with the products that they run beside."
     )
+    if peaks:
+        yield (
+            f"The roofline is the most that the data sheet allows: {peaks.flops / 1e12:,.0f} "
+            f"TFLOP/s, twice that in FP8, or {peaks.bytes / 1e9:,.0f} GB/s."
+        )
+    else:
+        yield "This device's peak rates are not known, so no share of them is given."
     yield Table(
         ["phase", "template", "workload", "µs", "gain", "TFLOP/s", "GB/s", "of roofline"], rows
     )
 
 
 def _convergence(studies: dict[str, History], prefix: str) -> Iterator[Part]:
-    firsts = {name: next(filter(None, one.times.values())) for name, one in studies.items()}
+    firsts = {name: next(filter(None, history.times.values())) for name, history in studies.items()}
     curves = {
-        name: [best / firsts[name] for best in one.best_so_far()] for name, one in studies.items()
+        name: [best / firsts[name] for best in history.best_so_far()]
+        for name, history in studies.items()
     }
     yield Heading("Convergence")
     yield (
@@ -197,9 +207,9 @@ def _convergence(studies: dict[str, History], prefix: str) -> Iterator[Part]:
     rows = [
         [
             name,
-            str(len(one.times)),
-            ", ".join(f"{key} {share:.0%}" for key, share in one.importance().items()),
+            str(len(history.times)),
+            ", ".join(f"{key} {share:.0%}" for key, share in history.importance().items()),
         ]
-        for name, one in studies.items()
+        for name, history in studies.items()
     ]
     yield Table(["template", "configs", "importance"], rows)

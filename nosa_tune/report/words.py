@@ -7,26 +7,27 @@ from nosa_tune.utils.arguments import format_length
 
 
 def method_in_words(method: str, offload: bool) -> str:
-    return method + ", offload" * offload
+    return f"{method}, offload" if offload else method
 
 
 def budget_in_words(text: str) -> str:
-    """From its four numbers. Anything else, such as dense's empty budget, stays as it is."""
+    """Names a budget from its four numbers. Anything else, such as dense's, stays as it is."""
     try:
         budget = Budget.parse(text)
     except InputError:
         return text
-    if name := {Budget.PAPER: "paper", Budget.RELEASE: "release"}.get(budget):
+    name = {Budget.PAPER: "paper", Budget.RELEASE: "release"}.get(budget)
+    if name:
         return f"{name} ({budget.total} blocks)"
-    first = f"{budget.init} first, " * (budget.init != 1)
+    first = "" if budget.init == 1 else f"{budget.init} first, "
     return f"{budget.total} blocks ({first}{budget.local} local, {budget.tail} by query)"
 
 
-def stages_in_words(one: Stages) -> str:
-    parts = f"{one.method} at {format_length(one.seqlen)}", budget_in_words(one.budget)
-    return ", ".join(filter(None, parts)) + density_in_words(one.density)
+def stages_in_words(profile: Stages) -> str:
+    parts = f"{profile.method} at {format_length(profile.seqlen)}", budget_in_words(profile.budget)
+    return ", ".join(filter(None, parts)) + density_in_words(profile.density)
 
 
 def density_in_words(density: float | None) -> str:
-    """A figure under a threshold means nothing without it."""
+    """Gives the density, without which a figure under a threshold means nothing."""
     return "" if density is None else f" (density {density:.0%})"
