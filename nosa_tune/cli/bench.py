@@ -65,30 +65,38 @@ def bench(
     options.check_threshold(threshold, rows)
     measured = Measured() if out is None else Measured.add_to(out)
     budgets = [
-        source.describe(options.parse_budget(one), open_weights=True)[1]
-        for one in arguments.as_list(budget)
+        source.describe(options.parse_budget(given), open_weights=True)[1]
+        for given in arguments.as_list(budget)
     ]
     if pool_blocks is not None:
-        arguments.check_count("--pool-blocks", pool_blocks, least=max(one.total for one in budgets))
+        arguments.check_count(
+            "--pool-blocks", pool_blocks, least=max(in_force.total for in_force in budgets)
+        )
     runner = checkpoint.bench(rows, budgets[0], strict=strict, commit=commit)
     runner.threshold = threshold
     cells: dict[str, Cell] = {}
     for length, _, row, in_force in itertools.product(lengths, range(repeats), rows, budgets):
-        if not parse_method(row[0]).selects and in_force != budgets[0]:
+        name, is_offloaded = row
+        selects = parse_method(name).selects
+        if not selects and in_force != budgets[0]:
             continue
-        label = f"{row[0]}{' with offload' * row[1]}, {arguments.format_length(length)}"
-        label += f", budget {in_force}" * parse_method(row[0]).selects
-        label += f", {runner.engine.shape.lossy}" * bool(runner.engine.shape.lossy)
+        label = f"{name} with offload" if is_offloaded else name
+        label += f", {arguments.format_length(length)}"
+        if selects:
+            label += f", budget {in_force}"
+        if runner.engine.shape.lossy:
+            label += f", {runner.engine.shape.lossy}"
         result: Cell | Stages | DecodeCell
         try:
             if stages:
                 result = profile(runner.model(row, in_force), length, batch)
             elif decode:
-                result = decode_cell(runner, row, in_force, batch, length, pool_blocks)
-            else:
-                result = cells[label] = runner.cell(row, in_force, batch, length).after(
-                    cells.get(label)
+                result = decode_cell(
+                    runner, row, in_force, batch, seqlen=length, pool_blocks=pool_blocks
                 )
+            else:
+                result = runner.cell(row, in_force, batch, length).after(cells.get(label))
+                cells[label] = result
         except CapacityError as error:
             print(f"skipped {label}: {error}", file=sys.stderr)
             continue

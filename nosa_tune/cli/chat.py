@@ -9,12 +9,12 @@ from typing import Annotated
 from typer import Option
 
 from nosa_tune.cli import common
-from nosa_tune.cli.flags import Drawing, Loading
+from nosa_tune.cli.flags import Loading, SamplingFlags
 
 
 def chat(
     loading: Loading,
-    sampling: Drawing,
+    sampling: SamplingFlags,
     document: Annotated[
         Path | None, Option(help="UTF-8 text to ask about. It is read once.")
     ] = None,
@@ -45,26 +45,32 @@ def chat(
 
     # These are all checked before the weights are read.
     (source, _, where) = loading.resolved()
-    drawing = sampling.given()
-    Sampling(where, **with_checkpoints_sampling(source.generation_config, drawing))
+    sampling_options = sampling.given()
+    Sampling(where, **with_checkpoints_sampling(source.generation_config, sampling_options))
     check_count("--max-new-tokens", max_new_tokens)
     text = read_text(document) if document else None
-    if kept := cache and DocumentCache(cache, text, system):
-        text = kept.document
-        system = kept.system
+    document_cache = cache and DocumentCache(cache, text, system)
+    if document_cache:
+        text = document_cache.document
+        system = document_cache.system
     Vocabulary(source).encode_chat([{"role": "user", "content": "?"}])
 
-    common.say_how_it_runs(loaded := loading.load())
+    loaded = loading.load()
+    common.say_how_it_runs(loaded)
     conversation = Conversation(
         loaded, text, system, **common.given(enable_thinking=enable_thinking)
     )
-    if kept:
-        print(kept.fill(conversation), file=sys.stderr)
+    if document_cache:
+        print(document_cache.fill(conversation), file=sys.stderr)
     elif text:
         print(f"Read {conversation.read_document():,} tokens.", file=sys.stderr)
     for question in _questions():
         answer = conversation.ask(
-            question, max_new_tokens=max_new_tokens, stop=stop, pool_blocks=pool_blocks, **drawing
+            question,
+            max_new_tokens=max_new_tokens,
+            stop=stop,
+            pool_blocks=pool_blocks,
+            **sampling_options,
         )
         try:
             with closing(answer):
@@ -78,10 +84,7 @@ def chat(
 
 
 def _questions() -> Iterator[str]:
-    """Line by line from a terminal, until Ctrl-D.
-
-    Otherwise all of stdin is one, if there is any.
-    """
+    """Yields line by line from a terminal, until Ctrl-D. Otherwise all of stdin is one."""
     from nosa_tune.cli.prompt_file import read_stream
 
     if not sys.stdin.isatty():
@@ -89,6 +92,7 @@ def _questions() -> Iterator[str]:
         return
     while True:
         print("> ", end="", file=sys.stderr, flush=True)
-        if not (line := sys.stdin.readline()):
+        line = sys.stdin.readline()
+        if not line:
             return
         yield from filter(None, [line.strip()])

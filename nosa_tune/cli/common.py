@@ -67,6 +67,11 @@ PoolFlag = Annotated[
         help="With offload: blocks on the GPU per layer and head. Default: the budget.",
     ),
 ]
+RevisionFlag = Annotated[str | None, Option("--revision", help="A hub id's branch, tag or commit.")]
+RopeThetaFlag = Annotated[float | None, Option("--rope-theta", help="Replaces the config's.")]
+DtypeFlag = Annotated[
+    str | None, Option("--dtype", help="bf16 (a GPU's default), fp16, or fp32 (the CPU's).")
+]
 DeviceFlag = Annotated[str | None, Option("--device", help="cpu, cuda or cuda:N.")]
 DbFlag = Annotated[
     Path | None,
@@ -90,7 +95,7 @@ JsonFlag = Annotated[bool, Option("--json", help="Print JSON.")]
 
 
 def given(**flags: Any) -> Any:
-    """Those that the user has set, as options for a call."""
+    """Picks the flags that the user has set, as options for a call."""
     return {name: value for name, value in flags.items() if value is not None}
 
 
@@ -106,7 +111,8 @@ def named_sizes(text: str) -> dict[str, str]:
 def say_how_it_runs(model: "Model") -> None:
     from nosa_tune.checkpoint.source import RANDOM_NOTE
 
-    if lossy := model.engine.shape.lossy:
+    lossy = model.engine.shape.lossy
+    if lossy:
         print(f"{model.name} runs in {lossy}", file=sys.stderr)
     if model.random_weights:
         print(f"{model.name} has {RANDOM_NOTE}", file=sys.stderr)

@@ -19,10 +19,7 @@ def _is_ours(header: Header) -> bool:
 
 
 class DocumentCache:
-    """With no document given, the file's is taken.
-
-    Its system message goes with its document, and with no other.
-    """
+    """With no document given, it takes the file's. A system message goes with its document."""
 
     def __init__(self, path: Path, document: str | None, system: str | None) -> None:
         header = read_header(path) if path.exists() else None
@@ -51,7 +48,8 @@ class DocumentCache:
                 raise
         # The same document may have other tokens: after another system message, or if the template
         # prints the date.
-        if not (count := conversation.read_document()):
+        count = conversation.read_document()
+        if not count:
             return f"Loaded {conversation.cache.lengths[0]:,} tokens from {self._path}."
         system = {"system": self.system} if self.system else {}
         conversation.cache.save(self._path, notes=SIGNATURE | {"document": self.document} | system)

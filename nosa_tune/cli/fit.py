@@ -17,12 +17,10 @@ def fit(
         str | None, Option(help="The most tokens in a passage. Default: up to 32K.")
     ] = None,
     budget: common.BudgetFlag = None,
-    revision: Annotated[str | None, Option(help="A hub id's branch, tag or commit.")] = None,
-    rope_theta: Annotated[float | None, Option(help="Replaces the config's.")] = None,
-    dtype: Annotated[
-        str | None, Option(help="bf16 (a GPU's default), fp16, or fp32 (the CPU's).")
-    ] = None,
-    device: Annotated[str | None, Option(help="cpu, cuda or cuda:N.")] = None,
+    revision: common.RevisionFlag = None,
+    rope_theta: common.RopeThetaFlag = None,
+    dtype: common.DtypeFlag = None,
+    device: common.DeviceFlag = None,
     db: common.DbFlag = None,
     as_json: common.JsonFlag = False,
 ) -> None:

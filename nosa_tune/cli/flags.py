@@ -31,15 +31,13 @@ class Checkpoint:
         str | None,
         Option(help="A hub id, a folder or a preset. Default: nosa-8b on a GPU, else tiny."),
     ] = None
-    revision: Annotated[str | None, Option(help="A hub id's branch, tag or commit.")] = None
+    revision: common.RevisionFlag = None
     indexer: Annotated[Path | None, Option(help="A file with SparDA's projections.")] = None
-    rope_theta: Annotated[float | None, Option(help="Replaces the config's.")] = None
-    dtype: Annotated[
-        str | None, Option(help="bf16 (a GPU's default), fp16, or fp32 (the CPU's).")
-    ] = None
+    rope_theta: common.RopeThetaFlag = None
+    dtype: common.DtypeFlag = None
     quantization: Annotated[str | None, Option(help="fp8: faster products, at some loss.")] = None
-    attention_bits: Annotated[int, Option(help="8: queries and keys in 8 bits, at some loss.")] = 16
-    device: Annotated[str | None, Option(help="cpu, cuda or cuda:N.")] = None
+    attention_bits: Annotated[int, Option(help="8: a smaller cache, at some loss.")] = 16
+    device: common.DeviceFlag = None
     db: common.DbFlag = None
 
     def resolved(self) -> "tuple[Source, torch.dtype, torch.device]":
@@ -47,13 +45,13 @@ class Checkpoint:
 
         return resolve(
             self.model,
-            self.indexer,
-            self.rope_theta,
-            self.revision,
-            self.quantization,
-            self.attention_bits,
-            self.dtype,
-            self.device,
+            indexer=self.indexer,
+            rope_theta=self.rope_theta,
+            revision=self.revision,
+            quantization=self.quantization,
+            attention_bits=self.attention_bits,
+            dtype=self.dtype,
+            device=self.device,
         )
 
     def bench(self, rows: Any, budget: Any, **options: Any) -> "Bench":
@@ -88,7 +86,7 @@ class Loading(Checkpoint):
 
 
 @dataclass(frozen=True)
-class Drawing:
+class SamplingFlags:
     temperature: Annotated[float | None, Option(help="0 takes the likeliest token.")] = None
     top_p: Annotated[
         float | None, Option(help="Draw from the likeliest tokens with this much probability.")
@@ -104,26 +102,24 @@ class Drawing:
 
 
 def spread(command: Callable[..., None]) -> Callable[..., None]:
-    """The command as Typer needs it, with one parameter for each flag."""
-    own = inspect.signature(command).parameters
-    groups: dict[str, Any] = {
-        name: one.annotation
-        for name, one in own.items()
-        if dataclasses.is_dataclass(one.annotation)
-    }
+    """Makes the command as Typer needs it, with one parameter for each flag."""
+    groups: dict[str, Any] = {}
+    own_parameters = []
+    group_parameters: list[inspect.Parameter] = []
+    for name, parameter in inspect.signature(command).parameters.items():
+        if dataclasses.is_dataclass(parameter.annotation):
+            groups[name] = parameter.annotation
+            group_parameters += inspect.signature(groups[name]).parameters.values()
+        else:
+            own_parameters.append(parameter)
 
     @functools.wraps(command)
     def run(**flags: Any) -> None:
-        made = {
-            name: kind(*(flags.pop(one.name) for one in fields(kind)))
-            for name, kind in groups.items()
-        }
-        command(**made, **flags)
+        for name, group in groups.items():
+            flags[name] = group(*(flags.pop(field.name) for field in fields(group)))
+        command(**flags)
 
-    shared = (
-        one for kind in groups.values() for one in inspect.signature(kind).parameters.values()
-    )
-    parameters = [*(one for name, one in own.items() if name not in groups), *shared]
+    parameters = [*own_parameters, *group_parameters]
     run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-    run.__annotations__ = {one.name: one.annotation for one in parameters}
+    run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     return run

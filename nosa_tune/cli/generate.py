@@ -7,13 +7,13 @@ from typing import Annotated
 from typer import Argument, Option
 
 from nosa_tune.cli import common
-from nosa_tune.cli.flags import Drawing, Loading
+from nosa_tune.cli.flags import Loading, SamplingFlags
 from nosa_tune.errors import InputError
 
 
 def generate(
     loading: Loading,
-    sampling: Drawing,
+    sampling: SamplingFlags,
     prompt: Annotated[
         str | None, Argument(help="The text to continue, in place of a file.")
     ] = None,
@@ -33,7 +33,7 @@ def generate(
     if (prompt is None) == (prompt_file is None):
         raise InputError("give either a prompt or --prompt-file")
     (source, _, where) = loading.resolved()
-    drawing = sampling.given()
+    sampling_options = sampling.given()
     vocabulary = Vocabulary(source)
     vocab = source.describe(None, open_weights=False)[0].vocab
     ids = (
@@ -46,15 +46,16 @@ def generate(
         max(Prompts.parse(ids, None, vocab).counts)
         + check_count("--max-new-tokens", max_new_tokens)
     )
-    Sampling(where, **drawing)
-    common.say_how_it_runs(loaded := loading.load())
+    Sampling(where, **sampling_options)
+    loaded = loading.load()
+    common.say_how_it_runs(loaded)
 
-    new_ids = [list[int]() for _ in ids]
+    new_ids: list[list[int]] = [[] for _ in ids]
     texts = [""] * len(ids)
     live = len(ids) == 1 and not as_json
     start = time.perf_counter()
     for token in loaded.stream(
-        ids, max_new_tokens=max_new_tokens, stop=stop, pool_blocks=pool_blocks, **drawing
+        ids, max_new_tokens=max_new_tokens, stop=stop, pool_blocks=pool_blocks, **sampling_options
     ):
         new_ids[token.sequence].append(token.id)
         texts[token.sequence] += token.text
@@ -62,13 +63,16 @@ def generate(
             print(token.text, end="", flush=True)
     seconds = round(time.perf_counter() - start, 3)
     if as_json:
-        outputs = [{"ids": one, "text": text} for one, text in zip(new_ids, texts, strict=True)]
+        outputs = [
+            {"ids": tokens, "text": text} for tokens, text in zip(new_ids, texts, strict=True)
+        ]
         about = {
             "model": loaded.name,
             "random_weights": loaded.random_weights,
             "method": loaded.method,
+            "quantization": loaded.quantization,
+            "attention_bits": loaded.attention_bits,
         }
-        about |= {"quantization": loaded.quantization, "attention_bits": loaded.attention_bits}
         common.print_json(about | {"seconds": seconds, "outputs": outputs})
     else:
         print(

@@ -19,7 +19,7 @@ def prefill(
     batch: Annotated[int | None, Option(help="Sequences of random tokens. Default: 1.")] = None,
     as_json: common.JsonFlag = False,
 ) -> None:
-    """Run one prefill, and print the likeliest next tokens, the throughput and the plan's source."""
+    """Run one prefill, and print the likeliest next tokens, the speed and the plan's source."""
     from nosa_tune.api.options import default_lengths
     from nosa_tune.api.prompts import Prompts
     from nosa_tune.bench.prefill import random_ids
@@ -40,7 +40,12 @@ def prefill(
         length = default_lengths(where)[0] if seqlen is None else parse_length(seqlen)
         batch = check_count("--batch", 1 if batch is None else batch)
         layout = Layout(
-            shape.layers, shape.kv_heads, shape.head_dim, precision, where, loading.offload
+            layers=shape.layers,
+            kv_heads=shape.kv_heads,
+            head_dim=shape.head_dim,
+            dtype=precision,
+            device=where,
+            offload=loading.offload,
         )
         check_cache_fits(layout, [batch * blocks_for(length)])
         ids: Any = random_ids(vocab, batch, length)

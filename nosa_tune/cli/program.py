@@ -29,9 +29,9 @@ KILLED = 128  # plus the signal's number is the status that a shell gives
 
 
 def command_for(program: list[str], *, is_module: bool) -> list[str]:
-    """A Python script runs in this interpreter.
+    """Makes the command line. A Python script runs in this interpreter.
 
-    A command is sought beside this interpreter, and then on `PATH`.
+    Any other command is sought beside this interpreter, and then on `PATH`.
     """
     name, *arguments = program
     if is_module:
@@ -45,7 +45,7 @@ def command_for(program: list[str], *, is_module: bool) -> list[str]:
 
 
 def wait_for(command: list[str], environment: dict[str, str]) -> int:
-    """The program's exit status, or minus the signal that ended it.
+    """Runs the program, and returns its exit status, or minus the signal that ended it.
 
     Signals that are meant to end the job reach it.
     """
@@ -58,7 +58,7 @@ def wait_for(command: list[str], environment: dict[str, str]) -> int:
     )
 
     def forward(number: int, frame: FrameType | None) -> None:
-        # Then the terminal has sent it one too.
+        # In the foreground, the terminal has sent the program this signal too.
         if not (number in FROM_THE_KEYBOARD and _is_in_the_foreground()):
             process.send_signal(number)
 

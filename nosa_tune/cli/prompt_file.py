@@ -41,7 +41,8 @@ def read_text(path: Path) -> str:
 
 
 def read_stream(file: BinaryIO, name: str) -> str:
-    if len(data := file.read(MOST_BYTES + 1)) > MOST_BYTES:
+    data = file.read(MOST_BYTES + 1)
+    if len(data) > MOST_BYTES:
         raise InputError(f"{name} is above the limit of {MOST_BYTES >> 20} MiB for a prompt file")
     try:
         text = io.TextIOWrapper(io.BytesIO(data), encoding="utf-8-sig").read()
@@ -55,16 +56,13 @@ def read_stream(file: BinaryIO, name: str) -> str:
 
 
 def _json_values(text: str, path: Path) -> Iterator[tuple[int, Any]]:
-    """One after another, each with the line that it starts on.
-
-    A JSON file has one, and JSON Lines many.
-    """
+    """Yields each value with the line that it starts on. JSON has one, and JSON Lines many."""
     decoder = json.JSONDecoder()
     line = 1
     start = 0
     end = 0
     while found := _VALUE.search(text, end):
-        line = line + text.count("\n", start, found.start())
+        line += text.count("\n", start, found.start())
         start = found.start()
         try:
             value, end = decoder.raw_decode(text, start)
@@ -92,11 +90,9 @@ def _prompts_in(
         value = {"messages": value}
     if isinstance(value, list) and value and not listed and not _is_ids(value):
         return [ids for item in value for ids in _prompts_in(item, vocabulary, vocab, listed=True)]
-    record = (
-        value
-        if isinstance(value, dict)
-        else {"text" if isinstance(value, str) else "input_ids": value}
-    )
+    record = value
+    if not isinstance(value, dict):
+        record = {"text": value} if isinstance(value, str) else {"input_ids": value}
     text, ids, mask = map(record.get, ("text", "input_ids", "attention_mask"))
     if "messages" in record and text is None and ids is None:
         return [vocabulary.encode_chat(record["messages"], tools=record.get("tools"))]
@@ -110,7 +106,8 @@ def _prompts_in(
         ids = [ids]
         mask = None if mask is None else [mask]
     if text is None and isinstance(ids, list) and ids and all(map(_is_ids, ids)):
-        if outside := [token for row in ids for token in row if abs(token) >= 2**63]:
+        outside = [token for row in ids for token in row if abs(token) >= 2**63]
+        if outside:
             raise InputError(f"token id {outside[0]} is outside the vocabulary of {vocab}")
         return [row.tolist() for row in Prompts.parse(ids, mask, vocab).sequences]
     raise InputError(

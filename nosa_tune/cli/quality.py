@@ -35,9 +35,7 @@ def quality(
     ] = None,
     as_json: common.JsonFlag = False,
 ) -> None:
-    """Measure what methods, budgets, FP8 and 8-bit attention cost against dense attention, on your
-    own text.
-    """
+    """Measure what methods, budgets and 8 bits cost against dense attention, on your text."""
     from dataclasses import asdict, replace
 
     from nosa_tune.api import options
@@ -54,19 +52,21 @@ def quality(
     source, _, _ = checkpoint.resolved()
     name = source.name
     formats = dict.fromkeys([("", 16), (source.quantization, source.attention_bits)])
-    rows = table_rows(["dense", *(common.comma_list(method) or ())], False)
-    for one in (thresholds := list(dict.fromkeys(arguments.as_list(threshold)))):
-        options.check_threshold(one, rows)
+    rows = table_rows(["dense", *(common.comma_list(method) or ())], offload=False)
+    thresholds = list(dict.fromkeys(arguments.as_list(threshold)))
+    for value in thresholds:
+        options.check_threshold(value, rows)
     ids = Vocabulary(source).encode_document(read_text(text))
     length = min(len(ids), 32768, source.describe(None, open_weights=False)[0].trained_length)
-    length = length if seqlen is None else arguments.parse_length(seqlen)
+    if seqlen is not None:
+        length = arguments.parse_length(seqlen)
     given = (
         []
         if needles == "none"
         else common.comma_list(needles) or [str(max(length // 2, 1)), str(length)]
     )
     lengths = list(map(arguments.parse_length, given))
-    if not 2 <= length <= len(ids) or any(one > length for one in lengths):
+    if not 2 <= length <= len(ids) or max(lengths, default=0) > length:
         raise InputError(
             f"{text} has {len(ids):,} tokens; --seqlen must be 2 to that, "
             "and --needles at most --seqlen"
@@ -77,8 +77,8 @@ def quality(
     )
     results: list[Quality] = []
     in_force = (
-        source.describe(options.parse_budget(one), open_weights=True)[1]
-        for one in arguments.as_list(budget)
+        source.describe(options.parse_budget(value), open_weights=True)[1]
+        for value in arguments.as_list(budget)
     )
     budgets = list(dict.fromkeys(in_force))
     if out is not None:
@@ -90,10 +90,10 @@ def quality(
         bench = replace(checkpoint, quantization=quantization, attention_bits=bits).bench(
             rows, budgets[0]
         )
-        for row, chosen, bench.threshold in itertools.product(rows, budgets, thresholds):
-            if label_of(model := bench.model(row, chosen)) not in (
-                result.label for result in results
-            ):
+        for row, chosen, chosen_threshold in itertools.product(rows, budgets, thresholds):
+            bench.threshold = chosen_threshold
+            model = bench.model(row, chosen)
+            if all(result.label != label_of(model) for result in results):
                 results.append(examiner.examine(model))
                 print(
                     f"{results[-1].label}: perplexity {results[-1].perplexity:.3f}", file=sys.stderr

@@ -32,11 +32,12 @@ def refresh(
 
     custom = list(map(find_template, template or ()))
     doubts: list[str | None] = []
-    store = (
-        ShippedFiles()
-        if packaged
-        else Store(Store(database_path(db), writable=False).path, writable=True)
-    )
+    store: ShippedFiles | Store
+    if packaged:
+        store = ShippedFiles()
+    else:
+        existing = Store(database_path(db), writable=False)  # this creates none
+        store = Store(existing.path, writable=True)
 
     def report(winner: Winner, doubt: str | None) -> None:
         doubts.append(doubt)

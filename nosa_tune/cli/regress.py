@@ -73,7 +73,7 @@ def regress(
             name: getattr(checkpoint, name)
             for name in ("model", "revision", "device", "dtype", "db")
         }
-        kernels = [TunedKernel(one, budget=budget, **given) for one in template]
+        kernels = [TunedKernel(name, budget=budget, **given) for name in template]
         every = itertools.product(kernels, [batch], lengths, map(common.named_sizes, size or [""]))
         model = None
         cases = list(itertools.starmap(case_for, every))
@@ -82,7 +82,11 @@ def regress(
         models = [bench.model(row, bench.engine.budget) for row in rows]
         model = models[0]
         cases = [
-            case for one in models for length in lengths for case in cases_for(one, batch, length)
+            case
+            for each_model in models
+            for length in lengths
+            for case in cases_for(each_model, batch, length)
         ]
     distinct = list({case.name: case for case in cases}.values())
-    raise Exit(Suite(where, distinct, baseline, save, slowdown / 100, model).run(for_pytest or ()))
+    suite = Suite(where, distinct, baseline, save, slowdown=slowdown / 100, model=model)
+    raise Exit(suite.run(for_pytest or ()))

@@ -17,9 +17,7 @@ def report(
     ] = None,
     db: common.DbFlag = None,
 ) -> None:
-    """Write report.md and report.html, on the benchmarks in a folder or the latest run, and on the
-    search.
-    """
+    """Write report.md and report.html, on a folder's benchmarks, the latest run and the search."""
     from nosa_tune.bench.results import Measured
     from nosa_tune.db.documents import updating
     from nosa_tune.db.store import Store
@@ -52,7 +50,7 @@ def report(
         for index, (name, arch) in enumerate(
             sorted({(winner.gpu, winner.arch) for winner in searches.winners})
         ):
-            measurements = [one for one in searches.measurements if one.gpu == name]
+            measurements = [row for row in searches.measurements if row.gpu == name]
             parts += tuning_parts(Gpu(name, arch), searches.results, measurements, str(index or ""))
 
         searches.write(folder)

@@ -77,15 +77,14 @@ def run(
     ] = None,
     db: common.DbFlag = None,
 ) -> None:
-    """Run a Python program, and tune each of its triton.autotune kernels as nosa_tune.autotune
-    does.
-    """
+    """Run a Python program, and tune its Triton kernels."""
     from nosa_tune.db.store import database_path
     from nosa_tune.search.autotune import ledger, options, summary, table
     from nosa_tune.search.autotune.spaces import read_spaces
 
     command = command_for(program, is_module=module)
-    if missing := [path for path in winners or () if not path.exists()]:
+    missing = [path for path in winners or () if not path.exists()]
+    if missing:
         raise InputError(f"there are no winners at {missing[0]}")
     chosen = options.inherited() | options.given(
         buckets=buckets or None,
@@ -129,18 +128,18 @@ def _report_findings(folder: Path, exports: tuple[str, ...]) -> bool:
     """Says what `--check` found, and whether it passed."""
     from nosa_tune.search.autotune import findings
     from nosa_tune.search.autotune.exports import read_exports
-    from nosa_tune.search.autotune.findings import Verdict
+    from nosa_tune.search.autotune.findings import CheckStatus
     from nosa_tune.search.autotune.summary import say
 
     with warnings.catch_warnings(action="ignore"):
         findings.add_unreadable(folder, read_exports(exports).faults)
     found = findings.read(folder)
     for finding in found:
-        if finding.verdict == Verdict.NO_WINNER:
+        if finding.verdict == CheckStatus.NO_WINNER:
             say(f"{finding.subject} has no winner to check: {finding.detail}")
         elif finding.verdict.fails:
             say(f"{finding.subject}: {finding.detail}")
-    passes = sum(finding.verdict == Verdict.PASS for finding in found)
+    passes = sum(finding.verdict == CheckStatus.PASS for finding in found)
     failures = sum(finding.verdict.fails for finding in found)
     say(
         f"{passes} of {passes + failures} winners pass"

@@ -54,7 +54,7 @@ def search(
 
     try:
         result = tune(
-            # Which has no say.
+            # RoPE has no say in a search.
             **{name: value for name, value in vars(checkpoint).items() if name != "rope_theta"},
             methods=common.comma_list(method),
             seqlens=common.comma_list(seqlen),
