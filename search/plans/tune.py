@@ -17,8 +17,8 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 
 from nosa_tune.api.custom import TemplateLike, find_template, sized
 from nosa_tune.api.options import (
-    Row,
     BATCH,
+    Row,
     check_interpreter,
     default_lengths,
     default_model,

@@ -63,10 +63,8 @@ def test_the_pieces_are_what_the_new_tokens_add_to_the_prompt(tokenizer, data):
     ids = st.lists(st.integers(0, tokenizer.get_vocab_size()), max_size=12)
     prompt, new = data.draw(ids), data.draw(ids)
     before, whole = tokenizer.decode(prompt), tokenizer.decode(prompt + new)
-    assert (
-        "".join(streamed(tokenizer, prompt, new))
-        == whole[len(os.path.commonprefix([before, whole])) :]
-    )  # noqa: RUF071
+    unchanged = len(os.path.commonprefix([before, whole]))  # noqa: RUF071
+    assert "".join(streamed(tokenizer, prompt, new)) == whole[unchanged:]
 
 
 def test_text_is_held_back_only_while_it_could_change():
