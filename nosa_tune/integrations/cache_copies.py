@@ -1,5 +1,6 @@
-"""Our paged copies of the layers of transformers' caches, and how we know that one still matches
-its layer.
+"""Our paged copies of the layers of transformers' caches.
+
+Checksums tell whether a copy still matches its layer.
 """
 
 import weakref
@@ -14,7 +15,7 @@ from nosa_tune.api.paged import PagedKeys
 
 
 class Checksums(NamedTuple):
-    """Of K or V, as sums of 8-byte words.
+    """Sums over the 8-byte words of a layer's K or V.
 
     A program may edit a cache in place, which nothing else would show.
     """
@@ -24,11 +25,12 @@ class Checksums(NamedTuple):
 
     @classmethod
     def of(cls, x: Tensor) -> "Checksums":
-        """x is [batch, heads, tokens, head_dim]."""
+        """Sums `x`, which is [batch, heads, tokens, head_dim]."""
         words = (x if x.stride(3) == 1 else x.contiguous()).view(torch.int64)
         return cls(words.sum(3), words.sum(2))
 
     def without(self, latest: "Checksums") -> "Checksums":
+        """Returns the checksums as they were before the `latest` tokens came."""
         earlier_tokens = self.by_token.shape[2] - latest.by_token.shape[2]
         return Checksums(self.by_token[..., :earlier_tokens], self.by_channel - latest.by_channel)
 
@@ -57,7 +59,7 @@ class Copy:
 
 
 class Watcher:
-    """What is known of one attention module. A copy lasts as long as its cache does."""
+    """What we know of one attention module. A copy lasts as long as its cache does."""
 
     def __init__(self) -> None:
         self.copies = weakref.WeakKeyDictionary[Any, Copy]()
@@ -79,11 +81,17 @@ def watcher_of(module: torch.nn.Module) -> Watcher:
 
 @torch.compiler.disable
 def _note_layer(module: torch.nn.Module, arguments: Any, keywords: dict[str, Any]) -> None:
-    """It is a plain function, so that a model that has this hook can be pickled."""
+    """Notes which cache layer the module is about to use.
+
+    This is a plain function, so that a model that has the hook can be pickled.
+    """
     caches = (
         value for value in (*arguments, *keywords.values()) if hasattr(value, "get_seq_length")
     )
     layers: Any = getattr(next(caches, None), "layers", ())
     index = getattr(module, "layer_idx", None)
-    has_layer = index is not None and index < len(layers)
-    watcher_of(module).layer = weakref.ref(layers[index]) if has_layer else lambda: None
+    watcher = watcher_of(module)
+    if index is not None and index < len(layers):
+        watcher.layer = weakref.ref(layers[index])
+    else:
+        watcher.layer = lambda: None

@@ -1,7 +1,6 @@
 """A back end of lm-evaluation-harness, named `nosa_tune`.
 
-python -m nosa_tune.integrations.harness --model nosa_tune --model_args
-pretrained=NAME,method=sparse --tasks ...
+python -m nosa_tune.integrations.harness --model nosa_tune --model_args pretrained=NAME ...
 """
 
 import inspect
@@ -21,9 +20,9 @@ from nosa_tune.api.prompts import parse_pairs
 from nosa_tune.engine.scoring import score
 from nosa_tune.errors import InputError
 
-DRAWING = ("temperature", "top_p", "top_k")
+SAMPLING_SETTINGS = ("temperature", "top_p", "top_k")
 # transformers' settings that nosa-tune does not have, at the values at which they do nothing.
-IDLE = {
+NEUTRAL_VALUES = {
     "num_beams": 1,
     "num_return_sequences": 1,
     "min_p": 0,
@@ -34,8 +33,9 @@ IDLE = {
 
 @register_model("nosa_tune")
 class NosaTuneLM(TemplateLM):
-    """The named arguments are the `hf` back end's, and the others `nosa_tune.load`'s.
+    """A model as the harness calls it.
 
+    The named arguments are those of its `hf` back end, and the others go to `nosa_tune.load`.
     Commas separate the harness's arguments, so a budget is written 32/2/8/1. No checkpoint's code
     ever runs, whatever `trust_remote_code` says.
     """
@@ -54,7 +54,8 @@ class NosaTuneLM(TemplateLM):
         **options: Any,
     ) -> None:
         super().__init__()
-        if unknown := options.keys() - inspect.signature(load).parameters.keys():
+        unknown = options.keys() - inspect.signature(load).parameters.keys()
+        if unknown:
             raise InputError(f"the nosa_tune back end has no argument {min(unknown)}")
         if not isinstance(think_end_token, str | None):
             raise InputError("think_end_token must be text, such as </think>")
@@ -63,6 +64,7 @@ class NosaTuneLM(TemplateLM):
         if options.get("dtype") == "auto":
             del options["dtype"]
         # The harness's default.
+        # cuda:0 is the harness's default, also where there is no GPU.
         if options.get("device") == "cuda:0" and not torch.cuda.is_available():
             del options["device"]
         self.model = load(pretrained, **options)
@@ -94,8 +96,9 @@ class NosaTuneLM(TemplateLM):
         ids = self.model.vocabulary.encode(string, add_special_tokens=framed is not False)
         if self._add_bos_token and add_special_tokens is None and ids[:1] != [self.prefix_token_id]:
             ids.insert(0, self.prefix_token_id)
+        has_two_starts = ids[:2] == [self.prefix_token_id] * 2
         # A chat template has put one there already.
-        return ids[1:] if ids[:2] == [self.prefix_token_id] * 2 else ids
+        return ids[1:] if has_two_starts else ids
 
     def apply_chat_template(
         self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True
@@ -110,19 +113,15 @@ class NosaTuneLM(TemplateLM):
     ) -> list[tuple[float, bool]]:
         results = []
         for batch in self._batches(requests):
-            contexts = [
-                context[-max(self.max_length + 1 - len(continuation), 1) :]
-                for _, context, continuation in batch
-            ]
-            pairs = parse_pairs(
-                contexts,
-                [continuation for *_, continuation in batch],
-                self.model.engine.shape.vocab,
-            )
-            results += [
-                (logprobs.sum().item(), bool(top.all()))
-                for logprobs, top in score(self.model.runner, *pairs)
-            ]
+            contexts = []
+            continuations = []
+            for _, context, continuation in batch:
+                room = max(self.max_length + 1 - len(continuation), 1)
+                contexts.append(context[-room:])
+                continuations.append(continuation)
+            pairs = parse_pairs(contexts, continuations, self.model.engine.shape.vocab)
+            for logprobs, is_greedy in score(self.model.runner, *pairs):
+                results.append((logprobs.sum().item(), bool(is_greedy.all())))
         return results
 
     def loglikelihood_rolling(
@@ -140,12 +139,8 @@ class NosaTuneLM(TemplateLM):
             windows = get_rolling_token_windows(
                 self.tok_encode(text), self.prefix_token_id, self.max_length, 1
             )
-            return sum(
-                one
-                for one, _ in self._loglikelihood_tokens(
-                    [(None, *make_disjoint_window(w)) for w in windows]
-                )
-            )
+            pairs = [(None, *make_disjoint_window(window)) for window in windows]
+            return sum(logprob for logprob, _ in self._loglikelihood_tokens(pairs))
 
         return [total(request.args[0]) for request in requests]
 
@@ -153,13 +148,13 @@ class NosaTuneLM(TemplateLM):
         answers = []
         for given, alike in itertools.groupby(requests, lambda request: request.args[1]):
             options = self._options(given)
-            if (room := self.max_length - options["max_new_tokens"]) < 1:
+            room = self.max_length - options["max_new_tokens"]
+            if room < 1:
                 raise InputError(f"max_gen_toks must be below the model's {self.max_length} tokens")
             for batch in self._batches(list(alike)):
                 texts = [""] * len(batch)
-                for token in self.model.stream(
-                    [self.tok_encode(one.args[0])[-room:] for one in batch], **options
-                ):
+                prompts = [self.tok_encode(request.args[0])[-room:] for request in batch]
+                for token in self.model.stream(prompts, **options):
                     texts[token.sequence] += token.text
                 answers += [
                     postprocess_generated_text(text, options["stop"], self._think_end)
@@ -168,7 +163,7 @@ class NosaTuneLM(TemplateLM):
         return answers
 
     def _options(self, given: Mapping[str, Any]) -> Any:
-        """A task's `generation_kwargs`.
+        """Turns a task's `generation_kwargs` into our options.
 
         The checkpoint's own settings fill them up, as in transformers.
         """
@@ -177,21 +172,19 @@ class NosaTuneLM(TemplateLM):
             "max_new_tokens": settings.pop("max_gen_toks"),
             "stop": list(filter(None, settings.pop("until"))),
         }
-        drawing = {name: settings.pop(name) for name in DRAWING if name in settings}
-        if drawing.get("top_k") in (0, -1):
-            drawing["top_k"] = None
-        options |= (
-            {"temperature": 1.0} | drawing if settings.pop("do_sample") else {"temperature": 0.0}
-        )
+        sampling = {name: settings.pop(name) for name in SAMPLING_SETTINGS if name in settings}
+        if sampling.get("top_k") in (0, -1):
+            sampling["top_k"] = None
+        if settings.pop("do_sample"):
+            options |= {"temperature": 1.0} | sampling
+        else:
+            options["temperature"] = 0.0
         options |= {
             name: settings.pop(name) for name in ("repetition_penalty", "seed") if name in settings
         }
-        if refused := [
-            name for name, value in settings.items() if value not in (None, IDLE.get(name))
-        ]:
-            raise InputError(
-                f"the nosa_tune back end cannot apply {refused[0]}={settings[refused[0]]!r}"
-            )
+        for name, value in settings.items():
+            if value not in (None, NEUTRAL_VALUES.get(name)):
+                raise InputError(f"the nosa_tune back end cannot apply {name}={value!r}")
         return self.model.as_the_checkpoint_answers(options)
 
     def _batches(self, items: Sequence[Any]) -> Iterator[Sequence[Any]]:

@@ -67,8 +67,9 @@ def _refusal(feature: str) -> InputError:
 
 @cache
 def _check_models_that_choose_it() -> None:
-    """transformers lets any model load with any registered attention, even one that will never call
-    it.
+    """Makes transformers refuse our attention for a model that would never call it.
+
+    By itself, it lets any model load with any registered attention.
     """
     from transformers import PreTrainedModel
 
@@ -102,19 +103,18 @@ def _refuse_a_loss_that_peeks(
 
 
 def _attends_by_itself(model: Any) -> bool:
-    """Or has a table of attention classes, by the names that it knows."""
-    tables = (
-        one
-        for name, one in vars(sys.modules[type(model).__module__]).items()
-        if name.endswith("_CLASSES")
-    )
-    return not model._can_set_attn_implementation() or any("eager" in one for one in tables)  # noqa: SLF001
+    """Whether the model ignores registered attentions, or picks a class from its own table."""
+    if not model._can_set_attn_implementation():  # noqa: SLF001
+        return True
+    module_globals = vars(sys.modules[type(model).__module__])
+    tables = [value for name, value in module_globals.items() if name.endswith("_CLASSES")]
+    return any("eager" in table for table in tables)
 
 
 class _Mask(Tensor):
-    """It says which tokens are padding, and no more.
+    """A mask that says which tokens are padding, and no more.
 
-    A model that computed with it would see the future.
+    A model that computed with it would see the future, so any arithmetic on it is refused.
     """
 
     # [batch, tokens so far], or None if the mask is not plainly causal
@@ -128,21 +128,23 @@ class _Mask(Tensor):
         if func.__name__ in ("__get__", "size", "dim", "__len__", "__hash__", "__repr__"):
             with torch._C.DisableTorchFunctionSubclass():  # noqa: SLF001
                 return func(*args, **(kwargs or {}))
-        [family, *_] = (one.family for one in tree_leaves((args, kwargs)) if isinstance(one, cls))
-        raise _refusal(f"{family}, which has a mask or attention of its own")
+        masks = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, cls)]
+        raise _refusal(f"{masks[0].family}, which has a mask or attention of its own")
 
 
 def _mask(
     batch_size: int, mask_function: Any, attention_mask: Tensor | None = None, **sizes: Any
 ) -> Tensor:
-    """A model may ask for masks that none of its layers use, so only attention refuses one."""
+    """Makes the mask that `_attend` receives.
+
+    A model may ask for masks that none of its layers use, so only attention refuses one.
+    """
     from transformers.masking_utils import causal_mask_function
 
-    tokens = int(
-        sizes["q_offset"] + sizes["q_length"]
-        if "q_length" in sizes
-        else sizes["cache_position"][-1] + 1
-    )
+    if "q_length" in sizes:
+        tokens = int(sizes["q_offset"] + sizes["q_length"])
+    else:
+        tokens = int(sizes["cache_position"][-1] + 1)
     mask = torch.empty(batch_size, 1, 1, 0).as_subclass(_Mask)
     mask.real_tokens = None
     mask.family = getattr(sizes.get("config"), "model_type", "this model")
@@ -167,13 +169,11 @@ def _has_not_slid(sees: Any, batch_size: int, tokens: int, sizes: Any) -> bool:
     if sizes.get("use_vmap") or tokens > (sizes.get("local_size") or 0):
         return False
     sequence = torch.arange(batch_size, device=sizes.get("device"))[:, None]
-    query = torch.arange(tokens)[None]
-    query = query.to(sequence.device)
-    head = sequence[:1] * 0
-    return bool(
-        sees(sequence, head, query, query * 0).all()
-        & ~sees(sequence, head, query[:, :-1], query[:, 1:]).any()
-    )
+    query = torch.arange(tokens, device=sequence.device)[None]
+    head = torch.zeros_like(sequence[:1])
+    sees_first_token = sees(sequence, head, query, torch.zeros_like(query))
+    sees_next_token = sees(sequence, head, query[:, :-1], query[:, 1:])
+    return bool(sees_first_token.all() & ~sees_next_token.any())
 
 
 def _attend(
@@ -188,16 +188,17 @@ def _attend(
     dropout: float = 0.0,
     **options: Any,
 ) -> tuple[Tensor, None]:
-    """q, k and v are [batch, heads, length, head_dim], and the result [batch, length, heads,
-    head_dim].
+    """Attends as transformers expects.
+
+    q, k and v are [batch, heads, length, head_dim]. The result is [batch, length, heads, head_dim].
     """
-    _refuse_unsupported(module, q, k, v, attention_mask, dropout, options)
+    _refuse_unsupported(module, q, k, v, mask=attention_mask, dropout=dropout, options=options)
     dtype = _computed_in(q, k, v)
-    real = (
-        np.ones((len(k), k.shape[2]), bool)
-        if attention_mask is None
-        else cast(Any, attention_mask).real_tokens
-    )
+    # [batch, tokens]: those that are not padding.
+    if attention_mask is None:
+        real = np.ones((len(k), k.shape[2]), bool)
+    else:
+        real = cast(Any, attention_mask).real_tokens
     tokens = real.shape[1]
     first_query = tokens - q.shape[2]
 
@@ -224,17 +225,15 @@ def _attend(
         first_key = 0
 
     q, k, v = (x.transpose(1, 2) for x in (q, k, v))
-    new = real[:, first_key:]
-    asked = real[:, first_query:]
-    counts = asked.sum(1).tolist()
+    real_keys = real[:, first_key:]
+    real_queries = real[:, first_query:]
+    counts = real_queries.sum(1).tolist()
     with computing_on(q.device):
-        k, v = (_packed(x[:, first_key:tokens], new).to(dtype) for x in (k, v))
-        keys.append(k, v, None, new.sum(1).tolist())
-        out = keys.attend(_packed(q, asked).to(dtype), counts, budget, scaling)
-        if not asked.all():
-            out = out.new_zeros(q.shape).index_put_(
-                tuple(map(torch.from_numpy, asked.nonzero())), out
-            )
+        k, v = (_packed(x[:, first_key:tokens], real_keys).to(dtype) for x in (k, v))
+        keys.append(k, v, None, real_keys.sum(1).tolist())
+        out = keys.attend(_packed(q, real_queries).to(dtype), counts, budget, scaling)
+        if not real_queries.all():
+            out = out.new_zeros(q.shape).index_put_(_indices_of(real_queries), out)
     watcher.looked_ahead = backend.looks_ahead(keys.last_tokens(counts))
     if keeps_copy:
         watcher.copies[layer] = Copy(keys, dtype, real, checksums)
@@ -242,7 +241,7 @@ def _attend(
 
 
 def _computed_in(q: Tensor, k: Tensor, v: Tensor) -> torch.dtype:
-    """As in SDPA, autocast decides."""
+    """Returns the type to compute in. As in SDPA, autocast decides."""
     if torch.is_autocast_enabled(q.device.type):
         return torch.get_autocast_dtype(q.device.type)
     if not q.dtype == k.dtype == v.dtype:
@@ -258,8 +257,13 @@ def _is_all_of(given: Tensor, held: Tensor | None) -> bool:
     return held is not None and held.ndim == 4 and given.is_set_to(held)
 
 
+def _indices_of(real: np.ndarray) -> tuple[Tensor, ...]:
+    return tuple(map(torch.from_numpy, real.nonzero()))
+
+
 def _packed(x: Tensor, real: np.ndarray) -> Tensor:
-    return x.flatten(0, 1) if real.all() else x[tuple(map(torch.from_numpy, real.nonzero()))]
+    """Turns [batch, length, ...] into [tokens, ...], without the padding."""
+    return x.flatten(0, 1) if real.all() else x[_indices_of(real)]
 
 
 def _refuse_unsupported(
@@ -271,30 +275,30 @@ def _refuse_unsupported(
     dropout: float,
     options: Any,
 ) -> None:
-    causal = (
-        getattr(module, "is_causal", True)
-        if options.get("is_causal") is None
-        else options["is_causal"]
-    )
+    causal = options.get("is_causal")
+    if causal is None:
+        causal = getattr(module, "is_causal", True)
     real = getattr(mask, "real_tokens", None)
     tokens = k.shape[2] if real is None else real.shape[1]
-    unknown = (
-        name
-        for name, value in options.items()
-        if isinstance(value, Tensor) and name not in _HARMLESS
-    )
-    faults = {feature: options.get(name) is not None for name, feature in _REFUSED.items()} | {
-        **{f"attention with {name}": True for name in unknown},
+    for name, feature in _REFUSED.items():
+        if options.get(name) is not None:
+            raise _refusal(feature)
+    for name, value in options.items():
+        if isinstance(value, Tensor) and name not in _HARMLESS:
+            raise _refusal(f"attention with {name}")
+
+    has_custom_mask = mask is not None and real is None
+    needs_gradients = torch.is_grad_enabled() and any(x.requires_grad for x in (q, k, v))
+    has_other_heads = k.shape != v.shape or k.shape[3] not in HEAD_DIMS
+    faults = {
         "attention that is not causal": not causal,
-        "a sliding window, packed sequences or a custom mask": mask is not None and real is None,
+        "a sliding window, packed sequences or a custom mask": has_custom_mask,
         "a sliding window": tokens > (options.get("sliding_window") or tokens),
         "attention to other tokens than the model's own": not q.shape[2] <= tokens <= k.shape[2],
         "dropout": bool(dropout),
         "attention weights as an output": bool(options.get("output_attentions")),
-        "gradients; use torch.no_grad()": torch.is_grad_enabled()
-        and any(x.requires_grad for x in (q, k, v)),
-        f"heads of {k.shape[3]} and {v.shape[3]} channels": k.shape != v.shape
-        or k.shape[3] not in HEAD_DIMS,
+        "gradients; use torch.no_grad()": needs_gradients,
+        f"heads of {k.shape[3]} and {v.shape[3]} channels": has_other_heads,
     }
     for feature, present in faults.items():
         if present:

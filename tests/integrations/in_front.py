@@ -29,7 +29,7 @@ from nosa_tune.dispatch.dispatcher import Dispatcher
 from nosa_tune.errors import InputError
 from nosa_tune.integrations.vllm.front import install
 from nosa_tune.integrations.vllm.front.division import Limits
-from nosa_tune.integrations.vllm.front.reader import Reader, Request
+from nosa_tune.integrations.vllm.front.reader import PagedChunk, Reader
 from nosa_tune.integrations.vllm.loaded import adapt_layers
 from nosa_tune.kernel_templates.cache.batch import Batch, Piece
 from nosa_tune.kernel_templates.cache.repage import ForeignCache
@@ -266,7 +266,7 @@ def reserved_and_taken(head_dim, kv_heads):
     meta = torch.device("meta")
     q = torch.empty(8192, 64, head_dim, dtype=heads.dtype, device=meta)[:, :32]
     cache = ForeignCache(q.new_empty(8192, kv_heads, 16, 2 * head_dim))
-    request = Request(
+    request = PagedChunk(
         Batch((Piece(0, 131072 - 8192, 131072),), meta), q.new_empty(8192, dtype=torch.int32)
     )
     out = q.new_empty(q.shape)

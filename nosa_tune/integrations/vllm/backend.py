@@ -29,7 +29,7 @@ from nosa_tune.kernel_templates.cache.view import BLOCK_TOKENS, HEAD_DIMS, KVVie
 from nosa_tune.kernel_templates.decode.append import Append
 
 
-class Layer(AttentionImpl):
+class NosaTuneImpl(AttentionImpl):
     def __init__(
         self,
         num_heads: int,
@@ -48,17 +48,18 @@ class Layer(AttentionImpl):
         self.settings = Settings.of(config)
         if sliding_window is not None and sliding_window >= self.settings.longest:
             sliding_window = None  # it never slides
-        asked = {
+        is_quantised = kv_cache_dtype not in NosaTuneBackend.supported_kv_cache_dtypes
+        asked_for = {
             "ALiBi": alibi_slopes,
             "a sliding window": sliding_window,
             "a soft cap": logits_soft_cap,
+            "layers that share a cache": kv_sharing_target_layer_name,
+            **others,
+            "a quantised cache": kv_cache_dtype if is_quantised else None,
         }
-        asked |= {"layers that share a cache": kv_sharing_target_layer_name, **others}
-        asked["a quantised cache"] = (
-            None if kv_cache_dtype in NosaTuneBackend.supported_kv_cache_dtypes else True
-        )
-        if unsupported := [feature for feature, value in asked.items() if value is not None]:
-            raise refusal(unsupported[0])
+        for feature, value in asked_for.items():
+            if value is not None:
+                raise refusal(feature)
         self.num_heads = num_heads
         self.num_kv_heads = num_kv_heads
         self.head_size = head_size
@@ -82,8 +83,10 @@ class Layer(AttentionImpl):
         output_scale: Tensor | None = None,
         output_block_scale: Tensor | None = None,
     ) -> Tensor:
-        """All tokens are written before any attends, since one request may share blocks that
-        another fills now.
+        """Writes the batch's keys and values to the cache, and attends.
+
+        All tokens are written before any attends, since one request may share blocks that another
+        fills now.
         """
         # vLLM is finding out how much memory it must leave beside the cache.
         if attn_metadata is None:
@@ -101,18 +104,21 @@ class Layer(AttentionImpl):
         def write(launch: Callable[..., Any], phase: Phase) -> tuple[Context, Tensor]:
             kv = self._view(kv_cache, phase.block_table)
             q = query[phase.rows]
-            unrotated = q[:, :0] if phase.rotation is None else q
+            no_heads = q[:, :0]
             heads = Heads(
-                unrotated, key[phase.rows], value[phase.rows], q[:, :0], all_v[phase.rows]
+                q=no_heads if phase.rotation is None else q,
+                k=key[phase.rows],
+                v=value[phase.rows],
+                forecasts=no_heads,
+                all_v=all_v[phase.rows],
             )
             rotated, _ = launch(heads, phase.rotation, weights, kv, phase.tokens)
-            return Context(
-                phase.kernels, kv, scale, attn_metadata.tally
-            ), rotated if rotated.numel() else aligned(q)
+            context = Context(phase.kernels, kv, scale, attn_metadata.tally)
+            return context, rotated if rotated.numel() else aligned(q)
 
         written = [write(prefill.kernels[RopeCis], prefill) for prefill in attn_metadata.prefills]
         if decode:
-            stepping = write(decode.kernels[Append], decode)
+            step_context, step_q = write(decode.kernels[Append], decode)
         for prefill, (context, _) in zip(attn_metadata.prefills, written, strict=True):
             backend.summarise(context, prefill.tokens)
         for prefill, (context, q) in zip(attn_metadata.prefills, written, strict=True):
@@ -121,7 +127,7 @@ class Layer(AttentionImpl):
             if result is not out:
                 out.copy_(result)
         if decode:
-            backend.step(*stepping, decode.tokens, output[decode.rows])
+            backend.step(step_context, step_q, decode.tokens, output[decode.rows])
         return output
 
     def _view(self, kv_cache: Tensor, block_table: Tensor) -> KVView:
@@ -137,8 +143,8 @@ class NosaTuneBackend(AttentionBackend):
         return NAME
 
     @staticmethod
-    def get_impl_cls() -> type[Layer]:
-        return Layer
+    def get_impl_cls() -> type[NosaTuneImpl]:
+        return NosaTuneImpl
 
     @staticmethod
     def get_builder_cls() -> type[Builder]:
@@ -175,8 +181,9 @@ class NosaTuneBackend(AttentionBackend):
 
 
 def make_room_for_summaries(layer: Any) -> None:
-    """A user's rule needs larger pages, and vLLM asks for their size without saying which method it
-    is for.
+    """Enlarges the layer's pages for what a user's rule keeps of each block.
+
+    vLLM asks for a page's size without saying which method it is for.
     """
     summary = layer.impl.settings.summary
     if summary is not None:

@@ -58,8 +58,10 @@ class Metadata:
 
 
 class Builder(AttentionMetadataBuilder):
-    """A graph replays the addresses that it captured, so a step's description is copied into
-    buffers that stay.
+    """Describes each batch for our layers.
+
+    A graph replays the addresses that it captured, so a step's description is copied into buffers
+    that stay.
     """
 
     _cudagraph_support = AttentionCGSupport.UNIFORM_SINGLE_TOKEN_DECODE
@@ -83,16 +85,18 @@ class Builder(AttentionMetadataBuilder):
         self._tally = new_tally(device)
 
         self._most_entries = self.settings.most_entries
-        most = max(
+        most_requests = max(
             scheduler.max_num_seqs, vllm_config.compilation_config.max_cudagraph_capture_size or 0
         )
-        self._table = torch.zeros(most, blocks_for(self.longest), dtype=torch.int32, device=device)
+        self._table = torch.zeros(
+            most_requests, blocks_for(self.longest), dtype=torch.int32, device=device
+        )
         self._first_entries = (
-            torch.arange(most, dtype=torch.int32, device=device) * self._table.shape[1]
+            torch.arange(most_requests, dtype=torch.int32, device=device) * self._table.shape[1]
         )
         self._positions = torch.zeros_like(self._first_entries)
         self._rotation = torch.zeros(
-            most, self.settings.workload.head_dim, dtype=torch.float32, device=device
+            most_requests, self.settings.workload.head_dim, dtype=torch.float32, device=device
         )
         if device.type == "cuda":
             self._compile_ahead()
@@ -105,67 +109,72 @@ class Builder(AttentionMetadataBuilder):
     ) -> Metadata:
         common = common_attn_metadata
         counts = np.diff(common.query_start_loc_cpu[: common.num_reqs + 1].numpy())
-        steps = min(int(np.append(counts > 1, True).argmax()), common.num_actual_tokens)
+        is_prefill = np.append(counts > 1, True)  # with a stop at the end
+        steps = min(int(is_prefill.argmax()), common.num_actual_tokens)
         decode = self._decode(common, steps) if steps else None
         prefills = list(self._prefills(common, steps, counts))
         return Metadata(self.settings.backend, decode, prefills, self._tally)
 
     def _decode(self, common: CommonAttentionMetadata, count: int) -> Phase[Step]:
-        """A request that only pads the batch has no tokens.
+        """Describes the first `count` requests, which have one new token each.
 
-        It goes to vLLM's null block, which holds no one's.
+        A request that only pads the batch has no tokens. It goes to vLLM's null block, which holds
+        no one's.
         """
         lengths = common.seq_lens[:count]
         table = self._table[:count]
         positions = self._positions[:count]
-        torch.mul(
-            common.block_table_tensor[:count, : table.shape[1]], lengths[:, None] > 0, out=table
-        )
+        has_tokens = lengths[:, None] > 0
+        torch.mul(common.block_table_tensor[:count, : table.shape[1]], has_tokens, out=table)
         torch.clamp(lengths - 1, min=0, out=positions)
         rotation = self._rotate(positions)
-        rotation = None if rotation is None else self._rotation[:count].copy_(rotation)
+        if rotation is not None:
+            rotation = self._rotation[:count].copy_(rotation)
         step = Step(positions, self._first_entries[:count], table.shape[1])
         return Phase(
-            slice(count),
-            step,
-            self._table.view(-1),
-            rotation,
-            self._kernels("decode", bucket(count)),
+            rows=slice(count),
+            tokens=step,
+            block_table=self._table.view(-1),
+            rotation=rotation,
+            kernels=self._kernels("decode", bucket(count)),
         )
 
     def _prefills(
         self, common: CommonAttentionMetadata, first: int, counts: np.ndarray
     ) -> Iterator[Phase[Batch]]:
-        """The requests from the `first` on, in as few parts as keep each part's block table within
-        its scratch.
+        """Describes the requests from the `first` on.
+
+        They come in as few parts as keep each part's block table within its scratch.
         """
         if not counts[first:].any():
             return
         lengths = common.seq_lens_cpu_upper_bound.tolist()
         pieces: list[Piece] = []
-        homes: list[Tensor] = []
+        block_tables: list[Tensor] = []
         first_row = first
         entries = 0
         for request in first + np.flatnonzero(counts[first:]):
             blocks = blocks_for(lengths[request])
             if entries + blocks > self._most_entries:
-                yield self._prefill(first_row, pieces, homes)
+                yield self._prefill(first_row, pieces, block_tables)
                 first_row += sum(piece.tokens for piece in pieces)
                 pieces = []
-                homes = []
+                block_tables = []
                 entries = 0
             pieces.append(Piece(entries, lengths[request] - int(counts[request]), lengths[request]))
-            homes.append(common.block_table_tensor[request, :blocks])
+            block_tables.append(common.block_table_tensor[request, :blocks])
             entries += blocks
-        yield self._prefill(first_row, pieces, homes)
+        yield self._prefill(first_row, pieces, block_tables)
 
-    def _prefill(self, first_row: int, pieces: list[Piece], homes: list[Tensor]) -> Phase[Batch]:
+    def _prefill(
+        self, first_row: int, pieces: list[Piece], block_tables: list[Tensor]
+    ) -> Phase[Batch]:
         batch = Batch(tuple(pieces), self.device)
         keys = max(SHORTEST_PLAN, *(piece.stop for piece in pieces))
         return Phase(
             rows=slice(first_row, first_row + batch.tokens),
             tokens=batch,
-            block_table=torch.cat(homes),
+            block_table=torch.cat(block_tables),
             rotation=self._rotate(batch.positions),
             kernels=self._kernels("prefill", bucket(keys)),
         )
@@ -174,7 +183,7 @@ class Builder(AttentionMetadataBuilder):
         return self._rotation_at(positions, lambda: positions + 1) if self._rotation_at else None
 
     def _plan(self, phase: str, size: int) -> Kernels:
-        """A step's plan goes by its batch, and a prefill's by its keys."""
+        """Returns the kernels for a step of `size` requests, or for a prefill of `size` keys."""
         if phase == "decode":
             workload = replace(
                 self.settings.workload, phase="decode", batch=size, keys=bucket(self.longest)
@@ -184,24 +193,25 @@ class Builder(AttentionMetadataBuilder):
                 self.settings.workload, queries=min(bucket(self.chunk), size), keys=size
             )
         with_writes = WithTemplates(self.settings.backend, prefill=(RopeCis,), decode=(Append,))
-        return Kernels.on(self._dispatcher.plan(workload, with_writes, False), self.device)
+        plan = self._dispatcher.plan(workload, with_writes, offload=False)
+        return Kernels.on(plan, self.device)
 
     def _compile_ahead(self) -> None:
-        """vLLM warms up with short prompts, and the first long one would stall the server for each
-        new kernel.
+        """Compiles the kernels for every length.
+
+        vLLM warms up with short prompts, so the first long one would otherwise stall the server.
         """
         sizes = self.settings.workload
         backend = self.settings.backend
         summary = self.settings.summary
         page_shape = sizes.kv_heads, BLOCK_TOKENS, values_per_token(sizes.head_dim, summary)
-        lengths = key_buckets(SHORTEST_PLAN, self.longest)
-        plans = {
-            str((kernels := self._kernels("prefill", keys)).plan.choices): kernels
-            for keys in lengths
-        }
+        distinct_plans = {}
+        for keys in key_buckets(SHORTEST_PLAN, self.longest):
+            kernels = self._kernels("prefill", keys)
+            distinct_plans[str(kernels.plan.choices)] = kernels
         rehearsals = [
             (kernels, tokens)
-            for kernels in plans.values()
+            for kernels in distinct_plans.values()
             for tokens in backend.rehearsed_tokens(kernels)
         ]
         with compiling(self.device):

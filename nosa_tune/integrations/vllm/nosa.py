@@ -1,5 +1,6 @@
-"""NOSA as a model of vLLM's: its Llama, with the weights for cis, and with RoPE left to our
-kernels.
+"""NOSA as a model of vLLM's.
+
+It is vLLM's Llama, with the weights for cis, and with RoPE left to our kernels.
 """
 
 from collections.abc import Iterable, Iterator
@@ -42,15 +43,16 @@ class NosaAttention(LlamaAttention):
         return HeadWeights(cast(Tensor, self.delta.weight), self.A)
 
     def _init_rotary_emb(self, *arguments: Any, **keywords: Any) -> None:
-        """vLLM's tables have 16 bits, end at the trained length, and ignore NOSA's
-        `attention_factor`.
+        """Makes no tables.
+
+        vLLM's have 16 bits, end at the trained length, and ignore NOSA's `attention_factor`.
         """
 
     def forward(self, positions: Tensor, hidden_states: Tensor) -> Tensor:
-        q, k, v = self.qkv_proj(hidden_states)[0].split(
-            [self.q_size, self.kv_size, self.kv_size], -1
-        )
-        return self.o_proj(self.attn(q, k, v))[0]
+        qkv, _ = self.qkv_proj(hidden_states)
+        q, k, v = qkv.split([self.q_size, self.kv_size, self.kv_size], -1)
+        out, _ = self.o_proj(self.attn(q, k, v))
+        return out
 
 
 def _validate_back_end(config: VllmConfig) -> None:
@@ -79,7 +81,8 @@ def _validate_back_end(config: VllmConfig) -> None:
 
 class NosaForCausalLM(LlamaForCausalLM):
     def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
-        if (chosen := vllm_config.attention_config.backend) is not None and chosen.name != NAME:
+        chosen = vllm_config.attention_config.backend
+        if chosen is not None and chosen.name != NAME:
             raise refusal(f"NOSA with --attention-backend {chosen.name}, which has no cis")
         _validate_back_end(vllm_config)
         layer = partial(LlamaDecoderLayer, attn_layer_type=NosaAttention)

@@ -21,7 +21,7 @@ def refusal(feature: str) -> InputError:
     return InputError(f"nosa-tune's attention in vLLM does not support {feature}")
 
 
-class Options(msgspec.Struct, forbid_unknown_fields=True):
+class PluginOptions(msgspec.Struct, forbid_unknown_fields=True):
     method: str | None = None
     budget: str | None = None
     threshold: float | None = None
@@ -29,8 +29,8 @@ class Options(msgspec.Struct, forbid_unknown_fields=True):
     rope_theta: Annotated[float, msgspec.Meta(gt=1)] | None = None
 
     @classmethod
-    def of(cls, holder: Any) -> "Options":
-        """Those in vLLM's arguments, or in its config."""
+    def of(cls, holder: Any) -> "PluginOptions":
+        """Reads the options from vLLM's arguments, or from its config."""
         if not vllm.__version__.startswith(VERSION):
             raise refusal(f"vLLM {vllm.__version__}, only {VERSION}x")
         given = holder.additional_config[KEY] if has_options(holder) else {}
@@ -54,7 +54,7 @@ def choose_back_end(engine_args: Any) -> None:
     To stand in front, we withdraw our own name, so that vLLM chooses as it would without us. Any
     other method needs our back end, whether or not that was named.
     """
-    options = Options.of(engine_args)
+    options = PluginOptions.of(engine_args)
     attention_config = engine_args.attention_config
     chosen = engine_args.attention_backend or attention_config.backend
     name = str(getattr(chosen, "name", chosen or "auto")).upper()

@@ -1,7 +1,7 @@
-"""How we use the memory that vLLM allots to a page: K, V, the windows, the bias, the importance and
-a rule's summary.
+"""How we use the memory that vLLM allots to a page.
 
-So all of it is in vLLM's accounts, and follows its block through prefix hits, preemption and reuse.
+A page holds K, V, the windows, the bias, the importance and a rule's summary. So all of it is in
+vLLM's accounts, and follows its block through prefix hits, preemption and reuse.
 """
 
 import math
@@ -13,7 +13,7 @@ from nosa_tune.kernel_templates.cache.view import BLOCK_TOKENS, WINDOWS_PER_BLOC
 
 
 def _sizes(head_dim: int, summary: Tensor | None) -> list[int]:
-    """In 16-bit values. A float32 takes two."""
+    """Returns the size of each part of a page, in 16-bit values. A float32 takes two."""
     keys = BLOCK_TOKENS * head_dim
     summary_size = 0 if summary is None else math.ceil(summary.nbytes / 2)
     return [
@@ -27,7 +27,7 @@ def _sizes(head_dim: int, summary: Tensor | None) -> list[int]:
 
 
 def values_per_token(head_dim: int, summary: Tensor | None = None) -> int:
-    """For one head.
+    """Returns the 16-bit values that one head's page needs for each token.
 
     It is a multiple of four, so that pages stay aligned. `summary` is like a rule's, for one page.
     """
@@ -37,8 +37,9 @@ def values_per_token(head_dim: int, summary: Tensor | None = None) -> int:
 def view_of(
     cache: Tensor, head_dim: int, block_table: Tensor, summary: Tensor | None = None
 ) -> KVView:
-    """`cache` is one layer's [homes, kv_heads, 64, values per token], in which each page is
-    contiguous.
+    """Cuts one layer's cache into its parts.
+
+    `cache` is [physical blocks, kv_heads, 64, values per token], and each page is contiguous.
     """
     pages = cache.view(*cache.shape[:2], -1)
     sizes = _sizes(head_dim, summary)
@@ -46,15 +47,14 @@ def view_of(
     k, v, windows = (part.unflatten(2, (-1, head_dim)) for part in (k, v, windows))
     summaries = None
     if summary is not None:
-        summaries = spare.view(summary.dtype)[..., : summary.numel()].view(
-            *cache.shape[:2], *summary.shape
-        )
+        values = spare.view(summary.dtype)[..., : summary.numel()]
+        summaries = values.view(*cache.shape[:2], *summary.shape)
     return KVView(
-        k,
-        v,
-        bias.view(torch.float32),
-        windows,
-        importance.view(torch.float32),
-        block_table,
-        summaries,
+        k=k,
+        v=v,
+        bias=bias.view(torch.float32),
+        windows=windows,
+        importance=importance.view(torch.float32),
+        block_table=block_table,
+        summaries=summaries,
     )

@@ -32,7 +32,7 @@ class WithTemplates:
 
 
 def key_buckets(shortest: int, longest: int) -> list[int]:
-    """Those of all the lengths from one to the other."""
+    """Returns the buckets of all the lengths from `shortest` to `longest`."""
     buckets = [bucket(shortest)]
     while buckets[-1] < longest:
         buckets.append(bucket(buckets[-1] + 1))

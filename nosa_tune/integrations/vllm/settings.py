@@ -17,7 +17,7 @@ from nosa_tune.checkpoint.architecture import Architecture, stated_budget, state
 from nosa_tune.checkpoint.families import has_cis, was_trained_sparse
 from nosa_tune.checkpoint.rope import Rope
 from nosa_tune.errors import InputError
-from nosa_tune.integrations.vllm.options import EXAMPLE, Options, refusal
+from nosa_tune.integrations.vllm.options import EXAMPLE, PluginOptions, refusal
 from nosa_tune.kernel_templates.cache.view import BLOCK_TOKENS, WINDOWS_PER_BLOCK, blocks_for
 from nosa_tune.kernel_templates.selection.budget import Budget
 from nosa_tune.kernel_templates.workload import Workload
@@ -32,11 +32,11 @@ class Settings:
     workload: Workload  # for this rank's heads, and for one token
     rope: Rope | None  # NOSA's, which our kernels apply as they write the cache
     db: str | None
-    longest: int  # sequence
+    longest: int  # the most tokens in a sequence
 
     @classmethod
     def of(cls, config: VllmConfig) -> "Settings":
-        options = Options.of(config)
+        options = PluginOptions.of(config)
         _refuse_unsupported(config)
         model = config.model_config
         described = model.hf_text_config.to_dict()
@@ -73,13 +73,14 @@ class Settings:
 
     @property
     def summary(self) -> Tensor | None:
-        """Like what a user's rule keeps of each page."""
+        """A tensor like the one that a user's rule keeps of each page, if there is a rule."""
         return self.backend.summary(self.workload.head_dim, self.workload.dtype)
 
     @property
     def bytes_per_entry(self) -> int:
-        """Of a prefill's block table: its windows and any summaries are gathered, and copies are
-        made of those.
+        """The scratch for each entry of a prefill's block table.
+
+        Its windows and any summaries are gathered, and copies are made of those.
         """
         windows = WINDOWS_PER_BLOCK * self.workload.head_dim * self.workload.dtype.itemsize
         summary = 0 if self.summary is None else self.summary.nbytes
@@ -87,7 +88,7 @@ class Settings:
 
     @property
     def most_entries(self) -> int:
-        """In the block table of one prefill.
+        """The most entries in the block table of one prefill.
 
         Requests that share a document each have entries for all of it.
         """
@@ -95,8 +96,9 @@ class Settings:
 
 
 def _nosas_rope(config: VllmConfig, described: dict[str, Any], rope_theta: float | None) -> Rope:
-    """transformers would let the config's `rope_parameters` win over a `rope_theta` in
-    --hf-overrides.
+    """Reads NOSA's RoPE from its config.
+
+    transformers would let the config's `rope_parameters` win over a `rope_theta` in --hf-overrides.
     """
     model = config.model_config
     if rope_theta is None and isinstance(model.hf_overrides, dict):
@@ -121,19 +123,21 @@ def _refuse_unsupported(config: VllmConfig) -> None:
     ranks = parallel.tensor_parallel_size
     kv_heads = config.model_config.get_total_num_kv_heads()
     longest = config.model_config.max_model_len
+    context_ranks = max(
+        parallel.decode_context_parallel_size, parallel.prefill_context_parallel_size
+    )
+    is_quantised = cache.cache_dtype not in ("auto", "float16", "bfloat16")
+    uneven_heads = (
+        f"{ranks} ranks for {kv_heads} KV heads, since a rank needs whole groups of heads"
+    )
     faults = {
         "speculative decoding": config.speculative_config is not None,
-        f"a quantised cache ({cache.cache_dtype})": cache.cache_dtype
-        not in ("auto", "float16", "bfloat16"),
+        f"a quantised cache ({cache.cache_dtype})": is_quantised,
         "a sliding window": (cache.sliding_window or longest) < longest,
         "a KV connector": config.kv_transfer_config is not None,
-        "context parallelism": max(
-            parallel.decode_context_parallel_size, parallel.prefill_context_parallel_size
-        )
-        > 1,
-        f"{ranks} ranks for {kv_heads} KV heads, since a rank needs whole groups of heads": kv_heads
-        % ranks,
-        "prefix hits within a block": (cache.prefix_match_unit or BLOCK_TOKENS) % BLOCK_TOKENS,
+        "context parallelism": context_ranks > 1,
+        uneven_heads: kv_heads % ranks != 0,
+        "prefix hits within a block": (cache.prefix_match_unit or BLOCK_TOKENS) % BLOCK_TOKENS != 0,
     }
     for feature, present in faults.items():
         if present:

@@ -45,23 +45,24 @@ class Chunk(NamedTuple):
 def long_chunks(
     common: CommonAttentionMetadata, limits: Limits, exempt: Collection[int]
 ) -> list[Chunk]:
-    """Those that are ours. The `exempt` requests stay with vLLM however long they are."""
+    """Returns the chunks that are ours. `exempt` requests stay with vLLM, however long."""
     if common.causal is not True or common.seq_lens_cpu_upper_bound is None:
         return []
     edges = _edges(common)
     # Exact, for a prefill.
+    # For a prefill, this upper bound is exact.
     keys = common.seq_lens_cpu_upper_bound[: common.num_reqs].numpy().astype(np.int64)
-    chunks = [
-        Chunk(request, slice(int(edges[request]), int(edges[request + 1])), int(keys[request]))
-        for request in np.flatnonzero(limits.admit(np.diff(edges), keys)).tolist()
-    ]
-    return [
-        chunk for chunk in chunks if chunk.request not in exempt and not _sees_ahead(common, chunk)
-    ]
+    chunks = []
+    for request in np.flatnonzero(limits.admit(np.diff(edges), keys)).tolist():
+        rows = slice(int(edges[request]), int(edges[request + 1]))
+        chunk = Chunk(request, rows, int(keys[request]))
+        if request not in exempt and not _sees_ahead(common, chunk):
+            chunks.append(chunk)
+    return chunks
 
 
 def _sees_ahead(common: CommonAttentionMetadata, chunk: Chunk) -> bool:
-    """In some models, an image's tokens all see each other."""
+    """Whether the chunk has part of an image. In some models, those tokens all see each other."""
     spans = (common.mm_req_doc_ranges or {}).get(chunk.request, ())
     return any(first < chunk.keys and last >= chunk.first_position for first, last in spans)
 
@@ -69,9 +70,7 @@ def _sees_ahead(common: CommonAttentionMetadata, chunk: Chunk) -> bool:
 def the_rest(
     common: CommonAttentionMetadata, chunks: list[Chunk]
 ) -> tuple[list[slice], CommonAttentionMetadata | None]:
-    """The runs of rows that are left, and those requests as a batch of their own, in the same
-    order.
-    """
+    """Returns the runs of rows that are left, and their requests as a batch in the same order."""
     edges = _edges(common)
     counts = np.diff(edges)
     is_left = counts > 0
@@ -106,17 +105,17 @@ def the_rest(
 
 
 def joined(tensor: Tensor, runs: list[slice]) -> Tensor:
-    """With a single run, as is usual, it is a view."""
+    """Joins the tensor's runs of rows. A single run, as is usual, gives a view."""
     return tensor[runs[0]] if len(runs) == 1 else torch.cat([tensor[run] for run in runs])
 
 
 def _edges(common: CommonAttentionMetadata) -> np.ndarray:
-    """[requests + 1]: where each one's rows start."""
+    """Returns [requests + 1]: where each request's rows start."""
     return common.query_start_loc_cpu[: common.num_reqs + 1].numpy()
 
 
 def consecutive_runs(numbers: list[int]) -> list[slice]:
-    """The ascending numbers as slices, with a new one at each gap."""
+    """Groups ascending numbers into slices, with a new slice at each gap."""
     runs = []
     for _, pairs in groupby(enumerate(numbers), lambda pair: pair[1] - pair[0]):
         run = [number for _, number in pairs]

@@ -16,7 +16,7 @@ from nosa_tune.integrations.vllm.front.layers import FP8_CACHES, describe, obsta
 from nosa_tune.integrations.vllm.front.reader import Reader
 from nosa_tune.integrations.vllm.front.scored import ScoredRequests
 from nosa_tune.integrations.vllm.front.wrapping import DividingForward, dividing_back_end
-from nosa_tune.integrations.vllm.options import Options, refusal
+from nosa_tune.integrations.vllm.options import PluginOptions, refusal
 from nosa_tune.kernel_templates.workload import Workload
 from nosa_tune.utils.gpu import Gpu
 
@@ -30,8 +30,10 @@ LEAST_WORK = 2 * 10**11
 logger = init_logger("vllm.nosa_tune")  # vLLM prints only the loggers under its own name
 
 
-def stand_in_front(config: VllmConfig, options: Options, device: torch.device, runner: Any) -> None:
-    """Raises `InputError` if no layer can be ours."""
+def stand_in_front(
+    config: VllmConfig, options: PluginOptions, device: torch.device, runner: Any
+) -> None:
+    """Puts our attention in front of each layer that it suits. It is an error if none does."""
     _refuse_unsupported(config, options)
     gpu = Gpu.of(device)
     layers = get_layers_from_vllm_config(config, AttentionLayerBase)
@@ -52,16 +54,20 @@ def stand_in_front(config: VllmConfig, options: Options, device: torch.device, r
     scored = ScoredRequests(runner)
     for nth, ((heads, their_back_end, cache_dtype), group) in enumerate(alike.items()):
         limits = limits_for(heads, config.model_config.max_model_len, _most_graphed_tokens(config))
-        if not limits.admit(
-            np.array(min(most_queries, limits.most_keys)), np.array(limits.most_keys)
-        ):
+        longest_chunk = np.array(min(most_queries, limits.most_keys))
+        if not limits.admit(longest_chunk, np.array(limits.most_keys)):
             logger.warning(
                 "nosa-tune: no chunk will be long enough to be ours, so nothing gets faster. "
                 "Raise --max-num-batched-tokens or --max-model-len."
             )
             continue
         reader = Reader(
-            options.backend, heads, limits, most_queries, Dispatcher.open(gpu, options.db), device
+            backend=options.backend,
+            heads=heads,
+            limits=limits,
+            most_queries=most_queries,
+            dispatcher=Dispatcher.open(gpu, options.db),
+            device=device,
         )
         if device.type == "cuda":
             reader.compile_ahead(FP8_CACHES.get(cache_dtype, heads.dtype))
@@ -84,14 +90,17 @@ def limits_for(heads: Workload, longest: int, most_graphed_tokens: int = 0) -> L
 
 
 def _most_graphed_tokens(config: VllmConfig) -> int:
-    """In a prefill that vLLM replays from a graph with its attention inside, where we have no say."""
+    """Returns the longest prefill that vLLM replays from a graph, attention included.
+
+    We have no say in such a prefill.
+    """
     compilation = config.compilation_config
     if compilation.cudagraph_mode.mixed_mode() != CUDAGraphMode.FULL:
         return 0
     return compilation.max_cudagraph_capture_size or 0
 
 
-def _refuse_unsupported(config: VllmConfig, options: Options) -> None:
+def _refuse_unsupported(config: VllmConfig, options: PluginOptions) -> None:
     parallel = config.parallel_config
     if max(parallel.decode_context_parallel_size, parallel.prefill_context_parallel_size) > 1:
         raise refusal("context parallelism")

@@ -33,11 +33,11 @@ FP8_CACHES = {
     "fp8_e4m3": torch.float8_e4m3fn,
     "fp8_e5m2": torch.float8_e5m2,
 }
-PLAIN_CACHES = ("auto", "float16", "bfloat16")
+UNQUANTISED_CACHES = ("auto", "float16", "bfloat16")
 
 
 def workload_of(layer: Any) -> Workload:
-    """The layer's heads on this rank, for one token."""
+    """Describes the layer's heads on this rank, for one token."""
     return Workload(
         q_heads=layer.num_heads,
         kv_heads=layer.num_kv_heads,
@@ -51,7 +51,7 @@ def workload_of(layer: Any) -> Workload:
 
 
 def obstacle(layer: Any, longest: int, gpu: Gpu) -> str | None:
-    """What the layer has that our kernels do not compute, if anything."""
+    """Names what the layer has that our kernels do not compute, if anything."""
     return (
         _other_kind(layer)
         or _other_mask(layer, longest)
@@ -104,7 +104,7 @@ def _other_heads(layer: Any, gpu: Gpu) -> str | None:
 def _other_cache(layer: Any) -> str | None:
     if layer.kv_sharing_target_layer_name is not None:
         return "another layer's cache"
-    if layer.kv_cache_dtype not in (*PLAIN_CACHES, *FP8_CACHES):
+    if layer.kv_cache_dtype not in (*UNQUANTISED_CACHES, *FP8_CACHES):
         return f"a cache in {layer.kv_cache_dtype}"
     name = layer.attn_backend.get_name()
     if (
@@ -116,8 +116,9 @@ def _other_cache(layer: Any) -> str | None:
 
 
 def describe(obstacles: dict[str, str | None]) -> str:
-    """From each layer's name and obstacle, a line such as "ours: layers 3, 7; vLLM's, for ALiBi:
-    layers 0-2, 4-6".
+    """Sums up each layer's obstacle in one line.
+
+    For example: "ours: layers 3, 7; vLLM's, for ALiBi: layers 0-2, 4-6".
     """
     names_by_obstacle = defaultdict(list)
     for name, reason in obstacles.items():

@@ -20,17 +20,17 @@ from nosa_tune.kernel_templates.workload import Workload
 from nosa_tune.utils.buckets import bucket
 
 
-class Request(NamedTuple):
-    """What all layers share of a chunk."""
+class PagedChunk(NamedTuple):
+    """What all layers need to know of one chunk."""
 
     batch: Batch
     page_table: Tensor  # [pages] int32, into vLLM's cache
 
 
 class Reader:
-    """For all layers with the same heads.
+    """Attends for all layers that have the same heads.
 
-    They take turns with one buffer, which holds one sequence.
+    They take turns with one buffer, which holds one sequence's keys and values.
     """
 
     def __init__(
@@ -53,25 +53,25 @@ class Reader:
         self.tally = new_tally(device)
 
     def attend(
-        self, q: Tensor, cache: ForeignCache, request: Request, scale: float, out: Tensor
+        self, q: Tensor, cache: ForeignCache, request: PagedChunk, scale: float, out: Tensor
     ) -> None:
         keys = request.batch.pieces[0].stop
         kernels = self._kernels(bucket(keys))
         kernels[Repage](cache, request.page_table, keys, self._gathered)
-        self._backend.prefill(
-            Context(kernels, self._gathered, scale, self.tally), aligned(q), request.batch, out
-        )
+        context = Context(kernels, self._gathered, scale, self.tally)
+        self._backend.prefill(context, aligned(q), request.batch, out)
 
     def scratch_bytes(self) -> int:
-        """The most that `attend` allocates."""
+        """Returns the most that `attend` allocates."""
         plan = self._kernels(bucket(self.limits.most_keys)).plan
         return self._backend.schedule.attention_bytes(
             plan.schedule, plan.workload, self._most_queries
         )
 
     def compile_ahead(self, cache_dtype: torch.dtype) -> None:
-        """vLLM warms up with short prompts, and the first long one would stall the server for each
-        new kernel.
+        """Compiles the kernels for every length.
+
+        vLLM warms up with short prompts, so the first long one would otherwise stall the server.
         """
         heads = self._heads
         pages = torch.empty(
@@ -89,13 +89,11 @@ class Reader:
             for keys in key_buckets(self.limits.least_keys, self.limits.most_keys):
                 stop = min(keys, self.limits.most_keys)
                 batch = Batch((Piece(0, stop - queries, stop),), self.device)
-                self.attend(
-                    q, cache, Request(batch, self._gathered.block_table), 1.0, torch.empty_like(q)
-                )
+                request = PagedChunk(batch, self._gathered.block_table)
+                self.attend(q, cache, request, scale=1.0, out=torch.empty_like(q))
 
     def _plan(self, keys: int) -> Kernels:
         workload = replace(self._heads, queries=min(bucket(self._most_queries), keys), keys=keys)
-        plan = self._dispatcher.plan(
-            workload, WithTemplates(self._backend, prefill=(Repage,)), False
-        )
+        with_gathering = WithTemplates(self._backend, prefill=(Repage,))
+        plan = self._dispatcher.plan(workload, with_gathering, offload=False)
         return Kernels.on(plan, self.device)

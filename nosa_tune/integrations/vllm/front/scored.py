@@ -11,7 +11,7 @@ import wrapt
 
 
 class ScoredRequests:
-    """It watches a model runner, which tells attention nothing of what a request wants."""
+    """Watches a model runner, since that tells attention nothing of what a request wants."""
 
     def __init__(self, runner: Any) -> None:
         self._scored: set[str] = set()
@@ -20,7 +20,7 @@ class ScoredRequests:
         wrapt.wrap_function_wrapper(runner.model_state, "prepare_attn", self._prepare_attn)
 
     def places(self) -> set[int]:
-        """In the batch that is being described."""
+        """Returns the scored requests' places in the batch that is being described."""
         return {place for place, request in enumerate(self._in_batch) if request in self._scored}
 
     def _add_requests(

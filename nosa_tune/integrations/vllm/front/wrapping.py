@@ -11,14 +11,14 @@ from vllm.v1.attention.backend import CommonAttentionMetadata, subclass_attentio
 
 from nosa_tune.integrations.vllm.front.division import joined, long_chunks, the_rest
 from nosa_tune.integrations.vllm.front.layers import FP8_CACHES
-from nosa_tune.integrations.vllm.front.reader import Reader, Request
+from nosa_tune.integrations.vllm.front.reader import PagedChunk, Reader
 from nosa_tune.kernel_templates.cache.batch import Batch, Piece
 from nosa_tune.kernel_templates.cache.repage import ForeignCache
 from nosa_tune.kernel_templates.cache.view import logit_scale
 
 
 class Division(NamedTuple):
-    ours: list[tuple[slice, Request]]  # with the rows of each
+    ours: list[tuple[slice, PagedChunk]]  # with the rows of each
     other_rows: list[slice]
     other_metadata: Any  # vLLM's, for those rows alone
 
@@ -26,7 +26,7 @@ class Division(NamedTuple):
 def dividing_back_end(
     their_back_end: Any, reader: Reader, exempt: Callable[[], set[int]], prefix: str
 ) -> Any:
-    """vLLM's back end, whose metadata has a `division` when a batch has chunks of ours.
+    """Subclasses vLLM's back end, so that a batch with chunks of ours gets a `division`.
 
     The metadata itself still describes the whole batch, since KV connectors and some models read it
     too.
@@ -51,7 +51,9 @@ def dividing_back_end(
             ours = []
             for chunk in chunks:
                 batch = Batch((Piece(0, chunk.first_position, chunk.keys),), reader.device)
-                ours.append((chunk.rows, Request(batch, common.block_table_tensor[chunk.request])))
+                ours.append(
+                    (chunk.rows, PagedChunk(batch, common.block_table_tensor[chunk.request]))
+                )
             other_rows, rest = the_rest(common, chunks)
             other_metadata = None if rest is None else super().build(0, rest, *others, **options)
             metadata.division = Division(ours, other_rows, other_metadata)
@@ -105,9 +107,8 @@ class DividingForward:
                 layer, q, k, v, kv_cache, division.other_metadata, out, *others, **options
             )
             if len(runs) > 1:
-                for run, part in zip(
-                    runs, out.split([run.stop - run.start for run in runs]), strict=True
-                ):
+                parts = out.split([run.stop - run.start for run in runs])
+                for run, part in zip(runs, parts, strict=True):
                     output[run] = part
         return output
 
@@ -123,7 +124,7 @@ def _as_foreign(layer: Any, kv_cache: Tensor) -> ForeignCache:
 
 
 def _unquantised(layer: Any, q: Tensor) -> Tensor:
-    """With an FP8 cache, vLLM may have turned the queries into FP8 too."""
+    """Returns the queries in 16 bits. With an FP8 cache, vLLM may have made them FP8 too."""
     if q.dtype == layer.dtype:
         return q
     by_group = q.to(layer.dtype).view(len(q), layer.num_kv_heads, -1)
@@ -131,5 +132,5 @@ def _unquantised(layer: Any, q: Tensor) -> Tensor:
 
 
 def _by_head(layer: Any, scale: Tensor) -> Tensor:
-    """[kv_heads], from one scale for each or one for all."""
+    """Returns [kv_heads] scales, from one for each head or one for all."""
     return scale.view(-1).expand(layer.num_kv_heads)
