@@ -1,5 +1,6 @@
-"""What users wait for besides a prefill or a step: `python -m nosa_tune.benchmarks.calls
-first-token cache`.
+"""Times what users wait for besides a prefill or a step.
+
+    python -m nosa_tune.benchmarks.calls first-token cache
 
 Each measure runs twice, and gives the second run unless it says otherwise.
 """
@@ -29,7 +30,7 @@ ANSWER_TOKENS = 256
 TRANSFORMERS_LAYERS = 4
 
 
-def warm(run: Callable[[], object], device: torch.device) -> float:
+def second_run_seconds(run: Callable[[], object], device: torch.device) -> float:
     run()
     return timed(run, device)
 
@@ -39,8 +40,9 @@ def prompts(model: nosa_tune.Model, seqlen: int, batch: int = 1) -> np.ndarray:
 
 
 def start(name: str, seqlen: int) -> Figures:
-    """The first figure is a cold start if this measure comes first and `TRITON_CACHE_DIR` is an
-    empty folder.
+    """Times a model's first and second answers.
+
+    The first is a cold start if this measure comes first and `TRITON_CACHE_DIR` is an empty folder.
     """
     model = nosa_tune.load(name)
     run = partial(model.generate, prompts(model, seqlen), max_new_tokens=8, stop_ids=[])
@@ -48,7 +50,7 @@ def start(name: str, seqlen: int) -> Figures:
 
 
 def first_token(name: str, seqlen: int) -> Figures:
-    """Of `generate` on a prefilled cache with offload, and the memory that the whole answer pins."""
+    """Times `generate`'s first token on an offloaded cache, and counts what the answer pins."""
     model = nosa_tune.load(name, offload=True)
 
     def measure(tokens: int) -> Figures:
@@ -80,26 +82,27 @@ def question(name: str, seqlen: int) -> Figures:
         model.prefill(prompts(model, QUESTION_TOKENS), cache=document)
         document.truncate(seqlen)
 
-    return {"question_s": warm(ask, model.device)}
+    return {"question_s": second_run_seconds(ask, model.device)}
 
 
 def saved_cache(name: str, seqlen: int) -> Figures:
-    """Saving runs once, and leaves the file in the page cache."""
+    """Times saving and loading a cache. Saving runs once, and leaves the file in the page cache."""
     with tempfile.TemporaryDirectory() as folder:
         model = nosa_tune.load(name)
         path = Path(folder, "document.safetensors")
-        figures = {"prefill_s": warm(partial(model.prefill, prompts(model, seqlen)), model.device)}
-        figures["save_s"] = timed(
-            partial(model.prefill(prompts(model, seqlen)).cache.save, path), model.device
-        )
-        figures["load_s"] = warm(partial(model.load_cache, path), model.device)
+        prefill = partial(model.prefill, prompts(model, seqlen))
+        figures = {"prefill_s": second_run_seconds(prefill, model.device)}
+        figures["save_s"] = timed(partial(prefill().cache.save, path), model.device)
+        figures["load_s"] = second_run_seconds(partial(model.load_cache, path), model.device)
         model = nosa_tune.load(name, offload=True)
-        figures["load_with_offload_s"] = warm(partial(model.load_cache, path), model.device)
+        figures["load_with_offload_s"] = second_run_seconds(
+            partial(model.load_cache, path), model.device
+        )
         return figures | {"file_gib": path.stat().st_size / 2**30}
 
 
 def in_transformers(name: str, seqlen: int) -> Figures:
-    """A prefill by a few seeded Llama layers of the model's shape.
+    """Times a prefill by a few seeded Llama layers of the model's shape.
 
     The two attentions take turns.
     """
@@ -150,10 +153,10 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--model", default=default_model(device))
     parser.add_argument("--seqlen", default="128K", type=parse_length)
     arguments = parser.parse_args(argv)
-    print(
-        f"{arguments.model} on {Gpu.of(device).name}"
-        + f"; {RANDOM_NOTE}" * Source(arguments.model).is_preset
-    )
+    title = f"{arguments.model} on {Gpu.of(device).name}"
+    if Source(arguments.model).is_preset:
+        title += f"; {RANDOM_NOTE}"
+    print(title)
     for name in arguments.measures:
         figures = MEASURES[name](arguments.model, arguments.seqlen)
         print(

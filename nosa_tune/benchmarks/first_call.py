@@ -1,8 +1,8 @@
-"""A library's first call under each autotuner, from empty caches.
+"""Times a library's first call under each autotuner, from empty caches.
 
-It needs a GPU, and `fla-core` or `liger-kernel`.
+    python -m nosa_tune.benchmarks.first_call gla
 
-`python -m nosa_tune.benchmarks.first_call gla` starts this module again for each row of its table.
+It needs a GPU, and `fla-core` or `liger-kernel`. It starts itself again for each row of its table.
 """
 
 import argparse
@@ -15,7 +15,7 @@ import tempfile
 import time
 from functools import partial
 from statistics import median
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -32,8 +32,14 @@ ROWS = {
     "again": ("ours", ["-m", "nosa_tune", "run"]),
 }
 Inputs = dict[str, torch.Tensor]
+
+
 # The library's function and a plain one, with inputs to time and to check.
-Case = tuple[Any, Any, Inputs, Inputs]
+class Case(NamedTuple):
+    function: Any  # the library's
+    reference: Any  # the same in PyTorch
+    timed_inputs: Inputs
+    checked_inputs: Inputs
 
 
 def inputs_for(operation: str, tokens: int) -> dict[str, torch.Tensor]:
@@ -53,7 +59,7 @@ def gradients(function: Any, inputs: dict[str, torch.Tensor]) -> tuple[torch.Ten
 
 
 def gpu_milliseconds(run: Run) -> float:
-    """Without the host's time, which passes under the matrix products that are queued first."""
+    """Times the GPU alone. The host's time passes under matrix products that are queued first."""
     device = torch.device("cuda")
     return median(time_interleaved([run], 100, device, partial(keep_busy, device, 3))[0]) / 1e3
 
@@ -63,8 +69,13 @@ def fla(operation: str) -> Case:
     naive = getattr(
         importlib.import_module(f"fla.ops.{operation}.naive"), f"naive_recurrent_{operation}"
     )
-    plain = (lambda g, **rest: naive(gk=g, **rest)) if operation == "gla" else naive
-    return chunked, plain, inputs_for(operation, SHAPE[1]), inputs_for(operation, CHECKED_TOKENS)
+    reference = (lambda g, **rest: naive(gk=g, **rest)) if operation == "gla" else naive
+    return Case(
+        chunked,
+        reference,
+        timed_inputs=inputs_for(operation, SHAPE[1]),
+        checked_inputs=inputs_for(operation, CHECKED_TOKENS),
+    )
 
 
 def dyt() -> Case:
@@ -75,28 +86,28 @@ def dyt() -> Case:
         for name, shape in shapes.items()
     }
 
-    def plain(
+    def reference(
         v: torch.Tensor, alpha: torch.Tensor, gamma: torch.Tensor, beta: torch.Tensor
     ) -> list[torch.Tensor]:
         return [gamma.float() * torch.tanh(alpha.float() * v.float()) + beta.float()]
 
-    return lambda **named: [fused(*named.values())], plain, inputs, inputs
+    return Case(lambda **named: [fused(*named.values())], reference, inputs, inputs)
 
 
 def measure(operation: str) -> dict[str, float]:
-    function, plain, inputs, checked = dyt() if operation == "dyt" else fla(operation)
+    function, reference, inputs, checked = dyt() if operation == "dyt" else fla(operation)
     call = partial(gradients, function, inputs)
     started = time.perf_counter()
     call()
     torch.cuda.synchronize()
+    first_seconds = time.perf_counter() - started
+    later_ms = triton.testing.do_bench(call, warmup=200, rep=500, return_mode="median")
     figures = {
-        "first call, s": round(time.perf_counter() - started, 1),
-        "later calls, ms": round(
-            triton.testing.do_bench(call, warmup=200, rep=500, return_mode="median"), 3
-        ),
+        "first call, s": round(first_seconds, 1),
+        "later calls, ms": round(later_ms, 3),
         "of the GPU alone, ms": round(gpu_milliseconds(call), 4),
     }
-    pairs = zip(gradients(function, checked), gradients(plain, checked), strict=True)
+    pairs = zip(gradients(function, checked), gradients(reference, checked), strict=True)
     error = max(
         ((got.float() - want.float()).norm() / want.float().norm()).item() for got, want in pairs
     )

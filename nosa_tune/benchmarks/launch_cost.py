@@ -1,5 +1,6 @@
-"""The host's time for a tuned launch, beside Triton's own: `python -m
-nosa_tune.benchmarks.launch_cost`.
+"""Measures the host's time for a tuned launch, beside Triton's own.
+
+    python -m nosa_tune.benchmarks.launch_cost
 
 Without a GPU the launch itself is left out, so the times are those of what comes before it.
 """
@@ -24,8 +25,9 @@ LAUNCHES = 500
 
 @triton.jit
 def add(x: tl.tensor, y: tl.tensor, out: tl.tensor, n: int, BLOCK: tl.constexpr) -> None:
-    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    tl.store(out + at, tl.load(x + at, at < n) + tl.load(y + at, at < n), at < n)
+    offsets = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    mask = offsets < n
+    tl.store(out + offsets, tl.load(x + offsets, mask) + tl.load(y + offsets, mask), mask)
 
 
 def main() -> None:
@@ -43,8 +45,9 @@ def main() -> None:
     launches["a plain launch"] = lambda: add[(1,)](*arguments, BLOCK=128)
     launches["the same, tuned"] = lambda: patch.with_grid(add, (1,))(*arguments, BLOCK=128)
     launches["the same, tuned"]()
-    [entry] = patch.launchers[id(add)][1].treatments.values()
-    entry.changes = {"num_warps": 2}
+    _, launcher = patch.launchers[id(add)]
+    [treatment] = launcher.treatments.values()
+    treatment.changes = {"num_warps": 2}
     rounds = [
         {name: timeit.timeit(launch, number=LAUNCHES) for name, launch in launches.items()}
         for _ in range(ROUNDS)

@@ -3,6 +3,7 @@
 Each gives the tensors that it computed.
 """
 
+import math
 import pkgutil
 from collections.abc import Callable
 from functools import partial
@@ -38,23 +39,25 @@ def unified_attention(sequences: int, queries: int, keys: int = TOKENS) -> list[
     (k, v) = (randn(sequences * keys // 16, 16, KV_HEADS, DIM) for _ in "kv")
     starts = integers(range(0, len(q) + 1, queries))
     table = integers(torch.randperm(len(k))).view(sequences, -1)
-    vllm("v1.attention.ops.triton_unified_attention:unified_attention")(
+    out = torch.empty_like(q)
+    attend = vllm("v1.attention.ops.triton_unified_attention:unified_attention")
+    attend(
         q,
         k,
         v,
-        out := torch.empty_like(q),
-        starts,
-        queries,
-        integers([keys] * sequences),
-        keys,
-        DIM**-0.5,
-        True,
-        (-1, -1),
-        table,
-        0,
-        None,
-        None,
-        None,
+        out,
+        cu_seqlens_q=starts,
+        max_seqlen_q=queries,
+        seqused_k=integers([keys] * sequences),
+        max_seqlen_k=keys,
+        softmax_scale=DIM**-0.5,
+        causal=True,
+        window_size=(-1, -1),
+        block_table=table,
+        softcap=0,
+        q_descale=None,
+        k_descale=None,
+        v_descale=None,
     )
     return [out]
 
@@ -80,20 +83,29 @@ def experts(
         own = (picks == expert).nonzero().flatten().tolist()
         tile = config["BLOCK_SIZE_M"]
         rows += own + [tokens * top] * (-len(own) % tile)
-        owners += [expert] * -(-len(own) // tile)
+        owners += [expert] * math.ceil(len(own) / tile)
+    x = randn(tokens, hidden)
+    weights = randn(count, width, hidden)
+    out = randn(tokens, top, width)
     module.invoke_fused_moe_triton_kernel(
-        randn(tokens, hidden),
-        randn(count, width, hidden),
-        out := randn(tokens, top, width),
-        None,
-        None,
-        None,
-        *map(integers, (rows, owners, [len(rows)])),
-        False,
-        top,
-        config,
-        tl.bfloat16,
-        *[False] * 5,
+        x,
+        weights,
+        out,
+        A_scale=None,
+        B_scale=None,
+        topk_weights=None,
+        sorted_token_ids=integers(rows),
+        expert_ids=integers(owners),
+        num_tokens_post_padded=integers([len(rows)]),
+        mul_routed_weight=False,
+        top_k=top,
+        config=config,
+        compute_type=tl.bfloat16,
+        use_fp8_w8a8=False,
+        use_int8_w8a8=False,
+        use_int8_w8a16=False,
+        use_int4_w4a16=False,
+        per_channel_quant=False,
     )
     return [out]
 
@@ -101,7 +113,10 @@ def experts(
 def prefill_attention() -> list[Tensor]:
     q, k, v = (randn(TOKENS, heads, DIM) for heads in (HEADS, KV_HEADS, KV_HEADS))
     attend = vllm("v1.attention.ops.triton_prefill_attention:context_attention_fwd")
-    attend(q, k, v, out := torch.empty_like(q), integers([0]), integers([TOKENS]), TOKENS)
+    out = torch.empty_like(q)
+    attend(
+        q, k, v, out, b_start_loc=integers([0]), b_seq_len=integers([TOKENS]), max_input_len=TOKENS
+    )
     return [out]
 
 
@@ -112,30 +127,27 @@ def decode_attention(batch: int = 16, keys: int = 4096, splits: int = 8) -> list
     lse = randn(batch, HEADS, dtype=torch.float32)
     parts = randn(batch, HEADS, splits, DIM + 1, dtype=torch.float32)
     attend = vllm("v1.attention.ops.triton_decode_attention:decode_attention_fwd")
+    out = torch.empty_like(q)
     attend(
         q,
         k,
         v,
-        out := torch.empty_like(q),
-        lse,
-        places,
-        integers([keys] * batch),
-        parts,
-        splits,
-        DIM**-0.5,
+        out,
+        lse=lse,
+        req_to_token=places,
+        b_seq_len=integers([keys] * batch),
+        attn_logits=parts,
+        num_kv_splits=splits,
+        sm_scale=DIM**-0.5,
     )
     return [out]
 
 
 def merge_attention() -> list[Tensor]:
-    parts = (
-        one
-        for _ in "ab"
-        for one in (randn(TOKENS, HEADS, DIM), randn(HEADS, TOKENS, dtype=torch.float32))
-    )
-    vllm("v1.attention.ops.triton_merge_attn_states:merge_attn_states")(
-        out := randn(TOKENS, HEADS, DIM), *parts
-    )
+    prefix, suffix, out = randn(3, TOKENS, HEADS, DIM)
+    prefix_lse, suffix_lse = randn(2, HEADS, TOKENS, dtype=torch.float32)
+    merge = vllm("v1.attention.ops.triton_merge_attn_states:merge_attn_states")
+    merge(out, prefix, prefix_lse, suffix, suffix_lse)
     return [out]
 
 
@@ -143,8 +155,16 @@ def write_cache() -> list[Tensor]:
     new = randn(2, TOKENS, KV_HEADS, DIM)
     cache = randn(2, TOKENS // 16, 16, KV_HEADS, DIM)
     write = vllm("v1.attention.ops.triton_reshape_and_cache_flash:triton_reshape_and_cache_flash")
+    k_scale, v_scale = torch.ones(2, device=DEVICE)
     write(
-        *new, *cache, torch.randperm(TOKENS, device=DEVICE), "auto", *torch.ones(2, device=DEVICE)
+        key=new[0],
+        value=new[1],
+        key_cache=cache[0],
+        value_cache=cache[1],
+        slot_mapping=torch.randperm(TOKENS, device=DEVICE),
+        kv_cache_dtype="auto",
+        k_scale=k_scale,
+        v_scale=v_scale,
     )
     return [cache]
 
@@ -180,7 +200,7 @@ def batch_invariant() -> list[Tensor]:
 def liger(
     name: str, *shapes: tuple[int, ...], then: Callable[[], list[Any]] = list
 ) -> list[Tensor]:
-    """Forward and backward."""
+    """Runs one of Liger's functions forward and backward. `then` makes its further arguments."""
     leaves = [randn(*shape).requires_grad_() for shape in shapes]
     out = pkgutil.resolve_name(f"liger_kernel.transformers.functional:liger_{name}")(
         *leaves, *then()

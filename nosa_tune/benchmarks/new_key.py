@@ -1,5 +1,6 @@
-"""What a new key costs, with few and with many winners stored: `python -m
-nosa_tune.benchmarks.new_key`.
+"""Measures what a new key costs, with few and with many winners stored.
+
+    python -m nosa_tune.benchmarks.new_key
 
 Without a GPU, set TRITON_INTERPRET=1.
 """
@@ -21,9 +22,8 @@ KEYS = range(2, 15)
 
 
 def milliseconds(db: Path, n: int, *, tune: bool) -> float:
-    kernel = autotune(
-        [triton.Config({"BLOCK": block}) for block in (128, 256)], ["n"], db=db, tune=tune
-    )(add)
+    configs = [triton.Config({"BLOCK": block}) for block in (128, 256)]
+    kernel = autotune(configs, ["n"], db=db, tune=tune)(add)
     tensors = torch.ones(3, 128, device="cuda" if torch.cuda.is_available() else "cpu")
     started = time.perf_counter()
     kernel[(1,)](*tensors, n)
@@ -33,17 +33,18 @@ def milliseconds(db: Path, n: int, *, tune: bool) -> float:
 def main() -> None:
     for count in (10, 10_000):
         with tempfile.TemporaryDirectory() as folder:
-            milliseconds(db := Path(folder, "tuned.db"), 100, tune=True)
-            [winner] = (store := Store(db, writable=True)).winners()
+            db = Path(folder, "tuned.db")
+            milliseconds(db, 100, tune=True)
+            store = Store(db, writable=True)
+            [winner] = store.winners()
             store.save(
                 *(
                     replace(winner, workload=winner.workload | {"n": 1000 + n})
                     for n in range(count - 1)
                 )
             )
-            borrowed, tuned = (
-                median(milliseconds(db, n, tune=tune) for n in KEYS) for tune in (False, True)
-            )
+            borrowed = median(milliseconds(db, n, tune=False) for n in KEYS)
+            tuned = median(milliseconds(db, n, tune=True) for n in KEYS)
         print(
             f"{count:>6} winners: {tuned:.0f} ms to tune a new key, "
             f"{borrowed:.0f} ms with tune=False"

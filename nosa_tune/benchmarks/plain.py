@@ -1,8 +1,9 @@
-"""What tuning gives the plain launches of unedited libraries: `python -m nosa_tune.benchmarks.plain
-[CALL ...]`.
+"""Measures what tuning gives the plain launches of unedited libraries.
 
-It needs a GPU, vLLM and liger-kernel. The times are taken afresh after tuning, in turns with the
-launch as written.
+    python -m nosa_tune.benchmarks.plain [CALL ...]
+
+It needs a GPU, and the libraries that the calls name. The times are taken afresh after tuning, in
+turns with the launch as written.
 """
 
 import argparse
@@ -31,16 +32,16 @@ ROUNDS = 30
 LAUNCHES = 200
 
 
-class Launch(NamedTuple):
+class TunedLaunch(NamedTuple):
     row: summary.TableRow
     seconds: float  # that tuning took
     as_written: Callable[[], object]
     tuned: Callable[[], object]
 
 
-def tuned_launches(call: Callable[[], list[torch.Tensor]]) -> tuple[list[Launch], float]:
-    """Each new key's first launch, and how far the call's results are from those without tuning."""
-    launches: list[Launch] = []
+def tuned_launches(call: Callable[[], list[torch.Tensor]]) -> tuple[list[TunedLaunch], float]:
+    """Returns each new key's first launch, and how far tuning moved the call's results."""
+    launches: list[TunedLaunch] = []
     own_getitem = tritons_own["__getitem__"]
 
     def launch(kernel: Any, grid: Any, *args: Any, **kwargs: Any) -> None:
@@ -54,7 +55,9 @@ def tuned_launches(call: Callable[[], list[torch.Tensor]]) -> tuple[list[Launch]
         started = time.monotonic()
         tuned()
         if len(summary.rows) > rows_before:
-            launches.append(Launch(summary.rows[-1], time.monotonic() - started, as_written, tuned))
+            launches.append(
+                TunedLaunch(summary.rows[-1], time.monotonic() - started, as_written, tuned)
+            )
 
     def results_with(getitem: Callable[..., Any]) -> list[torch.Tensor]:
         with mock.patch.object(KernelInterface, "__getitem__", getitem):
@@ -66,31 +69,38 @@ def tuned_launches(call: Callable[[], list[torch.Tensor]]) -> tuple[list[Launch]
     return launches, max(map(relative_error, tuned_results, untuned_results))
 
 
-def host_cost(one: Launch) -> float:
-    """The microseconds that a tuned launch takes the host, beyond the one as written.
+def host_cost(launch: TunedLaunch) -> float:
+    """Returns the microseconds that a tuned launch takes the host, beyond the one as written.
 
-    In a capture none has to run.
+    The launches are captured in a graph, so none has to run.
     """
     on_gpu = torch.cuda.is_available()
-    cost = partial(timeit.timeit, number=(launches := LAUNCHES if on_gpu else 1))
+    launches = LAUNCHES if on_gpu else 1
+    cost = partial(timeit.timeit, number=launches)
     with torch.cuda.graph(torch.cuda.CUDAGraph()) if on_gpu else nullcontext():
-        return median(cost(one.tuned) - cost(one.as_written) for _ in range(9)) * 1e6 / launches
+        return (
+            median(cost(launch.tuned) - cost(launch.as_written) for _ in range(9)) * 1e6 / launches
+        )
 
 
 def lines(name: str) -> Iterator[str]:
     launches, error = tuned_launches(CALLS[name])
-    for one in launches:
-        before, after = map(
-            median, time_interleaved([one.as_written, one.tuned], ROUNDS, parse_device(None))
-        )
-        times = (
-            f"{before:,.1f} | {after:,.1f} | {before / after:.2f} | {one.seconds:.1f} | "
-            f"{host_cost(one):+.1f}"
-        )
-        yield (
-            f"| {name} | `{one.row.line.kernel.rpartition('.')[2]}` | {times} | {error:.1e} | "
-            f"{one.row.outcome} |"
-        )
+    for launch in launches:
+        times = time_interleaved([launch.as_written, launch.tuned], ROUNDS, parse_device(None))
+        before, after = map(median, times)
+        kernel = launch.row.line.kernel.rpartition(".")[2]
+        cells = [
+            name,
+            f"`{kernel}`",
+            f"{before:,.1f}",
+            f"{after:,.1f}",
+            f"{before / after:.2f}",
+            f"{launch.seconds:.1f}",
+            f"{host_cost(launch):+.1f}",
+            f"{error:.1e}",
+            launch.row.outcome,
+        ]
+        yield f"| {' | '.join(cells)} |"
 
 
 def main() -> None:

@@ -1,5 +1,6 @@
-"""Measures every config of a large space, for `replays`: `python -m nosa_tune.benchmarks.recording
-NAME FOLDER`.
+"""Measures every config of a large space, for `replays`.
+
+    python -m nosa_tune.benchmarks.recording NAME FOLDER
 
 It needs a GPU, and vLLM or SGLang for their kernels. The same command continues after an
 interruption.
@@ -37,6 +38,7 @@ from nosa_tune.utils.space import MOST_LISTED_POINTS, Space
 
 FACTS = "registers", "spills", "shared", "occupancy", "programs", "matrix"
 # the fastest are timed again in turns, or the best would only be the luckiest
+# The fastest are timed again in turns, or the best would only be the luckiest.
 LEADERS = 64
 RACES = 3
 _ATTENTION, _PRODUCT = map(Space.of, vllm_spaces.SPACES.values())
@@ -71,9 +73,8 @@ class WideConfig(GateUpConfig):
 
 
 class WideGateUp(GateUp):
-    # type: ignore[assignment]
     name = "wide_gate_up"
-    config = WideConfig
+    config = WideConfig  # type: ignore[assignment]
 
     def starting_points(self) -> list[Any]:
         return [WideConfig()]
@@ -87,7 +88,10 @@ def every_config(study: Study) -> list[Candidate]:
 
 
 def recorded(study: Study) -> Json:
-    """Its first row is the launch as written, or the default. A config that failed has no time."""
+    """Measures the study's whole space.
+
+    The first row is the launch as written, or the default. A config that failed has no time.
+    """
     trials = study.trials
     axes = study.trials.space.axes
     study.trialler.measure(
@@ -96,14 +100,21 @@ def recorded(study: Study) -> Json:
     leaders = trials.ranking()[:LEADERS]
     raced = zip(leaders, *(study.trialler.time_again(leaders) for _ in range(RACES)), strict=True)
     # Twins share it.
-    code = {config: one.compiled.get("launches", config) for config, one in trials.entries.items()}
+    # Configs with the same machine code share one time.
+    code = {
+        config: measurement.compiled.get("launches", config)
+        for config, measurement in trials.entries.items()
+    }
     again = {code[config]: fmean(times) for config, *times in raced}
     first = study.problem.starting_points()[0]
     rows = []
-    for config, one in sorted(trials.entries.items(), key=lambda entry: entry[0] != first):
-        if time := trials.time(config):
+    for config, measurement in sorted(trials.entries.items(), key=lambda entry: entry[0] != first):
+        time = trials.time(config)
+        if time:
             time = round(again.get(code[config], time), 1)
-        rows.append([*map(one.config.get, axes), time, *map(one.compiled.get, FACTS)])
+        rows.append(
+            [*map(measurement.config.get, axes), time, *map(measurement.compiled.get, FACTS)]
+        )
     return study.tuner.stamp | {
         "kernel": study.problem.name,
         "axes": axes,
@@ -114,24 +125,22 @@ def recorded(study: Study) -> Json:
 
 def of_template() -> Json:
     shape, budget = Source("nosa-8b").describe(None, open_weights=False)
-    with closing(workers := local_gpus(None)[0]):
-        problem = TemplateProblem(
-            WideGateUp(), shape.workload(torch.bfloat16, budget, 1, 2048), device=workers.device
-        )
-        return recorded(
-            Study(Tuner([workers], Store(database_path(), writable=True), 0), workers, problem)
-        )
+    workers = local_gpus(None)[0]
+    with closing(workers):
+        workload = shape.workload(torch.bfloat16, budget, 1, 2048)
+        problem = TemplateProblem(WideGateUp(), workload, device=workers.device)
+        tuner = Tuner([workers], Store(database_path(), writable=True), 0)
+        return recorded(Study(tuner, workers, problem))
 
 
 def of_call(name: str) -> Json:
     found: list[Json] = []
 
     def record(launch: Launch, tuner: Tuner, stored: None) -> None:
-        found.append(
-            tuning.with_problem(
-                launch, tuner, lambda problem: recorded(Study(tuner, tuner.gpus[0], problem))
-            )
-        )
+        def record_problem(problem: Any) -> Json:
+            return recorded(Study(tuner, tuner.gpus[0], problem))
+
+        found.append(tuning.with_problem(launch, tuner, record_problem))
         raise Untunable("it was only recorded")
 
     patch.patch_triton(plain=True, spaces=__file__, trials=MOST_LISTED_POINTS)

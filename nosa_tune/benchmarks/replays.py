@@ -1,5 +1,6 @@
-"""Compares samplers on recorded spaces, with no GPU: `python -m nosa_tune.benchmarks.replays
-reports/spaces/*.json`.
+"""Compares samplers on recorded spaces, with no GPU.
+
+    python -m nosa_tune.benchmarks.replays reports/spaces/*.json
 
 Each sampler drives the same Optuna study as in a real search. A repeated or invalid suggestion
 costs it no compile.
@@ -53,7 +54,7 @@ class Recording:
         return self._outcomes[tuple(point[name] for name in self.space.axes)]
 
     def shortfall(self, points: list[Json]) -> float:
-        """The best time among them, over the best of all."""
+        """Returns the best time among the points, divided by the best of all."""
         return (
             min(outcome.time_us for outcome in map(self.measure, points) if outcome.time_us)
             / self.best_us
@@ -83,7 +84,7 @@ ENTRANTS = {
 
 
 def replay(recording: Recording, entrant: Entrant, seed: int) -> list[Json]:
-    """The configs that it compiles, from the default on."""
+    """Returns the configs that the entrant compiles, from the default on."""
     proposer = Proposer(recording.space, entrant.sampler(recording, seed))
     tried: list[Json] = []
     batch = proposer.ask_for(recording.points[:1])
@@ -99,14 +100,10 @@ def replay(recording: Recording, entrant: Entrant, seed: int) -> list[Json]:
 
 
 def lines(recordings: dict[str, Recording], names: list[str], seeds: int) -> Iterator[str]:
-    yield (
-        "| "
-        + "".join(
-            f"| {name}, {len(recording.points):,} configs "
-            for name, recording in recordings.items()
-        )
-        + "|"
-    )
+    titles = [
+        f"{name}, {len(recording.points):,} configs" for name, recording in recordings.items()
+    ]
+    yield f"| | {' | '.join(titles)} |"
     yield "|---" * (1 + len(recordings)) + "|"
     for name in names:
         cells = [name]

@@ -1,5 +1,6 @@
-"""How fast a running vLLM server is, and how well it answers: `python -m
-nosa_tune.benchmarks.served URL MODEL TEXT`.
+"""Measures how fast a running vLLM server is, and how well it answers.
+
+    python -m nosa_tune.benchmarks.served URL MODEL TEXT
 
 Run it against a server with vLLM's own attention and against one with ours, and compare. The
 questions are those of `nosa-tune quality`. To preempt requests, the server needs
@@ -42,7 +43,10 @@ class Client:
     def complete(
         self, prompts: list[list[int]], tokens: int, salt: str, *, wants_ids: bool = False
     ) -> list[list[int]]:
-        """Greedily. Only requests with the same salt share the prefix cache."""
+        """Completes the prompts greedily.
+
+        Only requests with the same salt share the prefix cache.
+        """
         extra = {"ignore_eos": True, "cache_salt": salt, "return_token_ids": wants_ids}
         options: dict[str, Any] = {"model": self._model, "max_tokens": tokens, "temperature": 0}
         # In `extra_body` the prompts are spared the client's checks, which take longer than a
@@ -53,7 +57,7 @@ class Client:
         return [getattr(choice, "token_ids", None) or [] for choice in reply.choices]
 
     def seconds(self, prompts: list[list[int]], tokens: int = 1, salt: str | None = None) -> float:
-        """Without a salt, nothing is found in the cache."""
+        """Times a completion. Without a salt, it finds nothing in the cache."""
         started = time.perf_counter()
         self.complete(prompts, tokens, salt or new_salt())
         return time.perf_counter() - started
@@ -85,7 +89,7 @@ def first_tokens(client: Client) -> Figures:
 
 
 def continuations(client: Client) -> Figures:
-    """New tokens after a cached prefix, on both sides of the least chunk that is ours."""
+    """Times new tokens after a cached prefix, on both sides of the least chunk that is ours."""
     [document] = client.passages(1, DOCUMENT_TOKENS)
     salt = new_salt()
     client.seconds([document], 1, salt)
@@ -127,9 +131,10 @@ def short_questions(client: Client) -> Figures:
 def count_right(
     client: Client, document: Document, markers: list[list[int]], preemptions: int
 ) -> int:
-    """Each question's marker goes in near the document's end.
+    """Asks the document's questions, and counts the right answers.
 
-    What follows it is no prefix hit, and is read again.
+    Each question's marker goes in near the document's end. What follows it is no prefix hit, and is
+    read again.
     """
     salt = new_salt()
     client.complete([document.ids], 1, salt)

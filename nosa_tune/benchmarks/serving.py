@@ -1,5 +1,6 @@
-"""vLLM with its own attention and with ours, in turn on one GPU: `python -m
-nosa_tune.benchmarks.serving`.
+"""Runs vLLM with its own attention and with ours, in turn on one GPU.
+
+    python -m nosa_tune.benchmarks.serving
 
 The model has NOSA-8B's shape, the paper's budget and random weights. For vLLM's own attention it is
 a Llama.
@@ -40,7 +41,10 @@ Prompts = list[dict[str, list[int]]]
 
 
 def randomise(model: torch.nn.Module) -> None:
-    """vLLM's dummy weights are nearly zero, and a card at its power limit multiplies those faster."""
+    """Gives the model weights of a realistic size.
+
+    vLLM's dummy weights are nearly zero, and a card at its power limit multiplies those faster.
+    """
     for name, parameter in model.named_parameters():
         if name.endswith(".A"):
             parameter.data.uniform_(0.5, 1.0)[1::2].neg_()
@@ -84,7 +88,7 @@ def start(attention: str, layers: int, folder: Path, *, fp8: bool) -> Any:
 
 
 def measure(llm: Any) -> Iterator[tuple[str, float]]:
-    """In tokens a second."""
+    """Yields each case's name and its tokens a second."""
     from vllm import SamplingParams
 
     random = np.random.default_rng(0)
@@ -105,17 +109,23 @@ def measure(llm: Any) -> Iterator[tuple[str, float]]:
         return time.perf_counter() - began
 
     def decode(asked: Prompts) -> float:
-        """The prompts are in the prefix cache. What finding them there takes is in both times."""
+        """Times decode on cached prompts.
+
+        Finding them in the cache is in both times, and cancels.
+        """
         short = min(seconds(asked, 8) for _ in range(2))
         return len(asked) * STEPS / (seconds(asked, 8 + STEPS) - short)
 
     seconds(prompts(1, 32768) + prompts(16, 2048), 2)
-    yield "prefill, 64 x 2K", 64 * 2048 / seconds(short := prompts(64, 2048))
+    short = prompts(64, 2048)
+    yield "prefill, 64 x 2K", 64 * 2048 / seconds(short)
     yield "decode, 64 x 2K", decode(short)
     yield "prefill, 4 x 32K", 4 * 32768 / seconds(prompts(4, 32768))
-    yield "prefill, 4 x 128K", 4 * LONGEST / seconds(long := prompts(4, LONGEST))
+    long = prompts(4, LONGEST)
+    yield "prefill, 4 x 128K", 4 * LONGEST / seconds(long)
     yield "decode, 4 x 128K", decode(long)
-    seconds(more := prompts(4, LONGEST))
+    more = prompts(4, LONGEST)
+    seconds(more)
     yield "decode, 8 x 128K", decode(long + more)
 
 
@@ -136,9 +146,8 @@ def main() -> None:
         return
     os.environ.update(ENVIRONMENT)
     with tempfile.TemporaryDirectory() as folder:
-        for case, speed in measure(
-            start(arguments.attention, arguments.layers, Path(folder), fp8=arguments.fp8)
-        ):
+        llm = start(arguments.attention, arguments.layers, Path(folder), fp8=arguments.fp8)
+        for case, speed in measure(llm):
             print(f"{arguments.attention:<5} {case:<18} {speed:>7,.0f} tok/s", flush=True)
 
 

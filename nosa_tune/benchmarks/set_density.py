@@ -1,5 +1,6 @@
-"""`adaptive` against vLLM's FlashAttention 3 on one prompt of 128K: `python -m
-nosa_tune.benchmarks.set_density CASE`.
+"""Times `adaptive` against vLLM's FlashAttention 3 on one prompt of 128K.
+
+    python -m nosa_tune.benchmarks.set_density CASE
 
 Weights and heads are random, so a threshold says little about them. The floor is raised to give the
 density instead.
@@ -43,9 +44,9 @@ TIMES = 3
 
 
 def raise_floor(density: float) -> None:
-    """At a threshold of 1, each head adds at most its best block.
+    """Makes the floor alone give this density.
 
-    The end of each chunk keeps all.
+    At a threshold of 1, each head adds at most its best block. The end of each chunk keeps all.
     """
     left_for_floor = density - BLOCK_TOKENS / CHUNK
     blocks = round(BLOCKS * (1 - math.sqrt(1 - left_for_floor)))
@@ -53,7 +54,10 @@ def raise_floor(density: float) -> None:
 
 
 def density_of(tally: torch.Tensor, heads_read: int) -> float:
-    """`heads_read` counts the KV heads of each layer and each reading of the prompt."""
+    """Returns the share of blocks that were kept.
+
+    `heads_read` counts the KV heads of each layer and each reading of the prompt.
+    """
     blocks_seen = heads_read * TOKENS * (BLOCKS + 1) / 2
     return 1 - int(tally[3]) / blocks_seen
 
@@ -106,7 +110,7 @@ def wide(q_heads: int, kv_heads: int) -> None:
     from vllm.vllm_flash_attn import flash_attn_varlen_func
 
     from nosa_tune.integrations.vllm.front.install import limits_for
-    from nosa_tune.integrations.vllm.front.reader import Reader, Request
+    from nosa_tune.integrations.vllm.front.reader import PagedChunk, Reader
 
     device = torch.device("cuda")
     q = torch.randn(TOKENS, q_heads, WIDE_HEAD, dtype=torch.bfloat16, device=device)
@@ -129,12 +133,17 @@ def wide(q_heads: int, kv_heads: int) -> None:
     )
     limits = limits_for(heads, TOKENS)
     reader = Reader(
-        ADAPTIVE.with_threshold(1), heads, limits, CHUNK, Dispatcher.open(Gpu.of(device)), device
+        backend=ADAPTIVE.with_threshold(1),
+        heads=heads,
+        limits=limits,
+        most_queries=CHUNK,
+        dispatcher=Dispatcher.open(Gpu.of(device)),
+        device=device,
     )
     reader.compile_ahead(q.dtype)
 
     def flash_attention(length: int) -> None:
-        """In one call and without pages, which is its fastest."""
+        """Attends in one call and without pages, which is FlashAttention's fastest."""
         edges = torch.tensor([0, length], dtype=torch.int32, device=device)
         sizes = {
             "max_seqlen_q": length,
@@ -150,7 +159,7 @@ def wide(q_heads: int, kv_heads: int) -> None:
         flash_attention(CHUNK)
         for start in range(CHUNK, TOKENS, CHUNK):
             stop = min(start + CHUNK, TOKENS)
-            request = Request(Batch((Piece(0, start, stop),), device), page_table)
+            request = PagedChunk(Batch((Piece(0, start, stop),), device), page_table)
             reader.attend(q[start:stop], cache, request, logit_scale(WIDE_HEAD), out[start:stop])
 
     turns = [

@@ -25,7 +25,7 @@ def sglang(name: str) -> Any:
 
 
 def lora_shrink() -> list[Tensor]:
-    """The first product of LoRA, for q, k and v together."""
+    """Computes the first product of LoRA, for q, k and v together."""
     x = randn(REQUESTS * REQUEST_TOKENS, HIDDEN)
     weights = randn(ADAPTERS, 3 * RANK, HIDDEN) * HIDDEN**-0.5
     return [
@@ -34,7 +34,7 @@ def lora_shrink() -> list[Tensor]:
 
 
 def lora_expand() -> list[Tensor]:
-    """The second, which adds to the base model's q, k and v."""
+    """Computes the second product of LoRA, which adds to the base model's q, k and v."""
     tokens = REQUESTS * REQUEST_TOKENS
     width = HIDDEN + 2 * KV_WIDTH
     x = randn(tokens, 3 * RANK)
@@ -45,7 +45,7 @@ def lora_expand() -> list[Tensor]:
 
 
 def int8_product(rows: int = 2048, columns: int = 4096) -> list[Tensor]:
-    """With a scale for each block of 128 × 128 weights."""
+    """Multiplies 8-bit matrices, with a scale for each block of 128 × 128 weights."""
     x, weights = (
         (30 * randn(count, HIDDEN)).clamp(-127, 127).to(torch.int8) for count in (rows, columns)
     )

@@ -1,5 +1,6 @@
-"""A file for `nosa-tune run --plain --spaces`: the constants of two of vLLM's kernels that are free
-to move.
+"""The constants of two of vLLM's kernels that are free to move.
+
+This is a file for `nosa-tune run --plain --spaces`.
 """
 
 import nosa_tune
