@@ -17,9 +17,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from nosa_tune.bench.questions import Author, Document, Question
 from nosa_tune.checkpoint.source import Source
 from nosa_tune.checkpoint.vocabulary import Vocabulary
+from nosa_tune.evaluation.questions import Author, Document, Question
 
 K = 1024
 STEPS = 128

@@ -24,10 +24,10 @@ import numpy as np
 import torch
 
 from nosa_tune.attention import ADAPTIVE, adaptive
-from nosa_tune.bench.prefill import timed
 from nosa_tune.benchmarks.serving import ENVIRONMENT, randomise
 from nosa_tune.checkpoint.source import PRESETS
 from nosa_tune.dispatch.dispatcher import Dispatcher
+from nosa_tune.evaluation.prefill import timed
 from nosa_tune.kernel_templates.cache.batch import Batch, Piece
 from nosa_tune.kernel_templates.cache.repage import EXAMPLE_PAGE_TOKENS, ForeignCache
 from nosa_tune.kernel_templates.cache.view import BLOCK_TOKENS, WIDE_HEAD, logit_scale

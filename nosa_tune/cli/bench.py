@@ -39,11 +39,11 @@ def bench(
     """Measure the throughput table, beside the published figures and the floor."""
     from nosa_tune.api import options
     from nosa_tune.api.options import BATCH, default_lengths, table_rows
-    from nosa_tune.bench.decode import DecodeCell, decode_cell
-    from nosa_tune.bench.prefill import Cell
-    from nosa_tune.bench.results import Measured
-    from nosa_tune.bench.stages import Stages, profile
     from nosa_tune.engine.methods import parse_method
+    from nosa_tune.evaluation.decode import DecodeCell, decode_cell
+    from nosa_tune.evaluation.prefill import Cell
+    from nosa_tune.evaluation.results import Measured
+    from nosa_tune.evaluation.stages import Stages, profile
     from nosa_tune.report.document import to_markdown
     from nosa_tune.report.throughput import throughput_parts
     from nosa_tune.report.words import density_in_words

@@ -19,8 +19,8 @@ if TYPE_CHECKING:
     import torch
 
     from nosa_tune.api.model import Model
-    from nosa_tune.bench.prefill import Bench
     from nosa_tune.checkpoint.source import Source
+    from nosa_tune.evaluation.prefill import Bench
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ class Checkpoint:
         )
 
     def bench(self, rows: Any, budget: Any, **options: Any) -> "Bench":
-        from nosa_tune.bench.prefill import Bench
+        from nosa_tune.evaluation.prefill import Bench
 
         source, dtype, device = self.resolved()
         return Bench.load(source, rows, budget, dtype, device, self.db, **options)

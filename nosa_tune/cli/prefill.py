@@ -22,11 +22,11 @@ def prefill(
     """Run one prefill, and print the likeliest next tokens, the speed and the plan's source."""
     from nosa_tune.api.options import default_lengths
     from nosa_tune.api.prompts import Prompts
-    from nosa_tune.bench.prefill import random_ids
-    from nosa_tune.bench.trial import run_prefill
     from nosa_tune.checkpoint.vocabulary import Vocabulary
     from nosa_tune.cli.prompt_file import read_prompts
     from nosa_tune.engine.memory import check_cache_fits
+    from nosa_tune.evaluation.prefill import random_ids
+    from nosa_tune.evaluation.trial import run_prefill
     from nosa_tune.kernel_templates.cache.view import blocks_for
     from nosa_tune.kv_cache.storage import Layout
     from nosa_tune.report.prefill import print_prefill

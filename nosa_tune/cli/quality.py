@@ -40,10 +40,10 @@ def quality(
 
     from nosa_tune.api import options
     from nosa_tune.api.options import table_rows
-    from nosa_tune.bench.quality import Examiner, Quality, label_of
     from nosa_tune.checkpoint.vocabulary import Vocabulary
     from nosa_tune.cli.prompt_file import read_text
     from nosa_tune.db.documents import updating, write_document
+    from nosa_tune.evaluation.quality import Examiner, Quality, label_of
     from nosa_tune.report.document import Plot, to_markdown
     from nosa_tune.report.quality import quality_parts
     from nosa_tune.utils import arguments

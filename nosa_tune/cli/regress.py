@@ -40,10 +40,10 @@ def regress(
     from nosa_tune.api import options
     from nosa_tune.api.options import default_lengths, table_rows
     from nosa_tune.api.tuned import TunedKernel
-    from nosa_tune.bench.regress.baseline import Baseline
-    from nosa_tune.bench.regress.cases import case_for, cases_for
-    from nosa_tune.bench.regress.suite import Suite
     from nosa_tune.db.documents import updating
+    from nosa_tune.evaluation.regress.baseline import Baseline
+    from nosa_tune.evaluation.regress.cases import case_for, cases_for
+    from nosa_tune.evaluation.regress.suite import Suite
     from nosa_tune.utils import arguments
     from nosa_tune.utils.gpu import Gpu
 

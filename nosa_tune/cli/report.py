@@ -18,10 +18,10 @@ def report(
     db: common.DbFlag = None,
 ) -> None:
     """Write report.md and report.html, on a folder's benchmarks, the latest run and the search."""
-    from nosa_tune.bench.results import Measured
     from nosa_tune.db.documents import updating
     from nosa_tune.db.store import Store
     from nosa_tune.errors import InputError
+    from nosa_tune.evaluation.results import Measured
     from nosa_tune.report.document import Plot, to_html, to_markdown
     from nosa_tune.report.job import job_parts
     from nosa_tune.report.searches import Searches

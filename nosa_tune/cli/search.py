@@ -48,7 +48,7 @@ def search(
     as_json: common.JsonFlag = False,
 ) -> None:
     """Tune and store plans from a model's config, then run a short prefill on one of them."""
-    from nosa_tune.bench.trial import trial_run
+    from nosa_tune.evaluation.trial import trial_run
     from nosa_tune.report.prefill import print_prefill
     from nosa_tune.search.plans.tune import tune
 

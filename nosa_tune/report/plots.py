@@ -13,9 +13,9 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from nosa_tune.bench.prefill import Cell
-from nosa_tune.bench.stages import Stages
 from nosa_tune.engine.methods import METHODS
+from nosa_tune.evaluation.prefill import Cell
+from nosa_tune.evaluation.stages import Stages
 from nosa_tune.report.words import budget_in_words, method_in_words, stages_in_words
 from nosa_tune.utils.arguments import format_length
 

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from nosa_tune.bench.agreement import Agreement
 from nosa_tune.checkpoint.source import RANDOM_NOTE
+from nosa_tune.evaluation.agreement import Agreement
 from nosa_tune.kernel_templates.workload import lossy_name
 
 

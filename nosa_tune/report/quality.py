@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 
-from nosa_tune.bench.quality import Quality
-from nosa_tune.bench.questions import KINDS
+from nosa_tune.evaluation.quality import Quality
+from nosa_tune.evaluation.questions import KINDS
 from nosa_tune.report.document import Heading, Part, Plot, Table
 from nosa_tune.utils.arguments import format_length
 

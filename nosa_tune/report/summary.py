@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from nosa_tune.bench.prefill import Throughput
-from nosa_tune.bench.results import Measured
+from nosa_tune.evaluation.prefill import Throughput
+from nosa_tune.evaluation.results import Measured
 from nosa_tune.report.document import Heading, Part, Table
 from nosa_tune.report.words import budget_in_words, method_in_words
 from nosa_tune.utils.arguments import format_length

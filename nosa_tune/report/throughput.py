@@ -4,11 +4,11 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import groupby
 from statistics import median
 
-from nosa_tune.bench.decode import TIMED_STEPS, WARM_STEPS, DecodeCell
-from nosa_tune.bench.prefill import Cell, Throughput
-from nosa_tune.bench.results import Measured
-from nosa_tune.bench.stages import Stages
 from nosa_tune.checkpoint.source import RANDOM_NOTE
+from nosa_tune.evaluation.decode import TIMED_STEPS, WARM_STEPS, DecodeCell
+from nosa_tune.evaluation.prefill import Cell, Throughput
+from nosa_tune.evaluation.results import Measured
+from nosa_tune.evaluation.stages import Stages
 from nosa_tune.report.document import Heading, Part, Plot, Table
 from nosa_tune.report.words import (
     budget_in_words,

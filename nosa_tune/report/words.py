@@ -1,7 +1,7 @@
 """Settings as a reader would name them."""
 
-from nosa_tune.bench.stages import Stages
 from nosa_tune.errors import InputError
+from nosa_tune.evaluation.stages import Stages
 from nosa_tune.kernel_templates.selection.budget import Budget
 from nosa_tune.utils.arguments import format_length
 

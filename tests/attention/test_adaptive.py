@@ -8,9 +8,9 @@ import nosa_tune
 from nosa_tune.attention import adaptive
 from nosa_tune.attention.adaptive import AdaptiveBackend
 from nosa_tune.attention.backend import Context
-from nosa_tune.bench.quality import Examiner
 from nosa_tune.dispatch.dispatcher import assemble
 from nosa_tune.dispatch.kernels import Kernels
+from nosa_tune.evaluation.quality import Examiner
 from nosa_tune.kernel_templates.attention.core import GLUON
 from nosa_tune.kernel_templates.attention.softmax import new_tally
 from nosa_tune.kernel_templates.cache.batch import Batch, Piece

@@ -6,13 +6,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from nosa_tune import Budget
 from nosa_tune.api.options import parse_dtype
-from nosa_tune.bench.prefill import Bench
-from nosa_tune.bench.published import H100_FLOPS, flops_per_token
-from nosa_tune.bench.stages import REST, floors
 from nosa_tune.checkpoint.source import Source
 from nosa_tune.dispatch.dispatcher import Dispatcher
 from nosa_tune.engine.methods import METHODS
 from nosa_tune.engine.runner import Runner
+from nosa_tune.evaluation.prefill import Bench
+from nosa_tune.evaluation.published import H100_FLOPS, flops_per_token
+from nosa_tune.evaluation.stages import REST, floors
 from tests.support.kernels import DEVICE
 from tests.support.records import H100
 
@@ -65,7 +65,7 @@ def test_a_plan_is_compiled_before_the_clock_starts(monkeypatch, references):
     bench = Bench.load(source, [("sparse", False)], None, parse_dtype(None, DEVICE), DEVICE, None)
     monkeypatch.setattr(Runner, "_compile", lambda self, rehearsals: events.extend(rehearsals))
     monkeypatch.setattr(
-        "nosa_tune.bench.prefill.timed", lambda run, _: (events.append("clock"), run(), 1.0)[2]
+        "nosa_tune.evaluation.prefill.timed", lambda run, _: (events.append("clock"), run(), 1.0)[2]
     )
     bench.cell(("sparse", False), bench.engine.budget, 1, 64)
     assert events == [events[-1], "clock", events[-1]]
@@ -84,7 +84,7 @@ def test_the_warm_up_has_run_every_operation_that_is_timed(monkeypatch, referenc
         Source("tiny"), [("sparse", False)], None, parse_dtype(None, DEVICE), DEVICE, None
     )
     monkeypatch.setattr(
-        "nosa_tune.bench.prefill.timed", lambda run, _: (before.update(seen), run(), 1.0)[2]
+        "nosa_tune.evaluation.prefill.timed", lambda run, _: (before.update(seen), run(), 1.0)[2]
     )
     with Noting():
         bench.cell(("sparse", False), bench.engine.budget, 2, 448)

@@ -16,10 +16,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import nosa_tune
-from nosa_tune.bench.results import Measured
 from nosa_tune.db import exchange, schema
 from nosa_tune.db.records import Measurement, TunedPlan
 from nosa_tune.db.store import Store
+from nosa_tune.evaluation.results import Measured
 from nosa_tune.report import plots
 from tests.support.kernels import GPU
 from tests.support.models import tiny

@@ -4,11 +4,11 @@ from html.parser import HTMLParser
 
 import torch
 
-from nosa_tune.bench.agreement import Agreement
-from nosa_tune.bench.results import Measured
-from nosa_tune.bench.stages import Stages
 from nosa_tune.db.records import Measurement, TunedPlan
 from nosa_tune.db.store import Store
+from nosa_tune.evaluation.agreement import Agreement
+from nosa_tune.evaluation.results import Measured
+from nosa_tune.evaluation.stages import Stages
 from nosa_tune.kernel_templates import TEMPLATES
 from tests.support.kernels import valid_configs, workload
 from tests.support.records import H100, winner

@@ -11,7 +11,6 @@ from typer.testing import CliRunner
 
 from nosa_tune import Budget
 from nosa_tune.api.options import LENGTHS
-from nosa_tune.bench.published import TOKENS_PER_SECOND
 from nosa_tune.checkpoint.source import Source
 from nosa_tune.cli.main import app
 from nosa_tune.db.exchange import SHIPPED, dumps, read, shipped
@@ -19,6 +18,7 @@ from nosa_tune.db.store import Store
 from nosa_tune.dispatch.dispatcher import Dispatcher
 from nosa_tune.dispatch.winners import unmet_choices
 from nosa_tune.engine.methods import METHODS, tunables
+from nosa_tune.evaluation.published import TOKENS_PER_SECOND
 from tests.support import released
 from tests.support.records import H100, H200
 

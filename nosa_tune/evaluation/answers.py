@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 
 from nosa_tune.api.model import Model
-from nosa_tune.bench.questions import Document
+from nosa_tune.evaluation.questions import Document
 
 LEAST_SHARE = 0.95  # of the baseline's right answers
 MOST_PROBABILITY_LOST = 0.04

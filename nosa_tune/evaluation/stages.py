@@ -9,12 +9,12 @@ import numpy as np
 import torch
 
 from nosa_tune.api.model import Model
-from nosa_tune.bench.agreement import Agreement
-from nosa_tune.bench.prefill import budget_label, random_ids, timed
-from nosa_tune.bench.published import H100_FLOPS, flops_per_token
 from nosa_tune.dispatch.kernels import Kernels
 from nosa_tune.dispatch.plan import Plan
 from nosa_tune.engine.overflow import LayerKernels
+from nosa_tune.evaluation.agreement import Agreement
+from nosa_tune.evaluation.prefill import budget_label, random_ids, timed
+from nosa_tune.evaluation.published import H100_FLOPS, flops_per_token
 
 REST = "cuBLAS, cuDNN and the rest"
 

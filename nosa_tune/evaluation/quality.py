@@ -12,10 +12,10 @@ from torch.nn import functional as F
 
 from nosa_tune.api.cache import Cache
 from nosa_tune.api.model import Model
-from nosa_tune.bench.answers import Answer, Score, ask, verdict
-from nosa_tune.bench.prefill import timed
-from nosa_tune.bench.questions import KINDS, Author, Document
 from nosa_tune.engine.scoring import predict
+from nosa_tune.evaluation.answers import Answer, Score, ask, verdict
+from nosa_tune.evaluation.prefill import timed
+from nosa_tune.evaluation.questions import KINDS, Author, Document
 
 DEPTHS = (0.1, 0.5, 0.9)  # how far into the text a needle lies
 DECODED = 256  # tokens

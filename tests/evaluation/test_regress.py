@@ -16,13 +16,13 @@ import triton
 
 from nosa_tune import Budget, InputError, Model, load
 from nosa_tune.api.options import table_rows
-from nosa_tune.bench.regress import test_speed as speed
-from nosa_tune.bench.regress.baseline import Baseline
-from nosa_tune.bench.regress.cases import Case, cases_for
 from nosa_tune.checkpoint.source import Source
 from nosa_tune.dispatch.dispatcher import Dispatcher
 from nosa_tune.engine.engine import Engine
 from nosa_tune.engine.methods import METHODS
+from nosa_tune.evaluation.regress import test_speed as speed
+from nosa_tune.evaluation.regress.baseline import Baseline
+from nosa_tune.evaluation.regress.cases import Case, cases_for
 from nosa_tune.models.weights import Weights
 from tests.support.kernels import GPU
 from tests.support.records import H100, H200

@@ -5,11 +5,11 @@ from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
-from nosa_tune.bench.decode import DecodeCell
-from nosa_tune.bench.prefill import Cell
-from nosa_tune.bench.stages import Stages
 from nosa_tune.db.documents import read_document, updating, write_document
 from nosa_tune.engine.methods import METHODS, stored_method
+from nosa_tune.evaluation.decode import DecodeCell
+from nosa_tune.evaluation.prefill import Cell
+from nosa_tune.evaluation.stages import Stages
 
 FORMAT = 1
 FILE = "bench.json"

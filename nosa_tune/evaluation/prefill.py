@@ -17,8 +17,6 @@ from nosa_tune.api.cache import Cache
 from nosa_tune.api.loading import read_weights
 from nosa_tune.api.model import Model
 from nosa_tune.api.options import BATCH, Row
-from nosa_tune.bench.agreement import Agreement, agreement_if_arranged
-from nosa_tune.bench.published import H100_FLOPS, flops_per_token, published
 from nosa_tune.checkpoint.source import Source
 from nosa_tune.db.records import Amount, Count, Text
 from nosa_tune.dispatch.dispatcher import Dispatcher
@@ -27,6 +25,8 @@ from nosa_tune.engine.engine import Engine
 from nosa_tune.engine.memory import check_cache_fits
 from nosa_tune.engine.methods import parse_method
 from nosa_tune.engine.methods.method import Method
+from nosa_tune.evaluation.agreement import Agreement, agreement_if_arranged
+from nosa_tune.evaluation.published import H100_FLOPS, flops_per_token, published
 from nosa_tune.kernel_templates.cache.pinned import pinned_bytes
 from nosa_tune.kernel_templates.cache.view import blocks_for
 from nosa_tune.kernel_templates.selection.budget import Budget

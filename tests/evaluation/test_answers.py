@@ -5,8 +5,8 @@ import re
 import pytest
 
 import nosa_tune
-from nosa_tune.bench.answers import Answer, Score, ask, verdict
-from nosa_tune.bench.questions import KINDS, Author
+from nosa_tune.evaluation.answers import Answer, Score, ask, verdict
+from nosa_tune.evaluation.questions import KINDS, Author
 from tests.support.checkpoints import CHATML, START, chatty
 
 pytestmark = pytest.mark.usefixtures("references")

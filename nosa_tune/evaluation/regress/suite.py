@@ -9,8 +9,8 @@ import pytest
 import torch
 
 from nosa_tune.api.model import Model
-from nosa_tune.bench.regress.baseline import Baseline
-from nosa_tune.bench.regress.cases import Case
+from nosa_tune.evaluation.regress.baseline import Baseline
+from nosa_tune.evaluation.regress.cases import Case
 
 
 @dataclass(eq=False)

@@ -10,14 +10,14 @@ import torch
 from nosa_tune.api.cache import Cache
 from nosa_tune.api.model import Model
 from nosa_tune.api.prompts import Prompts
-from nosa_tune.bench.agreement import agreement_if_arranged
-from nosa_tune.bench.prefill import random_ids, timed
 from nosa_tune.checkpoint.source import Source
 from nosa_tune.checkpoint.vocabulary import Vocabulary
 from nosa_tune.dispatch.dispatcher import Dispatcher
 from nosa_tune.engine.engine import Engine
 from nosa_tune.engine.methods import parse_method
 from nosa_tune.errors import SearchError
+from nosa_tune.evaluation.agreement import agreement_if_arranged
+from nosa_tune.evaluation.prefill import random_ids, timed
 from nosa_tune.models.random_weights import random_weights
 from nosa_tune.search.core.workers.gpus import workers_for
 from nosa_tune.search.core.workers.worker import Failure

@@ -6,9 +6,9 @@ import pytest
 import torch
 from pytest_benchmark.fixture import BenchmarkFixture
 
-from nosa_tune.bench.prefill import timed
-from nosa_tune.bench.regress.cases import Case
-from nosa_tune.bench.regress.suite import Suite
+from nosa_tune.evaluation.prefill import timed
+from nosa_tune.evaluation.regress.cases import Case
+from nosa_tune.evaluation.regress.suite import Suite
 from nosa_tune.utils.gpu import computing_on
 
 # A case runs for so long, or a short kernel would have the clocks that the one before it left.

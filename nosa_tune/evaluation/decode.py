@@ -6,11 +6,11 @@ from torch import Tensor
 
 from nosa_tune.api.cache import Cache
 from nosa_tune.api.options import BATCH, LENGTHS, Row
-from nosa_tune.bench.prefill import Bench, Throughput, random_ids, timed
-from nosa_tune.bench.published import DECODE_TOKENS_PER_SECOND
 from nosa_tune.dispatch.kernels import Kernels
 from nosa_tune.engine.decoder import Decoder, step_blocks
 from nosa_tune.engine.sampling import Sampling, draw_tokens
+from nosa_tune.evaluation.prefill import Bench, Throughput, random_ids, timed
+from nosa_tune.evaluation.published import DECODE_TOKENS_PER_SECOND
 from nosa_tune.kernel_templates.cache.view import blocks_for
 from nosa_tune.kernel_templates.selection.budget import Budget
 from nosa_tune.utils.gpu import computing_on
