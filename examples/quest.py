@@ -1,6 +1,6 @@
 """Quest (arXiv 2406.10774) as a selection rule. From this folder:
 
-    nosa-tune quality TEXT --model HuggingFaceTB/SmolLM2-135M-Instruct --method quest:Quest --budget 16,11,4,1
+    nosa-tune quality TEXT --model FOLDER --method quest:Quest --budget 16,11,4,1
 
 or `nosa_tune.load(model, method="quest:Quest")`.
 """

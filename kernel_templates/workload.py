@@ -89,7 +89,7 @@ class Workload:
         return replace(self, phase="prefill", queries=self.keys)
 
     def timed_on(self, device: torch.device) -> "Workload":
-        """The part of it that is timed: all on a GPU, and a few tokens of one sequence on the CPU."""
+        """The part that is timed: all on a GPU, and a few tokens of one sequence on the CPU."""
         if device.type == "cuda":
             return self
         return replace(self, batch=1, queries=min(self.queries, INTERPRETED_TOKENS))

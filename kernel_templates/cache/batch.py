@@ -55,7 +55,7 @@ class Batch:
 
     @property
     def width(self) -> int:
-        """The width of a table with 4 bytes for each block, so that its rows start on cache lines."""
+        """The width of a table with 4 bytes a block, whose rows then start on cache lines."""
         return triton.cdiv(self.blocks, 32) * 32
 
     def __iter__(self) -> Iterator[tuple[slice, Piece]]:

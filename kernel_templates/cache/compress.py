@@ -116,7 +116,7 @@ def _compress(
 
 
 class Compress(Template):
-    """Brings `kv.windows` and `kv.importance` up to date with the keys that the batch has stored."""
+    """Brings `kv.windows` and `kv.importance` up to date with the batch's stored keys."""
 
     name = "compress"
     config = CompressConfig

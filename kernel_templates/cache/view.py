@@ -64,7 +64,7 @@ def keys_and_values(pages: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def block_maxima(window_scores: Tensor, blocks: int) -> Tensor:
-    """Pools [..., windows] into [..., blocks]. Block b takes the largest of windows 4b-1 to 4b+3."""
+    """Pools [..., windows] into [..., blocks]: block b is the largest of windows 4b-1 to 4b+3."""
     padding = (1, WINDOWS_PER_BLOCK * (blocks + 1) - window_scores.shape[-1])
     padded = F.pad(window_scores, padding, value=-torch.inf)
     return padded.unfold(-1, WINDOWS_PER_BLOCK + 1, WINDOWS_PER_BLOCK).amax(-1)[..., :blocks]

@@ -194,7 +194,7 @@ class ForecastScoresConfig(Config):
 
 
 class ForecastScores(Template):
-    """SparDA's scores, of a forecast [tokens, kv_heads, head_dim], laid out as `QueryScores`' are."""
+    """SparDA's scores of a forecast [tokens, kv_heads, head_dim], in `QueryScores`' layout."""
 
     name = "forecast_scores"
     config = ForecastScoresConfig

@@ -54,7 +54,7 @@ def load(
         indexer: a file with SparDA's projections, if the checkpoint has none.
         calibration: token ids, of which the first 2048 give InfiniGen its basis.
         rope_theta: replaces the config's.
-        db: the database of tuned configs; by default $NOSA_TUNE_DB, or one in the user's data folder.
+        db: the database of tuned configs; by default $NOSA_TUNE_DB, or the user's own.
         strict: refuse to run any plan that was not tuned for its workload on this GPU.
         revision: a hub id's branch, tag or commit.
         quantization: "fp8" makes the layers' products faster and smaller, at some loss of accuracy.

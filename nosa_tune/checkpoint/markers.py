@@ -126,7 +126,7 @@ class Markers:
 
     @cached_property
     def _blind(self) -> tuple[Tokenizer, dict[str, str]]:
-        """A copy of the tokenizer that knows each marker only by an alias that no text can guess."""
+        """Copies the tokenizer, with each marker under an alias that no text can guess."""
         blind = Tokenizer.from_str(self._tokenizer.to_str())
         secret = secrets.token_hex()
         aliases = {spelling: f"<{secret}{index}>" for spelling, index in self._ids.items()}

@@ -51,7 +51,7 @@ class Source:
 
     @cached_property
     def is_preset(self) -> bool:
-        """A checkpoint's folder of that name wins, or a clone of NOSA-8B would get random weights."""
+        """A folder of the same name wins, or a clone of NOSA-8B would get random weights."""
         return self.name.lower() in PRESETS and not Path(self.name, "config.json").exists()
 
     @cached_property

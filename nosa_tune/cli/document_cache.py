@@ -39,7 +39,7 @@ class DocumentCache:
         self.system = saved.get("system") if system is None and self._is_saved else system
 
     def fill(self, conversation: Conversation) -> str:
-        """Leaves the document in the conversation's cache and in the file, and says what that took."""
+        """Puts the document in the conversation's cache and the file, and says what that took."""
         try:
             if self._is_saved:
                 conversation.cache = conversation.model.load_cache(self._path)

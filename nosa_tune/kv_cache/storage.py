@@ -118,7 +118,7 @@ class Storage:
         short = self.layout.short_length
 
         def valid(read: int, length: int) -> int:
-            """Under longrope, keys read for a short sequence are no use to a long one, and so back."""
+            """Under longrope, a short sequence's keys are no use to a long one, and so back."""
             return min(read, length) if (read > short) == (length > short) else 0
 
         kept = map(min, map(valid, self.lengths, lengths), limits)

@@ -60,7 +60,7 @@ class Session:
             self._idle.start()
 
     def _workers_for(self, device: torch.device) -> GpuWorkers:
-        """Workers start with the caller's settings, so they serve only while those stay the same."""
+        """Workers start with the caller's settings, so they serve only while those hold."""
         settings = (
             device,
             list(sys.path),

@@ -59,7 +59,7 @@ def poison(tensor: Tensor) -> Tensor:
 
 
 class PoisonedAllocations(TorchFunctionMode):
-    """Poisons new tensors, which may else hold an earlier config's answer for an unwritten output."""
+    """Poisons new tensors, or an unwritten output might hold an earlier config's answer."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))

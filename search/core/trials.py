@@ -91,7 +91,7 @@ class Trials:
         return list(firsts.values())
 
     def all_hang(self) -> bool:
-        """Whether the kernel seems to wait for what no worker has, such as another rank's signal."""
+        """Whether the kernel seems to wait for what no worker has, such as a rank's signal."""
         if not self.problem.may_wait_for_others or any(
             entry.times_us for entry in self.entries.values()
         ):

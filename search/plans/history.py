@@ -30,7 +30,7 @@ class History:
         return list(itertools.accumulate((time or math.inf for time in self.times.values()), min))
 
     def importance(self) -> dict[str, float]:
-        """Finds each parameter's share in setting the fastest configs apart, if there are enough."""
+        """Finds each parameter's share in setting the fastest configs apart, given enough."""
         points = [(asdict(config), time) for config, time in self.times.items() if time]
         if len(points) < 5:
             return {}

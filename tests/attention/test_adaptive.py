@@ -1,4 +1,4 @@
-"""The adaptive method: one layer against the oracle, and then what the engine must mind around it."""
+"""The adaptive method: one layer against the oracle, then what the engine must mind around it."""
 
 import pytest
 import torch

@@ -140,7 +140,7 @@ def test_200_steps_in_nosas_shape_at_length(golden_folder, method, offload):
 
 @pytest.mark.parametrize("offload", [False, True])
 def test_infinigen_attends_to_the_blocks_that_its_speculation_gives(monkeypatch, offload):
-    """Every head's query is speculated apart here, in plain PyTorch, from what the last layer saw."""
+    """Each head's query is speculated apart, in plain PyTorch, from what the last layer saw."""
     model, seen, checked = tiny("infinigen", offload), {}, []
     projection, attend = InfiniGenDecode.projection, SelectingDecode.attend
 

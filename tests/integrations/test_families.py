@@ -1,6 +1,4 @@
-"""Every causal family of transformers gives eager attention's logits through the back end, or is
-refused by name.
-"""
+"""Each causal family of transformers gives eager attention's logits, or is refused by name."""
 
 import pytest
 import torch
@@ -16,26 +14,28 @@ pytestmark = [
     pytest.mark.filterwarnings("ignore"),
 ]
 SMALL = {
-    256: "hidden_size d_model n_embd dim emb_dim embed_dim embedding_size word_embed_proj_dim "
-    "vocab_size lru_width "
-    "vocab_size_per_layer_input input_embedding_size output_embedding_size attention_hidden_size",
-    4: "num_attention_heads n_head n_heads num_heads decoder_attention_heads encoder_attention_heads "
-    "attention_heads "
-    "num_key_value_heads num_experts num_local_experts n_routed_experts moe_num_experts "
-    "swa_num_attention_heads "
-    "swa_num_key_value_heads linear_num_key_heads linear_num_value_heads linear_num_heads "
-    "num_decoder_attention_heads",
-    64: "head_dim v_head_dim qk_head_dim swa_head_dim global_head_dim kv_channels attention_head_dim "
-    "intermediate_size "
-    "ffn_dim n_inner d_inner dff decoder_ffn_dim encoder_ffn_dim ffn_hidden_size "
-    "moe_intermediate_size mamba_d_head "
-    "shared_expert_intermediate_size shared_intermediate_size expert_ffn_hidden_size "
-    "intermediate_size_mlp "
-    "dense_intermediate_size",
-    32: (
-        "qk_nope_head_dim qk_rope_head_dim q_lora_rank kv_lora_rank rotary_dim mamba_d_state "
-        "mamba_chunk_size"
-    ),
+    256: """
+        hidden_size d_model n_embd dim emb_dim embed_dim embedding_size word_embed_proj_dim
+        vocab_size lru_width vocab_size_per_layer_input input_embedding_size output_embedding_size
+        attention_hidden_size
+    """,
+    4: """
+        num_attention_heads n_head n_heads num_heads decoder_attention_heads encoder_attention_heads
+        attention_heads num_key_value_heads num_experts num_local_experts n_routed_experts
+        moe_num_experts swa_num_attention_heads swa_num_key_value_heads linear_num_key_heads
+        linear_num_value_heads linear_num_heads num_decoder_attention_heads
+    """,
+    64: """
+        head_dim v_head_dim qk_head_dim swa_head_dim global_head_dim kv_channels attention_head_dim
+        intermediate_size ffn_dim n_inner d_inner dff decoder_ffn_dim encoder_ffn_dim
+        ffn_hidden_size moe_intermediate_size mamba_d_head shared_expert_intermediate_size
+        shared_intermediate_size expert_ffn_hidden_size intermediate_size_mlp
+        dense_intermediate_size
+    """,
+    32: """
+        qk_nope_head_dim qk_rope_head_dim q_lora_rank kv_lora_rank rotary_dim mamba_d_state
+        mamba_chunk_size
+    """,
     8: "mamba_n_heads",
     2: "num_experts_per_tok moe_topk moe_k top_k_experts",
     1: "n_group topk_group",
@@ -96,10 +96,8 @@ def shrunk(settings, layers):
 
     A list with an entry for each layer keeps its start.
     """
-    depth, small = (
-        next((settings[name] for name in LAYERS if type(settings.get(name)) is int), None),
-        {},
-    )
+    depth = next((settings[name] for name in LAYERS if type(settings.get(name)) is int), None)
+    small = {}
     for name, value in settings.items():
         if isinstance(value, dict):
             value = shrunk(value, layers)

@@ -123,7 +123,7 @@ def test_mistral_in_its_own_file_layout(call, tmp_path, window, options, status,
 
 
 def test_a_chunk_is_ours_only_if_it_has_enough_work_to_hide_our_launches(call):
-    """With 16 heads on an H100, the first four took longer than under vLLM's attention, or no less."""
+    """With 16 heads on an H100, the first four were no faster than under vLLM's attention."""
     chunks = [
         (3072, 15360),
         (2048, 34816),
@@ -160,11 +160,12 @@ WHAT_VLLM_READS = {
     "nemotron": {"num_key_value_heads": 8},
 }
 SERVED = """
-afmoe beam cohere cohere2 cohere2_moe cwm dory ernie4_5 ernie4_5_moe exaone exaone4 exaone_moe falcon falcon_h1
-flex_olmo gemma gemma3_text glm glm4 glm4_moe gpt_bigcode gptj granite granitemoe granitemoeshared hyperclovax
-internlm3 iquestcoder jais2 kolibri1 laguna lfm2_moe lfm3 llama llama4_text mellum ministral3 mixtral
-modernbert-decoder nemotron nemotron_h olmo olmo2 olmo3 olmoe opt param2moe phi qwen2 qwen2_moe qwen3 qwen3_moe
-qwen3_next sarvam_moe seed_oss smollm3 starcoder2 zaya
+afmoe beam cohere cohere2 cohere2_moe cwm dory ernie4_5 ernie4_5_moe exaone exaone4 exaone_moe
+falcon falcon_h1 flex_olmo gemma gemma3_text glm glm4 glm4_moe gpt_bigcode gptj granite granitemoe
+granitemoeshared hyperclovax internlm3 iquestcoder jais2 kolibri1 laguna lfm2_moe lfm3 llama
+llama4_text mellum ministral3 mixtral modernbert-decoder nemotron nemotron_h olmo olmo2 olmo3 olmoe
+opt param2moe phi qwen2 qwen2_moe qwen3 qwen3_moe qwen3_next sarvam_moe seed_oss smollm3 starcoder2
+zaya
 """
 REFUSED = {
     "latent attention": "axk1 deepseek_v2 deepseek_v3 glm4_moe_lite youtu",

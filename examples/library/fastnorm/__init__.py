@@ -1,6 +1,6 @@
 """A library that ships its winners, so that its users tune nothing. From the folder above:
 
-    python -m fastnorm                                                   # tune, once on each GPU model
+    python -m fastnorm                                                   # tune, on each GPU model
     mkdir -p fastnorm/tuned
     nosa-tune export --kernel fastnorm --out fastnorm/tuned/my-gpu.json  # keep the winners
     nosa-tune run --check -m fastnorm                                    # the gate for CI

@@ -130,7 +130,7 @@ class _Analysis:
         return ""
 
     def _signalling(self) -> str:
-        """Looks for a lock or a flag, which one thread sets without waiting for the others' stores."""
+        """Looks for a lock or flag that one thread sets without waiting for the others' stores."""
         used = {value for operation in self._program.operations for value in operation.operands}
         for access in self._accesses:
             if access.operation.is_volatile or (

@@ -167,7 +167,7 @@ class _Flow:
         return ancestors
 
     def _access(self, name: str, call: ast.Call, receiver: Ancestors) -> Ancestors:
-        """Follows a load, a store or an atomic operation, and gives the ancestors of what it reads."""
+        """Follows a load, store or atomic operation, and gives the ancestors of what it reads."""
         keywords = {keyword.arg: keyword.value for keyword in call.keywords}
         addresses = [
             *call.args[:1],

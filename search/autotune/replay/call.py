@@ -60,7 +60,7 @@ class Call(NamedTuple):
             hook(self.named(config))
 
     def resolved(self, config: SentConfig) -> Keywords:
-        """Runs the heuristics and the grid, and returns the keywords that the kernel itself gets."""
+        """Runs the heuristics and the grid, and returns the keywords that the kernel gets."""
         named = self.named(config)
         keywords = dict(self.keywords(config))
         for name, rule in self.rules:

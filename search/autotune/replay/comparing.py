@@ -64,7 +64,7 @@ class Comparison:
 
     @cached_property
     def overall_error(self) -> float:
-        """‖got - want‖ / ‖want‖. It is infinite unless NaN and infinities are in the same places."""
+        """‖got - want‖ / ‖want‖, or infinity unless NaN and infinities are in the same places."""
         got, want = self._values
         if not torch.equal(got.isnan(), want.isnan()):
             return math.inf

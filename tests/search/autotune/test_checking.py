@@ -1,4 +1,4 @@
-"""A config with another result is never chosen, and the caller's tensors end as after one launch."""
+"""A config with another result is never chosen, and tensors end as after one launch."""
 
 import math
 import threading

@@ -1,4 +1,4 @@
-"""Large elements excuse no others, rounding accuses no config, and no warm-up's data blind a check."""
+"""Large elements excuse no others, rounding accuses no config, and no warm-up blinds a check."""
 
 import pytest
 import torch

@@ -25,10 +25,14 @@ def kernel(x, scratch, out, flags, n):
     value = tl.load(x + at)
 """
 RACES = {
-    "a load after a store": "tl.store(scratch + at, value); tl.store(out + at, tl.load(scratch + 127 - at))",
+    "a load after a store": (
+        "tl.store(scratch + at, value); tl.store(out + at, tl.load(scratch + 127 - at))"
+    ),
     "through a helper": "tl.store(scratch + at, value); tl.store(out + at, read_next(scratch, at))",
     "a shift in place": "tl.store(x + (at + 1) % 128, value)",
-    "in the next round of a loop": "for i in range(n):\n tl.store(scratch + at + i + 1, 2 * tl.load(scratch + at + i))",
+    "in the next round of a loop": (
+        "for i in range(n):\n tl.store(scratch + at + i + 1, 2 * tl.load(scratch + at + i))"
+    ),
     "through a pointer that a loop carries": (
         "p = scratch + at\nfor i in range(n):\n tl.store(p, value); p += 128\ntl.store(out, "
         "tl.load(scratch + 5))"
@@ -37,17 +41,23 @@ RACES = {
         "tl.store(scratch + at, value); tl.store(out + at, tl.load(tl.where(at < n, x, "
         "scratch) + 127 - at))"
     ),
-    "in a branch that n=1 hides": "if n > 1:\n tl.store(scratch + at, value); tl.store(out, tl.load(scratch + 99))",
+    "in a branch that n=1 hides": (
+        "if n > 1:\n tl.store(scratch + at, value); tl.store(out, tl.load(scratch + 99))"
+    ),
     "past a barrier that may be skipped": (
         "tl.store(scratch + at, value)\nif n > 5:\n tl.debug_barrier()\ntl.store(out, "
         "tl.load(scratch + 99))"
     ),
-    "after an atomic sum": "tl.atomic_add(scratch + at, value); tl.store(out, tl.load(scratch + 99))",
+    "after an atomic sum": (
+        "tl.atomic_add(scratch + at, value); tl.store(out, tl.load(scratch + 99))"
+    ),
     "a lock": (
         "while tl.atomic_cas(flags, 0, 1) == 1:\n pass\ntl.store(out + at, value); "
         "tl.atomic_xchg(flags, 0)"
     ),
-    "through an address": "tl.store(tl.load(flags).to(tl.int64).to(tl.pointer_type(tl.float32)) + at, value)",
+    "through an address": (
+        "tl.store(tl.load(flags).to(tl.int64).to(tl.pointer_type(tl.float32)) + at, value)"
+    ),
 }
 SAFE = {
     "a map": "tl.store(out + at, value)",

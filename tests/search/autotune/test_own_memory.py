@@ -1,4 +1,4 @@
-"""No trial launch reaches the user's memory, and a call that no worker can judge still runs, once."""
+"""No trial launch reaches the user's memory, and a call that no worker can judge runs once."""
 
 import threading
 

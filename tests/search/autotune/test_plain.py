@@ -124,7 +124,9 @@ def test_options_reach_triton_as_written_and_tell_keys_apart(plain):
     for given in 2 * written:
         fill[(1,)](out, **given)
     assert seen == 2 * written
-    assert [entry.row.calls for entry in patch.launchers[id(fill)][1].treatments.values()] == [8] * 4
+    assert [entry.row.calls for entry in patch.launchers[id(fill)][1].treatments.values()] == [
+        8
+    ] * 4
     with pytest.raises(TypeError, match="positional"):
         fill[(1,)](out, 2)
 

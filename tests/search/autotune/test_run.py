@@ -22,7 +22,8 @@ FAULTS = sys.argv[1].split(",")
 class OwnRun(triton.runtime.Autotuner):
     def run(self, *args, **kwargs):
         self.nargs = dict(zip(self.arg_names, args))
-        self.best_config = min(self.configs, key=lambda config: self._bench(*args, config=config, **kwargs))
+        time_of = lambda config: self._bench(*args, config=config, **kwargs)
+        self.best_config = min(self.configs, key=time_of)
         return self.fn.run(*args, **kwargs, **self.best_config.all_kwargs())
 
 class Wrapping(triton.runtime.Autotuner):
@@ -222,7 +223,8 @@ def each_rank_favours_another(x, out, n, BLOCK):
 PROGRAM = os.getpid()
 plain = triton.jit(total)
 plain.add_pre_run_hook(each_rank_favours_another)
-autotuned = nosa_tune.autotune([triton.Config({"BLOCK": b}) for b in (128, 256)], ["n"], buckets=True)(plain)
+configs = [triton.Config({"BLOCK": b}) for b in (128, 256)]
+autotuned = nosa_tune.autotune(configs, ["n"], buckets=True)(plain)
 Path(f"ready{rank}").touch()
 while not Path(f"ready{1 - rank}").exists():
     time.sleep(0.01)

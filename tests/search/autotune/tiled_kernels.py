@@ -47,19 +47,23 @@ BODIES = {
         tl.store(out + row * n + at, row + tl.load(x + at, at < n), at < n)""",
     "block pointer": """
         source = tl.make_block_ptr(x, ({length},), (1,), (tl.program_id(0) * TILE,), (TILE,), (0,))
-        target = tl.make_block_ptr(out, ({length},), (1,), (tl.program_id(0) * TILE,), (TILE,), (0,))
-        tl.store(target, 2 * tl.load(source, boundary_check=(0,)), boundary_check=(0,))""",
+        to = tl.make_block_ptr(out, ({length},), (1,), (tl.program_id(0) * TILE,), (TILE,), (0,))
+        tl.store(to, 2 * tl.load(source, boundary_check=(0,)), boundary_check=(0,))""",
     "scales": (
         "at = {at}\ntl.store(out + at, tl.load(side + tl.program_id(0)) * tl.load(x + at, "
         "{inside}), {inside})"
     ),
     "buffer": "at = {at}\ntl.store(out + tl.program_id(0), tl.sum(tl.load(x + at, {inside}, 0.0)))",
-    "largest of each": "at = {at}\nv = tl.load(x + at, {inside}, 0.0)\ntl.store(out + at, v - tl.max(v), {inside})",
+    "largest of each": """
+        at = {at}
+        v = tl.load(x + at, {inside}, 0.0)
+        tl.store(out + at, v - tl.max(v), {inside})""",
     "scan": "at = {at}\ntl.store(out + at, tl.cumsum(tl.load(x + at, {inside}, 0.0), 0), {inside})",
     "diagonal": """
         at = {at}
         v = tl.load(x + at, {inside}, 0.0)
-        tl.store(out + at, tl.sum(tl.where(at[:, None] >= at[None, :], v[None, :], 0.0), 1), {inside})""",
+        lower = tl.where(at[:, None] >= at[None, :], v[None, :], 0.0)
+        tl.store(out + at, tl.sum(lower, 1), {inside})""",
     "offset in tiles": """
         piece = tl.program_id(0) + first
         at = piece * TILE + tl.arange(0, TILE)

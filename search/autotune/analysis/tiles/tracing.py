@@ -194,19 +194,26 @@ class _Function:
         return algebra.conjuncts(algebra.where(condition, *inner))
 
     def _for(self, name: str, bounds: Any, body: list[ast.stmt]) -> None:
-        """Runs the body twice: first to find what advances by a fixed step, then with its formulas."""
+        """Runs the body twice: to find what advances by a fixed step, then with its formulas."""
         if not isinstance(bounds, Range):
             raise Unfollowed("a loop over something other than a range")
         number = next(_loop_numbers)
         loop = self._trace.loops[number] = Loop(Atom.of(Op.ITERATION, number), *bounds)
         before = self.expressions.variables
-        firsts = {variable: first for variable, first in self._changed_by(body).items() if variable != name}
+        firsts = {
+            variable: first
+            for variable, first in self._changed_by(body).items()
+            if variable != name
+        }
         atoms = {
-            variable: Atom.of(Op.CARRIED, number, variable, first.term) for variable, first in firsts.items()
+            variable: Atom.of(Op.CARRIED, number, variable, first.term)
+            for variable, first in firsts.items()
         }
 
         def run_body(starts: dict[str, Term]) -> dict[str, Value]:
-            carried = {variable: Value(term, firsts[variable].shape) for variable, term in starts.items()}
+            carried = {
+                variable: Value(term, firsts[variable].shape) for variable, term in starts.items()
+            }
             self.expressions.variables = before | carried | {name: Value(loop.index)}
             self._trace.open_loops += (loop,)
             self._block(body)
@@ -218,14 +225,18 @@ class _Function:
         del self._trace.accesses[accesses_before:]
         changing = {loop.iteration, *atoms.values()}
         steps = {variable: ends[variable].term - atom.term for variable, atom in atoms.items()}
-        steps = {variable: step for variable, step in steps.items() if changing.isdisjoint(step.atoms)}
+        steps = {
+            variable: step for variable, step in steps.items() if changing.isdisjoint(step.atoms)
+        }
 
         def after(variable: str, iterations: Term) -> Term:
             return firsts[variable].term + steps[variable] * iterations
 
         ends = run_body(
             {
-                variable: after(variable, loop.iteration.term) if variable in steps else atoms[variable].term
+                variable: after(variable, loop.iteration.term)
+                if variable in steps
+                else atoms[variable].term
                 for variable in atoms
             }
         )
@@ -242,7 +253,9 @@ class _Function:
     def _while(self, test: ast.expr, body: list[ast.stmt]) -> None:
         """Follows only a search: a loop of scalars that stores nothing."""
         firsts = self._changed_by(body)
-        unknown = {variable: Value(Atom.of(Op.UNKNOWN, "searching", variable).term) for variable in firsts}
+        unknown = {
+            variable: Value(Atom.of(Op.UNKNOWN, "searching", variable).term) for variable in firsts
+        }
         self.expressions.variables |= unknown
         accesses_before = len(self._trace.accesses)
         condition = as_value(self.expressions.evaluate(test))
