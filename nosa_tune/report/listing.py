@@ -62,7 +62,7 @@ def _describe_measurement(measurement: Measurement) -> str:
     outcome = (
         f"{measurement.status}: {measurement.detail}" if measurement.detail else measurement.status
     )
-    time = f"{median(measurement.times_us):.5g} µs" if measurement.times_us else None
+    time = f"{median(measurement.times_us):g} µs" if measurement.times_us else None
     return _joined(
         f"{name_winner(measurement)}: {pairs(measurement.config)}",
         outcome,

@@ -115,7 +115,8 @@ def _outcome(launch: "Launch", decision: Decision) -> str:
     candidate = decision.candidate
     lender = "borrowed: " if decision.source == Basis.BORROWED else ""
     if candidate.listed_as and candidate.changes:
-        written = candidate.listed_as.values
+        # An adopted winner may move a constant that is no part of the listed config.
+        written = {**launch.arguments, **candidate.listed_as.values}
         return lender + ", ".join(
             f"{name} {written.get(name)} → {candidate.values.get(name)}"
             for name in candidate.changes

@@ -222,6 +222,10 @@ def test_the_table_has_every_process_and_outlasts_a_kill_and_becomes_a_page(comm
     assert "Changes to make in the source" in page
     assert "cdiv(grid" in page
 
+    command("export", "--out", "winners.json")
+    in_production = command("run", "--no-tune", "--winners", "winners.json", "main.py")
+    assert "TILE 4 → " in " ".join(rows_in(in_production.stderr)[0])
+
 
 def test_a_profile_times_every_kernel_and_tunes_none(command, db):
     rows = rows_in(command("run", "--profile", "main.py").stderr)
