@@ -28,7 +28,9 @@ import triton.experimental.gluon
 from hypothesis import HealthCheck, settings
 
 from nosa_tune.kernel_templates.selection.threshold import Floor
+from nosa_tune.kernel_templates.tiles import HOPPER, gluon_flaw
 from nosa_tune.search.core.workers.interpreter import skip_overflow_checks
+from nosa_tune.utils.gpu import Gpu
 from tests.support import golden, interpreter
 
 settings.register_profile(
@@ -67,6 +69,8 @@ def db(tmp_path, monkeypatch):
 @pytest.fixture
 def references(monkeypatch):
     """On the CPU, models compute with the templates' references, as they do for users."""
+    # Our Gluon kernels are imported on first use, which would fail in the other mode.
+    gluon_flaw(Gpu("any", HOPPER))
     monkeypatch.setenv("TRITON_INTERPRET", "0")
     assert not triton.knobs.runtime.interpret
 

@@ -100,7 +100,7 @@ def test_the_last_releases_autotuned_winner_is_used_and_its_plain_ones_are_never
         True,
         True,
     ]
-    assert winners["row_sum"].evidence.budget == 5
+    assert winners["row_sum"].evidence.trial_limit == 5
 
     command = [
         sys.executable,

@@ -190,7 +190,7 @@ def test_only_missing_blocks_are_fetched_and_the_least_recently_used_go(monkeypa
 
     def noting(self, layer, scores):
         selected = select(self, layer, scores)
-        wanted.append((selected[0].blocks[0].tolist(), selected[1].held[0].tolist()))
+        wanted.append((selected[0].blocks[0].tolist(), self.pool(layer).held[0].tolist()))
         return selected
 
     monkeypatch.setattr(SelectingDecode, "select", noting)

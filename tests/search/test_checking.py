@@ -1,6 +1,8 @@
 """The checks can fail."""
 
+import inspect
 import math
+from functools import partial
 
 import pytest
 import torch
@@ -30,6 +32,10 @@ def test_garbage_in_part_of_a_batch_is_noticed(monkeypatch, on_gpu, garbage):
         models.assert_same_logits(got, want)
 
 
+def by_reference(template, config, *arguments, **keywords):
+    return template.reference(*arguments, **keywords)
+
+
 @pytest.mark.usefixtures("references")
 @pytest.mark.parametrize(("phase", "name"), [("prefill", "core"), ("decode", "step_attention")])
 def test_the_search_rejects_a_plan_that_is_wrong_for_one_sequence_of_four(monkeypatch, phase, name):
@@ -38,22 +44,17 @@ def test_the_search_rejects_a_plan_that_is_wrong_for_one_sequence_of_four(monkey
     monkeypatch.setattr(type(work), "timed_on", lambda self, device: self)
     # The interpreter would take minutes.
     for template in TEMPLATES.values() if DEVICE.type == "cpu" else ():
-        monkeypatch.setitem(
-            vars(template), "launch", lambda config, *rest, one=template: one.reference(*rest)
-        )
+        monkeypatch.setitem(vars(template), "launch", partial(by_reference, template))
     testbed = LayerProblem(
         METHODS["sparse"].schedule, work, shape, "sparse", False, (), device=DEVICE
     ).testbed()
     schedule, launch = METHODS["sparse"].schedule.config(), TEMPLATES[name].launch
     assert testbed.error(schedule) < testbed.tolerance
 
-    def faulty(config, *arguments):
-        launch(config, *arguments)
-        out = (
-            arguments[4]
-            if phase == "decode"
-            else next(one for one in arguments[::-1] if getattr(one, "ndim", 0) == 3)
-        )
+    def faulty(config, *arguments, **keywords):
+        launch(config, *arguments, **keywords)
+        signature = inspect.signature(TEMPLATES[name].reference)
+        out = signature.bind(*arguments, **keywords).arguments["out"]
         out[: len(out) // 4].mul_(-8)
 
     monkeypatch.setitem(vars(TEMPLATES[name]), "launch", faulty)

@@ -166,7 +166,7 @@ def test_the_shipped_winners_after_edits_to_the_package(tmp_path):
 
     if triton.__version__ not in nosa_tune.db.exchange.shipped().winners[0].tritons:
         pytest.skip("the shipped plans are not confirmed on this Triton")
-    edit("cache/batch.py", "entry = table", "at = table")
+    edit("cache/batch.py", "entry = query_table", "at = query_table")
     edit("cache/batch.py", "tl.load(entry", "tl.load(at")
     edit("linear/rms_norm.py", "weight", "gains")
     edit("linear/rms_norm.py", "_rms_norm", "_norm_rows")
@@ -180,11 +180,7 @@ def test_the_shipped_winners_after_edits_to_the_package(tmp_path):
     assert "launches something else now" in core
     assert summary == "Refreshed 1 of 2 stale winners."
 
-    edit(
-        "cache/batch.py",
-        "np.diff(edges), piece.first_entry",
-        "np.diff(edges) - 1, piece.first_entry",
-    )
+    edit("cache/batch.py", "counts = np.diff(edges)", "counts = np.diff(edges) - 1")
     *stale, summary = refresh()
     assert [line.split()[0] for line in stale] == ["compress", "core"]
     assert summary == "Refreshed 0 of 2 stale winners."
