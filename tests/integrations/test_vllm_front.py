@@ -191,6 +191,7 @@ def test_each_causal_architecture_is_served_or_refused_for_a_property_of_its_lay
         for kind in kinds.split():
             status, message = outcomes[kind]
             assert (status, reason in message) == ("refused", True), (kind, message)
+    assert "attention is ours: layers 0-35." in outcomes["smollm3"][1]
     assert (
         "ours: layers 5, 11, 17, 23; vLLM's, for a sliding window of 4096 tokens"
         in outcomes["gemma3_text"][1]
