@@ -63,12 +63,21 @@ def unified_attention(sequences: int, queries: int, keys: int = TOKENS) -> list[
 
 
 def block_fp8(rows: int, columns: int = 6144) -> list[Tensor]:
-    scales = (torch.rand(count, HIDDEN // 128, device=DEVICE) for count in (rows, columns // 128))
     multiply = vllm(
         "model_executor.layers.quantization.utils.fp8_utils:w8a8_triton_block_scaled_mm"
     )
-    operands = randn(rows, HIDDEN, dtype=FP8), randn(columns, HIDDEN, dtype=FP8)
-    return [multiply(*operands, *scales, [128, 128], torch.bfloat16)]
+    return block_fp8_product(multiply, rows, columns)
+
+
+def block_fp8_product(
+    multiply: Callable[..., Tensor], rows: int = 4096, columns: int = 14336
+) -> list[Tensor]:
+    """Calls a library's product of FP8 matrices that have a scale for each 128 × 128 weights."""
+    x = randn(rows, HIDDEN, dtype=FP8)
+    weights = randn(columns, HIDDEN, dtype=FP8)
+    x_scales = torch.rand(rows, HIDDEN // 128, device=DEVICE)
+    weight_scales = torch.rand(columns // 128, HIDDEN // 128, device=DEVICE)
+    return [multiply(x, weights, x_scales, weight_scales, [128, 128], torch.bfloat16)]
 
 
 def experts(

@@ -20,14 +20,14 @@ from unittest import mock
 import torch
 from triton.runtime import KernelInterface
 
-from nosa_tune.benchmarks import vllm_spaces
-from nosa_tune.benchmarks.libraries import CALLS
+from nosa_tune.benchmarks import libraries, other_calls, sglang_calls, vllm_spaces
 from nosa_tune.search.autotune import patch, summary
 from nosa_tune.search.autotune.autotuned.state import tritons_own
 from nosa_tune.search.core.checking import relative_error
 from nosa_tune.search.core.timing import time_interleaved
 from nosa_tune.utils.gpu import parse_device
 
+CALLS = libraries.CALLS | sglang_calls.CALLS | other_calls.CALLS
 ROUNDS = 30
 LAUNCHES = 200
 
@@ -105,7 +105,9 @@ def lines(name: str) -> Iterator[str]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("calls", nargs="*", help=f"Some of {', '.join(CALLS)}. Default: all.")
+    parser.add_argument(
+        "calls", nargs="*", help=f"Some of {', '.join(CALLS)}. Default: vLLM's and Liger's."
+    )
     parser.add_argument(
         "--spaces", action="store_true", help="With the constants of vllm_spaces.py too."
     )
@@ -121,7 +123,7 @@ def main() -> None:
             "µs | Error | What changed |"
         )
         print("|---" * 9 + "|")
-        for name in arguments.calls or CALLS:
+        for name in arguments.calls or libraries.CALLS:
             print(*lines(name), sep="\n", flush=True)
     summary.rows.clear()
 

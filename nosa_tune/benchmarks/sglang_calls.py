@@ -4,13 +4,23 @@ Each gives the tensors that it computed.
 """
 
 import pkgutil
+from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from nosa_tune.benchmarks.libraries import DEVICE, HIDDEN, integers, randn
+from nosa_tune.benchmarks.libraries import (
+    DEVICE,
+    DIM,
+    HEADS,
+    HIDDEN,
+    KV_HEADS,
+    block_fp8_product,
+    integers,
+    randn,
+)
 
 REQUESTS = 16
 REQUEST_TOKENS = 512
@@ -57,6 +67,58 @@ def int8_product(rows: int = 2048, columns: int = 4096) -> list[Tensor]:
     ]
 
 
+def extend_attention(requests: int = 4, cached: int = 4096, new: int = 2048) -> list[Tensor]:
+    """Attends for each request's new tokens, after a cached prefix whose slots are shuffled."""
+    q = randn(requests * new, HEADS, DIM)
+    k, v = randn(2, requests * new, KV_HEADS, DIM)
+    k_cache, v_cache = randn(2, requests * (cached + new), KV_HEADS, DIM)
+    out = torch.empty_like(q)
+    sglang("attention.extend_attention:extend_attention_fwd")(
+        q,
+        k,
+        v,
+        out,
+        k_cache,
+        v_cache,
+        qo_indptr=integers(range(0, requests * new + 1, new)),
+        kv_indptr=integers(range(0, requests * cached + 1, cached)),
+        kv_indices=torch.randperm(len(k_cache), device=DEVICE)[: requests * cached],
+        custom_mask=None,
+        is_causal=True,
+        mask_indptr=None,
+        max_len_extend=new,
+        k_scale=1.0,
+        v_scale=1.0,
+    )
+    return [out]
+
+
+def decode_attention(batch: int = 32, keys: int = 4096, splits: int = 8) -> list[Tensor]:
+    q = randn(batch, HEADS, DIM)
+    k_cache, v_cache = randn(2, batch * keys, KV_HEADS, DIM)
+    out = torch.empty_like(q)
+    sglang("attention.decode_attention:decode_attention_fwd")(
+        q,
+        k_cache,
+        v_cache,
+        out,
+        kv_indptr=integers(range(0, batch * keys + 1, keys)),
+        kv_indices=torch.randperm(batch * keys, device=DEVICE),
+        attn_logits=torch.zeros(batch, HEADS, splits, DIM, device=DEVICE),
+        attn_lse=torch.zeros(batch, HEADS, splits, device=DEVICE),
+        num_kv_splits=integers([splits] * batch),
+        max_kv_splits=splits,
+        sm_scale=DIM**-0.5,
+        k_scale=1.0,
+        v_scale=1.0,
+    )
+    return [out]
+
+
+def fp8_product() -> list[Tensor]:
+    return block_fp8_product(sglang("gemm.fp8_kernel:w8a8_block_fp8_matmul_triton"))
+
+
 def _lora_batch() -> SimpleNamespace:
     return SimpleNamespace(
         bs=REQUESTS,
@@ -68,3 +130,13 @@ def _lora_batch() -> SimpleNamespace:
         lora_ranks=integers([RANK] * ADAPTERS),
         scalings=torch.full([ADAPTERS], 0.5, device=DEVICE),
     )
+
+
+CALLS: dict[str, Callable[[], list[Tensor]]] = {
+    "sglang-lora-shrink": lora_shrink,
+    "sglang-lora-expand": lora_expand,
+    "sglang-extend": extend_attention,
+    "sglang-decode": decode_attention,
+    "sglang-fp8": fp8_product,
+    "sglang-int8": int8_product,
+}
