@@ -4,7 +4,9 @@ Without one they run in Triton's interpreter.
 """
 
 import gc
+import importlib
 import os
+import pkgutil
 
 if "PYTEST_XDIST_WORKER" in os.environ:
     # For numpy and subprocesses too, whose idle threads would spin.
@@ -27,10 +29,9 @@ import triton
 import triton.experimental.gluon
 from hypothesis import HealthCheck, settings
 
+from nosa_tune import kernel_templates
 from nosa_tune.kernel_templates.selection.threshold import Floor
-from nosa_tune.kernel_templates.tiles import HOPPER, gluon_flaw
 from nosa_tune.search.core.workers.interpreter import skip_overflow_checks
-from nosa_tune.utils.gpu import Gpu
 from tests.support import golden, interpreter
 
 settings.register_profile(
@@ -43,6 +44,9 @@ settings.register_profile(
 settings.load_profile("seeded")
 interpreter.patch_once_a_launch()
 skip_overflow_checks()
+# Our Gluon kernels are imported on first use, which fails once `references` has changed the mode.
+for module in pkgutil.walk_packages(kernel_templates.__path__, f"{kernel_templates.__name__}."):
+    importlib.import_module(module.name)
 
 
 def pytest_collection_modifyitems(items):
@@ -69,8 +73,6 @@ def db(tmp_path, monkeypatch):
 @pytest.fixture
 def references(monkeypatch):
     """On the CPU, models compute with the templates' references, as they do for users."""
-    # Our Gluon kernels are imported on first use, which would fail in the other mode.
-    gluon_flaw(Gpu("any", HOPPER))
     monkeypatch.setenv("TRITON_INTERPRET", "0")
     assert not triton.knobs.runtime.interpret
 

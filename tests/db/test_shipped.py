@@ -4,6 +4,7 @@ Without a GPU, all that can be checked is that they are valid and compile.
 """
 
 import itertools
+from dataclasses import replace
 
 import pytest
 import torch
@@ -14,19 +15,20 @@ from nosa_tune.api.options import LENGTHS
 from nosa_tune.checkpoint.source import Source
 from nosa_tune.cli.main import app
 from nosa_tune.db.exchange import SHIPPED, dumps, read, shipped
+from nosa_tune.db.records import Results
 from nosa_tune.db.store import Store
 from nosa_tune.dispatch.dispatcher import Dispatcher
 from nosa_tune.dispatch.winners import unmet_choices
 from nosa_tune.engine.methods import METHODS, tunables
 from nosa_tune.evaluation.published import TOKENS_PER_SECOND
 from tests.support import released
-from tests.support.records import H100, H200
+from tests.support.records import H100, H200, winner
 
 
 def test_every_shipped_config_lies_in_its_space():
     assert shipped().winners
-    for winner in shipped().winners:
-        assert vars(tunables()[winner.template].config.parse(winner.config)) == winner.config
+    for stored in shipped().winners:
+        assert vars(tunables()[stored.template].config.parse(stored.config)) == stored.config
 
 
 def test_the_shipped_files_are_as_export_writes_them():
@@ -166,3 +168,21 @@ def test_heads_of_256_channels_have_exact_plans_for_vllms_chunks(length):
     chunk = shape.workload(torch.bfloat16, budget, 1, 8192, length - 8192)
     plan = Dispatcher.open(H100).plan(chunk, METHODS["adaptive"], False)
     assert (plan.source, plan.choices["listed_core"].config.kernel) == ("shipped", "gluon")
+
+
+def test_a_stored_schedule_with_the_retired_tail_opens_and_is_not_run(db, tmp_path):
+    shape, budget = Source("nosa-8b").describe(None, open_weights=False)
+    work = shape.workload(torch.bfloat16, budget, 4, 32768)
+    schedule = winner("sparse_schedule", work, H100)
+    retired = (
+        replace(schedule, config=schedule.config | {"attention": "token_tail"}),
+        replace(winner("block_tail", work, H100), template="token_tail", config={"warps": 4}),
+    )
+    path = tmp_path / "export.json"
+    path.write_text(dumps(Results(retired, ())))
+    for command in ["import", str(path)], ["show", "--configs"], ["report", str(tmp_path)]:
+        assert CliRunner().invoke(app, command).exit_code == 0, command
+    assert dumps(Store(db, writable=False).results()) == path.read_text()
+
+    plan = Dispatcher.open(H100).plan(work, METHODS["sparse"], False)
+    assert (plan.source, plan.schedule.attention) == ("shipped", "mixed")
