@@ -18,7 +18,8 @@ import torch
 import nosa_tune
 from nosa_tune.api.options import BATCH, default_model, parse_dtype
 from nosa_tune.checkpoint.source import RANDOM_NOTE, Source
-from nosa_tune.evaluation.prefill import random_ids, timed
+from nosa_tune.evaluation.passages import random_ids
+from nosa_tune.evaluation.prefill import timed
 from nosa_tune.kernel_templates.cache.pinned import pinned_bytes
 from nosa_tune.utils.arguments import parse_length
 from nosa_tune.utils.gpu import Gpu, parse_device

@@ -21,6 +21,10 @@ def bench(
     budget: common.BudgetsFlag = None,
     threshold: common.ThresholdFlag = None,
     batch: common.BatchFlag = None,
+    text: Annotated[
+        Path | None,
+        Option(help="A UTF-8 text to take the prompts from, in place of random tokens."),
+    ] = None,
     repeats: Annotated[int, Option(help="Timed runs per cell. A length's cells take turns.")] = 1,
     stages: Annotated[
         bool, Option("--stages", help="Time each template within one sequence's prefill instead.")
@@ -39,8 +43,11 @@ def bench(
     """Measure the throughput table, beside the published figures and the floor."""
     from nosa_tune.api import options
     from nosa_tune.api.options import BATCH, default_lengths, table_rows
+    from nosa_tune.checkpoint.vocabulary import Vocabulary
+    from nosa_tune.cli.prompt_file import read_text
     from nosa_tune.engine.methods import parse_method
     from nosa_tune.evaluation.decode import DecodeCell, decode_cell
+    from nosa_tune.evaluation.passages import RealText
     from nosa_tune.evaluation.prefill import Cell
     from nosa_tune.evaluation.results import Measured
     from nosa_tune.evaluation.stages import Stages, profile
@@ -63,6 +70,10 @@ def bench(
     if (pool_blocks is not None and not decode) or (repeats > 1 and (decode or stages)):
         raise InputError("--pool-blocks is for --decode, and --repeats for whole prefills")
     options.check_threshold(threshold, rows)
+    real_text = None
+    if text is not None:
+        real_text = RealText(text.name, Vocabulary(source).encode_document(read_text(text)))
+        real_text.check_length(max(lengths))
     measured = Measured() if out is None else Measured.add_to(out)
     budgets = [
         source.describe(options.parse_budget(given), open_weights=True)[1]
@@ -74,6 +85,7 @@ def bench(
         )
     runner = checkpoint.bench(rows, budgets[0], strict=strict, commit=commit)
     runner.threshold = threshold
+    runner.text = real_text
     cells: dict[str, Cell] = {}
     for length, _, row, in_force in itertools.product(lengths, range(repeats), rows, budgets):
         name, is_offloaded = row
@@ -89,7 +101,7 @@ def bench(
         result: Cell | Stages | DecodeCell
         try:
             if stages:
-                result = profile(runner.model(row, in_force), length, batch)
+                result = profile(runner.model(row, in_force), length, batch, real_text)
             elif decode:
                 result = decode_cell(
                     runner, row, in_force, batch, seqlen=length, pool_blocks=pool_blocks

@@ -25,7 +25,7 @@ def prefill(
     from nosa_tune.checkpoint.vocabulary import Vocabulary
     from nosa_tune.cli.prompt_file import read_prompts
     from nosa_tune.engine.memory import check_cache_fits
-    from nosa_tune.evaluation.prefill import random_ids
+    from nosa_tune.evaluation.passages import random_ids
     from nosa_tune.evaluation.trial import run_prefill
     from nosa_tune.kernel_templates.cache.view import blocks_for
     from nosa_tune.kv_cache.storage import Layout

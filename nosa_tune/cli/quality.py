@@ -43,7 +43,8 @@ def quality(
     from nosa_tune.checkpoint.vocabulary import Vocabulary
     from nosa_tune.cli.prompt_file import read_text
     from nosa_tune.db.documents import updating, write_document
-    from nosa_tune.evaluation.quality import Examiner, Quality, label_of
+    from nosa_tune.evaluation.prefill import label_of
+    from nosa_tune.evaluation.quality import Examiner, Quality
     from nosa_tune.report.document import Plot, to_markdown
     from nosa_tune.report.quality import quality_parts
     from nosa_tune.utils import arguments

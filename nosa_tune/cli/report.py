@@ -22,6 +22,7 @@ def report(
     from nosa_tune.db.store import Store
     from nosa_tune.errors import InputError
     from nosa_tune.evaluation.results import Measured
+    from nosa_tune.report.answers import QualityResults, real_text_parts
     from nosa_tune.report.document import Plot, to_html, to_markdown
     from nosa_tune.report.job import job_parts
     from nosa_tune.report.searches import Searches
@@ -39,7 +40,11 @@ def report(
     with updating(folder / "report.md"):
         measured = Measured.read(folder)
         searches = Searches.gather(folder, store, measured.gpus)
-        parts = [*summary_parts(measured), *throughput_parts(measured, with_plots=True)]
+        parts = [
+            *summary_parts(measured),
+            *real_text_parts(measured, QualityResults.read(folder)),
+            *throughput_parts(measured, with_plots=True),
+        ]
         if job and not measured.cells:
             parts += job_parts(job)
         elif not measured.cells or not measured.stages:

@@ -9,7 +9,7 @@ from nosa_tune.api.options import BATCH, LENGTHS, Row
 from nosa_tune.dispatch.kernels import Kernels
 from nosa_tune.engine.decoder import Decoder, step_blocks
 from nosa_tune.engine.sampling import Sampling, draw_tokens
-from nosa_tune.evaluation.prefill import Bench, Throughput, random_ids, timed
+from nosa_tune.evaluation.prefill import Bench, Throughput, timed
 from nosa_tune.evaluation.published import DECODE_TOKENS_PER_SECOND
 from nosa_tune.kernel_templates.cache.view import blocks_for
 from nosa_tune.kernel_templates.selection.budget import Budget
@@ -26,8 +26,7 @@ class DecodeCell(Throughput):
 
     @property
     def key(self) -> tuple[object, ...]:
-        setting = self.gpu, self.model, self.dtype, self.batch, self.seqlen
-        return *setting, self.budget, self.method, self.offload, self.pool_blocks
+        return *self.table, self.seqlen, self.budget, self.method, self.offload, self.pool_blocks
 
 
 def decode_cell(
@@ -39,9 +38,8 @@ def decode_cell(
     device = model.device
     plan = model.plan(seqlen, batch=batch, phase="decode")
     storage, _ = bench.storage(model, batch, seqlen + steps)
-    logits = model.prefill(
-        random_ids(shape.vocab, batch, seqlen), cache=Cache(storage, model.engine)
-    ).logits[:, 0]
+    cache = Cache(storage, model.engine)
+    logits = model.prefill(bench.prompts(batch, seqlen), cache=cache).logits[:, 0]
     # Greedy choices from random weights can settle on one token, whose blocks would never miss.
     sampling = Sampling(device, temperature=1.0, seed=0)
     with computing_on(device):

@@ -17,6 +17,7 @@ from nosa_tune.api.cache import Cache
 from nosa_tune.api.loading import read_weights
 from nosa_tune.api.model import Model
 from nosa_tune.api.options import BATCH, Row
+from nosa_tune.checkpoint.families import was_trained_sparse
 from nosa_tune.checkpoint.source import Source
 from nosa_tune.db.records import Amount, Count, Text
 from nosa_tune.dispatch.dispatcher import Dispatcher
@@ -26,6 +27,7 @@ from nosa_tune.engine.memory import check_cache_fits
 from nosa_tune.engine.methods import parse_method
 from nosa_tune.engine.methods.method import Method
 from nosa_tune.evaluation.agreement import Agreement, agreement_if_arranged
+from nosa_tune.evaluation.passages import RealText, random_ids
 from nosa_tune.evaluation.published import H100_FLOPS, flops_per_token, published
 from nosa_tune.kernel_templates.cache.pinned import pinned_bytes
 from nosa_tune.kernel_templates.cache.view import blocks_for
@@ -55,6 +57,19 @@ class Throughput:
     commit: Text
     created: Text
     agreement: Agreement | None = None
+    text: Text = ""  # the name of the file that the prompts came from, unless they were random
+    label: Text = ""  # of the row of `quality` that has the same settings
+    trained_dense: bool = False
+
+    @property
+    def table(self) -> tuple[str, str, str, str, int]:
+        return self.gpu, self.model, self.dtype, self.text, self.batch
+
+    @property
+    def setting(self) -> str:
+        """Names the model, its number format and any text."""
+        setting = f"{self.model} in {self.dtype}"
+        return f"{setting} reading {self.text}" if self.text else setting
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,10 +85,6 @@ class Cell(Throughput):
     redone_tiles: Count | None = None
     united_share: Amount | None = None  # of the tiles for which mixed attention chose
     density: Amount | None = None  # under a threshold
-
-    @property
-    def table(self) -> tuple[str, str, str, int]:
-        return self.gpu, self.model, self.dtype, self.batch
 
     @property
     def key(self) -> tuple[object, ...]:
@@ -98,8 +109,20 @@ def timed(run: Callable[[], object], device: torch.device) -> float:
     return time.perf_counter() - start
 
 
-def random_ids(vocab: int, batch: int, seqlen: int) -> np.ndarray:
-    return np.random.default_rng(0).integers(vocab, size=(batch, seqlen))
+def label_of(model: Model) -> str:
+    """Names a model's settings. No two budgets or thresholds share a name."""
+    budget = model.budget
+    parts = [model.method]
+    if model.engine.method.selects:
+        details = [f"{budget.local} local"]
+        if budget.init != 1:
+            details.append(f"{budget.init} first")
+        if model.engine.shape.has_cis:
+            details.append(f"{budget.tail} by query")
+        parts.append(f"{budget.total} blocks ({', '.join(details)})")
+    if model.threshold is not None:
+        parts.append(f"threshold {model.threshold:g}")
+    return ", ".join(filter(None, [*parts, model.engine.shape.lossy]))
 
 
 def budget_label(model: Model) -> str:
@@ -125,6 +148,12 @@ class Bench:
         self._pinned: tuple[tuple[int, int], Storage, float] | None = None
         self._prepared: dict[str, Method] = {}
         self.threshold: float | None = None  # for the methods that take one
+        self.text: RealText | None = None
+
+    def prompts(self, batch: int, seqlen: int) -> np.ndarray:
+        if self.text is None:
+            return random_ids(self.engine.shape.vocab, batch, seqlen)
+        return self.text.passages(batch, seqlen)
 
     @classmethod
     def load(
@@ -177,7 +206,7 @@ class Bench:
         if on_gpu:
             torch.cuda.empty_cache()
         storage, setup_seconds = self.storage(model, batch, seqlen)
-        ids = random_ids(shape.vocab, batch, seqlen)
+        ids = self.prompts(batch, seqlen)
         if on_gpu:
             torch.cuda.reset_peak_memory_stats(device)
         model.runner.warm_up(storage, list(ids))
@@ -215,6 +244,8 @@ class Bench:
 
     def describe(self, model: Model, plan: Plan, batch: int, seqlen: int) -> dict[str, Any]:
         """Fills in the fields of a `Throughput` that say what was measured."""
+        [ids] = self.prompts(1, seqlen)
+        agreement = Agreement.of(model, ids) if self.text else agreement_if_arranged(model, ids)
         return {
             "model": model.name,
             "random_weights": model.random_weights,
@@ -229,9 +260,10 @@ class Bench:
             "torch": str(torch.__version__),
             "triton": triton.__version__,
             "commit": self.commit,
-            "agreement": agreement_if_arranged(
-                model, random_ids(model.engine.shape.vocab, 1, seqlen)[0]
-            ),
+            "agreement": agreement,
+            "text": self.text.name if self.text else "",
+            "label": label_of(model),
+            "trained_dense": not (model.random_weights or was_trained_sparse(self.source.config)),
             "created": datetime.now(UTC).isoformat(timespec="seconds"),
         }
 

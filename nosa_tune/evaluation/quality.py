@@ -14,7 +14,7 @@ from nosa_tune.api.cache import Cache
 from nosa_tune.api.model import Model
 from nosa_tune.engine.scoring import predict
 from nosa_tune.evaluation.answers import Answer, Score, ask, verdict
-from nosa_tune.evaluation.prefill import timed
+from nosa_tune.evaluation.prefill import label_of, timed
 from nosa_tune.evaluation.questions import KINDS, Author, Document
 
 DEPTHS = (0.1, 0.5, 0.9)  # how far into the text a needle lies
@@ -44,22 +44,6 @@ class Quality:
     seconds: float  # to read the text
     answers: dict[str, Score]  # to each kind of question, and to "all"
     verdict: str | None  # the baseline has none
-
-
-def label_of(model: Model) -> str:
-    """Names a model's settings. No two budgets or thresholds share a name."""
-    budget = model.budget
-    parts = [model.method]
-    if model.engine.method.selects:
-        details = [f"{budget.local} local"]
-        if budget.init != 1:
-            details.append(f"{budget.init} first")
-        if model.engine.shape.has_cis:
-            details.append(f"{budget.tail} by query")
-        parts.append(f"{budget.total} blocks ({', '.join(details)})")
-    if model.threshold is not None:
-        parts.append(f"threshold {model.threshold:g}")
-    return ", ".join(filter(None, [*parts, model.engine.shape.lossy]))
 
 
 def _divergence(logprobs: Tensor, baseline: Tensor) -> float:

@@ -13,7 +13,8 @@ from nosa_tune.dispatch.kernels import Kernels
 from nosa_tune.dispatch.plan import Plan
 from nosa_tune.engine.overflow import LayerKernels
 from nosa_tune.evaluation.agreement import Agreement
-from nosa_tune.evaluation.prefill import budget_label, random_ids, timed
+from nosa_tune.evaluation.passages import RealText, random_ids
+from nosa_tune.evaluation.prefill import budget_label, timed
 from nosa_tune.evaluation.published import H100_FLOPS, flops_per_token
 
 REST = "cuBLAS, cuDNN and the rest"
@@ -52,10 +53,10 @@ def floors(plan: Plan, flops: dict[str, float]) -> dict[str, float]:
     return {name: round(time, 3) for name, time in least.items()}
 
 
-def profile(model: Model, seqlen: int, batch: int) -> Stages:
+def profile(model: Model, seqlen: int, batch: int, text: RealText | None = None) -> Stages:
     """Reads one sequence under the plan for `batch`, with events around every launch."""
     plan = model.plan(seqlen, batch=batch)
-    ids = random_ids(model.engine.shape.vocab, 1, seqlen)
+    ids = text.passages(1, seqlen) if text else random_ids(model.engine.shape.vocab, 1, seqlen)
     kernels = Kernels(plan, launch=True)
     storage = model.engine.new_storage([seqlen])
     events: dict[str, list[tuple[torch.cuda.Event, torch.cuda.Event]]] = defaultdict(list)
@@ -94,9 +95,10 @@ def profile(model: Model, seqlen: int, batch: int) -> Stages:
     flops = flops_per_token(
         model.engine.shape, model.engine.method, model.budget, seqlen, density or 1
     )
+    name = f"{model.name} in {plan.workload.lossy}" if plan.workload.lossy else model.name
     return Stages(
         gpu=plan.gpu.name,
-        model=f"{model.name} in {plan.workload.lossy}" if plan.workload.lossy else model.name,
+        model=f"{name} reading {text.name}" if text else name,
         budget=budget_label(model),
         method=model.method,
         seqlen=seqlen,

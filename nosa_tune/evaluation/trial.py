@@ -17,7 +17,8 @@ from nosa_tune.engine.engine import Engine
 from nosa_tune.engine.methods import parse_method
 from nosa_tune.errors import SearchError
 from nosa_tune.evaluation.agreement import agreement_if_arranged
-from nosa_tune.evaluation.prefill import random_ids, timed
+from nosa_tune.evaluation.passages import random_ids
+from nosa_tune.evaluation.prefill import timed
 from nosa_tune.models.random_weights import random_weights
 from nosa_tune.search.core.workers.gpus import workers_for
 from nosa_tune.search.core.workers.worker import Failure

@@ -29,12 +29,7 @@ def summary_parts(measured: Measured) -> Iterator[Part]:
     rows: dict[tuple[str, str, str], dict[int, Throughput]] = {}
     for phase, kind in (("prefill", measured.cells), ("decode", measured.decode)):
         for cell in kind:
-            if (cell.gpu, cell.model, cell.dtype, cell.batch) == (
-                first.gpu,
-                first.model,
-                first.dtype,
-                first.batch,
-            ):
+            if cell.table == first.table:
                 row = rows.setdefault((phase, cell.method, budget_in_words(cell.budget)), {})
                 row.setdefault(cell.seqlen, cell)
     lengths = sorted({length for row in rows.values() for length in row})
@@ -59,7 +54,7 @@ def summary_parts(measured: Measured) -> Iterator[Part]:
     ]
     yield Heading("Summary", 1)
     weights = ", with random weights" if first.random_weights else ""
-    yield f"{first.model} in {first.dtype} on {first.gpu}, at batch {first.batch}{weights}. {TERMS}"
+    yield f"{first.setting} on {first.gpu}, at batch {first.batch}{weights}. {TERMS}"
     yield Table(
         header, [line(*key, row) for key, row in rows.items()][:MOST_ROWS]
     ).without_empty_columns()

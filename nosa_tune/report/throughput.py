@@ -49,7 +49,7 @@ def throughput_parts(measured: Measured, *, with_plots: bool) -> Iterator[Part]:
     for index, (_, profiles) in enumerate(by_model):
         yield from _stages(list(profiles), f"stages{index or ''}.svg" if with_plots else None)
 
-    by_setting = groupby(measured.decode, lambda cell: (cell.gpu, cell.model, cell.dtype))
+    by_setting = groupby(measured.decode, lambda cell: (cell.gpu, cell.setting))
     for _, decoded in by_setting:
         yield from _decode(list(decoded))
 
@@ -66,9 +66,9 @@ def _method(measured: Measured) -> Iterator[Part]:
 
 
 def _prefill(cells: list[Cell], plot_file: str | None) -> Iterator[Part]:
-    gpu, model, dtype, batch = cells[0].table
-    setting = f"{model} in {dtype}, batch {batch}"
-    yield Heading(f"Prefill of {setting}, on {gpu}", 1)
+    first = cells[0]
+    setting = f"{first.setting}, batch {first.batch}"
+    yield Heading(f"Prefill of {setting}, on {first.gpu}", 1)
     yield _about(cells)
     yield Heading(f"Tokens per second: {setting}")
     if plot_file:
@@ -102,7 +102,7 @@ def _stages(profiles: list[Stages], plot_file: str | None) -> Iterator[Part]:
 
 def _decode(cells: list[DecodeCell]) -> Iterator[Part]:
     first = cells[0]
-    yield Heading(f"Decode of {first.model} in {first.dtype}, on {first.gpu}", 1)
+    yield Heading(f"Decode of {first.setting}, on {first.gpu}", 1)
     yield _about(cells)
     yield _decode_table(cells)
 

@@ -26,8 +26,15 @@ Items = frozenset[tuple[str, object]]
 def tuning_parts(
     gpu: Gpu, results: Results, measurements: Sequence[Measurement], prefix: str
 ) -> Iterator[Part]:
-    """Yields the sections. `prefix` starts the names of the plots' files."""
+    """Yields the sections on one GPU. `prefix` starts the names of the plots' files."""
     yield Heading(f"The search on {gpu.name}", 1)
+    for part in _sections(gpu, results, measurements, prefix):
+        yield Heading(f"{part.text}: {gpu.name}") if isinstance(part, Heading) else part
+
+
+def _sections(
+    gpu: Gpu, results: Results, measurements: Sequence[Measurement], prefix: str
+) -> Iterator[Part]:
     if not gpu.arch:
         yield "These times are from Triton's interpreter, and say nothing about a GPU."
     winners = [winner for winner in results.winners if winner.gpu == gpu.name]

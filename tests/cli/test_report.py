@@ -1,6 +1,8 @@
 import json
+import shutil
 from dataclasses import asdict, replace
 from html.parser import HTMLParser
+from pathlib import Path
 
 import torch
 
@@ -160,3 +162,23 @@ def test_the_summary_of_a_preset_whose_picks_agree_says_how_much(run, tmp_path):
     )
     assert run("report", tmp_path).code == 0
     assert "70% kept" in (tmp_path / "report.md").read_text().partition("# Prefill of")[0]
+
+
+def test_each_heading_of_the_h100s_report_is_its_own(run, tmp_path):
+    shutil.copy(Path(__file__).parents[2] / "reports/h100/bench.json", tmp_path)
+    assert run("report", tmp_path).code == 0
+    lines = (tmp_path / "report.md").read_text().splitlines()
+    headings = [line for line in lines if line.startswith("#")]
+    assert sum("Prefill of nosa-8b in" in heading for heading in headings) == 3
+    assert len(set(headings)) == len(headings)
+
+
+def test_the_roofline_is_of_the_workload_with_the_most_work(run, db, tmp_path):
+    sizes = {"keys": 8192, "dtype": torch.bfloat16}
+    Store(db, writable=True).save(
+        winner("core", workload(queries=64, **sizes | {"keys": 131072}), H100, time_us=111.0),
+        winner("core", workload(queries=8192, **sizes), H100, time_us=222.0),
+    )
+    assert run("report", tmp_path).code == 0
+    [row] = (line for line in (tmp_path / "report.md").read_text().splitlines() if "| core" in line)
+    assert "222.0" in row

@@ -11,7 +11,7 @@ from nosa_tune.dispatch.dispatcher import Dispatcher
 from nosa_tune.engine.engine import Engine
 from nosa_tune.engine.methods import METHODS
 from nosa_tune.evaluation.agreement import Agreement
-from nosa_tune.evaluation.prefill import random_ids
+from nosa_tune.evaluation.passages import random_ids
 from nosa_tune.models.random_weights import random_weights
 from tests.support.kernels import DEVICE, DTYPE, GPU
 from tests.support.models import prompt, tiny

@@ -13,7 +13,7 @@ from nosa_tune.api.tuned import TunedKernel
 from nosa_tune.dispatch.kernels import Kernels, launches_kernels
 from nosa_tune.engine.decoder import stepping_in_place
 from nosa_tune.engine.graphs import captured
-from nosa_tune.evaluation.prefill import random_ids
+from nosa_tune.evaluation.passages import random_ids
 from nosa_tune.kernel_templates.template import Template
 from nosa_tune.kernel_templates.workload import Workload
 from nosa_tune.utils.arguments import format_length
