@@ -127,9 +127,8 @@ def in_transformers(name: str, seqlen: int) -> Figures:
     nosa_tune.register_transformers()
     torch.manual_seed(0)
     with device:
-        llama = AutoModelForCausalLM.from_config(
-            config, dtype=parse_dtype(None, device)
-        ).requires_grad_(False)
+        llama = AutoModelForCausalLM.from_config(config, dtype=parse_dtype(None, device))
+        llama.requires_grad_(False)
         ids = torch.tensor(random_ids(shape.vocab, 1, seqlen))
         figures = Figures()
     for attention in 2 * ("sdpa", "nosa_tune"):

@@ -52,9 +52,8 @@ def report(
                 "nosa-tune bench --out adds the throughput to this folder, "
                 "and with --stages where the time goes."
             )
-        for index, (name, arch) in enumerate(
-            sorted({(winner.gpu, winner.arch) for winner in searches.winners})
-        ):
+        gpus = sorted({(winner.gpu, winner.arch) for winner in searches.winners})
+        for index, (name, arch) in enumerate(gpus):
             measurements = [row for row in searches.measurements if row.gpu == name]
             parts += tuning_parts(Gpu(name, arch), searches.results, measurements, str(index or ""))
 

@@ -54,16 +54,16 @@ def decode_cell(
     before = decoder.pages_fetched()
     seconds = timed(lambda: take(TIMED_STEPS, decoder.logits), device)
 
-    fetched = (decoder.pages_fetched() - before) / (
-        TIMED_STEPS * shape.layers * batch * shape.kv_heads
-    )
+    if model.offload and not decoder.pools:  # it reads the whole cache at each step
+        fetched = float(blocks_for(seqlen))
+    else:
+        head_steps = TIMED_STEPS * shape.layers * batch * shape.kv_heads
+        fetched = (decoder.pages_fetched() - before) / head_steps
     as_published = bench.is_as_published(row, budget) and (batch, seqlen) == (BATCH, LENGTHS[-1])
     return DecodeCell(
         **bench.describe(model, plan, batch, seqlen),
         pool_blocks=decoder.pools[0].slots if decoder.pools else 0,
         tokens_per_second=round(batch * TIMED_STEPS / seconds, 1),
-        blocks_fetched=blocks_for(seqlen)
-        if model.offload and not decoder.pools
-        else round(fetched, 2),
+        blocks_fetched=round(fetched, 2),
         published=DECODE_TOKENS_PER_SECOND.get(row) if as_published else None,
     )

@@ -109,6 +109,10 @@ def timed(run: Callable[[], object], device: torch.device) -> float:
     return time.perf_counter() - start
 
 
+def _gib(size: int) -> float:
+    return round(size / 2**30, 2)
+
+
 def label_of(model: Model) -> str:
     """Names a model's settings. No two budgets or thresholds share a name."""
     budget = model.budget
@@ -227,12 +231,8 @@ class Bench:
             tokens_per_second=round(ids.size / seconds, 1),
             seconds=[seconds],
             cold_seconds=round(setup_seconds + seconds, 2),
-            peak_gpu_gib=round(torch.cuda.max_memory_allocated(device) / 2**30, 2)
-            if on_gpu
-            else None,
-            peak_reserved_gib=round(torch.cuda.max_memory_reserved(device) / 2**30, 2)
-            if on_gpu
-            else None,
+            peak_gpu_gib=_gib(torch.cuda.max_memory_allocated(device)) if on_gpu else None,
+            peak_reserved_gib=_gib(torch.cuda.max_memory_reserved(device)) if on_gpu else None,
             pinned_gib=round(pinned_bytes() / 2**30, 3),
             published=published(row, seqlen) if as_published else None,
             redone_tiles=tiles.redone_tiles,

@@ -37,7 +37,6 @@ def run_prefill(model: Model, ids: Any, vocabulary: Vocabulary | None = None) ->
         model.runner.warm_up(storage, prompts.sequences)
     cache = Cache(storage, model.engine)
     seconds = timed(lambda: outputs.append(model.prefill(ids, cache=cache)), model.device)
-    likeliest = outputs[0].logits[:, -1].softmax(-1).topk(min(TOP, model.engine.shape.vocab))
     agreement = agreement_if_arranged(model, prompts.sequences[0])
     return {
         "model": model.name,
@@ -56,18 +55,20 @@ def run_prefill(model: Model, ids: Any, vocabulary: Vocabulary | None = None) ->
         "tokens_per_second": round(sum(prompts.counts) / seconds, 1),
         "plan_source": plan.source,
         "plan": {name: asdict(choice) for name, choice in plan.choices.items()},
-        "next_tokens": [
-            [
-                {
-                    "id": token,
-                    "text": vocabulary and vocabulary.decode(token),
-                    "probability": round(probability, 5),
-                }
-                for token, probability in zip(*row, strict=True)
-            ]
-            for row in zip(likeliest.indices.tolist(), likeliest.values.tolist(), strict=True)
-        ],
+        "next_tokens": [_likeliest(logits, vocabulary) for logits in outputs[0].logits[:, -1]],
     }
+
+
+def _likeliest(logits: torch.Tensor, vocabulary: Vocabulary | None) -> list[dict[str, Any]]:
+    probabilities, tokens = logits.softmax(-1).topk(min(TOP, len(logits)))
+    return [
+        {
+            "id": token,
+            "text": vocabulary and vocabulary.decode(token),
+            "probability": round(probability, 5),
+        }
+        for token, probability in zip(tokens.tolist(), probabilities.tolist(), strict=True)
+    ]
 
 
 def trial_run(source: Source, target: Target, db: Path, device: torch.device) -> dict[str, Any]:
@@ -88,9 +89,8 @@ def _prefill(source: Source, target: Target, db: Path, device: torch.device) -> 
     shape, budget = source.describe(target.workload.budget, open_weights=False)
     weights = random_weights(shape, target.workload.dtype, device)
     method = parse_method(target.method)
-    engine = Engine(
-        weights=weights, method=method, offload=target.offload, budget=budget
-    ).prepared()
+    engine = Engine(weights=weights, method=method, offload=target.offload, budget=budget)
+    engine = engine.prepared()
     model = Model(
         source.name, engine, Dispatcher.open(Gpu.of(device), db), strict=True, random_weights=True
     )

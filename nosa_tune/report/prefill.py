@@ -18,9 +18,8 @@ def print_prefill(result: dict[str, Any]) -> None:
     if result["random_weights"]:
         title += f" ({RANDOM_NOTE})"
     print(title)
-    for index, (count, tokens) in enumerate(
-        zip(result["tokens"], result["next_tokens"], strict=True)
-    ):
+    prompts = zip(result["tokens"], result["next_tokens"], strict=True)
+    for index, (count, tokens) in enumerate(prompts):
         shown = (
             f"{token['id'] if token['text'] is None else token['text']!r} "
             f"{token['probability']:.1%}"

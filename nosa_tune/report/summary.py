@@ -55,9 +55,8 @@ def summary_parts(measured: Measured) -> Iterator[Part]:
     yield Heading("Summary", 1)
     weights = ", with random weights" if first.random_weights else ""
     yield f"{first.setting} on {first.gpu}, at batch {first.batch}{weights}. {TERMS}"
-    yield Table(
-        header, [line(*key, row) for key, row in rows.items()][:MOST_ROWS]
-    ).without_empty_columns()
+    lines = [line(*key, row) for key, row in rows.items()]
+    yield Table(header, lines[:MOST_ROWS]).without_empty_columns()
 
 
 def _overtakes(row: dict[int, Throughput], dense: dict[int, Throughput]) -> str:

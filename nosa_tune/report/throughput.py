@@ -214,16 +214,10 @@ def _stage_table(profiles: Sequence[Stages]) -> Table:
             return ""
         return f"{time:.2f} ({floor:.2f})" if floor else f"{time:.2f}"
 
-    rows = [
-        [
-            name,
-            *(
-                beside_floor(profile.microseconds_per_token.get(name), profile.floors.get(name))
-                for profile in profiles
-            ),
-        ]
-        for name in names
-    ]
+    def stage_cell(profile: Stages, name: str) -> str:
+        return beside_floor(profile.microseconds_per_token.get(name), profile.floors.get(name))
+
+    rows = [[name, *(stage_cell(profile, name) for profile in profiles)] for name in names]
     totals = (
         beside_floor(sum(profile.microseconds_per_token.values()), sum(profile.floors.values()))
         for profile in profiles

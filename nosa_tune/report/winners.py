@@ -53,12 +53,8 @@ def _sections(
             "which has its measurements."
         )
         return
-    fullest = {
-        history.tunable.name: history
-        for history in sorted(
-            studies, key=lambda history: (len(history.times), _size(history.workload))
-        )
-    }
+    by_fullness = sorted(studies, key=lambda history: (len(history.times), _size(history.workload)))
+    fullest = {history.tunable.name: history for history in by_fullness}
     yield from _convergence(dict(sorted(fullest.items())), prefix)
 
 
@@ -211,12 +207,8 @@ def _convergence(studies: dict[str, History], prefix: str) -> Iterator[Part]:
         "Optuna's PED-ANOVA on the same studies: each parameter's share in setting the fastest "
         "configs apart."
     )
-    rows = [
-        [
-            name,
-            str(len(history.times)),
-            ", ".join(f"{key} {share:.0%}" for key, share in history.importance().items()),
-        ]
-        for name, history in studies.items()
-    ]
+    rows = []
+    for name, history in studies.items():
+        shares = ", ".join(f"{key} {share:.0%}" for key, share in history.importance().items())
+        rows.append([name, str(len(history.times)), shares])
     yield Table(["template", "configs", "importance"], rows)

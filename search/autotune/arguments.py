@@ -24,9 +24,8 @@ def span_of(tensor: Tensor) -> tuple[int, int]:
 
 def writable(tensor: Tensor) -> Tensor:
     """Makes a view of the same memory that has each element once, and that autograd cannot see."""
-    unexpanded = tensor.data[
-        tuple(slice(None) if stride else slice(1) for stride in tensor.stride())
-    ]
+    one_of_each = tuple(slice(None) if stride else slice(1) for stride in tensor.stride())
+    unexpanded = tensor.data[one_of_each]
     start, stop = span_of(unexpanded)
     if unexpanded.nbytes > stop - start:  # its rows overlap, as after `unfold`
         return unexpanded.as_strided([(stop - start) // tensor.itemsize], [1])

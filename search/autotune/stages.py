@@ -38,13 +38,11 @@ def after_first_stages(problem: KernelProblem, tuner: Tuner) -> tuple[KernelProb
     best = next((config for config in ranking if config.family in families), None)
     if best is None or not study.may_gain():
         return problem, []
-    tried = {
-        name: [
-            problem.parse(problem.values(best) | {name: value})
-            for value in candidates.choices[name]
-        ]
-        for name in constants
-    }
+    best_values = problem.values(best)
+    tried = {}
+    for name in constants:
+        points = [best_values | {name: value} for value in candidates.choices[name]]
+        tried[name] = list(map(problem.parse, points))
     alone = [config for configs in tried.values() for config in configs if config]
     study.measure(alone, most=trial_limit - len(study.trials.entries))
 

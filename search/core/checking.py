@@ -44,11 +44,8 @@ def relative_error(got: Tensor, want: Tensor) -> float:
     if not difference.any():
         return 0.0
     largest = size.abs().max().clamp(min=1e-30)  # or the squares of large values would overflow
-    return (
-        ((difference / largest).norm() / (size / largest).norm())
-        .nan_to_num(math.inf, math.inf)
-        .item()
-    )
+    error = (difference / largest).norm() / (size / largest).norm()
+    return error.nan_to_num(math.inf, math.inf).item()
 
 
 def poison(tensor: Tensor) -> Tensor:

@@ -55,9 +55,8 @@ class Roles:
 def roles_of(kernel: Any) -> Roles:
     roles = Roles()
     try:
-        _Flow(
-            kernel, {name: Ancestors({Ancestor(name)}) for name in kernel.arg_names}, roles, {}
-        ).follow()
+        ancestors = {name: Ancestors({Ancestor(name)}) for name in kernel.arg_names}
+        _Flow(kernel, ancestors, roles, {}).follow()
     # Its source cannot be read, so any argument may be anything.
     except (OSError, SyntaxError, RecursionError):
         return Roles(*(set(kernel.arg_names) for _ in range(4)))

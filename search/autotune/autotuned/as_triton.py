@@ -26,9 +26,8 @@ def publish_timings(autotuner: Any, launch: Launch, decision: Decision) -> None:
         times_us = decision.times_us
         autotuner.bench_time = decision.seconds
     elif decision.source == Basis.STORED and decision.winner:
-        times_us = {decision.candidate: decision.winner.time_us} | Stored(
-            launch
-        ).times_in_search_of(decision.winner)
+        times_us = {decision.candidate: decision.winner.time_us}
+        times_us |= Stored(launch).times_in_search_of(decision.winner)
     else:
         return
     autotuner.configs_timings = {

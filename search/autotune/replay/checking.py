@@ -181,9 +181,8 @@ class Checker:
         above a diagonal.
         """
         doubts = []
-        for area, comparison in self._differences(
-            config, outcome, None, start, self._taken_by_reference
-        ).items():
+        differences = self._differences(config, outcome, None, start, self._taken_by_reference)
+        for area, comparison in differences.items():
             tolerance = self._tolerance(config, area, quantile=LENIENT)
             error = self._error(
                 comparison, peer=None, start=start, area=area, tolerance=tolerance, quantile=LENIENT
@@ -335,9 +334,10 @@ class Checker:
             got = self._replayer.outcome(config, start, seed)
             want = self._replayer.outcome(self._judging.default, start, seed)
             for area in exact:
-                if not Comparison(
+                comparison = Comparison(
                     start.areas[area], got.contents.get(area), want.contents.get(area)
-                ).is_exact:
+                )
+                if not comparison.is_exact:
                     raise Failure(
                         Status.WRONG,
                         f"the bits of its {area.tensor} are not as written",

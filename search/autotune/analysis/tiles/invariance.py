@@ -38,9 +38,8 @@ class Invariance:
         `inside` is the tile's own loop, if the term is part of what that carries.
         """
         located = self._positions.locate(term)
-        for atom in sorted(
-            located.stride.factors | located.rest.factors, key=lambda atom: atom.serial
-        ):
+        factors = located.stride.factors | located.rest.factors
+        for atom in sorted(factors, key=lambda atom: atom.serial):
             if (atom, inside) not in self._shown:
                 # First, since what a loop carries is made of itself.
                 self._shown.add((atom, inside))

@@ -148,9 +148,8 @@ class Term:
         if len(self.products) * len(other.products) > MOST_PRODUCTS:
             return Atom.of(Op.CALL, "multiply", self, other).term
         total = defaultdict[Product, Number](int)
-        for (ours, our_coefficient), (theirs, their_coefficient) in itertools.product(
-            self.products.items(), other.products.items()
-        ):
+        pairs = itertools.product(self.products.items(), other.products.items())
+        for (ours, our_coefficient), (theirs, their_coefficient) in pairs:
             total[tuple(sorted(ours + theirs, key=lambda atom: atom.serial))] += (
                 our_coefficient * their_coefficient
             )
