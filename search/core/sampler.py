@@ -44,7 +44,9 @@ class Seen(NamedTuple):
 
 
 class CompilerAwareSampler(BaseSampler):
-    """A trial's value is the base-2 logarithm of its time, and its attribute `facts` is what the
+    """An Optuna sampler that learns from the compiler as well as from times.
+
+    A trial's value is the base-2 logarithm of its time, and its attribute `facts` is what the
     compiler said.
 
     Trials that are asked for together spread out. It raises `Exhausted` once the rest would fail or

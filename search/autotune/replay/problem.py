@@ -130,8 +130,9 @@ class KernelProblem(Problem):
         return self.starting_points()
 
     def voters(self, configs: Sequence[SentConfig]) -> Sequence[SentConfig]:
-        """Only listed configs vote: a search is drawn to those that are fast because they are
-        wrong.
+        """Returns the configs that vote, which are the listed ones.
+
+        A search is drawn to configs that are fast because they are wrong.
         """
         listed = [config for config in configs if config.is_listed]
         return configs if self.has_reference or not (listed or self.needs_its_default) else listed
