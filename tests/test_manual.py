@@ -88,6 +88,7 @@ def test_the_examples_run_and_print_what_the_page_shows(page, tmp_path):
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             text=True,
+            timeout=1200,
         )
         assert done.returncode == 0, done.stdout
         return done.stdout

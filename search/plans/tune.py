@@ -40,6 +40,7 @@ from nosa_tune.search.core.workers.worker import Stopped
 from nosa_tune.search.plans.search import PlanSearch
 from nosa_tune.search.plans.targets import Target, misfits
 from nosa_tune.utils.arguments import as_list, check_count, check_length, parse_length
+from nosa_tune.utils.importing import needs_unfinished_import
 
 
 @dataclass(frozen=True)
@@ -105,6 +106,12 @@ def tune(
     if chunk is not None and (decode or held):
         raise InputError("a chunk is the end of a prefill, so decode and cached do not go with it")
     alone = list(map(find_template, as_list(templates)))
+    for template in alone:
+        if needs_unfinished_import(type(template)):
+            raise InputError(
+                f"{template.name} cannot be tuned while its module is being imported, "
+                "since the search's workers import that too"
+            )
     own_sizes = [sizes] if isinstance(sizes, Mapping) else list(sizes) or [{}]
     names_plans = methods is not None or offload is not None
     _check_templates(alone, own_sizes, decode=decode, names_plans=names_plans)

@@ -4,7 +4,9 @@ import ast
 import inspect
 import linecache
 import pkgutil
+import sys
 import textwrap
+from contextlib import ExitStack
 from types import FunctionType
 from typing import Any
 
@@ -14,10 +16,24 @@ import triton
 from triton.runtime.interpreter import InterpretedFunction
 from triton.runtime.jit import JITCallable, JITFunction
 
+from nosa_tune.utils.importing import being_imported
 from nosa_tune.utils.syntax import package_of
 
 
 class KernelPickler(cloudpickle.Pickler):
+    def dump(self, value: Any) -> None:
+        """Pickles the functions of a module that is being imported by value, as a script's are.
+
+        A module may launch a kernel at its top level, to warm it up.
+        """
+        registered = cloudpickle.list_registry_pickle_by_value()
+        with ExitStack() as restore:
+            for module in being_imported():
+                if module.__name__ in sys.modules and module.__name__ not in registered:
+                    cloudpickle.register_pickle_by_value(module)
+                    restore.callback(cloudpickle.unregister_pickle_by_value, module)
+            super().dump(value)
+
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, torch.finfo | torch.iinfo):
             return type(value), (getattr(torch, value.dtype),)

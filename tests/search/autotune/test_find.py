@@ -223,7 +223,8 @@ def test_the_table_has_every_process_and_outlasts_a_kill_and_becomes_a_page(comm
     assert "cdiv(grid" in page
 
     command("export", "--out", "winners.json")
-    in_production = command("run", "--no-tune", "--winners", "winners.json", "main.py")
+    (tmp_path / "serve.py").write_text("import large; large.call(256, 2)")
+    in_production = command("run", "--no-tune", "--winners", "winners.json", "serve.py")
     assert "TILE 4 → " in " ".join(rows_in(in_production.stderr)[0])
 
 
