@@ -24,9 +24,6 @@ os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
 os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
 
 import triton
-
-# Triton imports it late, which fails once `references` has changed the mode.
-import triton.experimental.gluon
 from hypothesis import HealthCheck, settings
 
 from nosa_tune import kernel_templates

@@ -44,7 +44,7 @@ def quality(
     from nosa_tune.cli.prompt_file import read_text
     from nosa_tune.db.documents import updating, write_document
     from nosa_tune.evaluation.prefill import label_of
-    from nosa_tune.evaluation.quality import Examiner, Quality
+    from nosa_tune.evaluation.quality import FILE, FORMAT, Examiner, Quality
     from nosa_tune.report.document import Plot, to_markdown
     from nosa_tune.report.quality import quality_parts
     from nosa_tune.utils import arguments
@@ -84,7 +84,7 @@ def quality(
     budgets = list(dict.fromkeys(in_force))
     if out is not None:
         # A folder that cannot be written is refused before any work.
-        with updating(out / "quality.json"):
+        with updating(out / FILE):
             pass
 
     for quantization, bits in formats:
@@ -110,7 +110,7 @@ def quality(
     title = f"{name} over the last {examiner.scored:,} of {length:,} tokens of {text.name}"
     if out is not None:
         parts = list(quality_parts(title, results, with_plots=True))
-        write_document(out / "quality.json", {"format": common.JSON_FORMAT} | about)
+        write_document(out / FILE, {"format": FORMAT} | about)
         write_file(out / "quality.md", to_markdown(parts).encode())
         for plot in (part for part in parts if isinstance(part, Plot)):
             write_file(out / plot.file, plot.svg)

@@ -17,6 +17,8 @@ from nosa_tune.evaluation.answers import Answer, Score, ask, verdict
 from nosa_tune.evaluation.prefill import label_of, timed
 from nosa_tune.evaluation.questions import KINDS, Author, Document
 
+FILE = "quality.json"  # in the folder of the results
+FORMAT = 1
 DEPTHS = (0.1, 0.5, 0.9)  # how far into the text a needle lies
 DECODED = 256  # tokens
 NEEDLE = "\n\nThe secret number is {}. Remember it.\n\n"

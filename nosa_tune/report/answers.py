@@ -6,16 +6,16 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from nosa_tune.db.documents import read_document
+from nosa_tune.engine.methods import stored_method
 from nosa_tune.evaluation.answers import Score
 from nosa_tune.evaluation.decode import DecodeCell
 from nosa_tune.evaluation.prefill import Throughput
+from nosa_tune.evaluation.quality import FILE, FORMAT
 from nosa_tune.evaluation.results import Measured
 from nosa_tune.report.document import Heading, Part, Table
 from nosa_tune.report.words import budget_in_words, method_in_words
 from nosa_tune.utils.arguments import format_length
 
-FILE = "quality.json"
-FORMAT = 1
 TRAINED_DENSE = (
     "This model was trained dense. Under a budget its decode sees only some of the blocks, "
     "and it loses answers."
@@ -70,7 +70,7 @@ def real_text_parts(measured: Measured, quality: QualityResults) -> Iterator[Par
             "Prefill and decode are in tokens per second. The answers are to the questions of "
             "nosa-tune quality, over all the lengths at which it asked them."
         )
-        with_a_budget = [cell for cell in cells if cell.method not in ("dense", "adaptive")]
+        with_a_budget = [cell for cell in cells if stored_method(cell.method).selects]
         if first.trained_dense and any(map(quality.loses_answers, with_a_budget)):
             yield TRAINED_DENSE
         yield _table(cells, quality)

@@ -49,8 +49,8 @@ class KernelPickler(cloudpickle.Pickler):
             "pre_run_hooks": getattr(value, "pre_run_hooks", []),
         }
         source = getattr(value, "src", None) or textwrap.dedent(inspect.getsource(function))
-        # `_unsafe_update_src` may have changed it.
-        kept |= {"_src": source} if isinstance(value, JITCallable) else {}
+        if isinstance(value, JITCallable):
+            kept["_src"] = source  # `_unsafe_update_src` may have changed it
         file = function.__code__.co_filename
         state = (
             function,
