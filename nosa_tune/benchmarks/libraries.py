@@ -5,8 +5,9 @@ Each gives the tensors that it computed.
 
 import math
 import pkgutil
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -19,6 +20,8 @@ HIDDEN = 4096
 HEADS = 32
 KV_HEADS = 8
 DIM = 128
+PAGE_TOKENS = 16
+SCALE_BLOCK = 128
 FP8 = torch.float8_e4m3fn
 
 
@@ -30,15 +33,21 @@ def integers(values: Any) -> Tensor:
     return torch.as_tensor(values, device=DEVICE).int()
 
 
+def starts_of(lengths: Sequence[int]) -> Tensor:
+    """Returns where each of the packed sequences starts, and where the last one ends."""
+    return integers([0, *accumulate(lengths)])
+
+
 def vllm(name: str) -> Any:
     return pkgutil.resolve_name(f"vllm.{name}")
 
 
-def unified_attention(sequences: int, queries: int, keys: int = TOKENS) -> list[Tensor]:
-    q = randn(sequences * queries, HEADS, DIM)
-    (k, v) = (randn(sequences * keys // 16, 16, KV_HEADS, DIM) for _ in "kv")
-    starts = integers(range(0, len(q) + 1, queries))
-    table = integers(torch.randperm(len(k))).view(sequences, -1)
+def unified_attention(queries: Sequence[int], keys: Sequence[int]) -> list[Tensor]:
+    """Attends for the last tokens of each sequence. Both lists have one count a sequence."""
+    pages = len(keys) * math.ceil(max(keys) / PAGE_TOKENS)
+    q = randn(sum(queries), HEADS, DIM)
+    k, v = randn(2, pages, PAGE_TOKENS, KV_HEADS, DIM)
+    table = integers(torch.randperm(pages)).view(len(keys), -1)
     out = torch.empty_like(q)
     attend = vllm("v1.attention.ops.triton_unified_attention:unified_attention")
     attend(
@@ -46,10 +55,10 @@ def unified_attention(sequences: int, queries: int, keys: int = TOKENS) -> list[
         k,
         v,
         out,
-        cu_seqlens_q=starts,
-        max_seqlen_q=queries,
-        seqused_k=integers([keys] * sequences),
-        max_seqlen_k=keys,
+        cu_seqlens_q=starts_of(queries),
+        max_seqlen_q=max(queries),
+        seqused_k=integers(keys),
+        max_seqlen_k=max(keys),
         softmax_scale=DIM**-0.5,
         causal=True,
         window_size=(-1, -1),
@@ -70,14 +79,17 @@ def block_fp8(rows: int, columns: int = 6144) -> list[Tensor]:
 
 
 def block_fp8_product(
-    multiply: Callable[..., Tensor], rows: int = 4096, columns: int = 14336
+    multiply: Callable[..., Tensor], rows: int = 4096, columns: int = 14336, depth: int = HIDDEN
 ) -> list[Tensor]:
     """Calls a library's product of FP8 matrices that have a scale for each 128 × 128 weights."""
-    x = randn(rows, HIDDEN, dtype=FP8)
-    weights = randn(columns, HIDDEN, dtype=FP8)
-    x_scales = torch.rand(rows, HIDDEN // 128, device=DEVICE)
-    weight_scales = torch.rand(columns // 128, HIDDEN // 128, device=DEVICE)
-    return [multiply(x, weights, x_scales, weight_scales, [128, 128], torch.bfloat16)]
+    x = randn(rows, depth, dtype=FP8)
+    weights = randn(columns, depth, dtype=FP8)
+    scales_in_depth = math.ceil(depth / SCALE_BLOCK)
+    x_scales = torch.rand(rows, scales_in_depth, device=DEVICE)
+    weight_scales = torch.rand(math.ceil(columns / SCALE_BLOCK), scales_in_depth, device=DEVICE)
+    return [
+        multiply(x, weights, x_scales, weight_scales, [SCALE_BLOCK, SCALE_BLOCK], torch.bfloat16)
+    ]
 
 
 def experts(
@@ -224,7 +236,7 @@ def liger_rope() -> list[Tensor]:
 
 
 CALLS: dict[str, Callable[[], list[Tensor]]] = {
-    "attention-prefill": partial(unified_attention, 1, TOKENS),
+    "attention-prefill": partial(unified_attention, [TOKENS], [TOKENS]),
     "fp8-4096": partial(block_fp8, 4096),
     "fp8-64": partial(block_fp8, 64),
     "rms-norm": partial(liger, "rms_norm", (TOKENS, HIDDEN), (HIDDEN,), then=lambda: [1e-6]),
@@ -236,7 +248,7 @@ CALLS: dict[str, Callable[[], list[Tensor]]] = {
         liger, "cross_entropy", (2048, 128256), then=lambda: [integers(range(2048)).long()]
     ),
     "rope": liger_rope,
-    "attention-decode": partial(unified_attention, 64, 1),
+    "attention-decode": partial(unified_attention, [1] * 64, [TOKENS] * 64),
     "experts-16": partial(experts, 16),
     "experts-4096": partial(experts, 4096),
     "prefill-attention": prefill_attention,

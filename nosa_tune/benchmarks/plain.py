@@ -3,7 +3,7 @@
     python -m nosa_tune.benchmarks.plain [CALL ...]
 
 It needs a GPU, and the libraries that the calls name. The times are taken afresh after tuning, in
-turns with the launch as written.
+turns with the launch as written. A second table shows how the winners do on awkward calls.
 """
 
 import argparse
@@ -20,7 +20,7 @@ from unittest import mock
 import torch
 from triton.runtime import KernelInterface
 
-from nosa_tune.benchmarks import libraries, other_calls, sglang_calls, vllm_spaces
+from nosa_tune.benchmarks import awkward, libraries, other_calls, sglang_calls, vllm_spaces
 from nosa_tune.search.autotune import patch, summary
 from nosa_tune.search.autotune.autotuned.state import tritons_own
 from nosa_tune.search.core.checking import relative_error
@@ -117,14 +117,21 @@ def main() -> None:
     arguments = parser.parse_args()
     spaces = vllm_spaces.__file__ if arguments.spaces else None
     with tempfile.TemporaryDirectory() as folder:
-        patch.patch_triton(plain=True, find=arguments.find, spaces=spaces, db=f"{folder}/db")
+        db = f"{folder}/db"
+        patch.patch_triton(plain=True, find=arguments.find, spaces=spaces, db=db)
         print(
             "| Call | Kernel | As written, µs | Tuned, µs | Gain | Tuning, s | Host, "
             "µs | Error | What changed |"
         )
         print("|---" * 9 + "|")
-        for name in arguments.calls or libraries.CALLS:
+        names = arguments.calls or libraries.CALLS
+        for name in names:
             print(*lines(name), sep="\n", flush=True)
+
+        # With tuning off, every size borrows the winner that was just found.
+        patch.patch_triton(plain=True, find=arguments.find, spaces=spaces, db=db, tune=False)
+        for line in awkward.table([name for name in names if name in awkward.CALLS]):
+            print(line, flush=True)
     summary.rows.clear()
 
 

@@ -2,7 +2,7 @@
 
     python -m nosa_tune.benchmarks.recording NAME FOLDER
 
-It needs a GPU, and vLLM or SGLang for their kernels. The same command continues after an
+It needs a GPU, and the library whose kernel it records. The same command continues after an
 interruption.
 """
 
@@ -21,7 +21,7 @@ from unittest import mock
 
 import torch
 
-from nosa_tune.benchmarks import libraries, sglang_calls, vllm_spaces
+from nosa_tune.benchmarks import libraries, other_calls, sglang_calls, vllm_spaces
 from nosa_tune.checkpoint.source import Source
 from nosa_tune.db.store import Store, database_path
 from nosa_tune.db.values import Json
@@ -37,29 +37,44 @@ from nosa_tune.search.plans.templates import TemplateProblem
 from nosa_tune.utils.space import MOST_LISTED_POINTS, Space
 
 FACTS = "registers", "spills", "shared", "occupancy", "programs", "matrix"
-# the fastest are timed again in turns, or the best would only be the luckiest
 # The fastest are timed again in turns, or the best would only be the luckiest.
 LEADERS = 64
 RACES = 3
 _ATTENTION, _PRODUCT = map(Space.of, vllm_spaces.SPACES.values())
 _LORA = {"BLOCK_S": [16, 32, 64, 128], "num_warps": [2, 4, 8, 16], "num_stages": [1, 2, 3, 4]}
+_SCALED_PRODUCT = _PRODUCT.axes | {"num_warps": [2, 4, 8, 16], "num_stages": [1, 2, 3, 4, 5, 6]}
 SPACES = {
     "kernel_unified_attention": _ATTENTION.axes
     | _ATTENTION.derived
     | {"num_warps": [1, 2, 4, 8], "num_stages": [1, 2, 3, 4], "maxnreg": [None, 128, 168, 232]},
-    "_w8a8_triton_block_scaled_mm": _PRODUCT.axes
-    | {"num_warps": [2, 4, 8, 16], "num_stages": [1, 2, 3, 4, 5, 6]},
-    "_w8a8_block_int8_matmul": _PRODUCT.axes
-    | {"num_warps": [2, 4, 8, 16], "num_stages": [1, 2, 3, 4, 5, 6]},
+    "_w8a8_triton_block_scaled_mm": _SCALED_PRODUCT,
+    "_w8a8_block_int8_matmul": _SCALED_PRODUCT,
+    "_w8a8_block_fp8_matmul": _SCALED_PRODUCT,
     "_sgemm_lora_a_kernel": _LORA | {"BLOCK_N": [16, 32, 64, 128], "BLOCK_K": [32, 64, 128, 256]},
     "_qkv_lora_b_kernel": _LORA | {"BLOCK_N": [32, 64, 128, 256], "BLOCK_K": [16, 32, 64, 128]},
+    "_fwd_grouped_kernel_stage1": {
+        "BLOCK_N": [16, 32, 64, 128, 256],
+        "num_warps": [1, 2, 4, 8, 16],
+        "num_stages": [1, 2, 3, 4, 5, 6],
+        "maxnreg": [None, 64, 80, 96, 128, 168, 232],
+    },
+    "_chunk_state_fwd_kernel": {
+        "BLOCK_SIZE_M": [16, 32, 64, 128],
+        "BLOCK_SIZE_N": [32, 64, 128, 256],
+        "BLOCK_SIZE_K": [16, 32, 64, 128],
+        "num_warps": [2, 4, 8, 16],
+        "num_stages": [2, 3, 4, 5],
+    },
 }
 CALLS: dict[str, Callable[[], object]] = {
-    "attention": partial(libraries.unified_attention, 1, 2048, 2048),
+    "attention": partial(libraries.unified_attention, [2048], [2048]),
     "product": partial(libraries.block_fp8, 4096),
     "lora_shrink": sglang_calls.lora_shrink,
     "lora_expand": sglang_calls.lora_expand,
     "int8_product": sglang_calls.int8_product,
+    "decode_attention": sglang_calls.decode_attention,
+    "chunk_states": other_calls.mamba_chunk_states,
+    "unsloth_product": partial(other_calls.unsloth_fp8_product, rows=512, columns=6144),
 }
 
 
@@ -99,7 +114,6 @@ def recorded(study: Study) -> Json:
     )
     leaders = trials.ranking()[:LEADERS]
     raced = zip(leaders, *(study.trialler.time_again(leaders) for _ in range(RACES)), strict=True)
-    # Twins share it.
     # Configs with the same machine code share one time.
     code = {
         config: measurement.compiled.get("launches", config)

@@ -8,8 +8,8 @@ import sys
 import pytest
 import torch
 
+from nosa_tune.benchmarks import awkward, recording, replays
 from nosa_tune.benchmarks import plain as gains
-from nosa_tune.benchmarks import recording, replays
 from tests.search.autotune.conftest import plain  # noqa: F401
 from tests.search.autotune.kernels import grid
 from tests.search.autotune.plain_kernels import tripling
@@ -18,10 +18,9 @@ from tests.support.kernels import DEVICE
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("plain")]
 
 
-def triple():
-    tripling()[grid(100)](
-        torch.randn(100, device=DEVICE), out := torch.zeros(100, device=DEVICE), 100, BLOCK=64
-    )
+def triple(count=100):
+    out = torch.empty(count, device=DEVICE)
+    tripling()[grid(count)](torch.randn(count, device=DEVICE), out, count, BLOCK=64)
     return [out]
 
 
@@ -35,6 +34,23 @@ def test_each_kernel_has_a_row_with_its_gain_and_its_error(monkeypatch, capsys):
     row = dict(zip(names, cells, strict=True))
     assert (row["Call"], float(row["Error"])) == ("mine", 0)
     assert row["Kernel"].endswith("triple`")
+
+
+def test_a_winner_is_then_tried_on_awkward_calls(monkeypatch, capsys):
+    monkeypatch.setitem(gains.CALLS, "mine", triple)
+    monkeypatch.setitem(awkward.CALLS, "mine", lambda random: triple(random.randrange(1, 300)))
+    monkeypatch.setattr(sys, "argv", ["plain", "mine"])
+    gains.main()
+    name, calls, _, error = capsys.readouterr().out.splitlines()[-1].strip("| ").split(" | ")
+    assert (name, int(calls), float(error)) == ("mine", len(awkward.SEEDS), 0)
+
+
+@pytest.mark.parametrize(("left_in_row", "error"), [(0.0, 1), (torch.nan, torch.inf)])
+def test_one_dropped_row_among_thousands_shows_in_full(left_in_row, error):
+    want = torch.randn(5000, 8)
+    got = want.clone()
+    got[17] = left_in_row
+    assert awkward.worst_row_error(got, want) == error
 
 
 def test_a_recording_has_every_config_and_can_be_replayed(monkeypatch, tmp_path):
