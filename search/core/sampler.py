@@ -29,6 +29,7 @@ FIRST_NEIGHBOURS = 4  # that are proposed before any other, where nothing tells 
 SLOWEST = 2  # doublings of the best time. A slower config, or one that failed, teaches no more.
 CLOSE = 0.3  # doublings of the best time. Differences among slower configs count for less and less.
 SMALL_SPACE = 256  # points
+LEARNING_TRIALS = 40  # after which one more result changes little
 SCATTER = 0.1  # of the first guess, while there are too few times to learn from
 
 
@@ -158,7 +159,7 @@ def batch_for(space: Space, tried: int) -> int:
 
     More compile side by side, but a large space needs more rounds of learning.
     """
-    is_learning = tried >= LEADERS
+    is_learning = LEADERS <= tried < LEARNING_TRIALS
     return 4 if is_learning and space.size > SMALL_SPACE else 8
 
 

@@ -178,7 +178,9 @@ class Study:
         ranking = self.trials.ranking()
         if not ranking:
             return not (self.problem.needs_its_default or self.trials.all_hang())
-        return not is_at_memory_speed(self.trials.time(ranking[0]) or 0, self._memory_time)
+        # A config that the search has found does not end it: the next may gain the last tenth.
+        given_times = filter(None, map(self.trials.time, self.problem.starting_points()))
+        return not is_at_memory_speed(min(given_times, default=0), self._memory_time)
 
     @cached_property
     def _memory_time(self) -> float | None:
