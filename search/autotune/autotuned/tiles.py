@@ -39,7 +39,7 @@ def tiles_around(kernel: Kernel, named: Keywords, configs: Sequence[Config]) -> 
         for name, freedom in first.free.items()
         if all(name in tiles.free for tiles in others)
     }
-    return replace(first, free=free, multiples={}, staying=staying)
+    return replace(first, free=free, multiples={}, groupings={}, staying=staying)
 
 
 def _tiles_of(kernel: Kernel, named: Keywords, config: Config) -> Tiles:

@@ -107,12 +107,63 @@ def product(
 def test_a_product_on_a_swizzled_grid_moves_all_three_but_not_a_depth_that_has_scales(m, n, k):
     a, b, c = (torch.randn(*shape, device=DEVICE) for shape in ((m, k), (k, n), (m, n)))
     constants = {"ROWS": 32, "COLUMNS": 16, "DEPTH": 32, "GROUP": 2}
-    assert tiles_of(product, a, b, c, a, m, n, k, **constants).movable == ["ROWS", "COLUMNS"]
+    assert tiles_of(product, a, b, c, a, m, n, k, **constants).movable == [
+        "ROWS",
+        "COLUMNS",
+        "GROUP",
+    ]
     grid = (triton.cdiv(m, 32) * triton.cdiv(n, 16),)
     assert launched_with(
-        product, grid, (a, b, c, None, m, n, k), constants, {"ROWS": 16, "COLUMNS": 64, "DEPTH": 16}
+        product,
+        grid,
+        (a, b, c, None, m, n, k),
+        constants,
+        {"ROWS": 16, "COLUMNS": 64, "DEPTH": 16, "GROUP": 4},
     )
     torch.testing.assert_close(c, a @ b, atol=1e-4, rtol=1e-4)
+
+
+@triton.jit
+def count_visits(visits, rows, columns, GROUP: tl.constexpr, STYLE: tl.constexpr):
+    program = tl.program_id(0)
+    first = program // (GROUP * columns) * GROUP
+    height = GROUP if STYLE == "no short group" else min(rows - first, GROUP)
+    in_group = program % (GROUP * columns)
+    row = first + (in_group if STYLE == "by its place in the group" else program) % height
+    visit = 1
+    if STYLE == "stores the program":
+        visit = program
+    if STYLE == "stores the group":
+        visit = first
+    if STYLE == "stores the other row":
+        visit = first + in_group % height
+    tl.atomic_add(visits + row * columns + in_group // height, visit, row < rows)
+
+
+@pytest.mark.parametrize("style", ["usual", "by its place in the group"])
+def test_a_grouped_order_changes_only_where_the_grid_has_each_tile_once(style):
+    constants = {"GROUP": 2, "STYLE": style}
+    for rows, columns, group in (1, 1, 8), (7, 3, 4), (7, 5, 1), (11, 2, 8):
+        visits = torch.zeros(rows, columns, dtype=torch.int32, device=DEVICE)
+        arguments = visits, rows, columns
+        moved = {"GROUP": group}
+        assert launched_with(count_visits, (rows * columns,), arguments, constants, moved)
+        assert visits.eq(1).all()
+    assert not launched_with(count_visits, (rows * columns - 3,), arguments, constants, moved)
+
+
+@pytest.mark.parametrize(
+    "style", ["no short group", "stores the program", "stores the group", "stores the other row"]
+)
+def test_a_grouped_order_that_has_a_say_in_the_result_stays(style):
+    results = []
+    for group in 2, 8:
+        visits = torch.zeros(11, 4, dtype=torch.int32, device=DEVICE)
+        count_visits[(44,)](visits, 11, 4, GROUP=group, STYLE=style)
+        results.append(visits)
+    assert not torch.equal(*results)
+    tiles = tiles_of(count_visits, visits, 11, 4, GROUP=2, STYLE=style)
+    assert (tiles.movable, tiles.unfollowed) == ([], "")
 
 
 @triton.jit

@@ -5,9 +5,11 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from nosa_tune.search.autotune.analysis.tiles import algebra
+from nosa_tune.search.autotune.analysis.tiles.grouping import Grouping, grouping_of
 from nosa_tune.search.autotune.analysis.tiles.judging import ONLY_COVERS, Freedom, freedom_of
 from nosa_tune.search.autotune.analysis.tiles.positions import Doubt
-from nosa_tune.search.autotune.analysis.tiles.terms import Op, Term
+from nosa_tune.search.autotune.analysis.tiles.terms import Op, Term, as_term
 from nosa_tune.search.autotune.analysis.tiles.trace import Trace, Unfollowed
 from nosa_tune.search.autotune.analysis.tiles.tracing import tile_atom, trace_of
 
@@ -21,18 +23,19 @@ class Multiple(NamedTuple):
 
 @dataclass(frozen=True)
 class Tiles:
-    # The launch's value of each constant that is a length or a step.
+    # The launch's value of each constant that is a length, a step or a group's size.
     written: dict[str, int] = field(default_factory=dict)
     free: dict[str, Freedom] = field(default_factory=dict)
     multiples: dict[str, Multiple] = field(default_factory=dict)
-    # Those that are both and yet not free, with the reason.
+    groupings: dict[str, Grouping] = field(default_factory=dict)
+    # Those that are a length and a step, and yet not free, with the reason.
     staying: dict[str, str] = field(default_factory=dict)
     unfollowed: str = ""  # what kept the source from being followed at all
     multiplies: bool = False  # whether the kernel has a matrix product
 
     @property
     def movable(self) -> list[str]:
-        return [*self.free, *self.multiples]
+        return [*self.free, *self.multiples, *self.groupings]
 
     def are_free_to_be(self, values: Mapping[str, Any]) -> bool:
         """Whether these are all free tiles, at sizes that go together.
@@ -86,15 +89,32 @@ def find_tiles(jit: Any, arguments: Mapping[str, Any], constants: Collection[str
         for name, reason in reasons.items()
         if reason is None
     }
+    groupings = _groupings(survey, integers, tiles=symbols)
     return Tiles(
-        written={name: integers[name] for name in (*symbols, *steps)},
+        written={name: integers[name] for name in (*symbols, *steps, *groupings)},
         free=free,
         multiples=multiples,
+        groupings=groupings,
         staying={
             name: reason for name, reason in reasons.items() if reason and reason != ONLY_COVERS
         },
         multiplies=any(_has_product(access.other) for access in trace.accesses),
     )
+
+
+def _groupings(
+    survey: Trace, integers: Mapping[str, int], tiles: Collection[str]
+) -> dict[str, Grouping]:
+    """Finds the constants that set a grouped order. In the survey, every integer is a symbol."""
+    others = [name for name in integers if name not in tiles]
+    as_written = {tile_atom(name): as_term(integers[name]) for name in others}
+    groupings = {}
+    for name in others:
+        grouping = grouping_of(tile_atom(name), survey)
+        if grouping:
+            programs = algebra.substituted(grouping.programs, as_written)
+            groupings[name] = Grouping(grouping.axis, programs)
+    return groupings
 
 
 def _reason_to_stay(name: str, trace: Trace) -> str | None:

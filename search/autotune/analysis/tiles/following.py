@@ -69,6 +69,10 @@ def following(tiles: Tiles, moved: Mapping[str, int]) -> Following:
     result = Following()
     for name in sorted(names, key=lambda name: not _is_counted(tiles.free[name])):
         _Step(result, tiles, sizes, name).follow()
+    for name, grouping in tiles.groupings.items():
+        if sizes[name] != tiles.written[name]:
+            programs = source_of(grouping.programs, sizes)
+            result.guards.append(f"{result.axes[grouping.axis]} == {programs}")
     result.guards = list(dict.fromkeys(result.guards))
     return result
 
