@@ -12,7 +12,7 @@ from nosa_tune.utils.space import Space
 FACTORS = (1 / 4, 1 / 2, 1, 2, 4, 8)  # of a tile as written
 PRODUCT_SIDES = range(16, 257)  # that the tensor cores take, and that fit a program's registers
 OTHER_SIZES = range(1, 32769)
-GROUP_SIZES = (1, 4, 8, 16, 32, 64)
+GROUP_SIZES = (1, 8, 32)
 LENGTHS_IN_TENSORS = "a length in a tensor could make it wrong"
 
 

@@ -2,12 +2,16 @@
 
 1. Warps and stages are searched alone, as they would be without the constants.
 2. From the best of those, each constant is tried by itself. One that changes the result is dropped.
+   A tile that is halved or doubled is also tried with the warps or the stages that suit it.
 3. The rest of the trials go to all that is left.
 """
 
+import math
+from collections.abc import Iterator
 from dataclasses import replace
 
 from nosa_tune.db.records import Status
+from nosa_tune.db.values import Json
 from nosa_tune.search.autotune.launch import OPTION_TRIALS
 from nosa_tune.search.autotune.replay.problem import KernelProblem
 from nosa_tune.search.autotune.spaces import LAUNCH_OPTIONS
@@ -55,4 +59,27 @@ def after_first_stages(problem: KernelProblem, tuner: Tuner) -> tuple[KernelProb
         ]
         if Status.OK not in statuses and any(status in WRONG for status in statuses):
             dropped.append(name)
-    return replace(problem, candidates=candidates.without(*dropped)), dropped
+    problem = replace(problem, candidates=candidates.without(*dropped))
+
+    tiles = problem.launch.tiles
+    movable_tiles = [name for name in constants if name in tiles.free or name in tiles.multiples]
+    points = [point for name in movable_tiles for point in _balanced_moves(best_values, name)]
+    study = Study(tuner, tuner.gpus[0], problem)
+    study.measure(
+        filter(None, map(problem.parse, points)), most=trial_limit - len(study.trials.entries)
+    )
+    return problem, dropped
+
+
+def _balanced_moves(point: Json, tile: str) -> Iterator[Json]:
+    """Yields moves of a tile that keep each thread's registers, or the shared memory, as they are.
+
+    An author has usually fitted the warps to the tiles, so a tile that moves alone tends to lose.
+    """
+    halved = point | {tile: point[tile] // 2}
+    doubled = point | {tile: point[tile] * 2}
+    if "num_warps" in point:
+        yield halved | {"num_warps": point["num_warps"] // 2}
+        yield doubled | {"num_warps": point["num_warps"] * 2}
+    if "num_stages" in point:
+        yield doubled | {"num_stages": math.ceil(point["num_stages"] / 2)}

@@ -16,6 +16,7 @@ from typer.testing import CliRunner
 import nosa_tune
 from nosa_tune.cli.main import app
 from nosa_tune.search.autotune import session, summary
+from nosa_tune.search.autotune.plain import describing
 from tests.search.autotune.kernels import measured, timed_by
 from tests.search.autotune.plain_kernels import given, planted, spaces
 from tests.search.autotune.tiled_kernels import generate
@@ -33,6 +34,12 @@ def larger_is_faster(*args, **keywords):
 def smaller_is_faster(*args, **keywords):
     launched_tiles.append(given()["TILE"])
     time.sleep(0.002 * given()["TILE"])
+
+
+def as_written_is_fastest(*args, **keywords):
+    launched_tiles.append(given()["TILE"])
+    options = given().get("num_warps", 4), given().get("num_stages", 3)
+    time.sleep(0.005 if options == (4, 3) else 0.05)
 
 
 def made_with(kind, hook, folder, seed=0):
@@ -73,6 +80,20 @@ def test_warps_and_stages_come_first_and_then_each_constant_alone(plain, db, tmp
     assert [config["TILE"] for config in configs[:4]] == [made.tile] * 4
     assert len({config["TILE"] for config in configs[4:9]} - {made.tile}) == 5
     assert len({config["num_warps"] for config in configs[4:9]}) == 1
+
+
+def test_a_tile_is_then_tried_with_the_warps_and_stages_that_suit_it(
+    plain, db, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(describing, "CHOICES", {"num_warps": (2, 4, 8), "num_stages": (2, 3)})
+    plain(find=True, trials=13)
+    made = made_with("masked", as_written_is_fastest, tmp_path)
+    tile_of_launch(made, 100)
+    tried = [
+        (row.config["TILE"] / made.tile, row.config["num_warps"], row.config["num_stages"])
+        for row in measured(db)
+    ]
+    assert {(0.5, 2, 3), (2, 8, 3), (2, 4, 2)} == {*tried[-3:]}
 
 
 def test_a_launch_whose_guard_fails_runs_as_written(plain, tmp_path):
