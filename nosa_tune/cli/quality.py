@@ -46,7 +46,7 @@ def quality(
     from nosa_tune.evaluation.prefill import label_of
     from nosa_tune.evaluation.quality import FILE, FORMAT, Examiner, Quality
     from nosa_tune.report.document import Plot, to_markdown
-    from nosa_tune.report.quality import quality_parts
+    from nosa_tune.report.quality import in_one_line, quality_parts
     from nosa_tune.utils import arguments
     from nosa_tune.utils.drafts import write_file
 
@@ -96,9 +96,7 @@ def quality(
             model = bench.model(row, chosen)
             if all(result.label != label_of(model) for result in results):
                 results.append(examiner.examine(model))
-                print(
-                    f"{results[-1].label}: perplexity {results[-1].perplexity:.3f}", file=sys.stderr
-                )
+                print(in_one_line(results[-1]), file=sys.stderr)
         del bench, model  # before the next weights are read
 
     about = {

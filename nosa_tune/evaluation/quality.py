@@ -16,6 +16,7 @@ from nosa_tune.engine.scoring import predict
 from nosa_tune.evaluation.answers import Answer, Score, ask, verdict
 from nosa_tune.evaluation.prefill import label_of, timed
 from nosa_tune.evaluation.questions import KINDS, Author, Document
+from nosa_tune.utils.arguments import format_length
 
 FILE = "quality.json"  # in the folder of the results
 FORMAT = 1
@@ -24,6 +25,7 @@ DECODED = 256  # tokens
 NEEDLE = "\n\nThe secret number is {}. Remember it.\n\n"
 QUESTION = "\n\nWhat is the secret number?"
 ANSWER = "The secret number is"
+Answers = dict[int, list[Answer]]  # by the documents' length
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,7 @@ class Quality:
     needles: list[Needle]
     seconds: float  # to read the text
     answers: dict[str, Score]  # to each kind of question, and to "all"
+    answers_by_length: dict[str, Score]
     verdict: str | None  # the baseline has none
 
 
@@ -52,13 +55,15 @@ def _divergence(logprobs: Tensor, baseline: Tensor) -> float:
     return round(F.kl_div(logprobs, baseline, reduction="batchmean", log_target=True).item(), 6)
 
 
-def _scores(answers: list[Answer], baseline: list[Answer]) -> dict[str, Score]:
+def _scores_by_kind(answers: Answers, baseline: Answers) -> dict[str, Score]:
     if not answers:
         return {}
-    scores = {"all": Score.of(answers, baseline)}
+    our_answers = list(itertools.chain(*answers.values()))
+    their_answers = list(itertools.chain(*baseline.values()))
+    scores = {"all": Score.of(our_answers, their_answers)}
     for kind in KINDS:
-        ours = [answer for answer in answers if answer.kind == kind]
-        theirs = [answer for answer in baseline if answer.kind == kind]
+        ours = [answer for answer in our_answers if answer.kind == kind]
+        theirs = [answer for answer in their_answers if answer.kind == kind]
         scores[kind] = Score.of(ours, theirs)
     return scores
 
@@ -66,7 +71,7 @@ def _scores(answers: list[Answer], baseline: list[Answer]) -> dict[str, Score]:
 @dataclass(frozen=True)
 class _Baseline:
     logprobs: Tensor
-    answers: list[Answer]
+    answers: Answers
 
 
 class Examiner:
@@ -83,15 +88,13 @@ class Examiner:
         self.scored = min(scored, len(ids) - 1)
         self.needle_lengths = needle_lengths
         self._seeds = range(documents)
-        self._documents: list[Document] = []
+        self._documents: dict[int, list[Document]] = {}
         self._baseline: _Baseline | None = None
 
     def examine(self, model: Model) -> Quality:
         seconds, density = self._read(model)
         logprobs = self._logprobs(model)
-        answers = [
-            answer for document in self._written_for(model) for answer in ask(model, document)
-        ]
+        answers = {length: self._answers_at(model, length) for length in self.needle_lengths}
         is_baseline = self._baseline is None
         baseline = self._baseline or _Baseline(logprobs, answers)
         self._baseline = baseline
@@ -101,8 +104,8 @@ class Examiner:
         decoded = None
         if model.engine.method.for_continuations:
             decoded = _divergence(logprobs[:DECODED], baseline.logprobs[:DECODED])
-        scores = _scores(answers, baseline.answers)
-        baseline_score = _scores(baseline.answers, baseline.answers).get("all")
+        scores = _scores_by_kind(answers, baseline.answers)
+        baseline_score = _scores_by_kind(baseline.answers, baseline.answers).get("all")
         judged = verdict(
             scores.get("all"), baseline_score, divergence if decoded is None else decoded
         )
@@ -122,6 +125,10 @@ class Examiner:
             ],
             seconds=round(seconds, 4),
             answers=scores,
+            answers_by_length={
+                format_length(length): Score.of(answers[length], baseline.answers[length])
+                for length in answers
+            },
             verdict=None if is_baseline else judged,
         )
 
@@ -145,12 +152,15 @@ class Examiner:
             raise model.engine.weights.not_finite()
         return logits[: self.scored].log_softmax(1)
 
-    def _written_for(self, model: Model) -> list[Document]:
-        if self.needle_lengths and not self._documents:
+    def _answers_at(self, model: Model, length: int) -> list[Answer]:
+        if length not in self._documents:
             author = Author(model.vocabulary)
-            for length, seed in itertools.product(self.needle_lengths, self._seeds):
-                self._documents += author.documents(self.ids, length, seed)
-        return self._documents
+            self._documents[length] = [
+                document
+                for seed in self._seeds
+                for document in author.documents(self.ids, length, seed)
+            ]
+        return [answer for document in self._documents[length] for answer in ask(model, document)]
 
     def _needle(self, model: Model, length: int, depth: float) -> Needle:
         """Hides one needle, and asks for it. The answer is generated, so decode has a say too."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
+from nosa_tune.evaluation.answers import Score
 from nosa_tune.evaluation.quality import Quality
 from nosa_tune.evaluation.questions import KINDS
 from nosa_tune.report.document import Heading, Part, Plot, Table
@@ -23,21 +24,47 @@ def _row(result: Quality) -> list[str]:
     ]
 
 
-def _answers_row(result: Quality) -> list[str]:
-    total = result.answers["all"]
-    right = str(total.right)
-    probability = f"{total.probability:.3f}"
-    if result.verdict is not None:
-        right += f" ± {total.right_noise:.0f}"
-        probability += f" ± {total.probability_noise:.3f}"
-    return [result.label, *(str(result.answers[kind].right) for kind in KINDS), right, probability]
+def _right_and_probability(score: Score, *, with_noise: bool) -> list[str]:
+    right = str(score.right)
+    probability = f"{score.probability:.3f}"
+    if with_noise:
+        right += f" ± {score.right_noise:.0f}"
+        probability += f" ± {score.probability_noise:.3f}"
+    return [right, probability]
+
+
+def _row_by_kind(result: Quality) -> list[str]:
+    counts = [str(result.answers[kind].right) for kind in KINDS]
+    total = _right_and_probability(result.answers["all"], with_noise=result.verdict is not None)
+    return [result.label, *counts, *total]
+
+
+def _row_by_length(result: Quality) -> list[str]:
+    row = [result.label]
+    for score in result.answers_by_length.values():
+        row += _right_and_probability(score, with_noise=result.verdict is not None)
+    return row
 
 
 def _answers(results: Sequence[Quality]) -> Iterator[Part]:
+    baseline = results[0]
     yield Heading("Questions answered")
     yield "After ± is the noise: twice the standard error of the difference from the first row."
-    counts = [f"{kind}, of {results[0].answers[kind].asked}" for kind in (*KINDS, "all")]
-    yield Table(["", *counts, "right answer's probability"], list(map(_answers_row, results)))
+    counts = [f"{kind}, of {baseline.answers[kind].asked}" for kind in (*KINDS, "all")]
+    yield Table(["", *counts, "right answer's probability"], list(map(_row_by_kind, results)))
+    if len(baseline.answers_by_length) > 1:
+        header = [""]
+        for length, score in baseline.answers_by_length.items():
+            header += [f"at {length}, of {score.asked}", f"probability at {length}"]
+        yield Table(header, list(map(_row_by_length, results)))
+
+
+def in_one_line(result: Quality) -> str:
+    """Sums a row up as it ends. Each can take minutes, and the run may be interrupted."""
+    line = f"{result.label}: perplexity {result.perplexity:.3f}"
+    for length, score in result.answers_by_length.items():
+        line += f"; {score.right} of {score.asked} at {length}"
+    return f"{line}. {result.verdict}" if result.verdict else line
 
 
 def quality_parts(title: str, results: Sequence[Quality], *, with_plots: bool) -> Iterator[Part]:

@@ -4,6 +4,9 @@ from pydoc_data.topics import topics
 
 import pytest
 
+from nosa_tune.evaluation import quality
+from nosa_tune.evaluation.answers import Answer
+from nosa_tune.evaluation.questions import KINDS
 from tests.support.kernels import ON_GPU
 from tests.support.models import prompt, tiny
 
@@ -70,6 +73,18 @@ def test_each_threshold_has_its_density_and_the_divergence_after_it(
     assert dense["density"] == every["density"] == 1 > least["density"]
     assert (dense["decoded_kl_divergence"], least["label"]) == (None, "adaptive, threshold 1")
     assert every["decoded_kl_divergence"] == pytest.approx(0, abs=0.01 if ON_GPU else 1e-6)
+
+
+def test_each_length_has_its_own_answers(run, folder, tmp_path, monkeypatch):
+    def right_only_if_short(model, document):
+        return [Answer(kind, len(document.ids) < 128, 0.5) for kind in KINDS]
+
+    monkeypatch.setattr(quality, "ask", right_only_if_short)
+    (tmp_path / "a.txt").write_text(" ".join(f"w{token}" for token in prompt(450)))
+    flags = "--needles=128,384", "--scored=9"
+    result = run("quality", tmp_path / "a.txt", "--model", folder, *flags)
+    assert "| dense | 6 | 0.500 | 0 | 0.500 |" in " ".join(result.out.split())
+    assert "; 6 of 6 at 128; 0 of 6 at 384" in result.err
 
 
 def test_no_two_budgets_share_a_label(run, folder, tmp_path):
