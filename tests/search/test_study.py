@@ -8,6 +8,7 @@ from typing import Literal
 import optuna
 import pytest
 
+from nosa_tune.db.records import Status
 from nosa_tune.db.store import Store
 from nosa_tune.dispatch.winners import staleness
 from nosa_tune.kernel_templates import TEMPLATES
@@ -101,6 +102,16 @@ def test_two_searches_and_a_reader_share_a_database(workers, db):
     assert [len(one.result()[1]) for one in searches] == [6, 6]
     assert seen == sorted(seen)
     assert len(set(seen)) > 2
+
+
+@pytest.mark.parametrize(("default_us", "goes_on"), [(20, True), (10, False)])
+def test_only_a_starting_point_at_the_memorys_speed_ends_a_search(workers, db, default_us, goes_on):
+    tuner = Tuner([workers], Store(db, writable=True), seed=0)
+    study = Study(tuner, workers, TemplateProblem(RmsNorm(), workload(keys=1024), device=DEVICE))
+    study._memory_time = 10
+    study.trials.record(RmsNormConfig(), Status.OK, times_us=[default_us])
+    study.trials.record(RmsNormConfig(warps=1), Status.OK, times_us=[10])
+    assert study.may_gain() == goes_on
 
 
 def test_a_gain_inside_the_noise_is_none():
