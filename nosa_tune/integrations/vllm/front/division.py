@@ -49,7 +49,6 @@ def long_chunks(
     if common.causal is not True or common.seq_lens_cpu_upper_bound is None:
         return []
     edges = _edges(common)
-    # Exact, for a prefill.
     # For a prefill, this upper bound is exact.
     keys = common.seq_lens_cpu_upper_bound[: common.num_reqs].numpy().astype(np.int64)
     chunks = []
