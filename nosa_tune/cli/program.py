@@ -7,6 +7,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 from types import FrameType
 from typing import NoReturn
@@ -25,6 +26,7 @@ FORWARDED = (
 )
 FROM_THE_KEYBOARD = signal.SIGINT, signal.SIGQUIT
 PR_SET_PDEATHSIG = 1  # Linux sends the program this signal when we end
+POLL_SECONDS = 0.05
 KILLED = 128  # plus the signal's number is the status that a shell gives
 
 
@@ -64,7 +66,11 @@ def wait_for(command: list[str], environment: dict[str, str]) -> int:
 
     for number in FORWARDED:
         signal.signal(number, forward)
-    return process.wait()
+    # Python runs a handler only between statements of the main thread. An endless wait would put
+    # it off for a signal that came just before the wait, or that another thread took.
+    while process.poll() is None:
+        time.sleep(POLL_SECONDS)
+    return process.returncode
 
 
 def end_as_it_did(status: int) -> NoReturn:

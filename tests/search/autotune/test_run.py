@@ -193,13 +193,33 @@ def test_a_signal_reaches_the_program_and_nothing_is_left_behind(start, tmp_path
     (tmp_path / "temporary").mkdir()
     (tmp_path / "waits.py").write_text(
         f"import signal, sys, time\nsignal.signal({int(number)}, lambda *_: sys.exit(7))\n"
-        "print(flush=True)\ntime.sleep(300)\n"
+        "print(flush=True)\nfor _ in range(3000): time.sleep(0.1)\n"
     )
     process = start("run", *flags, "waits.py", TMPDIR=str(tmp_path / "temporary"))
     process.stdout.readline()
     process.send_signal(number)
     finish(process, code=7)
     assert list((tmp_path / "temporary").iterdir()) == []
+
+
+SIGNALS_A_THREAD = """
+import os, signal, sys, threading, time
+from nosa_tune.cli.program import wait_for
+
+def signal_this_thread():
+    while not callable(signal.getsignal(signal.SIGUSR2)):
+        time.sleep(0.01)
+    time.sleep(0.2)
+    signal.pthread_kill(threading.get_ident(), signal.SIGTERM)
+
+threading.Thread(target=signal_this_thread).start()
+print(wait_for(["sleep", "30"], dict(os.environ)))
+"""
+
+
+def test_a_signal_that_another_thread_takes_reaches_the_program():
+    printed = subprocess.check_output([sys.executable, "-c", SIGNALS_A_THREAD], text=True)
+    assert int(printed) == -signal.SIGTERM
 
 
 RANK = """
