@@ -1,7 +1,7 @@
 """What the compiler is likely to say of new configs, going by what it said of others.
 
-The constants are round figures that suit the spaces in `reports/spaces`. They only say where to
-start.
+The constants are round figures that suit six of the spaces in `reports/spaces`. They only say where
+to start.
 """
 
 from collections.abc import Callable, Iterator, Sequence
