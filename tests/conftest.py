@@ -78,7 +78,6 @@ def references(monkeypatch):
 def low_floor(monkeypatch):
     """So that `adaptive` drops blocks from prompts of a few hundred tokens."""
     monkeypatch.setattr("nosa_tune.attention.adaptive.FLOOR", floor := Floor(local=2, weightiest=2))
-    monkeypatch.setattr("nosa_tune.attention.adaptive.LONGEST_DENSE", 64 * (floor.blocks + 1))
     return floor
 
 

@@ -25,8 +25,11 @@ from nosa_tune.kernel_templates.workload import Workload
 from nosa_tune.utils.fingerprint import fingerprint
 
 THRESHOLD = 0.05
-# Up to this length of a sequence, selection's launches can cost the host more than they save.
-LONGEST_DENSE = 7168
+
+
+def _is_beyond_floor(length: int) -> bool:
+    """Whether a sequence's last token has more earlier blocks than the floor keeps anyway."""
+    return blocks_for(length) > FLOOR.blocks + 1
 
 
 class AdaptiveSchedule(Schedule):
@@ -67,7 +70,7 @@ class AdaptiveBackend(Backend):
         return AdaptiveBackend(float(threshold))
 
     def prefill_templates(self, config: ScheduleConfig, workload: Workload) -> Templates:
-        if workload.keys <= LONGEST_DENSE:
+        if not _is_beyond_floor(workload.keys):
             return (Dense,)
         return Dense, RunMeans, Normalisers, BlockVotes, Keep, ListedCore
 
@@ -75,17 +78,18 @@ class AdaptiveBackend(Backend):
         return (StepDense,)
 
     def looks_ahead(self, batch: Batch) -> bool:
-        """It does not if each sequence is short, or if its few new tokens keep all."""
+        """It does not if the floor covers each sequence, or if its few new tokens keep all."""
         return self.threshold > 0 and any(
-            piece.tokens > QUESTION_TOKENS and piece.stop > LONGEST_DENSE
+            piece.tokens > QUESTION_TOKENS and _is_beyond_floor(piece.stop)
             for piece in batch.whole or batch.pieces
         )
 
     def rehearsed_tokens(self, kernels: Kernels) -> list[tuple[int, int]]:
         """One prefill keeps everything. If the plan has enough keys, another selects."""
-        if kernels.plan.workload.keys <= LONGEST_DENSE:
+        if not _is_beyond_floor(kernels.plan.workload.keys):
             return [(0, BLOCK_TOKENS)]
-        return [(0, BLOCK_TOKENS), (LONGEST_DENSE, 2 * QUESTION_TOKENS)]
+        dense_tokens = (FLOOR.blocks + 1) * BLOCK_TOKENS
+        return [(0, BLOCK_TOKENS), (dense_tokens, 2 * QUESTION_TOKENS)]
 
     def prefill(self, context: Context, q: Tensor, batch: Batch, out: Tensor) -> Tensor:
         kernels, kv, scale, tally = context

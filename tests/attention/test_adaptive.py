@@ -6,7 +6,7 @@ import transformers
 
 import nosa_tune
 from nosa_tune.attention import adaptive
-from nosa_tune.attention.adaptive import LONGEST_DENSE, AdaptiveBackend
+from nosa_tune.attention.adaptive import AdaptiveBackend
 from nosa_tune.attention.backend import Context
 from nosa_tune.dispatch.dispatcher import assemble
 from nosa_tune.dispatch.kernels import Kernels
@@ -64,12 +64,6 @@ def test_one_token_of_a_block_finds_a_needle_that_the_others_do_not_look_for(mon
     kept = oracle.keep(q[rows].float(), k.float(), rows, 0.05, *FLOOR)
     assert kept[:, 7, :5].tolist() == [[True, False, False, True, False]] * 2
     assert check_adaptive([(q, k, v, cis)], [64 * 80], 0.05, {})
-
-
-def test_a_short_prompt_is_read_densely(monkeypatch):
-    monkeypatch.setattr(adaptive, "LONGEST_DENSE", LONGEST_DENSE)
-    batches = [Batch((Piece(0, 0, length),), DEVICE) for length in (5120, 7168, 7169)]
-    assert list(map(AdaptiveBackend().looks_ahead, batches)) == [False, False, True]
 
 
 @pytest.mark.parametrize("size", [1, 100, -100])

@@ -205,7 +205,6 @@ def errors_of_mixed_batches(folder, threshold, page_tokens, cache_dtype):
     dense attention.
     """
     adaptive.FLOOR = Floor(local=1, weightiest=1)
-    adaptive.LONGEST_DENSE = 256
     server = Server(folder, threshold, page_tokens, cache_dtype)
     shuffled = torch.randperm(PAGES, generator=torch.Generator().manual_seed(0))
     texts = {name: server.text(seed) for seed, name in enumerate("abcd")}

@@ -146,7 +146,6 @@ def errors_against_the_oracle(folder, method, layout):
     """
     adapts = method == "adaptive"
     adaptive.FLOOR = Floor(local=1, weightiest=1)
-    adaptive.LONGEST_DENSE = 256
     config = configured(
         folder, {"method": method, "budget": str(SMALL)} | ({"threshold": 1} if adapts else {})
     )
