@@ -60,15 +60,22 @@ def after_first_stages(problem: KernelProblem, tuner: Tuner) -> tuple[KernelProb
         if Status.OK not in statuses and any(status in WRONG for status in statuses):
             dropped.append(name)
     problem = replace(problem, candidates=candidates.without(*dropped))
+    _measure_balanced_moves(problem, tuner, best_values, constants)
+    return problem, dropped
 
+
+def _measure_balanced_moves(
+    problem: KernelProblem, tuner: Tuner, start: Json, constants: list[str]
+) -> None:
+    """Measures the balanced moves of those constants that are tiles, while trials are left."""
     tiles = problem.launch.tiles
     movable_tiles = [name for name in constants if name in tiles.free or name in tiles.multiples]
-    points = [point for name in movable_tiles for point in _balanced_moves(best_values, name)]
+    points = [point for name in movable_tiles for point in _balanced_moves(start, name)]
+    valid_configs = filter(None, map(problem.parse, points))
+
     study = Study(tuner, tuner.gpus[0], problem)
-    study.measure(
-        filter(None, map(problem.parse, points)), most=trial_limit - len(study.trials.entries)
-    )
-    return problem, dropped
+    trials_left = problem.launch.trial_limit - len(study.trials.entries)
+    study.measure(valid_configs, most=trials_left)
 
 
 def _balanced_moves(point: Json, tile: str) -> Iterator[Json]:

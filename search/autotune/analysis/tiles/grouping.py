@@ -39,7 +39,8 @@ def grouping_of(group: Atom, trace: Trace) -> Grouping | None:
     if len(heights) != 1:
         return None
     [height] = heights
-    rows_left = height.operands[0] + height.operands[1] - group.term  # the other operand
+    left, right = height.operands
+    rows_left = right if left is group.term else left
 
     # rows_left is `rows - group_index * GROUP`.
     group_index = (-rows_left.coefficient_of(group)).atom
