@@ -4,11 +4,11 @@ A query block's tokens share one list, whose length follows from how they attend
 
 A block is kept if any head of the group weighs it at `threshold` times its best block or more. That
 keeps enough for the layers that attend widely. Whatever the threshold, the *floor* is kept too: the
-first block, the latest ones, and those that the whole group weighs most. That keeps the facts that
-only a few tokens look for.
+first block, the latest ones, and those with the highest peaks. That keeps the facts that only a few
+tokens look for.
 
 A query block with any of a call's last QUESTION_TOKENS tokens keeps everything, because those ask
-for the answer.
+for the answer. So does one near the start of its sequence, where there is little to save.
 """
 
 from dataclasses import dataclass
@@ -24,7 +24,7 @@ from nosa_tune.kernel_templates.cache.address import BLOCK
 from nosa_tune.kernel_templates.cache.batch import Batch, load_query_block
 from nosa_tune.kernel_templates.cache.view import BLOCK_TOKENS
 from nosa_tune.kernel_templates.examples import positions_seen, typical_batch
-from nosa_tune.kernel_templates.selection.run_means import RUN, RUN_TOKENS
+from nosa_tune.kernel_templates.selection.votes import Votes
 from nosa_tune.kernel_templates.template import Arguments, Config, Cost, Template
 from nosa_tune.kernel_templates.workload import Workload
 
@@ -36,14 +36,18 @@ class Floor(NamedTuple):
     """The earlier blocks that every query block keeps, besides the first."""
 
     local: int  # the latest
-    weightiest: int  # of the rest, and any that tie with the last of them
+    highest: int  # of the rest by their peaks, and any that tie with the last of them
+    least_peak: float  # Any block with a peak this high is kept, however many there are.
+    first_selecting: int  # A sequence's query blocks before this one keep everything.
 
     @property
     def blocks(self) -> int:
-        return 1 + self.local + self.weightiest
+        """The fewest that it keeps."""
+        return 1 + self.local + self.highest
 
 
-FLOOR = Floor(local=16, weightiest=47)
+# Below 7K tokens, the host would take longer to launch the selection than it saves an H100.
+FLOOR = Floor(local=16, highest=47, least_peak=1.0, first_selecting=112)
 
 
 @dataclass(frozen=True)
@@ -53,10 +57,10 @@ class KeepConfig(Config):
 
 
 @triton.jit
-def _nth_largest(sums: tl.tensor, stop: tl.tensor, nth: int, COLUMNS: tl.constexpr) -> tl.tensor:
-    """Finds the nth largest of `sums[1:stop]`, bit by bit. It is 0 if there are fewer.
+def _nth_largest(bits: tl.tensor, stop: tl.tensor, nth: int, COLUMNS: tl.constexpr) -> tl.tensor:
+    """Finds the nth largest of `bits[1:stop]`, bit by bit. It is 0 if there are fewer.
 
-    The sums are floats' bits, which sort as the floats do.
+    They are the bits of floats that are not negative, and so sort as those do.
     """
     found = 0
     for step in range(31):
@@ -64,24 +68,26 @@ def _nth_largest(sums: tl.tensor, stop: tl.tensor, nth: int, COLUMNS: tl.constex
         reaching = tl.zeros([COLUMNS], tl.int32)
         for start in range(0, stop, COLUMNS):
             block = start + tl.arange(0, COLUMNS)
-            reaching += ((tl.load(sums + block, block < stop, 0) >= trial) & (block > 0)).to(
-                tl.int32
-            )
+            reaches = (tl.load(bits + block, block < stop, 0) >= trial) & (block > 0)
+            reaching += reaches.to(tl.int32)
         found = tl.where(tl.sum(reaching) >= nth, trial, found)
     return found
 
 
-@triton.jit(do_not_specialize=["local", "weightiest"])
+@triton.jit(do_not_specialize=["local", "highest", "first_selecting"])
 def _keep(
     weights: tl.tensor,
-    sums: tl.tensor,
+    peaks: tl.tensor,
+    group_peaks: tl.tensor,
     kept: tl.tensor,
     tally: tl.tensor,
     query_table: tl.tensor,
     followers: tl.tensor,
     threshold: float,
     local: int,
-    weightiest: int,
+    highest: int,
+    least_peak: float,
+    first_selecting: int,
     width: int,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
@@ -90,42 +96,45 @@ def _keep(
 ) -> None:
     """One program: one query block and KV head.
 
-    `sums` is scratch for the group's weight of each block.
+    `group_peaks` is scratch for the bits of each block's highest peak in the group.
     """
     _, position, tokens, _ = load_query_block(query_table, tl.program_id(0))
     own_block = position // BLOCK
-    # The blocks that have weights include its own, if that has a complete run.
-    weighed = tl.cdiv((position + tokens) // RUN * RUN, BLOCK)
+    seen = (position + tokens) // BLOCK
     program = tl.program_id(0).to(tl.int64) * KV_HEADS + tl.program_id(1)
     head_in_group = tl.arange(0, HEADS)[:, None]
-    weights += (program * GROUP + head_in_group) * width
-    sums += program * width
+    first_vote = (program * GROUP + head_in_group) * width
+    weights += first_vote
+    peaks += first_vote
+    group_peaks += program * width
     kept += program * width
 
     best = tl.zeros([HEADS, 1], tl.float32)
-    for start in range(0, weighed, COLUMNS):
+    for start in range(0, seen, COLUMNS):
         block = start + tl.arange(0, COLUMNS)
-        by_head = tl.load(
-            weights + block[None, :], (block[None, :] < weighed) & (head_in_group < GROUP), 0.0
-        )
+        has_votes = (block[None, :] < seen) & (head_in_group < GROUP)
+        by_head = tl.load(weights + block[None, :], has_votes, 0.0)
         best = tl.maximum(best, tl.max(by_head, 1, keep_dims=True))
-        tl.store(sums + block, tl.sum(by_head, 0).to(tl.int32, bitcast=True), block < own_block)
-    tl.debug_barrier()  # other threads read these sums
+        peak = tl.max(tl.load(peaks + block[None, :], has_votes, 0.0), 0)
+        tl.store(group_peaks + block, peak.to(tl.int32, bitcast=True), block < own_block)
+    tl.debug_barrier()  # other threads read these peaks
 
     asks = tl.load(followers + tl.program_id(0)) < QUESTION
-    first_local = tl.where(asks, 0, own_block - local)
-    least_sum = _nth_largest(sums, first_local, weightiest, COLUMNS)
+    keeps_all = asks | (own_block < first_selecting)
+    first_local = tl.where(keeps_all, 0, own_block - local)
+    nth_peak = _nth_largest(group_peaks, first_local, highest, COLUMNS)
+    high_peak = tl.minimum(nth_peak.to(tl.float32, bitcast=True), least_peak)
     count = 0
     for start in range(0, own_block, COLUMNS):
         block = start + tl.arange(0, COLUMNS)
-        by_head = tl.load(
-            weights + block[None, :], (block[None, :] < own_block) & (head_in_group < GROUP), -1.0
-        )
+        is_earlier = block < own_block
+        has_votes = is_earlier[None, :] & (head_in_group < GROUP)
+        by_head = tl.load(weights + block[None, :], has_votes, -1.0)
         is_close = tl.max((by_head >= threshold * best).to(tl.int32), 0) > 0
-        is_weighty = tl.load(sums + block, block < own_block, 0) >= least_sum
-        chosen = (is_close | is_weighty | (block == 0) | (block >= first_local)) & (
-            block < own_block
-        )
+        peak = tl.load(group_peaks + block, is_earlier, 0).to(tl.float32, bitcast=True)
+        is_high = peak >= high_peak
+        is_forced = (block == 0) | (block >= first_local)
+        chosen = (is_close | is_high | is_forced) & is_earlier
         tl.store(kept + count + tl.cumsum(chosen.to(tl.int32)), block, chosen)
         count += tl.sum(chosen.to(tl.int32))
     tl.store(kept, count)
@@ -147,24 +156,27 @@ class Keep(Template):
     def launch(
         self,
         config: KeepConfig,
-        weights: Tensor,
+        votes: Votes,
         batch: Batch,
         threshold: float,
         floor: Floor,
         tally: Tensor,
     ) -> Tensor:
-        query_blocks, kv_heads, group, width = weights.shape
+        query_blocks, kv_heads, group, width = votes.weights.shape
         kept = batch.query_table.new_empty(query_blocks, kv_heads, width)
         _keep[query_blocks, kv_heads](
-            weights=weights,
-            sums=torch.empty_like(kept),
+            weights=votes.weights,
+            peaks=votes.peaks,
+            group_peaks=torch.empty_like(kept),
             kept=kept,
             tally=tally,
             query_table=batch.query_table,
             followers=batch.followers,
             threshold=threshold,
             local=floor.local,
-            weightiest=floor.weightiest,
+            highest=floor.highest,
+            least_peak=floor.least_peak,
+            first_selecting=floor.first_selecting,
             width=width,
             KV_HEADS=kv_heads,
             GROUP=group,
@@ -176,22 +188,24 @@ class Keep(Template):
         return kept
 
     def reference(
-        self, weights: Tensor, batch: Batch, threshold: float, floor: Floor, tally: Tensor
+        self, votes: Votes, batch: Batch, threshold: float, floor: Floor, tally: Tensor
     ) -> Tensor:
         # Each [query blocks, 1, 1].
         _, position, tokens, _ = batch.query_table[:, None, None].unbind(3)
         own_block = position // BLOCK_TOKENS
-        block = torch.arange(weights.shape[3], device=weights.device)
-        is_weighed = block * BLOCK_TOKENS + RUN_TOKENS <= position + tokens
-        weights = weights.where(is_weighed[:, None], 0.0)
+        block = torch.arange(votes.weights.shape[3], device=batch.device)
+        is_seen = block < (position + tokens) // BLOCK_TOKENS
+        weights = votes.weights.where(is_seen[:, None], 0.0)
         is_close = (weights >= threshold * weights.amax(3, keepdim=True)).any(2)
 
         asks = batch.followers[:, None, None] < QUESTION_TOKENS
-        is_forced = asks | (block == 0) | (block >= own_block - floor.local)
-        sums = weights.sum(2).masked_fill(is_forced, 0.0)
-        least_sum = sums.topk(min(floor.weightiest, len(block))).values[..., -1:]
+        keeps_all = asks | (own_block < floor.first_selecting)
+        is_forced = keeps_all | (block == 0) | (block >= own_block - floor.local)
+        peaks = votes.peaks.amax(2).masked_fill(is_forced, 0.0)
+        nth_peak = peaks.topk(min(floor.highest, len(block))).values[..., -1:]
+        is_high = peaks >= nth_peak.clamp(max=floor.least_peak)
 
-        chosen = (is_close | is_forced | (sums >= least_sum)) & (block < own_block)
+        chosen = (is_close | is_high | is_forced) & (block < own_block)
         count = chosen.sum(2, keepdim=True)
         tally[2:] += torch.stack([(tokens * count).sum(), (tokens * (own_block - count)).sum()])
         chosen_first = (~chosen).byte().argsort(dim=2, stable=True)
@@ -203,8 +217,7 @@ class Keep(Template):
     def example(self, workload: Workload, device: torch.device) -> Arguments:
         """Makes a chunk that others follow, where the threshold keeps a sixth of the blocks.
 
-        The heads agree. The weights are whole numbers, so that their sums are the same in any
-        order.
+        The heads agree, and the highest peaks are among those blocks.
         """
         pieces = typical_batch(workload, device).pieces
         batch = Batch(
@@ -212,12 +225,13 @@ class Keep(Template):
         )
         shape = len(batch.query_table), workload.kv_heads, workload.group, batch.width
         shared = 6 * torch.rand(*shape[:2], 1, batch.width, device=device)
-        weights = (10 + shared + 0.1 * torch.rand(shape, device=device)).exp2().round()
-        return weights, batch, 0.5, FLOOR, new_tally(device)
+        weights = (shared + 0.1 * torch.rand(shape, device=device)).exp2()
+        peaks = weights / 1000 * (1 + 0.1 * torch.rand(shape, device=device))
+        return Votes(weights, peaks), batch, 0.5, FLOOR, new_tally(device)
 
     def cost(self, workload: Workload) -> Cost:
         weights = positions_seen(workload) / BLOCK_TOKENS**2 * workload.q_heads
-        return Cost(flops=2 * weights, bytes=4 * weights)
+        return Cost(flops=3 * weights, bytes=2 * 4 * weights)
 
 
 def blocks_in(kept: Tensor) -> Tensor:

@@ -17,9 +17,9 @@ from nosa_tune.kernel_templates.cache.batch import Batch
 from nosa_tune.kernel_templates.cache.view import BLOCK_TOKENS, blocks_for
 from nosa_tune.kernel_templates.decode.attention import StepDense
 from nosa_tune.kernel_templates.decode.step import Step
-from nosa_tune.kernel_templates.selection.block_weights import BlockVotes, Normalisers
-from nosa_tune.kernel_templates.selection.run_means import RUN_TOKENS, RunMeans
+from nosa_tune.kernel_templates.selection.run_means import PLANES, RunMeans
 from nosa_tune.kernel_templates.selection.threshold import FLOOR, QUESTION_TOKENS, Keep
+from nosa_tune.kernel_templates.selection.votes import BlockVotes
 from nosa_tune.kernel_templates.template import Config, Rehearsal
 from nosa_tune.kernel_templates.workload import Workload
 from nosa_tune.utils.fingerprint import fingerprint
@@ -27,9 +27,9 @@ from nosa_tune.utils.fingerprint import fingerprint
 THRESHOLD = 0.05
 
 
-def _is_beyond_floor(length: int) -> bool:
-    """Whether a sequence's last token has more earlier blocks than the floor keeps anyway."""
-    return blocks_for(length) > FLOOR.blocks + 1
+def _dense_tokens() -> int:
+    """Returns how many of a sequence's first tokens keep every block."""
+    return max(FLOOR.first_selecting, FLOOR.blocks + 1) * BLOCK_TOKENS
 
 
 class AdaptiveSchedule(Schedule):
@@ -44,10 +44,9 @@ class AdaptiveSchedule(Schedule):
         itemsize = workload.dtype.itemsize
         activations = (workload.hidden + 3 * workload.q_heads * workload.head_dim) * itemsize
         blocks = blocks_for(workload.keys)
-        weights_and_lists = 4 * (workload.q_heads + 2 * workload.kv_heads) * blocks // BLOCK_TOKENS
-        runs = workload.batch * workload.keys // RUN_TOKENS
-        means = runs * workload.kv_heads * workload.head_dim * itemsize
-        return min(tokens, config.chunk) * (activations + weights_and_lists) + means
+        votes_and_lists = 2 * 4 * (workload.q_heads + workload.kv_heads) * blocks // BLOCK_TOKENS
+        means = workload.batch * blocks * PLANES * workload.kv_heads * workload.head_dim * itemsize
+        return min(tokens, config.chunk) * (activations + votes_and_lists) + means
 
     def rehearsal(self, config: Config, workload: Workload, device: torch.device) -> Rehearsal:
         return AdaptiveBackend().rehearsal(config, workload, device)
@@ -70,26 +69,25 @@ class AdaptiveBackend(Backend):
         return AdaptiveBackend(float(threshold))
 
     def prefill_templates(self, config: ScheduleConfig, workload: Workload) -> Templates:
-        if not _is_beyond_floor(workload.keys):
+        if workload.keys <= _dense_tokens():
             return (Dense,)
-        return Dense, RunMeans, Normalisers, BlockVotes, Keep, ListedCore
+        return Dense, RunMeans, BlockVotes, Keep, ListedCore
 
     def step_templates(self) -> Templates:
         return (StepDense,)
 
     def looks_ahead(self, batch: Batch) -> bool:
-        """It does not if the floor covers each sequence, or if its few new tokens keep all."""
+        """It does not if each sequence is short, or if its few new tokens keep all."""
         return self.threshold > 0 and any(
-            piece.tokens > QUESTION_TOKENS and _is_beyond_floor(piece.stop)
+            piece.tokens > QUESTION_TOKENS and piece.stop > _dense_tokens()
             for piece in batch.whole or batch.pieces
         )
 
     def rehearsed_tokens(self, kernels: Kernels) -> list[tuple[int, int]]:
         """One prefill keeps everything. If the plan has enough keys, another selects."""
-        if not _is_beyond_floor(kernels.plan.workload.keys):
+        if kernels.plan.workload.keys <= _dense_tokens():
             return [(0, BLOCK_TOKENS)]
-        dense_tokens = (FLOOR.blocks + 1) * BLOCK_TOKENS
-        return [(0, BLOCK_TOKENS), (dense_tokens, 2 * QUESTION_TOKENS)]
+        return [(0, BLOCK_TOKENS), (_dense_tokens(), 2 * QUESTION_TOKENS)]
 
     def prefill(self, context: Context, q: Tensor, batch: Batch, out: Tensor) -> Tensor:
         kernels, kv, scale, tally = context
@@ -98,9 +96,8 @@ class AdaptiveBackend(Backend):
             return out
         means = kernels[RunMeans](kv, batch)
         for rows, chunk in self.chunks(kernels, batch):
-            lse = kernels[Normalisers](q[rows], means, chunk, scale)
-            weights = kernels[BlockVotes](q[rows], means, lse, chunk, scale)
-            kept = kernels[Keep](weights, chunk, self.threshold, FLOOR, tally)
+            votes = kernels[BlockVotes](q[rows], means, chunk, scale)
+            kept = kernels[Keep](votes, chunk, self.threshold, FLOOR, tally)
             kernels[ListedCore](q[rows], kv, chunk, kept, scale, out[rows], tally)
         return out
 

@@ -36,7 +36,13 @@ class Client:
         from openai import OpenAI
 
         self._url = url
-        self._api = OpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0)
+        # A connection that is kept open can be closed by the server just as a request is sent.
+        self._api = OpenAI(
+            base_url=f"{url}/v1",
+            api_key="none",
+            max_retries=0,
+            default_headers={"Connection": "close"},
+        )
         self._model = served_name or self._api.models.list().data[0].id
         self.text = text
 

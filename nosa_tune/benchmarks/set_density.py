@@ -50,7 +50,7 @@ def raise_floor(density: float) -> None:
     """
     left_for_floor = density - BLOCK_TOKENS / CHUNK
     blocks = round(BLOCKS * (1 - math.sqrt(1 - left_for_floor)))
-    adaptive.FLOOR = FLOOR._replace(weightiest=blocks - FLOOR.local - 2)
+    adaptive.FLOOR = FLOOR._replace(highest=blocks - FLOOR.local - 2)
 
 
 def density_of(tally: torch.Tensor, heads_read: int) -> float:

@@ -1,13 +1,14 @@
 """The calls that a measuring worker answers."""
 
 import gc
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 
 import torch
 
 from nosa_tune.db.evidence import Observation
 from nosa_tune.search.core.problem import Candidate, Problem, Testbed
-from nosa_tune.search.core.timing import BALLAST_SECONDS
+from nosa_tune.search.core.timing import BALLAST_SECONDS, Run, keep_busy, time_interleaved
 
 FEWEST_ROUNDS = 4
 MOST_ROUNDS = 100
@@ -82,16 +83,24 @@ def memory_time(problem: Problem, config: Candidate) -> float | None:
     return _testbed(problem).memory_time(config)
 
 
-def race(problem: Problem, configs: Sequence[Candidate], seconds: float) -> list[list[float]]:
+def race(
+    problem: Problem, configs: Sequence[Candidate], seconds: float, head_start: int = 0
+) -> list[list[float]]:
     """Times verified configs side by side, under a load that lasts about so long.
 
-    Two rounds warm up.
+    Two rounds warm up. For a run of many launches, `head_start` more matrix products are queued
+    before it, so that the GPU does not wait for the host.
     """
     testbed = _testbed(problem)
     runs = list(map(testbed.run, configs))
-    first = testbed.time(runs, 1)
+    time: Callable[[Sequence[Run], int], list[list[float]]] = testbed.time
+    if head_start:
+        wait = partial(keep_busy, problem.device, head_start)
+        time = partial(time_interleaved, device=problem.device, reset=wait)
+    first = time(runs, 1)
     if testbed.rounds == 1:
         return first
-    again = testbed.time(runs, 1)  # the first may have captured a graph
-    rounds = round(seconds / sum(1e-6 * times[0] + BALLAST_SECONDS for times in again))
-    return testbed.time(runs, min(max(rounds, FEWEST_ROUNDS), MOST_ROUNDS))
+    again = time(runs, 1)  # the first may have captured a graph
+    ballast_seconds = (1 + head_start) * BALLAST_SECONDS
+    rounds = round(seconds / sum(1e-6 * times[0] + ballast_seconds for times in again))
+    return time(runs, min(max(rounds, FEWEST_ROUNDS), MOST_ROUNDS))

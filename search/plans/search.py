@@ -16,6 +16,7 @@ from nosa_tune.kernel_templates.template import Config, Template
 from nosa_tune.kernel_templates.workload import Workload
 from nosa_tune.search.core import measuring
 from nosa_tune.search.core.study import Study
+from nosa_tune.search.core.timing import beats
 from nosa_tune.search.core.tuner import Tuner
 from nosa_tune.search.core.workers.gpus import GpuWorkers, insist
 from nosa_tune.search.plans.layers import LayerProblem
@@ -25,6 +26,9 @@ from nosa_tune.utils.fingerprint import digest
 
 SCHEDULE_TRIALS = 7  # each runs a whole layer
 CONFIRMING_SECONDS = 1.0  # of sustained load, for a finished plan against the default one
+# Matrix products before a prefill in that race. In a whole model the host runs ahead of the GPU. In
+# two layers it cannot, and without them the plan with fewer launches would win, however slow.
+HEAD_START = 4
 
 
 class PlanSearch:
@@ -124,10 +128,12 @@ class PlanSearch:
         for plan in self.stored.plans:
             if all(getattr(plan, name) == value for name, value in wanted.items()):
                 return plan
-        raced = self.tuner.on_a_gpu(partial(_confirm, str(target), problem, config))
-        tuned, default = (
-            round(geometric_mean(times) / math.prod(problem.size), 4) for times in raced
+        tuned_times, default_times = self.tuner.on_a_gpu(
+            partial(_confirm, str(target), problem, config)
         )
+        tokens = math.prod(problem.size)
+        tuned = round(geometric_mean(tuned_times) / tokens, 4)
+        default = round(geometric_mean(default_times) / tokens, 4)
         plan = TunedPlan(
             **self.tuner.stamp,
             **identity,
@@ -135,7 +141,7 @@ class PlanSearch:
             fingerprint=fingerprint,
             time_us=min(tuned, default),
             default_us=default,
-            defaults_won=default < tuned,
+            defaults_won=beats(default_times, tuned_times),
         )
         self.tuner.store.save(plan)
         return plan
@@ -166,6 +172,7 @@ def _confirm(
 ) -> list[list[float]]:
     """Checks a plan's logits, and times it and the default plan."""
     problem = problem.on(workers.device)
+    is_gpu_prefill = problem.device.type == "cuda" and problem.workload.phase == "prefill"
     with workers.measurer.borrow() as worker:
         insist(worker, f"the plan for {name}", measuring.verify, problem, config)
         return insist(
@@ -175,4 +182,5 @@ def _confirm(
             problem,
             [config, None],
             CONFIRMING_SECONDS,
+            HEAD_START if is_gpu_prefill else 0,
         )

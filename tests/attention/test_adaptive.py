@@ -15,8 +15,8 @@ from nosa_tune.kernel_templates.attention.core import GLUON
 from nosa_tune.kernel_templates.attention.softmax import new_tally
 from nosa_tune.kernel_templates.cache.batch import Batch, Piece
 from nosa_tune.kernel_templates.cache.view import logit_scale
-from nosa_tune.kernel_templates.selection.block_weights import Normalisers
 from nosa_tune.kernel_templates.selection.threshold import FLOOR
+from nosa_tune.kernel_templates.selection.votes import BlockVotes
 from nosa_tune.search.core.checking import TOLERANCES, relative_error
 from nosa_tune.utils.buckets import bucket
 from tests.support import oracle, peers
@@ -33,7 +33,7 @@ from tests.support.models import assert_same_logits, prompt
 
 pytestmark = pytest.mark.usefixtures("low_floor")
 THRESHOLD, IDS = 0.9, prompt(900)  # random weights attend evenly
-TWO_HEADS = {"block_votes": {"heads": 2}, "normalisers": {"heads": 2}, "keep": {"columns": 128}}
+TWO_HEADS = {"block_votes": {"heads": 2}, "keep": {"columns": 128}}
 CONFIGS = [TWO_HEADS, {"listed_core": vars(GLUON)}][: 1 + ON_GPU]
 
 
@@ -52,27 +52,59 @@ def test_a_ragged_and_continued_prefill_equals_the_oracle(layout, q_heads, thres
 def test_one_token_of_a_block_finds_a_needle_that_the_others_do_not_look_for(monkeypatch):
     """At the real floor.
 
-    The other tokens' logits are far larger, and the needle is a quarter of its block.
+    The needle is an eighth of its block. The other tokens share their weight among more blocks than
+    the floor holds, and each of those weighs more than the needle's block does.
     """
     monkeypatch.setattr(adaptive, "FLOOR", FLOOR)
-    q, k, v, cis = (0.1 * part for part in random_inputs(64 * 82, 2))
-    asker, needle = 64 * 80 + 7, slice(64 * 3 + 16, 64 * 3 + 32)
-    k[64 * 5 : 64 * 62, :, 0] = 16 + torch.rand(57, device=DEVICE).repeat_interleave(64)[:, None]
+    own_block = FLOOR.first_selecting
+    q, k, v, cis = (0.1 * part for part in random_inputs(64 * (own_block + 2), 2))
+    asker = 64 * own_block + 7
+    needle = slice(64 * 3 + 16, 64 * 3 + 24)
+    k[64 * 5 : 64 * 62, :, 0] = 16 + 0.05 * torch.rand(64 * 57, 1, device=DEVICE)
     q[:, :, 0] = 8
-    q[asker, :, 0], q[asker, :, 1], k[needle, :, 1] = 0, 8, 10
-    rows = torch.arange(64 * 80, 64 * 82, device=DEVICE)
+    q[asker, :, 0] = 0
+    q[asker, :, 1] = 8
+    k[needle, :, 1] = 1.5  # which is too little for the threshold
+    rows = torch.arange(64 * own_block, len(q), device=DEVICE)
     kept = oracle.keep(q[rows].float(), k.float(), rows, 0.05, *FLOOR)
     assert kept[:, 7, :5].tolist() == [[True, False, False, True, False]] * 2
-    assert check_adaptive([(q, k, v, cis)], [64 * 80], 0.05, {})
+    assert check_adaptive([(q, k, v, cis)], [64 * own_block], 0.05, {})
+
+
+def test_every_block_with_a_high_peak_is_kept_though_the_floor_holds_fewer(monkeypatch, low_floor):
+    """Six tokens each find a block of their own, while the rest look at another."""
+    q, k, v, cis = (0.1 * part for part in random_inputs(64 * 14, 2))
+    k[64 * 8 : 64 * 9, :, 0] = 10
+    q[:, :, 0] = 8
+    for block in range(1, 7):
+        k[64 * block : 64 * block + 8, :, block] = 4
+        q[64 * 12 + block, :, 0] = 0
+        q[64 * 12 + block, :, block] = 8
+    dropped = []
+    for least_peak in (1, 1000):
+        monkeypatch.setattr(adaptive, "FLOOR", low_floor._replace(least_peak=least_peak))
+        dropped.append(check_adaptive([(q, k, v, cis)], [64 * 12], 0.5, {}))
+    tokens_and_heads = 64 * 2
+    assert dropped == [2 * tokens_and_heads, 6 * tokens_and_heads]
+
+
+def test_a_sequences_first_query_blocks_keep_everything_beside_later_ones(monkeypatch, low_floor):
+    monkeypatch.setattr(adaptive, "FLOOR", low_floor._replace(first_selecting=10))
+    short = random_inputs(64 * 10, 2)
+    long = random_inputs(64 * 12, 2, seed=1)
+    dropped = check_adaptive([long], [64 * 10], 1, {})
+    assert dropped
+    assert check_adaptive([short, long], [64 * 8, 64 * 9], 1, {}) == dropped
 
 
 @pytest.mark.parametrize("size", [1, 100, -100])
-def test_normalisers_are_right_however_far_an_early_run_lies_from_the_latest(size):
-    template = Normalisers()
-    q, means, batch, scale = template.example(workload(queries=4, keys=64 * 40), DEVICE)
-    means[:4] *= size
-    got = template.launch(template.config(), q, means, batch, scale)
-    assert relative_error(got, template.reference(q, means, batch, scale)) < 1e-4
+def test_votes_are_right_however_far_an_early_block_lies_from_the_latest(size):
+    template = BlockVotes()
+    q, means, batch, scale = template.example(workload(queries=4, keys=64 * 80), DEVICE)
+    means[:, :4] *= size
+    got = template.launch(template.config(), q, means, batch, scale).weights[..., :80]
+    want = template.reference(q, means, batch, scale).weights[..., :80]
+    assert relative_error(got, want) < 1e-4
 
 
 def check_adaptive(sequences, starts, threshold, configs, layout="ours"):

@@ -204,7 +204,7 @@ def errors_of_mixed_batches(folder, threshold, page_tokens, cache_dtype):
     """For each request of each batch: whether it was ours, its error against our rule, and against
     dense attention.
     """
-    adaptive.FLOOR = Floor(local=1, weightiest=1)
+    adaptive.FLOOR = Floor(local=1, highest=1, least_peak=1, first_selecting=0)
     server = Server(folder, threshold, page_tokens, cache_dtype)
     shuffled = torch.randperm(PAGES, generator=torch.Generator().manual_seed(0))
     texts = {name: server.text(seed) for seed, name in enumerate("abcd")}

@@ -145,7 +145,7 @@ def errors_against_the_oracle(folder, method, layout):
     In the second layout, a prefill's table holds just one request.
     """
     adapts = method == "adaptive"
-    adaptive.FLOOR = Floor(local=1, weightiest=1)
+    adaptive.FLOOR = Floor(local=1, highest=1, least_peak=1, first_selecting=0)
     config = configured(
         folder, {"method": method, "budget": str(SMALL)} | ({"threshold": 1} if adapts else {})
     )

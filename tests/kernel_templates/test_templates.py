@@ -22,7 +22,7 @@ SHAPES = {
     "8 bits": {"q_heads": 12, "qk_norm": True, "attention_bits": 8, "coarse": True},
     "wide, group of 6": {"q_heads": 12, "head_dim": 256},
 }
-FOR_WIDE_HEADS = {"dense", "listed_core", "run_means", "normalisers", "block_votes", "repage"}
+FOR_WIDE_HEADS = {"dense", "listed_core", "run_means", "block_votes", "repage"}
 FOR_WIDE_HEADS |= {"rope_cis", "append", "step_dense"}
 CASES = [
     (name, shape)

@@ -169,3 +169,18 @@ def test_vllms_chunks_and_batches_have_plans_of_their_own():
         for one in (*chunks.plans, *steps.plans)
     ]
     assert sizes == [(1, 4, 4), (1, 8, 128), (1, 1, 64), (2, 1, 64)]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("default_times", "defaults_won"),
+    [([80, 120, 79, 121], False), ([80, 81, 79, 80], True)],
+    ids=["within the noise", "clearly"],
+)
+def test_the_default_plan_replaces_the_winners_only_if_it_is_clearly_faster(
+    db, monkeypatch, default_times, defaults_won
+):
+    raced = [[100] * 4, default_times]
+    monkeypatch.setattr("nosa_tune.search.plans.search._confirm", lambda *_: raced)
+    result = nosa_tune.tune("tiny", methods="dense", seqlens=[64], batch=1, trials=1)
+    assert [plan.defaults_won for plan in result.plans.values()] == [defaults_won]

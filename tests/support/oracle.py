@@ -95,7 +95,14 @@ def attend(q: Tensor, k: Tensor, v: Tensor, cis: Tensor, selected: Tensor, rows:
 
 
 def keep(
-    q: Tensor, k: Tensor, rows: Tensor, threshold: float, local: int, weightiest: int
+    q: Tensor,
+    k: Tensor,
+    rows: Tensor,
+    threshold: float,
+    local: int,
+    highest: int,
+    least_peak: float,
+    first_selecting: int,
 ) -> Tensor:
     """Adaptive: the attended blocks as a mask [Hkv, R, B]. The rows that lie in one block choose
     together.
@@ -104,19 +111,17 @@ def keep(
     for own in (rows // BLOCK).unique().tolist():
         tile = rows // BLOCK == own
         chosen = torch.ones(k.shape[1], own + 1, dtype=torch.bool, device=q.device)
-        if rows[tile][-1] <= rows[-1] - 64 and own > 1 + local + weightiest:
-            runs = (int(rows[tile][-1]) + 1) // 16
-            means = k[: runs * 16].unflatten(0, (runs, 16)).mean(1).double()
-            logits = torch.einsum(
-                "rghd,cgd->rghc", q[tile].unflatten(1, (k.shape[1], -1)).double(), means
-            )
-            votes = (logits * q.shape[-1] ** -0.5).softmax(-1).sum(0)
-            weights = torch.stack([block.sum(-1) for block in votes.split(4, -1)], -1)
+        has_choice = own >= first_selecting and own > 1 + local + highest
+        if has_choice and rows[tile][-1] <= rows[-1] - 64:
+            queries = q[tile].unflatten(1, (k.shape[1], -1)).double() * q.shape[-1] ** -0.5
+            runs = k[: (own + 1) * BLOCK].double().unflatten(0, (own + 1, 8, 8)).mean(2)
+            logits = torch.einsum("rghd,bcgd->rghbc", queries, runs)
+            shares = (logits.amax(-1) - logits.mean(-1).logsumexp(-1, keepdim=True)).exp()
+            weights = shares.clamp(max=1).sum(0)
+            is_close = (weights >= threshold * weights.amax(-1, keepdim=True)).any(1)
             free = slice(1, own - local)
-            chosen[:, free] = (weights >= threshold * weights.amax(-1, keepdim=True)).any(1)[
-                :, free
-            ]
-            sums = weights.sum(1)[:, free]
-            chosen[:, free] |= sums >= sums.topk(weightiest).values[:, -1:]
+            peaks = shares.amax((0, 2))[:, free]
+            is_highest = peaks >= peaks.topk(highest).values[:, -1:]
+            chosen[:, free] = is_close[:, free] | is_highest | (peaks >= least_peak)
         kept[:, tile, : own + 1] = chosen[:, None]
     return kept
