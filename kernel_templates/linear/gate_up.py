@@ -1,4 +1,8 @@
-"""The MLP's gate and up products with SwiGLU, so that only its result reaches memory."""
+"""The MLP's gate and up products with SwiGLU, so that only its result reaches memory.
+
+Our own weights are [2 * mlp, hidden], with gate and up rows that alternate. A *stacked* weight, as
+vLLM keeps it, is [2, mlp, hidden]: all the gate's rows, and then the up rows.
+"""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -11,7 +15,12 @@ from torch.nn import functional as F
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from nosa_tune.kernel_templates.linear.matrices import GateUpMatrix
-from nosa_tune.kernel_templates.linear.swiglu import swiglu, swiglu_of, swiglu_reference
+from nosa_tune.kernel_templates.linear.swiglu import (
+    stacked_swiglu,
+    swiglu,
+    swiglu_of,
+    swiglu_reference,
+)
 from nosa_tune.kernel_templates.template import Arguments, Config
 from nosa_tune.kernel_templates.workload import Workload, multiprocessors
 from nosa_tune.utils.gpu import Gpu
@@ -66,6 +75,7 @@ def _gate_up(
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
     BAND: tl.constexpr,
+    STACKED: tl.constexpr,
 ) -> None:
     """One program for each multiprocessor, which takes tiles of x @ weight.T in turn."""
     token_tiles = tl.cdiv(tokens, TOKENS)
@@ -77,8 +87,18 @@ def _gate_up(
         row, column = banded_tile(tile, token_tiles, column_tiles, TOKENS, COLUMNS, BAND)
         acc = tl.zeros([TOKENS, COLUMNS], tl.float32)
         for depth in range(0, HIDDEN, DEPTH):
-            acc = tl.dot(x.load([row, depth]), weight.load([column, depth]).T, acc)
-        out.store([row, column // 2], swiglu_of(acc.reshape(TOKENS, COLUMNS // 2, 2)).to(out.dtype))
+            inputs = x.load([row, depth])
+            if STACKED:
+                rows = weight.load([0, column // 2, depth]).reshape(COLUMNS, DEPTH)
+            else:
+                rows = weight.load([column, depth])
+            acc = tl.dot(inputs, rows.T, acc)
+        # Either way, one thread holds both values of a pair.
+        if STACKED:
+            pairs = acc.reshape(TOKENS, 2, COLUMNS // 2).permute(0, 2, 1)
+        else:
+            pairs = acc.reshape(TOKENS, COLUMNS // 2, 2)
+        out.store([row, column // 2], swiglu_of(pairs).to(out.dtype))
 
 
 class GateUp(GateUpMatrix):
@@ -86,14 +106,17 @@ class GateUp(GateUpMatrix):
     config = GateUpConfig
 
     def launch(self, config: GateUpConfig, x: Tensor, weight: Tensor) -> Tensor:
+        is_stacked = weight.ndim == 3
         if config.product == "cublas":
-            return swiglu(F.linear(x, weight))
+            products = F.linear(x, weight.flatten(0, -2))
+            return stacked_swiglu(products) if is_stacked else swiglu(products)
         (tokens, hidden) = x.shape
-        mlp = len(weight) // 2
+        mlp = weight.numel() // (2 * hidden)
         out = x.new_empty(tokens, mlp)
+        weight_rows = [2, config.columns // 2] if is_stacked else [config.columns]
         _gate_up[(multiprocessors(x.device),)](
             x=TensorDescriptor.from_tensor(x, [config.tokens, config.depth]),
-            weight=TensorDescriptor.from_tensor(weight, [config.columns, config.depth]),
+            weight=TensorDescriptor.from_tensor(weight, [*weight_rows, config.depth]),
             out=TensorDescriptor.from_tensor(out, [config.tokens, config.columns // 2]),
             tokens=tokens,
             HIDDEN=hidden,
@@ -102,6 +125,7 @@ class GateUp(GateUpMatrix):
             COLUMNS=config.columns,
             DEPTH=config.depth,
             BAND=config.band,
+            STACKED=is_stacked,
             num_warps=8,
             num_stages=config.stages,
             enable_fp_fusion=True,
@@ -109,6 +133,8 @@ class GateUp(GateUpMatrix):
         return out
 
     def reference(self, x: Tensor, weight: Tensor) -> Tensor:
+        if weight.ndim == 3:
+            weight = weight.transpose(0, 1).flatten(0, 1)
         return swiglu_reference(F.linear(x.float(), weight.float())).to(x.dtype)
 
     def starting_points(self) -> list[Config]:

@@ -1,4 +1,4 @@
-"""SwiGLU of gate and up values that alternate: within a product's kernel, or on its own."""
+"""SwiGLU of gate and up values: within a product's kernel, or on its own."""
 
 import triton
 import triton.language as tl
@@ -34,6 +34,31 @@ def swiglu(pairs: Tensor) -> Tensor:
     width = 2048
     _swiglu[(triton.cdiv(out.numel(), width),)](
         pairs=pairs, out=out, size=out.numel(), WIDTH=width, enable_fp_fusion=True
+    )
+    return out
+
+
+@triton.jit
+def _stacked_swiglu(
+    halves: tl.tensor, out: tl.tensor, MLP: tl.constexpr, WIDTH: tl.constexpr
+) -> None:
+    """One program: WIDTH elements of one row of out [tokens, MLP]."""
+    row = tl.program_id(0).to(tl.int64)
+    column = tl.program_id(1) * WIDTH + tl.arange(0, WIDTH)
+    is_real = column < MLP
+    gate = tl.load(halves + 2 * row * MLP + column, is_real)
+    up = tl.load(halves + (2 * row + 1) * MLP + column, is_real)
+    tl.store(out + row * MLP + column, swiglu_of(tl.join(gate, up).to(tl.float32)), is_real)
+
+
+def stacked_swiglu(halves: Tensor) -> Tensor:
+    """Applies SwiGLU to [tokens, 2 * mlp], whose first half is the gate."""
+    tokens = len(halves)
+    mlp = halves.shape[1] // 2
+    out = halves.new_empty(tokens, mlp)
+    width = 1024
+    _stacked_swiglu[tokens, triton.cdiv(mlp, width)](
+        halves=halves, out=out, MLP=mlp, WIDTH=width, enable_fp_fusion=True
     )
     return out
 

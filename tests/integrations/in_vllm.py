@@ -33,6 +33,7 @@ from nosa_tune.integrations.vllm import register
 from nosa_tune.integrations.vllm.backend import NosaTuneBackend, make_room_for_summaries
 from nosa_tune.integrations.vllm.pages import values_per_token
 from nosa_tune.integrations.vllm.settings import Settings
+from nosa_tune.kernel_templates.linear.gate_up import GateUp, GateUpConfig
 from nosa_tune.kernel_templates.selection.threshold import Floor
 from nosa_tune.search.core.checking import relative_error
 from nosa_tune.search.core.compiler.compiling import compile_only
@@ -231,6 +232,81 @@ def nosa_logits(folder, ids, rank, ranks):
                     )
                 )
     return torch.cat(logits).float().numpy()
+
+
+def tuned_mlps_outcomes(folder):
+    """For each case, its error against vLLM's own MLP, and the kernels that it launched."""
+    from nosa_tune.integrations.vllm import mlp, nosa
+
+    config = configured(folder, attention_backend=None)
+    with set_current_vllm_config(config), set_default_torch_dtype(torch.float16), torch.no_grad():
+        init_distributed_environment(1, 0, f"file://{folder}/ranks", 0, "gloo")
+        initialize_model_parallel(1)
+        with mock.patch.object(nosa, "current_platform", SimpleNamespace(is_cuda=lambda: True)):
+            ours = nosa.NosaDecoderLayer(config, "model.layers.0").mlp
+        torch.manual_seed(0)
+        for projection in ours.gate_up_proj, ours.down_proj:
+            projection.weight.normal_(std=projection.input_size**-0.5)
+            projection.cpu_linear = torch.nn.functional.linear
+        x = torch.randn(mlp.LEAST_TOKENS, ours.gate_up_proj.input_size)
+
+        def outcome(module, tokens):
+            with (
+                mock.patch.object(mlp, "_tuned_config", return_value=GateUpConfig("triton")),
+                mock.patch.object(
+                    GateUp, "launch", autospec=True, side_effect=GateUp.launch
+                ) as spy,
+            ):
+                got = module(x[:tokens])
+            want = mlp.LlamaMLP.forward(ours, x[:tokens])
+            return relative_error(got, want), [call.args[1].product for call in spy.call_args_list]
+
+        compiled = torch.compile(ours, backend="aot_eager", fullgraph=True, dynamic=True)
+        outcomes = {"long": outcome(compiled, len(x)), "short": outcome(compiled, 5)}
+        ours.gate_up_proj.bias = torch.nn.Parameter(torch.ones(len(ours.gate_up_proj.weight)))
+        outcomes["biased"] = outcome(ours, 5)
+        ours.gate_up_proj.bias = None
+        ours.gate_up_proj = torch.nn.Sequential(ours.gate_up_proj)
+        outcomes["wrapped, as for LoRA"] = outcome(ours, 5)
+    return outcomes
+
+
+def mlps_product_on_an_h100():
+    from nosa_tune.integrations.vllm import mlp
+
+    with mock.patch.object(Gpu, "of", return_value=H100):
+        return mlp._tuned_config(16384, 4096, torch.bfloat16, CPU, None).product
+
+
+def launched_for_a_prompt(folder, length):
+    """The names of the kernels that one of NOSA-8B's layers launches on an H100."""
+    config = configured(folder, dtype="bfloat16", max_model_len=20000)
+    cache = torch.empty(80, 2, 64, values_per_token(128), dtype=torch.bfloat16, device="meta")
+    q, k, v, out = (cache.new_empty(length, heads, 128) for heads in (32, 2, 2, 32))
+    edges = torch.tensor([0, length], dtype=torch.int32)
+    table = torch.empty(1, 313, dtype=torch.int32, device="meta")
+    common = CommonAttentionMetadata(
+        query_start_loc=edges,
+        query_start_loc_cpu=edges,
+        seq_lens=edges[1:],
+        num_reqs=1,
+        num_actual_tokens=length,
+        max_query_len=length,
+        max_seq_len=length,
+        block_table_tensor=table,
+        slot_mapping=None,
+        seq_lens_cpu_upper_bound=edges[1:],
+    )
+    names = []
+    with (
+        set_current_vllm_config(config),
+        launching_nothing_on_an_h100(),
+        intercepting(lambda _, kernel, *arguments, **options: names.append(kernel.__name__)),
+    ):
+        layer = NosaTuneBackend.get_impl_cls()(32, 128, 128**-0.5, 2)
+        builder = NosaTuneBackend.get_builder_cls()(None, [], config, cache.device)
+        layer.forward(None, q, k, v, cache, builder.build(0, common), out)
+    return names
 
 
 def compiled_for_an_h100(folder):

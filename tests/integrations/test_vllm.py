@@ -175,6 +175,32 @@ def test_a_prefills_scratch_stays_within_what_was_reserved(tmp_path):
             assert reserved / 20 < taken <= reserved, (preset, requests)
 
 
+def test_nosas_mlp_is_fused_for_long_batches_and_is_vllms_unless_it_is_a_plain_product(tmp_path):
+    outcomes = fresh("tuned_mlps_outcomes", checkpoints.write(tmp_path))
+    assert {case: products for case, (_, products) in outcomes.items()} == {
+        "long": ["triton"],
+        "short": ["cublas"],
+        "biased": [],
+        "wrapped, as for LoRA": [],
+    }
+    assert max(error for error, _ in outcomes.values()) < TOLERANCES[torch.float16].of_template
+
+
+def test_nosa_8bs_mlp_finds_its_shipped_winner(call):
+    assert call("mlps_product_on_an_h100") == "triton"
+
+
+def test_a_short_prompts_attention_takes_one_launch(tmp_path):
+    (tmp_path / "config.json").write_text(PRESETS["nosa-8b"].read_text())
+    with closing(Worker(ForkServer(ENVIRONMENT | {"TRITON_INTERPRET": "0"}))) as worker:
+        short, longer = (
+            worker.call(600, in_vllm, "launched_for_a_prompt", tmp_path, length)
+            for length in (2048, 4096)
+        )
+    assert short == ["_rope_cis", "_compress", "_rank_shared", "_core"]
+    assert longer == ["_rope_cis", "_compress", "_rank_shared", "_attend", "_core"]
+
+
 def test_another_version_of_vllm_is_refused(call, tmp_path):
     with pytest.raises(Failure, match=r"vLLM 0\.37\.0"):
         call("with_other_version", checkpoints.write(tmp_path))

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from nosa_tune.kernel_templates import TEMPLATES
-from nosa_tune.search.core.checking import TOLERANCES
+from nosa_tune.search.core.checking import TOLERANCES, relative_error
 from nosa_tune.search.plans import templates
 from tests.support.kernels import DEVICE, GPU, ON_GPU, valid_configs, workload
 
@@ -77,6 +77,22 @@ def test_the_product_for_few_tokens_matches_the_reference_at_sizes_that_fill_no_
     check = templates.TemplateTestbed(template, work, DEVICE)
     for config in (*configs[:2], configs[-1]):  # the first two differ in whether the norm is fused
         assert check.error(config) <= TOLERANCES[work.dtype].of_template, config
+
+
+def test_gate_up_takes_a_stacked_weight_at_sizes_that_fill_no_tile():
+    template = TEMPLATES["gate_up"]
+    work = workload(hidden=336, mlp=272)
+    torch.manual_seed(0)
+    x = torch.randn(150, work.hidden).to(DEVICE, work.dtype)
+    stacked = (torch.randn(2, work.mlp, work.hidden) / 18).to(DEVICE, work.dtype)
+    gate, up = x.float() @ stacked.float().mT
+    want = torch.nn.functional.silu(gate) * up
+    valid = valid_configs(template, work)
+    configs = [config for config in template.starting_points() if config in valid]
+    results = [template.reference(x, stacked)]
+    for config in configs + random.Random(0).sample(valid, 12 if ON_GPU else 2):
+        results.append(template.launch(config, x, stacked))
+    assert max(relative_error(got, want) for got in results) <= TOLERANCES[work.dtype].of_template
 
 
 def test_a_tail_is_unspecified_for_the_tokens_that_have_none():

@@ -23,7 +23,7 @@ from nosa_tune.dispatch.dispatcher import Dispatcher
 from nosa_tune.dispatch.kernels import Kernels
 from nosa_tune.engine.warming import compiling
 from nosa_tune.integrations.vllm.pages import values_per_token, view_of
-from nosa_tune.integrations.vllm.plans import WithTemplates, key_buckets
+from nosa_tune.integrations.vllm.plans import WithTemplates, key_buckets, with_fewest_launches
 from nosa_tune.integrations.vllm.settings import Settings
 from nosa_tune.kernel_templates.attention.softmax import new_tally
 from nosa_tune.kernel_templates.cache.batch import Batch, Piece
@@ -36,6 +36,8 @@ from nosa_tune.utils.gpu import Gpu
 
 Tokens = TypeVar("Tokens", Batch, Step)
 SHORTEST_PLAN = 4096  # keys. Shorter prompts share its plan, so that there is less to compile.
+# In a prefill of at most so many tokens and keys, the GPU would wait for the host's launches.
+HOST_BOUND_TOKENS = 2560
 
 
 @dataclass(frozen=True)
@@ -81,6 +83,9 @@ class Builder(AttentionMetadataBuilder):
         self.chunk = scheduler.max_num_batched_tokens
         self._dispatcher = Dispatcher.open(Gpu.of(device), self.settings.db)
         self._kernels = cache(self._plan)
+        self._short_kernels = Kernels.on(
+            with_fewest_launches(self._kernels("prefill", SHORTEST_PLAN).plan), device
+        )
         self._rotation_at = self.settings.rope and self.settings.rope.on(device)
         self._tally = new_tally(device)
 
@@ -170,13 +175,17 @@ class Builder(AttentionMetadataBuilder):
         self, first_row: int, pieces: list[Piece], block_tables: list[Tensor]
     ) -> Phase[Batch]:
         batch = Batch(tuple(pieces), self.device)
-        keys = max(SHORTEST_PLAN, *(piece.stop for piece in pieces))
+        keys = max(piece.stop for piece in pieces)
+        if max(keys, batch.tokens) <= HOST_BOUND_TOKENS:
+            kernels = self._short_kernels
+        else:
+            kernels = self._kernels("prefill", bucket(max(keys, SHORTEST_PLAN)))
         return Phase(
             rows=slice(first_row, first_row + batch.tokens),
             tokens=batch,
             block_table=torch.cat(block_tables),
             rotation=self._rotate(batch.positions),
-            kernels=self._kernels("prefill", bucket(keys)),
+            kernels=kernels,
         )
 
     def _rotate(self, positions: Tensor) -> Tensor | None:
@@ -205,7 +214,7 @@ class Builder(AttentionMetadataBuilder):
         backend = self.settings.backend
         summary = self.settings.summary
         page_shape = sizes.kv_heads, BLOCK_TOKENS, values_per_token(sizes.head_dim, summary)
-        distinct_plans = {}
+        distinct_plans = {str(self._short_kernels.plan.choices): self._short_kernels}
         for keys in key_buckets(SHORTEST_PLAN, self.longest):
             kernels = self._kernels("prefill", keys)
             distinct_plans[str(kernels.plan.choices)] = kernels

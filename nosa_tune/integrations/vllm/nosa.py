@@ -1,10 +1,9 @@
 """NOSA as a model of vLLM's.
 
-It is vLLM's Llama, with the weights for cis, and with RoPE left to our kernels.
+It is vLLM's Llama, with the weights for cis, and with RoPE and SwiGLU left to our kernels.
 """
 
 from collections.abc import Iterable, Iterator
-from functools import partial
 from typing import Any, cast
 
 import torch
@@ -21,7 +20,8 @@ from vllm.v1.attention.backend import AttentionType
 from nosa_tune.checkpoint.files import FORECAST_NAMES
 from nosa_tune.integrations.vllm import NAME
 from nosa_tune.integrations.vllm.backend import NosaTuneBackend
-from nosa_tune.integrations.vllm.options import refusal
+from nosa_tune.integrations.vllm.mlp import TunedMlp
+from nosa_tune.integrations.vllm.options import PluginOptions, refusal
 from nosa_tune.kernel_templates.cache.rope_cis import HeadWeights
 
 
@@ -55,6 +55,13 @@ class NosaAttention(LlamaAttention):
         return out
 
 
+class NosaDecoderLayer(LlamaDecoderLayer):
+    def __init__(self, vllm_config: VllmConfig, prefix: str = "") -> None:
+        super().__init__(vllm_config, prefix, attn_layer_type=NosaAttention)
+        if current_platform.is_cuda():
+            self.mlp: nn.Module = TunedMlp(self.mlp, PluginOptions.of(vllm_config).db)
+
+
 def _validate_back_end(config: VllmConfig) -> None:
     """vLLM checks only a back end that it has selected itself, and NOSA's layers name theirs."""
     cache = config.cache_config
@@ -85,8 +92,7 @@ class NosaForCausalLM(LlamaForCausalLM):
         if chosen is not None and chosen.name != NAME:
             raise refusal(f"NOSA with --attention-backend {chosen.name}, which has no cis")
         _validate_back_end(vllm_config)
-        layer = partial(LlamaDecoderLayer, attn_layer_type=NosaAttention)
-        super().__init__(vllm_config=vllm_config, prefix=prefix, layer_type=layer)
+        super().__init__(vllm_config=vllm_config, prefix=prefix, layer_type=NosaDecoderLayer)
 
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> set[str]:
         def without_forecasts() -> Iterator[tuple[str, Tensor]]:

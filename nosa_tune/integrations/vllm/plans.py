@@ -1,8 +1,9 @@
 """What both ways into vLLM need for their plans."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from nosa_tune.attention.backend import Backend
+from nosa_tune.dispatch.plan import Choice, Plan
 from nosa_tune.dispatch.schedule import Schedule, ScheduleConfig, Templates
 from nosa_tune.kernel_templates.workload import Workload
 from nosa_tune.utils.buckets import bucket
@@ -29,6 +30,19 @@ class WithTemplates:
     ) -> Templates:
         further = self.decode if schedule is None else self.prefill
         return *further, *self.backend.templates(workload, offload, schedule)
+
+
+def with_fewest_launches(plan: Plan) -> Plan:
+    """Gives a Gluon kernel's template its default config.
+
+    Gluon's attention is the faster on the GPU, but takes the host two launches and seven tensor
+    descriptors, where Triton's takes one and two.
+    """
+    choices = dict(plan.choices)
+    for name, template in plan.templates.items():
+        if getattr(choices[name].config, "kernel", None) == "gluon":
+            choices[name] = Choice(template.config())
+    return replace(plan, choices=choices)
 
 
 def key_buckets(shortest: int, longest: int) -> list[int]:
