@@ -77,10 +77,8 @@ def references(monkeypatch):
 @pytest.fixture
 def low_floor(monkeypatch):
     """So that `adaptive` drops blocks from prompts of a few hundred tokens."""
-    monkeypatch.setattr(
-        "nosa_tune.attention.adaptive.FLOOR",
-        floor := Floor(local=2, highest=2, least_peak=1, first_selecting=0),
-    )
+    floor = Floor(local=2, highest=2, least_peak=1, first_selecting=0)
+    monkeypatch.setattr("nosa_tune.attention.adaptive.FLOOR", floor)
     return floor
 
 

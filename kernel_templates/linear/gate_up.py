@@ -133,7 +133,7 @@ class GateUp(GateUpMatrix):
         return out
 
     def reference(self, x: Tensor, weight: Tensor) -> Tensor:
-        if weight.ndim == 3:
+        if weight.ndim == 3:  # stacked, so make its rows alternate
             weight = weight.transpose(0, 1).flatten(0, 1)
         return swiglu_reference(F.linear(x.float(), weight.float())).to(x.dtype)
 

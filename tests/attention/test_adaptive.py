@@ -71,6 +71,12 @@ def test_one_token_of_a_block_finds_a_needle_that_the_others_do_not_look_for(mon
     assert check_adaptive([(q, k, v, cis)], [64 * own_block], 0.05, {})
 
 
+def test_a_short_prompt_is_read_densely(monkeypatch):
+    monkeypatch.setattr(adaptive, "FLOOR", FLOOR)
+    batches = [Batch((Piece(0, 0, length),), DEVICE) for length in (5120, 7168, 7169)]
+    assert list(map(AdaptiveBackend().looks_ahead, batches)) == [False, False, True]
+
+
 def test_every_block_with_a_high_peak_is_kept_though_the_floor_holds_fewer(monkeypatch, low_floor):
     """Six tokens each find a block of their own, while the rest look at another."""
     q, k, v, cis = (0.1 * part for part in random_inputs(64 * 14, 2))

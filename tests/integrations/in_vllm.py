@@ -278,25 +278,30 @@ def mlps_product_on_an_h100():
         return mlp._tuned_config(16384, 4096, torch.bfloat16, CPU, None).product
 
 
+def equal_chunks(requests, tokens, cached, table_width):
+    """vLLM's description of requests that each have so many new tokens after `cached` others."""
+    edges = tokens * torch.arange(requests + 1, dtype=torch.int32)
+    lengths = cached + edges.diff()
+    return CommonAttentionMetadata(
+        query_start_loc=edges,
+        query_start_loc_cpu=edges,
+        seq_lens=lengths,
+        num_reqs=requests,
+        num_actual_tokens=requests * tokens,
+        max_query_len=tokens,
+        max_seq_len=cached + tokens,
+        block_table_tensor=torch.empty(requests, table_width, dtype=torch.int32, device="meta"),
+        slot_mapping=None,
+        seq_lens_cpu_upper_bound=lengths,
+    )
+
+
 def launched_for_a_prompt(folder, length):
     """The names of the kernels that one of NOSA-8B's layers launches on an H100."""
     config = configured(folder, dtype="bfloat16", max_model_len=20000)
     cache = torch.empty(80, 2, 64, values_per_token(128), dtype=torch.bfloat16, device="meta")
     q, k, v, out = (cache.new_empty(length, heads, 128) for heads in (32, 2, 2, 32))
-    edges = torch.tensor([0, length], dtype=torch.int32)
-    table = torch.empty(1, 313, dtype=torch.int32, device="meta")
-    common = CommonAttentionMetadata(
-        query_start_loc=edges,
-        query_start_loc_cpu=edges,
-        seq_lens=edges[1:],
-        num_reqs=1,
-        num_actual_tokens=length,
-        max_query_len=length,
-        max_seq_len=length,
-        block_table_tensor=table,
-        slot_mapping=None,
-        seq_lens_cpu_upper_bound=edges[1:],
-    )
+    common = equal_chunks(requests=1, tokens=length, cached=0, table_width=313)
     names = []
     with (
         set_current_vllm_config(config),
@@ -412,21 +417,7 @@ def reserved_and_taken(folder, method, requests):
         4000, kv_heads, 64, values_per_token(128), dtype=torch.bfloat16, device="meta"
     )
     q, k, v, out = (cache.new_empty(8192, heads, 128) for heads in (32, kv_heads, kv_heads, 32))
-    edges = torch.arange(0, 8193, 8192 // requests, dtype=torch.int32)
-    lengths = 128000 + edges.diff()
-    table = torch.empty(requests, 2200, dtype=torch.int32, device="meta")
-    common = CommonAttentionMetadata(
-        edges,
-        edges,
-        lengths,
-        requests,
-        8192,
-        8192 // requests,
-        int(lengths[0]),
-        table,
-        slot_mapping=None,
-        seq_lens_cpu_upper_bound=lengths,
-    )
+    common = equal_chunks(requests, tokens=8192 // requests, cached=128000, table_width=2200)
     with set_current_vllm_config(config), launching_nothing_on_an_h100():
         layer = NosaTuneBackend.get_impl_cls()(32, 128, 128**-0.5, kv_heads)
         described = NosaTuneBackend.get_builder_cls()(None, [], config, cache.device).build(

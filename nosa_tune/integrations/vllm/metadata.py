@@ -83,9 +83,8 @@ class Builder(AttentionMetadataBuilder):
         self.chunk = scheduler.max_num_batched_tokens
         self._dispatcher = Dispatcher.open(Gpu.of(device), self.settings.db)
         self._kernels = cache(self._plan)
-        self._short_kernels = Kernels.on(
-            with_fewest_launches(self._kernels("prefill", SHORTEST_PLAN).plan), device
-        )
+        shortest_plan = self._kernels("prefill", SHORTEST_PLAN).plan
+        self._short_kernels = Kernels.on(with_fewest_launches(shortest_plan), device)
         self._rotation_at = self.settings.rope and self.settings.rope.on(device)
         self._tally = new_tally(device)
 

@@ -25,7 +25,7 @@ LEAST_TOKENS = 1024  # Fewer leave too few tiles for the GPU, and go to cuBLAS.
 def _tuned_config(
     mlp: int, hidden: int, dtype: torch.dtype, device: torch.device, db: str | None
 ) -> Config:
-    """One config serves all long batches, so vLLM's warm-up compiles it."""
+    """Returns the one config for all long batches. vLLM's warm-up therefore compiles it."""
     workload = Workload(
         hidden=hidden,
         mlp=mlp,
@@ -43,7 +43,10 @@ def _tuned_config(
 
 
 def _gate_up(x: Tensor, weight: Tensor, db: str | None) -> Tensor:
-    """It is an operator, so that the number of tokens is looked at anew in each call of a graph."""
+    """Returns SwiGLU of `x @ weight.T`, by the config that suits so many tokens.
+
+    It is a PyTorch operator, since a compiled graph would otherwise make that choice only once.
+    """
     stacked = weight.unflatten(0, (2, -1))
     _, mlp, hidden = stacked.shape
     config: Config = GateUpConfig()
@@ -60,7 +63,7 @@ direct_register_custom_op("nosa_tune_gate_up", _gate_up, fake_impl=_empty_result
 
 
 class TunedMlp(LlamaMLP):
-    """Takes over the parts of one of vLLM's."""
+    """Replaces one of vLLM's MLPs, and keeps that one's projections under the same names."""
 
     def __init__(self, theirs: LlamaMLP, db: str | None) -> None:
         nn.Module.__init__(self)
@@ -77,7 +80,10 @@ class TunedMlp(LlamaMLP):
         return out
 
     def _is_a_plain_product(self) -> bool:
-        """It is asked at each call, since LoRA replaces the projection after the model is built."""
+        """Whether the first projection is just the product that our kernel computes.
+
+        It is asked at each call, since LoRA replaces the projection after the model is built.
+        """
         projection = self.gate_up_proj
         return (
             type(projection) is MergedColumnParallelLinear
