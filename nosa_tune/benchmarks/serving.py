@@ -9,6 +9,7 @@ a Llama.
 import argparse
 import json
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -25,6 +26,8 @@ from nosa_tune.checkpoint.source import PRESETS
 LONGEST = 131072
 CHUNK = 16384
 STEPS = 192
+LONG_PROMPTS = 4
+SHORT_TIMES = 21
 FP8_SPREAD = 100  # the deviation of the stored weights, which then fill the format's range
 CONFIG = json.loads(PRESETS["nosa-8b"].read_text()) | {
     "rope_scaling": None,
@@ -62,12 +65,13 @@ def randomise(model: torch.nn.Module) -> None:
             parameter.data.normal_(std=1.0 if "embed" in name else parameter.shape[1] ** -0.5)
 
 
-def start(attention: str, layers: int, folder: Path, *, fp8: bool) -> Any:
+def start(attention: str, layers: int, folder: Path, *, fp8: bool, flash_attention: int) -> Any:
     from vllm import LLM
 
     config = CONFIG | {"architectures": [CLASSES[attention]], "num_hidden_layers": layers}
     (folder / "config.json").write_text(json.dumps(config))
     token_bytes = layers * config["num_key_value_heads"] * 2 * config["head_dim"] * 2
+    cached_tokens = int((LONG_PROMPTS + 0.5) * LONGEST)  # our pages hold a little more than keys
     llm = LLM(
         str(folder),
         load_format="dummy",
@@ -75,10 +79,10 @@ def start(attention: str, layers: int, folder: Path, *, fp8: bool) -> Any:
         max_model_len=LONGEST + 512,
         max_num_seqs=64,
         max_num_batched_tokens=CHUNK,
-        kv_cache_memory_bytes=9 * LONGEST * token_bytes,
+        kv_cache_memory_bytes=cached_tokens * token_bytes,
         gpu_memory_utilization=0.1,
         kernel_config={"enable_jit_warmup": False, "enable_cutedsl_warmup": False},
-        attention_config={"flash_attn_version": 3},
+        attention_config={"flash_attn_version": flash_attention},
         compilation_config={"cudagraph_capture_sizes": [1, 4, 8, 64]},
         quantization="fp8" if fp8 else None,
         kv_cache_dtype="fp8" if fp8 and attention == "own" else "auto",
@@ -87,8 +91,8 @@ def start(attention: str, layers: int, folder: Path, *, fp8: bool) -> Any:
     return llm
 
 
-def measure(llm: Any) -> Iterator[tuple[str, float]]:
-    """Yields each case's name and its tokens a second."""
+def measure(llm: Any) -> Iterator[tuple[str, str]]:
+    """Yields each case's name and its figure."""
     from vllm import SamplingParams
 
     random = np.random.default_rng(0)
@@ -116,17 +120,19 @@ def measure(llm: Any) -> Iterator[tuple[str, float]]:
         short = min(seconds(asked, 8) for _ in range(2))
         return len(asked) * STEPS / (seconds(asked, 8 + STEPS) - short)
 
+    def speed(tokens_a_second: float) -> str:
+        return f"{tokens_a_second:,.0f} tok/s"
+
     seconds(prompts(1, 32768) + prompts(16, 2048), 2)
+    first_token = statistics.median(seconds(prompts(1, 2048)) for _ in range(SHORT_TIMES))
+    yield "first token, 2K", f"{first_token:.4f} s"
     short = prompts(64, 2048)
-    yield "prefill, 64 x 2K", 64 * 2048 / seconds(short)
-    yield "decode, 64 x 2K", decode(short)
-    yield "prefill, 4 x 32K", 4 * 32768 / seconds(prompts(4, 32768))
-    long = prompts(4, LONGEST)
-    yield "prefill, 4 x 128K", 4 * LONGEST / seconds(long)
-    yield "decode, 4 x 128K", decode(long)
-    more = prompts(4, LONGEST)
-    seconds(more)
-    yield "decode, 8 x 128K", decode(long + more)
+    yield "prefill, 64 x 2K", speed(64 * 2048 / seconds(short))
+    yield "decode, 64 x 2K", speed(decode(short))
+    yield "prefill, 4 x 32K", speed(4 * 32768 / seconds(prompts(4, 32768)))
+    long = prompts(LONG_PROMPTS, LONGEST)
+    yield f"prefill, {LONG_PROMPTS} x 128K", speed(LONG_PROMPTS * LONGEST / seconds(long))
+    yield f"decode, {LONG_PROMPTS} x 128K", speed(decode(long))
 
 
 def main() -> None:
@@ -135,6 +141,9 @@ def main() -> None:
     parser.add_argument("--layers", type=int, default=CONFIG["num_hidden_layers"])
     parser.add_argument(
         "--fp8", action="store_true", help="FP8 weights, and for vLLM's own attention an FP8 cache."
+    )
+    parser.add_argument(
+        "--flash-attention", type=int, choices=[3, 4], default=3, help="vLLM's own version."
     )
     arguments = parser.parse_args()
     if arguments.attention is None:
@@ -146,9 +155,15 @@ def main() -> None:
         return
     os.environ.update(ENVIRONMENT)
     with tempfile.TemporaryDirectory() as folder:
-        llm = start(arguments.attention, arguments.layers, Path(folder), fp8=arguments.fp8)
-        for case, speed in measure(llm):
-            print(f"{arguments.attention:<5} {case:<18} {speed:>7,.0f} tok/s", flush=True)
+        llm = start(
+            arguments.attention,
+            arguments.layers,
+            Path(folder),
+            fp8=arguments.fp8,
+            flash_attention=arguments.flash_attention,
+        )
+        for case, figure in measure(llm):
+            print(f"{arguments.attention:<5} {case:<18} {figure:>13}", flush=True)
 
 
 if __name__ == "__main__":
