@@ -7,8 +7,12 @@ few to hold keys and values in pairs. So they go through the ring one after the 
 Each page has twice the products that it has with 128 channels, and the same softmax. One
 warpgroup's products hide the other's softmax, even with a running maximum. So this kernel is right
 for any logits, and no tile is ever redone.
+
+A tile's heads are a power of two. So that a group of six is not padded to eight, it is cut into
+three *slabs* of two heads, each with tiles of its own.
 """
 
+import math
 from typing import NamedTuple
 
 from torch import Tensor
@@ -90,16 +94,17 @@ def _load(
     physical_blocks: gl.tensor,
     listed: gl.tensor,
     head: gl.tensor,
+    slab: gl.tensor,
     tokens: gl.tuple,
     earlier: gl.tensor,
-    GROUP: gl.constexpr,
+    SLAB_HEADS: gl.constexpr,
     LISTED: gl.constexpr,
 ) -> None:
     """The loading warp: the tile's queries, its own page, and then its `earlier` pages."""
     q, k, v = sources
     first_row, position, _count, skipped = tokens
     for half in gl.static_range(2):
-        corner = [first_row + skipped + half * q.block_shape[0], head * GROUP, 0]
+        corner = [first_row + skipped + half * q.block_shape[0], slab * SLAB_HEADS, 0]
         filled = buffers.queries_filled.index(half)
         mbarrier.expect(filled, q.block_type.nbytes)
         load_tile(q, corner, filled, buffers.queries.index(half).reshape(q.block_shape))
@@ -156,12 +161,12 @@ def _clear_unwritten(values: gl.shared_memory_descriptor, written: gl.tensor) ->
 def _compute(
     common: gl.tuple,
     HALF: gl.constexpr,
-    KV_HEADS: gl.constexpr,
-    GROUP: gl.constexpr,
+    SLABS: gl.constexpr,
+    SLAB_HEADS: gl.constexpr,
     HEADS: gl.constexpr,
 ) -> None:
     """One computing warpgroup, with its half of the tile."""
-    buffers, out, scale, head, tokens, earlier = common
+    buffers, out, scale, slab, tokens, earlier = common
     first_row, position, count, skipped = tokens
     DIM: gl.constexpr = buffers.ring.shape[2]
     LOGITS: gl.constexpr = mma_layout(BLOCK)
@@ -175,7 +180,7 @@ def _compute(
     queries = buffers.queries.index(HALF)
 
     _rows, positions, _real = tile_rows(
-        head, own_tokens, ROWS, KV_HEADS, GROUP, HEADS, LAYOUT=LOGITS
+        slab, own_tokens, ROWS, SLABS, SLAB_HEADS, HEADS, LAYOUT=LOGITS
     )
     is_seen = (
         gl.arange(0, BLOCK, gl.SliceLayout(0, LOGITS))[None, :] <= (positions % BLOCK)[:, None]
@@ -193,7 +198,7 @@ def _compute(
     normaliser = gl.convert_layout(1.0 / gl.sum(row_sum, 1), gl.SliceLayout(1, mma_layout(DIM)))
     queries.store((acc * normaliser[:, None]).to(queries.dtype))
     rows, _positions, is_real = tile_rows(
-        head, own_tokens, ROWS, KV_HEADS, GROUP, HEADS, LAYOUT=row_layout(DIM)
+        slab, own_tokens, ROWS, SLABS, SLAB_HEADS, HEADS, LAYOUT=row_layout(DIM)
     )
     channel = gl.arange(0, DIM, gl.SliceLayout(0, row_layout(DIM)))
     gl.store(
@@ -215,15 +220,17 @@ def _attend_wide(
     scale: float,
     width: int,
     KV_HEADS: gl.constexpr,
-    GROUP: gl.constexpr,
+    SLABS: gl.constexpr,
+    SLAB_HEADS: gl.constexpr,
     HEADS: gl.constexpr,
     LISTED: gl.constexpr,
     STAGES: gl.constexpr,
 ) -> None:
-    """One program: 128 rows of one KV head, against their own block and all or the LISTED ones."""
+    """One program: 128 rows of one slab, against their own block and all or the LISTED ones."""
     DIM: gl.constexpr = k.block_shape[3]
     TOKENS: gl.constexpr = 2 * ROWS // HEADS
-    head = gl.program_id(0)
+    slab = gl.program_id(0)
+    head = slab // (SLABS // KV_HEADS)
     # Late tiles have the most work, so they start first.
     tile = gl.num_programs(1) - 1 - gl.program_id(1)
     query_block = tile // (BLOCK // TOKENS)
@@ -242,12 +249,12 @@ def _attend_wide(
     ring = gl.allocate_shared_memory(v.dtype, [STAGES, BLOCK, DIM], page_layout())
     buffers = Buffers(queries, queries_filled, ring, filled, freed)
 
-    common = (buffers, out, scale, head, tokens, earlier)
+    common = (buffers, out, scale, slab, tokens, earlier)
     physical_blocks = block_table + first_entry
     gl.warp_specialize(
         [
-            (_compute, (common, 0, KV_HEADS, GROUP, HEADS)),
-            (_compute, (common, 1, KV_HEADS, GROUP, HEADS)),
+            (_compute, (common, 0, SLABS, SLAB_HEADS, HEADS)),
+            (_compute, (common, 1, SLABS, SLAB_HEADS, HEADS)),
             (
                 _load,
                 (
@@ -256,9 +263,10 @@ def _attend_wide(
                     physical_blocks,
                     counted_list + 1,
                     head,
+                    slab,
                     tokens,
                     earlier,
-                    GROUP,
+                    SLAB_HEADS,
                     LISTED,
                 ),
             ),
@@ -271,14 +279,20 @@ def _attend_wide(
     retire(freed)
 
 
+def _heads_in_a_slab(group: int) -> int:
+    """One head would not fill a tile, so an odd group stays whole, and is padded."""
+    return group if group % 2 else math.gcd(group, ROWS.value)
+
+
 def attend_wide(
     stages: int, q: Tensor, kv: KVView, batch: Batch, scale: float, out: Tensor, kept: Tensor | None
 ) -> None:
     """Writes `out`. `kept` is `Keep`'s result, or None for every block."""
-    group = q.shape[1] // kv.heads
-    tile = Tile.of(2 * ROWS.value, group)
+    slab_heads = _heads_in_a_slab(q.shape[1] // kv.heads)
+    slabs = q.shape[1] // slab_heads
+    tile = Tile.of(2 * ROWS.value, slab_heads)
     k, v = page_tiles(kv)
-    _attend_wide[kv.heads, len(batch.query_table) * tile.per_block](
+    _attend_wide[slabs, len(batch.query_table) * tile.per_block](
         q=tiles(q, [tile.tokens // 2, tile.heads, kv.head_dim]),
         k=k,
         v=v,
@@ -290,7 +304,8 @@ def attend_wide(
         scale=scale,
         width=0 if kept is None else kept.shape[2],
         KV_HEADS=kv.heads,
-        GROUP=group,
+        SLABS=slabs,
+        SLAB_HEADS=slab_heads,
         HEADS=tile.heads,
         LISTED=kept is not None,
         STAGES=stages,
