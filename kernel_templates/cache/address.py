@@ -1,5 +1,6 @@
 """The cache from inside a kernel: its sizes as constants, and the address of a page."""
 
+from functools import cache
 from typing import NamedTuple
 
 import triton
@@ -31,7 +32,13 @@ class Strided(NamedTuple):
 
 
 def strided(tensor: Tensor) -> Strided:
-    return Strided(tensor, *map(tl.constexpr, tensor.stride()[:3]))
+    return Strided(tensor, *_as_constants(tensor.stride()[:3]))
+
+
+@cache
+def _as_constants(strides: tuple[int, ...]) -> tuple[tl.constexpr, ...]:
+    """Each launch compares its constants with earlier ones. That is quick for the same objects."""
+    return tuple(map(tl.constexpr, strides))
 
 
 def strided_if_any(tensor: Tensor | None) -> Strided | None:

@@ -43,6 +43,7 @@ class Batch:
     _parts: dict[object, list[tuple[slice, "Batch"]]] = field(
         default_factory=dict, compare=False, repr=False
     )
+    _lists: dict[tuple[int, int], Tensor] = field(default_factory=dict, compare=False, repr=False)
 
     @cached_property
     def tokens(self) -> int:
@@ -117,6 +118,13 @@ class Batch:
             for first_entry, start, stop in self.pieces
         ]
         return upload(np.concatenate(filled), self.device)
+
+    def first_blocks(self, heads: int, count: int) -> Tensor:
+        """[query blocks, heads, count] int32: lists of the blocks from 0 on, for all layers."""
+        if (heads, count) not in self._lists:
+            blocks = torch.arange(count, dtype=torch.int32, device=self.device)
+            self._lists[heads, count] = blocks.repeat(len(self.query_table), heads, 1)
+        return self._lists[heads, count]
 
     def split(self, size: int) -> list[tuple[slice, "Batch"]]:
         """Splits it into parts of at most `size` tokens (64 or more), each with its rows.

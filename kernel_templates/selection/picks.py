@@ -328,6 +328,12 @@ class Selection(Template):
         return Cost(flops=scores, bytes=4 * scores)
 
 
+def every_block(batch: Batch, kv_heads: int, budget: Budget) -> Picks:
+    """Returns what `Selection` would, for a batch that its budget covers. That takes no launch."""
+    no_tails = batch.query_table.new_empty(batch.tokens, kv_heads, 0)
+    return Picks(batch.first_blocks(kv_heads, budget.total - 1), no_tails)
+
+
 def has_tails(batch: Batch, budget: Budget) -> bool:
     return batch.blocks > budget.total and budget.tail > 0
 

@@ -25,7 +25,7 @@ from nosa_tune.kernel_templates.decode.attention import StepAttention
 from nosa_tune.kernel_templates.decode.selection import StepSelection
 from nosa_tune.kernel_templates.decode.step import RECENT_BLOCKS, Listed, Pool, Step
 from nosa_tune.kernel_templates.selection.budget import Budget
-from nosa_tune.kernel_templates.selection.picks import Selection, has_tails
+from nosa_tune.kernel_templates.selection.picks import Selection, every_block, has_tails
 from nosa_tune.kernel_templates.template import Config, Rehearsal
 from nosa_tune.kernel_templates.workload import Workload
 from nosa_tune.utils.fingerprint import fingerprint
@@ -102,7 +102,7 @@ class SparseBackend(Backend):
         budget = kernels.budget
         scored = q if forecast is None else forecast
         scorer = cache(partial(self.scorer.for_prefill, context))  # made when a span first needs it
-        importance = kv.block_importance()
+        importance = cache(kv.block_importance)  # likewise
         size = _span_size(
             schedule, budget, q_bytes=q[0].nbytes, score_bytes=4 * kv.heads * batch.blocks
         )
@@ -112,9 +112,12 @@ class SparseBackend(Backend):
                 kernels[Dense](q[rows], kv, span, scale, out[rows], tally)
                 continue
 
-            scores = scorer()(scored[rows], span) if has_tails(span, budget) else None
-            picks = kernels[Selection](scores, importance, span, budget)
-            del scores  # attention needs the memory
+            if span.blocks <= budget.total:
+                picks = every_block(span, kv.heads, budget)
+            else:
+                scores = scorer()(scored[rows], span) if has_tails(span, budget) else None
+                picks = kernels[Selection](scores, importance(), span, budget)
+                del scores  # attention needs the memory
 
             arguments = (q[rows], kv, span, picks, budget, scale)
             if schedule.attention == "per_token":

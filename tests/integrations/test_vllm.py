@@ -197,8 +197,8 @@ def test_a_short_prompts_attention_takes_one_launch(tmp_path):
             worker.call(600, in_vllm, "launched_for_a_prompt", tmp_path, length)
             for length in (2048, 4096)
         )
-    assert short == ["_rope_cis", "_compress", "_rank_shared", "_core"]
-    assert longer == ["_rope_cis", "_compress", "_rank_shared", "_attend", "_core"]
+    assert short == ["_rope_cis", "_compress", "_core"]
+    assert longer == ["_rope_cis", "_compress", "_attend", "_core"]
 
 
 def test_another_version_of_vllm_is_refused(call, tmp_path):

@@ -2,6 +2,7 @@
 
 import itertools
 from dataclasses import replace
+from unittest import mock
 
 import torch
 
@@ -21,7 +22,7 @@ from nosa_tune.kernel_templates.cache.view import (
     logit_scale,
     page_shape,
 )
-from nosa_tune.kernel_templates.selection.picks import Selection
+from nosa_tune.kernel_templates.selection.picks import Selection, every_block
 from nosa_tune.kernel_templates.workload import Workload
 from nosa_tune.search.core.checking import TOLERANCES, relative_error
 from nosa_tune.utils.gpu import Gpu
@@ -191,18 +192,22 @@ def check_against_oracle(
     packed = torch.cat([s[0][start:] for s, start in zip(sequences, starts, strict=True)])
     masks, select = [], kernels[Selection]
 
-    def recording(scores, importance, span, budget):
-        picks = select(scores, importance, span, budget)
+    def recorded(picks, span, budget):
         mask = core_mask(picks, span, budget) | block_mask(picks.tail, span)
         masks.append(torch.nn.functional.pad(mask, (0, batch.blocks - span.blocks)))
         return picks
 
-    kernels.functions["selection"] = recording
+    def selecting(scores, importance, span, budget):
+        return recorded(select(scores, importance, span, budget), span, budget)
+
+    def taking_all(span, heads, budget):
+        return recorded(every_block(span, heads, budget), span, budget)
+
+    kernels.functions["selection"] = selecting
     guesses = packed[:, :kv_heads].contiguous() if forecast else None
-    out, masks = (
-        method.backend.prefill(context, packed, batch, torch.empty_like(packed), guesses),
-        torch.cat(masks),
-    )
+    with mock.patch("nosa_tune.attention.sparse.every_block", taking_all):
+        out = method.backend.prefill(context, packed, batch, torch.empty_like(packed), guesses)
+    masks = torch.cat(masks)
 
     assert out.isfinite().all()
     for (rows, piece), sequence in zip(batch, sequences, strict=True):
