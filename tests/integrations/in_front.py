@@ -23,11 +23,15 @@ from vllm.platforms import current_platform
 from vllm.utils.torch_utils import set_default_torch_dtype
 from vllm.v1.attention.backend import CommonAttentionMetadata
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
+from vllm.v1.attention.backends.triton_attn import (
+    TritonAttentionImpl,
+    TritonAttentionMetadataBuilder,
+)
 
 from nosa_tune.attention import ADAPTIVE, adaptive
 from nosa_tune.dispatch.dispatcher import Dispatcher
 from nosa_tune.errors import InputError
-from nosa_tune.integrations.vllm.front import install
+from nosa_tune.integrations.vllm.front import install, splits
 from nosa_tune.integrations.vllm.front.division import Limits
 from nosa_tune.integrations.vllm.front.reader import PagedChunk, Reader
 from nosa_tune.integrations.vllm.loaded import adapt_layers
@@ -235,6 +239,31 @@ def which_are_ours(folder, cases):
     requests = [(text, torch.arange(50), 0, 3), (text, torch.arange(50, 100), 256, 400)]
     with mock.patch.object(server.layer.impl, "forward"):
         return [server.run(requests, **case)[1] for case in cases]
+
+
+def splits_of(folder, batches):
+    """The limit on the splits of vLLM's part of each batch, with room for 100 tokens' results."""
+    their_build = TritonAttentionMetadataBuilder.build
+
+    def as_flash_attention_does(*arguments):
+        metadata = their_build(*arguments)
+        metadata.max_num_splits = 0
+        return metadata
+
+    limits = []
+    with (
+        mock.patch.object(TritonAttentionImpl, "vllm_flash_attn_version", 3, create=True),
+        mock.patch.object(TritonAttentionImpl, "forward") as their_forward,
+        mock.patch.object(TritonAttentionMetadataBuilder, "build", as_flash_attention_does),
+        mock.patch.object(install, "multiprocessors", return_value=132),
+        mock.patch.object(splits, "SPLIT_BYTES", 100 * 8 * 65 * 4),
+        mock.patch.object(Reader, "attend"),
+    ):
+        server = Server(folder, 0.5, 16, "auto")
+        for batch in batches:
+            server.run([(server.text(0), torch.arange(50), *edges) for edges in batch])
+            limits.append(their_forward.call_args.args[5].max_num_splits)
+    return limits
 
 
 def admitted(q_heads, chunks):

@@ -140,6 +140,12 @@ def test_a_chunk_is_ours_only_if_it_has_enough_work_to_hide_our_launches(call):
     ]
 
 
+def test_flash_attentions_splits_are_limited_with_or_without_a_chunk_of_ours(call, tmp_path):
+    questions = [(600, 610)] * 3
+    batches = [[(600, 601)], questions, [(0, 400), *questions]]
+    assert call("splits_of", checkpoints.write(tmp_path, **LLAMA), batches) == [0, 3, 3]
+
+
 def test_a_long_chunks_scratch_stays_within_what_was_reserved():
     with closing(Worker(ForkServer(ENVIRONMENT | {"TRITON_INTERPRET": "0"}))) as worker:
         for head_dim, kv_heads in (128, 8), (256, 2):

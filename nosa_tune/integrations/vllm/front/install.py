@@ -15,9 +15,10 @@ from nosa_tune.integrations.vllm.front.division import Limits
 from nosa_tune.integrations.vllm.front.layers import FP8_CACHES, describe, obstacle, workload_of
 from nosa_tune.integrations.vllm.front.reader import Reader
 from nosa_tune.integrations.vllm.front.scored import ScoredRequests
+from nosa_tune.integrations.vllm.front.splits import SplitLimit
 from nosa_tune.integrations.vllm.front.wrapping import DividingForward, dividing_back_end
 from nosa_tune.integrations.vllm.options import PluginOptions, refusal
-from nosa_tune.kernel_templates.workload import Workload
+from nosa_tune.kernel_templates.workload import Workload, multiprocessors
 from nosa_tune.utils.gpu import Gpu
 
 LEAST_QUERIES = 1024
@@ -71,7 +72,12 @@ def stand_in_front(
         )
         if device.type == "cuda":
             reader.compile_ahead(FP8_CACHES.get(cache_dtype, heads.dtype))
-        back_end = dividing_back_end(their_back_end, reader, scored.places, f"NosaTune{nth}")
+        split_limit = None
+        if getattr(group[0].impl, "vllm_flash_attn_version", None) == 3:
+            split_limit = SplitLimit(heads, multiprocessors(device))
+        back_end = dividing_back_end(
+            their_back_end, reader, scored.places, split_limit, prefix=f"NosaTune{nth}"
+        )
         for layer in group:
             layer.attn_backend = back_end
             layer.impl.forward = DividingForward(layer.impl, reader)

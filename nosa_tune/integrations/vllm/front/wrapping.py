@@ -1,6 +1,6 @@
 """vLLM's own builder and attention, with our long chunks taken out of their batches.
 
-A batch with no such chunk passes through both untouched.
+A batch with no such chunk passes through both, with at most a limit on its splits.
 """
 
 from collections.abc import Callable
@@ -12,6 +12,7 @@ from vllm.v1.attention.backend import CommonAttentionMetadata, subclass_attentio
 from nosa_tune.integrations.vllm.front.division import joined, long_chunks, the_rest
 from nosa_tune.integrations.vllm.front.layers import FP8_CACHES
 from nosa_tune.integrations.vllm.front.reader import PagedChunk, Reader
+from nosa_tune.integrations.vllm.front.splits import SPLIT_BYTES, SplitLimit
 from nosa_tune.kernel_templates.cache.batch import Batch, Piece
 from nosa_tune.kernel_templates.cache.repage import ForeignCache
 from nosa_tune.kernel_templates.cache.view import logit_scale
@@ -24,7 +25,11 @@ class Division(NamedTuple):
 
 
 def dividing_back_end(
-    their_back_end: Any, reader: Reader, exempt: Callable[[], set[int]], prefix: str
+    their_back_end: Any,
+    reader: Reader,
+    exempt: Callable[[], set[int]],
+    split_limit: SplitLimit | None,
+    prefix: str,
 ) -> Any:
     """Subclasses vLLM's back end, so that a batch with chunks of ours gets a `division`.
 
@@ -41,7 +46,7 @@ def dividing_back_end(
             **options: Any,
         ) -> Any:
             common = common_attn_metadata
-            metadata = super().build(common_prefix_len, common, *others, **options)
+            metadata = self._their_build(common_prefix_len, common, *others, **options)
             if common.max_query_len < reader.limits.least_queries:
                 return metadata
             chunks = long_chunks(common, reader.limits, exempt())
@@ -55,8 +60,16 @@ def dividing_back_end(
                     (chunk.rows, PagedChunk(batch, common.block_table_tensor[chunk.request]))
                 )
             other_rows, rest = the_rest(common, chunks)
-            other_metadata = None if rest is None else super().build(0, rest, *others, **options)
+            other_metadata = None
+            if rest is not None:
+                other_metadata = self._their_build(0, rest, *others, **options)
             metadata.division = Division(ours, other_rows, other_metadata)
+            return metadata
+
+        def _their_build(self, *arguments: Any, **options: Any) -> Any:
+            metadata = super().build(*arguments, **options)
+            if split_limit is not None:
+                split_limit.apply(metadata)
             return metadata
 
     return subclass_attention_backend(prefix, their_back_end, DividingBuilder)
@@ -88,7 +101,8 @@ class DividingForward:
         if division is None:
             if attn_metadata is None and len(query) >= self.reader.limits.least_queries:
                 # vLLM is finding out how much memory it must leave beside the cache.
-                query.new_empty(self.reader.scratch_bytes() // query.itemsize)
+                scratch_bytes = max(self.reader.scratch_bytes(), SPLIT_BYTES)
+                query.new_empty(scratch_bytes // query.itemsize)
             return self._their_forward(
                 layer, query, key, value, kv_cache, attn_metadata, output, *others, **options
             )
