@@ -1,19 +1,18 @@
-"""Measures how fast a running vLLM server is, and how well it answers.
+"""Measures how fast running vLLM servers are, and how well they answer.
 
-    python -m nosa_tune.benchmarks.served URL MODEL TEXT
+    python -m nosa_tune.benchmarks.served MODEL TEXT URL [URL ...]
 
-Run it against a server with vLLM's own attention and against one with ours, and compare. The
-questions are those of `nosa-tune quality`. To preempt requests, the server needs
-VLLM_SERVER_DEV_MODE=1.
+Name a server with vLLM's own attention and one with ours. They are asked in turns, since the
+host's speed drifts. The questions are those of `nosa-tune quality`. To preempt requests or empty
+the cache, a server needs VLLM_SERVER_DEV_MODE=1.
 """
 
 import argparse
 import statistics
 import time
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor, as_completed
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -28,11 +27,12 @@ DOCUMENT_TOKENS = 60 * K
 # Before each question, so that it comes at the end of a chunk that is long enough to be ours.
 REREAD_TOKENS = 2048
 PREEMPTIONS = 2  # for each document
-Figures = Iterator[tuple[str, str]]
+OFFLOAD_SECONDS = 1  # for a KV connector to copy a document to the host
+Figures = Iterator[tuple[str, list[str]]]  # each one's name, and its value for each server
 
 
 class Client:
-    def __init__(self, url: str, served_name: str | None, text: list[int]) -> None:
+    def __init__(self, url: str, served_name: str | None) -> None:
         from openai import OpenAI
 
         self._url = url
@@ -44,7 +44,6 @@ class Client:
             default_headers={"Connection": "close"},
         )
         self._model = served_name or self._api.models.list().data[0].id
-        self.text = text
 
     def complete(
         self, prompts: list[list[int]], tokens: int, salt: str, *, wants_ids: bool = False
@@ -68,75 +67,75 @@ class Client:
         self.complete(prompts, tokens, salt or new_salt())
         return time.perf_counter() - started
 
-    def passages(self, count: int, length: int, first: int = 0) -> list[list[int]]:
-        return [
-            self.text[start : start + length] for start in range(first, first + count * 500, 500)
-        ]
-
-    def preempt_all(self) -> None:
-        self._api.post(
-            f"{self._url}/reset_prefix_cache?reset_running_requests=true", cast_to=object
-        )
+    def empty_the_gpus_cache(self, *, preempt: bool) -> None:
+        """A KV connector keeps what it has offloaded."""
+        url = f"{self._url}/reset_prefix_cache?reset_running_requests={preempt}"
+        self._api.post(url, cast_to=object)
 
 
 def new_salt() -> str:
     return uuid.uuid4().hex
 
 
-def median(measure: Callable[[], float], times: int) -> float:
-    return statistics.median(measure() for _ in range(times))
+def passages(text: list[int], count: int, length: int, first: int = 0) -> list[list[int]]:
+    return [text[start : start + length] for start in range(first, first + count * 500, 500)]
 
 
-def first_tokens(client: Client) -> Figures:
-    client.seconds(client.passages(1, 16 * K))
-    for length, times in {2: 21, 12: 3, 16: 3, 32: 3, 62: 3}.items():
-        prompts = client.passages(1, length * K)
-        yield f"first token, {length}K", f"{median(partial(client.seconds, prompts), times):.4f} s"
+def in_turns(
+    clients: list[Client], rounds: list[list[list[int]]], tokens: int = 1, salt: str | None = None
+) -> list[float]:
+    """Sends each round's prompts to each server, and returns each server's median time."""
+    times = [[client.seconds(prompts, tokens, salt) for client in clients] for prompts in rounds]
+    return [statistics.median(of_one_server) for of_one_server in zip(*times, strict=True)]
 
 
-def continuations(client: Client) -> Figures:
+def in_seconds(times: list[float]) -> list[str]:
+    return [f"{seconds:.4f} s" for seconds in times]
+
+
+def first_tokens(clients: list[Client], text: list[int]) -> Figures:
+    in_turns(clients, [passages(text, 1, 16 * K)])
+    for length, rounds in {2: 41, 12: 3, 16: 3, 32: 3, 62: 3}.items():
+        times = in_turns(clients, [passages(text, 1, length * K)] * rounds)
+        yield f"first token, {length}K", in_seconds(times)
+
+
+def continuations(clients: list[Client], text: list[int]) -> Figures:
     """Times new tokens after a cached prefix, on both sides of the least chunk that is ours."""
-    [document] = client.passages(1, DOCUMENT_TOKENS)
+    document = text[:DOCUMENT_TOKENS]
     salt = new_salt()
-    client.seconds([document], 1, salt)
+    in_turns(clients, [[document]], salt=salt)
     for cached, new in (12, 3), (12, 8), (32, 2), (32, 4), (56, 1), (56, 2):
-        prompts = [
-            document[: cached * K] + passage
-            for passage in client.passages(3, new * K, first=100 * new)
-        ]
-        seconds = min(client.seconds([prompt], 1, salt) for prompt in prompts)
-        yield f"first token, {new}K after {cached}K", f"{seconds:.4f} s"
+        endings = passages(text, 5, new * K, first=100 * new)
+        rounds = [[document[: cached * K] + ending] for ending in endings]
+        yield f"first token, {new}K after {cached}K", in_seconds(in_turns(clients, rounds, 1, salt))
 
 
-def decode(client: Client) -> Figures:
+def decode(clients: list[Client], text: list[int]) -> Figures:
     for batch, length in (1, 2), (64, 2), (3, 62):
-        prompts = client.passages(batch, length * K)
+        prompts = passages(text, batch, length * K)
         salt = new_salt()
-        client.seconds(prompts, 8, salt)
-        few_steps = min(client.seconds(prompts, 8, salt) for _ in range(3))
-        many_steps = min(client.seconds(prompts, 8 + STEPS, salt) for _ in range(2))
-        yield (
-            f"decode, {batch} x {length}K",
-            f"{batch * STEPS / (many_steps - few_steps):,.0f} tok/s",
-        )
-
-
-def short_questions(client: Client) -> Figures:
-    [document] = client.passages(1, DOCUMENT_TOKENS)
-    salt = new_salt()
-    client.seconds([document], 1, salt)
-    times = []
-    for first in range(0, 2 * SHORT_QUESTIONS, SHORT_QUESTIONS):
-        questions = [
-            client.text[32 * nth : 32 * (nth + 1)] for nth in range(first, first + SHORT_QUESTIONS)
+        in_turns(clients, [prompts], 8, salt)
+        few_steps = in_turns(clients, [prompts] * 3, 8, salt)
+        many_steps = in_turns(clients, [prompts] * 3, 8 + STEPS, salt)
+        speeds = [
+            f"{batch * STEPS / (many - few):,.0f} tok/s"
+            for few, many in zip(few_steps, many_steps, strict=True)
         ]
-        times.append(client.seconds([document + question for question in questions], 1, salt))
-    yield f"{SHORT_QUESTIONS} questions on a cached document", f"{min(times):.3f} s"
+        yield f"decode, {batch} x {length}K", speeds
 
 
-def count_right(
-    client: Client, document: Document, markers: list[list[int]], preemptions: int
-) -> int:
+def short_questions(clients: list[Client], text: list[int]) -> Figures:
+    document = text[:DOCUMENT_TOKENS]
+    salt = new_salt()
+    in_turns(clients, [[document]], salt=salt)
+    prompts = [document + text[32 * nth : 32 * (nth + 1)] for nth in range(2 * SHORT_QUESTIONS)]
+    rounds = [prompts[:SHORT_QUESTIONS], prompts[SHORT_QUESTIONS:]]
+    times = in_turns(clients, rounds, salt=salt)
+    yield f"{SHORT_QUESTIONS} questions on a cached document", in_seconds(times)
+
+
+def count_right(client: Client, document: Document, markers: list[list[int]], case: str) -> int:
     """Asks the document's questions, and counts the right answers.
 
     Each question's marker goes in near the document's end. What follows it is no prefix hit, and is
@@ -144,6 +143,10 @@ def count_right(
     """
     salt = new_salt()
     client.complete([document.ids], 1, salt)
+    if case == "offloaded":
+        time.sleep(OFFLOAD_SECONDS)
+        client.empty_the_gpus_cache(preempt=False)
+    preemptions = PREEMPTIONS if case == "preempted" else 0
 
     def is_right(question: Question, marker: list[int]) -> bool:
         prompt = (
@@ -161,26 +164,23 @@ def count_right(
         preempt_after = {len(asked) * nth // (preemptions + 1) for nth in range(1, preemptions + 1)}
         for answered, _ in enumerate(as_completed(asked), 1):
             if answered in preempt_after:
-                client.preempt_all()
+                client.empty_the_gpus_cache(preempt=True)
     return sum(outcome.result() for outcome in asked)
 
 
-def answers(client: Client, vocabulary: Vocabulary, case: str) -> Figures:
+def answers(clients: list[Client], text: list[int], vocabulary: Vocabulary, case: str) -> Figures:
     author = Author(vocabulary)
     documents = [
-        document
-        for seed in (0, 1)
-        for document in author.documents(client.text, DOCUMENT_TOKENS, seed)
+        document for seed in (0, 1) for document in author.documents(text, DOCUMENT_TOKENS, seed)
     ]
-    most = max(len(document.questions) for document in documents)
-    texts = ["" if case == "cached" else f"\n({nth})\n" for nth in range(most)]
-    markers = [vocabulary.encode(text, add_special_tokens=False) for text in texts]
-    preemptions = PREEMPTIONS if case == "preempted" else 0
-    right = sum(count_right(client, document, markers, preemptions) for document in documents)
-    yield (
-        f"right answers, {case}",
-        f"{right} of {sum(len(document.questions) for document in documents)}",
-    )
+    counts = [len(document.questions) for document in documents]
+    texts = ["" if case == "cached" else f"\n({nth})\n" for nth in range(max(counts))]
+    markers = [vocabulary.encode(marker, add_special_tokens=False) for marker in texts]
+    scores = []
+    for client in clients:
+        right = sum(count_right(client, document, markers, case) for document in documents)
+        scores.append(f"{right} of {sum(counts)}")
+    yield f"right answers, {case}", scores
 
 
 def main() -> None:
@@ -190,11 +190,11 @@ def main() -> None:
         "decode": decode,
         "short": short_questions,
     }
-    cases = [*speeds, "cached", "reread", "preempted"]
+    cases = [*speeds, "cached", "reread", "preempted", "offloaded"]
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("url", help="Such as http://localhost:8000.")
     parser.add_argument("model", help="A folder or a name on the hub, for its tokenizer.")
     parser.add_argument("text", type=Path, help="Prose of at least 100K tokens.")
+    parser.add_argument("urls", nargs="+", help="Such as http://localhost:8000.")
     parser.add_argument("--cases", nargs="+", choices=cases, default=cases)
     parser.add_argument(
         "--served-name", help="Such as a LoRA adapter's. By default, the server's first."
@@ -203,11 +203,14 @@ def main() -> None:
 
     vocabulary = Vocabulary(Source(arguments.model))
     text = vocabulary.encode_document(arguments.text.read_text(encoding="utf-8"))
-    client = Client(arguments.url, arguments.served_name, text)
+    clients = [Client(url, arguments.served_name) for url in arguments.urls]
     for case in arguments.cases:
-        figures = speeds[case](client) if case in speeds else answers(client, vocabulary, case)
-        for name, figure in figures:
-            print(f"{name:<40} {figure}", flush=True)
+        if case in speeds:
+            figures = speeds[case](clients, text)
+        else:
+            figures = answers(clients, text, vocabulary, case)
+        for name, values in figures:
+            print(f"{name:<40}", *(f"{value:>14}" for value in values), flush=True)
 
 
 if __name__ == "__main__":
