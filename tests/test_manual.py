@@ -20,6 +20,7 @@ from nosa_tune.cli.main import app
 ROOT = Path(__file__).parents[1]
 PAGES = ["README.md", *sorted(f"docs/{page.name}" for page in (ROOT / "docs").glob("*.md"))]
 NEEDS_A_GPU = "# Needs a GPU. Run on an H100.\n"
+PRINTED_ONLY_ON_A_GPU = {"bound"}
 INSTALLS = "# Install from a clone"
 # A fenced example, and the fenced output that may follow it.
 EXAMPLE = re.compile(r"^```(sh|python)\n(.*?)^```\n(?:\n```text\n(.*?)^```)?", re.M | re.S)
@@ -109,7 +110,7 @@ def test_the_examples_run_and_print_what_the_page_shows(page, tmp_path):
         )
 
     for example in examples:
-        assert words(example.output) <= words(printed), printed
+        assert words(example.output) - PRINTED_ONLY_ON_A_GPU <= words(printed), printed
 
 
 def test_the_commands_that_need_a_gpu_have_flags_that_exist():
