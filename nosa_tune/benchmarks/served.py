@@ -94,7 +94,7 @@ def in_seconds(times: list[float]) -> list[str]:
 
 
 def first_tokens(clients: list[Client], text: list[int]) -> Figures:
-    in_turns(clients, [passages(text, 1, 16 * K)])
+    in_turns(clients, [passages(text, 1, 16 * K)])  # to warm up
     for length, rounds in {2: 41, 12: 3, 16: 3, 32: 3, 62: 3}.items():
         times = in_turns(clients, [passages(text, 1, length * K)] * rounds)
         yield f"first token, {length}K", in_seconds(times)
@@ -106,9 +106,11 @@ def continuations(clients: list[Client], text: list[int]) -> Figures:
     salt = new_salt()
     in_turns(clients, [[document]], salt=salt)
     for cached, new in (12, 3), (12, 8), (32, 2), (32, 4), (56, 1), (56, 2):
-        endings = passages(text, 5, new * K, first=100 * new)
+        # No two cases' endings start alike, or one would find the other's in the cache.
+        endings = passages(text, 5, new * K, first=new)
         rounds = [[document[: cached * K] + ending] for ending in endings]
-        yield f"first token, {new}K after {cached}K", in_seconds(in_turns(clients, rounds, 1, salt))
+        times = in_turns(clients, rounds, salt=salt)
+        yield f"first token, {new}K after {cached}K", in_seconds(times)
 
 
 def decode(clients: list[Client], text: list[int]) -> Figures:
