@@ -83,7 +83,6 @@ def start(attention: str, layers: int, folder: Path, *, fp8: bool, flash_attenti
         gpu_memory_utilization=0.1,
         kernel_config={"enable_jit_warmup": False, "enable_cutedsl_warmup": False},
         attention_config={"flash_attn_version": flash_attention},
-        compilation_config={"cudagraph_capture_sizes": [1, 4, 8, 64]},
         quantization="fp8" if fp8 else None,
         kv_cache_dtype="fp8" if fp8 and attention == "own" else "auto",
     )

@@ -17,7 +17,7 @@ import torch
 from safetensors.torch import load_file
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
-from vllm.config import set_current_vllm_config
+from vllm.config import CUDAGraphMode, set_current_vllm_config
 from vllm.distributed import init_distributed_environment, initialize_model_parallel
 from vllm.engine.arg_utils import EngineArgs
 from vllm.forward_context import set_forward_context
@@ -70,6 +70,21 @@ def configured(folder, asked=None, **options):
 def settings(folder, asked, options):
     chosen = Settings.of(configured(folder, asked, **options))
     return chosen.backend.name, str(chosen.workload.budget), chosen.rope is not None
+
+
+def graphed_prefills(folder, asked, options):
+    """The sizes as vLLM resolves them where it has graphs, which on a CPU it has not."""
+    config = configured(folder, asked, **options)
+    config.model_config.enforce_eager = False
+    compilation = config.compilation_config
+    compilation.cudagraph_mode = CUDAGraphMode.FULL_AND_PIECEWISE
+    compilation.cudagraph_capture_sizes = None
+    compilation.max_cudagraph_capture_size = None
+    config._set_cudagraph_sizes()
+    return (
+        compilation.prefill_cudagraph_capture_token_sizes,
+        compilation.decode_cudagraph_capture_request_sizes,
+    )
 
 
 class Server:

@@ -206,6 +206,28 @@ def test_another_version_of_vllm_is_refused(call, tmp_path):
         call("with_other_version", checkpoints.write(tmp_path))
 
 
+@pytest.mark.parametrize(
+    ("model", "asked", "options", "longest"),
+    [
+        ({}, None, {"attention_backend": None}, 2560),
+        (MINICPM, None, {}, 2560),
+        (LLAMA, {"method": "dense"}, {"attention_backend": None}, 2560),
+        ({}, None, {"max_num_batched_tokens": 1000}, 960),
+        ({}, None, {"compilation_config": {"max_prefill_cudagraph_capture_tokens": 96}}, 96),
+        (LLAMA, {"method": "adaptive"}, {}, 16),  # vLLM's own, for eight requests
+        (LLAMA, None, {"attention_backend": None}, 16),
+    ],
+)
+def test_short_prefills_get_graphs_where_the_pages_are_ours_and_the_user_chose_no_sizes(
+    call, tmp_path, model, asked, options, longest
+):
+    options = {"max_num_batched_tokens": 8192} | options
+    folder = checkpoints.write(tmp_path, **model)
+    prefills, steps = call("graphed_prefills", folder, asked, options)
+    assert max(prefills) == longest
+    assert steps == [1, 2, 4, 8]
+
+
 @pytest.mark.slow
 def test_start_up_compiles_the_kernels_for_long_prompts(tmp_path):
     (tmp_path / "config.json").write_text(PRESETS["nosa-8b"].read_text())

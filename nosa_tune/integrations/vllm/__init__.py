@@ -14,6 +14,7 @@ import wrapt
 
 NAME = "NOSA_TUNE"
 KEY = "nosa_tune"  # in --additional-config
+NOSA_ARCHITECTURE = "SparseLlamaForCausalLM"
 
 
 def register() -> Any:
@@ -24,9 +25,12 @@ def register() -> Any:
         member = AttentionBackendEnum.register(NAME, f"{__name__}.backend.NosaTuneBackend")
         # A new process reads its config before its plugins.
         member.__reduce_ex__ = lambda protocol: (register, ())
-        ModelRegistry.register_model("SparseLlamaForCausalLM", f"{__name__}.nosa:NosaForCausalLM")
+        ModelRegistry.register_model(NOSA_ARCHITECTURE, f"{__name__}.nosa:NosaForCausalLM")
         _wrap_when_imported(
             "vllm.engine.arg_utils", "EngineArgs.create_engine_config", _create_engine_config
+        )
+        _wrap_when_imported(
+            "vllm.config.vllm", "VllmConfig.try_verify_and_update_config", _update_config
         )
         _wrap_when_imported("vllm.v1.worker.gpu_worker", "Worker.load_model", _load_model)
     return AttentionBackendEnum.__members__.get(NAME)
@@ -51,6 +55,17 @@ def _create_engine_config(
 
         choose_back_end(engine_args)
     return create(*arguments, **keywords)
+
+
+def _update_config(update: Callable[..., None], config: Any, arguments: Any, keywords: Any) -> None:
+    """vLLM calls this so that a model can change the defaults."""
+    update(*arguments, **keywords)
+    is_nosa = getattr(config.model_config, "architecture", None) == NOSA_ARCHITECTURE
+    names_us = getattr(config.attention_config.backend, "name", None) == NAME
+    if is_nosa or names_us:
+        from nosa_tune.integrations.vllm.graphs import capture_short_prefills
+
+        capture_short_prefills(config)
 
 
 def _load_model(load: Callable[..., None], worker: Any, arguments: Any, keywords: Any) -> None:

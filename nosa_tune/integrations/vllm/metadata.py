@@ -22,6 +22,7 @@ from nosa_tune.attention.backend import Backend, Context
 from nosa_tune.dispatch.dispatcher import Dispatcher
 from nosa_tune.dispatch.kernels import Kernels
 from nosa_tune.engine.warming import compiling
+from nosa_tune.integrations.vllm.graphs import HOST_BOUND_TOKENS
 from nosa_tune.integrations.vllm.pages import values_per_token, view_of
 from nosa_tune.integrations.vllm.plans import WithTemplates, key_buckets, with_fewest_launches
 from nosa_tune.integrations.vllm.settings import Settings
@@ -36,8 +37,6 @@ from nosa_tune.utils.gpu import Gpu
 
 Tokens = TypeVar("Tokens", Batch, Step)
 SHORTEST_PLAN = 4096  # keys. Shorter prompts share its plan, so that there is less to compile.
-# In a prefill of at most so many tokens and keys, the GPU would wait for the host's launches.
-HOST_BOUND_TOKENS = 2560
 
 
 @dataclass(frozen=True)
