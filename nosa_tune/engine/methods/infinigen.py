@@ -4,6 +4,8 @@ It scores them against *partial keys*: the keys along 32 *channels*. Each sequen
 from the model's *basis*, by their weight in its first queries.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Self
@@ -52,7 +54,20 @@ class Calibration(Prefill):
         """Returns [layers, kv_heads, head_dim, head_dim], with the strongest columns first."""
         # The first prefill names what is not finite.
         gram = self._gram.cpu().double().nan_to_num(0, 0, 0)
-        return torch.linalg.eigh(gram).eigenvectors.flip(-1).to(self.weights.embedding)
+        with _one_thread():
+            weakest_first = torch.linalg.eigh(gram).eigenvectors
+        return weakest_first.flip(-1).to(self.weights.embedding)
+
+
+@contextmanager
+def _one_thread() -> Iterator[None]:
+    """Threads that share a small matrix wait for each other, on a busy host for minutes."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
 
 
 class InfiniGenPrefill(Prefill):
