@@ -57,9 +57,8 @@ class Architecture:
     embedding_scale: float = 1.0
     residual_scale: float = 1.0
     logit_scale: float = 1.0
-    # For random weights whose picks agree: how much of a query differs from token to token, for KV
-    # heads in turn.
-    query_noise: tuple[float, ...] = ()
+    # For random weights whose picks agree: how much of a query differs from token to token.
+    query_noise: float | None = None
     quantization: str = ""  # the user's choice: "fp8" for the layers' products, or nothing
     attention_bits: int = 16  # also the user's choice
 

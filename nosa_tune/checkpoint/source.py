@@ -116,7 +116,7 @@ class Source:
             has_cis=shape.has_cis or any(name.endswith("self_attn.A") for name in names),
         )
         if self.is_preset and "query_noise" in self.config:
-            shape = replace(shape, qkv_bias=True, query_noise=(self.config["query_noise"],))
+            shape = replace(shape, qkv_bias=True, query_noise=self.config["query_noise"])
         if shape.tied and open_weights and not self.is_preset and self._has_own_head:
             shape = replace(shape, tied=False)
         # SparDA's projections imply an empty sparse_config, which stands for the paper's budget.

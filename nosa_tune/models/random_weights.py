@@ -1,7 +1,5 @@
 """Seeded random weights, for the presets and the search."""
 
-import itertools
-
 import torch
 from torch import Tensor
 
@@ -30,19 +28,21 @@ def random_weights(shape: Architecture, dtype: torch.dtype, device: torch.device
             _fill(name, target, shape, generator)
     if shape.query_noise:
         for layer in weights.layers:
-            _steady_layer(layer, shape, generator)
+            _steady_layer(layer, shape, shape.query_noise, generator)
     return weights
 
 
-def _steady_layer(layer: Layer, shape: Architecture, generator: torch.Generator) -> None:
-    """Steadies each group's queries and then each forecast, with its KV head's noise."""
+def _steady_layer(
+    layer: Layer, shape: Architecture, noise: float, generator: torch.Generator
+) -> None:
+    """Steadies each group's queries, and then each forecast."""
     q_width = shape.q_heads * shape.head_dim
     group_width = q_width // shape.kv_heads
     group_starts = range(0, q_width, group_width)
     forecast_starts = range(shape.qkv_width, len(layer.projections), shape.head_dim)
     parts = [layer.projections[start : start + group_width] for start in group_starts]
     parts += [layer.projections[start : start + shape.head_dim] for start in forecast_starts]
-    for heads, noise in zip(parts, itertools.cycle(shape.query_noise)):
+    for heads in parts:
         _steady(heads, noise, shape.head_dim, generator)
 
 

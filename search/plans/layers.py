@@ -27,8 +27,8 @@ from nosa_tune.search.plans.templates import TunableProblem
 from nosa_tune.utils.fingerprint import digest
 from nosa_tune.utils.gpu import Gpu
 
-# Half of the KV heads agree on their picks as trained ones do, and half not at all.
-QUERY_NOISE = (0.185, 1.0)
+# With so much noise in the queries, neighbouring tokens agree on their picks as trained ones do.
+QUERY_NOISE = 0.185
 CHECKED_POSITIONS = {"cuda": 64, "cpu": 4}  # of each sequence
 # A near-tied pick that rounding flips moves a position's logits several times as far as rounding
 # alone does.
@@ -108,7 +108,7 @@ class _LayerTestbed(ReferenceTestbed):
         self.device = problem.device
         self.rounds = 2 if problem.device.type == "cuda" else 1
         shape = replace(problem.shape, layers=2, vocab=min(problem.shape.vocab, 4096))
-        # A plan must suit any weights.
+        # The fastest schedule depends on that agreement, and users' weights are trained.
         if parse_method(problem.method).selects and problem.workload.phase == "prefill":
             shape = replace(shape, qkv_bias=True, query_noise=QUERY_NOISE)
         weights = random_weights(shape, problem.workload.dtype, problem.device)

@@ -34,7 +34,7 @@ def agreement(shape, budget, method, length):
 def test_quiet_queries_agree_and_plain_random_ones_do_not(method):
     shape, budget = Source("tiny").describe(None, open_weights=False)
     plain = agreement(shape, budget, method, 2048)
-    quiet = agreement(replace(shape, qkv_bias=True, query_noise=(0.01,)), budget, method, 2048)
+    quiet = agreement(replace(shape, qkv_bias=True, query_noise=0.01), budget, method, 2048)
     assert plain.kept < 0.3 < 0.9 < quiet.kept
     assert 1 <= quiet.union < 1.3 < 4 < plain.union
     assert Agreement.of(tiny(method), prompt(400)) is None
