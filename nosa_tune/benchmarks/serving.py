@@ -27,6 +27,7 @@ LONGEST = 131072
 CHUNK = 16384
 STEPS = 192
 LONG_PROMPTS = 4
+SHORT_LENGTHS = 1000, 2048, 2100, 3000  # The last is beyond our graphs.
 SHORT_TIMES = 21
 FP8_SPREAD = 100  # the deviation of the stored weights, which then fill the format's range
 CONFIG = json.loads(PRESETS["nosa-8b"].read_text()) | {
@@ -123,8 +124,9 @@ def measure(llm: Any) -> Iterator[tuple[str, str]]:
         return f"{tokens_a_second:,.0f} tok/s"
 
     seconds(prompts(1, 32768) + prompts(16, 2048), 2)
-    first_token = statistics.median(seconds(prompts(1, 2048)) for _ in range(SHORT_TIMES))
-    yield "first token, 2K", f"{first_token:.4f} s"
+    for length in SHORT_LENGTHS:
+        first_token = statistics.median(seconds(prompts(1, length)) for _ in range(SHORT_TIMES))
+        yield f"first token, {length:,}", f"{first_token:.4f} s"
     short = prompts(64, 2048)
     yield "prefill, 64 x 2K", speed(64 * 2048 / seconds(short))
     yield "decode, 64 x 2K", speed(decode(short))

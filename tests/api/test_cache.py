@@ -134,6 +134,23 @@ def test_dropping_a_cache_frees_it_without_the_garbage_collector():
         gc.enable()
 
 
+def test_infinigen_decomposes_on_one_thread_and_gives_the_others_back(monkeypatch):
+    used = []
+
+    def eigh(matrices, decompose=torch.linalg.eigh):
+        used.append(torch.get_num_threads())
+        return decompose(matrices)
+
+    monkeypatch.setattr(torch.linalg, "eigh", eigh)
+    before = torch.get_num_threads()
+    torch.set_num_threads(2)
+    try:
+        nosa_tune.load("tiny", method="infinigen", offload=True, calibration=prompt(99))
+        assert (used, torch.get_num_threads()) == ([1], 2)
+    finally:
+        torch.set_num_threads(before)
+
+
 def test_infinigen_keeps_the_keys_in_the_channels_that_its_first_queries_use_most(monkeypatch):
     queries = []
     for kind in (Calibration, InfiniGenPrefill):

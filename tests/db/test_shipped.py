@@ -87,6 +87,15 @@ def test_decode_has_exact_plans_with_searched_products(quantization, batch, leng
         )
 
 
+@pytest.mark.parametrize("budget", [Budget.PAPER, Budget.RELEASE], ids=["paper", "release"])
+def test_long_prefills_on_an_h100_can_take_the_union_that_trained_picks_gain_from(budget):
+    shape, _ = Source("nosa-8b").describe(None, open_weights=False)
+    for method, length in itertools.product(["sparse", "sparda"], LENGTHS):
+        work = shape.workload(torch.bfloat16, budget, 4, length)
+        plan = Dispatcher.open(H100).plan(work, METHODS[method], False)
+        assert plan.schedule.attention == "mixed", (method, length)
+
+
 def test_a_short_question_on_a_long_document_has_exact_plans():
     shape, _ = Source("nosa-8b").describe(None, open_weights=False)
     question = shape.workload(torch.bfloat16, Budget.PAPER, 1, 60, 131072)
