@@ -34,7 +34,7 @@ def test_show_gives_the_facts_of_a_plans_configs(run):
     lines = run(
         "show", "--shipped", "--configs", "--method", "sparse", "--seqlen", "32K"
     ).out.splitlines()
-    assert "registers" in next(line for line in lines if line.startswith("core "))
+    assert "registers" in next(line for line in lines if line.startswith("mixed "))
 
 
 def test_an_export_spares_another_database_the_search(tuned, run, tmp_path):
