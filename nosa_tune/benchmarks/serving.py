@@ -22,6 +22,7 @@ import numpy as np
 import torch
 
 from nosa_tune.checkpoint.source import PRESETS
+from nosa_tune.integrations.vllm import NOSA_ARCHITECTURE
 
 LONGEST = 131072
 CHUNK = 16384
@@ -34,7 +35,7 @@ CONFIG = json.loads(PRESETS["nosa-8b"].read_text()) | {
     "rope_scaling": None,
     "max_position_embeddings": 2 * LONGEST,
 }
-CLASSES = {"own": "LlamaForCausalLM", "ours": "SparseLlamaForCausalLM"}
+CLASSES = {"own": "LlamaForCausalLM", "ours": NOSA_ARCHITECTURE}
 # FlashInfer is not needed, and in one process the weights can be replaced.
 ENVIRONMENT = {
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",

@@ -61,7 +61,10 @@ class Calibration(Prefill):
 
 @contextmanager
 def _one_thread() -> Iterator[None]:
-    """Threads that share a small matrix wait for each other, on a busy host for minutes."""
+    """Keeps PyTorch to one CPU thread meanwhile.
+
+    Threads that share a small matrix wait for each other, which on a busy host can take minutes.
+    """
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     try:

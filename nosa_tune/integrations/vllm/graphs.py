@@ -4,7 +4,7 @@ By default vLLM replays a layer's products from a graph only for batches of up t
 batch a few times as long, the GPU still waits for the host, and our attention adds launches.
 """
 
-from typing import Any
+from vllm.config import VllmConfig
 
 from nosa_tune.kernel_templates.cache.view import BLOCK_TOKENS
 
@@ -19,8 +19,8 @@ SIZE_SETTINGS = (
 )
 
 
-def capture_short_prefills(config: Any) -> None:
-    """Asks for those graphs, unless the user has chosen the sizes.
+def capture_short_prefills(config: VllmConfig) -> None:
+    """Asks vLLM for graphs of up to `HOST_BOUND_TOKENS`, unless the user has chosen the sizes.
 
     A batch is padded to the next size, so the sizes lie close together.
     """
