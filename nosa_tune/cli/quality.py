@@ -31,7 +31,8 @@ def quality(
         int, Option(help="Of each kind at each of those lengths. More give less noise.")
     ] = 1,
     out: Annotated[
-        Path | None, Option(help="A folder for quality.json, quality.md and a plot.")
+        Path | None,
+        Option(help="A folder for quality.json, quality.md and a plot, written as each row ends."),
     ] = None,
     as_json: common.JsonFlag = False,
 ) -> None:
@@ -87,6 +88,19 @@ def quality(
         with updating(out / FILE):
             pass
 
+    title = f"{name} over the last {examiner.scored:,} of {length:,} tokens of {text.name}"
+    about = {"model": name, "tokens": length, "scored": examiner.scored}
+
+    def as_document() -> dict[str, object]:
+        return about | {"results": list(map(asdict, results))}
+
+    def save(folder: Path) -> None:
+        write_document(folder / FILE, {"format": FORMAT} | as_document())
+        parts = list(quality_parts(title, results, with_plots=True))
+        write_file(folder / "quality.md", to_markdown(parts).encode())
+        for plot in (part for part in parts if isinstance(part, Plot)):
+            write_file(folder / plot.file, plot.svg)
+
     for quantization, bits in formats:
         bench = replace(checkpoint, quantization=quantization, attention_bits=bits).bench(
             rows, budgets[0]
@@ -94,25 +108,18 @@ def quality(
         for row, chosen, chosen_threshold in itertools.product(rows, budgets, thresholds):
             bench.threshold = chosen_threshold
             model = bench.model(row, chosen)
-            if all(result.label != label_of(model) for result in results):
-                results.append(examiner.examine(model))
-                print(in_one_line(results[-1]), file=sys.stderr)
+            if any(result.label == label_of(model) for result in results):
+                continue
+            results.append(examiner.examine(model))
+            print(in_one_line(results[-1]), file=sys.stderr)
+            # Dense alone compares nothing, so it does not replace an earlier run's results.
+            if out is not None and len(results) > 1:
+                save(out)
         del bench, model  # before the next weights are read
 
-    about = {
-        "model": name,
-        "tokens": length,
-        "scored": examiner.scored,
-        "results": list(map(asdict, results)),
-    }
-    title = f"{name} over the last {examiner.scored:,} of {length:,} tokens of {text.name}"
     if out is not None:
-        parts = list(quality_parts(title, results, with_plots=True))
-        write_document(out / FILE, {"format": FORMAT} | about)
-        write_file(out / "quality.md", to_markdown(parts).encode())
-        for plot in (part for part in parts if isinstance(part, Plot)):
-            write_file(out / plot.file, plot.svg)
+        save(out)
     if as_json:
-        common.print_json(about)
+        common.print_json(as_document())
     else:
         print(to_markdown(list(quality_parts(title, results, with_plots=False))), end="")

@@ -4,6 +4,7 @@ from pydoc_data.topics import topics
 
 import pytest
 
+from nosa_tune.errors import CapacityError
 from nosa_tune.evaluation import quality
 from nosa_tune.evaluation.answers import Answer
 from nosa_tune.evaluation.questions import KINDS
@@ -41,6 +42,23 @@ def test_each_budget_and_format_is_compared_with_dense(run, folder, tmp_path):
     assert (
         "has 450 tokens" in run("quality", tmp_path / "a.txt", "--model", folder, "--seqlen=1K").err
     )
+
+
+def test_a_run_that_stops_keeps_the_rows_that_it_finished(run, folder, tmp_path, monkeypatch):
+    examine = quality.Examiner.examine
+
+    def examine_all_but_the_last(self, model):
+        if model.engine.budget.total == 7:
+            raise CapacityError("the memory has run out")
+        return examine(self, model)
+
+    monkeypatch.setattr(quality.Examiner, "examine", examine_all_but_the_last)
+    (tmp_path / "a.txt").write_text(" ".join(f"w{token}" for token in prompt(200)))
+    flags = "--budget=3,1,1,0", "--budget=7,3,1,1", "--scored=99", "--needles=none"
+    result = run("quality", tmp_path / "a.txt", "--model", folder, *flags, "--out", tmp_path)
+    assert "the memory has run out" in result.err
+    rows = json.loads((tmp_path / "quality.json").read_text())["results"]
+    assert [row["label"].split(" (")[0] for row in rows] == ["dense", "sparse, 3 blocks"]
 
 
 def test_8_bit_attention_adds_each_row_again(run, folder, tmp_path):
