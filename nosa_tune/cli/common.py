@@ -64,7 +64,8 @@ PoolFlag = Annotated[
     int | None,
     Option(
         "--pool-blocks",
-        help="With offload: blocks on the GPU per layer and head. Default: the budget.",
+        help="With offload: blocks on the GPU per layer and head. "
+        "Default: twice the budget, if there is room.",
     ),
 ]
 RevisionFlag = Annotated[str | None, Option("--revision", help="A hub id's branch, tag or commit.")]

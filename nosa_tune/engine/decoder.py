@@ -12,6 +12,7 @@ from nosa_tune.dispatch.kernels import Kernels
 from nosa_tune.engine.decode import Decode, Stepping
 from nosa_tune.engine.engine import Engine
 from nosa_tune.engine.graphs import captured
+from nosa_tune.engine.pool_size import pool_slots
 from nosa_tune.kernel_templates.cache.batch import upload
 from nosa_tune.kernel_templates.cache.view import BLOCK_TOKENS, blocks_for
 from nosa_tune.kernel_templates.decode.step import RECENT_BLOCKS, Pool, Step, scored_blocks
@@ -26,12 +27,6 @@ def step_blocks(longest: int, steps: int) -> int:
     The number is the same throughout a bucket, so that kernels compile once.
     """
     return blocks_for(bucket(max(longest, longest + steps - MOST_ROOM, 1)) + MOST_ROOM)
-
-
-def pool_slots(engine: Engine, blocks: int, pool_blocks: int | None) -> int:
-    """The slots for each layer, sequence and KV head, if sequences have at most `blocks`."""
-    wanted = max(pool_blocks or engine.budget.total, blocks_for(engine.shape.dense_len))
-    return min(wanted, blocks) if engine.offload and engine.method.selects else 0
 
 
 class Decoder:
@@ -71,7 +66,7 @@ class Decoder:
     def serves(self, lengths: Sequence[int], pool_blocks: int | None) -> bool:
         """Whether it can take its storage to these lengths.
 
-        It cannot once the storage has moved.
+        It cannot once the storage has moved. Without `pool_blocks`, any size of pool will do.
         """
         storage = self.attention.storage
         step = self.attention.step
@@ -82,7 +77,7 @@ class Decoder:
         return (
             in_place
             and blocks_for(max(lengths)) <= step.blocks
-            and pool_blocks == self._pool_blocks
+            and pool_blocks in (None, self._pool_blocks)
         )
 
     def resume(self) -> None:

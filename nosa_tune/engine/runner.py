@@ -17,11 +17,12 @@ from nosa_tune.dispatch.dispatcher import Dispatcher
 from nosa_tune.dispatch.kernels import Kernels
 from nosa_tune.dispatch.plan import Plan
 from nosa_tune.engine import warming
-from nosa_tune.engine.decoder import Decoder, pool_slots, step_blocks
+from nosa_tune.engine.decoder import Decoder, step_blocks
 from nosa_tune.engine.engine import Engine
 from nosa_tune.engine.memory import Need
 from nosa_tune.engine.methods.method import Method
 from nosa_tune.engine.overflow import LayerKernels, Overflows
+from nosa_tune.engine.pool_size import default_pool_blocks, pool_bytes
 from nosa_tune.engine.request import Ending, Request, Token
 from nosa_tune.engine.sampling import draw_tokens
 from nosa_tune.kernel_templates.cache.batch import Batch, Piece, upload
@@ -192,9 +193,9 @@ class Runner:
         self.decoders.pop(contents, None)
         blocks = step_blocks(max(lengths), max(final_lengths) - max(lengths))
         kernels = Kernels.on(self.decode_plan(len(lengths), max(lengths)), engine.device)
-        slots = engine.shape.layers * len(lengths) * pool_slots(engine, blocks, request.pool_blocks)
-        self._make_room(contents, final_lengths, slots * storage.layout.block_bytes)
-        sizes = len(lengths), blocks, request.pool_blocks
+        pool_blocks = request.pool_blocks or default_pool_blocks(engine, storage, blocks)
+        self._make_room(contents, final_lengths, pool_bytes(engine, storage, blocks, pool_blocks))
+        sizes = len(lengths), blocks, pool_blocks
         rehearsal: Rehearsals = {
             (str(kernels.plan), sizes): partial(warming.rehearse_step, engine, kernels, *sizes)
         }
@@ -204,7 +205,7 @@ class Runner:
                 return _resumed(self.decoders[contents])
             self._compile(rehearsal)
             return self.decoders.setdefault(
-                contents, Decoder(engine, kernels, storage, blocks, request.pool_blocks)
+                contents, Decoder(engine, kernels, storage, blocks, pool_blocks)
             )
 
         return start, rehearsal

@@ -8,6 +8,7 @@ from nosa_tune.api.cache import Cache
 from nosa_tune.api.options import BATCH, LENGTHS, Row
 from nosa_tune.dispatch.kernels import Kernels
 from nosa_tune.engine.decoder import Decoder, step_blocks
+from nosa_tune.engine.pool_size import default_pool_blocks
 from nosa_tune.engine.sampling import Sampling, draw_tokens
 from nosa_tune.evaluation.prefill import Bench, Throughput, timed
 from nosa_tune.evaluation.published import DECODE_TOKENS_PER_SECOND
@@ -42,10 +43,10 @@ def decode_cell(
     logits = model.prefill(bench.prompts(batch, seqlen), cache=cache).logits[:, 0]
     # Greedy choices from random weights can settle on one token, whose blocks would never miss.
     sampling = Sampling(device, temperature=1.0, seed=0)
+    blocks = step_blocks(seqlen, steps)
+    pool_blocks = pool_blocks or default_pool_blocks(model.engine, storage, blocks)
     with computing_on(device):
-        decoder = Decoder(
-            model.engine, Kernels.on(plan, device), storage, step_blocks(seqlen, steps), pool_blocks
-        )
+        decoder = Decoder(model.engine, Kernels.on(plan, device), storage, blocks, pool_blocks)
 
     def take(count: int, logits: Tensor) -> None:
         list(draw_tokens(logits, lambda: decoder, sampling, [count + 1] * batch))

@@ -103,9 +103,12 @@ def test_decode_reports_the_blocks_fetched_and_what_random_weights_do_to_them(ru
         tmp_path,
     )
     assert run(*common).code == 0
+    assert run(*common, "--offload", "--pool-blocks", 6).code == 0
     result = run(*common, "--offload", "--pool-blocks", 99)
-    resident, small, large = json.loads((tmp_path / "bench.json").read_text())["decode"]
-    assert [cell["pool_blocks"] for cell in (resident, small, large)] == [0, 6, 32]
+    cells = json.loads((tmp_path / "bench.json").read_text())["decode"]
+    assert [cell["pool_blocks"] for cell in cells] == [0, 6, 12, 32]
+    resident, small, default, large = cells
+    assert large["blocks_fetched"] < default["blocks_fetched"] < small["blocks_fetched"]
     assert (
         resident["blocks_fetched"]
         == 0

@@ -185,6 +185,20 @@ def test_infinigen_attends_to_the_blocks_that_its_speculation_gives(monkeypatch,
     assert sorted(checked)[180] < 5e-3 if ON_GPU else max(checked) < 1e-4
 
 
+@pytest.mark.parametrize(("free_pools", "slots"), [(4, 12), (3.9, 6)])
+def test_the_default_pool_is_twice_the_budget_if_memory_is_plentiful(
+    monkeypatch, free_pools, slots
+):
+    model = tiny("sparse", True)
+    cache = model.new_cache(max_len=1000)
+    roomy_bytes = model.engine.shape.layers * 12 * cache._contents.storage.layout.block_bytes
+    monkeypatch.setattr(
+        "nosa_tune.engine.pool_size.free_bytes", lambda device: free_pools * roomy_bytes
+    )
+    model.generate([prompt(900)], max_new_tokens=3, cache=cache)
+    assert {pool.slots for pool in model.runner.decoders[cache._contents].pools} == {slots}
+
+
 def test_only_missing_blocks_are_fetched_and_the_least_recently_used_go(monkeypatch):
     wanted, select = [], SelectingDecode.select
 
