@@ -89,14 +89,15 @@ def _table(cells: Sequence[Throughput], quality: QualityResults) -> Table:
             "right answers": f"{score.right} of {score.asked}" if score else "",
         }
         speed = f"{cell.tokens_per_second:,.0f}"
-        if isinstance(cell, DecodeCell):
+        if isinstance(cell, DecodeCell):  # of several pools, the largest comes last and is shown
             row["decode"] = speed
+            row["pool"] = str(cell.pool_blocks or "")
             row["blocks fetched"] = f"{cell.blocks_fetched:.1f}" if cell.offload else ""
         else:
             row["prefill"] = speed
 
     header = ["length", "method", "budget", "prefill", "decode"]
-    header += ["agreement", "blocks fetched", "right answers"]
+    header += ["agreement", "pool", "blocks fetched", "right answers"]
     by_length = sorted(rows, key=lambda key: key[0])
     lines = [[rows[key].get(column, "") for column in header] for key in by_length]
     return Table(header, lines).without_empty_columns()

@@ -83,6 +83,7 @@ def test_the_report_has_the_answers_beside_the_speed(run, folder, text, tmp_path
         f"{sparse['tokens_per_second']:,.0f}",
         f"{decode['tokens_per_second']:,.0f}",
         "{kept:.0%} kept, union {union:.2f}×".format(**sparse["agreement"]),
+        str(decode["pool_blocks"]),
         f"{decode['blocks_fetched']:.1f}",
         "20 of 104",
     ]
