@@ -28,6 +28,7 @@ class Judged:
 
     label: str
     answers: dict[str, Score] = field(default_factory=dict)
+    answers_by_length: dict[str, Score] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -42,16 +43,27 @@ class QualityResults:
             return cls("", [])
         return read_document(folder / FILE, cls, "the results of quality", FORMAT)
 
-    def score(self, model: str, label: str) -> Score | None:
+    def row(self, model: str, label: str) -> Judged:
+        """Finds the row. One that was not judged has no answers."""
         for row in self.results:
             if (self.model, row.label) == (model, label):
-                return row.answers.get("all")
-        return None
+                return row
+        return Judged(label)
+
+    def answers_in_words(self, cell: Throughput) -> str:
+        """Gives the answers at the cell's length, or else those at the lengths that were asked."""
+        by_length = self.row(cell.model, cell.label).answers_by_length
+        own = by_length.get(format_length(cell.seqlen))
+        if own:
+            return f"{own.right} of {own.asked}"
+        return "; ".join(
+            f"{score.right} of {score.asked} at {length}" for length, score in by_length.items()
+        )
 
     def loses_answers(self, cell: Throughput) -> bool:
         """Whether the cell's method answers fewer questions than dense, beyond the noise."""
-        score = self.score(cell.model, cell.label)
-        dense = self.score(cell.model, "dense")
+        score = self.row(cell.model, cell.label).answers.get("all")
+        dense = self.row(cell.model, "dense").answers.get("all")
         if score is None or dense is None:
             return False
         return score.right + score.right_noise < dense.right
@@ -68,7 +80,7 @@ def real_text_parts(measured: Measured, quality: QualityResults) -> Iterator[Par
         yield Heading(f"Speed and answers: {first.setting}, batch {first.batch}, on {first.gpu}", 1)
         yield (
             "Prefill and decode are in tokens per second. The answers are to the questions of "
-            "nosa-tune quality, over all the lengths at which it asked them."
+            "nosa-tune quality."
         )
         with_a_budget = [cell for cell in cells if stored_method(cell.method).selects]
         if first.trained_dense and any(map(quality.loses_answers, with_a_budget)):
@@ -80,13 +92,12 @@ def _table(cells: Sequence[Throughput], quality: QualityResults) -> Table:
     rows: dict[tuple[int, str, bool, str], dict[str, str]] = {}
     for cell in cells:
         row = rows.setdefault((cell.seqlen, cell.method, cell.offload, cell.budget), {})
-        score = quality.score(cell.model, cell.label)
         row |= {
             "length": format_length(cell.seqlen),
             "method": method_in_words(cell.method, cell.offload),
             "budget": budget_in_words(cell.budget),
             "agreement": str(cell.agreement or ""),
-            "right answers": f"{score.right} of {score.asked}" if score else "",
+            "right answers": quality.answers_in_words(cell),
         }
         speed = f"{cell.tokens_per_second:,.0f}"
         if isinstance(cell, DecodeCell):  # of several pools, the largest comes last and is shown

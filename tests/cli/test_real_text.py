@@ -20,10 +20,19 @@ def text(tmp_path):
     return path
 
 
-def write_quality(out, model, right_by_label):
-    noise = {"right_noise": 5.0, "probability": 0.5, "probability_noise": 0.1}
+def write_quality(out, model, right_by_label, length="832"):
+    """Each row answers so many questions at `length`, and none at 4K."""
+
+    def score(right, asked):
+        noise = {"right_noise": 5.0, "probability": 0.5, "probability_noise": 0.1}
+        return {"asked": asked, "right": right} | noise
+
     results = [
-        {"label": label, "answers": {"all": {"asked": 104, "right": right} | noise}}
+        {
+            "label": label,
+            "answers": {"all": score(right, 208)},
+            "answers_by_length": {length: score(right, 104), "4K": score(0, 104)},
+        }
         for label, right in right_by_label.items()
     ]
     document = {"format": 1, "model": model, "results": results}
@@ -72,8 +81,8 @@ def test_the_report_has_the_answers_beside_the_speed(run, folder, text, tmp_path
     [decode] = measured["decode"]
     assert (on_random_tokens["agreement"], sparse["text"]) == (None, "story.txt")
 
-    def section(right):
-        write_quality(out, sparse["model"], {"dense": 80, sparse["label"]: right})
+    def section(right, length="832"):
+        write_quality(out, sparse["model"], {"dense": 80, sparse["label"]: right}, length)
         assert run("report", out).code == 0
         report = (out / "report.md").read_text()
         return report.partition("# Speed and answers")[2].partition("\n# ")[0]
@@ -87,6 +96,7 @@ def test_the_report_has_the_answers_beside_the_speed(run, folder, text, tmp_path
         f"{decode['blocks_fetched']:.1f}",
         "20 of 104",
     ]
+    assert "20 of 104 at 2K; 0 of 104 at 4K" in section(20, length="2K")
     assert TRAINED_DENSE not in section(20)  # it is a NOSA
 
     for cell in measured["cells"]:
