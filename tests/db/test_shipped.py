@@ -4,6 +4,7 @@ Without a GPU, all that can be checked is that they are valid and compile.
 """
 
 import itertools
+import json
 from dataclasses import replace
 
 import pytest
@@ -105,16 +106,35 @@ def test_a_short_question_on_a_long_document_has_exact_plans():
         )
 
 
-def test_every_winner_for_an_h100_is_for_todays_code_on_the_oldest_triton():
+def test_every_winner_is_for_todays_code_on_the_oldest_triton():
     def is_fresh(winner):
         return (
             winner.fingerprint == tunables()[winner.template].fingerprint
             and "3.6.0" in winner.tritons
         )
 
-    assert {
-        one.template for one in shipped().winners if one.gpu == H100.name and not is_fresh(one)
-    } == set()
+    assert {(one.gpu, one.template) for one in shipped().winners if not is_fresh(one)} == set()
+
+
+@pytest.mark.parametrize("length", [32768, 65536])
+def test_smollm3_has_exact_plans_for_the_published_tables_rows(tmp_path, length):
+    config = {
+        "model_type": "smollm3",
+        "hidden_size": 2048,
+        "intermediate_size": 11008,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 4,
+        "num_hidden_layers": 36,
+        "vocab_size": 128256,
+    }
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    shape, budget = Source(str(tmp_path)).describe(None, open_weights=False)
+    for workload in (shape.workload, shape.step_workload):
+        for method, offload in TOKENS_PER_SECOND:
+            plan = Dispatcher.open(H100).plan(
+                workload(torch.bfloat16, budget, 4, length), METHODS[method], offload
+            )
+            assert plan.source == "shipped", plan
 
 
 @pytest.mark.parametrize("length", [32768, 131072])
