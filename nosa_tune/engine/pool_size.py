@@ -14,10 +14,11 @@ MOST_OF_THE_FREE_MEMORY = 0.25  # that a roomy pool may take
 def default_pool_blocks(engine: Engine, storage: Storage, blocks: int) -> int:
     """Chooses a roomy pool if the device can spare the memory, and else the smallest."""
     roomy = BUDGETS_IN_A_ROOMY_POOL * engine.budget.total
-    spare_bytes = MOST_OF_THE_FREE_MEMORY * free_bytes(engine.device)
-    if pool_bytes(engine, storage, blocks, roomy) <= spare_bytes:
+    roomy_bytes = pool_bytes(engine, storage, blocks, roomy)
+    if not roomy_bytes:  # this model has no pool, so the device need not be asked
         return roomy
-    return engine.budget.total
+    spare_bytes = MOST_OF_THE_FREE_MEMORY * free_bytes(engine.device)
+    return roomy if roomy_bytes <= spare_bytes else engine.budget.total
 
 
 def pool_slots(engine: Engine, blocks: int, pool_blocks: int | None) -> int:
