@@ -17,11 +17,13 @@ from nosa_tune.api.model import Model
 from nosa_tune.api.options import parse_budget
 from nosa_tune.api.prompts import Prompts
 from nosa_tune.checkpoint.architecture import Architecture
+from nosa_tune.checkpoint.families import was_trained_sparse
 from nosa_tune.checkpoint.indexer import Indexer
 from nosa_tune.checkpoint.source import PathLike, Source
 from nosa_tune.checkpoint.vocabulary import Vocabulary
-from nosa_tune.engine.fitting.evidence import LayerEvidence, collect
+from nosa_tune.engine.fitting.evidence import LayerEvidence, Use, collect
 from nosa_tune.engine.fitting.projection import Accuracy, accuracy_on, fit_projection
+from nosa_tune.engine.fitting.quotations import with_quotations
 from nosa_tune.errors import CheckpointError, InputError
 from nosa_tune.kernel_templates.cache.view import BLOCK_TOKENS
 from nosa_tune.kernel_templates.selection.budget import Budget
@@ -84,8 +86,10 @@ def fit_indexer(
             db=db,
             revision=revision,
         )
+        # A model that was trained sparse never learnt to attend beyond `sparse`'s picks.
+        use = Use.SCORES if was_trained_sparse(source.config) else Use.SCORES_AND_ATTENTION
         with computing_on(loaded.device):
-            indexer, accuracies = _fit(loaded, _read(loaded, passages))
+            indexer, accuracies = _fit(loaded, _read(loaded, passages, use))
         draft.write(indexer.as_bytes(path.suffix))
     return accuracies
 
@@ -152,7 +156,8 @@ def _joined_ids(vocabulary: Vocabulary, texts: str | Iterable[Text], vocab: int)
     return np.concatenate(parts)
 
 
-def _read(model: Model, passages: list[np.ndarray]) -> list[LayerEvidence]:
+def _read(model: Model, passages: list[np.ndarray], use: Use) -> list[LayerEvidence]:
+    """Reads the last passage to hold it out, and the others for `use`."""
     shape = model.engine.shape
     evidence = [LayerEvidence.empty(shape, model.device) for _ in range(shape.layers)]
     rng = np.random.default_rng(0)
@@ -165,7 +170,9 @@ def _read(model: Model, passages: list[np.ndarray]) -> list[LayerEvidence]:
         )
         choosing = np.arange(_first_to_choose(shape, model.budget), len(passage))
         sampled = np.sort(rng.permutation(choosing)[:wanted])
-        collect(model.runner, passage, sampled, evidence, is_held_out=is_held_out)
+        own_use = Use.HELD_OUT if is_held_out else use
+        ids = with_quotations(passage, rng) if own_use is Use.SCORES_AND_ATTENTION else passage
+        collect(model.runner, ids, sampled, evidence, own_use)
     return evidence
 
 

@@ -2,6 +2,7 @@ import argparse
 import inspect
 from pydoc_data.topics import topics
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -9,12 +10,18 @@ from torch.nn import functional as F
 
 import nosa_tune
 from nosa_tune import CheckpointError, InputError
+from nosa_tune.checkpoint.indexer import Indexer
+from nosa_tune.engine.fitting.candidates import is_free
+from nosa_tune.engine.fitting.evidence import LayerEvidence, Use, collect
+from nosa_tune.engine.fitting.quotations import with_quotations
 from tests.support import golden, peers
 from tests.support.models import prompt
 
 pytestmark = pytest.mark.usefixtures("references")
 BUDGET = "6,4,1,1"
 IDS = prompt(2400)
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMOLLM2_BUDGET = "10,7,2,1"
 
 
 def edit_weights(folder, edit):
@@ -36,6 +43,11 @@ def make_forecastable(name, tensor):
         heads.copy_(heads[:, :1].clone())
 
 
+def fit_the_scores_alone(monkeypatch):
+    """Real attention leads a fit away from `sparse`'s picks, on purpose."""
+    monkeypatch.setattr("nosa_tune.api.fitting.was_trained_sparse", lambda config: True)
+
+
 @pytest.fixture(scope="module")
 def llama(tmp_path_factory):
     folder = tmp_path_factory.mktemp("llama")
@@ -45,7 +57,9 @@ def llama(tmp_path_factory):
 
 # Qwen3's queries are not linear.
 @pytest.mark.parametrize("family", ["llama", "qwen2", "smollm3", "minicpm"])
-def test_it_finds_a_projection_that_exists(family, tmp_path):
+def test_it_finds_a_projection_that_exists(family, tmp_path, monkeypatch):
+    if family != "minicpm":  # which was trained sparse
+        fit_the_scores_alone(monkeypatch)
     peers.seeded(family, tmp_path)
     edit_weights(tmp_path, make_forecastable)
     accuracies = nosa_tune.fit_indexer(tmp_path, [IDS], out=tmp_path / "fitted.pt", budget=BUDGET)
@@ -131,26 +145,64 @@ def test_sparda_without_projections_names_the_command(llama):
         nosa_tune.load(llama, method="sparda")
 
 
-@pytest.mark.slow
-@pytest.mark.hub
-def test_on_a_trained_model_sparda_stays_about_as_close_to_dense_as_sparse(tmp_path):
-    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    budget = "10,7,2,1"
+def fit_smollm2(out):
     texts = [
         topics["types"][:12000],
         inspect.getsource(argparse)[:9000],
         topics["specialnames"][:6000],
     ]
-    nosa_tune.fit_indexer(name, texts, out=tmp_path / "fitted.pt", seqlen=2048, budget=budget)
+    nosa_tune.fit_indexer(SMOLLM2, texts, out=out, seqlen=2048, budget=SMOLLM2_BUDGET)
+    return out
+
+
+def unseen_passage(model):
+    return model.vocabulary.encode_document(topics["compound"])[:2048]
+
+
+@pytest.mark.slow
+@pytest.mark.hub
+def test_on_a_trained_model_sparda_stays_about_as_close_to_dense_as_sparse(tmp_path):
+    indexer = fit_smollm2(tmp_path / "fitted.pt")
 
     def logprobs(**options):
-        model = nosa_tune.load(name, **options)
-        unseen = model.vocabulary.encode_document(topics["compound"])[:2048]
-        return model.prefill([unseen], logits_to_keep=512).logits[0].log_softmax(1)
+        model = nosa_tune.load(SMOLLM2, **options)
+        return model.prefill([unseen_passage(model)], logits_to_keep=512).logits[0].log_softmax(1)
 
     dense = logprobs(method="dense")
     sparse, sparda = (
         F.kl_div(logprobs(**options), dense, reduction="batchmean", log_target=True).item()
-        for options in ({"budget": budget}, {"method": "sparda", "indexer": tmp_path / "fitted.pt"})
+        for options in ({"budget": SMOLLM2_BUDGET}, {"method": "sparda", "indexer": indexer})
     )
     assert 0 < sparda <= 1.5 * sparse
+
+
+def attention_kept(indexer, evidence, budget):
+    """Sums the real attention in the windows that the indexer's forecasts score highest."""
+    projections = Indexer.read(indexer).projections
+    kept = 0
+    for before, layer in enumerate(evidence[1:]):
+        projection = projections[f"model.layers.{before}.self_attn.q_future_proj.weight"]
+        (sample,), (attended,) = layer.fitted, layer.attended
+        scores = torch.einsum("tgd,wgd->tgw", sample.forecasts(projection), sample.windows)
+        scores.masked_fill_(~is_free(len(sample.windows), sample.positions, budget), -torch.inf)
+        best = scores.topk(budget.tail).indices
+        kept += attended.spread(len(sample.windows), "cpu").gather(2, best).sum().item()
+    return kept
+
+
+@pytest.mark.slow
+@pytest.mark.hub
+def test_for_a_model_trained_dense_the_forecasts_follow_its_attention(tmp_path, monkeypatch):
+    by_default = fit_smollm2(tmp_path / "default.pt")
+    fit_the_scores_alone(monkeypatch)
+    by_scores = fit_smollm2(tmp_path / "scores.pt")
+
+    model = nosa_tune.load(SMOLLM2, budget=SMOLLM2_BUDGET)
+    passage = with_quotations(np.array(unseen_passage(model)), np.random.default_rng(1))
+    shape = model.engine.shape
+    evidence = [LayerEvidence.empty(shape, model.device) for _ in range(shape.layers)]
+    collect(model.runner, passage, np.arange(1536, 2048), evidence, Use.SCORES_AND_ATTENTION)
+
+    kept_by_default = attention_kept(by_default, evidence, model.budget)
+    kept_by_scores = attention_kept(by_scores, evidence, model.budget)
+    assert kept_by_default > 1.1 * kept_by_scores

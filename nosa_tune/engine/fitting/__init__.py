@@ -1,1 +1,1 @@
-"""Fitting SparDA's projections, so that their forecasts pick the blocks that `sparse` picks."""
+"""Fitting SparDA's projections, so that their forecasts pick the blocks that a layer needs."""

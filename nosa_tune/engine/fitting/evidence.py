@@ -1,6 +1,7 @@
 """What a fit learns from: each layer's queries, beside the input that is to forecast them."""
 
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from typing import NamedTuple
 
 import numpy as np
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from nosa_tune.attention import SPARSE
 from nosa_tune.checkpoint.architecture import Architecture
+from nosa_tune.engine.fitting.attended import Attended, most_attended
 from nosa_tune.engine.prefill import Prefill
 from nosa_tune.engine.runner import Runner
 from nosa_tune.engine.wave import Wave
@@ -19,6 +21,14 @@ from nosa_tune.models.forward import Add, Project, forward
 from nosa_tune.models.rotations import rotated, unrotated
 from nosa_tune.models.weights import Weights
 from nosa_tune.utils.gpu import computing_on
+
+
+class Use(Enum):
+    """What a passage is read for."""
+
+    SCORES = auto()  # to learn `sparse`'s scores
+    SCORES_AND_ATTENTION = auto()  # to learn where dense attention looks too
+    HELD_OUT = auto()  # to judge the fit
 
 
 class Sample(NamedTuple):
@@ -50,6 +60,7 @@ class LayerEvidence:
     # [hidden, kv_heads * head_dim]: inputs.T @ each group's mean query before RoPE
     query_products: Tensor
     fitted: list[Sample] = field(default_factory=list)
+    attended: list[Attended] = field(default_factory=list)  # one for each fitted sample, or none
     held_out: list[Sample] = field(default_factory=list)
 
     @classmethod
@@ -73,13 +84,12 @@ class _Collector(Prefill):
         wave: Wave,
         evidence: list[LayerEvidence],
         sampled: np.ndarray,
-        *,
-        is_held_out: bool,
+        use: Use,
     ) -> None:
         super().__init__(SPARSE, weights, wave, wanted=np.array([wave.batch.tokens - 1]))
         self._evidence = evidence
         self._sampled = upload(sampled, wave.batch.device).long()
-        self._is_held_out = is_held_out
+        self._use = use
         self._queries: list[Tensor] = []
 
     def __call__(self, layer: int, x: Tensor, project: Project, add: Add) -> Tensor:
@@ -93,7 +103,7 @@ class _Collector(Prefill):
     def observe(self, layer: int, rows: slice, q: Tensor, forecasts: Tensor, chunk: Batch) -> None:
         is_here = (self._sampled >= rows.start) & (self._sampled < rows.stop)
         self._queries.append(q[self._sampled[is_here] - rows.start])
-        if self._is_held_out:
+        if self._use is Use.HELD_OUT:
             return
 
         mean_queries = q.unflatten(1, (self.shape.kv_heads, -1)).mean(2, dtype=torch.float32)
@@ -111,8 +121,13 @@ class _Collector(Prefill):
             windows=kv.gathered_windows()[: windows_seen(self.wave.batch.tokens)],
         )
         evidence = self._evidence[layer]
-        samples = evidence.held_out if self._is_held_out else evidence.fitted
+        samples = evidence.held_out if self._use is Use.HELD_OUT else evidence.fitted
         samples.append(sample.to("cpu"))
+        if self._use is Use.SCORES_AND_ATTENTION:
+            keys = kv.read(kv.k, 0, self.wave.batch.tokens)
+            evidence.attended.append(
+                most_attended(sample.queries, sample.positions, keys, self.kernels.budget)
+            )
         self._queries = []
 
 
@@ -121,8 +136,7 @@ def collect(
     passage: np.ndarray,
     sampled: np.ndarray,
     evidence: list[LayerEvidence],
-    *,
-    is_held_out: bool,
+    use: Use,
 ) -> None:
     """Reads one passage of token ids. `sampled` are ascending positions in it."""
     engine = runner.engine
@@ -131,7 +145,7 @@ def collect(
     plan = runner.prefill_plan(batch=1, queries=len(passage), cached=0)
     with runner.prefill_kernels(plan, counts) as layer_kernels, computing_on(engine.device):
         wave = Wave(storage, range(1), counts, layer_kernels)
-        collector = _Collector(engine.weights, wave, evidence, sampled, is_held_out=is_held_out)
+        collector = _Collector(engine.weights, wave, evidence, sampled, use)
         states = forward(collector, upload(passage, engine.device))
     if not states.isfinite().all():
         raise engine.weights.not_finite()

@@ -1,13 +1,15 @@
-"""One layer's projection: a ridge regression, and then a few steps on SparDA's own loss."""
+"""One layer's projection: a ridge regression, and then a few steps on a cross-entropy."""
 
+from itertools import zip_longest
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from nosa_tune.engine.fitting.attended import Attended
+from nosa_tune.engine.fitting.candidates import is_candidate, is_free
 from nosa_tune.engine.fitting.evidence import LayerEvidence, Sample
 from nosa_tune.kernel_templates.cache.view import (
-    BLOCK_TOKENS,
     STRIDE_TOKENS,
     WINDOW_TOKENS,
     WINDOWS_PER_BLOCK,
@@ -19,6 +21,7 @@ RIDGE = 1e-3  # of the inputs' mean square
 STEPS = 60
 STEP_SIZE = 0.02  # of the spread of the regression's weights
 NEVER = -1e30  # a logit. Minus infinity would make the loss NaN.
+TINY = torch.finfo(torch.float32).tiny
 
 
 class Accuracy(NamedTuple):
@@ -33,14 +36,18 @@ def fit_projection(evidence: LayerEvidence, budget: Budget) -> Tensor:
     """Fits the projection, [kv_heads * head_dim, hidden] in float32."""
     projection = _regression(evidence).requires_grad_()
     samples = [sample.to(projection.device) for sample in evidence.fitted]
-    targets = [_target(sample, budget) for sample in samples]
+    targets = [
+        _target(sample, attended, budget)
+        for sample, attended in zip_longest(samples, evidence.attended)
+    ]
 
     optimizer = torch.optim.Adam([projection], lr=STEP_SIZE * projection.detach().std().item())
     for step in range(STEPS):
         turn = step % len(samples)
+        sample = samples[turn]
+        may_pick = is_free(len(sample.windows), sample.positions, budget)
         with torch.enable_grad():
-            logits = _forecast_scores(samples[turn], projection)
-            logits = logits.masked_fill(~_is_free(samples[turn], budget), NEVER)
+            logits = _forecast_scores(sample, projection).masked_fill(~may_pick, NEVER)
             cross_entropy = -(targets[turn] * logits.log_softmax(2)).sum(2).mean()
         optimizer.zero_grad()
         cross_entropy.backward()
@@ -91,30 +98,24 @@ def _forecast_scores(sample: Sample, projection: Tensor) -> Tensor:
     return torch.einsum("tgd,wgd->tgw", sample.forecasts(projection), sample.windows.float())
 
 
-def _target(sample: Sample, budget: Budget) -> Tensor:
-    """The query scores as a distribution over the free windows."""
-    scores = _query_scores(sample) * _is_free(sample, budget)
-    return scores / scores.sum(2, keepdim=True).clamp(min=torch.finfo(scores.dtype).tiny)
+def _target(sample: Sample, attended: Attended | None, budget: Budget) -> Tensor:
+    """What the forecasts' softmax is to match, [tokens, kv_heads, windows].
 
-
-def _is_candidate(blocks: Tensor, sample: Sample, budget: Budget) -> Tensor:
-    """[tokens, 1, blocks]: whether a token may pick the block.
-
-    It attends to the first and the latest ones anyway.
+    It is the query scores as a distribution over the free windows, plus any real attention.
     """
-    own_blocks = sample.positions[:, None, None] // BLOCK_TOKENS
-    return (blocks >= budget.init) & (blocks < own_blocks - budget.local)
-
-
-def _is_free(sample: Sample, budget: Budget) -> Tensor:
-    """[tokens, 1, windows]: whether the window starts in a block that a token may pick."""
-    windows = torch.arange(len(sample.windows), device=sample.windows.device)
-    return _is_candidate(windows // WINDOWS_PER_BLOCK, sample, budget)
+    window_count = len(sample.windows)
+    scores = _query_scores(sample) * is_free(window_count, sample.positions, budget)
+    target = scores / scores.sum(2, keepdim=True).clamp(min=TINY)
+    if attended is None:
+        return target
+    # The attention sums to 1 only on average, so that a token that looks far back counts for more.
+    weights = attended.spread(window_count, target.device)
+    return target + weights / weights.sum(2, keepdim=True).mean(0).clamp(min=TINY)
 
 
 def _block_scores(window_scores: Tensor, sample: Sample, budget: Budget) -> Tensor:
     """[tokens, kv_heads, blocks], with minus infinity for a block that the token cannot pick."""
     blocks = torch.arange(len(sample.windows) // WINDOWS_PER_BLOCK, device=window_scores.device)
     return block_maxima(window_scores, len(blocks)).masked_fill(
-        ~_is_candidate(blocks, sample, budget), -torch.inf
+        ~is_candidate(blocks, sample.positions, budget), -torch.inf
     )
