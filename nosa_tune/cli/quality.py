@@ -117,7 +117,7 @@ def quality(
                 save(out)
         del bench, model  # before the next weights are read
 
-    if out is not None:
+    if out is not None and len(results) == 1:  # any other run is saved by now
         save(out)
     if as_json:
         common.print_json(as_document())

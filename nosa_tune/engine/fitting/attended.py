@@ -18,7 +18,10 @@ TOKENS_AT_ONCE = 128  # whose logits over the whole passage are in memory
 
 
 class Attended(NamedTuple):
-    """The free windows that get most of some tokens' attention, as many as their picks hold."""
+    """For each token, the windows that get most of its attention, among those that it may pick.
+
+    As many are kept as its picked blocks would hold.
+    """
 
     windows: Tensor  # [tokens, kv_heads, kept] int32
     weights: Tensor  # [tokens, kv_heads, kept] bfloat16: summed over the group's heads
@@ -31,9 +34,10 @@ class Attended(NamedTuple):
 
 
 def most_attended(queries: Tensor, positions: Tensor, keys: Tensor, budget: Budget) -> Attended:
-    """Finds them for the queries [tokens, q_heads, head_dim], and leaves the result on the host.
+    """Finds the windows that each query attends to most, and leaves the result on the host.
 
-    `keys` are the whole passage's, [length, kv_heads, head_dim].
+    `queries` are [tokens, q_heads, head_dim], and `keys` are the whole passage's,
+    [length, kv_heads, head_dim].
     """
     keys = keys.float()
     windows = []
@@ -54,5 +58,6 @@ def _window_weights(queries: Tensor, positions: Tensor, keys: Tensor) -> Tensor:
     grouped = queries.float().unflatten(1, (kv_heads, -1)) * head_dim**-0.5
     logits = torch.einsum("tghd,kgd->tghk", grouped, keys)
     is_later = torch.arange(length, device=keys.device) > positions[:, None, None, None]
-    by_key = logits.masked_fill_(is_later, -torch.inf).softmax(3).sum(2)
+    logits.masked_fill_(is_later, -torch.inf)
+    by_key = logits.softmax(3).sum(2)
     return by_key.unfold(2, WINDOW_TOKENS, STRIDE_TOKENS).sum(3)

@@ -110,7 +110,8 @@ def _target(sample: Sample, attended: Attended | None, budget: Budget) -> Tensor
         return target
     # The attention sums to 1 only on average, so that a token that looks far back counts for more.
     weights = attended.spread(window_count, target.device)
-    return target + weights / weights.sum(2, keepdim=True).mean(0).clamp(min=TINY)
+    mean_total = weights.sum(2, keepdim=True).mean(0)
+    return target + weights / mean_total.clamp(min=TINY)
 
 
 def _block_scores(window_scores: Tensor, sample: Sample, budget: Budget) -> Tensor:

@@ -14,20 +14,23 @@ CUE_TOKENS = 4
 
 
 def with_quotations(passage: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """Replaces the passage's end by short quotations of the rest, one from each block on average.
+    """Replaces the passage's end by short quotations of the rest.
 
-    In every other block, the run that is quoted is first scrambled.
+    Each block of the rest offers one run of tokens to quote. Every other run is first scrambled.
     """
     quoted_tokens = int(len(passage) * QUOTED_SHARE)
     body = passage[: len(passage) - quoted_tokens].copy()
     # The first token may be a marker, so no run starts there.
     block_starts = np.arange(1, len(body) - BLOCK_TOKENS + 1, BLOCK_TOKENS)
-    starts = block_starts + rng.integers(BLOCK_TOKENS - QUOTATION_TOKENS, size=len(block_starts))
-    runs = starts[:, None] + np.arange(QUOTATION_TOKENS)  # [blocks, QUOTATION_TOKENS] positions
+    offsets = rng.integers(BLOCK_TOKENS - QUOTATION_TOKENS, size=len(block_starts))
+    run_starts = block_starts + offsets
+    runs = run_starts[:, None] + np.arange(QUOTATION_TOKENS)  # [blocks, QUOTATION_TOKENS] positions
 
     scrambled = runs[::2, CUE_TOKENS:]
-    body[scrambled] = rng.choice(np.unique(passage[1:]), scrambled.shape)
+    tokens_in_use = np.unique(passage[1:])
+    body[scrambled] = rng.choice(tokens_in_use, scrambled.shape)
 
     count = math.ceil(quoted_tokens / QUOTATION_TOKENS)
-    quotations = body[rng.choice(runs, count)]
-    return np.concatenate([body, quotations.flatten()[:quoted_tokens]])
+    quoted_runs = rng.choice(runs, count)
+    quotations = body[quoted_runs].flatten()
+    return np.concatenate([body, quotations[:quoted_tokens]])
